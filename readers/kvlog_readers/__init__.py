@@ -1,0 +1,1 @@
+"""Reading for kvlog: markers, subscriptions, retries and groups. Not a public API."""

@@ -1,0 +1,80 @@
+"""Every error that kvlog raises on purpose, apart from `TypeError` and `TimeoutError`."""
+
+from collections.abc import Iterable
+
+
+class KvlogError(Exception):
+    """The base of kvlog's errors."""
+
+
+class ConfigError(KvlogError):
+    """An option, name or location that cannot be used as given. Nothing was changed."""
+
+
+class IncompatibleMarkerError(KvlogError):
+    """A marker's name is in use in a way that conflicts with this call."""
+
+
+class MessageTooLargeError(KvlogError):
+    """A content, key, set of headers or transaction is past its limit. It was not accepted."""
+
+
+class LogNotFoundError(KvlogError):
+    """The location has no log of that name."""
+
+
+class LogClosedError(KvlogError):
+    """The log, manager, subscription or queue was used after `close()`."""
+
+
+class LogFullError(KvlogError):
+    """The log has reached `max_bytes`. The refused messages were not stored."""
+
+
+class StoreError(KvlogError):
+    """The disk or the cluster failed. Messages being written may still have been stored."""
+
+
+class CorruptionError(KvlogError):
+    """Stored data is damaged. `file` and `page` say where, as far as that is known."""
+
+    def __init__(self, problem: str, file: str | None = None, page: int | None = None) -> None:
+        super().__init__(problem, file, page)
+        self.problem = problem
+        self.file = file
+        self.page = page
+
+    def __str__(self) -> str:
+        if self.file is None:
+            return self.problem
+        page = "" if self.page is None else f", page {self.page}"
+        return f"{self.file}{page}: {self.problem}"
+
+
+class StoreBusyError(StoreError):
+    """A fault that may pass, such as a held lock or an election, outlasted the caller's patience.
+
+    Subscriptions try again after this error. They stop on any other.
+    """
+
+
+class LaneLostError(StoreError):
+    """The lane has a new owner, so the former one may not move its marker."""
+
+
+def log_not_found(name: str, location: str, existing: Iterable[str]) -> LogNotFoundError:
+    names = ", ".join(map(repr, existing))
+    there = f"its logs are {names}" if names else "it has no logs"
+    return LogNotFoundError(f"there is no log {name!r} in {location}; {there}")
+
+
+def marker_not_found(name: str, existing: Iterable[str]) -> ConfigError:
+    names = ", ".join(map(repr, existing))
+    there = f"the markers are {names}" if names else "the log has no markers"
+    return ConfigError(f"there is no marker {name!r}; {there}")
+
+
+def marker_in_use(name: str, members: Iterable[str]) -> IncompatibleMarkerError:
+    return IncompatibleMarkerError(
+        f"marker {name!r} is in use by {', '.join(members)}; stop its readers first"
+    )

@@ -1,0 +1,166 @@
+"""Every file operation of the folder store and of `DiskQueue`.
+
+Callers write `disk.sync(fd)` and never import a name from here, so that the fault simulator can
+replace the primitives. The helpers below them use nothing else.
+"""
+
+import contextlib
+import errno
+import fcntl
+import mmap
+import os
+import secrets
+import sys
+from collections.abc import Iterator
+
+# Primitives.
+
+close = os.close
+pread = os.pread
+pwrite = os.pwrite
+truncate = os.ftruncate
+rename = os.rename
+link = os.link
+unlink = os.unlink
+mkdir = os.mkdir
+rmdir = os.rmdir
+listdir = os.listdir
+
+
+def open_file(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o666)
+
+
+def size(fd: int) -> int:
+    # Not fstat: on Linux 6.13 and later, reading a file's times makes its next write update them.
+    return os.lseek(fd, 0, os.SEEK_END)
+
+
+def map_file(fd: int, length: int) -> mmap.mmap:
+    """Map the start of a file for writing. It must hold no hole: on a full disk, that kills."""
+    return mmap.mmap(fd, length)
+
+
+def _flush(fd: int, *, folder: bool) -> None:
+    if sys.platform == "darwin":
+        fcntl.fcntl(fd, fcntl.F_FULLFSYNC)  # there, fsync leaves the data in the drive's cache
+    elif folder:
+        os.fsync(fd)
+    else:
+        os.fdatasync(fd)
+
+
+def sync(fd: int) -> None:
+    """Put a file's bytes and size on disk, those written through a mapping too."""
+    _flush(fd, folder=False)
+
+
+def sync_folder(path: str) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        _flush(fd, folder=True)
+    finally:
+        os.close(fd)
+
+
+# Helpers.
+
+TEMPORARY_PREFIX = ".kvlog-tmp-"
+
+
+@contextlib.contextmanager
+def opened(path: str, flags: int = os.O_RDONLY) -> Iterator[int]:
+    fd = open_file(path, flags)
+    try:
+        yield fd
+    finally:
+        close(fd)
+
+
+def exists(path: str) -> bool:
+    try:
+        close(open_file(path, os.O_RDONLY))
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def write_all(fd: int, data: bytes | bytearray | memoryview, offset: int) -> None:
+    done = pwrite(fd, data, offset)
+    while done < len(data):
+        written = pwrite(fd, memoryview(data)[done:], offset + done)
+        if not written:
+            raise OSError(errno.EIO, "the disk took no bytes")
+        done += written
+
+
+def read_file(path: str, limit: int) -> bytes:
+    with opened(path) as fd:
+        return pread(fd, min(size(fd), limit), 0)
+
+
+def write_file(path: str, data: bytes) -> None:
+    """Write and sync a file's content. Its name is safe only once its folder is synced."""
+    with opened(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as fd:
+        write_all(fd, data, 0)
+        sync(fd)
+
+
+def temporary_path(folder: str) -> str:
+    return os.path.join(folder, TEMPORARY_PREFIX + secrets.token_hex(8))
+
+
+@contextlib.contextmanager
+def building(path: str) -> Iterator[str]:
+    """Yield a temporary path. What is built and synced there then gets `path`, durably."""
+    folder = os.path.dirname(path)
+    temporary = temporary_path(folder)
+    try:
+        yield temporary
+        rename(temporary, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            remove_tree(temporary)
+        raise
+    sync_folder(folder)
+
+
+def replace_file(path: str, data: bytes) -> None:
+    with building(path) as temporary:
+        write_file(temporary, data)
+
+
+def make_folders(path: str) -> None:
+    """Create a folder and its missing parents, durably."""
+    parent = os.path.dirname(path)
+    if not os.path.isdir(path):
+        make_folders(parent)
+        with contextlib.suppress(FileExistsError):
+            mkdir(path)
+    # Also when it exists: whoever made it may have died before this step.
+    with contextlib.suppress(PermissionError):
+        sync_folder(parent)
+
+
+def remove_tree(path: str) -> None:
+    if os.path.isdir(path) and not os.path.islink(path):
+        for name in listdir(path):
+            remove_tree(os.path.join(path, name))
+        rmdir(path)
+    else:
+        unlink(path)
+
+
+def discard_folder(path: str) -> None:
+    """Remove a folder so that a crash leaves it whole, or under a temporary name."""
+    parent = os.path.dirname(path)
+    rename(path, temporary_path(parent))
+    sync_folder(parent)
+    remove_temporaries(parent)
+
+
+def remove_temporaries(folder: str) -> None:
+    """Clear what crashes left. The caller holds the lock under which they are made."""
+    for name in listdir(folder):
+        if name.startswith(TEMPORARY_PREFIX):
+            remove_tree(os.path.join(folder, name))

@@ -1,0 +1,67 @@
+"""Frames: messages of one sender, stored together in one lane. Pure functions, no I/O.
+
+A store treats a frame's body as opaque bytes, and adds a position and a checksum of its own.
+"""
+
+import msgspec
+import xxhash
+
+from kvlog_store.errors import CorruptionError
+
+FORMAT_VERSION = 1
+# Every store takes a body of this size: a full send buffer plus the largest message.
+MAX_BODY_BYTES = 128 * 1024 * 1024
+
+
+class Body(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    """The messages of a frame, column by column."""
+
+    sender: str
+    ids: int | list[int]
+    """Each message's id, or the first one when they rise by `id_step`."""
+    contents: list[bytes]
+    keys: bytes | list[bytes | None] | None = None
+    """Each message's key, or the one that all share."""
+    id_step: int = 1
+    headers: list[dict[str, str] | None] | None = None
+    audience: str | None = None
+    """The only marker that gets these messages. Redriven dead letters have one."""
+
+
+class Frame(msgspec.Struct, gc=False):
+    count: int
+    timestamp_us: int
+    body: bytes | memoryview
+    position: int = 0
+    """That of the first message. A store sets it when reading, and ignores it when appending."""
+
+    @property
+    def end(self) -> int:
+        return self.position + self.count
+
+    def identity(self) -> str:
+        """The same for a frame and its retry or copy, and different for any other frame."""
+        return xxhash.xxh3_128_hexdigest(self.body, self.timestamp_us % 2**64)
+
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(Body).decode
+
+
+def encode_frame(body: Body, timestamp_us: int) -> Frame:
+    return Frame(len(body.contents), timestamp_us, _encode(body))
+
+
+def decode_body(frame: Frame) -> Body:
+    try:
+        body = _decode(frame.body)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise CorruptionError(f"the frame at position {frame.position} is invalid") from error
+    for column in (body.contents, body.ids, body.keys, body.headers):
+        if type(column) is list and len(column) != frame.count:
+            raise CorruptionError(f"the frame at position {frame.position} has a wrong count")
+    return body
+
+
+# A key's partition is this hash modulo the number of partitions. Stored logs depend on it.
+hash_key = xxhash.xxh3_64_intdigest

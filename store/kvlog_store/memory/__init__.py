@@ -1,0 +1,1 @@
+"""The back end behind `memory://`, for tests."""

@@ -1,0 +1,94 @@
+"""The markers of a log in memory."""
+
+import contextlib
+import threading
+from collections.abc import Sequence
+
+import attrs
+
+from kvlog_store.errors import LaneLostError, marker_in_use, marker_not_found
+from kvlog_store.protocol import Closable
+from kvlog_store.records import MarkerRecord, Member, Progress
+
+
+class MemoryMarkers:
+    def __init__(self) -> None:
+        self._records: dict[str, list[MarkerRecord]] = {}
+        self.forget_users()
+
+    def forget_users(self) -> None:
+        self._lock = threading.RLock()
+        self._members: dict[tuple[str, str], Member] = {}
+
+    def names(self) -> list[str]:
+        return sorted(self._records)
+
+    def load(self, name: str) -> list[MarkerRecord] | None:
+        records = self._records.get(name)
+        return None if records is None else list(records)
+
+    def create(self, name: str, lanes: Sequence[Progress]) -> None:
+        self._records.setdefault(name, [MarkerRecord(progress=progress) for progress in lanes])
+
+    def reset(self, name: str, lanes: Sequence[Progress]) -> None:
+        with self._lock:
+            self._records[name] = [
+                MarkerRecord(progress=progress, epoch=record.epoch)
+                for progress, record in zip(lanes, self._unused(name), strict=True)
+            ]
+
+    def delete(self, name: str) -> None:
+        with self._lock:
+            self._unused(name)
+            del self._records[name]
+
+    def join(self, name: str, member: Member) -> Closable:
+        with self._lock:
+            self._find(name)
+            self._members[name, member.id] = member
+        membership = contextlib.ExitStack()
+        membership.callback(self._members.pop, (name, member.id))
+        return membership
+
+    def members(self, name: str) -> list[Member]:
+        joined = self._members.copy()
+        return [joined[key] for key in sorted(joined) if key[0] == name]
+
+    def claim(self, name: str, lane: int, member_id: str) -> "_Lease | None":
+        with self._lock:
+            records = self._find(name)
+            found = records[lane]
+            if (name, found.owner) in self._members:
+                return None
+            records[lane] = attrs.evolve(found, owner=member_id, epoch=found.epoch + 1)
+            return _Lease(records, lane, found)
+
+    def _find(self, name: str) -> list[MarkerRecord]:
+        if name not in self._records:
+            raise marker_not_found(name, self.names())
+        return self._records[name]
+
+    def _unused(self, name: str) -> list[MarkerRecord]:
+        if members := self.members(name):
+            raise marker_in_use(name, [member.id for member in members])
+        return self._find(name)
+
+
+class _Lease:
+    def __init__(self, records: list[MarkerRecord], lane: int, found: MarkerRecord) -> None:
+        self._records = records
+        self._lane = lane
+        self.found = found
+
+    def held(self) -> bool:
+        record = self._records[self._lane]
+        return record.owner is not None and record.epoch == self.found.epoch + 1
+
+    def save(self, progress: Progress) -> None:
+        if not self.held():
+            raise LaneLostError("the lane is no longer this reader's")
+        self._records[self._lane] = attrs.evolve(self._records[self._lane], progress=progress)
+
+    def close(self) -> None:
+        if self.held():
+            self._records[self._lane] = attrs.evolve(self._records[self._lane], owner=None)

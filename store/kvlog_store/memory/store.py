@@ -1,0 +1,197 @@
+"""Logs in this process's memory. `memory://` is private to its manager; `memory://NAME` is shared
+by the managers of that name, and lasts as long as the process."""
+
+import bisect
+import contextlib
+import threading
+from collections.abc import Callable, Sequence
+
+import attrs
+
+from kvlog_store.errors import ConfigError, StoreError, log_not_found
+from kvlog_store.frames import Frame
+from kvlog_store.memory.markers import MemoryMarkers
+from kvlog_store.protocol import Closable
+from kvlog_store.records import LaneInfo, Patience, Segment, StoredOptions
+
+_READ_BYTES = 1024 * 1024
+
+
+@attrs.define
+class _Lane:
+    frames: list[Frame] = attrs.Factory(list)
+    newest_us: list[int] = attrs.Factory(list)
+    """The running maximum of timestamps, for each frame."""
+    info: LaneInfo = LaneInfo()
+
+    def index_of(self, position: int) -> int:
+        """That of the first frame that ends after `position`."""
+        return bisect.bisect_right(self.frames, position, key=lambda frame: frame.end)
+
+
+class MemoryLog:
+    """A log. Every opening is this same object."""
+
+    def __init__(self, options: StoredOptions) -> None:
+        self._options = options
+        self._lanes = [_Lane() for _ in range(options.lanes)]
+        self.markers = MemoryMarkers()
+        self.forget_users()
+
+    def forget_users(self) -> None:
+        self.openings = 0
+        self._lock = threading.RLock()
+        self._watchers: list[Callable[[int], None]] = []
+        self.markers.forget_users()
+
+    def open(self) -> "MemoryLog":
+        with self._lock:
+            self.openings += 1
+        return self
+
+    def options(self) -> StoredOptions:
+        return self._options
+
+    def configure(self, change: Callable[[StoredOptions], StoredOptions]) -> None:
+        with self._lock:
+            self._options = change(self._options)
+
+    def append(self, lane: int, frames: Sequence[Frame], expected_end: int | None = None) -> None:
+        with self._lock:
+            state = self._lanes[lane]
+            if expected_end not in (None, state.info.end):
+                raise StoreError(f"the lane ends at {state.info.end}, not at {expected_end}")
+            for frame in frames:
+                info = state.info
+                newest_us = max([frame.timestamp_us, *state.newest_us[-1:]])
+                state.newest_us.append(newest_us)
+                state.frames.append(
+                    Frame(frame.count, frame.timestamp_us, bytes(frame.body), info.end)
+                )
+                state.info = attrs.evolve(
+                    info,
+                    end=info.end + frame.count,
+                    bytes=info.bytes + len(frame.body),
+                    disorder_us=max(info.disorder_us, newest_us - frame.timestamp_us),
+                )
+        for wake in tuple(self._watchers):
+            wake(lane)
+
+    def skip_to(self, lane: int, position: int) -> None:
+        with self._lock:
+            state = self._lanes[lane]
+            info = state.info
+            if position <= info.end:
+                return
+            if state.frames:
+                gaps = (*info.gaps, (info.end, position))
+                state.info = attrs.evolve(info, end=position, gaps=gaps)
+            else:
+                state.info = attrs.evolve(info, start=position, end=position)
+
+    def cursor(self, lane: int, position: int) -> "_Cursor":
+        return _Cursor(self, lane, position)
+
+    def read(self, lane: int, position: int) -> tuple[list[Frame], int]:
+        with self._lock:
+            state = self._lanes[lane]
+            frames: list[Frame] = []
+            size = 0
+            for index in range(state.index_of(position), len(state.frames)):
+                frames.append(state.frames[index])
+                size += len(frames[-1].body)
+                if size >= _READ_BYTES:
+                    break
+            return frames, frames[-1].end if frames else state.info.end
+
+    def watch(self, wake: Callable[[int], None], interval: float) -> Closable:
+        self._watchers.append(wake)
+        watching = contextlib.ExitStack()
+        watching.callback(self._watchers.remove, wake)
+        return watching
+
+    def lane_info(self, lane: int) -> LaneInfo:
+        return self._lanes[lane].info
+
+    def seek_time(self, lane: int, timestamp_us: int) -> int:
+        with self._lock:
+            state = self._lanes[lane]
+            index = bisect.bisect_left(state.newest_us, timestamp_us)
+            return state.frames[index].position if index < len(state.frames) else state.info.end
+
+    def size(self) -> int:
+        return sum(lane.info.bytes for lane in self._lanes)
+
+    def oldest_segment(self, lane: int) -> Segment | None:
+        with self._lock:
+            state = self._lanes[lane]
+            if not state.frames:
+                return None
+            return Segment(end=state.frames[0].end, newest_us=state.newest_us[0])
+
+    def drop_before(self, lane: int, position: int) -> None:
+        with self._lock:
+            state = self._lanes[lane]
+            count = state.index_of(position)
+            freed = sum(len(frame.body) for frame in state.frames[:count])
+            del state.frames[:count], state.newest_us[:count]
+            start = state.frames[0].position if state.frames else state.info.end
+            state.info = attrs.evolve(state.info, start=start, bytes=state.info.bytes - freed)
+
+    def tidy(self) -> None:
+        """Dropped frames are freed at once, so nothing is left to do."""
+
+    def close(self) -> None:
+        with self._lock:
+            self.openings -= 1
+
+
+class _Cursor:
+    def __init__(self, log: MemoryLog, lane: int, position: int) -> None:
+        self._log = log
+        self._lane = lane
+        self.position = position
+
+    def read(self) -> list[Frame]:
+        frames, self.position = self._log.read(self._lane, self.position)
+        return frames
+
+    def close(self) -> None:
+        """It holds nothing."""
+
+
+_shared: dict[str, dict[str, MemoryLog]] = {}
+
+
+class MemoryStore:
+    patience = Patience()
+
+    def __init__(self, name: str) -> None:
+        self.location = f"memory://{name}"
+        self._logs = _shared.setdefault(name, {}) if name else {}
+
+    def open_log(self, name: str, create: StoredOptions | None, patience: Patience) -> MemoryLog:
+        if create is not None:
+            self._logs.setdefault(name, MemoryLog(create))
+        return self._find(name).open()
+
+    def log_names(self) -> list[str]:
+        return sorted(self._logs)
+
+    def delete_log(self, name: str) -> None:
+        if self._find(name).openings:
+            raise ConfigError(f"log {name!r} is open elsewhere; close it there first")
+        self._logs.pop(name, None)
+
+    def after_fork(self) -> None:
+        for log in self._logs.values():
+            log.forget_users()
+
+    def close(self) -> None:
+        """The logs last as long as something refers to them."""
+
+    def _find(self, name: str) -> MemoryLog:
+        try:
+            return self._logs[name]
+        except KeyError:
+            raise log_not_found(name, self.location, self.log_names()) from None

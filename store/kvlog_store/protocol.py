@@ -1,0 +1,185 @@
+"""The one seam between the log and its back ends. `tests/store/test_contract.py` holds it.
+
+Rules for every back end:
+
+- A position counts the messages ever appended to a lane, from 0. Positions only hold no message
+  where retention, `skip_to` or a repair has left a gap.
+- No saved marker is ever past messages that a crash could still take away.
+- Every method is safe to call from any thread. A cursor or a lease has one user at a time.
+- Failures are `KvlogError`s. A fault that may pass is waited out for the log's `Patience`, and
+  then raised as `StoreBusyError`.
+- Names are any non-empty Unicode text, compared exactly. Arguments are checked by the caller.
+- A store that was opened read-only changes nothing by itself, and is asked to change nothing.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from kvlog_store.frames import Frame
+from kvlog_store.records import (
+    LaneInfo,
+    MarkerRecord,
+    Member,
+    Patience,
+    Progress,
+    Segment,
+    StoredOptions,
+)
+
+
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
+class Cursor(Protocol):
+    """Reads one lane in order."""
+
+    @property
+    def position(self) -> int:
+        """Where the next read starts. It jumps over gaps, also in a read that returns nothing."""
+
+    def read(self) -> list[Frame]:
+        """The next frames, about a megabyte at most, or one larger frame. Never waits for more.
+
+        The first may start before `position`. The list is empty only at the lane's end: every
+        frame confirmed before the call is returned first. Frames before damage are returned, and
+        the call that would return the damaged one raises `CorruptionError`.
+        """
+
+    def close(self) -> None: ...
+
+
+class Lease(Protocol):
+    """The ownership of one lane of one marker. It ends with `close` or the owner's death."""
+
+    @property
+    def found(self) -> MarkerRecord:
+        """The record as it was before the claim. An `owner` there died without closing."""
+
+    def held(self) -> bool:
+        """False once another member may own the lane. Cheap: it does no I/O."""
+
+    def save(self, progress: Progress) -> None:
+        """Store `progress` durably, or raise `LaneLostError` if the lane has a new owner."""
+
+    def close(self) -> None:
+        """Clear the record's owner and free the lane. Raises no `KvlogError`."""
+
+
+class Markers(Protocol):
+    """A log's named markers, and their groups. A marker is in use while it has members."""
+
+    def names(self) -> list[str]:
+        """Sorted."""
+
+    def load(self, name: str) -> list[MarkerRecord] | None:
+        """One record a lane, or None if there is no such marker."""
+
+    def create(self, name: str, lanes: Sequence[Progress]) -> None:
+        """Create the marker durably, whole or not at all. Does nothing if it exists."""
+
+    def reset(self, name: str, lanes: Sequence[Progress]) -> None:
+        """Raises `marker_not_found` or `marker_in_use`."""
+
+    def delete(self, name: str) -> None:
+        """Raises `marker_not_found` or `marker_in_use`."""
+
+    def join(self, name: str, member: Member) -> Closable:
+        """Be a member until the result is closed or the process dies. Raises `marker_not_found`."""
+
+    def members(self, name: str) -> list[Member]:
+        """The living members, sorted by id. Each subscription calls this five times a second."""
+
+    def claim(self, name: str, lane: int, member_id: str) -> Lease | None:
+        """Take a lane for a member that has joined, or return None if it has a living owner."""
+
+
+class LogStore(Protocol):
+    """One opening of one log."""
+
+    @property
+    def markers(self) -> Markers: ...
+
+    def options(self) -> StoredOptions:
+        """The stored options, with other openings' changes. Cheap: each append calls it."""
+
+    def configure(self, change: Callable[[StoredOptions], StoredOptions]) -> None:
+        """Replace the stored options atomically. `change` keeps the shape, and may run twice."""
+
+    def append(self, lane: int, frames: Sequence[Frame], expected_end: int | None = None) -> None:
+        """Store non-empty frames in order, each whole or not at all, and each at most once.
+
+        They are confirmed on return. After an error any leading part of them may be stored.
+        If `expected_end` is given and the lane ends elsewhere, raise `StoreError` instead.
+        """
+
+    def skip_to(self, lane: int, position: int) -> None:
+        """Move the lane's end forward to `position`, leaving a gap. Does nothing if it is past."""
+
+    def cursor(self, lane: int, position: int) -> Cursor:
+        """`position` is at most the lane's end."""
+
+    def watch(self, wake: Callable[[int], None], interval: float) -> Closable:
+        """Call `wake(lane)`, from any thread, within about `interval` seconds of each append.
+
+        This is a hint: a call may be missed or needless. `wake` does not block.
+        """
+
+    def lane_info(self, lane: int) -> LaneInfo: ...
+
+    def seek_time(self, lane: int, timestamp_us: int) -> int:
+        """The position of the first kept frame at which the running maximum of the lane's
+        timestamps reaches `timestamp_us`, or the lane's end."""
+
+    def size(self) -> int:
+        """The bytes of all lanes. Cheap: with `max_bytes`, each append calls it."""
+
+    def oldest_segment(self, lane: int) -> Segment | None:
+        """What must go next to free space in the lane, or None if it is empty.
+
+        With `max_bytes`, a segment ends once it has about an eighth of the lane's share.
+        """
+
+    def drop_before(self, lane: int, position: int) -> None:
+        """Remove at least the segments that end at or before `position`, and nothing after it."""
+
+    def tidy(self) -> None:
+        """Let go of what other openings have removed. Called about once a second."""
+
+    def close(self) -> None:
+        """Make everything appended here durable, and free the resources."""
+
+
+class Store(Protocol):
+    """A location that holds logs."""
+
+    @property
+    def location(self) -> str:
+        """For messages to people. It holds no secret."""
+
+    @property
+    def patience(self) -> Patience:
+        """The defaults that suit this back end."""
+
+    def open_log(self, name: str, create: StoredOptions | None, patience: Patience) -> LogStore:
+        """Open a log. A missing one is created with `create`, or raises `log_not_found`.
+
+        When several callers create it at once, one wins and all open that one.
+        """
+
+    def log_names(self) -> list[str]:
+        """Sorted."""
+
+    def delete_log(self, name: str) -> None:
+        """Remove a log and its markers. Raises `log_not_found`, or `ConfigError` if the store
+        can tell that it is open."""
+
+    def after_fork(self) -> None:
+        """Called in a forked child, where no other thread exists. Must not block.
+
+        The child never uses or closes the `LogStore`s, cursors or leases that it inherited. The
+        store lets go of them without disturbing the parent, and can open logs again.
+        """
+
+    def close(self) -> None:
+        """Called after its logs are closed."""

@@ -1,0 +1,96 @@
+"""The values that cross the Store protocol."""
+
+from typing import Literal
+
+import attrs
+
+WhenFull = Literal["refuse", "block", "drop_oldest"]
+
+
+@attrs.frozen(kw_only=True)
+class StoredOptions:
+    """The options that are saved with a log. Durations are in seconds."""
+
+    partitions: int = 1
+    buckets: int = 1
+    timeslice: float = 3600.0
+    durable: bool = True
+    ttl: float | None = None
+    max_bytes: int | None = None
+    when_full: WhenFull = "refuse"
+    delete_when_read: bool = False
+
+    @property
+    def lanes(self) -> int:
+        """Lanes are numbered from 0, as `partition * buckets + bucket`."""
+        return self.partitions * self.buckets
+
+
+@attrs.frozen(kw_only=True)
+class Patience:
+    """How many seconds a store waits out a fault that may pass."""
+
+    write: float = 10.0
+    read: float = 4.0
+
+
+@attrs.frozen(kw_only=True)
+class LaneInfo:
+    start: int = 0
+    """The position of the oldest message that is kept; `end` if there is none."""
+    end: int = 0
+    """The position after the newest message that may be delivered."""
+    bytes: int = 0
+    disorder_us: int = 0
+    """No frame is older than a frame before it by more than this."""
+    gaps: tuple[tuple[int, int], ...] = ()
+    """Spans (start, end) of positions that hold no message."""
+
+    def count_from(self, position: int) -> int:
+        """How many messages are kept at or after `position`."""
+        first = min(max(position, self.start), self.end)
+        absent = sum(max(0, min(end, self.end) - max(start, first)) for start, end in self.gaps)
+        return self.end - first - absent
+
+
+@attrs.frozen(kw_only=True)
+class Segment:
+    """The run of frames that a store removes as one."""
+
+    end: int
+    newest_us: int
+
+
+@attrs.frozen(kw_only=True)
+class Progress:
+    """How far a marker has come in one lane."""
+
+    position: int = 0
+    attempts: int = 0
+    """Failed or unfinished deliveries of the message at `position`."""
+    last_error: str | None = None
+    """At most `MAX_ERROR_BYTES` of UTF-8."""
+    missed: int = 0
+    """Messages before `position` that were removed unread."""
+
+
+MAX_ERROR_BYTES = 240
+
+
+@attrs.frozen(kw_only=True)
+class MarkerRecord:
+    progress: Progress = Progress()
+    owner: str | None = None
+    """The member that claimed the lane and has not released it. It may be dead."""
+    epoch: int = 0
+    """Rises with each claim."""
+
+
+@attrs.frozen(kw_only=True)
+class Member:
+    """One reader of a named marker."""
+
+    id: str
+    """Unique; 1 to 100 of the characters `A-Za-z0-9_-`."""
+    partitions: frozenset[int]
+    """Those of which it will take a share."""
