@@ -1,0 +1,210 @@
+"""`DiskQueue` itself: arguments, errors, and the lock that every operation holds."""
+
+import operator
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from fcntl import LOCK_EX, LOCK_NB, LOCK_UN, flock
+from typing import Self, TypeVar
+
+from kvlog_store.errors import (
+    ConfigError,
+    LogClosedError,
+    MessageTooLargeError,
+    StoreBusyError,
+    StoreError,
+)
+from kvlog_store.folder import disk
+from kvlog_store.folder.locks import FileLock
+from kvlog_store.folder.pages import MAX_RECORD_BYTES
+from kvlog_store.queue.durability import create_if_missing
+from kvlog_store.queue.fifo import Fifo
+
+_LOCK_TIMEOUT_SECONDS = 10.0
+_TRY_LOCK = LOCK_EX | LOCK_NB
+
+_Record = bytes | bytearray | memoryview
+_Argument = TypeVar("_Argument")
+_Result = TypeVar("_Result")
+
+
+class _Descriptors:
+    """What an open queue must give back, also when it is dropped without `close`."""
+
+    def __init__(self) -> None:
+        self.data = -1
+        self.lock: FileLock | None = None
+
+    def release(self) -> None:
+        if self.lock is not None:
+            self.lock.close()
+        fd, self.data = self.data, -1
+        if fd >= 0:
+            disk.close(fd)
+
+
+class DiskQueue:
+    """A first-in, first-out queue of records of 0 to 4,089 bytes, in one file.
+
+    The file is created if it is missing. Any number of threads and processes may share it. What a
+    call has done survives a crash of the process, and after `sync` or `close` a power cut.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        name = os.fsdecode(path)
+        if not name or "\0" in name:
+            raise ConfigError(f"{name!r} is not a path for a queue's file")
+        self._path = os.path.realpath(name)
+        if os.path.exists(self._path) and not os.path.isfile(self._path):
+            raise ConfigError(f"a queue is one ordinary file, and {self._path} is not")
+        self._mutex = threading.RLock()
+        self._in_use = self._closing = self._closed = False
+        self._descriptors = _Descriptors()
+        weakref.finalize(self, self._descriptors.release).atexit = False
+        try:
+            try:
+                create_if_missing(self._path)
+                self._descriptors.data = disk.open_file(self._path, os.O_RDWR)
+                self._lock = self._open_lock()
+                self._fifo = Fifo(self._path, self._descriptors.data)
+            except OSError as error:
+                raise StoreError(f"cannot open the queue {self._path}: {error}") from error
+            self._locked(lambda fifo, _: fifo.check(), None)
+        except BaseException:
+            self._descriptors.release()
+            raise
+        _queues.add(self)
+
+    def enqueue(self, record: _Record) -> None:
+        """Add a record at the end."""
+        if type(record) is not bytes:
+            record = _as_bytes(record)
+        if len(record) > MAX_RECORD_BYTES:
+            raise _too_large(len(record))
+        self._locked(Fifo.enqueue, record)
+
+    def enqueue_many(self, records: Iterable[_Record]) -> None:
+        """Add all the records next to each other, or none of them."""
+        if isinstance(records, str | bytes | bytearray | memoryview):
+            raise TypeError(f"enqueue_many takes many records, not one {type(records).__name__}")
+        batch: list[bytes] = list(records)  # type: ignore[arg-type]  # made true just below
+        if operator.countOf(map(type, batch), bytes) != len(batch):
+            batch = list(map(_as_bytes, batch))
+        sizes = list(map(len, batch))
+        if not batch:
+            self._locked(Fifo.state, None)
+        elif max(sizes) > MAX_RECORD_BYTES:
+            raise _too_large(max(sizes))
+        else:
+            self._locked(Fifo.enqueue_many, (batch, sizes))
+
+    def dequeue(self) -> bytes | None:
+        """Remove and return the oldest record, or None if there is none."""
+        return self._locked(Fifo.dequeue, None)
+
+    def dequeue_many(self, n: int) -> list[bytes]:
+        """Remove and return the oldest `n` records, or as many as there are."""
+        if operator.index(n) < 0:
+            raise ConfigError(f"cannot dequeue {n} records")
+        return self._locked(Fifo.dequeue_many, operator.index(n))
+
+    def peek(self) -> bytes | None:
+        """The record that `dequeue` would return, left in the queue."""
+        return self._locked(Fifo.peek, None)
+
+    def __len__(self) -> int:
+        return self._locked(Fifo.unread, None)
+
+    @property
+    def num_items(self) -> int:
+        """How many records were ever enqueued."""
+        return self._locked(Fifo.state, None).items
+
+    def sync(self) -> None:
+        """Put every enqueue and dequeue so far on the disk, those of other processes too."""
+        self._locked(lambda fifo, _: fifo.sync(), None)
+
+    def close(self) -> None:
+        """Sync, and let go of the file. The queue is closed even if the sync raises."""
+        with self._mutex:
+            if self._in_use:
+                self._closing = True  # in a signal handler: a later close completes this one
+            elif not self._closed:
+                try:
+                    self._closing = False
+                    self._locked(lambda fifo, _: fifo.finish(), None)
+                finally:
+                    self._closing = self._closed = True
+                    self._fifo.unmap()
+                    self._descriptors.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"DiskQueue({self._path!r})"
+
+    def _locked(
+        self, operation: Callable[[Fifo, _Argument], _Result], argument: _Argument
+    ) -> _Result:
+        # No context manager of our own: it would double the time of a call, and KeyboardInterrupt
+        # could come between its steps and leave the file locked.
+        with self._mutex:
+            if self._closing:
+                raise LogClosedError(f"the queue {self._path} is closed")
+            if self._in_use:
+                raise StoreBusyError(f"a signal handler interrupted a call on {self!r}")
+            fd = self._lock.fd
+            try:
+                self._in_use = True
+                if fd < 0:  # in a forked child
+                    self._lock = self._open_lock()
+                    fd = self._lock.fd
+                try:
+                    flock(fd, _TRY_LOCK)
+                except BlockingIOError:
+                    self._lock.lock(_LOCK_TIMEOUT_SECONDS)
+                return operation(self._fifo, argument)
+            except OSError as error:
+                raise StoreError(f"cannot use the queue {self._path}: {error}") from error
+            finally:
+                self._in_use = False
+                if fd >= 0:
+                    flock(fd, LOCK_UN)
+
+    def _open_lock(self) -> FileLock:
+        lock = self._descriptors.lock = FileLock(self._path)
+        if not os.path.sameopenfile(lock.fd, self._descriptors.data):
+            lock.close()
+            raise StoreError(f"{self._path} was replaced while the queue was open")
+        return lock
+
+
+def _as_bytes(record: _Record) -> bytes:
+    try:
+        return bytes(memoryview(record))
+    except TypeError:
+        hint = "; encode it first" if isinstance(record, str) else ""
+        raise TypeError(f"a record is bytes-like, not {type(record).__name__}{hint}") from None
+
+
+def _too_large(size: int) -> MessageTooLargeError:
+    return MessageTooLargeError(
+        f"a record of {size:,} bytes is past the queue's limit of {MAX_RECORD_BYTES:,}"
+    )
+
+
+_queues: "weakref.WeakSet[DiskQueue]" = weakref.WeakSet()
+
+
+def _forget_other_threads() -> None:
+    for queue in _queues:
+        queue._mutex = threading.RLock()
+        queue._in_use = False
+
+
+os.register_at_fork(after_in_child=_forget_other_threads)
