@@ -1,15 +1,40 @@
+import os
 import uuid
 
 import hypothesis
 import pytest
 
+from tests.support.nats_cluster import NO_SERVER, NatsCluster, find_server
+
 hypothesis.settings.register_profile("kvlog", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("kvlog")
 
 
-@pytest.fixture(params=["folder", "memory"])
+@pytest.fixture(scope="session")
+def nats_program():
+    if find_server() is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(NO_SERVER)
+
+
+@pytest.fixture(scope="session")
+def nats_server(nats_program, tmp_path_factory):
+    """One for each test process. KVLOG_TEST_NATS_NODES=3 makes it a cluster, which is slower."""
+    nodes = int(os.environ.get("KVLOG_TEST_NATS_NODES", "1"))
+    with NatsCluster(tmp_path_factory.mktemp("nats"), nodes) as server:
+        yield server
+
+
+@pytest.fixture
+def nats_location(nats_server):
+    """The lease is short, so that a killed reader's lanes move soon."""
+    return f"{nats_server.url}?prefix={uuid.uuid4().hex}&lease=2"
+
+
+@pytest.fixture(params=["folder", "memory", "nats"])
 def location(request, tmp_path):
     """An empty location on each back end. Several managers may open it."""
     if request.param == "folder":
         return str(tmp_path / "data")
+    if request.param == "nats":
+        return request.getfixturevalue("nats_location")
     return f"memory://{uuid.uuid4().hex}"

@@ -1,0 +1,68 @@
+"""How long one call keeps trying."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from kvlog_store.clock import Deadline
+from kvlog_store.errors import StoreBusyError, StoreError
+
+T = TypeVar("T")
+
+_FIRST_TIMEOUT_SECONDS = 1.5
+# However little patience is left, a healthy cluster gets this long to answer.
+_LEAST_TIMEOUT_SECONDS = 0.5
+_FIRST_PAUSE_SECONDS = 0.01
+_LONGEST_PAUSE_SECONDS = 0.25
+
+
+class Unavailable(Exception):
+    """A request failed in a way that may pass. A write may still have taken effect."""
+
+
+class NoAnswer(Unavailable):
+    """Silence, which is how a dead leader and a slow link both look."""
+
+
+class NoStream(Unavailable):
+    """A server that is starting may say this too, so it is believed only when it lasts."""
+
+
+class Effort:
+    """The patience of one call. Progress renews it, so it bounds a fault and not the work."""
+
+    def __init__(self, seconds: float, location: str) -> None:
+        self._seconds = seconds
+        self._location = location
+        self._timeout = _FIRST_TIMEOUT_SECONDS
+        self.progressed()
+
+    def progressed(self) -> None:
+        self._deadline = Deadline(self._seconds)
+        self._pause = _FIRST_PAUSE_SECONDS
+
+    def timeout(self) -> float:
+        """For the next request."""
+        return max(_LEAST_TIMEOUT_SECONDS, self._deadline.left_up_to(self._timeout))
+
+    def check(self, fault: Unavailable) -> None:
+        """Raise if patience has run out."""
+        if not self._deadline.passed():
+            return
+        kind = StoreError if isinstance(fault, NoStream) else StoreBusyError
+        raise kind(f"gave up on {self._location} after {self._seconds:g} s: {fault}") from fault
+
+    async def pause(self, fault: Unavailable) -> None:
+        """Wait before another try, or raise if there is to be none."""
+        await asyncio.sleep(self._deadline.left_up_to(self._pause))
+        self.check(fault)
+        self._pause = min(self._pause * 2, _LONGEST_PAUSE_SECONDS)
+        if isinstance(fault, NoAnswer):
+            self._timeout *= 1.25
+
+    async def retry(self, step: Callable[[], Awaitable[T]]) -> T:
+        while True:
+            try:
+                return await step()
+            except Unavailable as fault:
+                await self.pause(fault)

@@ -1,0 +1,97 @@
+"""The names of streams and subjects. Stored logs depend on them.
+
+A user's name never becomes part of a subject: a hash stands for it, and the record holds the name.
+"""
+
+import hashlib
+from typing import Any
+
+import attrs
+
+from kvlog_store.errors import ConfigError
+
+FORMAT_VERSION = 1
+
+
+def check_format(version: int, where: str) -> None:
+    if version > FORMAT_VERSION:
+        raise ConfigError(
+            f"{where} has format version {version}, and this kvlog reads up to version "
+            f"{FORMAT_VERSION}; upgrade kvlog"
+        )
+
+
+def _key(name: str) -> str:
+    return hashlib.sha256(name.encode()).hexdigest()[:32]
+
+
+@attrs.frozen
+class CatalogLayout:
+    prefix: str
+
+    @property
+    def stream(self) -> str:
+        return f"{self.prefix}_logs"
+
+    @property
+    def all_logs(self) -> str:
+        return f"{self.prefix}.logs.*"
+
+    def log(self, name: str) -> str:
+        return f"{self.prefix}.logs.{_key(name)}"
+
+    def config(self) -> dict[str, Any]:
+        return {
+            "name": self.stream,
+            "description": "kvlog: the list of logs",
+            "subjects": [self.all_logs],
+            "max_msgs_per_subject": 1,
+        }
+
+
+@attrs.frozen
+class LogLayout:
+    prefix: str
+    id: str
+    """New each time a log is created, so a stale process cannot touch its successor."""
+
+    def subject(self, *tokens: str | int) -> str:
+        return ".".join(map(str, (self.prefix, self.id, *tokens)))
+
+    def lane_stream(self, lane: int) -> str:
+        return f"{self.prefix}_{self.id}_{lane}"
+
+    @property
+    def marker_stream(self) -> str:
+        return f"{self.prefix}_{self.id}_markers"
+
+    def marker(self, name: str) -> str:
+        return self.subject("marker", _key(name))
+
+    def progress(self, name: str, lane: int) -> str:
+        return self.subject("progress", _key(name), lane)
+
+    def configs(self, name: str, lanes: int) -> list[dict[str, Any]]:
+        log = ascii(name[:200])
+        markers = {
+            "name": self.marker_stream,
+            "description": f"kvlog: markers of {log}",
+            "subjects": [self.subject("marker", "*"), self.subject("progress", "*", "*")],
+            "max_msgs_per_subject": 1,
+        }
+        return [markers, *(self._lane_config(log, lane) for lane in range(lanes))]
+
+    def _lane_config(self, log: str, lane: int) -> dict[str, Any]:
+        # Lanes share no stream, since a purge by subject reads every block with that subject.
+        subject = self.subject("lane", lane)
+        return {
+            "name": self.lane_stream(lane),
+            "description": f"kvlog: lane {lane} of {log}",
+            "subjects": [subject],
+            "discard": "new",
+            "republish": {
+                "src": subject,
+                "dest": self.subject("stored", lane),
+                "headers_only": True,
+            },
+        }

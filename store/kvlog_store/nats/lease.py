@@ -1,0 +1,143 @@
+"""The record of one lane of one marker, and its ownership."""
+
+import contextlib
+import secrets
+from collections.abc import Awaitable, Callable
+
+import attrs
+from msgspec.structs import replace
+
+from kvlog_store.errors import KvlogError, LaneLostError, StoreBusyError
+from kvlog_store.nats.effort import Effort
+from kvlog_store.nats.group import Marker, Membership
+from kvlog_store.nats.layout import FORMAT_VERSION
+from kvlog_store.nats.link import Link
+from kvlog_store.nats.table import Row, Table, Versioned
+from kvlog_store.records import MarkerRecord, Progress
+
+# How long closing waits for a cluster in trouble.
+PARTING_SECONDS = 1.0
+
+
+class LaneRecord(Versioned, frozen=True, kw_only=True):
+    generation: str
+    claim: str
+    """Random for each claim, and empty once that is released."""
+    record: MarkerRecord
+
+
+def record_of(marker: Marker, lane: int, row: Row[LaneRecord] | None) -> MarkerRecord:
+    if row is None or row.value.generation != marker.generation:
+        return marker.lanes[lane]
+    return row.value.record
+
+
+class NatsLease:
+    def __init__(
+        self,
+        link: Link,
+        table: Table[LaneRecord],
+        subject: str,
+        membership: Membership,
+        generation_now: Callable[[Effort], Awaitable[str | None]],
+        patience: float,
+    ) -> None:
+        self.found = MarkerRecord()
+        self._link = link
+        self._table = table
+        self._subject = subject
+        self._membership = membership
+        self._generation_now = generation_now
+        self._patience = patience
+        self._term = membership.term
+        self._claim = secrets.token_hex(8)
+        self._row: Row[LaneRecord] | None = None
+        self._lost = False
+        self._closed = False
+
+    def held(self) -> bool:
+        if not self._membership.trusted() or self._membership.term != self._term:
+            self._lost = True
+        return not self._lost
+
+    def save(self, progress: Progress) -> None:
+        self._link.thread.run(self._save(progress))
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = self._lost = True
+            with contextlib.suppress(KvlogError):
+                self._link.thread.run(self._release())
+
+    async def take(
+        self, marker: Marker, lane: int, seen: Row[LaneRecord] | None, effort: Effort
+    ) -> bool:
+        """Claim the lane, unless its record has changed since it was `seen` to be free."""
+        self.found = record_of(marker, lane, seen)
+        mine = LaneRecord(
+            format=FORMAT_VERSION,
+            generation=marker.generation,
+            claim=self._claim,
+            record=attrs.evolve(
+                self.found, owner=self._membership.member.id, epoch=self.found.epoch + 1
+            ),
+        )
+
+        def is_unchanged(row: Row[LaneRecord] | None) -> bool:
+            return (row and row.seq) == (seen and seen.seq)
+
+        def undo(row: Row[LaneRecord] | None) -> LaneRecord | None:
+            # Writing over the unchanged record too stops a claim that is still on its way.
+            if is_unchanged(row) or self._is_mine(row):
+                return replace(mine, claim="", record=self.found)
+            return None
+
+        try:
+            self._row = await self._table.update(
+                self._subject, lambda row: mine if is_unchanged(row) else None, effort, seen
+            )
+        except BaseException:
+            self._link.thread.spawn(self._keep_trying(undo))
+            raise
+        return self._is_mine(self._row)
+
+    def _is_mine(self, row: Row[LaneRecord] | None) -> bool:
+        return row is not None and row.value.claim == self._claim
+
+    async def _save(self, progress: Progress) -> None:
+        effort = self._link.effort(self._patience)
+
+        def change(row: Row[LaneRecord] | None) -> LaneRecord:
+            if row is None or not self._is_mine(row):
+                self._lost = True
+                raise LaneLostError("the lane is no longer this reader's")
+            return replace(row.value, record=attrs.evolve(row.value.record, progress=progress))
+
+        # Past its lease an owner may still save what it has done, if nobody has come after it.
+        assert self._row is not None
+        if not self.held() and await self._generation_now(effort) != self._row.value.generation:
+            raise LaneLostError("the marker was reset or deleted while this reader was away")
+        self._row = await self._table.update(self._subject, change, effort, self._row)
+
+    async def _release(self) -> None:
+        def change(row: Row[LaneRecord] | None) -> LaneRecord | None:
+            if row is None or not self._is_mine(row):
+                return None
+            return replace(row.value, claim="", record=attrs.evolve(row.value.record, owner=None))
+
+        try:
+            effort = self._link.effort(PARTING_SECONDS)
+            await self._table.update(self._subject, change, effort, self._row)
+        except StoreBusyError:
+            self._link.thread.spawn(self._keep_trying(change))
+
+    async def _keep_trying(
+        self, change: Callable[[Row[LaneRecord] | None], LaneRecord | None]
+    ) -> None:
+        """While its member lives, a lane that stayed claimed would never be read again."""
+        with contextlib.suppress(KvlogError):
+            while not self._membership.left:
+                with contextlib.suppress(StoreBusyError):
+                    effort = self._link.effort(PARTING_SECONDS)
+                    await self._table.update(self._subject, change, effort)
+                    return

@@ -1,0 +1,226 @@
+"""The connection to one server of the cluster at a time.
+
+It reconnects by itself, with a new client each time. nats-py's own reconnection gives up for good
+on some errors, and sends what it had buffered long after the caller was told of a failure.
+"""
+
+import asyncio
+import contextlib
+import logging
+import random
+import ssl
+from collections.abc import Awaitable, Callable
+
+import nats.errors
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
+
+from kvlog_store.errors import ConfigError, StoreBusyError
+from kvlog_store.nats.address import Address
+from kvlog_store.nats.effort import Effort, NoAnswer, Unavailable
+from kvlog_store.nats.loop import LoopThread
+
+# Earlier servers let several writers win one compare-and-set.
+OLDEST_SERVER = (2, 10, 27)
+LEAST_MAX_PAYLOAD_BYTES = 64 * 1024
+
+_RECONNECT_PAUSE_SECONDS = 0.2
+_CLOSE_SECONDS = 1
+_CLIENT_ERRORS = (OSError, nats.errors.Error)
+
+logger = logging.getLogger("kvlog.nats")
+
+
+class Listener:
+    """A subscription that outlives reconnections. It misses what is sent in between."""
+
+    def __init__(self, subject: str, handle: Callable[[Msg], Awaitable[None]]) -> None:
+        self.subject = subject
+        self._handle = handle
+        self._subscription: Subscription | None = None
+
+    async def attach(self, client: Client) -> None:
+        with contextlib.suppress(*_CLIENT_ERRORS):
+            self._subscription = await client.subscribe(self.subject, cb=self._handle)
+
+    async def detach(self) -> None:
+        if self._subscription is not None:
+            with contextlib.suppress(*_CLIENT_ERRORS):
+                await self._subscription.unsubscribe()
+
+
+class Link:
+    def __init__(self, address: Address, *, reached_before: bool = False) -> None:
+        self.address = address
+        self.thread = LoopThread()
+        self.reached = reached_before
+        """Until a server has been reached the URL is in doubt, and a failure is not waited out."""
+        self.connections = 0
+        self.max_payload = LEAST_MAX_PAYLOAD_BYTES
+        self._client: Client | None = None
+        self._connecting: asyncio.Task[None] | None = None
+        self._failure: Exception = Unavailable("not connected yet")
+        self._complaint = ""
+        self._listeners: set[Listener] = set()
+
+    def effort(self, seconds: float) -> Effort:
+        return Effort(seconds, self.address.location)
+
+    async def request(
+        self, subject: str, payload: bytes, timeout: float, headers: dict[str, str] | None = None
+    ) -> bytes:
+        """Send once, and return the answer."""
+        try:
+            async with asyncio.timeout(timeout):
+                client = await self._connected()
+                return (await client.request(subject, payload, timeout, headers=headers)).data
+        except nats.errors.NoRespondersError as error:
+            raise Unavailable("JetStream is off, or the stream has no leader") from error
+        except TimeoutError as error:
+            if f'"{subject.lower()}"' in self._complaint or "_inbox." in self._complaint:
+                complaint, self._complaint = self._complaint, ""
+                raise ConfigError(f"{self.address.location} refused: {complaint}") from None
+            if self._client is None or not self._client.is_connected:
+                raise Unavailable("no server accepted a connection in time") from error
+            raise NoAnswer("no answer; the cluster may have no leader or quorum") from error
+        except _CLIENT_ERRORS as error:
+            raise Unavailable(f"the connection broke: {error}") from error
+
+    async def hint(self, subject: str, payload: bytes) -> None:
+        """Publish something that may be lost."""
+        if self._client is not None:
+            with contextlib.suppress(*_CLIENT_ERRORS):
+                await self._client.publish(subject, payload)
+
+    async def listen(self, subject: str, handle: Callable[[Msg], Awaitable[None]]) -> Listener:
+        listener = Listener(subject, handle)
+        self._listeners.add(listener)
+        if self._client is not None:
+            await listener.attach(self._client)
+        return listener
+
+    async def ignore(self, listener: Listener) -> None:
+        self._listeners.discard(listener)
+        await listener.detach()
+
+    async def flush(self) -> None:
+        """Give the server a moment to learn what is listened to."""
+        if self._client is not None:
+            with contextlib.suppress(*_CLIENT_ERRORS):
+                await self._client.flush(_CLOSE_SECONDS)
+
+    async def close(self) -> None:
+        if self._connecting is not None:
+            self._connecting.cancel()
+        if self._client is not None:
+            await _discard(self._client)
+
+    async def _connected(self) -> Client:
+        if self._client is None or not self._client.is_connected:
+            if self._connecting is None or self._connecting.done():
+                self._connecting = self.thread.spawn(self._connect())
+            await asyncio.shield(self._connecting)
+        if self._client is None:
+            raise type(self._failure)(*self._failure.args) from self._failure.__cause__
+        return self._client
+
+    async def _connect(self) -> None:
+        """Try each server once. Leaves a client, or the reason why there is none."""
+        lost, self._client = self._client, None
+        if lost is not None:
+            logger.warning("lost the connection to %s; reconnecting", self.address.location)
+            self.thread.spawn(_discard(lost))
+        reasons: dict[str, str] = {}
+        refusal: ConfigError | None = None
+        for server in random.sample(self.address.servers, len(self.address.servers)):
+            try:
+                client = await self._connect_to(server)
+            except ConfigError as error:
+                refusal = error
+            except _CLIENT_ERRORS as error:
+                reasons[server] = str(error) or "no answer"
+            else:
+                self._client, self.reached, self.max_payload = client, True, client.max_payload
+                self.connections += 1
+                for listener in list(self._listeners):
+                    await listener.attach(client)
+                return
+        why = "; ".join(f"{server}: {reasons[server]}" for server in sorted(reasons))
+        if refusal is not None:
+            self._failure = refusal
+        elif self.reached:
+            self._failure = Unavailable(f"no server can be reached ({why})")
+            await asyncio.sleep(_RECONNECT_PAUSE_SECONDS)
+        else:
+            self._failure = StoreBusyError(f"cannot reach {self.address.location} ({why})")
+
+    async def _connect_to(self, server: str) -> Client:
+        client = Client()
+        heard: list[Exception] = []
+
+        async def on_error(error: Exception) -> None:
+            heard.append(error)
+            if "permissions violation" in str(error):
+                self._complaint = str(error)
+
+        try:
+            await client.connect(
+                f"nats://{server}",
+                name="kvlog",
+                error_cb=on_error,
+                allow_reconnect=False,
+                # Together, these end `connect` after its first failure.
+                max_reconnect_attempts=1,
+                reconnect_time_wait=0,
+                # A server that has vanished without a word is left after about six seconds.
+                ping_interval=2,
+                max_outstanding_pings=2,
+                # Otherwise a large publish waits for the socket, and ignores its timeout.
+                pending_size=0,
+                tls=self.address.tls,
+                **self.address.sign_in(),
+            )
+            _check_server(client, server)
+        except BaseException as error:
+            await _discard(client)
+            if not isinstance(error, _CLIENT_ERRORS):
+                raise
+            cause = heard[0] if heard else error
+            raise (_refusal(cause, server) or cause) from None
+        finally:
+            heard.clear()
+        return client
+
+
+def _refusal(error: Exception, server: str) -> ConfigError | None:
+    """For a failure to connect that another try would repeat."""
+    if "authorization violation" in str(error).lower():
+        return ConfigError(f"{server} refused the user, password, token or credentials file")
+    if isinstance(error, nats.errors.SecureConnWantedError):
+        return ConfigError(f"the URL asks for TLS, which {server} does not offer")
+    if isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError):
+        return ConfigError(f"TLS with {server} failed; check tls_ca, tls_cert, tls_key: {error}")
+    return None
+
+
+def _check_server(client: Client, server: str) -> None:
+    version = client.connected_server_version
+    try:
+        found = (version.major, version.minor, version.patch)
+    except ValueError:
+        raise ConfigError(f"{server} does not state a nats-server version") from None
+    if found < OLDEST_SERVER:
+        has, needs = (".".join(map(str, numbers)) for numbers in (found, OLDEST_SERVER))
+        raise ConfigError(f"{server} runs nats-server {has}; kvlog needs {needs} or newer")
+    if client.max_payload < LEAST_MAX_PAYLOAD_BYTES:
+        raise ConfigError(
+            f"{server} has a max_payload of {client.max_payload} bytes; "
+            f"kvlog needs at least {LEAST_MAX_PAYLOAD_BYTES}"
+        )
+
+
+async def _discard(client: Client) -> None:
+    # A client that never finished connecting fails its own assertions.
+    with contextlib.suppress(*_CLIENT_ERRORS, AssertionError):
+        await asyncio.wait_for(client.close(), _CLOSE_SECONDS)

@@ -1,0 +1,231 @@
+"""One opening of a log on NATS.
+
+The server repeats each stored message's head to whoever listens. That wakes readers, keeps
+`size()` current and spares writers a read. Notices can be missed, so `options()` is at most about
+`_OPTIONS_SECONDS` old and `size()` `_HEADS_SECONDS`, for as long as the cluster answers.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Sequence
+
+from nats.aio.msg import Msg
+
+from kvlog_store.clock import Deadline
+from kvlog_store.errors import KvlogError, LogNotFoundError
+from kvlog_store.frames import Frame
+from kvlog_store.nats import chain
+from kvlog_store.nats.catalog import Catalog, Entry
+from kvlog_store.nats.cursor import NatsCursor
+from kvlog_store.nats.effort import Effort
+from kvlog_store.nats.lane import Lane, refresh_all
+from kvlog_store.nats.link import Listener
+from kvlog_store.nats.markers import NatsMarkers
+from kvlog_store.nats.streams import Streams
+from kvlog_store.nats.writer import Writer
+from kvlog_store.protocol import Closable
+from kvlog_store.records import LaneInfo, Patience, Segment, StoredOptions
+
+_OPTIONS_SECONDS = 1.0
+_HEADS_SECONDS = 5.0
+_SEGMENT_BYTES = 64 * 1024 * 1024
+
+logger = logging.getLogger("kvlog.nats")
+
+
+class NatsLog:
+    def __init__(
+        self, streams: Streams, catalog: Catalog, entry: Entry, patience: Patience
+    ) -> None:
+        self._link = streams.link
+        self._run = streams.link.thread.run
+        self._catalog = catalog
+        self._entry = entry
+        self._configured = 0
+        self._deleted = False
+        self._patience = patience
+        self._layout = layout = catalog.layout_of(entry)
+        self._slice_us = max(1, round(entry.options.timeslice * 1e6))
+        numbers = range(entry.options.lanes)
+        self._lanes = [Lane(streams, layout, number, self._wake) for number in numbers]
+        self._writers = [Writer(self._lanes[n], layout.subject("turn", n)) for n in numbers]
+        self._watchers: list[Callable[[int], None]] = []
+        self._listeners: dict[str, Listener | None] = {}
+        self._sized = False
+        self._upkeep: asyncio.Task[None] | None = None
+        self.markers = NatsMarkers(streams, layout, patience)
+
+    async def start(self, *, read_only: bool) -> None:
+        async def confirm(message: Msg) -> None:
+            if message.reply:
+                await self._link.hint(message.reply, b"")
+
+        if not read_only:
+            self._listeners["open"] = await self._link.listen(self._layout.subject("open"), confirm)
+            await self._link.flush()
+        self._upkeep = self._link.thread.spawn(self._keep_fresh())
+
+    def options(self) -> StoredOptions:
+        return self._entry.options
+
+    def configure(self, change: Callable[[StoredOptions], StoredOptions]) -> None:
+        async def work(effort: Effort) -> None:
+            entry = await self._catalog.configure(self._entry, change, effort)
+            self._configured += 1
+            self._adopt(entry)
+
+        self._run(work(self._writing()))
+        self._check_exists()
+
+    def append(self, lane: int, frames: Sequence[Frame], expected_end: int | None = None) -> None:
+        async def work(effort: Effort) -> None:
+            await self._listen("stored", self._on_stored)
+            await self._listen("turn", self._on_turn)
+            await self._writers[lane].append(
+                frames, expected_end, self._segment_bytes(), self._slice_us, effort
+            )
+
+        self._run(work(self._writing()))
+
+    def skip_to(self, lane: int, position: int) -> None:
+        self._run(self._writers[lane].skip_to(position, self._writing()))
+
+    def cursor(self, lane: int, position: int) -> NatsCursor:
+        return NatsCursor(self._lanes[lane], position, self._reading)
+
+    def watch(self, wake: Callable[[int], None], interval: float) -> Closable:
+        async def work() -> None:
+            await self._listen("stored", self._on_stored)
+            await self._link.flush()
+
+        self._run(work())
+        self._watchers.append(wake)
+        watching = contextlib.ExitStack()
+        watching.callback(self._watchers.remove, wake)
+        return watching
+
+    def lane_info(self, lane: int) -> LaneInfo:
+        head = self._run(self._lanes[lane].refresh(self._reading()))
+        return LaneInfo(
+            start=head.start,
+            end=head.end,
+            bytes=head.bytes - head.start_bytes,
+            disorder_us=head.disorder_us,
+            gaps=head.gaps,
+        )
+
+    def seek_time(self, lane: int, timestamp_us: int) -> int:
+        return self._run(self._lanes[lane].seek_time(timestamp_us, self._reading()))
+
+    def size(self) -> int:
+        async def load(effort: Effort) -> None:
+            await self._listen("stored", self._on_stored)
+            await refresh_all(self._lanes, effort)
+            self._sized = True
+
+        if not self._sized:
+            self._run(load(self._reading()))
+        heads = [lane.head for lane in self._lanes]
+        return sum(head.bytes - head.start_bytes for head in heads)
+
+    def oldest_segment(self, lane: int) -> Segment | None:
+        limit_bytes, effort = self._segment_bytes(), self._reading()
+        return self._run(self._lanes[lane].oldest_segment(limit_bytes, self._slice_us, effort))
+
+    def drop_before(self, lane: int, position: int) -> None:
+        self._run(self._writers[lane].drop_before(position, self._writing()))
+
+    def tidy(self) -> None:
+        """This process holds nothing that another could have removed."""
+
+    def close(self) -> None:
+        async def work() -> None:
+            if self._upkeep is not None:
+                self._upkeep.cancel()
+                self._upkeep = None
+            await self.markers.leave_all()
+            for listener in filter(None, list(self._listeners.values())):
+                await self._link.ignore(listener)
+            await self._link.flush()
+
+        if self._link.thread.running:
+            self._run(work())
+
+    def _reading(self) -> Effort:
+        self._check_exists()
+        return self._link.effort(self._patience.read)
+
+    def _writing(self) -> Effort:
+        self._check_exists()
+        return self._link.effort(self._patience.write)
+
+    def _check_exists(self) -> None:
+        if self._deleted:
+            location = self._link.address.location
+            raise LogNotFoundError(f"log {self._entry.name!r} has been deleted from {location}")
+
+    def _segment_bytes(self) -> int:
+        options = self._entry.options
+        if options.max_bytes is None:
+            return _SEGMENT_BYTES
+        return max(1, min(_SEGMENT_BYTES, options.max_bytes // options.lanes // 8))
+
+    def _adopt(self, entry: Entry) -> None:
+        if entry.id == self._entry.id and entry.state == "ready":
+            self._entry = entry
+        else:
+            self._deleted = True
+
+    def _wake(self, lane: int) -> None:
+        for wake in tuple(self._watchers):
+            wake(lane)
+
+    async def _listen(self, topic: str, handle: Callable[[int, Msg], None]) -> None:
+        """Start to hear a topic's subjects, of which each lane has one."""
+
+        async def route(message: Msg) -> None:
+            lane = message.subject.rpartition(".")[2]
+            if lane.isdecimal() and int(lane) < len(self._lanes):
+                handle(int(lane), message)
+
+        if topic not in self._listeners:
+            self._listeners[topic] = None
+            self._listeners[topic] = await self._link.listen(
+                self._layout.subject(topic, "*"), route
+            )
+
+    def _on_stored(self, lane: int, notice: Msg) -> None:
+        headers = notice.headers or {}
+        try:
+            head = chain.decode_head(headers.get(chain.HEADER, "").encode(), notice.subject)
+        except KvlogError:
+            # Whoever reads the message will report it.
+            self._wake(lane)
+            return
+        if str(head.seq) == headers.get("Nats-Sequence"):
+            self._lanes[lane].observe(head)
+
+    def _on_turn(self, lane: int, message: Msg) -> None:
+        self._writers[lane].turns.hear(message.data)
+
+    async def _keep_fresh(self) -> None:
+        connections = self._link.connections
+        heads_due = Deadline(_HEADS_SECONDS)
+        while not self._deleted:
+            await asyncio.sleep(_OPTIONS_SECONDS)
+            if self._upkeep is None:
+                return
+            try:
+                configured = self._configured
+                entry = await self._catalog.find(self._entry.name, self._link.effort(0))
+                if entry is not None and configured == self._configured:
+                    self._adopt(entry)
+                missed_some = heads_due.passed() or connections != self._link.connections
+                if missed_some and (self._sized or self._watchers):
+                    connections = self._link.connections
+                    await refresh_all(self._lanes, self._link.effort(_OPTIONS_SECONDS))
+                    heads_due = Deadline(_HEADS_SECONDS)
+            except KvlogError as error:
+                # Callers meet the same fault in their own calls.
+                logger.debug("could not refresh log %r: %s", self._entry.name, error)

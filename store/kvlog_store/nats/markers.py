@@ -1,0 +1,175 @@
+"""The markers of a log on NATS: one record for each marker, and one for each lane of it."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from kvlog_store.errors import KvlogError, StoreError, marker_in_use, marker_not_found
+from kvlog_store.nats.effort import Effort
+from kvlog_store.nats.group import Marker, MarkerGone, Membership, Seat, living
+from kvlog_store.nats.layout import FORMAT_VERSION, LogLayout
+from kvlog_store.nats.lease import PARTING_SECONDS, LaneRecord, NatsLease, record_of
+from kvlog_store.nats.streams import Streams
+from kvlog_store.nats.table import Row, Table
+from kvlog_store.protocol import Closable
+from kvlog_store.records import MarkerRecord, Member, Patience, Progress
+
+
+class NatsMarkers:
+    def __init__(self, streams: Streams, layout: LogLayout, patience: Patience) -> None:
+        self._streams = streams
+        self._link = streams.link
+        self._run = streams.link.thread.run
+        self._layout = layout
+        self._patience = patience
+        self._markers = Table(streams, layout.marker_stream, Marker)
+        self._lanes = Table(streams, layout.marker_stream, LaneRecord)
+        self._memberships: dict[tuple[str, str], Membership] = {}
+
+    def names(self) -> list[str]:
+        markers = self._run(
+            self._markers.scan(self._layout.subject("marker", "*"), self._reading())
+        )
+        return sorted(marker.name for marker in markers if not marker.deleted)
+
+    def load(self, name: str) -> list[MarkerRecord] | None:
+        return self._run(self._load(name, self._reading()))
+
+    def create(self, name: str, lanes: Sequence[Progress]) -> None:
+        marker = Marker(
+            format=FORMAT_VERSION,
+            name=name,
+            generation=secrets.token_hex(8),
+            lanes=[MarkerRecord(progress=progress) for progress in lanes],
+        )
+
+        def change(row: Row[Marker] | None) -> Marker | None:
+            return marker if row is None or row.value.deleted else None
+
+        self._run(self._markers.update(self._layout.marker(name), change, self._writing()))
+
+    def reset(self, name: str, lanes: Sequence[Progress]) -> None:
+        old = self.load(name)
+        if old is None:
+            raise marker_not_found(name, self.names())
+        records = [
+            MarkerRecord(progress=progress, epoch=record.epoch)
+            for progress, record in zip(lanes, old, strict=True)
+        ]
+        self._replace_unused(name, lambda marker: replace(marker, lanes=records))
+
+    def delete(self, name: str) -> None:
+        self._replace_unused(name, lambda marker: replace(marker, lanes=[], deleted=True))
+
+    def join(self, name: str, member: Member) -> Closable:
+        label = f"reader {member.id} of marker {name!r}"
+        membership = Membership(self._link, self._markers, self._layout.marker(name), member, label)
+
+        async def enter() -> None:
+            await membership.join(self._writing())
+            self._memberships[name, member.id] = membership
+
+        def leave() -> None:
+            with contextlib.suppress(KvlogError):
+                self._run(self._leave(name, member.id))
+
+        try:
+            self._run(enter())
+        except MarkerGone:
+            raise marker_not_found(name, self.names()) from None
+        joined = contextlib.ExitStack()
+        joined.callback(leave)
+        return joined
+
+    def members(self, name: str) -> list[Member]:
+        seats = self._run(self._seats(name, self._reading()))
+        return [Member(id=id, partitions=frozenset(seats[id].partitions)) for id in sorted(seats)]
+
+    def claim(self, name: str, lane: int, member_id: str) -> NatsLease | None:
+        try:
+            return self._run(self._claim(name, lane, member_id, self._writing()))
+        except MarkerGone:
+            raise marker_not_found(name, self.names()) from None
+
+    async def leave_all(self) -> None:
+        await asyncio.gather(*(self._leave(*key) for key in self._memberships))
+
+    def _reading(self) -> Effort:
+        return self._link.effort(self._patience.read)
+
+    def _writing(self) -> Effort:
+        return self._link.effort(self._patience.write)
+
+    async def _find(self, name: str, effort: Effort) -> Row[Marker] | None:
+        row = await self._markers.read(self._layout.marker(name), effort)
+        return None if row is None or row.value.deleted else row
+
+    async def _load(self, name: str, effort: Effort) -> list[MarkerRecord] | None:
+        if (found := await self._find(name, effort)) is None:
+            return None
+        lanes = range(len(found.value.lanes))
+        rows = await asyncio.gather(
+            *(self._lanes.read(self._layout.progress(name, lane), effort) for lane in lanes)
+        )
+        return [record_of(found.value, lane, rows[lane]) for lane in lanes]
+
+    async def _now_us(self, effort: Effort) -> int:
+        return await effort.retry(lambda: self._streams.now_us(self._layout.marker_stream, effort))
+
+    async def _seats(self, name: str, effort: Effort) -> dict[str, Seat]:
+        row = await self._find(name, effort)
+        if row is None or not row.value.seats:
+            return {}
+        # A member's own renewals keep the record's time close to the present.
+        if any(key[0] == name and own.trusted() for key, own in self._memberships.items()):
+            return living(row, row.time_us)
+        return living(row, await self._now_us(effort))
+
+    async def _leave(self, name: str, member_id: str) -> None:
+        if (membership := self._memberships.pop((name, member_id), None)) is not None:
+            await membership.leave(self._link.effort(PARTING_SECONDS))
+
+    async def _claim(
+        self, name: str, lane: int, member_id: str, effort: Effort
+    ) -> NatsLease | None:
+        async def generation_now(effort: Effort) -> str | None:
+            row = await self._find(name, effort)
+            return None if row is None else row.value.generation
+
+        subject = self._layout.progress(name, lane)
+        # In this order: an owner has its seat before it has the lane.
+        seen = await self._lanes.read(subject, effort)
+        if (marker := await self._find(name, effort)) is None:
+            raise MarkerGone
+        if (membership := self._memberships.get((name, member_id))) is None:
+            raise StoreError(f"{member_id} has not joined marker {name!r}")
+        seats = living(marker, marker.time_us)
+        if record_of(marker.value, lane, seen).owner in seats:
+            return None
+        if member_id not in seats or not membership.trusted():
+            return None
+        patience = self._patience.write
+        lease = NatsLease(self._link, self._lanes, subject, membership, generation_now, patience)
+        return lease if await lease.take(marker.value, lane, seen, effort) else None
+
+    def _replace_unused(self, name: str, edit: Callable[[Marker], Marker]) -> None:
+        effort = self._writing()
+        generation = secrets.token_hex(8)
+        now_us = self._run(self._now_us(effort))
+
+        def change(row: Row[Marker] | None) -> Marker | None:
+            if row is not None and row.value.generation == generation:
+                return None
+            if row is None or row.value.deleted:
+                raise MarkerGone
+            if seats := living(row, now_us):
+                raise marker_in_use(name, sorted(seats))
+            return edit(replace(row.value, generation=generation, seats={}))
+
+        try:
+            self._run(self._markers.update(self._layout.marker(name), change, effort))
+        except MarkerGone:
+            raise marker_not_found(name, self.names()) from None

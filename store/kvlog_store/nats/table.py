@@ -1,0 +1,104 @@
+"""JSON records in a stream that keeps the last message of each subject. No record is removed: the
+server's compare-and-set lets any writer win on a subject that has become empty."""
+
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import attrs
+import msgspec
+
+from kvlog_store.errors import ConfigError, CorruptionError
+from kvlog_store.nats.effort import Effort, Unavailable
+from kvlog_store.nats.layout import check_format
+from kvlog_store.nats.streams import Stored, Streams
+
+_HEADER_ROOM_BYTES = 256
+
+
+class Versioned(msgspec.Struct, frozen=True, kw_only=True):
+    format: int
+
+
+V = TypeVar("V", bound=Versioned)
+
+
+@attrs.frozen
+class Row(Generic[V]):
+    seq: int
+    value: V
+    time_us: int = 0
+    """When the server stored it. Known only for a row that was read."""
+
+
+class Table(Generic[V]):
+    def __init__(self, streams: Streams, stream: str, kind: type[V]) -> None:
+        self._streams = streams
+        self._stream = stream
+        self._kind = kind
+        self._newest_seen: dict[str, int] = {}
+
+    async def read_once(self, subject: str, effort: Effort) -> Row[V] | None:
+        floor = self._newest_seen.get(subject, 0)
+        stored = await self._streams.last(self._stream, subject, effort)
+        # A new leader answers before it has applied what the former one confirmed.
+        if (stored.seq if stored else 0) < floor:
+            raise Unavailable(f"the leader of stream {self._stream} is behind")
+        return None if stored is None else self._decode(stored)
+
+    async def read(self, subject: str, effort: Effort) -> Row[V] | None:
+        return await effort.retry(lambda: self.read_once(subject, effort))
+
+    async def scan(self, subjects: str, effort: Effort) -> list[V]:
+        """A record that changes meanwhile moves ahead of the scan, so none is missed."""
+        values: dict[str, V] = {}
+        seq = 1
+
+        async def step() -> Stored | None:
+            return await self._streams.next(self._stream, subjects, seq, effort)
+
+        while (stored := await effort.retry(step)) is not None:
+            values[stored.subject] = self._decode(stored).value
+            seq = stored.seq + 1
+            effort.progressed()
+        return list(values.values())
+
+    async def update(
+        self,
+        subject: str,
+        change: Callable[[Row[V] | None], V | None],
+        effort: Effort,
+        known: Row[V] | None = None,
+    ) -> Row[V] | None:
+        """Store what `change` makes of the row, unless that is None, and return the row.
+
+        After a write of unknown outcome `change` may meet its own result. `known` saves a read.
+        """
+        row = known or await self.read(subject, effort)
+        while (value := change(row)) is not None:
+            payload = msgspec.json.encode(value)
+            if len(payload) + _HEADER_ROOM_BYTES > self._streams.link.max_payload:
+                raise ConfigError(f"a record of {len(payload)} bytes is past NATS's max_payload")
+            after = row.seq if row else 0
+            fault = Unavailable(f"other writers keep changing stream {self._stream}")
+            try:
+                if seq := await self._streams.publish(subject, payload, after, effort):
+                    self._saw(subject, seq)
+                    return Row(seq, value)
+            except Unavailable as error:
+                fault = error
+            await effort.pause(fault)
+            row = await self.read(subject, effort)
+        return row
+
+    def _saw(self, subject: str, seq: int) -> None:
+        self._newest_seen[subject] = max(seq, self._newest_seen.get(subject, 0))
+
+    def _decode(self, stored: Stored) -> Row[V]:
+        where = f"stream {self._stream}, message {stored.seq}"
+        try:
+            check_format(msgspec.json.decode(stored.data, type=Versioned).format, where)
+            value = msgspec.json.decode(stored.data, type=self._kind)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise CorruptionError(f"not a kvlog record: {error}", where) from error
+        self._saw(stored.subject, stored.seq)
+        return Row(stored.seq, value, stored.time_us)

@@ -1,0 +1,154 @@
+"""Adds messages to a lane's chain.
+
+Each message is published for one sequence, by compare-and-set, so no number of retries can store
+it twice. When the answer is lost, or is a refusal, the message at that sequence tells who won.
+Only once another has won is the batch tried at a later sequence.
+
+`Nats-Msg-Id` is not used. The server notes an id before its compare-and-set, and then acknowledges
+the retry of a refused message as a duplicate, without having stored it.
+"""
+
+import contextlib
+import secrets
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from kvlog_store.errors import CorruptionError, StoreError
+from kvlog_store.frames import Frame
+from kvlog_store.nats import chain
+from kvlog_store.nats.chain import Head
+from kvlog_store.nats.effort import Effort, Unavailable
+from kvlog_store.nats.lane import Lane
+from kvlog_store.nats.turns import Turns
+
+_PART_BYTES = 512 * 1024
+
+# Makes the head to store from one that changes nothing, or None if there is nothing to do.
+Plan = Callable[[Head], Head | None]
+
+
+class Writer:
+    def __init__(self, lane: Lane, turn_subject: str) -> None:
+        self._lane = lane
+        self._streams = lane.streams
+        self.turns = Turns(lane, turn_subject)
+
+    async def append(
+        self,
+        frames: Sequence[Frame],
+        expected_end: int | None,
+        segment_bytes: int,
+        slice_us: int,
+        effort: Effort,
+    ) -> None:
+        def check_end(head: Head) -> None:
+            if expected_end not in (None, head.end):
+                raise StoreError(f"the lane ends at {head.end}, not at {expected_end}")
+
+        def plan(head: Head) -> Head:
+            check_end(head)
+            return chain.with_frames(head, batch)
+
+        if not self._lane.loaded or expected_end not in (None, self._lane.head.end):
+            check_end(await self._lane.refresh(effort))
+        part_bytes = min(_PART_BYTES, self._streams.link.max_payload - chain.HEADER_ROOM_BYTES)
+        for batch in chain.batches(frames, min(part_bytes, segment_bytes), slice_us):
+            await self._commit(plan, chain.encode_batch(batch, part_bytes), effort)
+            if expected_end is not None:
+                expected_end += sum(frame.count for frame in batch)
+
+    async def skip_to(self, position: int, effort: Effort) -> None:
+        def plan(head: Head) -> Head | None:
+            return chain.with_gap(head, position) if position > head.end else None
+
+        await self._lane.refresh(effort)
+        await self._commit(plan, [b""], effort)
+
+    async def drop_before(self, position: int, effort: Effort) -> None:
+        """The new start is stored before the purge, so readers can tell retention from loss."""
+        top = await self._lane.refresh(effort)
+        if position <= top.start:
+            return
+        kept = await self._lane.holder(top, position, effort)
+        if kept is None:
+            start = top.end, top.bytes, top.resume_seq
+        else:
+            start = kept.position, kept.bytes_before, kept.first_part_seq
+        if not top.start < start[0] <= position:
+            return
+
+        def plan(head: Head) -> Head | None:
+            return chain.with_start(head, *start) if start[0] > head.start else None
+
+        await self._commit(plan, [b""], effort)
+        seq = self._lane.head.start_seq
+        await effort.retry(lambda: self._streams.purge_before(self._lane.stream, seq, effort))
+
+    async def _commit(self, plan: Plan, parts: list[bytes], effort: Effort) -> None:
+        token = secrets.token_hex(8)
+        async with self.turns.queue(token) as ticket:
+            while True:
+                await self.turns.wait(token, ticket, effort)
+                base = self._lane.head
+                unchanged = chain.follow(base)
+                if (changed := plan(unchanged)) is None:
+                    return
+                for index, payload in enumerate(parts):
+                    head = replace(
+                        changed if index == len(parts) - 1 else unchanged,
+                        seq=base.seq + 1 + index,
+                        token=token,
+                        part=index,
+                        parts=len(parts),
+                        checksum=chain.checksum(payload),
+                    )
+                    won = await self._publish(head, payload, effort)
+                    effort.progressed()
+                    if not won:
+                        break
+                    if index == 0 and base.unfinished:
+                        await self._remove_orphans(base)
+                else:
+                    return
+                self.turns.announce(token, ticket)
+                await self._lane.refresh(effort)
+
+    async def _publish(self, head: Head, payload: bytes, effort: Effort) -> bool:
+        """True if the message is stored, and False if it never will be."""
+        lane = self._lane
+        headers = {chain.HEADER: chain.encode_head(head)}
+        in_doubt = False
+        while True:
+            try:
+                seq = await self._streams.publish(
+                    lane.subject, payload, head.seq - 1, effort, headers
+                )
+            except Unavailable as fault:
+                in_doubt = True
+                await effort.pause(fault)
+                continue
+            if seq == head.seq:
+                lane.observe(head)
+                return True
+            if seq is not None:
+                raise CorruptionError(f"it was written as message {head.seq}", lane.where(seq))
+            winner = await lane.head_from(head.seq, effort)
+            if winner is None:
+                await lane.check_not_emptied(effort)
+                await effort.pause(Unavailable(f"the leader of stream {lane.stream} is behind"))
+                continue
+            removed = winner.seq > head.seq
+            if removed and in_doubt and winner.position >= head.end > head.position:
+                raise StoreError(
+                    f"cannot tell whether a write to stream {lane.stream} was stored: "
+                    "its answer was lost, and retention has since removed its place"
+                )
+            return winner == head
+
+    async def _remove_orphans(self, last: Head) -> None:
+        """Remove the parts that this writer has just cut short. Retention gets any that stay."""
+        effort = self._streams.link.effort(0)
+        with contextlib.suppress(Unavailable, StoreError):
+            for seq in range(last.first_part_seq, last.seq + 1):
+                await self._streams.remove(self._lane.stream, seq, effort)

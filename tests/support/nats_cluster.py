@@ -1,0 +1,149 @@
+"""Real NATS servers on free loopback ports, for tests, benchmarks and the demo."""
+
+import contextlib
+import json
+import os
+import random
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+from kvlog_store.clock import Deadline
+
+NO_SERVER = (
+    "no nats-server: run scripts/get-nats-server.sh, put one on the PATH, or set NATS_SERVER"
+)
+
+
+def find_server():
+    """The program's path, or None."""
+    unpacked = Path(__file__).parents[2] / ".tools" / "nats-server"
+    return os.environ.get("NATS_SERVER") or shutil.which(unpacked) or shutil.which("nats-server")
+
+
+def free_ports(count):
+    """From below the range of outgoing connections, which could take a stopped node's port."""
+    ports = []
+    while len(ports) < count:
+        port = random.SystemRandom().randrange(10_000, 32_000)
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            if port not in ports:
+                ports.append(port)
+    return ports
+
+
+class NatsCluster:
+    """A context manager. One node is a plain server; more are a cluster.
+
+    `sync=True` runs the configuration that docs/cluster.md gives. `config` is added to each node's
+    file, and `jetstream` to its section of that name; None turns JetStream off.
+    """
+
+    def __init__(self, folder, nodes=3, *, sync=False, config="", jetstream=""):
+        self.program = find_server()
+        if self.program is None:
+            raise RuntimeError(NO_SERVER)
+        self.folder = Path(folder)
+        self.nodes = range(nodes)
+        ports = free_ports(3 * nodes)
+        self.ports, self._route_ports, self._monitor_ports = ports[::3], ports[1::3], ports[2::3]
+        self._processes = {}
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if sync:
+            jetstream += "\nsync_interval: always"
+        for node in self.nodes:
+            (self.folder / f"n{node}.conf").write_text(self._config(node, config, jetstream))
+
+    @property
+    def url(self):
+        return "nats://" + ",".join(f"127.0.0.1:{port}" for port in self.ports)
+
+    def __enter__(self):
+        try:
+            self.start()
+        except BaseException:
+            self.kill()
+            raise
+        return self
+
+    def __exit__(self, *exception):
+        self.kill()
+
+    def start(self, *nodes):
+        """Start these nodes, or all that are down, and wait until they have caught up."""
+        for node in nodes or self.nodes:
+            if node not in self._processes:
+                command = [self.program, "-c", str(self.folder / f"n{node}.conf")]
+                # Where it can be had, the server dies with this process, however that ends.
+                if sys.platform == "linux" and shutil.which("setpriv"):
+                    command = ["setpriv", "--pdeathsig", "KILL", *command]
+                with open(self.folder / f"n{node}.log", "ab") as log:
+                    self._processes[node] = subprocess.Popen(
+                        command, stdout=log, stderr=log, start_new_session=True
+                    )
+        self.wait_until_healthy()
+
+    def kill(self, *nodes):
+        """Kill these nodes, or all, as a crash would."""
+        processes = [self._processes.pop(node) for node in nodes or list(self._processes)]
+        for process in processes:
+            process.kill()
+        for process in processes:
+            process.wait()
+
+    def pause(self, node):
+        self._processes[node].send_signal(signal.SIGSTOP)
+
+    def resume(self, node):
+        self._processes[node].send_signal(signal.SIGCONT)
+
+    def wait_until_healthy(self, timeout=90):
+        deadline = Deadline(timeout)
+        for node, process in self._processes.items():
+            while not self._is_healthy(node):
+                if process.poll() is not None or deadline.passed():
+                    log = (self.folder / f"n{node}.log").read_text()
+                    raise RuntimeError(f"nats-server n{node} did not come up:\n{log[-3000:]}")
+                time.sleep(0.02)
+
+    def streams(self, node=None):
+        """The details of each stream on a running node, by name."""
+        node = next(iter(self._processes)) if node is None else node
+        accounts = self._monitor(node, "jsz?streams=true&config=true").get("account_details", [])
+        return {s["name"]: s for account in accounts for s in account.get("stream_detail", [])}
+
+    def _is_healthy(self, node):
+        try:
+            socket.create_connection(("127.0.0.1", self.ports[node]), timeout=2).close()
+            return self._monitor(node, "healthz")["status"] == "ok"
+        except OSError:
+            return False
+
+    def _monitor(self, node, page):
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(
+            f"http://127.0.0.1:{self._monitor_ports[node]}/{page}", timeout=5
+        ) as reply:
+            return json.load(reply)
+
+    def _config(self, node, config, jetstream):
+        lines = [
+            f"server_name: n{node}",
+            f"listen: 127.0.0.1:{self.ports[node]}",
+            f"http: 127.0.0.1:{self._monitor_ports[node]}",
+            config,
+        ]
+        if jetstream is not None:
+            store = json.dumps(str(self.folder / f"n{node}"), ensure_ascii=False)
+            lines.append(f"jetstream {{\nstore_dir: {store}\n{jetstream}\n}}")
+        if len(self.nodes) > 1:
+            routes = ", ".join(f"nats://127.0.0.1:{port}" for port in self._route_ports)
+            listen = f"127.0.0.1:{self._route_ports[node]}"
+            lines.append(f"cluster {{\nname: kvlog\nlisten: {listen}\nroutes: [{routes}]\n}}")
+        return "\n".join(lines) + "\n"
