@@ -22,7 +22,7 @@ class _Lane:
     frames: list[Frame] = attrs.Factory(list)
     newest_us: list[int] = attrs.Factory(list)
     """The running maximum of timestamps, for each frame."""
-    info: LaneInfo = LaneInfo()
+    info: LaneInfo = attrs.Factory(LaneInfo)
 
     def index_of(self, position: int) -> int:
         """That of the first frame that ends after `position`."""

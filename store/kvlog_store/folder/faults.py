@@ -1,0 +1,30 @@
+"""Turns the operating system's errors into kvlog's."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from kvlog_store.errors import StoreError
+
+logger = logging.getLogger("kvlog")
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def store_error(error: OSError, path: str) -> StoreError:
+    return StoreError(f"cannot use {error.filename or path}: {error.strerror or error}")
+
+
+def translated(method: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Make a method raise `StoreError` for `OSError`. Its object has a `path`."""
+
+    @functools.wraps(method)
+    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        try:
+            return method(*args, **kwargs)
+        except OSError as error:
+            raise store_error(error, args[0].path) from error  # type: ignore[attr-defined]
+
+    return wrapper

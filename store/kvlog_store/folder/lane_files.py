@@ -1,0 +1,148 @@
+"""Looks at a lane's files without a lock, beside writers, and keeps no descriptor.
+
+A lane's files are numbered without holes. The `lanes` table gives the oldest and the newest, so a
+file that is absent between them is damage and not retention. The newest may lag by a crash: the
+true one is the first that is not sealed or has no successor.
+"""
+
+import functools
+import os
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import msgspec
+
+from kvlog_store.errors import CorruptionError
+from kvlog_store.folder import disk, fragments, layout, metadata, tables
+from kvlog_store.folder.metadata import Header, State, Tip
+from kvlog_store.folder.pages import PAGE_BYTES, page_offset
+
+_GAPS_LIMIT_BYTES = 16 * 1024 * 1024
+
+
+class Ends(msgspec.Struct, frozen=True, array_like=True):
+    """A lane's row in the `lanes` table. With `oldest` above `newest` the lane has no file."""
+
+    oldest: int = 1
+    newest: int = 0
+    position: int = 0
+    """This and the fields below describe the lane just before its oldest file."""
+    newest_us: int = metadata.NEVER_US
+    disorder_us: int = 0
+    bytes_before: int = 0
+
+
+class PageFile(NamedTuple):
+    """A file as it was when it was looked at."""
+
+    path: str
+    header: Header
+    state: State
+    activity: int
+
+    def walk(self, page: int, slot: int, position: int | None) -> Iterator[fragments.Found]:
+        return fragments.walk(page_reader(self.path), self.path, page, slot, position, self.tip)
+
+    @property
+    def tip(self) -> Tip:
+        return self.state.tip
+
+    def as_dropped(self, newest: int) -> Ends:
+        """The lane's ends once this file and those before it are gone."""
+        tip = self.tip
+        size = self.header.bytes_before + tip.file_bytes
+        number = self.header.number
+        return Ends(number + 1, newest, tip.position, tip.newest_us, tip.disorder_us, size)
+
+
+class RemovedError(Exception):
+    """Retention took a file while it was being looked at. Start again from the lane's ends."""
+
+
+def read_at(path: str, size: int, offset: int) -> bytes:
+    fd = disk.open_file(path, os.O_RDONLY)
+    try:
+        return disk.pread(fd, size, offset)
+    finally:
+        disk.close(fd)
+
+
+def _read_pages(path: str, first: int, count: int) -> bytes:
+    return read_at(path, count * PAGE_BYTES, page_offset(first))
+
+
+def page_reader(path: str) -> Callable[[int, int], bytes]:
+    return functools.partial(_read_pages, path)
+
+
+class LaneFiles:
+    def __init__(self, log_folder: str, lane: int, buckets: int) -> None:
+        self.lane = lane
+        self.path = layout.lane_folder(log_folder, lane, buckets)
+        self._table = tables.Table(os.path.join(log_folder, layout.LANES), Ends)
+        self._gaps_path = os.path.join(self.path, layout.GAPS)
+
+    def ends(self) -> Ends:
+        ends = self._table.read(self.lane)
+        if ends is None:
+            problem = f"the record of lane {os.path.basename(self.path)} is damaged or missing"
+            page = self.lane * tables.ROW_BYTES // PAGE_BYTES
+            raise CorruptionError(problem, self._table.path, page)
+        return ends
+
+    def save_ends(self, ends: Ends) -> None:
+        self._table.write(self.lane, ends)
+
+    def file_path(self, number: int) -> str:
+        return layout.page_file(self.path, number)
+
+    def absence(self, number: int) -> Exception:
+        """What it means that a file was not found."""
+        if number < self.ends().oldest:
+            return RemovedError()
+        return CorruptionError("the file is missing", self.file_path(number), 0)
+
+    def look(self, number: int) -> PageFile:
+        path = self.file_path(number)
+        attempts = tables.READ_ATTEMPTS
+        while True:
+            try:
+                data = read_at(path, metadata.METADATA_BYTES, 0)
+            except FileNotFoundError:
+                raise self.absence(number) from None
+            header = metadata.decode_header(data, path)
+            if (header.lane, header.number) != (self.lane, number):
+                raise CorruptionError("the file belongs elsewhere", path, 0)
+            try:
+                state = metadata.decode_state(data, path)
+                return PageFile(path, header, state, data[metadata.ACTIVITY_AT])
+            except CorruptionError:
+                attempts -= 1
+                if not attempts:
+                    raise
+                time.sleep(0.0001)
+
+    def newest(self) -> tuple[Ends, PageFile | None]:
+        while True:
+            ends = self.ends()
+            number = ends.newest
+            try:
+                file = self.look(number) if number >= ends.oldest else None
+                while (not file or file.state.sealed) and disk.exists(self.file_path(number + 1)):
+                    number += 1
+                    file = self.look(number)
+            except RemovedError:
+                continue
+            return ends, file
+
+    def gaps(self) -> tuple[tuple[int, int], ...]:
+        """The spans that gap frames cover. Only counts of messages depend on this list."""
+        try:
+            record = disk.read_file(self._gaps_path, _GAPS_LIMIT_BYTES)
+        except FileNotFoundError:
+            return ()
+        return tables.decode_record(record, tuple[tuple[int, int], ...]) or ()
+
+    def save_gaps(self, gaps: tuple[tuple[int, int], ...]) -> None:
+        disk.replace_file(self._gaps_path, tables.encode_record(gaps))

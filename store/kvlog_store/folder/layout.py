@@ -1,0 +1,56 @@
+"""Where things are under a location.
+
+LOG.kvlog/log.json                  format version, name and stored options
+LOG.kvlog/lanes                     each lane's oldest and newest file
+LOG.kvlog/live                      what the processes that have the log open share
+LOG.kvlog/PARTITION-BUCKET/N.dq     a lane's page files, numbered from 1
+LOG.kvlog/markers/MARKER/           a marker's positions, lane locks and members
+"""
+
+import os
+import re
+
+import xxhash
+
+LOG_SUFFIX = ".kvlog"
+SETTINGS = "log.json"
+LANES = "lanes"
+LIVE = "live"
+MARKERS = "markers"
+GAPS = "gaps"
+
+_PLAIN = re.compile(r"[a-z0-9_][a-z0-9_.-]{0,99}")
+_PAGE_FILE = re.compile(r"([0-9]{12})\.dq")
+
+
+def is_plain(name: str) -> bool:
+    return _PLAIN.fullmatch(name) is not None
+
+
+def entry_name(name: str) -> str:
+    """A log's or marker's name on disk.
+
+    File systems may fold case, normalise Unicode and limit length, so any name that is not plain
+    becomes a readable hint and a hash. The name itself is then stored inside.
+    """
+    if is_plain(name):
+        return name
+    hint = re.sub(r"[^a-z0-9]+", "_", name.lower())[:40]
+    return f"{hint}~{xxhash.xxh3_128_hexdigest(name.encode())}"
+
+
+def log_folder(location: str, name: str) -> str:
+    return os.path.join(location, entry_name(name) + LOG_SUFFIX)
+
+
+def lane_folder(log: str, lane: int, buckets: int) -> str:
+    return os.path.join(log, f"{lane // buckets}-{lane % buckets}")
+
+
+def page_file(lane: str, number: int) -> str:
+    return f"{lane}/{number:012d}.dq"
+
+
+def page_file_number(entry: str) -> int | None:
+    match = _PAGE_FILE.fullmatch(entry)
+    return None if match is None else int(match[1])

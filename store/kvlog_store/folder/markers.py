@@ -1,0 +1,273 @@
+"""A log's named markers, a folder each.
+
+Rules:
+
+- A marker's folder appears whole. If its positions are damaged or missing it starts again from
+  each lane's oldest message: repeats, never skips.
+- A position is saved only after the lane is synced that far.
+- Owning a lane is holding its lock file, and being a member is holding a member file. Both are
+  empty, so that readers can drain a full disk.
+- Creating, joining, resetting and deleting hold the lock on the `markers` folder.
+"""
+
+import contextlib
+import fcntl
+import os
+from collections.abc import Sequence
+from typing import Protocol
+
+import attrs
+
+from kvlog_store.errors import (
+    CorruptionError,
+    LaneLostError,
+    marker_in_use,
+    marker_not_found,
+)
+from kvlog_store.folder import disk, layout, tables
+from kvlog_store.folder.faults import logger, translated
+from kvlog_store.folder.locks import FileLock, locked
+from kvlog_store.records import LaneInfo, MarkerRecord, Member, Progress
+
+NAME = "name"
+POSITIONS = "positions"
+_MEMBERS = "members"
+_NAME_LIMIT_BYTES = 4096
+DAMAGED = "the saved position was damaged; reading starts again from the oldest message"
+
+
+class Lanes(Protocol):
+    def lane_info(self, lane: int) -> LaneInfo: ...
+
+    def sync_through(self, lane: int, position: int) -> None: ...
+
+
+def positions_table(marker_folder: str) -> tables.Table[MarkerRecord]:
+    return tables.Table(os.path.join(marker_folder, POSITIONS), MarkerRecord)
+
+
+def stored_name(marker_folder: str) -> str | None:
+    """The name of the marker in this folder, or None if that is lost."""
+    if layout.is_plain(entry := os.path.basename(marker_folder)):
+        return entry
+    try:
+        record = disk.read_file(os.path.join(marker_folder, NAME), _NAME_LIMIT_BYTES)
+    except FileNotFoundError:
+        return None
+    return tables.decode_record(record, str)
+
+
+class FolderMarkers:
+    def __init__(
+        self, log_folder: str, lanes: Lanes, count: int, timeout: float, *, read_only: bool
+    ) -> None:
+        self.path = os.path.join(log_folder, layout.MARKERS)
+        self._lanes = lanes
+        self._count = count
+        self._timeout = timeout
+        self._read_only = read_only
+
+    def folders(self) -> list[str]:
+        entries = disk.listdir(self.path)
+        return [os.path.join(self.path, entry) for entry in entries if not entry.startswith(".")]
+
+    @translated
+    def names(self) -> list[str]:
+        names = []
+        for folder in self.folders():
+            if (name := stored_name(folder)) is not None:
+                names.append(name)
+            elif disk.exists(folder):
+                raise CorruptionError("the marker's name is lost", os.path.join(folder, NAME))
+        return sorted(names)
+
+    @translated
+    def load(self, name: str) -> list[MarkerRecord] | None:
+        folder = self._folder(name)
+        if not disk.exists(folder):
+            return None
+        return [self._record(folder, lane) for lane in range(self._count)]
+
+    @translated
+    def create(self, name: str, lanes: Sequence[Progress]) -> None:
+        folder = self._folder(name)
+        table = self._encode(lanes)
+        with locked(self.path, self._timeout):
+            if disk.exists(folder):
+                return
+            disk.remove_temporaries(self.path)
+            with disk.building(folder) as temporary:
+                disk.mkdir(temporary)
+                disk.mkdir(os.path.join(temporary, _MEMBERS))
+                if not layout.is_plain(name):
+                    disk.write_file(os.path.join(temporary, NAME), tables.encode_record(name))
+                disk.write_file(os.path.join(temporary, POSITIONS), table)
+                disk.sync_folder(temporary)
+
+    @translated
+    def reset(self, name: str, lanes: Sequence[Progress]) -> None:
+        table = self._encode(lanes)
+        with locked(self.path, self._timeout):
+            disk.replace_file(os.path.join(self._unused(name), POSITIONS), table)
+
+    @translated
+    def delete(self, name: str) -> None:
+        with locked(self.path, self._timeout):
+            disk.discard_folder(self._unused(name))
+
+    @translated
+    def join(self, name: str, member: Member) -> "_Membership":
+        with locked(self.path, self._timeout):
+            folder = self._existing(name)
+            disk.sync_folder(self.path)  # its creator may have died just before this step
+            if stored_name(folder) != name:
+                disk.replace_file(os.path.join(folder, NAME), tables.encode_record(name))
+            members = os.path.join(folder, _MEMBERS)
+            with contextlib.suppress(FileExistsError):
+                disk.mkdir(members)
+            disk.remove_temporaries(members)
+            return _Membership(members, member)
+
+    @translated
+    def members(self, name: str) -> list[Member]:
+        folder = os.path.join(self._folder(name), _MEMBERS)
+        members = []
+        with contextlib.suppress(FileNotFoundError):
+            for entry in disk.listdir(folder):
+                member = _member_of(entry)
+                if member and self._alive(os.path.join(folder, entry)):
+                    members.append(member)
+        return sorted(members, key=lambda member: member.id)
+
+    @translated
+    def claim(self, name: str, lane: int, member_id: str) -> "_Lease | None":
+        folder = self._folder(name)
+        lock = FileLock(os.path.join(folder, f"{lane}.lock"), create=True)
+        try:
+            if lock.try_lock():
+                self._lanes.lane_info(lane)  # recovery may move the marker back
+                found = self._record(folder, lane)
+                if found.progress.last_error == DAMAGED:
+                    logger.error("%s, lane %d: %s", folder, lane, DAMAGED)
+                return _Lease(lock, positions_table(folder), self._lanes, lane, found, member_id)
+        except BaseException:
+            lock.close()
+            raise
+        lock.close()
+        return None
+
+    def rewind(self, lane: int, end: int) -> None:
+        """Move back each marker that is past `end`, because the last commit was dropped."""
+        for table in map(positions_table, self.folders()):
+            record = table.read(lane)
+            if record and record.progress.position > end:
+                progress = Progress(position=end, missed=record.progress.missed)
+                table.write(lane, attrs.evolve(record, progress=progress))
+
+    def sync(self) -> None:
+        """Finish the saves of owners that died between writing and syncing."""
+        for table in map(positions_table, self.folders()):
+            with contextlib.suppress(FileNotFoundError), disk.opened(table.path) as fd:
+                disk.sync(fd)
+
+    def _folder(self, name: str) -> str:
+        return os.path.join(self.path, layout.entry_name(name))
+
+    def _existing(self, name: str) -> str:
+        if not disk.exists(folder := self._folder(name)):
+            raise marker_not_found(name, self.names())
+        return folder
+
+    def _unused(self, name: str) -> str:
+        if members := self.members(name):
+            raise marker_in_use(name, [member.id for member in members])
+        return self._existing(name)
+
+    def _encode(self, lanes: Sequence[Progress]) -> bytes:
+        for lane, progress in enumerate(lanes):
+            self._lanes.sync_through(lane, progress.position)
+        return tables.encode_table(MarkerRecord(progress=progress) for progress in lanes)
+
+    def _record(self, folder: str, lane: int) -> MarkerRecord:
+        if record := positions_table(folder).read(lane):
+            return record
+        start = self._lanes.lane_info(lane).start
+        return MarkerRecord(progress=Progress(position=start, last_error=DAMAGED))
+
+    def _alive(self, path: str) -> bool:
+        with contextlib.suppress(FileNotFoundError), contextlib.closing(FileLock(path)) as lock:
+            if not lock.try_lock(fcntl.LOCK_SH):
+                return True
+            if not self._read_only:
+                disk.unlink(path)
+        return False
+
+
+def _member_of(entry: str) -> Member | None:
+    member_id, _, digits = entry.partition(".")
+    try:
+        bits = int(digits, 16)
+    except ValueError:
+        return None
+    partitions = frozenset(bit for bit in range(bits.bit_length()) if bits >> bit & 1)
+    return Member(id=member_id, partitions=partitions)
+
+
+class _Membership:
+    def __init__(self, folder: str, member: Member) -> None:
+        bits = sum(1 << partition for partition in member.partitions)
+        self.path = os.path.join(folder, f"{member.id}.{bits:x}")
+        # It gets its name once it is locked: an unlocked member file is a dead member's.
+        self._lock = FileLock(disk.temporary_path(folder), create=True)
+        try:
+            self._lock.lock(0)
+            disk.rename(self._lock.path, self.path)
+        except BaseException:
+            self._lock.close()
+            raise
+
+    def close(self) -> None:
+        self._lock.close()
+        with contextlib.suppress(OSError):
+            disk.unlink(self.path)
+
+
+class _Lease:
+    def __init__(
+        self,
+        lock: FileLock,
+        table: tables.Table[MarkerRecord],
+        lanes: Lanes,
+        lane: int,
+        found: MarkerRecord,
+        owner: str,
+    ) -> None:
+        self.path = table.path
+        self.found = found
+        self._lock = lock
+        self._table = table
+        self._lanes = lanes
+        self._lane = lane
+        self._record = attrs.evolve(found, owner=owner, epoch=found.epoch + 1)
+        table.write(lane, self._record, sync=False)
+
+    def held(self) -> bool:
+        return self._lock.fd >= 0
+
+    @translated
+    def save(self, progress: Progress) -> None:
+        if not self.held():
+            raise LaneLostError("the lane is no longer this reader's")
+        self._lanes.sync_through(self._lane, progress.position)
+        self._record = attrs.evolve(self._record, progress=progress)
+        self._table.write(self._lane, self._record)
+
+    def close(self) -> None:
+        try:
+            if self.held():
+                with contextlib.suppress(OSError):  # the next owner then takes it for a crash
+                    self._table.write(
+                        self._lane, attrs.evolve(self._record, owner=None), sync=False
+                    )
+        finally:
+            self._lock.close()

@@ -1,0 +1,129 @@
+"""What a log adds to a page file's metadata page. Pure functions, no I/O.
+
+It all lies in the first sector, after the bytes that disk-queue uses, so a power cut leaves one
+version of it. The state is stored twice, one copy after the other, so one is always whole.
+"""
+
+import struct
+from typing import NamedTuple
+
+import xxhash
+
+from kvlog_store.errors import CorruptionError
+from kvlog_store.folder import pages
+from kvlog_store.frames import FORMAT_VERSION
+
+NEVER_US = -(2**62)
+"""Earlier than any timestamp."""
+
+
+class Tip(NamedTuple):
+    """The end of a file's frames, or what was once its end."""
+
+    page: int
+    slots: int
+    """Fragments in that page."""
+    used: int
+    """The offset of that page's first free byte."""
+    items: int
+    """Fragments in the file."""
+    position: int
+    newest_us: int
+    """The running maximum of the lane's timestamps."""
+    disorder_us: int
+
+    @property
+    def file_bytes(self) -> int:
+        return pages.page_offset(self.page + 1)
+
+
+class Header(NamedTuple):
+    """What never changes in a file."""
+
+    lane: int
+    number: int
+    slice_end_us: int
+    position: int
+    """That of the first message. This and the fields below describe the lane before the file."""
+    newest_us: int
+    disorder_us: int
+    bytes_before: int
+
+    @property
+    def start(self) -> Tip:
+        return Tip(1, 0, 1, 0, self.position, self.newest_us, self.disorder_us)
+
+
+class State(NamedTuple):
+    tip: Tip
+    synced: Tip
+    """A bad frame before this mark is damage, and one after it is a torn tail."""
+    run: int
+    """The run (see `live`) in which `tip` was last known to match the data."""
+    sealed: bool
+
+
+# What the lock's holder is doing. Anything but IDLE tells the next holder to recover.
+IDLE, WRITING, SYNCING = 0, 1, 2
+
+_SIGNATURE = b"kvlog\0"
+_HEADER = struct.Struct("<6sHIQqQqQQ")
+_STATE = struct.Struct("<" + "IHHQQqQ" * 2 + "Q?")
+_CHECKSUM_BYTES = 8
+_checksum = xxhash.xxh3_64_digest
+
+HEADER_AT = 64
+ACTIVITY_AT = 191
+STATE_BYTES = _STATE.size + _CHECKSUM_BYTES
+STATE_AT = ACTIVITY_AT + 1
+SPARE_STATE_AT = STATE_AT + STATE_BYTES
+METADATA_BYTES = SPARE_STATE_AT + STATE_BYTES
+
+
+def encode_state(tip: Tip, synced: Tip, run: int, sealed: bool) -> bytes:
+    fields = _STATE.pack(*tip, *synced, run, sealed)
+    return fields + _checksum(fields)
+
+
+def encode_queue_metadata(tip: Tip) -> bytes:
+    """What a disk-queue reader needs in order to see every fragment as an unread record."""
+    return pages.METADATA.pack(pages.MAGIC, tip.page, tip.items, 1, 0, tip.page, tip.slots)
+
+
+def encode_metadata_page(header: Header, state: State) -> bytes:
+    fields = _HEADER.pack(_SIGNATURE, FORMAT_VERSION, *header)
+    page = encode_queue_metadata(state.tip).ljust(HEADER_AT, b"\0") + fields + _checksum(fields)
+    return (page.ljust(STATE_AT, b"\0") + encode_state(*state) * 2).ljust(pages.PAGE_BYTES, b"\0")
+
+
+def _checked(data: bytes, offset: int, size: int) -> bytes | None:
+    fields = data[offset : offset + size]
+    checksum = data[offset + size : offset + size + _CHECKSUM_BYTES]
+    return fields if checksum == _checksum(fields) else None
+
+
+def decode_header(data: bytes, path: str) -> Header:
+    if data[HEADER_AT : HEADER_AT + len(_SIGNATURE)] != _SIGNATURE:
+        raise CorruptionError("not a log's page file", path, 0)
+    fields = _checked(data, HEADER_AT, _HEADER.size)
+    if fields is None:
+        raise CorruptionError("the header's checksum is wrong", path, 0)
+    _, version, *values = _HEADER.unpack(fields)
+    if version != FORMAT_VERSION:
+        raise CorruptionError(f"format version {version} in a version {FORMAT_VERSION} log", path)
+    return Header(*values)
+
+
+def decode_state_copy(data: bytes, offset: int) -> State | None:
+    fields = _checked(data, offset, _STATE.size)
+    if fields is None:
+        return None
+    values = _STATE.unpack(fields)
+    return State(Tip(*values[:7]), Tip(*values[7:14]), values[14], values[15])
+
+
+def decode_state(data: bytes, path: str) -> State:
+    state = decode_state_copy(data, STATE_AT) or decode_state_copy(data, SPARE_STATE_AT)
+    if state is None:
+        raise CorruptionError("both copies of the file's state are damaged", path, 0)
+    return state

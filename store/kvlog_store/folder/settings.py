@@ -1,0 +1,54 @@
+"""`log.json`: a log's format version, name and stored options."""
+
+import os
+
+import msgspec
+import xxhash
+
+from kvlog_store.errors import ConfigError, CorruptionError
+from kvlog_store.folder import disk, layout
+from kvlog_store.frames import FORMAT_VERSION
+from kvlog_store.records import StoredOptions
+
+_LIMIT_BYTES = 64 * 1024
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+class Settings(_Versioned):
+    name: str
+    options: StoredOptions
+    checksum: str
+
+
+def _checksum(fields: dict[str, object]) -> str:
+    covered = {name: value for name, value in fields.items() if name != "checksum"}
+    return xxhash.xxh3_64_hexdigest(msgspec.json.encode(covered, order="sorted"))
+
+
+def encode_settings(name: str, options: StoredOptions) -> bytes:
+    fields = {"format": FORMAT_VERSION, "name": name, "options": msgspec.to_builtins(options)}
+    encoded = msgspec.json.encode({**fields, "checksum": _checksum(fields)})
+    return msgspec.json.format(encoded) + b"\n"
+
+
+def read_settings(log_folder: str) -> Settings:
+    path = os.path.join(log_folder, layout.SETTINGS)
+    try:
+        data = disk.read_file(path, _LIMIT_BYTES)
+        version = msgspec.json.decode(data, type=_Versioned).format
+        if version > FORMAT_VERSION:
+            raise ConfigError(
+                f"{log_folder} has format version {version}, and this kvlog reads up to "
+                f"version {FORMAT_VERSION}; upgrade kvlog"
+            )
+        settings = msgspec.json.decode(data, type=Settings)
+    except FileNotFoundError:
+        raise CorruptionError("the file is missing", path) from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise CorruptionError(f"not a log's settings: {error}", path) from error
+    if settings.checksum != _checksum(msgspec.json.decode(data)):
+        raise CorruptionError("the checksum is wrong", path)
+    return settings

@@ -1,0 +1,112 @@
+"""A folder of logs. Creating, opening, configuring and deleting one hold the folder's lock."""
+
+import contextlib
+import os
+import weakref
+from collections.abc import Iterator
+
+from kvlog_store.errors import ConfigError, log_not_found
+from kvlog_store.folder import disk, layout, tables
+from kvlog_store.folder.faults import translated
+from kvlog_store.folder.lane_files import Ends
+from kvlog_store.folder.live import live_bytes
+from kvlog_store.folder.locks import FileLock, locked
+from kvlog_store.folder.log import FolderLog
+from kvlog_store.folder.settings import encode_settings, read_settings
+from kvlog_store.records import Patience, StoredOptions
+
+
+class FolderStore:
+    patience = Patience()
+
+    def __init__(self, path: str, *, read_only: bool) -> None:
+        if not path or "\0" in path:
+            raise ConfigError(f"{path!r} is not a usable location")
+        self.path = self.location = os.path.realpath(os.path.expanduser(path))
+        if os.path.exists(self.path) and not os.path.isdir(self.path):
+            raise ConfigError(f"{self.path} is a file; a location is a folder")
+        self._read_only = read_only
+        self._logs: weakref.WeakSet[FolderLog] = weakref.WeakSet()
+
+    @translated
+    def open_log(self, name: str, create: StoredOptions | None, patience: Patience) -> FolderLog:
+        folder = layout.log_folder(self.path, name)
+        if create is None:
+            self._require(name)
+        elif not disk.exists(folder):
+            disk.make_folders(self.path)
+        with locked(self.path, patience.write):
+            if create is not None and not disk.exists(folder):
+                self._create(folder, name, create)
+            log = FolderLog(self._require(name), patience, read_only=self._read_only)
+            try:
+                if log.live.alone and not self._read_only:
+                    disk.sync_folder(self.path)  # its creator may have died just before this step
+            except BaseException:
+                log.close()
+                raise
+        self._logs.add(log)
+        return log
+
+    def _create(self, folder: str, name: str, options: StoredOptions) -> None:
+        disk.remove_temporaries(self.path)
+        files = {
+            layout.SETTINGS: encode_settings(name, options),
+            layout.LANES: tables.encode_row(Ends()) * options.lanes,
+            layout.LIVE: bytes(live_bytes(options.lanes)),
+        }
+        with disk.building(folder) as temporary:
+            disk.mkdir(temporary)
+            disk.mkdir(os.path.join(temporary, layout.MARKERS))
+            for lane in range(options.lanes):
+                disk.mkdir(layout.lane_folder(temporary, lane, options.buckets))
+            for entry, data in files.items():
+                disk.write_file(os.path.join(temporary, entry), data)
+            disk.sync_folder(temporary)
+
+    def log_folders(self) -> list[str]:
+        try:
+            entries = disk.listdir(self.path)
+        except FileNotFoundError:
+            return []
+        paths = [os.path.join(self.path, e) for e in entries if e.endswith(layout.LOG_SUFFIX)]
+        return sorted(filter(os.path.isdir, paths))
+
+    @translated
+    def log_names(self) -> list[str]:
+        names = []
+        for folder in self.log_folders():
+            stem = os.path.basename(folder).removesuffix(layout.LOG_SUFFIX)
+            names.append(stem if layout.is_plain(stem) else read_settings(folder).name)
+        return sorted(names)
+
+    @translated
+    def delete_log(self, name: str) -> None:
+        with self.exclusively(name) as folder:
+            disk.discard_folder(folder)
+
+    @contextlib.contextmanager
+    def exclusively(self, name: str) -> Iterator[str]:
+        """Yield the folder of a log that nobody has open for writing, and keep it so."""
+        self._require(name)
+        with (
+            locked(self.path, self.patience.write),
+            contextlib.closing(FileLock(self._require(name))) as presence,
+        ):
+            if not presence.try_lock():
+                raise ConfigError(f"log {name!r} is open elsewhere; close it there first")
+            yield presence.path
+
+    def after_fork(self) -> None:
+        for log in self._logs:
+            log.abandon()
+        self._logs.clear()
+
+    def close(self) -> None:
+        """Only its logs hold anything."""
+
+    def _require(self, name: str) -> str:
+        folder = layout.log_folder(self.path, name)
+        if not disk.exists(folder):
+            raise log_not_found(name, self.location, self.log_names())
+        return folder

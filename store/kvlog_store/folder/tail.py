@@ -1,0 +1,214 @@
+"""A lane's newest file, open for appending. Its user holds the lane's lock.
+
+Rules:
+
+- Every page, the unfinished last one too, is written at its final offset, and only read from
+  there. The mapped write page is a copy for disk-queue readers. It is reused in place, so nothing
+  can rest on it after a power cut or beside a writer.
+- Rewriting the last page only adds to it, so a torn rewrite spares the frames that it had.
+- The state is published after the data is written, and in durable mode after it is synced.
+  Readers stop at its tip. It reaches the disk with the next sync.
+- The activity byte is set while the data and the state may disagree.
+- A failed sync is never just retried, since the kernel may have marked the pages clean. Recovery
+  checks everything after the synced mark and writes it again.
+"""
+
+import contextlib
+import os
+from collections.abc import Sequence
+
+from kvlog_store.errors import CorruptionError
+from kvlog_store.folder import disk, fragments
+from kvlog_store.folder.faults import logger
+from kvlog_store.folder.lane_files import PageFile
+from kvlog_store.folder.metadata import (
+    ACTIVITY_AT,
+    IDLE,
+    METADATA_BYTES,
+    SPARE_STATE_AT,
+    STATE_AT,
+    SYNCING,
+    WRITING,
+    Header,
+    State,
+    Tip,
+    decode_state,
+    encode_metadata_page,
+    encode_queue_metadata,
+    encode_state,
+)
+from kvlog_store.folder.pages import (
+    EMPTY_PAGE,
+    MAPPED_BYTES,
+    METADATA,
+    PAGE_BYTES,
+    WRITE_PAGE_OFFSET,
+    page_offset,
+)
+from kvlog_store.frames import Frame
+
+_COPY_PAGES = 256
+_FILL_BYTES = 256 * 1024
+_QUEUE_METADATA_BYTES = METADATA.size
+
+
+def create_file(path: str, header: Header, run: int) -> None:
+    state = State(header.start, header.start, run, sealed=False)
+    disk.replace_file(path, encode_metadata_page(header, state) + EMPTY_PAGE * 2)
+
+
+class Tail:
+    def __init__(self, file: PageFile, run: int) -> None:
+        self.path = file.path
+        self.header = file.header
+        self.tip, self.synced, _, self.sealed = file.state
+        self._run = run
+        self._page = bytearray()
+        self._known = b""
+        self._filled = 0
+        self.fd = disk.open_file(self.path, os.O_RDWR)
+        try:
+            size = disk.size(self.fd)
+            if size < self.synced.file_bytes:
+                raise CorruptionError("the file is cut short", self.path, size // PAGE_BYTES - 1)
+            self._map = disk.map_file(self.fd, MAPPED_BYTES)
+        except BaseException:
+            disk.close(self.fd)
+            raise
+
+    def close(self) -> None:
+        fd, self.fd, self._known = self.fd, -1, b""
+        if fd >= 0:
+            self._map.close()
+            disk.close(fd)
+
+    def is_current(self) -> bool:
+        """Whether the file is as this object left it."""
+        return self._map[STATE_AT:SPARE_STATE_AT] == self._known and not self._map[ACTIVITY_AT]
+
+    def peek(self) -> State:
+        return decode_state(self._map[:METADATA_BYTES], self.path)
+
+    def refresh(self) -> bool:
+        """Take in what other processes did. False if the file needs `recover` instead."""
+        state = self.peek()
+        if self._map[ACTIVITY_AT] or state.run != self._run:
+            return False
+        self._page = self._page_at(state.tip)
+        self.tip, self.synced, _, self.sealed = state
+        self._known = encode_state(*state)
+        return True
+
+    def append(self, frames: Sequence[Frame], durable: bool) -> None:
+        self._map[ACTIVITY_AT] = SYNCING if durable else WRITING
+        old = self.tip
+        try:
+            data, tip = fragments.pack(self._page, old, frames)
+            disk.write_all(self.fd, data, (old.page + 1) * PAGE_BYTES)
+            if durable:
+                if tip.file_bytes > self._filled:
+                    self._fill_ahead(tip, len(data))
+                disk.sync(self.fd)
+        except OSError:
+            # If this fails too, the next writer's recovery keeps whichever frames are whole.
+            with contextlib.suppress(OSError):
+                self._settle(self.synced if durable else old, old)
+            raise
+        self._publish(tip, tip if durable else self.synced)
+        self._map[ACTIVITY_AT] = IDLE
+
+    def _fill_ahead(self, tip: Tip, written: int) -> None:
+        """Write zeros past the end: a sync that leaves the size alone skips the journal."""
+        self._filled = disk.size(self.fd)
+        if self._filled == tip.file_bytes and written < _FILL_BYTES // 4:
+            zeros = bytes(min(tip.page // 4 * PAGE_BYTES, _FILL_BYTES))
+            with contextlib.suppress(OSError):  # only speed depends on it
+                self._filled += disk.pwrite(self.fd, zeros, self._filled)
+
+    def seal(self) -> None:
+        """Make the file final, on disk. This may be done again."""
+        self._map[ACTIVITY_AT] = SYNCING
+        if self.synced != self.tip:
+            disk.sync(self.fd)
+        self.trim()
+        self.sealed = True
+        self._publish(self.tip, self.tip)
+        disk.sync(self.fd)
+        self._map[ACTIVITY_AT] = IDLE
+
+    def trim(self) -> None:
+        """Give back the space past the end."""
+        self._filled = 0
+        if disk.size(self.fd) > self.tip.file_bytes:
+            disk.truncate(self.fd, self.tip.file_bytes)
+
+    def mark_synced(self, tip: Tip) -> None:
+        if tip.position > self.synced.position:
+            self._publish(self.tip, tip)
+
+    def distrust(self) -> None:
+        """Record that a sync failed outside the lock."""
+        self._map[ACTIVITY_AT] = SYNCING
+
+    def survey(self) -> tuple[Tip, Tip]:
+        """The last tip that can be believed, and the end of the intact frames after it."""
+        state = self.peek()
+        same_run = state.run == self._run
+        known = state.tip if same_run and self._map[ACTIVITY_AT] == WRITING else state.synced
+        tip = known if state.sealed else fragments.find_tip(self._read_pages, self.path, known)
+        if same_run and tip.position < state.tip.position:
+            # Living readers may be past this point, so its positions cannot be used again.
+            raise CorruptionError("the disk lost unsynced frames", self.path, tip.page)
+        return known, tip
+
+    def recover(self, known: Tip, tip: Tip) -> None:
+        """Make the file end at `tip`, as `survey` found it."""
+        state = self.peek()
+        self.sealed = state.sealed
+        self._page = self._page_at(tip)
+        excess = disk.size(self.fd) - tip.file_bytes
+        rest = disk.pread(self.fd, PAGE_BYTES + min(excess, _FILL_BYTES), page_offset(tip.page))
+        torn = rest.rstrip(b"\0") != self._page.rstrip(b"\0")
+        if torn or tip.position < state.tip.position:
+            logger.warning(
+                "%s: dropped an unfinished write after page %d, position %d",
+                self.path,
+                tip.page,
+                tip.position,
+            )
+        if torn or excess or self._map[ACTIVITY_AT] or not tip == state.tip == state.synced:
+            self._settle(known, tip)
+        else:
+            self._publish(tip, tip)
+
+    def _settle(self, known: Tip, tip: Tip) -> None:
+        """Cut the file at `tip`, write again what follows `known`, and sync."""
+        self._map[ACTIVITY_AT] = SYNCING
+        self._page = self._page_at(tip)
+        self.tip = tip
+        self.trim()
+        for page in range(known.page, tip.page, _COPY_PAGES):
+            data = self._read_pages(page, min(_COPY_PAGES, tip.page - page))
+            disk.write_all(self.fd, data, page_offset(page))
+        disk.write_all(self.fd, self._page, page_offset(tip.page))
+        disk.sync(self.fd)
+        self._publish(tip, tip)
+        self._map[ACTIVITY_AT] = IDLE
+
+    def _publish(self, tip: Tip, synced: Tip) -> None:
+        self._known = b""
+        self.tip = tip
+        self.synced = synced
+        state = encode_state(tip, synced, self._run, self.sealed)
+        mapped = self._map
+        mapped[WRITE_PAGE_OFFSET:] = self._page
+        mapped[:_QUEUE_METADATA_BYTES] = encode_queue_metadata(tip)
+        mapped[STATE_AT:SPARE_STATE_AT] = state
+        mapped[SPARE_STATE_AT:METADATA_BYTES] = state
+        self._known = state
+
+    def _read_pages(self, first: int, count: int) -> bytes:
+        return disk.pread(self.fd, count * PAGE_BYTES, page_offset(first))
+
+    def _page_at(self, tip: Tip) -> bytearray:
+        return fragments.cut_page(self._read_pages(tip.page, 1), tip, self.path)

@@ -1,0 +1,284 @@
+"""Changes a lane, under its lock: appends, new files, recovery and removal.
+
+Rules:
+
+- A file is synced and sealed before its successor exists.
+- A new file has its name on disk, and is in the `lanes` table, before it takes a frame.
+- The table gives up a file before the file is removed.
+- After a power cut, markers are moved back to the lane's end before the lane is used.
+"""
+
+import contextlib
+import fcntl
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+
+import msgspec
+
+from kvlog_store.errors import CorruptionError, StoreBusyError, StoreError
+from kvlog_store.folder import disk, layout
+from kvlog_store.folder.faults import store_error
+from kvlog_store.folder.lane_files import Ends, LaneFiles, PageFile
+from kvlog_store.folder.live import RUN, Live
+from kvlog_store.folder.locks import FileLock
+from kvlog_store.folder.metadata import SYNCING, Header
+from kvlog_store.folder.pages import PAGE_BYTES
+from kvlog_store.folder.tail import Tail, create_file
+from kvlog_store.frames import Frame
+from kvlog_store.records import StoredOptions
+
+MAX_FILE_BYTES = 256 * 1024 * 1024
+_LOCK_NOW = fcntl.LOCK_EX | fcntl.LOCK_NB
+_SHORT_WAIT = 0.02
+
+
+def file_limit_pages(options: StoredOptions) -> int:
+    """A file whose last page has this number takes no further append."""
+    share = MAX_FILE_BYTES if options.max_bytes is None else options.max_bytes // options.lanes // 8
+    return max(2, min(share, MAX_FILE_BYTES) // PAGE_BYTES - 2)
+
+
+class LaneWriter:
+    def __init__(
+        self, files: LaneFiles, live: Live, timeout: float, rewind: Callable[[int, int], None]
+    ) -> None:
+        """`rewind(lane, end)` moves back the markers that are past `end`."""
+        self._files = files
+        self._live = live
+        self._timeout = timeout
+        self._rewind = rewind
+        self._size_at = live.sizes_at + files.lane
+        self._mutex = threading.Lock()
+        self._lock: FileLock | None = None
+        self._tail: Tail | None = None
+        self._appends = False
+
+    def append(
+        self, frames: Sequence[Frame], options: StoredOptions, limit: int, expected_end: int | None
+    ) -> None:
+        # This repeats `_locked`, which would add a fifth to the cost of a small append.
+        with self._mutex:
+            lock = self._lock or self._open_lock()
+            try:
+                try:
+                    fcntl.flock(lock.fd, _LOCK_NOW)
+                except BlockingIOError:
+                    lock.lock(self._timeout)
+                self._appends = True
+                self._append(frames, options, limit, expected_end)
+            except OSError as error:
+                raise store_error(error, self._files.path) from error
+            finally:
+                fcntl.flock(lock.fd, fcntl.LOCK_UN)
+
+    def _append(
+        self, frames: Sequence[Frame], options: StoredOptions, limit: int, expected_end: int | None
+    ) -> None:
+        tail = self._catch_up()
+        if expected_end is not None and expected_end != (end := self._end(tail)):
+            raise StoreError(f"{self._files.path} ends at {end}, not at {expected_end}")
+        while frames:
+            timestamp_us = frames[0].timestamp_us
+            if (
+                tail is None
+                or tail.sealed
+                or tail.tip.page >= limit
+                or timestamp_us >= tail.header.slice_end_us
+            ):
+                tail = self._roll(tail, timestamp_us, options)
+            count = 1
+            while count < len(frames) and frames[count].timestamp_us < tail.header.slice_end_us:
+                count += 1
+            page = tail.tip.page
+            tail.append(frames[:count], options.durable)
+            if tail.tip.page != page:
+                self._live.words[self._size_at] += (tail.tip.page - page) * PAGE_BYTES
+            self._live.announce(self._files.lane, tail.tip.position)
+            frames = frames[count:]
+
+    def skip_to(self, position: int, options: StoredOptions, limit: int) -> None:
+        with self._locked(self._timeout):
+            tail = self._catch_up()
+            end = self._end(tail)
+            if position <= end:
+                return
+            if tail is None:
+                ends = self._files.ends()
+                self._files.save_ends(msgspec.structs.replace(ends, position=position))
+                return
+            self._appends = True
+            self._append([Frame(position - end, tail.tip.newest_us, b"")], options, limit, None)
+            self._files.save_gaps((*self._files.gaps(), (end, position)))
+
+    def recover(self) -> None:
+        with self._locked(self._timeout):
+            self._catch_up()
+
+    def sync(self, file: PageFile) -> None:
+        """Put on disk what `file` held, and advance its mark. Writers go on in the meantime."""
+        try:
+            with disk.opened(file.path, os.O_RDWR) as fd:
+                disk.sync(fd)
+        except FileNotFoundError:
+            return  # retention sealed it first
+        except OSError:
+            with self._locked(self._timeout):
+                if tail := self._catch_up():
+                    tail.distrust()
+            raise
+        # Another process's failed sync makes this one worthless, until the file is recovered.
+        _, newest = self._files.newest()
+        activities = (file.activity, newest and newest.activity)
+        doubtful = file.state.synced != file.tip and SYNCING in activities
+        try:
+            with self._locked(self._timeout if doubtful else 0):
+                tail = self._catch_up()
+                if tail and tail.path == file.path:
+                    tail.mark_synced(file.tip)
+        except StoreBusyError:
+            if doubtful:
+                raise
+
+    def drop_before(self, position: int) -> None:
+        with self._locked(self._timeout):
+            tail = self._catch_up()
+            ends = kept = self._files.ends()
+            for number in range(ends.oldest, ends.newest + 1):
+                file = self._files.look(number)
+                if file.tip.position > position:
+                    break
+                if tail and number == ends.newest:
+                    tail.seal()
+                    self._close_tail()
+                kept = file.as_dropped(ends.newest)
+            if kept == ends:
+                return
+            self._files.save_ends(kept)
+            self._measure()
+            for entry in disk.listdir(self._files.path):  # also what an earlier crash left
+                found = layout.page_file_number(entry)
+                if found is not None and found < kept.oldest:
+                    disk.unlink(self._files.file_path(found))
+
+    def correct_size(self) -> None:
+        """Set the lane's size hint, unless a writer is at work and keeps it anyway."""
+        with contextlib.suppress(StoreBusyError), self._locked(_SHORT_WAIT):
+            self._measure()
+
+    def release_sealed(self) -> None:
+        if self._tail and self._mutex.acquire(blocking=False):
+            try:
+                if self._tail and self._tail.peek().sealed:
+                    self._close_tail()
+            finally:
+                self._mutex.release()
+
+    def close(self) -> None:
+        try:
+            if self._tail and self._appends:
+                _, file = self._files.newest()
+                if file and file.state.synced != file.tip:
+                    self.sync(file)
+                with contextlib.suppress(StoreBusyError), self._locked(_SHORT_WAIT):
+                    if tail := self._catch_up():
+                        tail.trim()
+                _, file = self._files.newest()
+                if file:
+                    self.sync(file)  # this time for the mark itself
+        finally:
+            with self._mutex:
+                self.abandon()
+
+    def abandon(self) -> None:
+        self._close_tail()
+        lock, self._lock = self._lock, None
+        if lock:
+            lock.close()
+
+    @contextlib.contextmanager
+    def _locked(self, timeout: float) -> Iterator[None]:
+        if not self._mutex.acquire(timeout=timeout):
+            raise StoreBusyError(f"{self._files.path} stayed locked for {timeout:g} s")
+        try:
+            lock = self._lock or self._open_lock()
+            try:
+                lock.lock(timeout)
+                yield
+            finally:
+                fcntl.flock(lock.fd, fcntl.LOCK_UN)
+                if not self._appends:
+                    self.abandon()  # a reader of many lanes needs no descriptors for them
+        finally:
+            self._mutex.release()
+
+    def _open_lock(self) -> FileLock:
+        try:
+            self._lock = FileLock(self._files.path)
+        except FileNotFoundError:
+            raise CorruptionError("the lane's folder is missing", self._files.path) from None
+        except OSError as error:
+            raise store_error(error, self._files.path) from error
+        return self._lock
+
+    def _close_tail(self) -> None:
+        tail, self._tail = self._tail, None
+        if tail:
+            tail.close()
+
+    def _end(self, tail: Tail | None) -> int:
+        return tail.tip.position if tail else self._files.ends().position
+
+    def _measure(self) -> None:
+        ends, file = self._files.newest()
+        total = file.header.bytes_before + file.tip.file_bytes if file else ends.bytes_before
+        self._live.words[self._size_at] = total - ends.bytes_before
+
+    def _catch_up(self) -> Tail | None:
+        """The lane's newest file, recovered if need be, or None if it has no file."""
+        tail = self._tail
+        if tail and (tail.is_current() or tail.refresh()) and not tail.sealed:
+            return tail
+        self._close_tail()
+        ends, file = self._files.newest()
+        if file is None:
+            return None
+        if file.header.number != ends.newest:
+            disk.sync_folder(self._files.path)
+            self._files.save_ends(msgspec.structs.replace(ends, newest=file.header.number))
+        tail = self._tail = Tail(file, self._live.words[RUN])
+        if not tail.refresh():
+            known, tip = tail.survey()
+            if not self._live.vouches_for(file.state.run):
+                self._rewind(self._files.lane, tip.position)
+            tail.recover(known, tip)
+            self._measure()
+            self._live.announce(self._files.lane, tip.position)
+        return tail
+
+    def _roll(self, tail: Tail | None, timestamp_us: int, options: StoredOptions) -> Tail:
+        ends = self._files.ends()
+        before: Ends = ends
+        if tail:
+            tail.seal()
+            before = self._files.look(tail.header.number).as_dropped(ends.newest)
+        self._close_tail()
+        slice_us = round(options.timeslice * 1e6)
+        header = Header(
+            self._files.lane,
+            before.oldest,
+            (timestamp_us // slice_us + 1) * slice_us,
+            before.position,
+            before.newest_us,
+            before.disorder_us,
+            before.bytes_before,
+        )
+        if not tail or header.number % 64 == 0:  # seldom: a listing grows with the lane
+            disk.remove_temporaries(self._files.path)
+        create_file(self._files.file_path(header.number), header, self._live.words[RUN])
+        self._files.save_ends(msgspec.structs.replace(ends, newest=header.number))
+        self._measure()
+        successor = self._catch_up()
+        if successor is None:
+            raise CorruptionError("the file is missing", self._files.file_path(header.number), 0)
+        return successor

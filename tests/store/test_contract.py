@@ -1,0 +1,278 @@
+"""What every back end does alike."""
+
+import concurrent.futures
+import random
+import threading
+
+import attrs
+import pytest
+
+from kvlog_store.errors import (
+    ConfigError,
+    IncompatibleMarkerError,
+    LaneLostError,
+    LogNotFoundError,
+    StoreError,
+)
+from kvlog_store.frames import Frame
+from kvlog_store.opening import open_store
+from kvlog_store.records import MAX_ERROR_BYTES, Member, Progress, StoredOptions
+from tests.support.waiting import wait_for
+
+SHAPE = StoredOptions(partitions=2, buckets=2, timeslice=1.0)
+SECOND = 1_000_000
+NAMES = ["a b", "a.b", "A.b", "..", "../up", "*", ">", "заказы", "é", "e\u0301", "x" * 250, "a\nb"]
+
+
+@pytest.fixture
+def store(location):
+    store = open_store(location, read_only=False)
+    yield store
+    store.close()
+
+
+@pytest.fixture
+def opening(store):
+    logs = []
+
+    def open_log(name="log", options=SHAPE):
+        logs.append(store.open_log(name, options, store.patience))
+        return logs[-1]
+
+    yield open_log
+    for log in logs:
+        log.close()
+
+
+@pytest.fixture
+def log(opening):
+    return opening()
+
+
+def frame(body, count=1, at=0):
+    return Frame(count, at, body)
+
+
+def read(log, lane=0, position=0):
+    cursor = log.cursor(lane, position)
+    found = []
+    while frames := cursor.read():
+        found += [(f.position, f.count, f.timestamp_us, bytes(f.body)) for f in frames]
+    assert cursor.position == log.lane_info(lane).end
+    cursor.close()
+    return found
+
+
+def bodies(log, lane=0, position=0):
+    return [body for *_, body in read(log, lane, position)]
+
+
+def member(name, *partitions):
+    return Member(id=name, partitions=frozenset(partitions))
+
+
+def test_frames_come_back_with_counted_positions(log):
+    log.append(1, [frame(b"a", 3, at=5), frame(b"b", 1, at=6)])
+    log.append(1, [frame(b"c", 2, at=-7)])
+    assert read(log, 1) == [(0, 3, 5, b"a"), (3, 1, 6, b"b"), (4, 2, -7, b"c")]
+    assert read(log, 0) == []
+    info = log.lane_info(1)
+    assert (info.start, info.end, info.count_from(1), info.disorder_us) == (0, 6, 5, 13)
+
+
+def test_bodies_of_every_size(log):
+    rng = random.Random(1)
+    sizes = [1, *range(4030, 4100, 3), *range(8110, 8190, 3), 1_100_000, 1, 5_000_000]
+    sent = [rng.randbytes(size) for size in sizes]
+    for body in sent:
+        log.append(0, [frame(body)])
+    assert bodies(log) == sent
+
+
+def test_a_cursor_starts_at_the_frame_that_holds_its_position(log):
+    sent = [frame(b"%d" % n * (n % 7 * 300 + 1), 3, at=n * SECOND // 20) for n in range(60)]
+    log.append(0, sent)
+    for position in range(0, 181, 4):
+        assert bodies(log, 0, position) == [f.body for f in sent[position // 3 :]]
+
+
+def test_a_cursor_sees_what_another_opening_appends_later(log, opening):
+    cursor, other = log.cursor(0, 0), opening()
+    for n in range(4):
+        assert cursor.read() == []
+        other.append(0, [frame(b"%d" % n, at=n * SECOND // 2)])
+        assert [bytes(f.body) for f in cursor.read()] == [b"%d" % n]
+    cursor.close()
+
+
+def test_openings_append_side_by_side(opening):
+    logs = [opening() for _ in range(4)]
+
+    def produce(sender):
+        for n in range(40):
+            logs[sender].append(0, [frame(b"%d %d" % (sender, n), at=n * SECOND // 10)])
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        list(pool.map(produce, range(4)))
+    found = [tuple(map(int, body.split())) for body in bodies(logs[0])]
+    for sender in range(4):
+        assert [n for who, n in found if who == sender] == list(range(40))
+
+
+def test_an_append_can_require_the_end(log):
+    log.append(0, [frame(b"a", 2)], 0)
+    with pytest.raises(StoreError):
+        log.append(0, [frame(b"b")], 0)
+    log.append(0, [frame(b"c")], 2)
+    assert bodies(log) == [b"a", b"c"]
+
+
+def test_skipping_leaves_a_gap(log):
+    log.skip_to(0, 10)
+    log.append(0, [frame(b"a", 2)])
+    log.skip_to(0, 5)
+    log.skip_to(0, 20)
+    assert read(log) == [(10, 2, 0, b"a")]
+    log.append(0, [frame(b"b")])
+    assert read(log, 0, 15) == [(20, 1, 0, b"b")]
+    assert log.lane_info(0).count_from(0) == 3
+
+
+def test_seeking_follows_the_running_maximum(log):
+    assert log.seek_time(0, 0) == 0
+    times = [10, 20, 15, 20, 3 * SECOND, 5, 400 * SECOND]
+    log.append(0, [frame(b"x%d" % n * 1000, 2, at=at) for n, at in enumerate(times)])
+    goals = [-5, 10, 11, 16, 21, 3 * SECOND + 1, 400 * SECOND + 1]
+    assert [log.seek_time(0, goal) for goal in goals] == [0, 0, 2, 2, 8, 12, 14]
+
+
+def test_dropping_keeps_positions(log):
+    log.append(0, [frame(b"%d" % n * 100, 2, at=n * SECOND) for n in range(4)])
+    full, behind = log.size(), log.cursor(0, 0)
+    assert full == log.lane_info(0).bytes > 0
+    log.drop_before(0, 5)
+    assert [position for position, *_ in read(log)] == [4, 6]
+    assert (log.lane_info(0).start, log.seek_time(0, 0)) == (4, 4)
+    assert behind.read()[0].position == 4
+    behind.close()
+    assert 0 < log.size() < full
+
+
+def test_a_lane_can_be_emptied_and_used_again(log):
+    log.append(0, [frame(b"%d" % n, 2, at=n * SECOND) for n in range(3)])
+    while segment := log.oldest_segment(0):
+        log.drop_before(0, segment.end)
+    info = log.lane_info(0)
+    assert (info.start, info.end, info.bytes, log.size(), read(log)) == (6, 6, 0, 0, [])
+    log.append(0, [frame(b"again")])
+    assert read(log) == [(6, 1, 0, b"again")]
+
+
+def test_a_watcher_hears_of_other_openings(log, opening):
+    woken = set()
+    watching = log.watch(woken.add, 0.01)
+    opening().append(3, [frame(b"a")])
+    wait_for(lambda: 3 in woken)
+    watching.close()
+
+
+def test_the_first_creator_fixes_the_options(opening):
+    barrier = threading.Barrier(4)
+
+    def create(partitions):
+        barrier.wait()
+        return opening("raced", StoredOptions(partitions=partitions)).options()
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(create, range(1, 5)))) == 1
+
+
+def test_other_openings_see_new_options(log, opening):
+    other = opening()
+    log.configure(lambda options: attrs.evolve(options, ttl=5.0))
+    assert log.options().ttl == 5
+    wait_for(lambda: other.options().ttl == 5)
+
+
+def test_a_missing_log_lists_the_others(store, log):
+    with pytest.raises(LogNotFoundError, match=r"'nope'.*'log'"):
+        store.open_log("nope", None, store.patience)
+    with pytest.raises(LogNotFoundError):
+        store.delete_log("nope")
+
+
+def test_a_deleted_log_leaves_nothing(store, opening):
+    log = store.open_log("log", SHAPE, store.patience)
+    log.append(0, [frame(b"a")])
+    log.markers.create("m", [Progress()] * 4)
+    log.close()
+    store.delete_log("log")
+    assert store.log_names() == []
+    log = opening()
+    assert (read(log), log.markers.names()) == ([], [])
+
+
+def test_any_name_is_its_own(store, opening):
+    logs = [opening(name, StoredOptions()) for name in NAMES]
+    for name, log in zip(NAMES, logs, strict=True):
+        log.append(0, [frame(name.encode())])
+        logs[0].markers.create(name, [Progress(missed=NAMES.index(name))])
+    assert store.log_names() == logs[0].markers.names() == sorted(NAMES)
+    assert [bodies(log) for log in logs] == [[name.encode()] for name in NAMES]
+    missed = [logs[0].markers.load(name)[0].progress.missed for name in NAMES]
+    assert missed == list(range(len(NAMES)))
+
+
+def test_a_marker_is_created_once(log):
+    log.append(0, [frame(b"a", 5)])
+    assert log.markers.load("m") is None
+    log.markers.create("m", [Progress(position=2), *[Progress()] * 3])
+    log.markers.create("m", [Progress()] * 4)
+    assert [record.progress.position for record in log.markers.load("m")] == [2, 0, 0, 0]
+
+
+def test_a_lane_has_one_owner(log, opening):
+    other = opening()
+    log.append(1, [frame(b"a", 5)])
+    log.markers.create("m", [Progress()] * 4)
+    long_id = "b" * 100
+    joined = [log.markers.join("m", member("a", 0, 1)), other.markers.join("m", member(long_id))]
+    wait_for(lambda: log.markers.members("m") == [member("a", 0, 1), member(long_id)])
+
+    first = log.markers.claim("m", 1, "a")
+    assert first.held()
+    assert other.markers.claim("m", 1, long_id) is None
+    progress = Progress(position=3, attempts=2, last_error="e" * MAX_ERROR_BYTES, missed=2**62)
+    first.save(progress)
+    assert other.markers.load("m")[1].owner == "a"
+    first.close()
+
+    second = other.markers.claim("m", 1, long_id)
+    assert (second.found.progress, second.found.owner) == (progress, None)
+    with pytest.raises(LaneLostError):
+        first.save(Progress(position=5))
+    record = log.markers.load("m")[1]
+    assert (record.progress, record.epoch) == (progress, second.found.epoch + 1)
+    second.close()
+    for membership in joined:
+        membership.close()
+    wait_for(lambda: log.markers.members("m") == [])
+
+
+def test_a_marker_in_use_is_neither_reset_nor_deleted(log):
+    log.append(0, [frame(b"a", 5)])
+    markers, moved = log.markers, [Progress(position=4), *[Progress()] * 3]
+    markers.create("m", [Progress()] * 4)
+    membership = markers.join("m", member("worker-1", 0))
+    for change in (lambda: markers.reset("m", moved), lambda: markers.delete("m")):
+        with pytest.raises(IncompatibleMarkerError, match="worker-1"):
+            change()
+    membership.close()
+    markers.reset("m", moved)
+    assert [record.progress for record in markers.load("m")] == moved
+    markers.delete("m")
+    assert (markers.load("m"), markers.names()) == (None, [])
+    with pytest.raises(ConfigError, match="no marker 'm'"):
+        markers.delete("m")
+    with pytest.raises(ConfigError, match="no marker 'm'"):
+        markers.join("m", member("late"))
