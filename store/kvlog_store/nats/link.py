@@ -51,11 +51,11 @@ class Listener:
 
 
 class Link:
-    def __init__(self, address: Address, *, reached_before: bool = False) -> None:
+    def __init__(self, address: Address, *, answered_before: bool = False) -> None:
         self.address = address
         self.thread = LoopThread()
-        self.reached = reached_before
-        """Until a server has been reached the URL is in doubt, and a failure is not waited out."""
+        self.answered = answered_before
+        """Until JetStream has answered the URL is in doubt, and its absence is not waited out."""
         self.connections = 0
         self.max_payload = LEAST_MAX_PAYLOAD_BYTES
         self._client: Client | None = None
@@ -74,9 +74,11 @@ class Link:
         try:
             async with asyncio.timeout(timeout):
                 client = await self._connected()
-                return (await client.request(subject, payload, timeout, headers=headers)).data
+                answer = await client.request(subject, payload, timeout, headers=headers)
         except nats.errors.NoRespondersError as error:
-            raise Unavailable("JetStream is off, or the stream has no leader") from error
+            if not self.answered:
+                raise ConfigError(f"JetStream is not enabled on {self.address.location}") from None
+            raise Unavailable("the stream has no leader") from error
         except TimeoutError as error:
             if f'"{subject.lower()}"' in self._complaint or "_inbox." in self._complaint:
                 complaint, self._complaint = self._complaint, ""
@@ -86,6 +88,8 @@ class Link:
             raise NoAnswer("no answer; the cluster may have no leader or quorum") from error
         except _CLIENT_ERRORS as error:
             raise Unavailable(f"the connection broke: {error}") from error
+        self.answered = True
+        return answer.data
 
     async def hint(self, subject: str, payload: bytes) -> None:
         """Publish something that may be lost."""
@@ -141,7 +145,7 @@ class Link:
             except _CLIENT_ERRORS as error:
                 reasons[server] = str(error) or "no answer"
             else:
-                self._client, self.reached, self.max_payload = client, True, client.max_payload
+                self._client, self.max_payload = client, client.max_payload
                 self.connections += 1
                 for listener in list(self._listeners):
                     await listener.attach(client)
@@ -149,7 +153,7 @@ class Link:
         why = "; ".join(f"{server}: {reasons[server]}" for server in sorted(reasons))
         if refusal is not None:
             self._failure = refusal
-        elif self.reached:
+        elif self.answered:
             self._failure = Unavailable(f"no server can be reached ({why})")
             await asyncio.sleep(_RECONNECT_PAUSE_SECONDS)
         else:

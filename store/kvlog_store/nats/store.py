@@ -69,7 +69,7 @@ class NatsStore:
         parents = self._link
         parents.thread.abandon()
         _inherited.append(parents)
-        self._use(Link(parents.address, reached_before=parents.reached))
+        self._use(Link(parents.address, answered_before=parents.answered))
 
     def close(self) -> None:
         thread = self._link.thread

@@ -1,0 +1,47 @@
+import contextlib
+
+import pytest
+
+from kvlog_store.nats.store import NatsStore
+from kvlog_store.records import StoredOptions
+from tests.support.nats_cluster import NatsCluster
+
+
+@pytest.fixture
+def cleanup():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def own_server(nats_program, tmp_path, cleanup):
+    """Starts a server, or a cluster, that the test may configure and kill."""
+
+    def start(nodes=1, **settings):
+        return cleanup.enter_context(NatsCluster(tmp_path / "nats", nodes, **settings))
+
+    return start
+
+
+@pytest.fixture
+def connect(cleanup):
+    def connect(url, read_only=False):
+        return cleanup.enter_context(contextlib.closing(NatsStore(url, read_only=read_only)))
+
+    return connect
+
+
+@pytest.fixture
+def open_at(connect, cleanup):
+    """Opens the log "log" on a connection of its own."""
+
+    def open_at(url, patience=NatsStore.patience, **options):
+        log = connect(url).open_log("log", StoredOptions(**options), patience)
+        return cleanup.enter_context(contextlib.closing(log))
+
+    return open_at
+
+
+@pytest.fixture
+def log(nats_location, open_at):
+    return open_at(nats_location)
