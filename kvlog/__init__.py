@@ -1,1 +1,59 @@
-"""A durable, partitioned message log."""
+"""A durable, partitioned message log: Kafka's model with SQLite's set-up."""
+
+from kvlog.codecs import JsonCodec, MsgpackCodec, TextCodec
+from kvlog.dead_letters import dead_letter_log
+from kvlog.log import Log
+from kvlog.manager import LogManager
+from kvlog.persistor import ExternalPersistor
+from kvlog.retention import Trimmed
+from kvlog.sending.bulk import Transaction
+from kvlog.status import LaneStatus, LogStatus, MarkerLaneStatus, MarkerStatus
+from kvlog_readers.callbacks import BatchReader, MessageReader
+from kvlog_readers.markers import ReadMarker
+from kvlog_readers.messages import Batch, Codec, Message
+from kvlog_readers.subscription import Subscription
+from kvlog_store.errors import (
+    ConfigError,
+    CorruptionError,
+    IncompatibleMarkerError,
+    KvlogError,
+    LogClosedError,
+    LogFullError,
+    LogNotFoundError,
+    MessageTooLargeError,
+    StoreError,
+)
+from kvlog_store.queue import DiskQueue
+
+__all__ = [
+    "Batch",
+    "BatchReader",
+    "Codec",
+    "ConfigError",
+    "CorruptionError",
+    "DiskQueue",
+    "ExternalPersistor",
+    "IncompatibleMarkerError",
+    "JsonCodec",
+    "KvlogError",
+    "LaneStatus",
+    "Log",
+    "LogClosedError",
+    "LogFullError",
+    "LogManager",
+    "LogNotFoundError",
+    "LogStatus",
+    "MarkerLaneStatus",
+    "MarkerStatus",
+    "Message",
+    "MessageReader",
+    "MessageTooLargeError",
+    "MsgpackCodec",
+    "ReadMarker",
+    "StoreError",
+    "Subscription",
+    "TextCodec",
+    "Transaction",
+    "Trimmed",
+    "dead_letter_log",
+]

@@ -111,6 +111,7 @@ class LogStore(Protocol):
 
         They are confirmed on return. After an error any leading part of them may be stored.
         If `expected_end` is given and the lane ends elsewhere, raise `StoreError` instead.
+        With no frames, it waits until the outcome of an interrupted append is settled.
         """
 
     def skip_to(self, lane: int, position: int) -> None:

@@ -1,0 +1,150 @@
+"""The options of `open_log` and `configure`: their types, limits and defaults."""
+
+import difflib
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, TypedDict, get_args
+
+import attrs
+
+from kvlog_readers.durations import Duration, check_duration
+from kvlog_readers.messages import Codec
+from kvlog_store.errors import ConfigError
+from kvlog_store.records import StoredOptions, WhenFull
+
+MAX_LANES = 512
+MIN_BYTES_A_LANE = 32 * 1024
+MAX_BATCH_SIZE = 1_000_000
+
+
+class ChangeableOptions(TypedDict, total=False):
+    durable: bool
+    ttl: Duration | None
+    max_bytes: int | None
+    when_full: WhenFull
+    delete_when_read: bool
+
+
+class LogOptions(ChangeableOptions, total=False):
+    partitions: int
+    buckets: int
+    timeslice: Duration
+    send_delay: Duration
+    send_batch_size: int
+    max_write_time: Duration
+    max_read_time: Duration
+    read_interval: Duration
+    read_batch_size: int
+    read_lag_time: Duration
+
+
+@attrs.frozen(kw_only=True)
+class LocalOptions:
+    """The options of one opening, which are not stored."""
+
+    max_write_time: float
+    max_read_time: float
+    send_delay: float = 0.005
+    send_batch_size: int = 4096
+    read_interval: float = 0.05
+    read_batch_size: int = 10_000
+    read_lag_time: float = 0.0
+    codec: Codec[Any] | None = None
+
+
+def check_count(value: object, what: str, *, least: int = 1, most: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{what} is an int, not {type(value).__name__}")
+    if not least <= value <= most:
+        raise ConfigError(f"{what} must be from {least} to {most}, not {value}")
+    return value
+
+
+def check_flag(value: object, what: str) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{what} is True or False, not {type(value).__name__}")
+    return value
+
+
+def _check_when_full(value: object, what: str) -> object:
+    if not isinstance(value, str):
+        raise TypeError(f"{what} is a str, not {type(value).__name__}")
+    if value not in get_args(WhenFull):
+        choices = ", ".join(map(repr, get_args(WhenFull)))
+        raise ConfigError(f"{what} is one of {choices}, not {value!r}")
+    return value
+
+
+def _check_codec(value: object, what: str) -> object:
+    methods = [getattr(value, name, None) for name in ("encode", "decode")]
+    if isinstance(value, type) or not all(map(callable, methods)):
+        raise TypeError(f"{what} is an object with encode(value) and decode(content): {value!r}")
+    return value
+
+
+_Check = Callable[[object, str], object]
+_positive_duration = functools.partial(check_duration, least=0.001)
+_CHECKS: dict[str, _Check] = {
+    "partitions": functools.partial(check_count, most=MAX_LANES),
+    "buckets": functools.partial(check_count, most=MAX_LANES),
+    "timeslice": _positive_duration,
+    "durable": check_flag,
+    "ttl": _positive_duration,
+    "max_bytes": functools.partial(check_count, least=MIN_BYTES_A_LANE, most=2**62),
+    "when_full": _check_when_full,
+    "delete_when_read": check_flag,
+    "send_delay": check_duration,
+    "send_batch_size": functools.partial(check_count, most=MAX_BATCH_SIZE),
+    "max_write_time": check_duration,
+    "max_read_time": check_duration,
+    "read_interval": _positive_duration,
+    "read_batch_size": functools.partial(check_count, most=MAX_BATCH_SIZE),
+    "read_lag_time": check_duration,
+    "codec": _check_codec,
+}
+_MAY_BE_NONE = ("ttl", "max_bytes", "codec")
+_STORED = attrs.fields_dict(StoredOptions).keys()
+
+
+def check_options(given: Mapping[str, object]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The stored and the local options among `given`, with durations in seconds."""
+    stored: dict[str, Any] = {}
+    local: dict[str, Any] = {}
+    for name, value in given.items():
+        if name not in _CHECKS:
+            hint = "".join(
+                f"; did you mean {m!r}?" for m in difflib.get_close_matches(name, _CHECKS, 1)
+            )
+            raise TypeError(f"there is no option {name!r}{hint}")
+        if value is not None or name not in _MAY_BE_NONE:
+            value = _CHECKS[name](value, name)
+        (stored if name in _STORED else local)[name] = value
+    return stored, local
+
+
+def check_together(options: StoredOptions) -> StoredOptions:
+    if options.lanes > MAX_LANES:
+        raise ConfigError(
+            f"{options.partitions} partitions of {options.buckets} buckets are {options.lanes} "
+            f"lanes, and a log has at most {MAX_LANES}"
+        )
+    least = MIN_BYTES_A_LANE * options.lanes
+    if options.max_bytes is not None and options.max_bytes < least:
+        raise ConfigError(
+            f"max_bytes must be at least {least} for {options.lanes} lanes, not {options.max_bytes}"
+        )
+    return options
+
+
+def check_match(
+    log: str, given: Mapping[str, object], actual: StoredOptions | LocalOptions
+) -> None:
+    for name, value in given.items():
+        if (present := getattr(actual, name)) != value:
+            if isinstance(actual, LocalOptions):
+                advice = "it is already open; close it first"
+            elif name in ChangeableOptions.__annotations__:
+                advice = "leave the option out, or change it with configure()"
+            else:
+                advice = "a log's shape is fixed when it is created"
+            raise ConfigError(f"log {log!r} has {name}={present!r}, not {value!r}: {advice}")

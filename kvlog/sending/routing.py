@@ -1,0 +1,108 @@
+"""Chooses each message's lane, and packs a parcel into frames."""
+
+import random
+from collections.abc import Iterator
+from typing import TypeVar
+
+from kvlog.sending.parcel import Indexes, Parcel, Route
+from kvlog_store.frames import Body, Frame, encode_frame, hash_key
+from kvlog_store.records import StoredOptions
+
+_FRAME_BYTES = 256 * 1024
+_FRAME_MESSAGES = 4096
+_SHORTEST_RUN = 32
+"""Keyless messages stay on one partition for this many, since each lane costs a sync."""
+
+_T = TypeVar("_T")
+
+
+class Router:
+    def __init__(self, shape: StoredOptions) -> None:
+        self._partitions = shape.partitions
+        self._buckets = shape.buckets
+        # Random, so that senders of one message each spread evenly too.
+        self._keyless = random.SystemRandom().randrange(shape.partitions)
+        self._next_bucket = [0] * shape.partitions
+
+    def route(self, parcel: Parcel) -> list[Route]:
+        if self._partitions == self._buckets == 1 and not parcel.transactions:
+            return [(0, range(parcel.count), False)]
+        routes: list[Route] = []
+        done = 0
+        for transaction in parcel.transactions or ():
+            routes += self._spread(parcel, range(done, transaction.start))
+            partition = self._partition(parcel.key_of(transaction.start))
+            routes.append((self._lane(partition, 0), transaction, True))
+            self._next_bucket[partition] += 1
+            done = transaction.stop
+        routes += self._spread(parcel, range(done, parcel.count))
+        return routes
+
+    def _lane(self, partition: int, turn: int) -> int:
+        return partition * self._buckets + (self._next_bucket[partition] + turn) % self._buckets
+
+    def _partition(self, key: bytes | None) -> int:
+        if key is not None:
+            return hash_key(key) % self._partitions
+        self._keyless = (self._keyless + 1) % self._partitions
+        return self._keyless
+
+    def _spread(self, parcel: Parcel, span: range) -> Iterator[Route]:
+        for partition, indexes in self._by_partition(parcel, span) if span else ():
+            for turn in range(min(self._buckets, len(indexes))):
+                yield self._lane(partition, turn), indexes[turn :: self._buckets], False
+            self._next_bucket[partition] += len(indexes)
+
+    def _by_partition(self, parcel: Parcel, span: range) -> list[tuple[int, Indexes]]:
+        count = self._partitions
+        if count == 1 or (parcel.keys is None and parcel.key is not None):
+            return [(self._partition(parcel.key_of(span.start)), span)]
+        if parcel.keys is None:
+            run = max(_SHORTEST_RUN, -(-len(span) // count))
+            return [(self._partition(None), span[at : at + run]) for at in range(0, len(span), run)]
+        keyless = self._partition(None)
+        groups: list[list[int]] = [[] for _ in range(count)]
+        for index, key in enumerate(parcel.keys[span.start : span.stop], span.start):
+            groups[keyless if key is None else hash_key(key) % count].append(index)
+        return [(partition, group) for partition, group in enumerate(groups) if group]
+
+
+def pack_frames(
+    parcel: Parcel, sender_id: str, audience: str | None = None
+) -> list[tuple[int, list[Frame]]]:
+    """A routed parcel's frames, by lane."""
+    fitting = max(1, min(_FRAME_MESSAGES, _FRAME_BYTES * parcel.count // parcel.size))
+    lanes: dict[int, list[Frame]] = {}
+    for lane, indexes, whole in parcel.routes:
+        frames = lanes.setdefault(lane, [])
+        step = len(indexes) if whole else fitting
+        for at in range(0, len(indexes), step):
+            body = _body(parcel, indexes[at : at + step], sender_id, whole)
+            body.audience = audience
+            frames.append(encode_frame(body, parcel.timestamp_us))
+    return list(lanes.items())
+
+
+def _body(parcel: Parcel, indexes: Indexes, sender_id: str, one_key: bool) -> Body:
+    body = Body(sender_id, 0, _pick(parcel.contents, indexes))
+    if isinstance(parcel.ids, list):
+        body.ids = _pick(parcel.ids, indexes)
+    elif isinstance(indexes, range):
+        body.ids, body.id_step = parcel.ids + indexes.start, indexes.step
+    else:
+        body.ids = list(map(parcel.ids.__add__, indexes))
+    if parcel.keys is None or one_key:
+        body.keys = parcel.key_of(indexes[0])
+    else:
+        body.keys = _pick(parcel.keys, indexes)
+    if parcel.headers:
+        body.headers = list(map(parcel.headers.get, indexes))
+    return body
+
+
+def _pick(column: list[_T], indexes: Indexes) -> list[_T]:
+    if len(indexes) == len(column):
+        return column
+    if isinstance(indexes, range):
+        return column[indexes.start : indexes.stop : indexes.step]
+    return [column[index] for index in indexes]

@@ -1,0 +1,139 @@
+"""A snapshot of a log and its markers."""
+
+import contextlib
+import datetime
+import types
+from collections.abc import Mapping
+
+import attrs
+
+from kvlog_store.clock import from_us, now_us, to_us
+from kvlog_store.errors import CorruptionError
+from kvlog_store.protocol import LogStore
+from kvlog_store.records import LaneInfo, MarkerRecord, StoredOptions
+
+
+@attrs.frozen(kw_only=True)
+class LaneStatus:
+    partition: int
+    bucket: int
+    messages: int
+    bytes: int
+
+
+@attrs.frozen(kw_only=True)
+class MarkerLaneStatus:
+    partition: int
+    bucket: int
+    lag: int
+    """Messages that are kept and unread."""
+    missed: int
+    """Messages that were removed unread."""
+    handled: int
+    """How far the marker has come. Only its changes mean anything, as a rate."""
+    oldest_unread: datetime.datetime | None
+    owner: str | None
+    attempts: int
+    last_error: str | None
+    """Why the next message has not been handled yet."""
+
+
+@attrs.frozen(kw_only=True)
+class MarkerStatus:
+    name: str
+    lag: int
+    missed: int
+    oldest_unread_age: float | None
+    """In seconds; None when nothing is unread."""
+    owners: tuple[str, ...]
+    """The living readers that own lanes."""
+    attempts: int
+    last_error: str | None
+    lanes: tuple[MarkerLaneStatus, ...]
+
+
+@attrs.frozen(kw_only=True)
+class LogStatus:
+    name: str
+    options: StoredOptions
+    messages: int
+    """Those that are kept."""
+    appended: int
+    """All that were ever stored, kept or not."""
+    bytes: int
+    lanes: tuple[LaneStatus, ...]
+    markers: Mapping[str, MarkerStatus]
+
+
+def log_status(name: str, store: LogStore) -> LogStatus:
+    options = store.options()
+    infos = [store.lane_info(lane) for lane in range(options.lanes)]
+    markers = {
+        marker: _marker_status(store, marker, records, infos)
+        for marker in store.markers.names()
+        if (records := store.markers.load(marker)) is not None
+    }
+    lanes = tuple(
+        LaneStatus(
+            partition=lane // options.buckets,
+            bucket=lane % options.buckets,
+            messages=info.count_from(0),
+            bytes=info.bytes,
+        )
+        for lane, info in enumerate(infos)
+    )
+    return LogStatus(
+        name=name,
+        options=options,
+        messages=sum(lane.messages for lane in lanes),
+        appended=sum(info.end for info in infos),
+        bytes=sum(lane.bytes for lane in lanes),
+        lanes=lanes,
+        markers=types.MappingProxyType(markers),
+    )
+
+
+def _marker_status(
+    store: LogStore, name: str, records: list[MarkerRecord], infos: list[LaneInfo]
+) -> MarkerStatus:
+    living = {member.id for member in store.markers.members(name)}
+    buckets = store.options().buckets
+    lanes = []
+    for lane, (record, info) in enumerate(zip(records, infos, strict=True)):
+        progress = record.progress
+        lag = info.count_from(progress.position)
+        lanes.append(
+            MarkerLaneStatus(
+                partition=lane // buckets,
+                bucket=lane % buckets,
+                lag=lag,
+                missed=progress.missed + max(0, info.end - progress.position) - lag,
+                handled=progress.position - progress.missed,
+                oldest_unread=_time_at(store, lane, progress.position) if lag else None,
+                owner=record.owner if record.owner in living else None,
+                attempts=progress.attempts,
+                last_error=progress.last_error,
+            )
+        )
+    oldest = min((lane.oldest_unread for lane in lanes if lane.oldest_unread), default=None)
+    worst = max(lanes, key=lambda lane: (lane.attempts, lane.last_error is not None))
+    return MarkerStatus(
+        name=name,
+        lag=sum(lane.lag for lane in lanes),
+        missed=sum(lane.missed for lane in lanes),
+        oldest_unread_age=None if oldest is None else max(0, now_us() - to_us(oldest)) / 1e6,
+        owners=tuple(sorted({lane.owner for lane in lanes if lane.owner})),
+        attempts=worst.attempts,
+        last_error=worst.last_error,
+        lanes=tuple(lanes),
+    )
+
+
+def _time_at(store: LogStore, lane: int, position: int) -> datetime.datetime | None:
+    # A status is most wanted when a reader is stuck at damage, which its last error then names.
+    with contextlib.closing(store.cursor(lane, position)) as cursor:
+        try:
+            frames = cursor.read()
+        except CorruptionError:
+            return None
+    return from_us(frames[0].timestamp_us) if frames else None

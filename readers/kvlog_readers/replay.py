@@ -1,0 +1,47 @@
+"""Reading what is stored now, with no thread and no marker."""
+
+import contextlib
+import heapq
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from kvlog_readers.feed import Feed, Source
+from kvlog_readers.messages import Batch, Message
+from kvlog_store.frames import Frame
+from kvlog_store.records import LaneInfo
+
+
+def lane_batches(
+    source: Source, since_us: int | None, until_us: int | None, check_open: Callable[[], object]
+) -> list[Iterator[Batch[Any]]]:
+    """An iterator for each lane, which ends where the lane ends at this call."""
+
+    def batches(lane: int, info: LaneInfo) -> Iterator[Batch[Any]]:
+        def wanted(frame: Frame) -> bool:
+            if until_us is not None and frame.timestamp_us >= until_us:
+                if frame.timestamp_us - info.disorder_us >= until_us:
+                    feed.end = frame.position  # no later frame is old enough
+                return False
+            return since_us is None or frame.timestamp_us >= since_us
+
+        check_open()
+        start = info.start if since_us is None else source.store.seek_time(lane, since_us)
+        bounded = since_us is not None or until_us is not None
+        feed = Feed(source, lane, start, end=info.end, wanted=wanted if bounded else None)
+        with contextlib.closing(feed):
+            while batch := feed.next():
+                yield batch
+                check_open()
+
+    return [batches(lane, source.store.lane_info(lane)) for lane in source.lanes()]
+
+
+def merged(lanes: list[Iterator[Batch[Any]]]) -> Iterator[Message[Any]]:
+    streams = [itertools.chain.from_iterable(batches) for batches in lanes]
+    return streams[0] if len(streams) == 1 else heapq.merge(*streams, key=_order)
+
+
+def _order(message: Message[Any]) -> tuple[int, str, int]:
+    origin = message._origin
+    return origin.timestamp_us, origin.sender, message.id
