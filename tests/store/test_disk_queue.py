@@ -21,7 +21,10 @@ from kvlog_store.errors import (
     MessageTooLargeError,
     StoreError,
 )
+from kvlog_store.folder.store import FolderStore
+from kvlog_store.frames import Frame
 from kvlog_store.queue import DiskQueue
+from kvlog_store.records import StoredOptions
 
 CRATE_FILES = pathlib.Path(__file__).resolve().parents[3] / "shared" / "disk-queue"
 crate_files = pytest.mark.parametrize(
@@ -259,3 +262,20 @@ def test_no_room_is_an_error_that_passes(path):
         assert raised.value.__cause__.errno == errno.EFBIG
         queue.enqueue_many(records[100:])
         assert queue.dequeue_many(999) == records[100:]
+
+
+def test_a_file_of_a_log_is_read_as_fragments_and_never_changed(tmp_path):
+    store = FolderStore(str(tmp_path), read_only=False)
+    log = store.open_log("log", StoredOptions(), store.patience)
+    log.append(0, [Frame(1, 0, b"s" * 10), Frame(1, 0, b"L" * 9000)])
+    log.close()
+    [path] = tmp_path.rglob("*.dq")
+    before = path.read_bytes()
+    with DiskQueue(path) as queue:
+        for call in (lambda: queue.enqueue(b"x"), lambda: queue.enqueue_many([b"x"])):
+            with pytest.raises(ConfigError, match="belongs to a log"):
+                call()
+        fragments = queue.dequeue_many(9)
+    assert [fragment[0] for fragment in fragments] == [1, 2, 3, 4]  # whole, first, middle, last
+    assert fragments[0].endswith(b"s" * 10)
+    assert path.read_bytes() == before

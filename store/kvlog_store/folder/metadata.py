@@ -102,8 +102,12 @@ def _checked(data: bytes, offset: int, size: int) -> bytes | None:
     return fields if checksum == _checksum(fields) else None
 
 
+def has_signature(data: bytes) -> bool:
+    return data.startswith(_SIGNATURE, HEADER_AT)
+
+
 def decode_header(data: bytes, path: str) -> Header:
-    if data[HEADER_AT : HEADER_AT + len(_SIGNATURE)] != _SIGNATURE:
+    if not has_signature(data):
         raise CorruptionError("not a log's page file", path, 0)
     fields = _checked(data, HEADER_AT, _HEADER.size)
     if fields is None:

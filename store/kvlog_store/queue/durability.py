@@ -10,12 +10,13 @@
 """
 
 import contextlib
-import logging
+import mmap
 import os
 import secrets
 
 from kvlog_store.errors import CorruptionError
 from kvlog_store.folder import disk
+from kvlog_store.folder.faults import logger
 from kvlog_store.folder.pages import MAPPED_BYTES, PAGE_BYTES, WRITE_PAGE_OFFSET, page_offset
 from kvlog_store.queue import packing
 from kvlog_store.queue.state import (
@@ -36,8 +37,6 @@ from kvlog_store.queue.state import (
     decode_state,
     hash_page,
 )
-
-_logger = logging.getLogger("kvlog")
 
 
 def create_if_missing(path: str) -> None:
@@ -62,8 +61,11 @@ class DurableFile:
             raise CorruptionError(f"it is not a page file: it has under {MAPPED_BYTES} bytes", path)
         self.path = path
         self.fd = fd
-        self.map = disk.map_file(fd, MAPPED_BYTES)
+        self.map = self._map()
         self._name_synced = False
+
+    def _map(self) -> mmap.mmap:
+        return disk.map_file(self.fd, MAPPED_BYTES)
 
     def read_page(self, page: int) -> bytes:
         return disk.pread(self.fd, PAGE_BYTES, page_offset(page))
@@ -157,7 +159,7 @@ class DurableFile:
             tail = self._find_tail(checkpoint)
             if tail is None:
                 raise CorruptionError("synced records are damaged", self.path, checkpoint.pages)
-            _logger.warning(
+            logger.warning(
                 "%s: not all reached the disk; back at the last sync, without %d later records",
                 self.path,
                 state.items - checkpoint.items,

@@ -4,13 +4,16 @@ Everything that can change is read from the mapping in each call, so another pro
 leaves nothing stale here. Finished pages never change within a life, and may be cached.
 """
 
-from kvlog_store.errors import CorruptionError
-from kvlog_store.folder import disk
+import mmap
+
+from kvlog_store.errors import ConfigError, CorruptionError
+from kvlog_store.folder import disk, metadata
 from kvlog_store.folder.pages import (
     COUNT,
     COUNT_OFFSET,
     EMPTY_PAGE,
     MAGIC,
+    MAPPED_BYTES,
     METADATA,
     PAGE_BYTES,
     SLOT,
@@ -212,3 +215,27 @@ class Fifo(DurableFile):
         offset, size = SLOT.unpack_from(self._write_page, _FIRST_SLOT - _SLOT_BYTES * slot)
         offset += WRITE_PAGE_OFFSET
         return self.map[offset : offset + size]
+
+
+class LogFileView(Fifo):
+    """A page file of a log, which keeps its own state in the metadata page. It is never changed."""
+
+    def _map(self) -> mmap.mmap:
+        copy = mmap.mmap(-1, MAPPED_BYTES, mmap.MAP_PRIVATE)
+        copy[:] = disk.pread(self.fd, MAPPED_BYTES, 0)
+        return copy
+
+    def enqueue(self, _: object) -> None:
+        raise ConfigError(f"{self.path} belongs to a log, so a DiskQueue can only read it")
+
+    enqueue_many = enqueue
+
+    def sync(self) -> None:
+        """There is nothing to sync."""
+
+    finish = sync
+
+
+def open_fifo(path: str, fd: int) -> Fifo:
+    of_a_log = metadata.has_signature(disk.pread(fd, metadata.METADATA_BYTES, 0))
+    return LogFileView(path, fd) if of_a_log else Fifo(path, fd)

@@ -19,7 +19,7 @@ from kvlog_store.folder import disk
 from kvlog_store.folder.locks import FileLock
 from kvlog_store.folder.pages import MAX_RECORD_BYTES
 from kvlog_store.queue.durability import create_if_missing
-from kvlog_store.queue.fifo import Fifo
+from kvlog_store.queue.fifo import Fifo, open_fifo
 
 _LOCK_TIMEOUT_SECONDS = 10.0
 _TRY_LOCK = LOCK_EX | LOCK_NB
@@ -67,7 +67,8 @@ class DiskQueue:
                 create_if_missing(self._path)
                 self._descriptors.data = disk.open_file(self._path, os.O_RDWR)
                 self._lock = self._open_lock()
-                self._fifo = Fifo(self._path, self._descriptors.data)
+                self._fifo = open_fifo(self._path, self._descriptors.data)
+                self._kind = type(self._fifo)
             except OSError as error:
                 raise StoreError(f"cannot open the queue {self._path}: {error}") from error
             self._locked(lambda fifo, _: fifo.check(), None)
@@ -82,7 +83,7 @@ class DiskQueue:
             record = _as_bytes(record)
         if len(record) > MAX_RECORD_BYTES:
             raise _too_large(len(record))
-        self._locked(Fifo.enqueue, record)
+        self._locked(self._kind.enqueue, record)
 
     def enqueue_many(self, records: Iterable[_Record]) -> None:
         """Add all the records next to each other, or none of them."""
@@ -97,7 +98,7 @@ class DiskQueue:
         elif max(sizes) > MAX_RECORD_BYTES:
             raise _too_large(max(sizes))
         else:
-            self._locked(Fifo.enqueue_many, (batch, sizes))
+            self._locked(self._kind.enqueue_many, (batch, sizes))
 
     def dequeue(self) -> bytes | None:
         """Remove and return the oldest record, or None if there is none."""
