@@ -4,6 +4,7 @@ from kvlog.codecs import JsonCodec, MsgpackCodec, TextCodec
 from kvlog.dead_letters import dead_letter_log
 from kvlog.log import Log
 from kvlog.manager import LogManager
+from kvlog.outbox import Outbox
 from kvlog.persistor import ExternalPersistor
 from kvlog.retention import Trimmed
 from kvlog.sending.bulk import Transaction
@@ -49,6 +50,7 @@ __all__ = [
     "MessageReader",
     "MessageTooLargeError",
     "MsgpackCodec",
+    "Outbox",
     "ReadMarker",
     "StoreError",
     "Subscription",

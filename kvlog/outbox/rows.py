@@ -1,0 +1,99 @@
+"""The rows of a staging table. Their layout is stored data, described in docs/outbox.md.
+
+A message's identity comes from the process that stages it, never from the database: a rollback,
+a dropped table, a copy and a restored backup all make a database hand out the same numbers again.
+"""
+
+import itertools
+import os
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
+
+import msgspec
+
+from kvlog.sending.identified import Identified
+from kvlog.sending.parcel import MESSAGE_OVERHEAD_BYTES
+from kvlog_store.errors import ConfigError, CorruptionError
+
+FORMAT = 1
+BATCH_ROWS = 2000
+COLUMNS = "format, sender_id, id, key, headers, content"
+SIZE = "length(content) + coalesce(length(key), 0) + coalesce(length(headers), 0)"
+
+_decode_headers = msgspec.json.Decoder(dict[str, str]).decode
+
+
+class Row(NamedTuple):
+    format: int
+    sender_id: bytes
+    id: int
+    key: bytes | None
+    headers: bytes | None
+    content: bytes
+
+
+class Table(Protocol):
+    """A staging table, as seen through one connection."""
+
+    def create(self) -> None: ...
+
+    def insert(self, log: str, row: Row) -> None: ...
+
+    def in_transaction(self) -> bool: ...
+
+    def last_position(self, log: str) -> int | None:
+        """None if the log has no committed rows, or there is no table."""
+
+    def take(self, log: str, last: int, room: int) -> AbstractContextManager[Sequence[Row]]:
+        """The log's first rows, kept from other relays, and deleted if the block ends well."""
+
+
+def _become_new_sender() -> None:
+    global _sender_id, _ids
+    _sender_id, _ids = f"outbox-{secrets.token_hex(12)}".encode(), itertools.count()
+
+
+_sender_id: bytes
+_ids: "itertools.count[int]"
+_become_new_sender()
+os.register_at_fork(after_in_child=_become_new_sender)
+
+
+def new_row(content: bytes, key: bytes | None, headers: Mapping[str, str]) -> Row:
+    encoded = msgspec.json.encode(dict(headers)) if headers else None
+    return Row(FORMAT, _sender_id, next(_ids), key, encoded, content)
+
+
+def fitting(sizes: Iterable[tuple[int, int]], room: int) -> list[int]:
+    """The leading positions, at least one, whose rows fit in `room` bytes."""
+    positions: list[int] = []
+    for position, size in sizes:
+        room -= size + MESSAGE_OVERHEAD_BYTES
+        if room < 0 and positions:
+            break
+        positions.append(position)
+    return positions
+
+
+def to_message(row: Row, table: str) -> Identified:
+    if row.format != FORMAT:
+        raise ConfigError(
+            f"table {table} has a row of format {row.format}, and this release of kvlog reads "
+            f"format {FORMAT}; upgrade kvlog"
+        )
+    try:
+        # SQLite takes any type in any column, and a frame with a wrong one could not be read.
+        row = msgspec.convert(row, Row, builtin_types=(bytes,))
+        return Identified(
+            sender_id=row.sender_id.decode(),
+            id=row.id,
+            content=row.content,
+            key=row.key,
+            headers=None if row.headers is None else _decode_headers(row.headers),
+        )
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise CorruptionError(
+            f"table {table} has an invalid row (sender_id {row.sender_id!r}, id {row.id!r}): {error}"
+        ) from error
