@@ -1,6 +1,8 @@
 """A durable, partitioned message log: Kafka's model with SQLite's set-up."""
 
+from kvlog.checking import RepairReport, VerifyReport, repair, verify
 from kvlog.codecs import JsonCodec, MsgpackCodec, TextCodec
+from kvlog.copying import CopiedLog, CopyProgress, CopyReport, copy
 from kvlog.dead_letters import dead_letter_log
 from kvlog.log import Log
 from kvlog.manager import LogManager
@@ -24,6 +26,7 @@ from kvlog_store.errors import (
     MessageTooLargeError,
     StoreError,
 )
+from kvlog_store.findings import Finding, Loss, RepairedLog, VerifiedLog
 from kvlog_store.queue import DiskQueue
 
 __all__ = [
@@ -31,9 +34,13 @@ __all__ = [
     "BatchReader",
     "Codec",
     "ConfigError",
+    "CopiedLog",
+    "CopyProgress",
+    "CopyReport",
     "CorruptionError",
     "DiskQueue",
     "ExternalPersistor",
+    "Finding",
     "IncompatibleMarkerError",
     "JsonCodec",
     "KvlogError",
@@ -44,6 +51,7 @@ __all__ = [
     "LogManager",
     "LogNotFoundError",
     "LogStatus",
+    "Loss",
     "MarkerLaneStatus",
     "MarkerStatus",
     "Message",
@@ -52,10 +60,17 @@ __all__ = [
     "MsgpackCodec",
     "Outbox",
     "ReadMarker",
+    "RepairReport",
+    "RepairedLog",
     "StoreError",
     "Subscription",
     "TextCodec",
     "Transaction",
     "Trimmed",
+    "VerifiedLog",
+    "VerifyReport",
+    "copy",
     "dead_letter_log",
+    "repair",
+    "verify",
 ]

@@ -1,0 +1,227 @@
+"""`copy`: logs from one location to another, frame by frame.
+
+Rules:
+
+- A message has the same position on both sides, so the destination's ends are all the state that
+  a second run needs, and each append names the end that it expects.
+- Markers are read before the messages and written after them, so none is ever ahead of the copy.
+  That holds across a log and its dead-letter logs, since messages pass between them.
+- The destination removes nothing from its first change until the last marker is in place.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+
+import attrs
+
+from kvlog.dead_letters import dead_letter_log
+from kvlog.lane_copy import LaneCopy
+from kvlog.manager import check_log_name
+from kvlog_store.errors import ConfigError, IncompatibleMarkerError, LogNotFoundError
+from kvlog_store.opening import open_store
+from kvlog_store.protocol import LogStore, Store
+from kvlog_store.records import Progress, StoredOptions
+
+_SHAPE = ("partitions", "buckets", "timeslice")
+
+
+@attrs.frozen(kw_only=True)
+class CopyProgress:
+    """How many of the messages that the destination lacked of a log have been copied."""
+
+    log: str
+    done: int
+    total: int
+
+
+@attrs.frozen(kw_only=True)
+class CopiedLog:
+    name: str
+    messages: int
+    """Those that this run added to the destination."""
+    markers: tuple[str, ...] = ()
+    """Those that now stand where the source's stood."""
+    notes: tuple[str, ...] = ()
+    """Where the copy differs from the source, and what it overwrote, a sentence each."""
+
+
+@attrs.frozen(kw_only=True)
+class CopyReport:
+    logs: tuple[CopiedLog, ...]
+
+    @property
+    def messages(self) -> int:
+        return sum(log.messages for log in self.logs)
+
+
+def copy(
+    source: str | os.PathLike[str],
+    destination: str | os.PathLike[str],
+    log: str | None = None,
+    *,
+    progress: Callable[[CopyProgress], object] | None = None,
+) -> CopyReport:
+    """Copy one log and its dead letters, or every log, with options and markers.
+
+    The source may be in use. Running it again copies only what the destination lacks.
+    """
+    if log is not None:
+        check_log_name(log)
+    if progress is not None and not callable(progress):
+        raise TypeError(f"progress is a callable, not {type(progress).__name__}")
+    with (
+        contextlib.closing(open_store(source, read_only=True)) as origin,
+        contextlib.closing(open_store(destination, read_only=False)) as target,
+    ):
+        if origin.location == target.location:
+            raise ConfigError(f"the source and the destination are both {origin.location}")
+        # A log's name is shorter than its dead-letter logs', so it comes first.
+        names = sorted(origin.log_names(), key=len) if log is None else list(_family(origin, log))
+        if not names:
+            raise LogNotFoundError(f"there are no logs in {origin.location}")
+        for name in names:
+            _LogCopy(origin, target, name).check()  # a refusal comes before any change
+        copied: dict[str, CopiedLog] = {}
+        for name in names:
+            if name not in copied:
+                family = [_LogCopy(origin, target, member) for member in _family(origin, name)]
+                for member in family:
+                    member.copy_messages(progress or (lambda _: None))
+                copied.update((member.name, member.finish()) for member in family)
+        return CopyReport(logs=tuple(copied[name] for name in sorted(copied)))
+
+
+def _family(store: Store, name: str) -> Iterator[str]:
+    """A log, and then its dead-letter logs, which are listed only once it has been taken."""
+    yield name
+    prefix = dead_letter_log(name, "").removesuffix(".dead")
+    for other in store.log_names():
+        if other.startswith(prefix) and other.endswith(".dead") and other.count(".") == 2:
+            yield from _family(store, other)
+
+
+def _keeping_all(options: StoredOptions) -> StoredOptions:
+    # `max_bytes` stays: it sets the size of segments, and with "refuse" it removes nothing.
+    return attrs.evolve(options, ttl=None, delete_when_read=False, when_full="refuse")
+
+
+class _LogCopy:
+    """The copy of one log. It keeps the log open only during a step."""
+
+    def __init__(self, origin: Store, target: Store, name: str) -> None:
+        self.name = name
+        self._origin = origin
+        self._target = target
+        self._messages = 0
+        self._notes: list[str] = []
+        with self._open(origin) as source:
+            self._options = source.options()
+            self._markers = {
+                marker: [record.progress for record in records]
+                for marker in source.markers.names()
+                if (records := source.markers.load(marker)) is not None
+            }
+
+    def check(self) -> None:
+        with self._open(self._origin) as source:
+            try:
+                opened = self._open(self._target)
+            except LogNotFoundError:
+                return
+            with opened as destination:
+                self._plan(source, destination)
+
+    def copy_messages(self, report: Callable[[CopyProgress], object]) -> None:
+        with (
+            self._open(self._origin) as source,
+            self._open(self._target, _keeping_all(self._options)) as destination,
+        ):
+            lanes = self._plan(source, destination)
+            own = destination.options()
+            if own not in (self._options, _keeping_all(self._options)):
+                self._note_options(own)
+            if any(lane.behind for lane in lanes):
+                _set_options(destination, _keeping_all(self._options))
+            total = sum(lane.wanted for lane in lanes)
+            report(CopyProgress(log=self.name, done=0, total=total))
+            for lane in lanes:
+                for count in lane.copy():
+                    self._messages += count
+                    report(CopyProgress(log=self.name, done=self._messages, total=total))
+                self._notes += lane.notes()
+            if self._messages != total:  # the source's retention got to some of them first
+                report(CopyProgress(log=self.name, done=self._messages, total=self._messages))
+
+    def finish(self) -> CopiedLog:
+        with self._open(self._target) as destination:
+            ends = [destination.lane_info(lane).end for lane in range(self._options.lanes)]
+            placed = [
+                marker
+                for marker, lanes in self._markers.items()
+                if self._place(destination, marker, list(map(_at_most, lanes, ends)))
+            ]
+            _set_options(destination, self._options)
+        return CopiedLog(
+            name=self.name, messages=self._messages, markers=tuple(placed), notes=tuple(self._notes)
+        )
+
+    def _open(
+        self, store: Store, create: StoredOptions | None = None
+    ) -> contextlib.closing[LogStore]:
+        return contextlib.closing(store.open_log(self.name, create, store.patience))
+
+    def _plan(self, source: LogStore, destination: LogStore) -> list[LaneCopy]:
+        where = f"log {self.name!r} in {self._target.location}"
+        for option in _SHAPE:
+            wanted, found = getattr(self._options, option), getattr(destination.options(), option)
+            if found != wanted:
+                raise ConfigError(
+                    f"{where} has {option}={found}, and the source has {wanted}; "
+                    "a copy keeps a log's shape"
+                )
+        lanes = [LaneCopy(source, destination, n) for n in range(self._options.lanes)]
+        for lane in lanes:
+            if lane.diverges():
+                raise ConfigError(
+                    f"{where} holds other messages than the source ({lane.name}); "
+                    "delete it there, or copy to another location"
+                )
+        return lanes
+
+    def _note_options(self, own: StoredOptions) -> None:
+        for option, old in attrs.asdict(own).items():
+            if (new := getattr(self._options, option)) != old:
+                self._notes.append(f"{option} was {old!r} in the destination, and is now {new!r}")
+
+    def _place(self, destination: LogStore, marker: str, wanted: list[Progress]) -> bool:
+        """Move a marker forward. True if it then stands where it is wanted."""
+        records = destination.markers.load(marker)
+        found = [record.progress for record in records or ()]
+        merged = wanted
+        if found:
+            pairs = zip(wanted, found, strict=True)
+            merged = [new if new.position > old.position else old for new, old in pairs]
+        if merged != found:
+            _set_options(destination, _keeping_all(self._options))
+            try:
+                (destination.markers.reset if found else destination.markers.create)(marker, merged)
+            except IncompatibleMarkerError:
+                self._notes.append(f"marker {marker!r} is in use in the destination; it stays")
+                return False
+        ahead = any(now.position > new.position for now, new in zip(merged, wanted, strict=True))
+        if ahead:
+            self._notes.append(
+                f"marker {marker!r} is further on in the destination; it was not moved back"
+            )
+        return not ahead
+
+
+def _at_most(progress: Progress, end: int) -> Progress:
+    """After a power cut, a source that nobody has opened since can have a marker past its end."""
+    return progress if progress.position <= end else Progress(position=end, missed=progress.missed)
+
+
+def _set_options(log: LogStore, options: StoredOptions) -> None:
+    if log.options() != options:
+        log.configure(lambda _: options)

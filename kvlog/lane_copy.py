@@ -1,0 +1,115 @@
+"""One lane of a copy: whether the destination continues into the source, and the rest of it."""
+
+import contextlib
+from collections.abc import Generator, Iterator
+
+from kvlog_store.frames import Frame
+from kvlog_store.protocol import LogStore
+
+_APPEND_BYTES = 1024 * 1024
+_FRAME_OVERHEAD_BYTES = 64
+
+
+def _frames(log: LogStore, lane: int, start: int, end: int) -> Generator[Frame, None, None]:
+    """Those that have a position from `start` and before `end`."""
+    with contextlib.closing(log.cursor(lane, start)) as cursor:
+        while cursor.position < end and (frames := cursor.read()):
+            yield from (frame for frame in frames if frame.position < end)
+
+
+def _first(log: LogStore, lane: int, start: int, end: int) -> Frame | None:
+    with contextlib.closing(_frames(log, lane, start, end)) as frames:
+        return next(frames, None)
+
+
+class LaneCopy:
+    def __init__(self, source: LogStore, destination: LogStore, lane: int) -> None:
+        self._source = source
+        self._destination = destination
+        self._lane = lane
+        self.name = "partition {}, bucket {}".format(*divmod(lane, source.options().buckets))
+        # In this order, a log that is reached by two addresses never seems to be behind itself.
+        self._goal = source.lane_info(lane)
+        self._held = destination.lane_info(lane)
+        self.behind = self._held.end < self._goal.end
+        self.wanted = self._goal.count_from(self._held.end)
+        self._copied = 0
+
+    def diverges(self) -> bool:
+        """Whether the destination holds what the source never held.
+
+        A frame gets to the same position of another log only by a copy, which has made this
+        check. So the last frame that both still have vouches for those before it.
+        """
+        end, floor = self._held.end, max(self._goal.start, self._held.start)
+        if end > self._goal.end:
+            return True
+        straddler = _first(self._source, self._lane, end, self._goal.end)
+        if straddler and straddler.position < end:
+            return True
+        start, step = end, 1
+        while start > floor:  # further and further back, until it is past any gaps
+            start, step = max(floor, start - step), step * 2
+            if (same := self._compare(start, end)) is not None:
+                return not same
+        # Retention has left them nothing in common. At least the times must be in order.
+        last = _first(self._destination, self._lane, end - 1, end) if end else None
+        if last is None or straddler is None:
+            return False
+        return last.timestamp_us - straddler.timestamp_us > self._goal.disorder_us
+
+    def _compare(self, start: int, end: int) -> bool | None:
+        """Whether the first frames that overlap are the same. None if no two do."""
+        with (
+            contextlib.closing(_frames(self._source, self._lane, start, end)) as originals,
+            contextlib.closing(_frames(self._destination, self._lane, start, end)) as copies,
+        ):
+            original, copy = next(originals, None), next(copies, None)
+            while original and copy:
+                if original.end <= copy.position:
+                    original = next(originals, None)
+                elif copy.end <= original.position:
+                    copy = next(copies, None)
+                else:
+                    same_place = (original.position, original.end) == (copy.position, copy.end)
+                    return same_place and original.identity() == copy.identity()
+        return None
+
+    def copy(self) -> Iterator[int]:
+        """Bring the destination to the source's end, yielding the messages in each append."""
+        end = self._held.end
+        for run in self._runs():
+            if run[0].position > end:
+                self._destination.skip_to(self._lane, run[0].position)
+            self._destination.append(self._lane, run, expected_end=run[0].position)
+            end = run[-1].end
+            self._copied += end - run[0].position
+            yield end - run[0].position
+        if end < self._goal.end:
+            self._destination.skip_to(self._lane, self._goal.end)
+
+    def _runs(self) -> Iterator[list[Frame]]:
+        """The missing frames, in runs that have no gap and are well within a segment's size."""
+        options = self._source.options()
+        limit = _APPEND_BYTES
+        if options.max_bytes is not None:
+            limit = min(limit, options.max_bytes // options.lanes // 16)
+        run: list[Frame] = []
+        size = 0
+        for frame in _frames(self._source, self._lane, self._held.end, self._goal.end):
+            if run and (size >= limit or frame.position != run[-1].end):
+                yield run
+                run, size = [], 0
+            run.append(frame)
+            size += len(frame.body) + _FRAME_OVERHEAD_BYTES
+        if run:
+            yield run
+
+    def notes(self) -> Iterator[str]:
+        goal, held = self._goal, self._held
+        gone = self.wanted - self._copied + (max(0, goal.start - held.end) if held.end else 0)
+        if gone > 0:
+            yield f"{self.name}: {gone} messages left the source before they could be copied"
+        lacking = goal.count_from(0) - self.wanted - held.count_from(goal.start)
+        if lacking > 0:
+            yield f"{self.name}: the destination has removed or lost {lacking} earlier messages"
