@@ -4,6 +4,7 @@ import uuid
 import hypothesis
 import pytest
 
+import kvlog
 from tests.support.nats_cluster import NO_SERVER, NatsCluster, find_server
 
 hypothesis.settings.register_profile("kvlog", derandomize=True, deadline=None, database=None)
@@ -38,3 +39,22 @@ def location(request, tmp_path):
     if request.param == "nats":
         return request.getfixturevalue("nats_location")
     return f"memory://{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "data"
+
+
+@pytest.fixture
+def manager(location):
+    """What a test leaves in a folder is verified when it ends."""
+    with kvlog.LogManager(location) as manager:
+        yield manager
+    if os.path.isdir(location):
+        assert kvlog.verify(location).damage == ()
+
+
+@pytest.fixture
+def log(manager):
+    return manager.open_log("log")
