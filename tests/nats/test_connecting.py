@@ -195,8 +195,6 @@ def test_a_full_server_says_so_and_keeps_what_it_confirmed(own_server, open_at):
 def test_a_log_that_the_server_cannot_hold_leaves_nothing(nats_location, open_at):
     with pytest.raises(ConfigError, match="5 replicas"):
         open_at(f"{nats_location}&replicas=5", partitions=2)
-    with pytest.raises(ConfigError, match="at most 1024 lanes"):
-        open_at(nats_location, partitions=1025)
     assert [name for name in Operator(nats_location).stream_names() if "_logs" not in name] == []
     assert open_at(nats_location, partitions=3).options() == StoredOptions(partitions=3)
 

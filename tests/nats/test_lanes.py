@@ -76,6 +76,28 @@ def test_an_outcome_that_retention_hides_is_an_error(no_notices, log, nats_locat
     assert rival.lane_info(0).end == 1
 
 
+@pytest.mark.parametrize("lands", ["before", "after"])
+def test_an_empty_append_settles_a_write_in_doubt(nats_location, open_at, monkeypatch, lands):
+    log, operator, sent = open_at(nats_location, Patience(write=0)), Operator(nats_location), []
+
+    async def hold_back(self, subject, payload, timeout, headers=None):
+        sent.append((subject, payload, headers))
+        raise NoAnswer("held back by the test")
+
+    append(log, b"a")
+    with monkeypatch.context() as patch:
+        patch.setattr(Link, "request", hold_back)
+        with pytest.raises(StoreBusyError):
+            append(log, b"late")
+    late = next(request for request in sent if b"late" in request[1])
+    if lands == "before":
+        operator.request(*late)
+    log.append(0, [])
+    with pytest.raises(AssertionError, match="wrong last sequence"):
+        operator.request(*late)
+    assert bodies(log) == ([b"a", b"late"] if lands == "before" else [b"a"])
+
+
 def test_an_idle_writer_goes_on_after_retention(no_notices, log, nats_location, open_at):
     rival = open_at(nats_location)
     append(log, b"a")

@@ -32,7 +32,7 @@ class Operator:
                 return await client.request(subject, payload, timeout=10, headers=headers)
 
         answer = json.loads(asyncio.run(send()).data)
-        assert "error" not in answer
+        assert "error" not in answer, answer
         return answer
 
     def api(self, verb, **request):

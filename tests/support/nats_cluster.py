@@ -18,6 +18,8 @@ from kvlog_store.clock import Deadline
 NO_SERVER = (
     "no nats-server: run scripts/get-nats-server.sh, put one on the PATH, or set NATS_SERVER"
 )
+# A pool of three, and one for the system account, which carries the elections.
+_ROUTES_TO_A_PEER = 4
 
 
 def find_server():
@@ -80,14 +82,17 @@ class NatsCluster:
         for node in nodes or self.nodes:
             if node not in self._processes:
                 command = [self.program, "-c", str(self.folder / f"n{node}.conf")]
-                # Where it can be had, the server dies with this process, however that ends.
+                # Where it can be had, the server dies with this thread, however that ends.
                 if sys.platform == "linux" and shutil.which("setpriv"):
                     command = ["setpriv", "--pdeathsig", "KILL", *command]
                 with open(self.folder / f"n{node}.log", "ab") as log:
                     self._processes[node] = subprocess.Popen(
                         command, stdout=log, stderr=log, start_new_session=True
                     )
-        self.wait_until_healthy()
+                # Two nodes that dial each other at once can each drop the other's route for good.
+                self._wait_until(self._is_connected, node)
+        for node in self._processes:
+            self._wait_until(self._is_healthy, node)
 
     def kill(self, *nodes):
         """Kill these nodes, or all, as a crash would."""
@@ -103,27 +108,32 @@ class NatsCluster:
     def resume(self, node):
         self._processes[node].send_signal(signal.SIGCONT)
 
-    def wait_until_healthy(self, timeout=90):
-        deadline = Deadline(timeout)
-        for node, process in self._processes.items():
-            while not self._is_healthy(node):
-                if process.poll() is not None or deadline.passed():
-                    log = (self.folder / f"n{node}.log").read_text()
-                    raise RuntimeError(f"nats-server n{node} did not come up:\n{log[-3000:]}")
-                time.sleep(0.02)
-
     def streams(self, node=None):
         """The details of each stream on a running node, by name."""
         node = next(iter(self._processes)) if node is None else node
         accounts = self._monitor(node, "jsz?streams=true&config=true").get("account_details", [])
         return {s["name"]: s for account in accounts for s in account.get("stream_detail", [])}
 
+    def connections(self):
+        return sum(self._monitor(node, "connz")["total"] for node in self._processes)
+
+    def _wait_until(self, test, node):
+        deadline = Deadline(90)
+        while self._processes[node].poll() is None and not deadline.passed():
+            with contextlib.suppress(OSError):
+                if test(node):
+                    return
+            time.sleep(0.02)
+        log = (self.folder / f"n{node}.log").read_text()
+        raise RuntimeError(f"nats-server n{node} did not come up:\n{log[-3000:]}")
+
+    def _is_connected(self, node):
+        socket.create_connection(("127.0.0.1", self.ports[node]), timeout=2).close()
+        routes = self._monitor(node, "routez")["num_routes"]
+        return routes >= _ROUTES_TO_A_PEER * (len(self._processes) - 1)
+
     def _is_healthy(self, node):
-        try:
-            socket.create_connection(("127.0.0.1", self.ports[node]), timeout=2).close()
-            return self._monitor(node, "healthz")["status"] == "ok"
-        except OSError:
-            return False
+        return self._monitor(node, "healthz")["status"] == "ok"
 
     def _monitor(self, node, page):
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -13,15 +13,13 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from kvlog_store.errors import ConfigError, KvlogError, StoreBusyError
+from kvlog_store.errors import KvlogError, StoreBusyError
 from kvlog_store.nats.effort import Effort, NoStream
 from kvlog_store.nats.layout import FORMAT_VERSION, CatalogLayout, LogLayout
 from kvlog_store.nats.streams import Streams, TooFewServers
 from kvlog_store.nats.table import Row, Table, Versioned
 from kvlog_store.records import StoredOptions
 
-# Each lane is a stream, and so a Raft group with heartbeats and files of its own.
-MAX_LANES = 1024
 _DEFAULT_REPLICAS = 3
 _STREAMS_AT_ONCE = 16
 
@@ -65,11 +63,6 @@ class Catalog:
 
     async def create(self, name: str, options: StoredOptions, effort: Effort) -> Entry:
         """Returns the ready log of that name, whoever made it."""
-        if options.lanes > MAX_LANES:
-            raise ConfigError(
-                f"on NATS a log has at most {MAX_LANES} lanes (partitions times buckets), "
-                f"not {options.lanes}"
-            )
         if not await self._exists(effort):
             await self._create_own_stream(effort)
 

@@ -8,6 +8,7 @@ Only once another has won is the batch tried at a later sequence.
 the retry of a refused message as a duplicate, without having stored it.
 """
 
+import asyncio
 import contextlib
 import secrets
 from collections.abc import Callable, Sequence
@@ -33,6 +34,8 @@ class Writer:
         self._lane = lane
         self._streams = lane.streams
         self.turns = Turns(lane, turn_subject)
+        self._appending: set[asyncio.Task[object]] = set()
+        self._sent_seq = 0
 
     async def append(
         self,
@@ -50,6 +53,11 @@ class Writer:
             check_end(head)
             return chain.with_frames(head, batch)
 
+        if not frames:
+            await self._settle(effort)
+        elif (task := asyncio.current_task()) is not None:
+            self._appending.add(task)
+            task.add_done_callback(self._appending.discard)
         if not self._lane.loaded or expected_end not in (None, self._lane.head.end):
             check_end(await self._lane.refresh(effort))
         part_bytes = min(_PART_BYTES, self._streams.link.max_payload - chain.HEADER_ROOM_BYTES)
@@ -85,6 +93,13 @@ class Writer:
         seq = self._lane.head.start_seq
         await effort.retry(lambda: self._streams.purge_before(self._lane.stream, seq, effort))
 
+    async def _settle(self, effort: Effort) -> None:
+        """Take the sequence of a message that may still be on its way, so that it cannot land."""
+        if self._appending:
+            await asyncio.wait(self._appending)
+        seq = self._sent_seq
+        await self._commit(lambda head: head if head.seq <= seq else None, [b""], effort)
+
     async def _commit(self, plan: Plan, parts: list[bytes], effort: Effort) -> None:
         token = secrets.token_hex(8)
         async with self.turns.queue(token) as ticket:
@@ -119,6 +134,7 @@ class Writer:
         lane = self._lane
         headers = {chain.HEADER: chain.encode_head(head)}
         in_doubt = False
+        self._sent_seq = max(self._sent_seq, head.seq)
         while True:
             try:
                 seq = await self._streams.publish(
