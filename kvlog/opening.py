@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from kvlog.dead_letters import Graveyard
 from kvlog.options import LocalOptions
@@ -124,7 +124,7 @@ class Opening:
         engine.set_callbacks([*engine.callbacks, *new])
         return engine.subscription
 
-    def unsubscribe(self, reader: object) -> bool:
+    def unsubscribe(self, reader: object, *, patient: bool = True) -> bool:
         waits = []
         stopped = []
         with self._lock:
@@ -137,14 +137,19 @@ class Opening:
                 else:
                     engine.stop()
                     stopped.append(engine)
-        if not called_back():
+        if patient and not called_back():
             for wait in waits:
                 wait()
             for engine in stopped:
                 engine.join(NEVER)
         return bool(waits or stopped)
 
-    def drain(self, marker: ReadMarker, callback: Callback) -> int:
+    def drain(
+        self,
+        marker: ReadMarker,
+        callback: Callback,
+        on_start: Callable[[Drain], None] | None = None,
+    ) -> int:
         name = self._check_marker(marker)
         drain = Drain(self.readable(), marker, callback, self.label)
         try:
@@ -153,6 +158,8 @@ class Opening:
                 if self._running(name) or (name and any(d.name == name for d in self._drains)):
                     raise IncompatibleMarkerError(f"marker {name!r} already runs on this Log")
                 self._drains.append(drain)
+            if on_start:
+                on_start(drain)
             return drain.run()
         finally:
             with contextlib.suppress(ValueError):

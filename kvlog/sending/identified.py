@@ -25,22 +25,25 @@ def store_identified(
     audience: str | None = None,
 ) -> None:
     """Return once all are confirmed, in order. After an error, any leading part may be stored."""
-    parcel: Parcel | None = None
-    sender_id = ""
+    runs: list[tuple[str, Parcel]] = []  # a frame has one sender, but many frames share a commit
     room = sender.room
 
     def ship() -> None:
-        if parcel:
+        if runs:
             with sender.turn:
                 sender.check_open()
-                sender.shipper.ship_as(parcel, sender_id, lane=lane, audience=audience)
+                sender.shipper.ship_as(runs, lane=lane, audience=audience)
 
     for message in messages:
         size = len(message.content) + len(message.key or b"") + MESSAGE_OVERHEAD_BYTES
         size += sum(len(name) + len(value) for name, value in (message.headers or {}).items())
-        if parcel is None or message.sender_id != sender_id or parcel.size + size > room:
+        if size > room:
             ship()
-            parcel, sender_id = Parcel(sender, message.key), message.sender_id
+            runs, room = [], sender.room
+        room -= size
+        if not runs or message.sender_id != runs[-1][0]:
+            parcel = Parcel(sender, message.key)
+            runs.append((message.sender_id, parcel))
             parcel.ids, parcel.headers = [], {}
         assert isinstance(parcel.ids, list)
         assert parcel.headers is not None

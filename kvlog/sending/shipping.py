@@ -42,30 +42,37 @@ class Shipper:
             return failure
         return None
 
-    def pack(
-        self, parcel: Parcel, sender_id: str, audience: str | None = None
-    ) -> list[tuple[int, list[Frame]]]:
+    def pack(self, parcel: Parcel, sender_id: str) -> list[tuple[int, list[Frame]]]:
         """The frames of a routed parcel, once the log has room for them."""
         while True:
             parcel.timestamp_us = now_us()
-            lanes = pack_frames(parcel, sender_id, audience)
+            lanes = pack_frames(parcel, sender_id)
             if self._store.options().max_bytes is None or not self._retention.admit(lanes):
                 return lanes
 
     def ship_as(
         self,
-        parcel: Parcel,
-        sender_id: str,
+        runs: list[tuple[str, Parcel]],
         *,
         lane: int | None = None,
         audience: str | None = None,
     ) -> None:
-        """Store messages that already have an identity: `sender_id` and a list in `parcel.ids`."""
-        if lane is None:
-            parcel.routes = self._router.route(parcel)
-        else:
-            parcel.routes = [(lane, range(parcel.count), False)]
-        for target, frames in self.pack(parcel, sender_id, audience):
+        """Store messages that already have an identity: a sender, and a list in `parcel.ids`."""
+        for _, parcel in runs:
+            if lane is None:
+                parcel.routes = self._router.route(parcel)
+            else:
+                parcel.routes = [(lane, range(parcel.count), False)]
+        while True:
+            lanes: dict[int, list[Frame]] = {}
+            for sender_id, parcel in runs:
+                parcel.timestamp_us = now_us()
+                for target, frames in pack_frames(parcel, sender_id, audience):
+                    lanes.setdefault(target, []).extend(frames)
+            limited = self._store.options().max_bytes is not None
+            if not (limited and self._retention.admit(list(lanes.items()))):
+                break
+        for target, frames in lanes.items():
             self._store.append(target, frames)
 
     def _without_stored(self, lane: int, frames: list[Frame]) -> tuple[int, list[Frame]]:

@@ -24,6 +24,13 @@ class BatchReader(Protocol[T]):
 
 
 Reader = Callable[[Message[T]], object] | MessageReader[T] | BatchReader[T]
+CallEach = Callable[[Batch[Any], Callable[[], bool]], tuple[int, BaseException | None]]
+"""Calls a reader with each message, until one fails or the test says to stop after one.
+Returns how many calls returned, and the error."""
+
+
+class ReaderGone(BaseException):
+    """A reader can no longer be called. Its subscription stops, and that is not a failure."""
 
 
 @attrs.frozen(eq=False)
@@ -32,6 +39,8 @@ class Callback:
     call: Callable[[Any], object]
     batched: bool
     update_state: Callable[[], object] | None
+    call_each: CallEach | None = None
+    """For a reader on another thread, where a trip for each message would be slow."""
 
     @classmethod
     def of(cls, reader: object) -> "Callback":

@@ -139,6 +139,12 @@ class Courier:
     def _give_each(self, turn: list[Callback], messages: Batch[Any]) -> Failure | None:
         message = messages[0]
         callback = turn[0]
+        if callback.call_each and len(turn) == 1:
+            done, problem = callback.call_each(messages, lambda: self.interrupt)
+            self._ahead[callback] = message._position + done
+            if problem is None:
+                return None
+            return Failure(callback, messages[done : done + 1], problem)
         try:
             if len(turn) == 1:  # the usual case, and twice as fast without the inner loop
                 call = callback.call

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Self
 
-from kvlog_readers.callbacks import Callback
+from kvlog_readers.callbacks import Callback, ReaderGone
 from kvlog_readers.durations import Duration, check_timeout
 from kvlog_readers.feed import Source, logger
 from kvlog_readers.groups import new_member, share_lanes
@@ -77,6 +77,8 @@ class Engine:
         self.options = concurrency, max_attempts
         self.stopping = False
         self.ended = threading.Event()
+        self.on_ended: set[Callable[[], None]] = set()
+        """Called once `ended` is set, for waiters that have no thread to block."""
         self._source = source
         self._settle = settle
         self._team = Team(
@@ -218,7 +220,7 @@ class Engine:
             bell.ring()
 
     def _on_error(self, error: BaseException) -> None:
-        if self._error is None:
+        if self._error is None and not isinstance(error, ReaderGone):
             self._error = error
             logger.error("log %r: a subscription stopped", self._source.name, exc_info=error)
         self.stop()
@@ -234,6 +236,8 @@ class Engine:
             self._on_error(error)
         finally:
             self.ended.set()
+            for tell in self.on_ended.copy():
+                tell()
 
     def _lead(self) -> None:
         while not self.stopping:
