@@ -117,7 +117,7 @@ class Log(Generic[T]):
         if persistor is not None:
             return self._stage(persistor, content, key, headers)
         receipt = sender.accept(content, key, headers, size)
-        if sender.immediate:
+        if sender.immediate and not sender.leave_to_thread(receipt._parcel):
             sender.confirm(receipt._parcel)
         return receipt
 
@@ -256,7 +256,7 @@ class Log(Generic[T]):
         if isinstance(to, str) and to not in ("start", "end"):
             raise ConfigError(f"a marker is reset to 'start', 'end' or a datetime, not {to!r}")
         opening = self._writable()
-        opening.sender.settle(NEVER)
+        opening.settle()
         start = to if isinstance(to, str) else check_time(to)
         opening.store.markers.reset(check_marker_name(name), progress_at(opening.store, start))
 

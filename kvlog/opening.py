@@ -21,6 +21,7 @@ from kvlog_store.protocol import LogStore, Store
 from kvlog_store.records import Patience, StoredOptions
 
 NEVER = Deadline(None)
+_BLOCKED_POLL = 0.05
 
 
 class Opening:
@@ -70,8 +71,16 @@ class Opening:
         if not self.source.partitions:
             count = self.store.options().partitions
             raise ConfigError(f"read_partitions names none of log {self.name!r}'s 0 to {count - 1}")
-        self.sender.settle(NEVER)
+        self.settle()
         return self.source
+
+    def settle(self) -> None:
+        """Store what has been accepted, unless that waits for the room that a reader will make."""
+        if self.store.options().when_full != "block":
+            self.sender.settle(NEVER)
+            return
+        while not (self.retention.blocked or self.sender.settle(Deadline(_BLOCKED_POLL))):
+            pass
 
     def subscribe(
         self,

@@ -32,6 +32,7 @@ class Retention:
         self._quiet_ends: dict[int, int] = {}
         self.give_up = Deadline(None)
         """When a blocked append stops waiting for room."""
+        self.blocked = False
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="kvlog-retention", daemon=True)
 
@@ -56,20 +57,28 @@ class Retention:
     def admit(self, lanes: list[tuple[int, list[Frame]]]) -> bool:
         """Return once these frames fit, or raise `LogFullError`. True if it had to wait."""
         incoming = sum(len(f.body) + _FRAME_OVERHEAD_BYTES for _, frames in lanes for f in frames)
-        waited = False
-        while not self._fits(incoming):
-            options = self._store.options()
-            limit = f"log {self._name!r} has max_bytes={options.max_bytes}"
-            if options.max_bytes is not None and incoming > options.max_bytes:
-                raise LogFullError(f"{limit}, so {incoming} bytes can never fit")
-            self._apply(incoming, eager=True)
-            if self._fits(incoming):
-                break
-            if options.when_full == "refuse" or self.give_up.passed():
-                raise LogFullError(f"{limit}, and is full")
-            time.sleep(_BLOCKED_PAUSE)
-            waited = True
-        return waited
+        try:
+            while not self._make_room(incoming):
+                self.blocked = True
+                time.sleep(_BLOCKED_PAUSE)
+            return self.blocked
+        finally:
+            self.blocked = False
+
+    def _make_room(self, incoming: int) -> bool:
+        """False if the caller should wait and ask again."""
+        if self._fits(incoming):
+            return True
+        options = self._store.options()
+        limit = f"log {self._name!r} has max_bytes={options.max_bytes}"
+        if options.max_bytes is not None and incoming > options.max_bytes:
+            raise LogFullError(f"{limit}, so {incoming} bytes can never fit")
+        self._apply(incoming, eager=True)
+        if self._fits(incoming):
+            return True
+        if options.when_full == "refuse" or self.give_up.passed():
+            raise LogFullError(f"{limit}, and is full")
+        return False
 
     def _fits(self, incoming: int) -> bool:
         limit = self._store.options().max_bytes

@@ -27,8 +27,8 @@ class Receipt(Future[_T]):
     def _value(self) -> _T:
         raise NotImplementedError
 
-    def _failed(self) -> Parcel | None:
-        return self._parcel if self._parcel.error else None
+    def _failed(self) -> list[Parcel]:
+        return [self._parcel] if self._parcel.error else []
 
     def result(self, timeout: float | None = None) -> _T:
         if error := self.exception(timeout):
@@ -39,10 +39,10 @@ class Receipt(Future[_T]):
         parcel = self._parcel
         if not (parcel.done or parcel.sender.wait(parcel, timeout)):
             raise TimeoutError("the message is not confirmed yet")
-        if failed := self._failed():
-            failed.error_seen = True
-            return failed.error
-        return None
+        failed = self._failed()
+        for parcel in failed:
+            parcel.error_seen = True
+        return failed[0].error if failed else None
 
     def done(self) -> bool:
         return self._parcel.done
@@ -63,7 +63,7 @@ class Receipt(Future[_T]):
     def resolve(self, future: Future[_T]) -> None:
         """Give `future` the outcome, once the parcel is done."""
         if failed := self._failed():
-            future.set_exception(failed.error)
+            future.set_exception(failed[0].error)
         else:
             future.set_result(self._value())
 
@@ -114,5 +114,5 @@ class CountReceipt(Receipt[int]):
     def _value(self) -> int:
         return self._index
 
-    def _failed(self) -> Parcel | None:
-        return next((parcel for parcel in self._parcels if parcel.error), None)
+    def _failed(self) -> list[Parcel]:
+        return [parcel for parcel in self._parcels if parcel.error]

@@ -139,8 +139,7 @@ class Sender:
 
     def wait(self, parcel: Parcel, timeout: float | None) -> bool:
         """Send the parcel at once. False if it is not done in time."""
-        if self.would_deadlock():
-            self.hurry(parcel)
+        if self.leave_to_thread(parcel):
             raise ConfigError("a signal handler that interrupted this log cannot wait for it")
         own_thread = self._thread is not None and self._thread.ident == threading.get_ident()
         if timeout is not None and not own_thread and self.hurry(parcel):
@@ -168,9 +167,13 @@ class Sender:
             parcel.error_seen = True
             raise parcel.error
 
-    def would_deadlock(self) -> bool:
-        """Whether this thread is in a signal handler that interrupted the sender."""
-        return self.lock._is_owned() or self.turn._is_owned()  # type: ignore[attr-defined,no-any-return]
+    def leave_to_thread(self, parcel: Parcel) -> bool:
+        """In a signal handler that interrupted the sender, waiting would never end. There, hand
+        the parcel to the sender's thread and return True."""
+        if self.lock._is_owned() or self.turn._is_owned():  # type: ignore[attr-defined]
+            self.hurry(parcel)
+            return True
+        return False
 
     def _stuck_in_turn(self) -> bool:
         return self.turn._is_owned()  # type: ignore[attr-defined,no-any-return]

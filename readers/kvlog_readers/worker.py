@@ -52,6 +52,10 @@ class Worker:
         self._lane = lane
         self._where = source.describe(lane) + (f", marker {team.marker!r}" if team.marker else "")
         feed = Feed(source, lane, progress.position, marker=team.marker, lag=source.read_lag_time)
+        if team.max_attempts and progress.last_error != DIED:
+            # An earlier reader may have counted a whole batch's failures against this message.
+            attempts = min(progress.attempts, team.max_attempts - 1)
+            progress = attrs.evolve(progress, attempts=attempts)
         self.courier = Courier(feed, progress, decode=source.codec is not None)
         self._lease = lease
         self._lease_in_use = threading.Lock()
