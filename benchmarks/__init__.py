@@ -1,0 +1,1 @@
+"""kvlog beside its rivals. docs/performance.md gives the method."""

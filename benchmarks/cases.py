@@ -1,0 +1,225 @@
+"""The table of cases. A slow contender gets fewer messages, so that no run takes long."""
+
+from functools import partial
+
+from benchmarks import cluster, costs
+from benchmarks.harness import MIB, Case
+from benchmarks.processes import delivery, producers
+from benchmarks.results import BARE, READS, WRITES, Target
+from benchmarks.rivals import (
+    Diskcache,
+    Lmdb,
+    LmdbWritemap,
+    PersistQueue,
+    Queuelib,
+    Rocksdict,
+    Sqlite,
+)
+from benchmarks.stores import Bare, Kvlog, KvlogBuffered, KvlogImmediate, KvlogQueue, KvlogQueueMany
+from benchmarks.throughput import (
+    callbacks,
+    keyed,
+    only,
+    scan,
+    threads,
+    write,
+    write_and_scan,
+    write_and_take,
+)
+
+K = 1000
+LMDB = {"lmdb": Lmdb, "lmdb writemap": LmdbWritemap}
+DATABASES = {**LMDB, "rocksdict": Rocksdict, "sqlite": Sqlite}
+SHAREABLE = (*LMDB, "sqlite", "diskcache")
+FLAT = 1.25
+"""A cost is flat if ten times the data raises it by less than this."""
+
+
+def each(openers, contender, *arguments, **options):
+    return {name: contender(opener, *arguments, **options) for name, opener in openers.items()}
+
+
+def large(name, words, size, count, batch):
+    openers = {"kvlog": Kvlog, **DATABASES, BARE: partial(Bare, size=size)}
+    contenders = each(openers, write_and_scan, count, batch=batch, size=size)
+    return Case(name, f"{words} messages, {batch} a call, durable", contenders, rounds=3)
+
+
+def two_processes(name, words, opener, count, targets=(), **options):
+    contenders = {
+        "kvlog, 1 process": producers(1, opener, count, **options),
+        "kvlog, 2 processes": producers(2, opener, count, **options),
+    }
+    return Case(name, f"Two producers: {words}", contenders, list(targets), rounds=3)
+
+
+def growth(name, title, contenders):
+    small, big = contenders
+    targets = [Target(FLAT, (small,), big, measure, under=True) for measure in costs.PER_MESSAGE]
+    targets += [Target(50, (), big, measure, under=True) for measure in costs.PAUSES]
+    targets += [Target(100, (), big, "peak MB", under=True)]
+    return Case(name, title, contenders, targets, rounds=3)
+
+
+CASES = [
+    Case(
+        "batch",
+        "`add_many` of 1,000, no sync",
+        each({"kvlog": Kvlog, **DATABASES, BARE: Bare}, write, 300 * K, batch=K)
+        | {"diskcache": write(Diskcache, 3 * K, batch=K), "queuelib": write(Queuelib, 100 * K)},
+        [Target(3, (*DATABASES, "diskcache", "queuelib"))],
+    ),
+    Case(
+        "batch-tiny",
+        "`add_many` of 1,000, 6 bytes, no sync",
+        {"kvlog": write(Kvlog, 1000 * K, batch=K, size=6)}
+        | each(LMDB, write, 300 * K, batch=K, size=6)
+        | {f"{name}, 100 bytes": write(LMDB[name], 300 * K, batch=K) for name in LMDB},
+        [Target(7, tuple(f"{name}, 100 bytes" for name in LMDB))],
+    ),
+    Case(
+        "batch-durable",
+        "`add_many` of 1,000, durable",
+        each({"kvlog": Kvlog, **DATABASES, BARE: Bare}, write, 200 * K, batch=K, durable=True)
+        | {"diskcache": write(Diskcache, 3 * K, batch=K, durable=True)},
+        [Target(1.3, (*DATABASES, "diskcache")), Target(0.7, (BARE,))],
+    ),
+    Case(
+        "loop",
+        "`add` in a loop, default options, one `flush`",
+        {
+            "kvlog": write(KvlogBuffered, 200 * K, durable=True),
+            "queuelib": write(Queuelib, 200 * K),
+        },
+        [Target(2, ("queuelib",))],
+    ),
+    Case(
+        "immediate",
+        "`add`, immediate, no sync",
+        each({"kvlog": KvlogImmediate, **DATABASES, BARE: Bare}, write, 15 * K)
+        | {"diskcache": write(Diskcache, K), "queuelib": write(Queuelib, 15 * K)},
+        [Target(1.2, SHAREABLE)],
+    ),
+    Case(
+        "durable",
+        "`add(…).result()`, durable",
+        each({"kvlog": Kvlog, **DATABASES, BARE: Bare}, write, 600, durable=True)
+        | each({"diskcache": Diskcache, "persist-queue": PersistQueue}, write, 200, durable=True),
+        [Target(0.8, (BARE,))],
+    ),
+    Case(
+        "threads",
+        "`add(…).result()`, durable, from 32 threads",
+        {"kvlog, 1 thread": threads(1, 600), "kvlog, 32 threads": threads(32, 6400)},
+        [Target(5, ("kvlog, 1 thread",), "kvlog, 32 threads")],
+    ),
+    Case(
+        "scan",
+        "`read_batches`, contents only",
+        each(
+            {"kvlog": Kvlog, "lmdb": Lmdb, "rocksdict": Rocksdict, "sqlite": Sqlite}, scan, 300 * K
+        ),
+        [Target(3, ("lmdb", "rocksdict", "sqlite"))],
+    ),
+    Case(
+        "scan-singles",
+        "`read_batches`, written one message a frame",
+        {"kvlog": scan(KvlogImmediate, 30 * K, batch=None), "lmdb": scan(Lmdb, 30 * K, batch=None)},
+        rounds=3,
+    ),
+    Case(
+        "callback",
+        "A callback for each `Message`, durable marker",
+        {
+            "kvlog": callbacks(300 * K),
+            "lmdb scan": scan(Lmdb, 300 * K),
+            "persist-queue": only(READS, write_and_take(PersistQueue, 200, durable=True)),
+        },
+        [Target(0.6, ("lmdb scan",))],
+    ),
+    Case(
+        "queue",
+        "`DiskQueue`, one record a call",
+        each({"kvlog": KvlogQueue, "queuelib": Queuelib}, write_and_take, 50 * K),
+        [Target(0.6, ("queuelib",), measure=measure) for measure in (WRITES, READS)],
+    ),
+    Case(
+        "queue-many",
+        "`DiskQueue`, 1,000 records of 6 bytes a call",
+        {
+            "kvlog": write_and_take(KvlogQueueMany, 1000 * K, batch=K, size=6),
+            "queuelib": write_and_take(Queuelib, 50 * K, size=6),
+        },
+        [Target(10, ("queuelib",), measure=measure) for measure in (WRITES, READS)],
+    ),
+    large("1k", "1 KiB", 1024, 32 * K, 100),
+    large("64k", "64 KiB", 64 * 1024, 512, 16),
+    large("16m", "16 MiB", 16 * MIB, 4, 1),
+    Case(
+        "keys",
+        "`add` in a loop with 10,000 keys",
+        {"kvlog, 1 lane": keyed(1, 100 * K), "kvlog, 16 lanes": keyed(16, 100 * K)},
+        [Target(0.5, ("kvlog, 1 lane",), "kvlog, 16 lanes")],
+    ),
+    two_processes(
+        "two-batch",
+        "`add_many` of 1,000, no sync",
+        Kvlog,
+        600 * K,
+        [Target(1, ("kvlog, 1 process",), "kvlog, 2 processes")],
+        batch=K,
+    ),
+    two_processes("two-immediate", "`add`, immediate, no sync", KvlogImmediate, 20 * K),
+    two_processes("two-durable", "`add(…).result()`, durable", Kvlog, K, durable=True),
+    Case(
+        "delivery",
+        "Delivery from another process, 1,000 messages a second",
+        {
+            "kvlog, immediate, no sync": delivery(KvlogImmediate, 2 * K, durable=False),
+            "kvlog, default options": delivery(KvlogBuffered, 2 * K, durable=True),
+        },
+        [Target(5, (), "kvlog, immediate, no sync", "p99 ms", under=True)],
+        rounds=3,
+    ),
+    Case(
+        "idle",
+        "An idle subscription of 64 lanes",
+        {"kvlog": costs.idle},
+        [Target(1, measure="% of a core", under=True)],
+        rounds=3,
+    ),
+    growth(
+        "many-messages",
+        "From 1 to 10 million messages",
+        {"kvlog, 1 million": costs.growth(K, K), "kvlog, 10 million": costs.growth(10 * K, K)},
+    ),
+    growth(
+        "many-files",
+        "From 300 to 3,000 files",
+        {
+            "kvlog, 300 files": costs.growth(300, 100, file_each=True),
+            "kvlog, 3,000 files": costs.growth(3 * K, 100, file_each=True),
+        },
+    ),
+    Case(
+        "disk",
+        "Disk space of a batched message, beyond its content",
+        {"kvlog": costs.disk},
+        [Target(5, measure="extra bytes", under=True)],
+        rounds=1,
+    ),
+    Case(
+        "import",
+        "`import kvlog`",
+        {"kvlog": costs.importing},
+        [Target(150, measure="ms", under=True)],
+    ),
+    Case(
+        "nats",
+        "NATS, three nodes: `add` in a loop, and `read`",
+        {"kvlog": cluster.through_kvlog(200 * K), "nats-py": cluster.plain(10 * K)},
+        [Target(10, ("nats-py",), measure=WRITES), Target(20, ("nats-py",), measure=READS)],
+        rounds=3,
+        server=cluster.three_nodes,
+    ),
+]

@@ -1,0 +1,118 @@
+"""Cases, the clock, and running contenders in turn."""
+
+import contextlib
+import gc
+import multiprocessing
+import os
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+import attrs
+
+from benchmarks.results import RATE, Result, Target
+
+MIB = 1 << 20
+QUICK_DIVISOR = 20
+
+
+class Unavailable(Exception):
+    """A case cannot run on this machine, and why."""
+
+
+@attrs.define
+class Run:
+    """What one contender gets for one round."""
+
+    folder: Path
+    quick: bool
+    server: str | None = None
+    seconds: float = 0.0
+    """How long the last `timed` block took."""
+
+    @property
+    def path(self):
+        return str(self.folder / "data")
+
+    def scaled(self, count):
+        return max(1, count // QUICK_DIVISOR) if self.quick else count
+
+    def settle(self, mebibytes=192):
+        """Leave no dirty page, and free memory that was touched a moment ago.
+
+        A virtual machine's host takes idle memory back, and whoever touches it next pays. The
+        scratch file pays instead; it is gone before the kernel would write it out.
+        """
+        gc.collect()
+        os.sync()
+        block = bytes(MIB)
+        with tempfile.TemporaryFile(dir=self.folder, buffering=0) as scratch:
+            for _ in range(self.scaled(mebibytes)):
+                scratch.write(block)
+        os.sync()
+
+    @contextlib.contextmanager
+    def timed(self, **settling):
+        self.settle(**settling)
+        gc.freeze()  # the collector stays on, but does not walk the benchmark's own data
+        try:
+            start = time.perf_counter()
+            yield
+            self.seconds = time.perf_counter() - start
+        finally:
+            gc.unfreeze()
+
+
+@attrs.frozen
+class Case:
+    name: str
+    title: str
+    contenders: dict[str, Callable]
+    """Each takes a `Run`, and returns messages a second, or a dict of figures by measure."""
+    targets: list[Target] = attrs.Factory(list)
+    rounds: int = 5
+    server: Callable = lambda folder: contextlib.nullcontext()
+    """Gives a context manager that lasts for all rounds, and whose value is `Run.server`."""
+
+
+def run_case(case, folder, *, rounds, quick):
+    """Every contender runs once in each round, and each round starts with the next of them."""
+    names = list(case.contenders)
+    samples = defaultdict(lambda: {name: [] for name in names})
+    with tempfile.TemporaryDirectory(dir=folder) as home, case.server(Path(home)) as server:
+        for round_ in range(rounds):
+            first = round_ % len(names)
+            for name in names[first:] + names[:first]:
+                with tempfile.TemporaryDirectory(dir=home) as own:
+                    try:
+                        figures = case.contenders[name](Run(Path(own), quick, server))
+                    except Exception as error:
+                        error.add_note(f"in case {case.name}, contender {name}")
+                        raise
+                if not isinstance(figures, dict):
+                    figures = {RATE: figures}
+                for measure, value in figures.items():
+                    samples[measure][name].append(value)
+    return Result(case.name, case.title, case.targets, dict(samples))
+
+
+@contextlib.contextmanager
+def child(function, *arguments):
+    """Run `function(pipe, *arguments)` in a new interpreter, and give the pipe's other end."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=function, args=(theirs, *arguments))
+    process.start()
+    theirs.close()
+    try:
+        yield ours
+    except BaseException:
+        process.kill()
+        raise
+    finally:
+        process.join()
+        ours.close()
+    if process.exitcode:
+        raise RuntimeError(f"{function.__name__} ended with status {process.exitcode}")

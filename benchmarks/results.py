@@ -1,0 +1,61 @@
+"""Samples, and what they say about the targets."""
+
+from statistics import median
+
+import attrs
+
+RATE = "messages/s"
+WRITES = "written/s"
+READS = "read/s"
+BARE = "bare loop"
+
+
+@attrs.frozen
+class Target:
+    """`subject` reaches `bound` times the best of `peers`; without peers, `bound` itself."""
+
+    bound: float
+    peers: tuple[str, ...] = ()
+    subject: str = "kvlog"
+    measure: str = RATE
+    under: bool = False
+    """The measure is a cost, and must stay under the bound."""
+
+
+@attrs.frozen
+class Verdict:
+    value: float
+    """The subject's median, over the peer's if there is one."""
+    rounds: list[float]
+    """The same for each round alone."""
+    peer: str | None
+    met: bool
+
+
+@attrs.frozen
+class Result:
+    name: str
+    title: str
+    targets: list[Target]
+    samples: dict[str, dict[str, list[float]]]
+    """By measure and contender, one for each round."""
+
+    def judge(self, target):
+        samples = self.samples[target.measure]
+        rounds = samples[target.subject]
+        value, peer = median(rounds), None
+        if target.peers:
+            best = min if target.under else max
+            peer = best(target.peers, key=lambda name: median(samples[name]))
+            value /= median(samples[peer])
+            rounds = [ours / theirs for ours, theirs in zip(rounds, samples[peer], strict=True)]
+        met = value < target.bound if target.under else value >= target.bound
+        return Verdict(value, rounds, peer, met)
+
+    def against_best_rival(self):
+        """A verdict for each rate that a rival has too, whether or not a target names it."""
+        return {
+            measure: self.judge(Target(1, rivals, measure=measure))
+            for measure, samples in self.samples.items()
+            if (rivals := tuple(n for n in samples if n != BARE and not n.startswith("kvlog")))
+        }

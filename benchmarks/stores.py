@@ -1,0 +1,114 @@
+"""kvlog and the bare loop, behind the face that every contender has."""
+
+import itertools
+import os
+
+from benchmarks.data import batched
+from kvlog import DiskQueue, LogManager
+
+
+class Store:
+    """Made with `(path, durable)`. `write_each` and `write_batches` return once all is confirmed.
+
+    They take what `prepare_each` and `prepare_batches` made before the clock started. `scan` gives
+    every content as bytes, in order.
+    """
+
+    def prepare_each(self, contents):
+        return contents
+
+    def prepare_batches(self, contents, size):
+        return batched(self.prepare_each(contents), size)
+
+    def close(self):
+        self.db.close()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.close()
+
+
+class Kvlog(Store):
+    """Waits for each call's confirmation before the next."""
+
+    def __init__(self, path, durable, **options):
+        self.db = LogManager(path)
+        self.log = self.db.open_log("bench", durable=durable, **options)
+
+    def write_each(self, contents):
+        add = self.log.add
+        for content in contents:
+            add(content).result()
+
+    def write_batches(self, batches):
+        for batch in batches:
+            self.log.add_many(batch).result()
+
+    def scan(self):
+        return itertools.chain.from_iterable(batch.contents for batch in self.log.read_batches())
+
+
+class KvlogBuffered(Kvlog):
+    """Waits once, at the end."""
+
+    def write_each(self, contents):
+        add = self.log.add
+        for content in contents:
+            add(content)
+        self.log.flush()
+
+
+class KvlogImmediate(KvlogBuffered):
+    """`add` itself stores the message."""
+
+    def __init__(self, path, durable):
+        super().__init__(path, durable, send_delay=0)
+
+
+class KvlogQueue(Store):
+    def __init__(self, path, durable):
+        assert not durable
+        self.db = DiskQueue(path)
+
+    def write_each(self, contents):
+        enqueue = self.db.enqueue
+        for content in contents:
+            enqueue(content)
+
+    def write_batches(self, batches):
+        for batch in batches:
+            self.db.enqueue_many(batch)
+
+    def scan(self):
+        return iter(self.db.dequeue, None)
+
+
+class KvlogQueueMany(KvlogQueue):
+    def scan(self):
+        return itertools.chain.from_iterable(iter(lambda: self.db.dequeue_many(1000), []))
+
+
+class Bare(Store):
+    """No framing, checksum or lock, so it has to be told the size of a message."""
+
+    def __init__(self, path, durable, size=100):
+        self.db = open(path, "a+b")  # noqa: SIM115
+        self.durable, self.size = durable, size
+
+    def prepare_batches(self, contents, size):
+        return [b"".join(batch) for batch in batched(contents, size)]
+
+    def write_each(self, blocks):
+        fd, durable = self.db.fileno(), self.durable
+        for block in blocks:
+            os.write(fd, block)
+            if durable:
+                os.fdatasync(fd)
+
+    write_batches = write_each
+
+    def scan(self):
+        self.db.seek(0)
+        return iter(lambda: self.db.read(self.size), b"")

@@ -1,0 +1,148 @@
+"""Rates in one process. Each function returns a contender: a function of a `Run`."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from benchmarks.data import check, check_interleaved, last_of, messages
+from benchmarks.results import READS, WRITES
+from benchmarks.stores import Kvlog
+from kvlog import ReadMarker
+
+
+def _write(run, opener, contents, durable, batch, *, timed=True):
+    with opener(run.path, durable) as store:
+        work = store.prepare_batches(contents, batch) if batch else store.prepare_each(contents)
+        write = store.write_batches if batch else store.write_each
+        if not timed:
+            return write(work)
+        with run.timed():
+            write(work)
+    return len(contents) / run.seconds
+
+
+def _scan(run, opener, contents, durable):
+    """The first pass compares every message, and the second is timed."""
+    with opener(run.path, durable) as store:
+        check(store.scan(), contents)
+        with run.timed():
+            last = last_of(store.scan())
+    check(last, contents[-1:])
+    return len(contents) / run.seconds
+
+
+def write(opener, count, *, durable=False, batch=None, size=100):
+    def contender(run):
+        contents = messages(run.scaled(count), size)
+        rate = _write(run, opener, contents, durable, batch)
+        with opener(run.path, durable) as store:
+            check(store.scan(), contents)
+        return rate
+
+    return contender
+
+
+def scan(opener, count, *, batch=1000):
+    def contender(run):
+        contents = messages(run.scaled(count))
+        _write(run, opener, contents, False, batch, timed=False)
+        return _scan(run, opener, contents, False)
+
+    return contender
+
+
+def write_and_scan(opener, count, *, batch, size):
+    def contender(run):
+        contents = messages(run.scaled(count), size)
+        written = _write(run, opener, contents, True, batch)
+        return {WRITES: written, READS: _scan(run, opener, contents, True)}
+
+    return contender
+
+
+def write_and_take(opener, count, *, durable=False, batch=None, size=100):
+    """For queues, which can be read only once: the timed pass keeps what it takes."""
+
+    def contender(run):
+        contents = messages(run.scaled(count), size)
+        written = _write(run, opener, contents, durable, batch)
+        with opener(run.path, durable) as store, run.timed():
+            taken = list(store.scan())
+        check(taken, contents)
+        return {WRITES: written, READS: len(contents) / run.seconds}
+
+    return contender
+
+
+def only(measure, contender):
+    return lambda run: contender(run)[measure]
+
+
+def callbacks(count):
+    """Until the durable marker is saved. As in a scan, a first pass compares every message."""
+
+    def deliver(log, name, callback):
+        marker = ReadMarker.from_identifier_or_start(name)
+        with log.register_reader(marker, callback) as subscription:
+            subscription.wait_until_caught_up(timeout=120)
+
+    def contender(run):
+        contents = messages(run.scaled(count))
+        _write(run, Kvlog, contents, True, 1000, timed=False)
+        seen, last = [], None
+
+        def keep_last(message):
+            nonlocal last
+            last = message.content
+
+        with Kvlog(run.path, True) as store:
+            deliver(store.log, "checked", lambda message: seen.append(message.content))
+            check(seen, contents)
+            with run.timed():
+                deliver(store.log, "timed", keep_last)
+        check([last], contents[-1:])
+        return len(contents) / run.seconds
+
+    return contender
+
+
+def threads(number, count):
+    """Durable `add(…).result()` from each of `number` threads."""
+
+    def contender(run):
+        contents = messages(max(number, run.scaled(count)))
+        shares = [contents[index::number] for index in range(number)]
+        start = threading.Barrier(number + 1, timeout=120)
+
+        def produce(share):
+            start.wait()
+            store.write_each(share)
+
+        with Kvlog(run.path, True) as store, ThreadPoolExecutor(number) as pool:
+            producers = [pool.submit(produce, share) for share in shares]
+            with run.timed():
+                start.wait()
+                for producer in producers:
+                    producer.result()
+        with Kvlog(run.path, True) as store:
+            check_interleaved(store.scan(), shares)
+        return len(contents) / run.seconds
+
+    return contender
+
+
+def keyed(lanes, count, keys=10_000):
+    """`add` in a loop with default options, and one `flush`."""
+
+    def contender(run):
+        contents = messages(run.scaled(count))
+        pairs = [(content, f"key-{index % keys}") for index, content in enumerate(contents)]
+        with Kvlog(run.path, True, partitions=lanes) as store, run.timed():
+            add = store.log.add
+            for content, key in pairs:
+                add(content, key)
+            store.log.flush()
+        with Kvlog(run.path, True) as store:
+            check_interleaved(store.scan(), [contents[index::keys] for index in range(keys)])
+        return len(contents) / run.seconds
+
+    return contender
