@@ -216,7 +216,7 @@ CASES = [
     ),
     Case(
         "nats",
-        "NATS, three nodes: `add` in a loop, and `read`",
+        "A NATS cluster of three nodes",
         {"kvlog": cluster.through_kvlog(200 * K), "nats-py": cluster.plain(10 * K)},
         [Target(10, ("nats-py",), measure=WRITES), Target(20, ("nats-py",), measure=READS)],
         rounds=3,

@@ -48,9 +48,12 @@ def disk(run):
 
 
 def importing(run):
+    """With bytecode, as after an install, even where the environment turns its caching off."""
     code = "import time; t = time.perf_counter(); import kvlog; print(time.perf_counter() - t)"
+    command = [sys.executable, "-E", "-X", f"pycache_prefix={run.path}", "-c", code]
+    subprocess.check_output(command)
     run.settle()
-    return {"ms": 1000 * float(subprocess.check_output([sys.executable, "-c", code]))}
+    return {"ms": 1000 * float(subprocess.check_output(command))}
 
 
 def growth(batches, size, *, file_each=False):
