@@ -1,0 +1,37 @@
+"""`kvlog copy`."""
+
+from typing import Annotated
+
+import typer
+
+import kvlog
+from kvlog.cli import stopping
+from kvlog.cli.arguments import AnyLog, check_location, existing
+from kvlog.cli.progress import progress_bar
+from kvlog.cli.terminal import complain, counted, say
+
+
+def copy(
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A location; it may be in use.")],
+    destination: Annotated[str, typer.Argument(metavar="DESTINATION", help="Another location.")],
+    log: AnyLog = None,
+) -> None:
+    """Copy logs with their markers. A second run copies only what is missing."""
+    try:
+        with stopping.deferred(), progress_bar() as show:
+
+            def on_progress(now: kvlog.CopyProgress) -> None:
+                stopping.check()
+                show(f"{now.log}: {now.done:,} of {now.total:,}", now.done, now.total)
+
+            report = kvlog.copy(
+                existing(source), check_location(destination), log, progress=on_progress
+            )
+    except stopping.Stopped as stop:
+        complain(f"{stop}; run it again to finish the copy")
+        raise
+    for copied in report.logs:
+        markers = counted(len(copied.markers), "marker")
+        say(f"{copied.name}: copied {counted(copied.messages, 'message')} and {markers}")
+        for note in copied.notes:
+            say(f"  {note}")

@@ -1,0 +1,104 @@
+"""The input of `append`: files and pipes as runs of lines, in bounded memory."""
+
+import codecs
+import errno
+import os
+import select
+import stat
+from collections.abc import Generator, Iterator
+
+from kvlog import ConfigError
+from kvlog.checks import MAX_CONTENT_BYTES
+from kvlog.cli import stopping
+from kvlog_store.clock import Deadline
+
+STDIN = "-"
+
+_BLOCK_BYTES = 1024 * 1024
+_GATHER_SECONDS = 0.01
+"""A pipe gives 64 KiB at a time, and each commit costs a sync."""
+_STOP_CHECK_SECONDS = 0.1
+_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_TOO_LONG = f"it is longer than a message may be, {MAX_CONTENT_BYTES:,} bytes"
+
+
+class BadLineError(Exception):
+    """The line after those that were given cannot be stored."""
+
+
+def size_of(path: str) -> int | None:
+    """None for a pipe. Raises if `path` cannot be read, and opens nothing."""
+    try:
+        info = os.stat(0 if path == STDIN else path)
+        if stat.S_ISDIR(info.st_mode):
+            raise OSError(errno.EISDIR, "it is a folder")
+        if path != STDIN and not os.access(path, os.R_OK):
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+    except OSError as error:
+        raise ConfigError(f"cannot read {describe(path)}: {error.strerror}") from None
+    return info.st_size if stat.S_ISREG(info.st_mode) else None
+
+
+def describe(path: str) -> str:
+    return "standard input" if path == STDIN else path
+
+
+def runs_of_lines(path: str) -> Generator[tuple[list[bytes], int], None, None]:
+    """Lines without their endings, as soon as they are whole, and the bytes that they took."""
+    for number, text in enumerate(_whole_lines(path)):
+        size = len(text)
+        if number == 0:
+            if text.startswith(_WIDE_MARKS):
+                raise BadLineError("this is UTF-16 or UTF-32; save it as UTF-8")
+            text = text.removeprefix(codecs.BOM_UTF8)
+        lines = (text.replace(b"\r\n", b"\n") if b"\r" in text else text).split(b"\n")
+        del text
+        if not lines[-1]:
+            lines.pop()
+        if lines and len(lines[0]) > MAX_CONTENT_BYTES:  # the others lie within one block
+            raise BadLineError(_TOO_LONG)
+        yield lines, size
+
+
+def _whole_lines(path: str) -> Iterator[bytes]:
+    started: list[bytes] = []
+    started_bytes = 0
+    for block in _blocks(path):
+        if end := block.rfind(b"\n") + 1:
+            started.append(block[:end])
+            yield _take(started)
+            started_bytes = 0
+        started.append(block[end:])
+        started_bytes += len(block) - end
+        if started_bytes > MAX_CONTENT_BYTES + len(codecs.BOM_UTF8 + b"\r"):
+            raise BadLineError(_TOO_LONG)
+    yield _take(started)
+
+
+def _take(pieces: list[bytes]) -> bytes:
+    whole = b"".join(pieces)
+    pieces.clear()
+    return whole
+
+
+def _blocks(path: str) -> Iterator[bytes]:
+    with open(0 if path == STDIN else path, "rb", buffering=0, closefd=path != STDIN) as file:
+        descriptor = file.fileno()
+        regular = stat.S_ISREG(os.fstat(descriptor).st_mode)
+
+        def ready(seconds: float | None) -> bool:
+            return regular or bool(select.select([descriptor], [], [], seconds)[0])
+
+        while True:
+            stopping.check()  # every whole line that was taken from the input is stored by now
+            if not ready(_STOP_CHECK_SECONDS):
+                continue
+            pieces, room, gathered = [], _BLOCK_BYTES, Deadline(_GATHER_SECONDS)
+            while piece := os.read(descriptor, room):
+                pieces.append(piece)
+                room -= len(piece)
+                if not room or gathered.passed() or not ready(gathered.left()):
+                    break
+            yield _take(pieces)
+            if not piece:
+                return

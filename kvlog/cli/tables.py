@@ -1,0 +1,122 @@
+"""A survey, for people."""
+
+import os
+from collections.abc import Iterable, Iterator
+
+from rich import filesize
+from rich.console import Console, Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from kvlog import LogStatus
+from kvlog.cli import terminal
+from kvlog.cli.survey import Survey
+
+_WORDS = ("Log", "Marker", "Owners", "Retention")
+_UNLIMITED_WIDTH = 100_000
+
+
+def overview(survey: Survey, *, lanes: bool) -> RenderableType:
+    if not survey.logs:
+        return Text("" if survey.errors else "There are no logs.")
+    parts = [_table(_log_row(survey, log) for log in survey.logs.values())]
+    if any(log.markers for log in survey.logs.values()):
+        parts.append(markers(survey))
+    if lanes:
+        parts += [_table(_lane_rows(log)) for log in survey.logs.values() if len(log.lanes) > 1]
+    return Group(parts[0], *(Padding(part, (1, 0, 0, 0), expand=False) for part in parts[1:]))
+
+
+def markers(survey: Survey) -> RenderableType:
+    rows, errors = [], []
+    for log in survey.logs.values():
+        for marker in log.markers.values():
+            age = marker.oldest_unread_age
+            rows.append(
+                {
+                    "Log": log.name,
+                    "Marker": marker.name,
+                    "Lag": f"{marker.lag:,}",
+                    **_rate("Read/s", survey, log.name, marker.name),
+                    "Oldest": "-" if age is None else duration(age),
+                    "Missed": f"{marker.missed:,}",
+                    "Owners": ", ".join(marker.owners) or "-",
+                }
+            )
+            if marker.last_error:
+                attempts = f" (attempt {marker.attempts})" if marker.attempts else ""
+                line = f"Last error of {marker.name} in {log.name}{attempts}: {marker.last_error}"
+                errors.append(Text(terminal.printable(line), style="red"))
+    return Group(_table(rows), *errors) if rows else Text("There are no markers.")
+
+
+def show(renderable: RenderableType) -> None:
+    console = Console(width=None if os.isatty(terminal.STDOUT) else _UNLIMITED_WIDTH)
+    with console.capture() as captured:
+        console.print(renderable)
+    terminal.write("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()).encode())
+
+
+def duration(seconds: float) -> str:
+    """The two largest units."""
+    if seconds < 10:
+        return f"{seconds:.1f}s"
+    left = round(seconds)
+    parts: list[str] = []
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60), ("s", 1)):
+        count, left = divmod(left, size)
+        if count or parts:
+            parts.append(f"{count}{unit}" if count else "")
+    return "".join(parts[:2])
+
+
+def _log_row(survey: Survey, log: LogStatus) -> dict[str, str]:
+    options = log.options
+    retention = [
+        options.ttl and f"ttl {duration(options.ttl)}",
+        options.max_bytes and f"{filesize.decimal(options.max_bytes)}, then {options.when_full}",
+        options.delete_when_read and "until read",
+    ]
+    return {
+        "Log": log.name,
+        "Messages": f"{log.messages:,}",
+        **_rate("Added/s", survey, log.name, None),
+        "Size": filesize.decimal(log.bytes),
+        "Partitions": str(options.partitions),
+        "Buckets": str(options.buckets),
+        "Retention": "; ".join(str(rule) for rule in retention if rule) or "keep all",
+    }
+
+
+def _lane_rows(log: LogStatus) -> Iterator[dict[str, str]]:
+    for index, lane in enumerate(log.lanes):
+        yield {
+            "Partition": str(lane.partition),
+            "Bucket": str(lane.bucket),
+            "Messages": f"{lane.messages:,}",
+            "Size": filesize.decimal(lane.bytes),
+            **{f"Lag of {name}": f"{m.lanes[index].lag:,}" for name, m in log.markers.items()},
+        }
+
+
+def _rate(heading: str, survey: Survey, log: str, marker: str | None) -> dict[str, str]:
+    if survey.rates is None:
+        return {}
+    rate = survey.rates.get((log, marker))
+    return {heading: "-" if rate is None else f"{rate:,.{1 if 0 < rate < 10 else 0}f}"}
+
+
+def _table(rows: Iterable[dict[str, str]]) -> RenderableType:
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for row in rows:
+        for heading in () if table.columns else row:
+            words = heading in _WORDS
+            table.add_column(
+                Text(terminal.printable(heading)),
+                justify="left" if words else "right",
+                no_wrap=not (words or heading.startswith("Lag of")),
+                overflow="fold",
+            )
+        table.add_row(*(Text(terminal.printable(cell)) for cell in row.values()))
+    return table

@@ -1,0 +1,113 @@
+"""All that the commands print passes here, so that no secret or control character gets out."""
+
+import contextlib
+import logging
+import os
+import re
+import select
+from collections.abc import Iterator
+from urllib.parse import unquote
+
+STDOUT, STDERR = 1, 2
+
+# Control characters but the tab, and those that break a line or reverse the text after them.
+_UNSAFE = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_SIGN_IN = re.compile(r"\b[a-z][a-z0-9+]*:/+(.*)@", re.I | re.S)
+_PASSWORD = re.compile(r"password ?= ?('[^']*'|[^& ]+)", re.I)
+
+_secrets: list[str] = []
+
+
+# Neither is an Exception, since a subscription would try the write again for ever.
+class OutputClosed(BaseException):
+    """Nobody reads standard output any more."""
+
+
+class OutputFailed(BaseException):
+    def __init__(self, cause: OSError) -> None:
+        super().__init__(f"cannot write the output: {cause.strerror}")
+
+
+def printable(text: str) -> str:
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def printable_json(line: bytes) -> bytes:
+    """The same value, with what JSON leaves raw escaped too."""
+    return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", line.decode()).encode()
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def write(data: bytes) -> None:
+    """Unbuffered: once this returns, the data is out of the process."""
+    try:
+        _write_all(STDOUT, data)
+    except BrokenPipeError:
+        raise OutputClosed("the output was closed") from None
+    except OSError as error:
+        raise OutputFailed(error) from None
+
+
+def check_output_open() -> None:
+    poll = select.poll()
+    poll.register(STDOUT, 0)
+    if any(events & (select.POLLERR | select.POLLHUP) for _, events in poll.poll(0)):
+        raise OutputClosed("the output was closed")
+
+
+def say(line: str) -> None:
+    write(f"{printable(line)}\n".encode())
+
+
+def complain(line: str) -> None:
+    with contextlib.suppress(OSError):
+        _write_all(STDERR, f"kvlog: {printable(without_secrets(line))}\n".encode())
+
+
+def without_secrets(text: str) -> str:
+    for secret in _secrets:
+        text = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", "***", text)
+    return text
+
+
+@contextlib.contextmanager
+def reporting(arguments: list[str]) -> Iterator[None]:
+    """Learn the arguments' secrets, and print what is logged as `complain` does."""
+    found = {secret for argument in arguments for secret in _secrets_in(argument) if secret}
+    _secrets[:] = sorted(found, key=len, reverse=True)
+    handler = _Complaints(logging.WARNING)
+    logging.root.addHandler(handler)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(handler)
+
+
+def _secrets_in(argument: str) -> Iterator[str]:
+    secrets = [password.strip("'") for password in _PASSWORD.findall(argument)]
+    if match := _SIGN_IN.search(argument):
+        token, _, password = match[1].partition(":")
+        secrets.append(password or token)
+    for secret in secrets:
+        # A parser that trips over an unescaped character quotes the pieces around it.
+        for piece in (secret, *re.split(r"[@/?:,&=]", secret)):
+            yield from (piece, unquote(piece), repr(piece)[1:-1])
+
+
+def _write_all(descriptor: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(descriptor, rest) :]
+        except BlockingIOError:
+            select.select([], [descriptor], [])
+
+
+class _Complaints(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # These two also raise the errors that they log, and the command reports those.
+        if record.levelno < logging.ERROR or record.module not in ("sender", "subscription"):
+            complain(f"warning: {record.getMessage()}")
