@@ -4,7 +4,8 @@ A *run* lasts while any process has the log open for writing. Each holds a share
 folder, and one that finds itself alone draws a new run number. A power cut always ends a run, so a
 file's state that bears the present number can be believed without a scan.
 
-The other words are hints: a count of option changes, and each lane's end and size.
+The other words are hints: a count of option changes, which is odd during one so that a death there
+hides nothing, and each lane's end and size.
 """
 
 import array
@@ -56,6 +57,7 @@ class Live:
                     run = array.array("Q", [secrets.randbits(63) + 1]).tobytes()
                     disk.write_all(fd, run.ljust(size, b"\0"), 0)
                 self.words = memoryview(disk.map_file(fd, size)).cast("Q")
+            self.end_option_change()
             self._presence.lock(0, fcntl.LOCK_SH)
         except BaseException:
             self._presence.close()
@@ -63,6 +65,10 @@ class Live:
 
     def vouches_for(self, run: int) -> bool:
         return run == self.words[RUN] and run not in (0, self._ended_run)
+
+    def end_option_change(self) -> None:
+        """The caller holds the location's lock."""
+        self.words[OPTION_CHANGES] += self.words[OPTION_CHANGES] % 2
 
     def ends(self) -> list[int]:
         return self.words[ENDS : self.sizes_at].tolist()

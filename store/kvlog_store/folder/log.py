@@ -43,7 +43,7 @@ class FolderLog:
     def _adopt(self, options: StoredOptions, changes: int) -> None:
         self._options = options
         self._limit = file_limit_pages(options)
-        self._changes = changes
+        self._changes = -1 if changes % 2 else changes  # amid a change, look again each time
 
     def options(self) -> StoredOptions:
         if self.live.words[OPTION_CHANGES] != self._changes:
@@ -61,11 +61,12 @@ class FolderLog:
             settings = read_settings(self.path)
             options = change(settings.options)
             try:
+                self.live.words[OPTION_CHANGES] |= 1
                 path = os.path.join(self.path, layout.SETTINGS)
                 disk.replace_file(path, encode_settings(settings.name, options))
             finally:
-                self.live.words[OPTION_CHANGES] += 1
-        if options.durable and not settings.options.durable:
+                self.live.end_option_change()
+        if options.durable:  # also if it was already: that change may have stopped short of this
             for lane in range(options.lanes):
                 self.sync_through(lane, self.lane_info(lane).end)
 
@@ -84,6 +85,9 @@ class FolderLog:
                 self._synced[lane] = file.tip.position
             elif file:
                 self._synced[lane] = file.state.synced.position
+            else:
+                self._writers[lane].sync_ends()
+                self._synced[lane] = position
 
     def cursor(self, lane: int, position: int) -> LaneCursor:
         return LaneCursor(self.readers[lane], position)
@@ -123,7 +127,7 @@ class FolderLog:
     def drop_before(self, lane: int, position: int) -> None:
         oldest = self.oldest_segment(lane)
         if oldest and oldest.end <= position:
-            self.markers.sync()
+            self.markers.sync(lane)
             self._writers[lane].drop_before(position)
 
     @translated

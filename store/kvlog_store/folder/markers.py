@@ -7,7 +7,7 @@ Rules:
 - A position is saved only after the lane is synced that far.
 - Owning a lane is holding its lock file, and being a member is holding a member file. Both are
   empty, so that readers can drain a full disk.
-- Creating, joining, resetting and deleting hold the lock on the `markers` folder.
+- Creating, joining, resetting, deleting and `sync` hold the lock on the `markers` folder.
 """
 
 import contextlib
@@ -119,7 +119,9 @@ class FolderMarkers:
     def join(self, name: str, member: Member) -> "_Membership":
         with locked(self.path, self._timeout):
             folder = self._existing(name)
-            disk.sync_folder(self.path)  # its creator may have died just before this step
+            # Whoever created it, or reset it, may have died just before these steps.
+            disk.sync_folder(self.path)
+            disk.sync_folder(folder)
             if stored_name(folder) != name:
                 disk.replace_file(os.path.join(folder, NAME), tables.encode_record(name))
             members = os.path.join(folder, _MEMBERS)
@@ -142,7 +144,7 @@ class FolderMarkers:
     @translated
     def claim(self, name: str, lane: int, member_id: str) -> "_Lease | None":
         folder = self._folder(name)
-        lock = FileLock(os.path.join(folder, f"{lane}.lock"), create=True)
+        lock = FileLock(_lane_lock(folder, lane), create=True)
         try:
             if lock.try_lock():
                 self._lanes.lane_info(lane)  # recovery may move the marker back
@@ -164,11 +166,21 @@ class FolderMarkers:
                 progress = Progress(position=end, missed=record.progress.missed)
                 table.write(lane, attrs.evolve(record, progress=progress))
 
-    def sync(self) -> None:
-        """Finish the saves of owners that died between writing and syncing."""
-        for table in map(positions_table, self.folders()):
-            with contextlib.suppress(FileNotFoundError), disk.opened(table.path) as fd:
-                disk.sync(fd)
+    def sync(self, lane: int) -> None:
+        """Finish the saves that were written and not synced, before files go because of them."""
+        with locked(self.path, self._timeout):
+            for folder in self.folders():
+                with contextlib.suppress(FileNotFoundError):  # the lane was never claimed
+                    self._sync_row(folder, lane)
+
+    def _sync_row(self, folder: str, lane: int) -> None:
+        table = positions_table(folder)
+        # After a failed sync only a new write reaches the disk. A living owner makes its own.
+        with contextlib.closing(FileLock(_lane_lock(folder, lane))) as lock:
+            if lock.try_lock() and (record := table.read(lane)):
+                table.write(lane, record, sync=False)
+        with disk.opened(table.path) as fd:
+            disk.sync(fd)
 
     def _folder(self, name: str) -> str:
         return os.path.join(self.path, layout.entry_name(name))
@@ -201,6 +213,10 @@ class FolderMarkers:
             if not self._read_only:
                 disk.unlink(path)
         return False
+
+
+def _lane_lock(marker_folder: str, lane: int) -> str:
+    return os.path.join(marker_folder, f"{lane}.lock")
 
 
 def _member_of(entry: str) -> Member | None:

@@ -73,6 +73,8 @@ _CHECKSUM_BYTES = 8
 _checksum = xxhash.xxh3_64_digest
 
 HEADER_AT = 64
+UNSURE_AT = 190
+"""Set before a sync outside the lane's lock, and cleared once that is known to have worked."""
 ACTIVITY_AT = 191
 STATE_BYTES = _STATE.size + _CHECKSUM_BYTES
 STATE_AT = ACTIVITY_AT + 1

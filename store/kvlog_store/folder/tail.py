@@ -10,7 +10,8 @@ Rules:
   Readers stop at its tip. It reaches the disk with the next sync.
 - The activity byte is set while the data and the state may disagree.
 - A failed sync is never just retried, since the kernel may have marked the pages clean. Recovery
-  checks everything after the synced mark and writes it again.
+  checks everything after the synced mark and writes it again. Every sync is announced in the file
+  beforehand, because its caller may not live to tell that it failed.
 """
 
 import contextlib
@@ -28,6 +29,7 @@ from kvlog_store.folder.metadata import (
     SPARE_STATE_AT,
     STATE_AT,
     SYNCING,
+    UNSURE_AT,
     WRITING,
     Header,
     State,
@@ -109,6 +111,8 @@ class Tail:
                 if tip.file_bytes > self._filled:
                     self._fill_ahead(tip, len(data))
                 disk.sync(self.fd)
+                if self._map[UNSURE_AT] and self.synced != old:
+                    self._sync_again(tip)
         except OSError:
             # If this fails too, the next writer's recovery keeps whichever frames are whole.
             with contextlib.suppress(OSError):
@@ -130,6 +134,8 @@ class Tail:
         self._map[ACTIVITY_AT] = SYNCING
         if self.synced != self.tip:
             disk.sync(self.fd)
+            if self._map[UNSURE_AT]:
+                self._sync_again(self.tip)
         self.trim()
         self.sealed = True
         self._publish(self.tip, self.tip)
@@ -147,7 +153,7 @@ class Tail:
             self._publish(self.tip, tip)
 
     def distrust(self) -> None:
-        """Record that a sync failed outside the lock."""
+        """Have the file recovered, after a sync outside the lock that may have failed."""
         self._map[ACTIVITY_AT] = SYNCING
 
     def survey(self) -> tuple[Tip, Tip]:
@@ -187,13 +193,23 @@ class Tail:
         self._page = self._page_at(tip)
         self.tip = tip
         self.trim()
-        for page in range(known.page, tip.page, _COPY_PAGES):
-            data = self._read_pages(page, min(_COPY_PAGES, tip.page - page))
-            disk.write_all(self.fd, data, page_offset(page))
+        self._write_again(known.page, tip.page)
         disk.write_all(self.fd, self._page, page_offset(tip.page))
         disk.sync(self.fd)
+        if self._map[UNSURE_AT] and self.synced.page < known.page:
+            self._sync_again(known)
         self._publish(tip, tip)
         self._map[ACTIVITY_AT] = IDLE
+
+    def _sync_again(self, tip: Tip) -> None:
+        """A sync outside the lock is under way or has failed, so ours may have passed pages by."""
+        self._write_again(self.synced.page, tip.page + 1)
+        disk.sync(self.fd)
+
+    def _write_again(self, first: int, end: int) -> None:
+        for page in range(first, end, _COPY_PAGES):
+            data = self._read_pages(page, min(_COPY_PAGES, end - page))
+            disk.write_all(self.fd, data, page_offset(page))
 
     def _publish(self, tip: Tip, synced: Tip) -> None:
         self._known = b""

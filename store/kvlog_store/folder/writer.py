@@ -14,6 +14,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
+import attrs
 import msgspec
 
 from kvlog_store.errors import CorruptionError, StoreBusyError, StoreError
@@ -21,8 +22,8 @@ from kvlog_store.folder import disk, layout
 from kvlog_store.folder.faults import store_error
 from kvlog_store.folder.lane_files import Ends, LaneFiles, PageFile
 from kvlog_store.folder.live import RUN, Live
-from kvlog_store.folder.locks import FileLock
-from kvlog_store.folder.metadata import SYNCING, Header
+from kvlog_store.folder.locks import FileLock, locked
+from kvlog_store.folder.metadata import SYNCING, UNSURE_AT, Header
 from kvlog_store.folder.pages import PAGE_BYTES
 from kvlog_store.folder.tail import Tail, create_file
 from kvlog_store.frames import Frame
@@ -108,7 +109,9 @@ class LaneWriter:
                 self._files.save_ends(msgspec.structs.replace(ends, position=position))
                 return
             self._appends = True
-            self._append([Frame(position - end, tail.tip.newest_us, b"")], options, limit, None)
+            gap = Frame(position - end, tail.tip.newest_us, b"")
+            # Durably, or a power cut could leave it in the list and give its place to messages.
+            self._append([gap], attrs.evolve(options, durable=True), limit, None)
             self._files.save_gaps((*self._files.gaps(), (end, position)))
 
     def recover(self) -> None:
@@ -118,16 +121,10 @@ class LaneWriter:
     def sync(self, file: PageFile) -> None:
         """Put on disk what `file` held, and advance its mark. Writers go on in the meantime."""
         try:
-            with disk.opened(file.path, os.O_RDWR) as fd:
-                disk.sync(fd)
+            self._sync_in_turn(file.path)
         except FileNotFoundError:
             return  # retention sealed it first
-        except OSError:
-            with self._locked(self._timeout):
-                if tail := self._catch_up():
-                    tail.distrust()
-            raise
-        # Another process's failed sync makes this one worthless, until the file is recovered.
+        # A writer's failed sync makes this one worthless, until the file is recovered.
         _, newest = self._files.newest()
         activities = (file.activity, newest and newest.activity)
         doubtful = file.state.synced != file.tip and SYNCING in activities
@@ -139,6 +136,24 @@ class LaneWriter:
         except StoreBusyError:
             if doubtful:
                 raise
+
+    def _sync_in_turn(self, path: str) -> None:
+        """Callers take turns, so that each knows how the sync before its own has ended."""
+        with locked(path, self._timeout), disk.opened(path, os.O_RDWR) as fd:
+            if disk.pread(fd, 1, UNSURE_AT) == b"\0":
+                disk.write_all(fd, b"\1", UNSURE_AT)
+                disk.sync(fd)
+            else:
+                with self._locked(self._timeout):
+                    if (tail := self._catch_up()) and tail.path == path:
+                        tail.distrust()
+                        self._catch_up()
+            disk.write_all(fd, b"\0", UNSURE_AT)
+
+    def sync_ends(self) -> None:
+        """Write the lane's row again: whoever wrote it may have failed to sync it."""
+        with self._locked(self._timeout):
+            self._files.save_ends(self._files.ends())
 
     def drop_before(self, position: int) -> None:
         with self._locked(self._timeout):

@@ -225,10 +225,11 @@ class LogFileView(Fifo):
         copy[:] = disk.pread(self.fd, MAPPED_BYTES, 0)
         return copy
 
-    def enqueue(self, _: object) -> None:
+    def enqueue(self, record: object) -> None:
         raise ConfigError(f"{self.path} belongs to a log, so a DiskQueue can only read it")
 
-    enqueue_many = enqueue
+    def enqueue_many(self, batch: object) -> None:
+        self.enqueue(batch)
 
     def sync(self) -> None:
         """There is nothing to sync."""
