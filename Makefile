@@ -1,0 +1,47 @@
+# Every target does its own set-up, in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo cluster-demo test lint install-check torture bench nats-server clean
+
+demo: .venv/.core
+	$(BIN)/python -m demo $(FILES)
+
+cluster-demo: .venv/.nats nats-server
+	$(BIN)/python -m demo --cluster $(FILES)
+
+test: .venv/.dev nats-server
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+install-check:
+	PYTHON=$(PYTHON) scripts/check-install.sh
+
+torture: .venv/.dev
+	$(BIN)/python -m tests.simulator.torture $(ARGS)
+
+bench: .venv/.bench nats-server
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Where there is none to be had, whatever needs it is skipped with that reason.
+nats-server:
+	-@[ -n "$$NATS_SERVER" ] || scripts/get-nats-server.sh
+
+clean:
+	rm -rf .venv .tools dist
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.core: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
+
+.venv/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	@touch $@
