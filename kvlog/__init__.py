@@ -1,5 +1,8 @@
 """A durable, partitioned message log: Kafka's model with SQLite's set-up."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from kvlog.checking import RepairReport, VerifyReport, repair, verify
 from kvlog.codecs import JsonCodec, MsgpackCodec, TextCodec
 from kvlog.copying import CopiedLog, CopyProgress, CopyReport, copy
@@ -74,3 +77,12 @@ __all__ = [
     "repair",
     "verify",
 ]
+
+if TYPE_CHECKING:
+    from kvlog import aio as aio
+else:
+
+    def __getattr__(name):
+        if name == "aio":  # on first use, since it loads asyncio
+            return importlib.import_module("kvlog.aio")
+        raise AttributeError(f"module 'kvlog' has no attribute {name!r}")

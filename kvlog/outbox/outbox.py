@@ -16,6 +16,10 @@ if TYPE_CHECKING:
     import psycopg
 
 DEFAULT_TABLE = "kvlog_outbox"
+IN_TRANSACTION = (
+    "relay runs transactions of its own, and this connection has one open; "
+    "commit or roll back first, or give the relay another connection"
+)
 
 
 class Outbox:
@@ -52,14 +56,11 @@ class Outbox:
         transaction, and is left with none.
         """
         if not isinstance(log, Log):
-            raise TypeError(f"relay takes a kvlog.Log, not {_type_name(log)}")
+            raise TypeError(f"relay takes a kvlog.Log, not {type_name(log)}")
         sender = log._writable().sender
-        _check_durable(log)
+        check_durable(log)
         if self._table.in_transaction():
-            raise ConfigError(
-                "relay runs transactions of its own, and this connection has one open; "
-                "commit or roll back first, or give the relay another connection"
-            )
+            raise ConfigError(IN_TRANSACTION)
         # Only an end, so that busy writers cannot keep this call going. Each batch starts from the
         # table's first row, since a lower position may commit later.
         last = self._table.last_position(log.name)
@@ -69,7 +70,7 @@ class Outbox:
                 if not rows:
                     break
                 store_identified(sender, [to_message(row, self._name) for row in rows])
-                _check_durable(log)
+                check_durable(log)
             count += len(rows)
         return count
 
@@ -88,7 +89,7 @@ def check_table(table: str) -> str:
     return table
 
 
-def _check_durable(log: Log[Any]) -> None:
+def check_durable(log: Log[Any]) -> None:
     if not log._use().store.options().durable:
         raise ConfigError(
             f"log {log.name!r} has durable=False, so a power cut could take messages whose rows "
@@ -107,9 +108,10 @@ def _open_table(connection: Any, name: str) -> Table:
 
         return PostgresTable(connection, name)
     raise TypeError(
-        f"an Outbox takes a sqlite3.Connection or a psycopg.Connection, not {_type_name(connection)}"
+        "an Outbox takes a sqlite3.Connection or a psycopg.Connection, and kvlog.aio.Outbox a "
+        f"psycopg.AsyncConnection; this is a {type_name(connection)}"
     )
 
 
-def _type_name(value: object) -> str:
+def type_name(value: object) -> str:
     return f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")

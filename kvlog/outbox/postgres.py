@@ -32,10 +32,18 @@ INSERT = f'INSERT INTO "{{}}" (log, {COLUMNS}) VALUES (%s, %s, %s, %s, %s, %s, %
 MADE_BY_ANOTHER = (errors.UniqueViolation, errors.DuplicateTable, errors.DuplicateObject)
 """IF NOT EXISTS does not cover a table that another transaction is making at the same time."""
 
-_FIRST = f"""SELECT position, {SIZE} FROM "{{}}" WHERE log = %s AND position <= %s
+READ_COMMITTED = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED"
+"""A stricter level fails, where this one waits, when another relay has the rows."""
+LAST = 'SELECT max(position) FROM "{}" WHERE log = %s'
+FIRST = f"""SELECT position, {SIZE} FROM "{{}}" WHERE log = %s AND position <= %s
     ORDER BY position LIMIT %s FOR UPDATE"""
-_TAKE = f"""WITH taken AS (DELETE FROM "{{}}" WHERE log = %s AND position = ANY(%s) RETURNING *)
+TAKE = f"""WITH taken AS (DELETE FROM "{{}}" WHERE log = %s AND position = ANY(%s) RETURNING *)
     SELECT {COLUMNS} FROM taken ORDER BY position"""
+
+
+def in_transaction(connection: psycopg.BaseConnection[Any]) -> bool:
+    status = connection.info.transaction_status
+    return status not in (TransactionStatus.IDLE, TransactionStatus.UNKNOWN)
 
 
 class PostgresTable:
@@ -55,33 +63,30 @@ class PostgresTable:
         idle = not self.in_transaction()
         if not self._exists():
             if idle:
-                self._connection.rollback()  # only that query, so the table is there for all at once
+                self._connection.rollback()  # only that query; the table is then committed at once
             self.create()
         self._run(INSERT, log, *row)
 
     def in_transaction(self) -> bool:
-        status = self._connection.info.transaction_status
-        return status not in (TransactionStatus.IDLE, TransactionStatus.UNKNOWN)
+        return in_transaction(self._connection)
 
     def last_position(self, log: str) -> int | None:
         last: int | None = None
         with self._own_transaction():
             if self._exists():
-                query = 'SELECT max(position) FROM "{}" WHERE log = %s'
-                [(last,)] = self._run(query, log).fetchall()
+                [(last,)] = self._run(LAST, log).fetchall()
         return last
 
     @contextlib.contextmanager
     def take(self, log: str, last: int, room: int) -> Iterator[Sequence[Row]]:
         with self._own_transaction():
-            positions = fitting(self._run(_FIRST, log, last, BATCH_ROWS).fetchall(), room)
-            yield [Row._make(row) for row in self._run(_TAKE, log, positions)] if positions else []
+            positions = fitting(self._run(FIRST, log, last, BATCH_ROWS).fetchall(), room)
+            yield [Row._make(row) for row in self._run(TAKE, log, positions)] if positions else []
 
     @contextlib.contextmanager
     def _own_transaction(self) -> Iterator[None]:
         with self._connection.transaction():
-            # A stricter level fails, where this one waits, when another relay has the rows.
-            self._run("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+            self._run(READ_COMMITTED)
             yield
 
     def _exists(self) -> bool:

@@ -95,5 +95,5 @@ def to_message(row: Row, table: str) -> Identified:
         )
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise CorruptionError(
-            f"table {table} has an invalid row (sender_id {row.sender_id!r}, id {row.id!r}): {error}"
+            f"table {table} has an invalid row ({row.sender_id!r}, id {row.id!r}): {error}"
         ) from error

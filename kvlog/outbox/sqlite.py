@@ -73,13 +73,13 @@ class SqliteTable:
         return self._connection.in_transaction
 
     def last_position(self, log: str) -> int | None:
+        last: int | None
         try:
-            last: int | None
-            [(last,)] = self._run(f"SELECT max(position) FROM {self._table} WHERE log = ?", log)
+            last = self._run(f"SELECT max(position) FROM {self._table} WHERE log = ?", log)[0][0]
         except sqlite3.OperationalError as error:
             if not _is_missing_table(error):
                 raise
-            return None
+            last = None
         return last
 
     @contextlib.contextmanager

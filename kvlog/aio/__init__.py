@@ -1,0 +1,9 @@
+"""kvlog for asyncio: the same logs, with methods that never block the event loop."""
+
+from kvlog.aio.log import Log
+from kvlog.aio.manager import LogManager
+from kvlog.aio.outbox import Outbox
+from kvlog.aio.subscription import Subscription
+from kvlog.aio.writing import Transaction
+
+__all__ = ["Log", "LogManager", "Outbox", "Subscription", "Transaction"]

@@ -1,0 +1,178 @@
+"""Starting, waiting for and ending readers that run on an event loop."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Self
+
+from kvlog.aio.closing import Closer
+from kvlog.aio.readers import LoopReader, current_reader
+from kvlog.aio.threads import Crew, finished, tell, wake
+from kvlog.lifetime import EXIT_WAIT
+from kvlog_readers.callbacks import Callback
+from kvlog_readers.drain import Drain
+from kvlog_readers.durations import Duration, check_timeout
+from kvlog_readers.subscription import Engine
+from kvlog_store.clock import Deadline
+from kvlog_store.errors import ConfigError
+
+_WAITING_THREADS = 16
+_QUEUED_GRACE = 1.0
+
+_guards: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
+
+
+class _CuttableDeadline(Deadline):
+    cut = False
+
+    def left(self) -> float | None:
+        return 0.0 if self.cut else super().left()
+
+
+class Subscription:
+    """Readers that run under one marker. `Log.register_reader` returns it."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._waits = Crew(_WAITING_THREADS)
+        self._closer = Closer(engine.stop, self._finish_closing)
+
+    async def wait_until_caught_up(self, timeout: Duration | None = None) -> None:
+        """Wait until the marker has passed the log's present end, whoever owns the lanes."""
+        seconds = check_timeout(timeout)
+        self._refuse_own_callback()
+        deadline = _CuttableDeadline(seconds)
+        try:
+            # The thread's own timeout says how far behind it is, but it may not get a turn.
+            async with asyncio.timeout(None if seconds is None else seconds + _QUEUED_GRACE):
+                await self._waits.run(self._engine.wait_until_caught_up, deadline)
+        finally:
+            deadline.cut = True
+
+    async def wait(self, timeout: Duration | None = None) -> None:
+        """Wait until the subscription is closed, or raise the error that stopped it."""
+        seconds = check_timeout(timeout)
+        self._refuse_own_callback()
+        try:
+            async with asyncio.timeout(seconds):
+                await _ended(self._engine)
+        except TimeoutError:
+            raise TimeoutError("the subscription is still running") from None
+        self._engine.raise_error()
+
+    async def close(self, timeout: Duration | None = None) -> None:
+        """Let running callbacks return, save the marker and stop.
+
+        From a callback it only asks for that. After `timeout`, a stuck callback is cancelled.
+        """
+        await self._closer.close(timeout)
+        if self._engine.ended.is_set() and not self._engine.forgettable:
+            self._engine.raise_error()  # here, where a cancellation cannot swallow it
+
+    def _finish_closing(self, deadline: Deadline) -> None:
+        if not self._engine.ended.wait(deadline.left()):
+            self._engine.join(deadline)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
+
+    def _refuse_own_callback(self) -> None:
+        if (reader := current_reader()) and reader.callback in self._engine.callbacks:
+            raise ConfigError("a callback cannot wait for its own subscription")
+
+
+async def subscribe(
+    crew: Crew, readers: list[LoopReader], start: Callable[[list[Callback]], Engine]
+) -> Engine:
+    """Run `start` in a thread. If this is cancelled, or the loop ends, the readers are removed."""
+
+    def begin() -> Engine:
+        engine = start([reader.callback for reader in readers])
+        for reader in readers:
+            reader.engine = engine
+        return engine
+
+    job = crew.submit(begin)
+    guard = asyncio.create_task(_guard(job, readers), name="kvlog-subscription")
+    _guards.add(guard)
+    guard.add_done_callback(_guards.discard)
+    for reader in readers:
+        reader.leaving = lambda: guard.cancelling() > 0
+    try:
+        await finished(job)
+    except asyncio.CancelledError:
+        job.add_done_callback(lambda _: _remove(job, readers))
+        raise
+    return job.result()
+
+
+def _remove(job: Future[Engine], readers: list[LoopReader]) -> Engine | None:
+    """Returns the engine if it has no other readers, and so is stopping."""
+    if job.exception():
+        return None
+    engine = job.result()
+    ours = [reader.callback for reader in readers]
+    if rest := [callback for callback in engine.callbacks if callback not in ours]:
+        engine.set_callbacks(rest)
+        return None
+    engine.stop()
+    return engine
+
+
+async def _guard(job: Future[Engine], readers: list[LoopReader]) -> None:
+    """An ending loop cancels its tasks and waits for them. This one has the marker saved then."""
+    try:
+        await finished(job)
+        if not job.exception():
+            await _ended(job.result())
+    except asyncio.CancelledError:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(EXIT_WAIT):
+                await finished(job)
+                if engine := _remove(job, readers):
+                    await _ended(engine)
+        raise
+
+
+async def _ended(engine: Engine) -> None:
+    loop = asyncio.get_running_loop()
+    waiter = loop.create_future()
+    listener = functools.partial(tell, loop, wake, waiter)
+    engine.on_ended.add(listener)
+    try:
+        if not engine.ended.is_set():
+            await waiter
+    finally:
+        engine.on_ended.discard(listener)
+
+
+async def drain(reader: LoopReader, run: Callable[[Callback, Callable[[Drain], None]], int]) -> int:
+    """Cancelling cancels the running callback, and waits until the marker is saved and free."""
+    task = asyncio.current_task()
+    assert task is not None
+    earlier = task.cancelling()
+    reader.leaving = lambda: task.cancelling() > earlier
+    started: list[Drain] = []
+
+    def on_start(running: Drain) -> None:
+        started.append(running)
+        if reader.leaving():
+            running.stop()
+
+    job = Crew(1).submit(functools.partial(run, reader.callback, on_start))
+    try:
+        await finished(job)
+    except asyncio.CancelledError:
+        reader.leave()
+        for running in started:
+            running.stop()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(EXIT_WAIT):
+                    await finished(job)
+        raise
+    return job.result()

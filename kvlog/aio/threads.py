@@ -1,0 +1,103 @@
+"""Runs blocking calls off the event loop.
+
+Not in an executor: the default one is the application's to fill, and any other keeps idle threads
+and is joined at exit before kvlog has told its blocked calls to give up.
+"""
+
+import asyncio
+import collections
+import contextlib
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
+
+
+def tell(loop: asyncio.AbstractEventLoop, call: Callable[..., object], *args: object) -> None:
+    """Have the loop make a call, from any thread."""
+    with contextlib.suppress(RuntimeError):  # it is closed, so nobody is waiting
+        loop.call_soon_threadsafe(call, *args)
+
+
+def wake(waiter: asyncio.Future[None]) -> None:
+    if not waiter.done():
+        waiter.set_result(None)
+
+
+async def finished(job: Future[Any]) -> None:
+    """Wait until `job` is done. Cancelling the wait leaves the job alone."""
+    loop = asyncio.get_running_loop()
+    waiter = loop.create_future()
+    job.add_done_callback(lambda _: tell(loop, wake, waiter))
+    await waiter
+
+
+def perform(job: Future[_T], call: Callable[[], _T]) -> None:
+    try:
+        job.set_result(call())
+    except BaseException as error:
+        job.set_exception(error)
+
+
+class Crew:
+    """Up to `size` threads that start calls in order, and end when there are none."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._reset()
+        _crews.add(self)
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._jobs = collections.OrderedDict[Future[Any], Callable[[], Any]]()
+        self.threads = 0
+        """Zero only when every call has been made."""
+
+    def submit(self, call: Callable[[], _T]) -> Future[_T]:
+        job: Future[_T] = Future()
+        with self._lock:
+            if self.threads < self._size:
+                threading.Thread(target=self._work, name="kvlog-aio", daemon=True).start()
+                self.threads += 1
+            self._jobs[job] = call
+        return job
+
+    def withdraw(self, job: Future[Any]) -> bool:
+        """False if it has started."""
+        with self._lock:
+            return self._jobs.pop(job, None) is not None
+
+    async def run(self, call: Callable[..., _T], /, *args: object, **named: object) -> _T:
+        """When cancelled, a call that has started goes on, and one that has not never does."""
+        job = self.submit(functools.partial(call, *args, **named))
+        try:
+            await finished(job)
+        except asyncio.CancelledError:
+            self.withdraw(job)
+            raise
+        return job.result()
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                if not self._jobs:
+                    self.threads -= 1
+                    return
+                job, call = self._jobs.popitem(last=False)
+            perform(job, call)
+
+
+_crews: weakref.WeakSet[Crew] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for crew in _crews:
+        crew._reset()
+
+
+os.register_at_fork(after_in_child=_after_fork)
