@@ -1,0 +1,1 @@
+"""The fault simulator. docs/simulator.md says what it models and checks."""

@@ -1,0 +1,103 @@
+"""The steps of a log's workload through the public API."""
+
+import contextlib
+import datetime
+import itertools
+from unittest import mock
+
+import freezegun
+
+from kvlog import LogManager, LogNotFoundError, ReadMarker, retention
+from kvlog_store.frames import hash_key
+from tests.simulator.logs import LANES, MARKERS, TIMESLICE, LogUser
+
+_START = datetime.datetime(2030, 1, 1, tzinfo=datetime.UTC)
+_KEYS = {hash_key(key) % LANES: key for key in (b"%d" % number for number in range(20))}
+
+
+class _Enough(Exception):
+    pass
+
+
+class _Opening:
+    def __init__(self, manager, log):
+        self.manager, self.log, self.close = manager, log, manager.close
+
+
+class ApiUser(LogUser):
+    _clock = None
+
+    @classmethod
+    @contextlib.contextmanager
+    def still_world(cls):
+        """Time passes, and retention runs, only when a step says so."""
+        with (
+            freezegun.freeze_time(_START) as cls._clock,
+            mock.patch.object(retention, "_INTERVAL", 1e6),
+        ):
+            yield
+
+    def _moment(self, seconds):
+        return _START + datetime.timedelta(seconds=seconds)
+
+    @property
+    def api(self):
+        self._clock.move_to(self._moment(self.ledger.now))
+        return self.log.log
+
+    def _open(self, *, create=False, read_only=False):
+        # Half the openings store in the caller's thread, and half batch until they are flushed.
+        options = {"send_delay": 3600 * (len(self.ledger.entries) % 2), "max_write_time": 2}
+        if create:
+            options |= {"partitions": LANES, "timeslice": TIMESLICE, **self.ledger.options}
+        manager = LogManager(self.location, read_only=read_only)
+        try:
+            return _Opening(manager, manager.open_log("log", create=create, **options))
+        except LogNotFoundError:
+            manager.close()
+            return None
+
+    def _append(self, lane, frames):
+        log = self.api
+        for first, *rest in frames:
+            if rest:
+                with log.transaction(_KEYS[lane]) as transaction:
+                    for content in (first, *rest):
+                        transaction.add(content)
+            else:
+                log.add(first, _KEYS[lane]).result()
+
+    def _look(self, opening, read_only):
+        status = opening.log.status()
+        self.tell("found", "durable", status.options.durable)
+        for name in MARKERS:
+            self.tell("found", f"marker {name}", name in status.markers)
+        messages = list(opening.log.read())
+        for lane in range(LANES):
+            contents = [message.content for message in messages if message.partition == lane]
+            self.tell("read", lane, contents, read_only)
+        assert status.messages == len(messages)
+        for message in messages:
+            entry = self.ledger.entries[int(message.content.partition(b":")[0])]
+            assert message.timestamp == self._moment(entry.time)
+
+    def _drain(self, name, limit):
+        counter = itertools.count()
+
+        def reader(message):
+            if next(counter) == limit:
+                raise _Enough
+            self.tell("handled", name, message.partition, message.content)
+
+        with contextlib.suppress(_Enough):
+            self.api.drain(ReadMarker.from_identifier_or_now(name), reader)
+        return self.api.status().markers[name].missed
+
+    def _reset(self, name):
+        self.api.reset_marker(name, "start")
+
+    def _configure(self, durable):
+        self.api.configure(durable=durable)
+
+    def trim(self):
+        self.api.trim()

@@ -1,0 +1,272 @@
+"""Runs a scenario under the recorder, cuts its power, and checks each image in a fresh folder.
+
+A scenario is a plan and at most one fault. Its name is all that is needed to run it again.
+"""
+
+import collections
+import contextlib
+import itertools
+import logging
+import os
+import pathlib
+import random
+import shutil
+import tempfile
+from typing import NamedTuple
+from unittest import mock
+
+from kvlog_store.errors import StoreError
+from kvlog_store.folder import writer
+from tests.simulator.api_user import ApiUser
+from tests.simulator.drive import EVENTS, Drive, Luck, SyncFailed
+from tests.simulator.plans import make_plan
+from tests.simulator.recorder import FAULTS, Fault, Recorder, no_syncs, write_image
+
+DEATHS = ("death", "failed sync, then death")
+_STEPS_UNDER_A_LASTING_FAULT = 3
+
+
+class Fact(NamedTuple):
+    name: str
+    arguments: tuple = ()
+
+
+class Scenario(NamedTuple):
+    plan: str
+    fault: Fault | None = None
+
+    def __str__(self):
+        if self.fault is None:
+            return self.plan
+        kind, operation, for_good = self.fault
+        return f"{self.plan}/{kind}/{operation}" + "/for good" * for_good
+
+    @classmethod
+    def parse(cls, text):
+        plan, *fault = text.split("/")
+        return cls(plan, Fault(fault[0], int(fault[1]), len(fault) > 2) if fault else None)
+
+
+class Effort(NamedTuple):
+    cuts: int | None
+    """Power cuts in a scenario with a fault, or None for one at every later operation."""
+    images: int
+    """At most, at each cut of a scenario without a fault."""
+    recoveries: float
+    """The share of those images in whose recovery the power is cut again, at every operation."""
+
+
+EFFORTS = {"quick": Effort(3, 1, 0.01), "full": Effort(9, 4, 0.01), "every": Effort(None, 8, 0)}
+
+
+class Life:
+    """The time from one power cut to the next."""
+
+    def __init__(self, plan, folder, facts, recorder=None):
+        self.plan = plan
+        self.recorder = recorder
+        self.ledger = plan.user.Ledger(plan.options)
+        self.earlier = facts
+        self._folder = folder
+        self._told = 0
+        self._learn(facts)
+        self._new_users()
+
+    def _new_users(self):
+        self._users = [self.plan.user(self._folder, self.ledger, self._tell) for _ in range(2)]
+
+    def _learn(self, facts):
+        for name, arguments in facts:
+            getattr(self.ledger, name)(*arguments)
+
+    def _tell(self, name, *arguments):
+        facts = [Fact(name, arguments)]
+        if self.recorder:
+            if self.recorder.hit_at and SyncFailed in map(type, self.recorder.trace[self._told :]):
+                facts.insert(0, Fact("sync_failed"))
+            self.recorder.note(facts)
+            self._told = len(self.recorder.trace)
+        self._learn(facts)
+
+    def do(self, steps):
+        troubled = 0
+        for step in steps:
+            troubled += self._do(step) or bool(troubled)
+            if troubled == _STEPS_UNDER_A_LASTING_FAULT:
+                self.recorder.fault = None
+
+    def _do(self, step):
+        """True if the fault struck. Only then may the step fail, and only with `StoreError`."""
+        name, *arguments = step.split()
+        fault = self.recorder and self.recorder.fault
+        hits = len(self.recorder.hit_at) if fault else 0
+        try:
+            if name == "switch":
+                self._users.reverse()
+            else:
+                getattr(self._users[0], name)(*arguments)
+        except StoreError:
+            if not fault or len(self.recorder.hit_at) == hits or fault.kind == "short write":
+                raise
+            if (name, fault.kind) == ("inspect", "ENOSPC"):
+                raise  # a full disk can be read
+            self._tell("failed")
+        return bool(fault and len(self.recorder.hit_at) > hits)
+
+    def do_and_die(self, steps):
+        def work():
+            inherited = self._users  # noqa: F841 - held, so that no finalizer runs here
+            self._new_users()
+            self.do(steps)
+
+        self._learn(item for item in self.recorder.in_child(work) if isinstance(item, Fact))
+        self._tell("died")
+
+    def release(self):
+        for user in self._users:
+            with contextlib.suppress(Exception):
+                user.close()
+
+
+class Simulator:
+    """A context manager. `without` takes away one kind of sync."""
+
+    def __init__(self, effort, without=None):
+        self._effort = effort
+        self.counts = collections.Counter()
+        self.sites = set()
+        self._without = without
+        self._numbers = itertools.count()
+
+    def __enter__(self):
+        with contextlib.ExitStack() as stack:
+            memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+            base = stack.enter_context(tempfile.TemporaryDirectory("-kvlog", dir=memory))
+            self._base = pathlib.Path(base).resolve()
+            stack.enter_context(no_syncs())
+            stack.enter_context(ApiUser.still_world())
+            stack.enter_context(mock.patch.object(writer, "MAX_FILE_BYTES", 8 * 4096))
+            stack.enter_context(mock.patch.object(logging.getLogger("kvlog"), "disabled", True))
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._stack.close()
+
+    def faults(self, plan_name, kinds=tuple(FAULTS), only=None):
+        """A scenario for each operation of a plan, or `only` those, and each way it can fail."""
+        plan = make_plan(plan_name)
+        for kind in kinds:
+            life, first, last = self._live(plan, Fault(kind, -1), random.Random(0))
+            for index in range(first, last):
+                if life.recorder.operations[index] in FAULTS[kind] & (only or FAULTS[kind]):
+                    for for_good in [False] if kind in DEATHS else [False, True]:
+                        yield Scenario(plan_name, Fault(kind, index, for_good))
+
+    def run(self, scenario):
+        """Raises what broke, with a note on how to see it again."""
+        chance, effort = random.Random(str(scenario)), EFFORTS[self._effort]
+        if scenario.fault is None:
+            effort = effort._replace(cuts=None)
+        elif effort.cuts:
+            effort = effort._replace(images=1, recoveries=0)
+        try:
+            life, *_ = self._live(make_plan(scenario.plan), scenario.fault, chance)
+            self.counts[f"faults: {scenario.fault.kind}" if scenario.fault else "plans"] += 1
+            if not self._without or life.recorder.left_out_at:
+                self._cut(life, chance, effort, f"images: {scenario.plan.partition(':')[0]}")
+        except Exception as error:
+            options = f"--replay '{scenario}' --effort {self._effort}"
+            error.add_note(f"to see it again: python -m tests.simulator.torture {options}")
+            raise
+
+    def rehearse(self, scenario):
+        """Run a scenario without a power cut."""
+        self._live(make_plan(scenario.plan), scenario.fault, random.Random(0))
+
+    def _live(self, plan, fault, chance):
+        """The plan's one life, and the span of operations in which faults strike."""
+        with self._life(plan, {}, [], recorded=True) as life:
+            recorder = life.recorder
+            life.do(plan.before)
+            first = len(recorder.operations)
+            recorder.fault = fault
+            if fault and fault.kind in DEATHS:
+                life.do_and_die(plan.during)
+            else:
+                life.do(plan.during)
+            recorder.fault, last = None, len(recorder.operations)
+            life.do(plan.after)
+            if fault:
+                life.do(plan.user.check_steps(chance, life.ledger))
+            life.do(["close", "switch", "close"])
+        return life, first, last
+
+    @contextlib.contextmanager
+    def _life(self, plan, image, facts, *, recorded):
+        folder = self._base / str(next(self._numbers))
+        write_image(folder, image)
+        recorder = Recorder(str(folder), self._without) if recorded else None
+        life = Life(plan, folder, facts, recorder)
+        try:
+            with recorder.installed() if recorder else contextlib.nullcontext():
+                yield life
+        finally:
+            life.release()
+            shutil.rmtree(folder)
+        if recorder:
+            self.sites |= recorder.sites
+
+    def _cut(self, life, chance, effort, counter):
+        recorder = life.recorder
+        trace = [*recorder.trace, None]
+        points = self._points(recorder, chance, effort.cuts)
+        drive, facts, seen = Drive(), list(life.earlier), set()
+        for index, item in enumerate(trace[: max(points, default=-1) + 1]):
+            styles = chance.sample(Luck.STYLES, len(Luck.STYLES)) if index in points else []
+            built = 0
+            for style in styles:
+                image = drive.image(Luck(style, chance))
+                if (key := (len(facts), _fingerprint(image))) in seen:
+                    continue
+                seen.add(key)
+                try:
+                    self.check(life.plan, image, facts, chance, effort.recoveries)
+                except Exception as error:
+                    error.add_note(f"power cut at {index} of {len(trace)}, with {style!r} landed")
+                    raise
+                self.counts[counter] += 1
+                if (built := built + 1) == effort.images:
+                    break
+            if isinstance(item, EVENTS):
+                drive.apply(item)
+            elif item:
+                facts.append(item)
+
+    def _points(self, recorder, chance, cuts):
+        """Places in the trace: before each event, and at the end."""
+        trace = recorder.trace
+        start = max([recorder.start, *recorder.hit_at[:1], *recorder.left_out_at[:1]])
+        points = [i for i in range(start, len(trace)) if isinstance(trace[i], EVENTS)]
+        points.append(len(trace))
+        if cuts is None and not self._without:
+            return set(points)
+        # Right after a call has returned, the most is promised for the least that was synced.
+        returns = [i for i in points if isinstance(trace[i - 1], Fact)] or points
+        if cuts is None:
+            return {*points[:8], *returns[:8]}
+        soon = chance.choices(returns[:6], k=cuts // 3)
+        return {*soon, *chance.choices(returns, k=cuts // 3), *chance.choices(points, k=cuts // 3)}
+
+    def check(self, plan, image, facts, chance, recoveries):
+        again = chance.random() < recoveries
+        with self._life(plan, image, [*facts, Fact("power_cut")], recorded=again) as life:
+            life.do(plan.user.check_steps(chance, life.ledger))
+        if again:
+            self._cut(life, chance, Effort(None, 1, 0), "images: cut again in recovery")
+
+
+def _fingerprint(image):
+    if isinstance(image, bytes):
+        return hash(image)
+    return hash(frozenset((name, _fingerprint(content)) for name, content in image.items()))

@@ -1,0 +1,75 @@
+"""Plans: options, and steps for two users that take turns at each "switch".
+
+A fault strikes in the middle part. If it is a death, a process of its own does that part, while the
+users of the first part keep open whatever they had open.
+"""
+
+import random
+from typing import NamedTuple
+
+from tests.simulator.api_user import ApiUser
+from tests.simulator.queues import QueueUser
+from tests.simulator.store_user import StoreUser
+
+USERS = {"api": ApiUser, "store": StoreUser, "queue": QueueUser}
+
+
+class Plan(NamedTuple):
+    user: type
+    options: dict
+    before: list
+    during: list
+    after: list
+
+
+def make_plan(name):
+    """`name` is a kind of user, a colon, and a seed or the name of a written plan."""
+    kind, _, seed = name.partition(":")
+    user = USERS[kind]
+    if not seed.isdigit():
+        options, text = WRITTEN[seed]
+        parts = [[step for step in part.split(";") if step.strip()] for part in text.split("|")]
+        return Plan(user, options, *parts)
+    chance = random.Random(name)
+    options = user.random_options(chance)
+    before, during, after = (
+        [user.random_step(chance, options) for _ in range(count)]
+        for count in (chance.choice([0, 8, 12, 16]), 5, 4)
+    )
+    if chance.random() < 0.5:
+        before += ["close", "switch", "close"]  # so that nobody outlives a death
+    return Plan(user, options, before, during, after)
+
+
+DURABLE, LAX = {"durable": True}, {"durable": False}
+WHEN_READ = {"durable": True, "delete_when_read": True}
+
+# Short plans that bring about one hazard each, as "before | during | after".
+WRITTEN = {
+    "create": (DURABLE, "| send 0 30 | send 0 40"),
+    "append": (DURABLE, "send 0 3000 | send 0 9000 | send 0 40"),
+    "append-alone": (DURABLE, "send 0 3000; close | send 0 5000 | inspect; send 0 40"),
+    "roll": (DURABLE, "send 0 30; wait 70 | send 0 40 | send 0 50; wait 70; send 0 60"),
+    "lax-roll": (LAX, "send 0 5000; send 0 5000; wait 70 | send 0 40 | send 0 50"),
+    "lax-close": (LAX, "send 0 30 | send 0 9000; close | send 0 40; close"),
+    "lax-drain": (LAX, "drain a; send 0 9000 | drain a | send 0 40; drain a"),
+    "unsure-roll": (LAX, "drain a; send 0 9000 | drain a | wait 70; send 0 40"),
+    "unsure-switch": (LAX, "drain a; send 0 9000 | drain a | durable yes; send 0 40"),
+    "new-marker": (LAX, "send 0 30 | drain Bé | drain Bé; send 0 40"),
+    "trim": (WHEN_READ, "drain a; send 0 30; wait 70; send 0 40 | drain a; trim | trim; send 0 50"),
+    "configure": (LAX, "send 0 5000 | durable yes | look; close; look; durable yes; send 1 40"),
+    "reset": (DURABLE, "drain a; send 0 30; drain a | reset a | drain a; send 0 40; drain a"),
+    "forget": (DURABLE, "drain a; other | forget a; other | send 0 30"),
+    "skip": (DURABLE, "send 0 30 | skip 0; skip 1 | drain a; send 1 40"),
+    "lax-skip": (LAX, "send 0 30 | skip 0 | send 0 40"),
+    "queue-create": ({}, "| send 30; sync | send 40; sync"),
+    "queue-turn": ({}, "send 3000; sync | send 2000 2500; take 1; sync | send 50; sync"),
+    "queue-close": ({}, "send 3000; close | send 2000; close | send 50; take 1"),
+}
+STORE_ONLY = ("forget", "skip", "lax-skip")
+
+
+def written_plans(log_users):
+    for name in WRITTEN:
+        users = ["store"] if name in STORE_ONLY else log_users
+        yield from (f"{user}:{name}" for user in (["queue"] if "queue" in name else users))

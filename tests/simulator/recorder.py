@@ -1,0 +1,339 @@
+"""Stands in for the primitives of `kvlog_store.folder.disk`, to record them and to fail them.
+
+The real files play the page cache, and real syncs are left out. What happens goes into a trace,
+from which `drive` works out what a power cut could leave.
+"""
+
+import contextlib
+import dis
+import errno
+import functools
+import mmap
+import os
+import pickle
+import signal
+import stat
+import sys
+import threading
+import traceback
+from typing import NamedTuple
+
+from kvlog_store.folder import disk, lane_files, tables
+from tests.simulator.drive import SECTOR, Found, Named, Resized, Synced, SyncFailed, Wrote
+
+_HELPERS = {module.__file__ for module in (contextlib, disk, lane_files, tables)}
+
+READS = frozenset({"open", "pread", "size", "listdir", "map"})
+NEEDS_ROOM = frozenset({"create", "pwrite", "truncate", "rename", "link", "mkdir", "sync"})
+CHANGES = NEEDS_ROOM | {"unlink", "rmdir", "sync_folder"}
+STORE = "store"  # into a mapping: it cannot fail, but the process can die there
+
+# The operations that each kind of fault can hit.
+FAULTS = {
+    "ENOSPC": NEEDS_ROOM,
+    "EIO": CHANGES | READS,
+    "short write": frozenset({"pwrite"}),
+    "death": CHANGES | {STORE},
+    "failed sync, then death": frozenset({"sync"}),
+}
+
+
+class Fault(NamedTuple):
+    kind: str
+    operation: int
+    for_good: bool = False
+
+
+def write_image(folder, image):
+    os.mkdir(folder)
+    for name, content in image.items():
+        path = f"{folder}/{name}"
+        if isinstance(content, dict):
+            write_image(path, content)
+        else:
+            fd = os.open(path, os.O_WRONLY | os.O_CREAT)
+            os.write(fd, content)
+            os.close(fd)
+
+
+@contextlib.contextmanager
+def _replaced(primitives):
+    real = {name: getattr(disk, name) for name in primitives}
+    vars(disk).update(primitives)
+    try:
+        yield
+    finally:
+        vars(disk).update(real)
+
+
+def no_syncs():
+    return _replaced({"sync": lambda fd: None, "sync_folder": lambda path: None})
+
+
+class _Mapping(mmap.mmap):
+    """Reports slice stores one by one. Those through a buffer show at the next operation."""
+
+    def __setitem__(self, where, value):
+        self.recorder.store(self, where, value)
+
+
+class Recorder:
+    """Records everything under `root`, whose present content counts as synced.
+
+    Syncs of the kind `without` return as usual, and do nothing.
+    """
+
+    def __init__(self, root, without=None):
+        self.without = without
+        self.sites = set()
+        self.hit_at = []  # where in the trace the fault struck
+        self.left_out_at = []
+        self.trace = []
+        self.operations = []
+        self.fault = None
+        self._root = root
+        self._mapped = {}  # inode: [a descriptor of our own, the mapped bytes as last seen]
+        self._mutex = threading.RLock()
+        self._report = None
+        self._find(root)
+        self.start = len(self.trace)
+
+    @contextlib.contextmanager
+    def installed(self):
+        names = ["open_file", "pread", "pwrite", "size", "truncate", "map_file", "sync"]
+        names += ["sync_folder", "rename", "link", "unlink", "mkdir", "rmdir", "listdir"]
+        try:
+            with _replaced({name: self._exclusive(getattr(self, f"_{name}")) for name in names}):
+                yield self
+        finally:
+            self._look_at_mappings()
+            for fd, _ in self._mapped.values():
+                os.close(fd)
+            self._mapped.clear()
+
+    def note(self, facts):
+        """Put facts of the workload in their place among the events."""
+        with self._mutex:
+            self._look_at_mappings()
+            self.trace += facts
+
+    def in_child(self, work):
+        """Run `work` in a process that is killed at the fault, or else when `work` is done."""
+        self._look_at_mappings()
+        reading, writing = os.pipe()
+        if (pid := os.fork()) == 0:
+            self._report = (writing, len(self.trace))
+            self._mutex = threading.RLock()
+            try:
+                work()
+                self._die()
+            finally:
+                self._die(traceback.format_exc())
+        os.close(writing)
+        with open(reading, "rb") as pipe:
+            report = pipe.read()
+        os.waitpid(pid, 0)
+        trace, tallies, failure = pickle.loads(report)
+        self.operations, self.sites, self.hit_at, self.left_out_at = tallies
+        assert failure is None, f"in the child process:\n{failure}"
+        self.trace += trace
+        for entry in self._mapped.values():
+            entry[1] = os.pread(entry[0], len(entry[1]), 0)
+        return trace
+
+    def store(self, mapping, where, value):
+        with self._mutex:
+            if mapping.inode in self._mapped:
+                self._begin(STORE)
+            mmap.mmap.__setitem__(mapping, where, value)
+            if mapping.inode in self._mapped:
+                span = where if isinstance(where, slice) else slice(where, where + 1)
+                self._wrote(mapping.inode, span.indices(len(mapping))[0], mapping[span])
+
+    def _die(self, failure=None):
+        try:
+            self._look_at_mappings()
+            fd, start = self._report
+            with open(fd, "wb") as pipe:
+                tallies = self.operations, self.sites, self.hit_at, self.left_out_at
+                pickle.dump((self.trace[start:], tallies, failure), pipe)
+        finally:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def _exclusive(self, primitive):
+        def call(*arguments):
+            with self._mutex:
+                return primitive(*arguments)
+
+        return call
+
+    def _begin(self, operation):
+        """Count an operation, and raise if it is to fail. True if the fault hits it otherwise."""
+        self._look_at_mappings()
+        index = len(self.operations)
+        self.operations.append(operation)
+        fault = self.fault
+        if fault is None or operation not in FAULTS[fault.kind]:
+            return False
+        if not (index == fault.operation or (fault.for_good and index > fault.operation)):
+            return False
+        self.hit_at.append(len(self.trace))
+        if fault.kind == "death":
+            self._die()
+        if operation in ("sync", "pwrite"):
+            return True
+        raise self._error()
+
+    def _error(self):
+        number = getattr(errno, self.fault.kind)
+        return OSError(number, os.strerror(number))
+
+    def _find(self, path):
+        status = os.stat(path)
+        if stat.S_ISDIR(status.st_mode):
+            self.trace.append(Found(status.st_ino, None))
+            entries = {name: self._find(f"{path}/{name}") for name in sorted(os.listdir(path))}
+            self.trace += [Named(status.st_ino, entries), Synced(status.st_ino)]
+        else:
+            with open(path, "rb") as file:
+                self.trace.append(Found(status.st_ino, file.read()))
+        return status.st_ino
+
+    def _look_at_mappings(self):
+        for inode, entry in self._mapped.items():
+            fd, seen = entry
+            entry[1] = now = os.pread(fd, len(seen), 0)
+            if now != seen:
+                for start in range(0, len(now), SECTOR):
+                    if now[start : start + SECTOR] != seen[start : start + SECTOR]:
+                        self.trace.append(Wrote(inode, start, now[start : start + SECTOR]))
+
+    def _wrote(self, inode, offset, data):
+        self.trace.append(Wrote(inode, offset, data))
+        if entry := self._mapped.get(inode):
+            entry[1] = os.pread(entry[0], len(entry[1]), 0)
+
+    def _name(self, changes):
+        """Record changes of paths to inodes. Those in one folder are atomic together."""
+        folders = {}
+        for path, inode in changes.items():
+            folder, name = os.path.split(path)
+            folders.setdefault(os.stat(folder).st_ino, {})[name] = inode
+        self.trace += [Named(folder, entries) for folder, entries in folders.items()]
+
+    def _open_file(self, path, flags):
+        new = flags & os.O_CREAT and not os.path.exists(path)
+        self._begin("create" if new else "truncate" if flags & os.O_TRUNC else "open")
+        fd = os.open(path, flags, 0o666)
+        inode = os.fstat(fd).st_ino
+        if new:
+            self.trace.append(Found(inode, b""))
+            self._name({path: inode})
+        elif flags & os.O_TRUNC:
+            self.trace.append(Resized(inode, 0))
+        return fd
+
+    def _pread(self, fd, length, offset):
+        self._begin("pread")
+        return os.pread(fd, length, offset)
+
+    def _size(self, fd):
+        self._begin("size")
+        return os.lseek(fd, 0, os.SEEK_END)
+
+    def _listdir(self, path):
+        self._begin("listdir")
+        return sorted(os.listdir(path), reverse=True)  # repeatable, and not the order hoped for
+
+    def _pwrite(self, fd, data, offset):
+        hit = self._begin("pwrite")
+        data = bytes(data)
+        eighths = 1 + len(self.operations) % 7 if hit else 8
+        part = data[: -(-len(data) * eighths // 8)]
+        assert os.pwrite(fd, part, offset) == len(part)
+        self._wrote(os.fstat(fd).st_ino, offset, part)
+        if hit and self.fault.kind != "short write":
+            raise self._error()  # as `write_all` sees a short write and then an error
+        return len(part)
+
+    def _truncate(self, fd, size):
+        self._begin("truncate")
+        os.ftruncate(fd, size)
+        self.trace.append(Resized(os.fstat(fd).st_ino, size))
+
+    def _map_file(self, fd, length):
+        self._begin("map")
+        mapping = _Mapping(fd, length)
+        mapping.recorder, mapping.inode = self, os.fstat(fd).st_ino
+        if mapping.inode not in self._mapped:
+            self._mapped[mapping.inode] = [os.dup(fd), mapping[:]]
+        return mapping
+
+    def _sync(self, fd):
+        inode = os.fstat(fd).st_ino
+        if not self._begin("sync"):
+            self._synced(inode, _site("sync"))
+            return
+        self.trace.append(SyncFailed(inode))
+        if self.fault.kind == "failed sync, then death":
+            self._die()
+        raise self._error()
+
+    def _sync_folder(self, path):
+        self._begin("sync_folder")
+        inode = os.stat(path).st_ino
+        if path.startswith(self._root):
+            self._synced(inode, _site("sync_folder"))
+
+    def _synced(self, inode, site):
+        self.sites.add(site)
+        if site == self.without:
+            self.left_out_at.append(len(self.trace))
+        else:
+            self.trace.append(Synced(inode))
+
+    def _rename(self, old, new):
+        self._begin("rename")
+        os.rename(old, new)
+        self._name({old: None, new: os.stat(new).st_ino})
+
+    def _link(self, old, new):
+        self._begin("link")
+        os.link(old, new)
+        self._name({new: os.stat(new).st_ino})
+
+    def _unlink(self, path):
+        self._begin("unlink")
+        os.unlink(path)
+        self._name({path: None})
+
+    def _mkdir(self, path):
+        self._begin("mkdir")
+        os.mkdir(path)
+        self.trace.append(Found(os.stat(path).st_ino, None))
+        self._name({path: os.stat(path).st_ino})
+
+    def _rmdir(self, path):
+        self._begin("rmdir")
+        os.rmdir(path)
+        self._name({path: None})
+
+
+def _site(primitive):
+    """Names a kind of sync: who wanted it, through which helper, and which of its own it is."""
+    frame, helper = sys._getframe(3), None
+    while frame.f_code.co_filename in _HELPERS:
+        if frame.f_code.co_filename != contextlib.__file__:
+            helper = frame.f_code.co_name
+        frame = frame.f_back
+    caller = frame.f_code.co_qualname
+    if helper:
+        return f"{caller} > {helper} > {primitive}"
+    number = _lines_of_syncs(frame.f_code, primitive).index(frame.f_lineno)
+    return f"{caller} > {primitive}" + (f" {number + 1}" if number else "")
+
+
+@functools.cache
+def _lines_of_syncs(code, primitive):
+    steps = dis.get_instructions(code)
+    return sorted({step.positions.lineno for step in steps if step.argval == primitive})

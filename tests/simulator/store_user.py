@@ -1,0 +1,132 @@
+"""The steps of a log's workload through the Store protocol, which has a few of its own."""
+
+import contextlib
+
+import attrs
+
+from kvlog_store.errors import LogNotFoundError
+from kvlog_store.folder.markers import DAMAGED
+from kvlog_store.folder.store import FolderStore
+from kvlog_store.frames import Body, decode_body, encode_frame
+from kvlog_store.records import Member, Patience, Progress, StoredOptions
+from tests.simulator.ledger import require
+from tests.simulator.logs import LANES, MARKERS, TIMESLICE, LogUser
+
+_PATIENCE = Patience(write=2, read=2)  # nobody else is at work, so a wait is a leaked lock
+_MEMBER = Member(id="simulated", partitions=frozenset(range(LANES)))
+
+
+def messages(log, lane, position):
+    """Yield each message from `position` on, after its own position."""
+    with contextlib.closing(log.cursor(lane, position)) as cursor:
+        while frames := cursor.read():
+            for frame in frames:
+                for at, content in enumerate(decode_body(frame).contents, frame.position):
+                    if at >= position:
+                        yield at, content
+
+
+class StoreUser(LogUser):
+    def _store(self, read_only=False):
+        return FolderStore(self.location, read_only=read_only)
+
+    def _open(self, *, create=False, read_only=False):
+        options = StoredOptions(partitions=LANES, timeslice=TIMESLICE, **self.ledger.options)
+        try:
+            return self._store(read_only).open_log("log", options if create else None, _PATIENCE)
+        except LogNotFoundError:
+            return None
+
+    def _append(self, lane, frames):
+        now_us = self.ledger.now * 10**6
+        self.log.append(lane, [encode_frame(Body("s", 0, frame), now_us) for frame in frames])
+
+    def _look(self, log, read_only):
+        self.tell("found", "durable", log.options().durable)
+        self.tell("found", "other log", "other" in self._store().log_names())
+        names = log.markers.names()
+        for name in MARKERS:
+            self.tell("found", f"marker {name}", name in names)
+        for lane in range(LANES):
+            contents = [content for _, content in messages(log, lane, 0)]
+            self.tell("read", lane, contents, read_only)
+            info = log.lane_info(lane)
+            self.tell("measured", lane, info.start, info.end, info.gaps, len(contents))
+
+    def mark(self, name):
+        """Create a marker at the log's end, if it is missing."""
+        log = self.log
+        if log.markers.load(name) is None:
+            self.tell("draining", name)
+            ends = [Progress(position=log.lane_info(lane).end) for lane in range(LANES)]
+            log.markers.create(name, ends)
+            self.tell("drained", name, False, 0)
+
+    def _drain(self, name, limit):
+        self.mark(name)
+        with contextlib.closing(self.log.markers.join(name, _MEMBER)):
+            return sum(self._drain_lane(name, lane, limit) for lane in range(LANES))
+
+    def _drain_lane(self, name, lane, limit):
+        with contextlib.closing(self.log.markers.claim(name, lane, _MEMBER.id)) as lease:
+            before = lease.found.progress
+            require(before.last_error != DAMAGED, f"the record of {name} is damaged")
+            position = max(before.position, self.log.lane_info(lane).start)
+            missed = before.missed + position - before.position
+            for at, content in list(messages(self.log, lane, position))[:limit]:
+                self.tell("handled", name, lane, content)
+                position = at + 1
+            if position != before.position:
+                lease.save(Progress(position=position, missed=missed))
+            return missed
+
+    def trim(self):
+        log = self.log
+        options = log.options()
+        markers = [log.markers.load(name) for name in log.markers.names()]
+        for lane in range(LANES):
+            passed = min((records[lane].progress.position for records in markers), default=-1)
+            while (oldest := log.oldest_segment(lane)) and (
+                (options.ttl and oldest.newest_us <= (self.ledger.now - options.ttl) * 10**6)
+                or (options.delete_when_read and oldest.end <= passed)
+                or (options.max_bytes and log.lane_info(lane).bytes > options.max_bytes * 0.75)
+            ):
+                log.drop_before(lane, oldest.end)
+
+    def _configure(self, durable):
+        self.log.configure(lambda options: attrs.evolve(options, durable=durable))
+
+    def skip(self, lane):
+        if not self.ledger.options.get("delete_when_read"):  # this reader counts a gap as missed
+            self.log.append(int(lane), [])  # so that the end is not that of a dead writer
+            end = self.log.lane_info(int(lane)).end
+            self.log.skip_to(int(lane), end + 5)
+            self.tell("skipped", int(lane), end, end + 5)
+
+    def _reset(self, name):
+        starts = [Progress(position=self.log.lane_info(lane).start) for lane in range(LANES)]
+        self.log.markers.reset(name, starts)
+
+    def forget(self, name):
+        if name in self.log.markers.names():
+            self.tell("unsettling", name)
+            self.tell("changing", f"marker {name}", False)
+            self.log.markers.delete(name)
+            self.tell("changed", f"marker {name}", False)
+
+    def other(self):
+        """Create a second log, or delete it if it is there."""
+        store = self._store()
+        wanted = "other" not in store.log_names()
+        self.tell("changing", "other log", wanted)
+        if wanted:
+            store.open_log("other", StoredOptions(), _PATIENCE).close()
+        else:
+            store.delete_log("other")
+        self.tell("changed", "other log", wanted)
+
+    @classmethod
+    def _weighted_steps(cls, chance):
+        name = chance.choice(MARKERS)
+        own = ["skip 0", "skip 1", f"forget {name}", "other"]
+        return super()._weighted_steps(chance) | dict.fromkeys(own, 0.4)

@@ -1,0 +1,90 @@
+"""The simulator's short run. `torture` has every plan through both users, and many more."""
+
+import itertools
+import random
+import shlex
+
+import pytest
+
+from kvlog_store.folder.tail import Tail
+from tests.simulator import torture
+from tests.simulator.drive import Drive, Found, Luck, Named, Synced, SyncFailed, Wrote
+from tests.simulator.engine import DEATHS, Scenario, Simulator
+from tests.simulator.kills import kill_round
+from tests.simulator.ledger import BrokenPromise
+from tests.simulator.plans import written_plans
+
+SYNCS = {"sync", "sync_folder"}
+
+
+def run(scenarios_of):
+    with Simulator("quick") as simulator:
+        for scenario in scenarios_of(simulator):
+            simulator.run(scenario)
+    return simulator.counts
+
+
+@pytest.mark.parametrize("user", ["api", "store", "queue"])
+def test_a_power_cut_at_every_operation(user):
+    def scenarios(simulator):
+        for seed in itertools.count():
+            if simulator.counts[f"images: {user}"] >= 667:  # 2,000 for the three
+                return
+            yield Scenario(f"{user}:{seed}")
+
+    counts = run(scenarios)
+    assert counts["images: cut again in recovery"]
+
+
+@pytest.mark.parametrize(
+    "plan",
+    ["api:append", "store:roll", "store:lax-close", "queue:queue-create", "queue:queue-turn"],
+)
+def test_each_operation_fails_in_every_way(plan):
+    counts = run(lambda simulator: simulator.faults(plan))
+    assert all(counts[f"faults: {kind}"] for kind in ("ENOSPC", "EIO", "short write", *DEATHS))
+
+
+@pytest.mark.parametrize("plan", list(written_plans(["api"])))
+def test_each_sync_fails_or_is_never_reached(plan):
+    counts = run(lambda simulator: simulator.faults(plan, ["ENOSPC", *DEATHS], only=SYNCS))
+    assert counts["faults: death"]
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_real_sigkills(tmp_path, seed):
+    counts = kill_round(tmp_path, seed, kills=12)
+    assert counts["SIGKILLs of producers"]
+    assert counts["SIGKILLs of readers"]
+    assert counts["messages confirmed amid SIGKILLs"]
+
+
+def test_a_failure_says_how_to_replay_it(monkeypatch):
+    monkeypatch.setattr(Tail, "_settle", lambda tail, known, tip: tail._publish(known, known))
+    with pytest.raises(BrokenPromise) as first:
+        run(lambda _: [Scenario("api:3")])
+    with pytest.raises(BrokenPromise) as again:
+        torture.main(shlex.split(first.value.__notes__[-1].partition("torture")[2]))
+    assert again.value.__notes__ == first.value.__notes__
+
+
+def images_after(*events):
+    drive, chance = Drive(), random.Random(0)
+    start = [Found(1, None), Found(2, b"a" * 1024), Named(1, {"file": 2}), Synced(1)]
+    for event in (*start, *events):
+        drive.apply(event)
+    images = (drive.image(Luck(style, chance)) for style in Luck.STYLES * 40)
+    return {image.get("file", b"")[::512] for image in images}
+
+
+def test_sectors_sizes_and_names_land_each_by_itself():
+    write = Wrote(2, 512, b"b" * 1024)
+    assert images_after(write) == {b"aa", b"ab", b"aa\0", b"ab\0", b"aab", b"abb"}
+    assert images_after(write, Synced(2)) == {b"abb"}
+    assert images_after(Named(1, {"file": None}), Synced(2)) == {b"aa", b""}
+
+
+def test_a_sync_passes_by_what_a_failed_one_dropped():
+    write = Wrote(2, 0, b"b" * 512)
+    assert images_after(write, SyncFailed(2), Synced(2)) == {b"aa", b"ba"}
+    assert images_after(write, SyncFailed(2), write, Synced(2)) == {b"ba"}

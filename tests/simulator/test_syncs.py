@@ -1,0 +1,110 @@
+"""The simulator can fail: without any one kind of sync, it finds a loss."""
+
+import contextlib
+
+import pytest
+
+from kvlog_store.errors import CorruptionError, StoreError
+from tests.simulator.engine import DEATHS, Scenario, Simulator
+from tests.simulator.ledger import BrokenPromise
+from tests.simulator.plans import written_plans
+
+DEATH, FAILURE = DEATHS
+
+# For each kind of sync, a plan that needs it, and the fault without which it does not.
+NEEDED = {
+    "DurableFile._checkpoint > sync": ("queue:queue-turn", None),
+    "DurableFile.sync > sync_folder": ("queue:queue-create", None),
+    "create_if_missing > make_folders > sync_folder": ("queue:queue-create", None),
+    "create_if_missing > write_file > sync": ("queue:queue-create", None),
+    "FolderStore.open_log > make_folders > sync_folder": ("api:create", None),
+    "FolderStore.open_log > sync_folder": ("api:create", DEATH),
+    "FolderStore._create > sync_folder": ("api:create", None),
+    "FolderStore._create > write_file > sync": ("api:create", None),
+    "FolderStore.delete_log > discard_folder > sync_folder": ("store:forget", None),
+    "FolderLog.configure > replace_file > sync": ("api:configure", None),
+    "FolderLog.configure > replace_file > sync_folder": ("api:configure", None),
+    "create_file > replace_file > sync": ("api:create", None),
+    "create_file > replace_file > sync_folder": ("api:create", None),
+    "Tail.append > sync": ("api:append", None),
+    "Tail.seal > sync": ("api:lax-roll", None),
+    "Tail.seal > sync 2": ("api:roll", None),
+    "Tail._settle > sync": ("store:lax-drain", FAILURE),
+    "Tail._sync_again > sync": ("store:unsure-roll", FAILURE),
+    "LaneWriter._catch_up > sync_folder": ("store:roll", DEATH),
+    "LaneWriter._sync_in_turn > sync": ("api:lax-drain", None),
+    "LaneWriter.drop_before > save_ends > sync": ("api:trim", None),
+    "LaneWriter.skip_to > save_ends > sync": ("store:skip", None),
+    "LaneWriter.skip_to > save_gaps > sync": ("store:skip", None),
+    "LaneWriter.skip_to > save_gaps > sync_folder": ("store:skip", None),
+    "LaneWriter.sync_ends > save_ends > sync": ("store:skip", DEATH),
+    "LaneReader._survey > sync": ("api:append-alone", DEATH),
+    "FolderMarkers.create > write_file > sync": ("store:new-marker", None),
+    "FolderMarkers.create > sync_folder": ("store:new-marker", None),
+    "FolderMarkers.create > building > sync_folder": ("store:new-marker", None),
+    "FolderMarkers.join > sync_folder": ("api:new-marker", DEATH),
+    "FolderMarkers.join > sync_folder 2": ("api:reset", DEATH),
+    "FolderMarkers.reset > replace_file > sync": ("store:reset", None),
+    "FolderMarkers.reset > replace_file > sync_folder": ("api:reset", None),
+    "FolderMarkers.delete > discard_folder > sync_folder": ("store:forget", None),
+    "FolderMarkers._sync_row > sync": ("api:trim", DEATH),
+    "_Lease.save > write > sync": ("api:lax-drain", None),
+}
+
+# A power cut alone loses nothing without these. They let a file that goes missing later be noticed.
+NEEDED_FOR_DAMAGE = [
+    "LaneWriter._roll > save_ends > sync",
+    "LaneWriter._catch_up > save_ends > sync",
+]
+
+STAYING = {
+    "FolderStore._create > building > sync_folder": "open_log repeats it; the helper is shared",
+    "DurableFile.sync > sync": "for a closed file that another program wrote or copied",
+}
+
+
+def at_each_sync(simulator, plan, kinds):
+    return list(simulator.faults(plan, kinds, only={"sync", "sync_folder"}))
+
+
+def run_all(simulator, scenarios):
+    for scenario in scenarios:
+        simulator.run(scenario)
+
+
+@pytest.mark.parametrize("site", NEEDED)
+def test_a_loss_is_found_without(site):
+    plan, fault = NEEDED[site]
+    with Simulator("every", site) as simulator:
+        scenarios = at_each_sync(simulator, plan, [fault])[::-1] if fault else [Scenario(plan)]
+        with pytest.raises((BrokenPromise, CorruptionError, StoreError)) as raised:
+            run_all(simulator, scenarios)
+    assert raised.value.__notes__[0].startswith("power cut at")
+
+
+class LosingAFile(Simulator):
+    """The first lane's newest file is missing from each image, which must be reported."""
+
+    def check(self, plan, image, *arguments):
+        with contextlib.suppress(KeyError, ValueError):
+            lane = image["app"]["data"]["log.kvlog"]["0-0"]
+            del lane[max(name for name in lane if name.endswith(".dq"))]
+        with contextlib.suppress(CorruptionError):
+            super().check(plan, image, *arguments)
+
+
+@pytest.mark.parametrize("without", [None, *NEEDED_FOR_DAMAGE])
+def test_a_missing_file_goes_unnoticed_only_without(without):
+    with LosingAFile("every" if without else "full", without) as simulator:
+        deaths = simulator.faults("store:roll", [DEATH], only={"sync_folder"})
+        scenarios = [Scenario("store:roll"), *deaths]
+        with pytest.raises(BrokenPromise) if without else contextlib.nullcontext():
+            run_all(simulator, scenarios)
+
+
+def test_every_kind_of_sync_is_listed():
+    with Simulator("quick") as simulator:
+        for plan in written_plans(["store"]):
+            for scenario in [Scenario(plan), *at_each_sync(simulator, plan, DEATHS)]:
+                simulator.rehearse(scenario)
+    assert simulator.sites - STAYING.keys() == {*NEEDED, *NEEDED_FOR_DAMAGE}
