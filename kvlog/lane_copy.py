@@ -10,7 +10,7 @@ _APPEND_BYTES = 1024 * 1024
 _FRAME_OVERHEAD_BYTES = 64
 
 
-def _frames(log: LogStore, lane: int, start: int, end: int) -> Generator[Frame, None, None]:
+def frames_between(log: LogStore, lane: int, start: int, end: int) -> Generator[Frame, None, None]:
     """Those that have a position from `start` and before `end`."""
     with contextlib.closing(log.cursor(lane, start)) as cursor:
         while cursor.position < end and (frames := cursor.read()):
@@ -18,7 +18,7 @@ def _frames(log: LogStore, lane: int, start: int, end: int) -> Generator[Frame, 
 
 
 def _first(log: LogStore, lane: int, start: int, end: int) -> Frame | None:
-    with contextlib.closing(_frames(log, lane, start, end)) as frames:
+    with contextlib.closing(frames_between(log, lane, start, end)) as frames:
         return next(frames, None)
 
 
@@ -61,8 +61,8 @@ class LaneCopy:
     def _compare(self, start: int, end: int) -> bool | None:
         """Whether the first frames that overlap are the same. None if no two do."""
         with (
-            contextlib.closing(_frames(self._source, self._lane, start, end)) as originals,
-            contextlib.closing(_frames(self._destination, self._lane, start, end)) as copies,
+            contextlib.closing(frames_between(self._source, self._lane, start, end)) as originals,
+            contextlib.closing(frames_between(self._destination, self._lane, start, end)) as copies,
         ):
             original, copy = next(originals, None), next(copies, None)
             while original and copy:
@@ -96,7 +96,7 @@ class LaneCopy:
             limit = min(limit, options.max_bytes // options.lanes // 16)
         run: list[Frame] = []
         size = 0
-        for frame in _frames(self._source, self._lane, self._held.end, self._goal.end):
+        for frame in frames_between(self._source, self._lane, self._held.end, self._goal.end):
             if run and (size >= limit or frame.position != run[-1].end):
                 yield run
                 run, size = [], 0

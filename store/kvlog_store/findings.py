@@ -30,7 +30,7 @@ class VerifiedLog:
     """Those that were found intact."""
     damage: tuple[Finding, ...] = ()
     notes: tuple[Finding, ...] = ()
-    """Harmless traces of a crash, which need no repair."""
+    """Traces of a crash or of an earlier repair, which put no message at risk."""
 
     @property
     def ok(self) -> bool:
@@ -57,9 +57,9 @@ class RepairedLog:
     messages: int
     """Those that the log holds now."""
     damage: tuple[Finding, ...] = ()
-    """What was wrong. If nothing was, nothing has been changed."""
+    """What was wrong."""
     actions: tuple[str, ...] = ()
-    """What was rebuilt or reset, a sentence each."""
+    """What was rebuilt or reset, a sentence each. With none, nothing was changed."""
     losses: tuple[Loss, ...] = ()
     originals: str | None = None
     """The folder that holds the replaced files as they were."""

@@ -1,0 +1,200 @@
+"""Checks one page file, to the last byte.
+
+A file is a function of its header and its frames. So the frames are read and packed again, and
+the outcome must be the file. In a lane's newest file, what follows the synced mark and the copies
+for disk-queue readers are exempt: a writer or a power cut may have left them in any state.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+import attrs
+
+from kvlog_store.errors import CorruptionError
+from kvlog_store.findings import Finding, finding_of
+from kvlog_store.folder import disk, fragments, metadata
+from kvlog_store.folder.damage.looking import Findings, Writers
+from kvlog_store.folder.damage.salvage import METADATA_PAGE, WRITE_PAGE, Salvage, read_pages
+from kvlog_store.folder.metadata import SYNCING, Header, State, Tip
+from kvlog_store.folder.pages import EMPTY_PAGE, METADATA, PAGE_BYTES
+from kvlog_store.frames import Frame, decode_body
+
+_BATCH_PAGES = 64
+
+
+@attrs.define
+class Gap:
+    start: int
+    end: int
+    after_us: int | None
+    before_us: int | None = None
+
+
+@attrs.define
+class Tally:
+    """A lane's intact frames so far."""
+
+    messages: int = 0
+    end: int = 0
+    last_us: int | None = None
+    gaps: list[Gap] = attrs.Factory(list)
+
+    def count(self, frame: Frame) -> None:
+        last = self.gaps[-1] if self.gaps and self.gaps[-1].end == frame.position else None
+        self.end = frame.end
+        if frame.body:
+            self.messages += frame.count
+            self.last_us = frame.timestamp_us
+            if last:
+                last.before_us = frame.timestamp_us
+        elif last:
+            last.end = frame.end
+        else:
+            self.gaps.append(Gap(frame.position, frame.end, self.last_us))
+
+
+@attrs.define
+class FileCheck(Findings):
+    path: str = attrs.field(kw_only=True)
+    header: Header | None = None
+    state: State | None = None
+    tip: Tip | None = None
+    """Where its frames end, if that is known."""
+    salvageable: bool = False
+    """False if it is missing, or is another file of the log under this one's name."""
+
+
+class FileChecker:
+    def __init__(self, fd: int, path: str, writers: Writers, tally: Tally) -> None:
+        self._fd = fd
+        self._path = path
+        self._writers = writers
+        self._tally = tally
+        self._read = functools.partial(read_pages, fd)
+        self._result = FileCheck(path=path, salvageable=True)
+
+    def run(self, lane: int, number: int, *, has_successor: bool) -> FileCheck:
+        result = self._result
+        first_page = self._writers.settled(lambda: self._read(METADATA_PAGE, 1), _has_state)
+        try:
+            with contextlib.suppress(CorruptionError):
+                result.state = metadata.decode_state(first_page, self._path)
+            header = metadata.decode_header(first_page, self._path)
+            if (header.lane, header.number) != (lane, number):
+                result.salvageable, result.state = False, None
+                raise CorruptionError("the file belongs elsewhere", self._path, 0)
+            result.header = header
+            self._check(first_page, header, has_successor)
+        except CorruptionError as error:
+            result.damage.append(finding_of(error))
+            if result.salvageable:
+                for saved in Salvage(self._fd).frames(self._tally.end, None):
+                    self._tally.count(saved.frame)
+        return result
+
+    def _check(self, first_page: bytes, header: Header, has_successor: bool) -> None:
+        result = self._result
+        state = metadata.decode_state(first_page, self._path)
+        certain = state.sealed or self._writers.vouch_for(state.run)
+        known = state.tip if certain else state.synced
+        if state.sealed:
+            result.tip = known
+        expected = metadata.encode_metadata_page(header, state)
+        if len(first_page) == PAGE_BYTES and not _same_but_for_state(first_page, expected):
+            result.damage.append(self._finding("unused bytes are not zero", 0))
+        if has_successor and not state.sealed:
+            result.damage.append(self._finding("the file has a successor but is not sealed", 0))
+        self._check_frames(header, known)
+        result.tip = known if certain else self._count_unsynced(known)
+        if has_successor:
+            result.damage += self._stale_parts(first_page, expected, result.tip)
+        elif not self._writers.present():
+            notes = list(self._stale_parts(first_page, expected, result.tip))
+            if not self._writers.present():
+                result.notes += [
+                    attrs.evolve(
+                        note, problem=f"{note.problem}, as after a crash; this is harmless"
+                    )
+                    for note in notes
+                ]
+
+    def _check_frames(self, header: Header, end: Tip) -> None:
+        page, tip = bytearray(EMPTY_PAGE), header.start
+        batch: list[Frame] = []
+        first_page = 1
+        for frame, _, last_page, *_ in fragments.walk(
+            self._read, self._path, 1, 0, header.position, end
+        ):
+            self._count(frame, first_page)
+            first_page = last_page
+            batch.append(frame)
+            if last_page >= tip.page + _BATCH_PAGES:
+                tip, batch = self._compare(page, tip, batch), []
+        tip = self._compare(page, tip, batch)
+        if tip != end:
+            raise CorruptionError("the file's state does not match its frames", self._path, 0)
+        if fragments.cut_page(self._read(tip.page, 1), tip, self._path) != page:
+            raise CorruptionError("the page's layout is damaged", self._path, tip.page)
+
+    def _count(self, frame: Frame, page: int) -> None:
+        try:
+            if frame.body:
+                decode_body(frame)
+        except CorruptionError as error:
+            raise CorruptionError(error.problem, self._path, page) from error
+        self._tally.count(frame)
+
+    def _compare(self, page: bytearray, tip: Tip, frames: list[Frame]) -> Tip:
+        """Check the pages that these frames finish."""
+        packed, new = fragments.pack(page, tip, frames)
+        for first in range(tip.page, new.page, _BATCH_PAGES):
+            count = min(_BATCH_PAGES, new.page - first)
+            stored = self._read(first, count)
+            for index in range(count):
+                found = stored[index * PAGE_BYTES : (index + 1) * PAGE_BYTES]
+                at = (first + index - tip.page) * PAGE_BYTES
+                if found != packed[at : at + PAGE_BYTES]:
+                    raise CorruptionError("the page's layout is damaged", self._path, first + index)
+        return new
+
+    def _count_unsynced(self, synced: Tip) -> Tip:
+        """Count what recovery would keep, and return its end."""
+        tip = fragments.find_tip(self._read, self._path, synced)
+        with contextlib.suppress(CorruptionError):  # a writer may be recovering it right now
+            for frame, *_ in fragments.walk(
+                self._read, self._path, synced.page, synced.slots, synced.position, tip
+            ):
+                self._tally.count(frame)
+        return tip
+
+    def _stale_parts(self, first_page: bytes, expected: bytes, tip: Tip) -> Iterator[Finding]:
+        states = slice(metadata.STATE_AT, metadata.METADATA_BYTES)
+        if first_page[states] != expected[states]:
+            yield self._finding("the two copies of the file's state differ", 0)
+        if not first_page.startswith(metadata.encode_queue_metadata(tip)):
+            yield self._finding("the disk-queue metadata does not match the frames", 0)
+        stored = self._read(tip.page, 1)
+        last_page = fragments.cut_page(stored, tip, self._path)
+        if self._read(WRITE_PAGE, 1) != last_page:
+            yield self._finding(f"the write page is not a copy of page {tip.page}", 0)
+        beyond = self._read(tip.page + 1, 1)
+        sealed = self._result.state is not None and self._result.state.sealed
+        if stored != last_page:
+            yield self._finding("there are bytes after the last frame", tip.page)
+        elif disk.size(self._fd) > tip.file_bytes and (sealed or any(beyond)):
+            yield self._finding("there are bytes after the last frame", tip.page + 1)
+
+    def _finding(self, problem: str, page: int) -> Finding:
+        return Finding(problem=problem, file=self._path, page=page)
+
+
+def _has_state(first_page: bytes) -> bool:
+    places = metadata.STATE_AT, metadata.SPARE_STATE_AT
+    return any(metadata.decode_state_copy(first_page, place) for place in places)
+
+
+def _same_but_for_state(first_page: bytes, expected: bytes) -> bool:
+    fixed = slice(METADATA.size, metadata.UNSURE_AT), slice(metadata.METADATA_BYTES, None)
+    flags = first_page[metadata.UNSURE_AT] <= 1 and first_page[metadata.ACTIVITY_AT] <= SYNCING
+    return flags and all(first_page[part] == expected[part] for part in fixed)

@@ -1,0 +1,160 @@
+"""Checks a lane: that its files are all there, each is sound, and each continues the one before."""
+
+import contextlib
+import os
+
+import attrs
+
+from kvlog_store.errors import CorruptionError
+from kvlog_store.findings import Finding
+from kvlog_store.folder import disk, layout, metadata, tables
+from kvlog_store.folder.damage.check_file import FileCheck, FileChecker, Tally
+from kvlog_store.folder.damage.looking import Findings, Writers, read_or_none
+from kvlog_store.folder.damage.salvage import METADATA_PAGE, read_pages
+from kvlog_store.folder.lane_files import Ends, LaneFiles
+from kvlog_store.folder.metadata import Header, Tip
+from kvlog_store.records import LaneInfo
+
+Spans = tuple[tuple[int, int], ...]
+_GAPS_LIMIT_BYTES = 16 * 1024 * 1024
+
+
+@attrs.define
+class LaneCheck(Findings):
+    files: dict[int, FileCheck] = attrs.Factory(dict)
+    tally: Tally = attrs.Factory(Tally)
+    end: int | None = None
+    """The position after its last frame, unless damage hides that."""
+    listed_gaps: Spans | None = ()
+    """None if the list is damaged."""
+    gaps_unlisted: bool = False
+
+    @property
+    def needs_repair(self) -> bool:
+        return bool(self.damage) or self.gaps_unlisted
+
+
+def header_of(path: str) -> Header | None:
+    with contextlib.suppress(FileNotFoundError, CorruptionError), disk.opened(path) as fd:
+        return metadata.decode_header(read_pages(fd, METADATA_PAGE, 1), path)
+    return None
+
+
+def file_numbers(lane_folder: str) -> list[int]:
+    try:
+        entries = disk.listdir(lane_folder)
+    except FileNotFoundError:
+        return []
+    return sorted(n for n in map(layout.page_file_number, entries) if n is not None)
+
+
+def ends_after(header: Header, tip: Tip) -> Ends:
+    """What the next file's header must start from."""
+    size = header.bytes_before + tip.file_bytes
+    return Ends(
+        header.number + 1, header.number, tip.position, tip.newest_us, tip.disorder_us, size
+    )
+
+
+def continues(header: Header, before: Ends) -> bool:
+    # The times may be further on, where a repair has lost the frames that moved them.
+    times = header.newest_us >= before.newest_us and header.disorder_us >= before.disorder_us
+    return times and (header.number, header.position) == (before.oldest, before.position)
+
+
+def unlisted(start: int, end: int, listed: Spans) -> int:
+    """How many positions of a span are in none of the listed gaps."""
+    return LaneInfo(start=start, end=end, gaps=listed).count_from(start)
+
+
+def check_lane(files: LaneFiles, ends: Ends | None, writers: Writers) -> LaneCheck:
+    """`ends` is the lane's row, or None if that is lost."""
+    lane = LaneCheck(end=ends.position if ends else None)
+    if not os.path.isdir(files.path):
+        lane.damage.append(Finding(problem="the lane's folder is missing", file=files.path))
+    number, newest = _extent(files, ends)
+    before = ends
+    follow = True  # as a reader does: to the next file, unless the last one is still being filled
+    while number <= newest or (follow and disk.exists(files.file_path(number))):
+        file = _check_file(files, number, number < newest, writers, lane.tally)
+        if file is None:
+            before, lane.end, follow = None, None, False
+        else:
+            lane.files[number] = file
+            lane.add(file)
+            header, tip = file.header, file.tip
+            if header and before and not (_fits(header, before) or _fits_now(header, files)):
+                problem = "the file does not continue the one before it"
+                lane.damage.append(Finding(problem=problem, file=file.path, page=0))
+            before = ends_after(header, tip) if header and tip else None
+            lane.end = tip.position if tip else None
+            follow = number == newest and file.state is not None and file.state.sealed
+        number += 1
+    _check_gaps(files, lane)
+    return lane
+
+
+def _extent(files: LaneFiles, ends: Ends | None) -> tuple[int, int]:
+    """The numbers of the oldest and newest file. The table's newest may lag by a crash."""
+
+    def genuine(number: int) -> bool:
+        header = header_of(files.file_path(number))
+        return header is not None and (header.lane, header.number) == (files.lane, number)
+
+    numbers = file_numbers(files.path)
+    if ends is not None:
+        later = (number for number in reversed(numbers) if number > ends.newest)
+        return ends.oldest, next(filter(genuine, later), ends.newest)
+    # A stray name must not stand for a million missing files.
+    anchors = list(filter(genuine, numbers)) or numbers[:1]
+    if not anchors:
+        return 1, 0
+    oldest, newest, present = anchors[0], anchors[-1], set(numbers)
+    while oldest - 1 in present:
+        oldest -= 1
+    while newest + 1 in present:
+        newest += 1
+    return oldest, newest
+
+
+def _check_file(
+    files: LaneFiles, number: int, has_successor: bool, writers: Writers, tally: Tally
+) -> FileCheck | None:
+    """None if retention has just taken it."""
+    path = files.file_path(number)
+    try:
+        with disk.opened(path) as fd:
+            checker = FileChecker(fd, path, writers, tally)
+            return checker.run(files.lane, number, has_successor=has_successor)
+    except FileNotFoundError:
+        with contextlib.suppress(CorruptionError):
+            if number < files.ends().oldest:
+                return None
+    return FileCheck([Finding(problem="the file is missing", file=path, page=0)], path=path)
+
+
+def _fits(header: Header, before: Ends) -> bool:
+    return continues(header, before) and header.bytes_before == before.bytes_before
+
+
+def _fits_now(header: Header, files: LaneFiles) -> bool:
+    """Whether the lane has been emptied and moved forward since the file before was seen."""
+    with contextlib.suppress(CorruptionError):
+        ends = files.ends()
+        return header.number < ends.oldest or _fits(header, ends)
+    return False
+
+
+def _check_gaps(files: LaneFiles, lane: LaneCheck) -> None:
+    path = os.path.join(files.path, layout.GAPS)
+    record = read_or_none(path, _GAPS_LIMIT_BYTES)
+    if record is not None:
+        lane.listed_gaps = tables.decode_record(record, tuple[tuple[int, int], ...])
+    listed = lane.listed_gaps
+    if listed is None:
+        lane.damage.append(Finding(problem="the list of gaps is damaged", file=path))
+    elif any(unlisted(gap.start, gap.end, listed) for gap in lane.tally.gaps):
+        # A gap is listed after it is written, so a crash can come in between.
+        lane.gaps_unlisted = True
+        problem = "a gap is not listed, so counts of messages are too high until a repair"
+        lane.notes.append(Finding(problem=problem, file=path))

@@ -1,0 +1,140 @@
+"""Checks a log's folder. It changes nothing, and holds no lock while it reads."""
+
+import contextlib
+import os
+
+import attrs
+
+from kvlog_store.errors import CorruptionError
+from kvlog_store.findings import Finding, VerifiedLog, finding_of
+from kvlog_store.folder import disk, layout, markers
+from kvlog_store.folder.damage import inference
+from kvlog_store.folder.damage.check_lane import LaneCheck, check_lane
+from kvlog_store.folder.damage.looking import Findings, Writers, check_table
+from kvlog_store.folder.lane_files import Ends, LaneFiles
+from kvlog_store.folder.live import Live
+from kvlog_store.folder.locks import locked
+from kvlog_store.folder.settings import read_settings
+from kvlog_store.records import MarkerRecord, StoredOptions
+
+
+@attrs.define
+class MarkerCheck(Findings):
+    folder: str = attrs.field(kw_only=True)
+    name: str | None = None
+    records: list[MarkerRecord | None] = attrs.Factory(list)
+    """Empty if this is no marker's folder at all."""
+    table_damaged: bool = False
+
+
+@attrs.define(kw_only=True)
+class LogCheck(Findings):
+    folder: str
+    name: str
+    options: StoredOptions
+    rewrite_settings: str | None = None
+    """What to tell the user, if the settings must be written again."""
+    rows: list[Ends | None] = attrs.Factory(list)
+    table_damaged: bool = False
+    lanes: list[LaneCheck] = attrs.Factory(list)
+    markers: list[MarkerCheck] = attrs.Factory(list)
+
+    def files(self, lane: int) -> LaneFiles:
+        return LaneFiles(self.folder, lane, self.options.buckets)
+
+
+def verify_log(folder: str, name: str | None, timeout: float) -> VerifiedLog:
+    """`name` is the log's, if the caller knows it."""
+    with locked(os.path.dirname(folder), timeout):
+        live = Live(folder, 0, read_only=True)
+    with contextlib.closing(live):
+        log = check_log(folder, name, Writers(live))
+    return VerifiedLog(
+        name=log.name,
+        messages=sum(lane.tally.messages for lane in log.lanes),
+        damage=tuple(log.damage),
+        notes=tuple(log.notes),
+    )
+
+
+def check_log(folder: str, name: str | None, writers: Writers) -> LogCheck:
+    log = _check_settings(folder, name)
+    # Markers come first: one that is read after its lane may have passed the end that was seen.
+    _check_markers(log, writers)
+    table = os.path.join(folder, layout.LANES)
+    log.rows, damage = check_table(table, Ends, log.options.lanes, writers)
+    log.table_damaged = bool(damage)
+    log.damage += damage
+    for lane, ends in enumerate(log.rows):
+        log.lanes.append(check_lane(log.files(lane), ends, writers))
+        log.add(log.lanes[-1])
+    for marker in log.markers:
+        _check_reach(marker, log.lanes)
+        log.add(marker)
+    return log
+
+
+def _check_settings(folder: str, name: str | None) -> LogCheck:
+    stem = os.path.basename(folder).removesuffix(layout.LOG_SUFFIX)
+    path = os.path.join(folder, layout.SETTINGS)
+    if layout.is_plain(stem):
+        name = stem
+    try:
+        settings = read_settings(folder)
+    except CorruptionError as error:
+        found, options, account = inference.settings(folder, stem)
+        log = LogCheck(
+            folder=folder, name=name or found or stem, options=options, rewrite_settings=account
+        )
+        log.damage.append(finding_of(error))
+        return log
+    log = LogCheck(folder=folder, name=name or settings.name, options=settings.options)
+    if not layout.is_plain(stem) and layout.entry_name(settings.name) != stem:
+        if name is None:
+            problem = "the log's name is lost; a repair that is given the name restores it"
+            log.notes.append(Finding(problem=problem, file=path))
+        else:
+            log.damage.append(Finding(problem="the log's name is lost", file=path))
+            log.rewrite_settings = "the log's name was restored"
+    return log
+
+
+def _check_markers(log: LogCheck, writers: Writers) -> None:
+    parent = os.path.join(log.folder, layout.MARKERS)
+    try:
+        entries = sorted(disk.listdir(parent))
+    except FileNotFoundError:
+        log.damage.append(Finding(problem="the markers' folder is missing", file=parent))
+        return
+    for entry in entries:
+        if not entry.startswith("."):
+            folder = os.path.join(parent, entry)
+            marker = _check_marker(folder, log.options.lanes, writers)
+            if os.path.exists(folder):  # or it has just been deleted
+                log.markers.append(marker)
+
+
+def _check_marker(folder: str, lanes: int, writers: Writers) -> MarkerCheck:
+    marker = MarkerCheck(folder=folder)
+    if not os.path.isdir(folder):
+        marker.damage.append(Finding(problem="not a marker's folder", file=folder))
+        return marker
+    marker.name = markers.stored_name(folder)
+    lost = Finding(problem="the marker's name is lost", file=os.path.join(folder, markers.NAME))
+    if marker.name is None:
+        marker.damage.append(lost)
+    elif layout.entry_name(marker.name) != os.path.basename(folder):
+        marker.notes.append(attrs.evolve(lost, problem=f"{lost.problem} until its reader starts"))
+    table = os.path.join(folder, markers.POSITIONS)
+    marker.records, damage = check_table(table, MarkerRecord, lanes, writers)
+    marker.table_damaged = bool(damage)
+    marker.damage += damage
+    return marker
+
+
+def _check_reach(marker: MarkerCheck, lanes: list[LaneCheck]) -> None:
+    for number, (record, lane) in enumerate(zip(marker.records, lanes, strict=False)):
+        if record and lane.end is not None and record.progress.position > lane.end:
+            path = os.path.join(marker.folder, markers.POSITIONS)
+            problem = f"the marker is past the end of lane {number}, so messages are gone"
+            marker.damage.append(Finding(problem=problem, file=path))

@@ -1,0 +1,42 @@
+"""Keeps the files that a repair replaces, in `damaged/N/` in the log's folder."""
+
+import itertools
+import os
+
+from kvlog_store.folder import disk
+
+FOLDER = "damaged"
+SUFFIX = ".damaged"
+
+
+class Originals:
+    def __init__(self, log_folder: str) -> None:
+        self._log_folder = log_folder
+        self.path: str | None = None
+        """This repair's folder, once it has something to keep."""
+
+    def keep(self, path: str) -> bool:
+        """Give a file a second name, which takes no space. False if there is no such file."""
+        if not disk.exists(path):
+            return False
+        place = self._place_for(path)
+        disk.link(path, place)
+        disk.sync_folder(os.path.dirname(place))
+        return True
+
+    def replace(self, path: str, data: bytes) -> None:
+        self.keep(path)
+        disk.replace_file(path, data)
+
+    def move(self, path: str) -> None:
+        self.keep(path)
+        disk.unlink(path)
+        disk.sync_folder(os.path.dirname(path))
+
+    def _place_for(self, path: str) -> str:
+        if self.path is None:
+            folders = (os.path.join(self._log_folder, FOLDER, str(n)) for n in itertools.count(1))
+            self.path = next(folder for folder in folders if not disk.exists(folder))
+        place = os.path.join(self.path, os.path.relpath(path, self._log_folder) + SUFFIX)
+        disk.make_folders(os.path.dirname(place))
+        return place

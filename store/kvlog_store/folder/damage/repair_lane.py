@@ -1,0 +1,165 @@
+"""Replaces a lane's damaged files with ones that hold their intact frames, and gaps for the rest.
+
+Each file is replaced in one step, oldest first, and no position changes. So a repair that is
+interrupted leaves a lane that is damaged in fewer places, and the next one goes on from there.
+"""
+
+import os
+from collections.abc import Iterable, Iterator
+
+import msgspec
+
+from kvlog_store.folder import disk, fragments, metadata
+from kvlog_store.folder.damage.check_file import FileCheck
+from kvlog_store.folder.damage.check_lane import LaneCheck, continues, ends_after, file_numbers
+from kvlog_store.folder.damage.originals import Originals
+from kvlog_store.folder.damage.salvage import Salvage, Saved
+from kvlog_store.folder.lane_files import Ends, LaneFiles
+from kvlog_store.folder.metadata import Header, State, Tip
+from kvlog_store.folder.pages import EMPTY_PAGE, page_offset
+from kvlog_store.frames import Frame
+
+_WRITE_BYTES = 1024 * 1024
+_FRAME_OVERHEAD_BYTES = 64
+
+
+class LaneRepair:
+    def __init__(
+        self, files: LaneFiles, lane: LaneCheck, originals: Originals, reached: int
+    ) -> None:
+        """`reached` is a position that the lane is known to have had."""
+        self._files = files
+        self._lane = lane
+        self._originals = originals
+        self._reached = reached
+        self.actions: list[str] = []
+        self.start_unknown = self.end_unknown = False
+        """Whether messages may be lost there that no gap accounts for."""
+
+    def run(self, ends: Ends | None) -> Ends:
+        """Return the lane's new row. `ends` is the old one, if it has survived."""
+        checked = self._lane.files
+        if not os.path.isdir(self._files.path):
+            disk.make_folders(self._files.path)
+            self.actions.append(f"{os.path.basename(self._files.path)} was created again")
+        before = ends = ends or self._infer_start()
+        newest = max(checked, default=ends.oldest - 1)
+        for number in file_numbers(self._files.path):
+            if number > newest:  # no part of the lane, but it would pass for the next file
+                self._originals.move(self._files.file_path(number))
+        for number, file in checked.items():
+            header, tip = file.header, file.tip
+            if header and tip and not file.damage and continues(header, before):
+                header = self._correct_size(file.path, header, before.bytes_before)
+            else:
+                header, tip = self._rebuild(file, before, checked.get(number + 1))
+            before = ends_after(header, tip)
+        return msgspec.structs.replace(ends, newest=newest)
+
+    def _infer_start(self) -> Ends:
+        checked = self._lane.files
+        if not checked:
+            self.end_unknown = True
+            return Ends(position=self._reached)
+        oldest = min(checked)
+        if header := checked[oldest].header:
+            fields = header.position, header.newest_us, header.disorder_us, header.bytes_before
+            return Ends(oldest, oldest, *fields)
+        position = next(self._known_positions(), 0)
+        self.start_unknown = position > 0
+        return Ends(oldest, oldest, position)
+
+    def _known_positions(self) -> Iterator[int]:
+        for file in self._lane.files.values():
+            if file.header:
+                yield file.header.position
+            yield from (saved.frame.position for saved in _salvaged(file, 0, None))
+
+    def _correct_size(self, path: str, header: Header, bytes_before: int) -> Header:
+        """The files before it have changed in size. One sector is written, whole or not at all."""
+        if header.bytes_before != bytes_before:
+            header = header._replace(bytes_before=bytes_before)
+            page = metadata.encode_metadata_page(
+                header, State(header.start, header.start, 0, False)
+            )
+            with disk.opened(path, os.O_WRONLY) as fd:
+                at = metadata.HEADER_AT
+                disk.write_all(fd, page[at : metadata.ACTIVITY_AT], at)
+                disk.sync(fd)
+        return header
+
+    def _rebuild(
+        self, file: FileCheck, before: Ends, successor: FileCheck | None
+    ) -> tuple[Header, Tip]:
+        old = file.header
+        header = Header(
+            self._files.lane,
+            before.oldest,
+            old.slice_end_us if old else 0,
+            before.position,
+            max(before.newest_us, old.newest_us if old else metadata.NEVER_US),
+            max(before.disorder_us, old.disorder_us if old else 0),
+            before.bytes_before,
+        )
+        existed = self._originals.keep(file.path)
+        frames = self._with_gaps(file, header, successor)
+        with disk.building(file.path) as temporary:
+            tip = _write_file(temporary, header, frames)
+        name = os.path.relpath(file.path, os.path.dirname(self._files.path))
+        outcome = "rebuilt from its intact frames" if existed else "replaced by an empty file"
+        self.actions.append(f"{name} was {outcome}")
+        return header, tip
+
+    def _with_gaps(
+        self, file: FileCheck, header: Header, successor: FileCheck | None
+    ) -> Iterator[Frame]:
+        limit = successor.header.position if successor and successor.header else None
+        position, newest_us, saw_end = header.position, header.newest_us, False
+        for frame, stored_newest_us, ends_in_write_page in _salvaged(file, position, limit):
+            if frame.position > position:
+                # A seek by time relies on the running maximum, which a lost frame may have set.
+                gap_us = stored_newest_us if stored_newest_us > frame.timestamp_us else newest_us
+                yield Frame(frame.position - position, max(gap_us, newest_us), b"")
+            yield frame
+            position, newest_us = frame.end, max(newest_us, stored_newest_us)
+            saw_end = ends_in_write_page
+        if limit is not None:
+            end = limit
+        elif file.state:
+            end = file.state.tip.position
+        else:
+            end = position if successor else self._reached
+            self.end_unknown = not (successor or saw_end)
+        if end > position:
+            yield Frame(end - position, newest_us, b"")
+
+
+def _salvaged(file: FileCheck, start: int, end: int | None) -> Iterator[Saved]:
+    if file.salvageable:
+        with disk.opened(file.path) as fd:
+            yield from Salvage(fd).frames(start, end)
+
+
+def _batches(frames: Iterable[Frame]) -> Iterator[list[Frame]]:
+    batch: list[Frame] = []
+    size = 0
+    for frame in frames:
+        batch.append(frame)
+        size += len(frame.body) + _FRAME_OVERHEAD_BYTES
+        if size >= _WRITE_BYTES:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _write_file(path: str, header: Header, frames: Iterable[Frame]) -> Tip:
+    page, tip = bytearray(EMPTY_PAGE), header.start
+    with disk.opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
+        for batch in _batches(frames):
+            at = page_offset(tip.page)
+            data, tip = fragments.pack(page, tip, batch)
+            disk.write_all(fd, data, at)
+        state = State(tip, tip, run=0, sealed=True)
+        disk.write_all(fd, metadata.encode_metadata_page(header, state) + page, 0)
+        disk.sync(fd)
+    return tip

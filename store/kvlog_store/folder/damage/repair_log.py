@@ -1,0 +1,176 @@
+"""Repairs a log's folder: its settings, then its lanes, its table, its markers and its gap lists.
+
+Each step is atomic, and rests only on those before it. The gap lists come last, so a gap that is
+not listed is a loss that has not been reported yet, whichever run of the repair made it.
+"""
+
+import array
+import contextlib
+import datetime
+import os
+from collections.abc import Iterator
+
+import attrs
+
+from kvlog_store.clock import from_us
+from kvlog_store.errors import ConfigError
+from kvlog_store.findings import Loss, RepairedLog
+from kvlog_store.folder import disk, layout, live, markers, tables
+from kvlog_store.folder.damage import inference
+from kvlog_store.folder.damage.check_lane import LaneCheck, check_lane, unlisted
+from kvlog_store.folder.damage.check_log import LogCheck, MarkerCheck, check_log
+from kvlog_store.folder.damage.looking import Writers, read_or_none
+from kvlog_store.folder.damage.originals import Originals
+from kvlog_store.folder.damage.repair_lane import LaneRepair
+from kvlog_store.folder.lane_files import Ends
+from kvlog_store.folder.locks import FileLock, locked
+from kvlog_store.folder.settings import encode_settings
+from kvlog_store.records import MarkerRecord, Progress
+
+_MOST_MESSAGES_A_FILE = 2**28
+
+
+@contextlib.contextmanager
+def alone_with(folder: str, timeout: float) -> Iterator[None]:
+    """`FolderStore.exclusively`, by folder, since a damaged log may have lost its name."""
+    with locked(os.path.dirname(folder), timeout), contextlib.closing(FileLock(folder)) as presence:
+        if not presence.try_lock():
+            raise ConfigError(f"the log in {folder} is open elsewhere; close it there first")
+        yield
+
+
+def repair_log(folder: str, name: str | None, timeout: float) -> RepairedLog:
+    with alone_with(folder, timeout):
+        return _LogRepair(check_log(folder, name, Writers())).run()
+
+
+def _time(timestamp_us: int | None) -> datetime.datetime | None:
+    return None if timestamp_us is None else from_us(timestamp_us)
+
+
+class _LogRepair:
+    def __init__(self, log: LogCheck) -> None:
+        self._log = log
+        self._originals = Originals(log.folder)
+        self._actions: list[str] = []
+        self._losses: list[Loss] = []
+        self._lanes = list(log.lanes)
+        """As they are now."""
+
+    def run(self) -> RepairedLog:
+        log = self._log
+        self._repair_settings()
+        rows = [self._repair_lane(lane, ends) for lane, ends in enumerate(log.rows)]
+        if log.table_damaged or rows != log.rows:
+            table = os.path.join(log.folder, layout.LANES)
+            self._originals.replace(table, tables.encode_table(rows))
+            self._actions.append("the table of lanes was written again")
+        if not disk.exists(parent := os.path.join(log.folder, layout.MARKERS)):
+            disk.make_folders(parent)
+            self._actions.append("all markers are lost; each reader starts as a new one would")
+        for marker in log.markers:
+            self._repair_marker(marker, rows)
+        for lane, now in enumerate(self._lanes):
+            self._list_gaps(lane, now)
+        return RepairedLog(
+            name=log.name,
+            messages=sum(lane.tally.messages for lane in self._lanes),
+            damage=tuple(log.damage),
+            actions=tuple(self._actions),
+            losses=tuple(self._losses),
+            originals=self._originals.path,
+        )
+
+    def _repair_settings(self) -> None:
+        log = self._log
+        if log.rewrite_settings:
+            path = os.path.join(log.folder, layout.SETTINGS)
+            self._originals.replace(path, encode_settings(log.name, log.options))
+            self._actions.append(log.rewrite_settings)
+            if layout.log_folder(os.path.dirname(log.folder), log.name) != log.folder:
+                self._actions.append("the log's name is lost; repair it by name to restore that")
+
+    def _repair_lane(self, lane: int, ends: Ends | None) -> Ends:
+        files, old = self._log.files(lane), self._log.lanes[lane]
+        if ends is not None and not old.needs_repair:
+            return ends
+        repair = LaneRepair(files, old, self._originals, self._reached(lane, ends))
+        ends = repair.run(ends)
+        disk.remove_temporaries(files.path)
+        self._actions += repair.actions
+        now = self._lanes[lane] = check_lane(files, ends, Writers())
+        partition, bucket = divmod(lane, self._log.options.buckets)
+        unknown = Loss(partition=partition, bucket=bucket, messages=None, after=None, before=None)
+        known = old.listed_gaps
+        if known is None:
+            known = tuple((gap.start, gap.end) for gap in old.tally.gaps)
+        if repair.start_unknown:
+            self._losses.append(unknown)
+        for gap in now.tally.gaps:
+            if count := unlisted(gap.start, gap.end, known):
+                after, before = _time(gap.after_us), _time(gap.before_us)
+                self._losses.append(
+                    attrs.evolve(unknown, messages=count, after=after, before=before)
+                )
+        if repair.end_unknown:
+            self._losses.append(attrs.evolve(unknown, after=_time(now.tally.last_us)))
+        return ends
+
+    def _reached(self, lane: int, ends: Ends | None) -> int:
+        """The furthest position of a lane that anything outside its files remembers."""
+        log = self._log
+        records = [marker.records[lane] for marker in log.markers if marker.records]
+        positions = [record.progress.position for record in records if record]
+        reached = max(log.lanes[lane].tally.end, ends.position if ends else 0, *positions)
+        size = live.live_bytes(log.options.lanes)
+        hints = read_or_none(os.path.join(log.folder, layout.LIVE), size) or b""
+        hint = array.array("Q", hints.ljust(size, b"\0"))[live.ENDS + lane]
+        # The hint has no checksum.
+        return hint if reached < hint < reached + _MOST_MESSAGES_A_FILE else reached
+
+    def _repair_marker(self, marker: MarkerCheck, rows: list[Ends]) -> None:
+        entry = os.path.basename(marker.folder)
+        if not marker.records:
+            self._originals.move(marker.folder)
+            self._actions.append(f"the file {entry!r} was moved out of the markers' folder")
+            return
+        name = marker.name
+        if name is None:
+            # Under any name it keeps its place for its reader, which then writes the true one.
+            name = inference.marker_name(marker.folder) or entry
+            path = os.path.join(marker.folder, markers.NAME)
+            self._originals.replace(path, tables.encode_record(name))
+            outcome = "lacks its name until its reader starts" if name == entry else "has its name"
+            self._actions.append(f"marker {name!r} {outcome} again")
+        records = [
+            self._valid_record(name, lane, record, rows[lane].position)
+            for lane, record in enumerate(marker.records)
+        ]
+        path = os.path.join(marker.folder, markers.POSITIONS)
+        if records != marker.records:
+            self._originals.replace(path, tables.encode_table(records))
+        elif marker.table_damaged:
+            self._originals.replace(path, tables.encode_table(records))
+            self._actions.append(f"marker {name!r} was restored exactly")
+
+    def _valid_record(
+        self, name: str, lane: int, record: MarkerRecord | None, start: int
+    ) -> MarkerRecord:
+        where = "partition {}, bucket {}".format(*divmod(lane, self._log.options.buckets))
+        end = self._lanes[lane].end
+        if record is None:
+            self._actions.append(f"marker {name!r} was reset to the oldest message of {where}")
+            return MarkerRecord(progress=Progress(position=start))
+        if end is not None and record.progress.position > end:
+            self._actions.append(f"marker {name!r} was moved back to the end of {where}")
+            progress = Progress(position=end, missed=record.progress.missed)
+            return attrs.evolve(record, progress=progress)
+        return record
+
+    def _list_gaps(self, lane: int, now: LaneCheck) -> None:
+        gaps = tuple((gap.start, gap.end) for gap in now.tally.gaps)
+        if self._log.lanes[lane].needs_repair and gaps != now.listed_gaps:
+            files = self._log.files(lane)
+            self._originals.keep(os.path.join(files.path, layout.GAPS))
+            files.save_gaps(gaps)
+            self._actions.append(f"the list of gaps in {os.path.basename(files.path)} was renewed")
