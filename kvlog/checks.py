@@ -40,7 +40,7 @@ def check_key(key: object) -> bytes | None:
     if key is None:
         return None
     if isinstance(key, str):
-        key = _utf8(key, "the key")
+        key = key.encode() if key.isascii() else _utf8(key, "the key")
     if type(key) is bytes and len(key) <= MAX_KEY_BYTES:
         return key
     return _frozen(key, "the key", MAX_KEY_BYTES, "str or bytes")

@@ -116,10 +116,9 @@ class Log(Generic[T]):
             size += header_size
         if persistor is not None:
             return self._stage(persistor, content, key, headers)
-        receipt = sender.accept(content, key, headers, size)
-        if sender.immediate and not sender.leave_to_thread(receipt._parcel):
-            sender.confirm(receipt._parcel)
-        return receipt
+        if sender.immediate:
+            return sender.store_now(content, key, headers, size)
+        return sender.accept(content, key, headers, size)
 
     def add_many(self, contents: Iterable[T], key: Key | None = None) -> Future[int]:
         """Append each of `contents`, in order but not atomically. Resolves to their count."""

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Iterable
 
 import attrs
 
@@ -54,9 +55,9 @@ class Retention:
             bytes=sum(max(0, old.bytes - new.bytes) for old, new in pairs),
         )
 
-    def admit(self, lanes: list[tuple[int, list[Frame]]]) -> bool:
+    def admit(self, frames: Iterable[Frame]) -> bool:
         """Return once these frames fit, or raise `LogFullError`. True if it had to wait."""
-        incoming = sum(len(f.body) + _FRAME_OVERHEAD_BYTES for _, frames in lanes for f in frames)
+        incoming = sum(len(frame.body) + _FRAME_OVERHEAD_BYTES for frame in frames)
         try:
             while not self._make_room(incoming):
                 self.blocked = True

@@ -105,6 +105,16 @@ class MessageReceipt(Receipt[Message[Any]]):
         )
 
 
+class StoredReceipt(Receipt[Message[Any]]):
+    """For a message that was stored without a parcel. `_parcel` is just one that is done."""
+
+    __slots__ = ("_message",)
+    _message: Message[Any]
+
+    def _value(self) -> Message[Any]:
+        return self._message
+
+
 class CountReceipt(Receipt[int]):
     """For messages in several parcels. `_parcel` is the last of them, and `_index` their count."""
 

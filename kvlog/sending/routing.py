@@ -20,23 +20,30 @@ class Router:
     def __init__(self, shape: StoredOptions) -> None:
         self._partitions = shape.partitions
         self._buckets = shape.buckets
+        self._one_lane = shape.lanes == 1
         # Random, so that senders of one message each spread evenly too.
         self._keyless = random.SystemRandom().randrange(shape.partitions)
         self._next_bucket = [0] * shape.partitions
 
     def route(self, parcel: Parcel) -> list[Route]:
-        if self._partitions == self._buckets == 1 and not parcel.transactions:
+        if self._one_lane and not parcel.transactions:
             return [(0, range(parcel.count), False)]
         routes: list[Route] = []
         done = 0
         for transaction in parcel.transactions or ():
             routes += self._spread(parcel, range(done, transaction.start))
-            partition = self._partition(parcel.key_of(transaction.start))
-            routes.append((self._lane(partition, 0), transaction, True))
-            self._next_bucket[partition] += 1
+            routes.append((self.route_one(parcel.key_of(transaction.start)), transaction, True))
             done = transaction.stop
         routes += self._spread(parcel, range(done, parcel.count))
         return routes
+
+    def route_one(self, key: bytes | None) -> int:
+        """The lane for one message or transaction."""
+        if self._one_lane:
+            return 0
+        partition = self._partition(key)
+        self._next_bucket[partition] += 1
+        return self._lane(partition, -1)
 
     def _lane(self, partition: int, turn: int) -> int:
         return partition * self._buckets + (self._next_bucket[partition] + turn) % self._buckets
@@ -68,11 +75,10 @@ class Router:
 
 
 def pack_frames(
-    parcel: Parcel, sender_id: str, audience: str | None = None
-) -> list[tuple[int, list[Frame]]]:
-    """A routed parcel's frames, by lane."""
+    lanes: dict[int, list[Frame]], parcel: Parcel, sender_id: str, audience: str | None
+) -> None:
+    """Add a routed parcel's frames to those of their lanes."""
     fitting = max(1, min(_FRAME_MESSAGES, _FRAME_BYTES * parcel.count // parcel.size))
-    lanes: dict[int, list[Frame]] = {}
     for lane, indexes, whole in parcel.routes:
         frames = lanes.setdefault(lane, [])
         step = len(indexes) if whole else fitting
@@ -80,17 +86,17 @@ def pack_frames(
             body = _body(parcel, indexes[at : at + step], sender_id, whole)
             body.audience = audience
             frames.append(encode_frame(body, parcel.timestamp_us))
-    return list(lanes.items())
 
 
 def _body(parcel: Parcel, indexes: Indexes, sender_id: str, one_key: bool) -> Body:
     body = Body(sender_id, 0, _pick(parcel.contents, indexes))
-    if isinstance(parcel.ids, list):
-        body.ids = _pick(parcel.ids, indexes)
+    first = parcel.ids
+    if isinstance(first, list):
+        body.ids = _pick(first, indexes)
     elif isinstance(indexes, range):
-        body.ids, body.id_step = parcel.ids + indexes.start, indexes.step
+        body.ids, body.id_step = first + indexes.start, indexes.step
     else:
-        body.ids = list(map(parcel.ids.__add__, indexes))
+        body.ids = [first + index for index in indexes]
     if parcel.keys is None or one_key:
         body.keys = parcel.key_of(indexes[0])
     else:

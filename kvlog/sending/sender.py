@@ -19,12 +19,14 @@ from typing import Any
 from kvlog.options import LocalOptions
 from kvlog.retention import Retention
 from kvlog.sending.parcel import MESSAGE_OVERHEAD_BYTES, Parcel
-from kvlog.sending.receipts import MessageReceipt, Receipt
+from kvlog.sending.receipts import MessageReceipt, Receipt, StoredReceipt
 from kvlog.sending.shipping import Shipper
 from kvlog_readers.feed import logger
+from kvlog_readers.messages import Message
 from kvlog_readers.threads import Bell
 from kvlog_store.clock import Deadline, steady
 from kvlog_store.errors import ConfigError, KvlogError, LogClosedError, StoreError
+from kvlog_store.frames import Body
 from kvlog_store.protocol import LogStore
 
 BUFFER_BYTES = 8 * 1024 * 1024
@@ -47,6 +49,9 @@ class Sender:
         self._batch_size = options.send_batch_size
         self._open: Parcel | None = None
         self._flying: Parcel | None = None
+        self._storing_now = False
+        self._landed = Parcel(self, None)
+        self._landed.done = True
         self._room = BUFFER_BYTES
         self._next_id = 0
         self._followers: collections.deque[Receipt[Any]] = collections.deque()
@@ -83,6 +88,35 @@ class Sender:
                         self.hurry(parcel)
                     return receipt
             self.wait(parcel, None)
+
+    def store_now(
+        self, content: bytes, key: bytes | None, headers: dict[str, str] | None, size: int
+    ) -> Receipt[Message[Any]]:
+        """Immediate mode's `add`. With nobody to share a commit with, a parcel doubles the cost."""
+        if not (self._open or self._flying or self._storing_now or self._interrupted()):
+            try:
+                with self.turn:
+                    if not (self._open or self._flying or self._closed):
+                        try:
+                            self._storing_now = True
+                            self._next_id += 1
+                            body = Body(self.id, self._next_id - 1, [content], key)
+                            body.headers = [headers] if headers else None
+                            stored = StoredReceipt()
+                            stored._parcel = self._landed
+                            stored._message = self.shipper.ship_one(body, self.codec)
+                            return stored
+                        finally:
+                            self._storing_now = False
+            except KvlogError as error:
+                logger.error("log %r: a message failed: %s", self._name, error)
+                raise
+        receipt = self.accept(content, key, headers, size)
+        if self._interrupted():
+            receipt.hurry()
+        else:
+            self.confirm(receipt._parcel)
+        return receipt
 
     def accept_many(
         self, contents: list[bytes], key: bytes | None, size: int, *, whole: bool = False
@@ -139,7 +173,8 @@ class Sender:
 
     def wait(self, parcel: Parcel, timeout: float | None) -> bool:
         """Send the parcel at once. False if it is not done in time."""
-        if self.leave_to_thread(parcel):
+        if self._interrupted():
+            self.hurry(parcel)
             raise ConfigError("a signal handler that interrupted this log cannot wait for it")
         own_thread = self._thread is not None and self._thread.ident == threading.get_ident()
         if timeout is not None and not own_thread and self.hurry(parcel):
@@ -167,13 +202,9 @@ class Sender:
             parcel.error_seen = True
             raise parcel.error
 
-    def leave_to_thread(self, parcel: Parcel) -> bool:
-        """In a signal handler that interrupted the sender, waiting would never end. There, hand
-        the parcel to the sender's thread and return True."""
-        if self.lock._is_owned() or self.turn._is_owned():  # type: ignore[attr-defined]
-            self.hurry(parcel)
-            return True
-        return False
+    def _interrupted(self) -> bool:
+        """Whether this is a signal handler that interrupted the sender. It must not wait."""
+        return bool(self.lock._is_owned() or self.turn._is_owned())  # type: ignore[attr-defined]
 
     def _stuck_in_turn(self) -> bool:
         return self.turn._is_owned()  # type: ignore[attr-defined,no-any-return]

@@ -1,13 +1,16 @@
 """Stores one parcel, lane by lane, so that an interrupted attempt can be taken up again."""
 
 import contextlib
+import itertools
+from typing import Any
 
 from kvlog.retention import Retention
 from kvlog.sending.parcel import Parcel
 from kvlog.sending.routing import Router, pack_frames
+from kvlog_readers.messages import Codec, Message, Origin
 from kvlog_store.clock import now_us
 from kvlog_store.errors import KvlogError, StoreError
-from kvlog_store.frames import Frame
+from kvlog_store.frames import Body, Frame, encode_frame
 from kvlog_store.protocol import LogStore
 
 
@@ -18,6 +21,7 @@ class Shipper:
         self._store = store
         self._retention = retention
         self._router = Router(store.options())
+        self._buckets = store.options().buckets
 
     def ship(self, parcel: Parcel, sender_id: str) -> KvlogError | None:
         try:
@@ -25,7 +29,7 @@ class Shipper:
                 if not parcel.count:
                     return None
                 parcel.routes = self._router.route(parcel)
-                parcel.unsent = self.pack(parcel, sender_id)
+                parcel.unsent = self._pack([(sender_id, parcel)])
             elif parcel.unsent:
                 parcel.unsent[0] = self._without_stored(*parcel.unsent[0])
             unsent = parcel.unsent
@@ -42,13 +46,27 @@ class Shipper:
             return failure
         return None
 
-    def pack(self, parcel: Parcel, sender_id: str) -> list[tuple[int, list[Frame]]]:
-        """The frames of a routed parcel, once the log has room for them."""
-        while True:
-            parcel.timestamp_us = now_us()
-            lanes = pack_frames(parcel, sender_id)
-            if self._store.options().max_bytes is None or not self._retention.admit(lanes):
-                return lanes
+    def ship_one(self, body: Body, codec: Codec[Any] | None) -> Message[Any]:
+        """Store a body of one message, whose `keys` is that message's key."""
+        lane = self._router.route_one(body.keys)  # type: ignore[arg-type]
+        frame = encode_frame(body, now_us())
+        if self._limited() and self._retention.admit([frame]):
+            frame.timestamp_us = now_us()
+        self._store.append(lane, [frame])
+        partition, bucket = divmod(lane, self._buckets)
+        origin = Origin(
+            body.sender,
+            body.ids,
+            1,
+            body.keys,
+            body.headers,
+            frame.timestamp_us,
+            partition,
+            bucket,
+            0,
+            codec,
+        )
+        return Message(body.contents[0], origin, 0)
 
     def ship_as(
         self,
@@ -63,17 +81,25 @@ class Shipper:
                 parcel.routes = self._router.route(parcel)
             else:
                 parcel.routes = [(lane, range(parcel.count), False)]
+        for target, frames in self._pack(runs, audience):
+            self._store.append(target, frames)
+
+    def _pack(
+        self, runs: list[tuple[str, Parcel]], audience: str | None = None
+    ) -> list[tuple[int, list[Frame]]]:
+        """The frames of routed parcels by lane, once the log has room for them."""
         while True:
             lanes: dict[int, list[Frame]] = {}
+            timestamp_us = now_us()
             for sender_id, parcel in runs:
-                parcel.timestamp_us = now_us()
-                for target, frames in pack_frames(parcel, sender_id, audience):
-                    lanes.setdefault(target, []).extend(frames)
-            limited = self._store.options().max_bytes is not None
-            if not (limited and self._retention.admit(list(lanes.items()))):
-                break
-        for target, frames in lanes.items():
-            self._store.append(target, frames)
+                parcel.timestamp_us = timestamp_us
+                pack_frames(lanes, parcel, sender_id, audience)
+            # After a wait for room, the timestamp is out of date.
+            if not (self._limited() and self._retention.admit(itertools.chain(*lanes.values()))):
+                return list(lanes.items())
+
+    def _limited(self) -> bool:
+        return self._store.options().max_bytes is not None
 
     def _without_stored(self, lane: int, frames: list[Frame]) -> tuple[int, list[Frame]]:
         if not frames:

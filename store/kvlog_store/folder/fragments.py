@@ -32,6 +32,13 @@ _PIECE_BYTES = MAX_RECORD_BYTES - 1
 _MIDDLE_START = bytes([MAGIC, MIDDLE])
 _MIDDLE_END = SLOT.pack(1, MAX_RECORD_BYTES) + COUNT.pack(1)
 _BETWEEN_MIDDLES = _MIDDLE_END + _MIDDLE_START
+_MIDDLE_COLUMNS = [
+    (offset, bytes([byte]))
+    for offset, byte in (
+        *enumerate(_MIDDLE_START),
+        *enumerate(_MIDDLE_END, PAGE_BYTES - len(_MIDDLE_END)),
+    )
+]
 _MAX_SLOTS = (COUNT_OFFSET - 1) // (SLOT.size + 1)
 _LONGEST_READ_PAGES = 64
 
@@ -45,7 +52,7 @@ def pack(tail: bytearray, tip: Tip, frames: Sequence[Frame]) -> tuple[bytes | by
     Returns the pages from that one on, and the new tip. `tail` becomes the last of them.
     """
     page, slots, used, items, position, newest_us, disorder_us = tip
-    finished: list[bytes] = []
+    finished: list[bytes | memoryview] = []
     for frame in frames:
         body = frame.body
         timestamp_us = frame.timestamp_us
@@ -72,7 +79,9 @@ def pack(tail: bytearray, tip: Tip, frames: Sequence[Frame]) -> tuple[bytes | by
                 view[at : at + _PIECE_BYTES] for at in range(room, len(body), _PIECE_BYTES)
             ]
             if middles:
-                finished += (_MIDDLE_START, _BETWEEN_MIDDLES.join(middles), _MIDDLE_END)
+                pieces: list[bytes | memoryview] = [_BETWEEN_MIDDLES] * (2 * len(middles) + 1)
+                pieces[0], pieces[1::2], pieces[-1] = _MIDDLE_START, middles, _MIDDLE_END
+                finished += pieces
             tail[:] = EMPTY_PAGE
             page, slots, used = page + 1 + len(middles), 0, 1
             items += 1 + len(middles)
@@ -115,12 +124,14 @@ def walk(
     slot: int,
     position: int | None,
     end: Tip | None,
+    footing_by: int | None = None,
 ) -> Iterator[Found]:
     """Yield the checked frames from (`page`, `slot`) up to `end`, or raise `CorruptionError`.
 
     `read_pages(first, count)` gives the file's pages. The first frame must be at `position`; with
-    None, the walk finds its footing at the first frame that starts there or later. Without an
-    `end` it goes on until something is wrong, if only that the file is over.
+    None, the walk finds its footing at the first frame that starts there or later, and may give
+    up after page `footing_by`. Without an `end` it goes on until something is wrong, if only that
+    the file is over.
     """
     last_page = 2**62 if end is None else end.page
     pieces: list[memoryview] = []
@@ -128,6 +139,8 @@ def walk(
     fields = b""
     span = 2  # grows, so that a seek or a reader at the lane's end reads little
     while page <= last_page:
+        if footing_by is not None and page > footing_by and position is None and not pieces:
+            return
         chunk = read_pages(page, min(span, last_page - page + 1))
         span = min(span * 4, _LONGEST_READ_PAGES)
         if len(chunk) < PAGE_BYTES:
@@ -135,17 +148,16 @@ def walk(
         if len(pieces) * _PIECE_BYTES > MAX_BODY_BYTES + PAGE_BYTES:
             raise CorruptionError("a frame never ends", path, first_page)
         view = memoryview(chunk)
-        for base in range(0, len(chunk) - PAGE_BYTES + 1, PAGE_BYTES):
-            top = base + COUNT_OFFSET
-            if (
-                pieces
-                and chunk.startswith(_MIDDLE_START, base)
-                and chunk.startswith(_MIDDLE_END, top - 4)
-            ):
-                pieces.append(view[base + 2 : top - 4])
-                walked += 1
-                page += 1
+        base = 0
+        while base + PAGE_BYTES <= len(chunk):
+            if (pieces or position is None) and (run := _middle_pages(chunk, base)):
+                stop = base + run * PAGE_BYTES
+                if pieces:
+                    starts = range(base + len(_MIDDLE_START), stop, PAGE_BYTES)
+                    pieces += [view[at : at + _PIECE_BYTES] for at in starts]
+                base, page, walked = stop, page + run, walked + run
                 continue
+            top = base + COUNT_OFFSET
             # A writer may be changing the last page's count right now.
             slots = end.slots if end and page == last_page else COUNT.unpack_from(chunk, top)[0]
             if chunk[base] != MAGIC or slots > _MAX_SLOTS:
@@ -185,10 +197,23 @@ def walk(
                 position = found_at + count
                 frame = Frame(count, timestamp_us, body, found_at)
                 yield frame, newest_us, page, slot, used, walked
-            page += 1
-            slot = 0
+            base, page, slot = base + PAGE_BYTES, page + 1, 0
     if end and (pieces or position not in (None, end.position)):
         raise CorruptionError(f"position {position} is missing", path, end.page)
+
+
+def _middle_pages(chunk: bytes, base: int) -> int:
+    """How many pages from `base` on hold one full MIDDLE fragment each.
+
+    Most pages do. Checking them a byte column at a time keeps the loop over them in C.
+    """
+    if not chunk.startswith(_MIDDLE_START, base):
+        return 0
+    run = (len(chunk) - base) // PAGE_BYTES
+    for offset, byte in _MIDDLE_COLUMNS:
+        column = chunk[base + offset : base + run * PAGE_BYTES : PAGE_BYTES]
+        run -= len(column.lstrip(byte))
+    return run
 
 
 def find_tip(read_pages: Callable[[int, int], bytes], path: str, known: Tip) -> Tip:

@@ -41,8 +41,11 @@ class PageFile(NamedTuple):
     state: State
     activity: int
 
-    def walk(self, page: int, slot: int, position: int | None) -> Iterator[fragments.Found]:
-        return fragments.walk(page_reader(self.path), self.path, page, slot, position, self.tip)
+    def walk(
+        self, page: int, slot: int, position: int | None, footing_by: int | None = None
+    ) -> Iterator[fragments.Found]:
+        read_pages = page_reader(self.path)
+        return fragments.walk(read_pages, self.path, page, slot, position, self.tip, footing_by)
 
     @property
     def tip(self) -> Tip:

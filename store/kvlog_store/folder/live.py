@@ -102,7 +102,7 @@ class Watcher:
         self._wake(lane)
 
     def _poll(self) -> None:
-        pause = self._interval
+        pause = _SHORTEST_PAUSE
         active_at = steady()
         while not self._closed.wait(pause):
             ends = self._live.ends()

@@ -19,8 +19,10 @@ Passed = Callable[[int, int], bool]
 """Given a position and the running maximum of timestamps there: is the goal here or later?"""
 
 
-def _last_match(low: int, high: int, probe: Callable[[int], tuple[int, _T] | None]) -> _T | None:
-    """Bisect [low, high]. `probe(n)` gives the last index that it covered and a value, or None.
+def _last_match(
+    low: int, high: int, probe: Callable[[int, int], tuple[int, _T] | None]
+) -> _T | None:
+    """Bisect [low, high]. `probe(n, high)` gives the last index it covered and a value, or None.
 
     Damage is stepped over, so that it only stops the readers that come to it.
     """
@@ -30,7 +32,7 @@ def _last_match(low: int, high: int, probe: Callable[[int], tuple[int, _T] | Non
         found = None
         while index <= high:
             try:
-                found = probe(index)
+                found = probe(index, high)
                 break
             except CorruptionError as error:
                 index = max(index, error.page or 0) + 1
@@ -126,7 +128,7 @@ class LaneReader:
     def find_file(self, ends: Ends, passed: Passed) -> PageFile:
         """The last file that starts at or before the goal, or else the oldest."""
 
-        def probe(number: int) -> tuple[int, int] | None:
+        def probe(number: int, _: int) -> tuple[int, int] | None:
             header = self.files.look(number).header
             return (number, number) if passed(header.position, header.newest_us) else None
 
@@ -134,18 +136,20 @@ class LaneReader:
 
     def find_place(self, file: PageFile, passed: Passed) -> tuple[int, int, int]:
         """The page, slot and position of a frame's end, at most about a page before the goal."""
-        tip = file.tip
+        tip, header = file.tip, file.header
         if passed(tip.position, tip.newest_us):
             return tip.page, tip.slots, tip.position
+        if not passed(header.position + 1, header.newest_us):
+            return 1, 0, header.position
 
-        def probe(first_page: int) -> tuple[int, tuple[int, int, int]] | None:
-            for frame, newest_us, page, slot, *_ in file.walk(first_page, 0, None):
+        def probe(first_page: int, high: int) -> tuple[int, tuple[int, int, int]] | None:
+            for frame, newest_us, page, slot, *_ in file.walk(first_page, 0, None, high):
                 if not passed(frame.end, newest_us):
                     break
                 return max(first_page, page - 1), (page, slot, frame.end)
             return None
 
-        return _last_match(1, tip.page, probe) or (1, 0, file.header.position)
+        return _last_match(1, tip.page, probe) or (1, 0, header.position)
 
 
 class LaneCursor:
