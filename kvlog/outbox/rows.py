@@ -85,7 +85,7 @@ def to_message(row: Row, table: str) -> Identified:
         )
     try:
         # SQLite takes any type in any column, and a frame with a wrong one could not be read.
-        row = msgspec.convert(row, Row, builtin_types=(bytes,))
+        row = msgspec.convert(tuple(row), Row, builtin_types=(bytes,))
         return Identified(
             sender_id=row.sender_id.decode(),
             id=row.id,

@@ -67,3 +67,9 @@ def running_postgres():
                 yield server
             finally:
                 process.send_signal(signal.SIGINT)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with running_postgres() as server:
+        yield server
