@@ -40,6 +40,7 @@ class LaneRepair:
         """Return the lane's new row. `ends` is the old one, if it has survived."""
         checked = self._lane.files
         if not os.path.isdir(self._files.path):
+            self.end_unknown = ends is None
             disk.make_folders(self._files.path)
             self.actions.append(f"{os.path.basename(self._files.path)} was created again")
         before = ends = ends or self._infer_start()
@@ -59,7 +60,6 @@ class LaneRepair:
     def _infer_start(self) -> Ends:
         checked = self._lane.files
         if not checked:
-            self.end_unknown = True
             return Ends(position=self._reached)
         oldest = min(checked)
         if header := checked[oldest].header:

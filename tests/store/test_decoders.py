@@ -1,0 +1,142 @@
+"""Arbitrary bytes give a value or `CorruptionError`, and damaged ones never a wrong value."""
+
+import contextlib
+import struct
+import tempfile
+
+import msgspec
+import xxhash
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvlog_store.errors import CorruptionError
+from kvlog_store.folder import fragments, metadata, tables
+from kvlog_store.folder.damage.salvage import Salvage
+from kvlog_store.folder.metadata import Header, State
+from kvlog_store.folder.pages import EMPTY_PAGE, PAGE_BYTES
+from kvlog_store.frames import Body, Frame, decode_body, encode_frame
+from kvlog_store.records import MarkerRecord, Progress
+
+HEADER = Header(0, 1, 10**6, 5, 0, 0, 0)
+
+sizes = st.lists(st.integers(0, 60) | st.integers(3900, 4200) | st.integers(0, 13_000), max_size=8)
+offsets = st.integers(0, 4) | st.integers(4060, 4095) | st.integers(0, 4095)
+scribbles = st.lists(
+    st.tuples(st.integers(0, 30), offsets, st.binary(min_size=1, max_size=4)), max_size=3
+)
+values = st.recursive(
+    st.none() | st.booleans() | st.integers(-(2**63), 2**64 - 1) | st.text() | st.binary(),
+    lambda inner: st.lists(inner, max_size=7) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=12,
+)
+packed = values.map(msgspec.msgpack.encode) | st.binary()
+
+
+def build(lengths):
+    frames = [
+        encode_frame(Body("s", n, [bytes([n + 1]) * length]), n) for n, length in enumerate(lengths)
+    ]
+    data, tip = fragments.pack(bytearray(EMPTY_PAGE), HEADER.start, frames)
+    expected = [(HEADER.position + n, n, frame.body) for n, frame in enumerate(frames)]
+    return bytes(data), tip, expected
+
+
+def scribbled(data, marks):
+    result = bytearray(data)
+    for page, offset, noise in marks:
+        start = (page * PAGE_BYTES + offset) % len(data)
+        result[start : start + len(noise)] = noise
+    return bytes(result[: len(data)])
+
+
+def plain(frame):
+    return frame.position, frame.timestamp_us, bytes(frame.body)
+
+
+def walk(data, position, end, page=1):
+    """The frames, and whether the walk came to its end."""
+
+    def read(first, count):
+        return data[(first - 1) * PAGE_BYTES :][: count * PAGE_BYTES]
+
+    found = []
+    with contextlib.suppress(CorruptionError):
+        for frame, *_ in fragments.walk(read, "file", page, 0, position, end):
+            found.append(plain(frame))
+        return found, True
+    return found, False
+
+
+def salvage(data):
+    with tempfile.TemporaryFile(buffering=0) as file:
+        file.write(bytes(2 * PAGE_BYTES) + data)
+        return [plain(saved.frame) for saved in Salvage(file.fileno()).frames(0, None)]
+
+
+@given(sizes)
+def test_pages_give_back_their_frames(lengths):
+    data, tip, expected = build(lengths)
+    assert walk(data, HEADER.position, tip) == (expected, True)
+    assert salvage(data) == expected
+
+
+@given(sizes, st.integers(0, 30))
+def test_a_walk_finds_its_footing_at_any_page(lengths, page):
+    data, tip, expected = build(lengths)
+    found, ended = walk(data, None, tip, page % tip.page + 1)
+    assert ended
+    assert found == expected[len(expected) - len(found) :]
+
+
+@given(sizes, scribbles, st.none() | st.integers(0, 40_000))
+def test_damaged_pages_give_a_prefix_and_an_error(lengths, marks, length):
+    data, tip, expected = build(lengths)
+    found, ended = walk(scribbled(data, marks)[:length], HEADER.position, tip)
+    assert found == (expected if ended else expected[: len(found)])
+
+
+@given(sizes, st.integers(0, 30), offsets, st.integers(1, 255))
+def test_one_bad_byte_costs_a_salvage_at_most_one_frame(lengths, page, offset, noise):
+    data, _, expected = build(lengths)
+    found = salvage(scribbled(data, [(page, offset, bytes([noise]))]))
+    assert found == [frame for frame in expected if frame in found]
+    assert len(found) >= len(expected) - 1
+
+
+@given(st.binary(max_size=200), st.binary(max_size=40), st.integers(0, 5), st.integers(1, 3))
+def test_arbitrary_pages_hold_no_frame(records, slots, count, copies):
+    page = (b"\xd7" + records).ljust(4094 - len(slots), b"\0") + slots + struct.pack("<H", count)
+    assert walk(page * copies, None, None) == ([], False)
+    assert salvage(page * copies) == []
+
+
+@given(scribbles, st.none() | st.integers(0, 500))
+def test_a_metadata_page_is_right_or_refused(marks, length):
+    state = State(build([5000])[1], HEADER.start, 7, sealed=False)
+    page = metadata.encode_metadata_page(HEADER, state)[: metadata.METADATA_BYTES]
+    damaged = scribbled(page, marks)[:length]
+    with contextlib.suppress(CorruptionError):
+        assert metadata.decode_header(damaged, "file") == HEADER
+    with contextlib.suppress(CorruptionError):
+        assert metadata.decode_state(damaged, "file") == state
+
+
+@given(packed | st.tuples(st.text(), values, st.lists(st.binary()), values), st.integers(1, 3))
+def test_any_body_decodes_to_its_count_or_is_refused(body, count):
+    data = body if isinstance(body, bytes) else msgspec.msgpack.encode(body)
+    with contextlib.suppress(CorruptionError):
+        assert len(decode_body(Frame(count, 0, data)).contents) == count
+
+
+@given(st.integers(0, 2**63), st.none() | st.text(max_size=60), scribbles)
+def test_a_marker_row_is_right_or_refused(position, error, marks):
+    record = MarkerRecord(progress=Progress(position=position, last_error=error), owner="o")
+    row = tables.encode_row(record)
+    assert tables.decode_row(scribbled(row, marks), MarkerRecord) in (record, None)
+    assert tables.decode_row(scribbled(row[:512], marks) + row[512:], MarkerRecord) == record
+
+
+@given(packed, st.booleans())
+def test_any_marker_record_decodes_or_is_refused(data, checksummed):
+    prefix = struct.pack("<QI", xxhash.xxh3_64_intdigest(data), len(data)) if checksummed else b""
+    assert isinstance(tables.decode_row(prefix + data, MarkerRecord), MarkerRecord | None)
