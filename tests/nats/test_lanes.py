@@ -16,7 +16,7 @@ from kvlog_store.errors import (
 )
 from kvlog_store.frames import Frame
 from kvlog_store.nats import chain
-from kvlog_store.nats.effort import NoAnswer
+from kvlog_store.nats.effort import Unavailable
 from kvlog_store.nats.link import Link
 from kvlog_store.nats.streams import Streams
 from kvlog_store.records import Patience
@@ -40,7 +40,7 @@ def lose(monkeypatch):
             if what == "answer":
                 await publish(self, subject, payload, *rest)
             await asyncio.to_thread(meanwhile)
-            raise NoAnswer("lost by the test")
+            raise Unavailable("lost by the test")
 
         monkeypatch.setattr(Streams, "publish", unreliable)
 
@@ -82,7 +82,7 @@ def test_an_empty_append_settles_a_write_in_doubt(nats_location, open_at, monkey
 
     async def hold_back(self, subject, payload, timeout, headers=None):
         sent.append((subject, payload, headers))
-        raise NoAnswer("held back by the test")
+        raise Unavailable("held back by the test")
 
     append(log, b"a")
     with monkeypatch.context() as patch:

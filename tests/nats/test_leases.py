@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from kvlog_store.errors import LaneLostError, StoreBusyError
-from kvlog_store.nats.effort import NoAnswer
+from kvlog_store.nats.effort import Unavailable
 from kvlog_store.nats.link import Link
 from kvlog_store.records import Member, Patience, Progress
 from tests.support.waiting import wait_for
@@ -25,7 +25,7 @@ class Reader:
                 if not (self.deaf.is_set() and ".progress." in subject):
                     return answer
                 self.cut.set()
-            raise NoAnswer("cut by the test")
+            raise Unavailable("cut by the test")
 
         monkeypatch.setattr(link, "request", request)
         self.markers.create("m", [Progress()])

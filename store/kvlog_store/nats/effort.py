@@ -4,12 +4,13 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from kvlog_store.clock import Deadline
+from kvlog_store.clock import Deadline, steady
 from kvlog_store.errors import StoreBusyError, StoreError
 
 T = TypeVar("T")
 
 _FIRST_TIMEOUT_SECONDS = 1.5
+_LONGEST_TIMEOUT_SECONDS = 8.0
 # However little patience is left, a healthy cluster gets this long to answer.
 _LEAST_TIMEOUT_SECONDS = 0.5
 _FIRST_PAUSE_SECONDS = 0.01
@@ -18,10 +19,6 @@ _LONGEST_PAUSE_SECONDS = 0.25
 
 class Unavailable(Exception):
     """A request failed in a way that may pass. A write may still have taken effect."""
-
-
-class NoAnswer(Unavailable):
-    """Silence, which is how a dead leader and a slow link both look."""
 
 
 class NoStream(Unavailable):
@@ -34,16 +31,20 @@ class Effort:
     def __init__(self, seconds: float, location: str) -> None:
         self._seconds = seconds
         self._location = location
-        self._timeout = _FIRST_TIMEOUT_SECONDS
         self.progressed()
 
     def progressed(self) -> None:
         self._deadline = Deadline(self._seconds)
+        self._since = steady()
         self._pause = _FIRST_PAUSE_SECONDS
 
     def timeout(self) -> float:
-        """For the next request."""
-        return max(_LEAST_TIMEOUT_SECONDS, self._deadline.left_up_to(self._timeout))
+        """For the next request. Silence is a dead leader or a slow link, so it grows slowly.
+
+        It grows with time and not with failures, since concurrent requests share an effort.
+        """
+        grown = min(_FIRST_TIMEOUT_SECONDS + (steady() - self._since) / 4, _LONGEST_TIMEOUT_SECONDS)
+        return max(_LEAST_TIMEOUT_SECONDS, self._deadline.left_up_to(grown))
 
     def check(self, fault: Unavailable) -> None:
         """Raise if patience has run out."""
@@ -57,8 +58,6 @@ class Effort:
         await asyncio.sleep(self._deadline.left_up_to(self._pause))
         self.check(fault)
         self._pause = min(self._pause * 2, _LONGEST_PAUSE_SECONDS)
-        if isinstance(fault, NoAnswer):
-            self._timeout *= 1.25
 
     async def retry(self, step: Callable[[], Awaitable[T]]) -> T:
         while True:

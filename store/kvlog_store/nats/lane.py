@@ -165,14 +165,14 @@ class Lane:
         return CorruptionError("it is gone, and kvlog did not remove it", self.where(seq))
 
     async def _next(self, seq: int, effort: Effort) -> Stored | None:
-        async with self.streams.read_slots:
+        async with self.streams.large_read(effort):
             return await self.streams.next(self.stream, self.subject, seq, effort)
 
     async def _last(self, effort: Effort) -> Stored | None:
         """None if nothing was ever stored. An emptied stream must not pass for a new lane."""
 
         async def ask() -> Stored | None:
-            async with self.streams.read_slots:
+            async with self.streams.large_read(effort):
                 return await self.streams.last(self.stream, self.subject, effort)
 
         if (stored := await ask()) is not None:

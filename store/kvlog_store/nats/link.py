@@ -18,7 +18,7 @@ from nats.aio.subscription import Subscription
 
 from kvlog_store.errors import ConfigError, StoreBusyError
 from kvlog_store.nats.address import Address
-from kvlog_store.nats.effort import Effort, NoAnswer, Unavailable
+from kvlog_store.nats.effort import Effort, Unavailable
 from kvlog_store.nats.loop import LoopThread
 
 # Earlier servers let several writers win one compare-and-set.
@@ -85,7 +85,7 @@ class Link:
                 raise ConfigError(f"{self.address.location} refused: {complaint}") from None
             if self._client is None or not self._client.is_connected:
                 raise Unavailable("no server accepted a connection in time") from error
-            raise NoAnswer("no answer; the cluster may have no leader or quorum") from error
+            raise Unavailable("no answer; the cluster may have no leader or quorum") from error
         except _CLIENT_ERRORS as error:
             raise Unavailable(f"the connection broke: {error}") from error
         self.answered = True

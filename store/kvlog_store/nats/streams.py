@@ -5,7 +5,9 @@ over purged messages in silence. Direct gets are not used: any replica may answe
 """
 
 import asyncio
+import contextlib
 import datetime
+from collections.abc import AsyncIterator
 from typing import Any
 
 import msgspec
@@ -79,7 +81,20 @@ _decode = msgspec.json.Decoder(_Answer).decode
 class Streams:
     def __init__(self, link: Link) -> None:
         self.link = link
-        self.read_slots = asyncio.Semaphore(_CONCURRENT_READS)
+        self._read_slots = asyncio.Semaphore(_CONCURRENT_READS)
+
+    @contextlib.asynccontextmanager
+    async def large_read(self, effort: Effort) -> AsyncIterator[None]:
+        """Surrounds a request whose answer may be large."""
+        try:
+            async with asyncio.timeout(effort.timeout()):
+                await self._read_slots.acquire()
+        except TimeoutError:
+            raise Unavailable("earlier reads have had no answer") from None
+        try:
+            yield
+        finally:
+            self._read_slots.release()
 
     async def create(self, config: dict[str, Any], replicas: int, effort: Effort) -> None:
         """Does nothing if a stream of that name exists."""
