@@ -69,7 +69,8 @@ def _start_cluster(folder: Path, cleanup: contextlib.ExitStack) -> str:
     from tests.support.nats_cluster import NatsCluster
 
     try:
-        url = cleanup.enter_context(NatsCluster(folder, nodes=3, sync=True)).url
+        cluster = NatsCluster(folder, nodes=3, sync=True)  # type: ignore[no-untyped-call]
+        url = cleanup.enter_context(cluster).url
     except RuntimeError as error:
         raise DemoError(str(error)) from None
     _say(f"Started three NATS nodes at {url}.")

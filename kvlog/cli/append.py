@@ -148,9 +148,7 @@ class _Job:
 def _key_of(line: bytes, field: str) -> bytes:
     try:
         record = msgspec.json.decode(line)
-    except UnicodeDecodeError:
-        raise BadLineError("it is not UTF-8") from None
-    except (msgspec.DecodeError, RecursionError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise BadLineError(f"it is not one JSON object ({error})") from None
     if type(record) is not dict:
         raise BadLineError("it is JSON, but not an object")

@@ -29,7 +29,7 @@ def verify(location: Location, log: AnyLog = None) -> None:
 
 
 def repair(location: Location, log: AnyLog = None) -> None:
-    """Save every intact message of a damaged log, and say what was lost."""
+    """Save what is intact of a damaged log, and say what was lost."""
     for mended in kvlog.repair(existing(location), log).logs:
         outcome = "repaired" if mended.damage else "nothing to repair"
         say(f"{mended.name}: {outcome}, {counted(mended.messages, 'message')} kept")

@@ -12,7 +12,8 @@ STDOUT, STDERR = 1, 2
 
 # Control characters but the tab, and those that break a line or reverse the text after them.
 _UNSAFE = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_SIGN_IN = re.compile(r"\b[a-z][a-z0-9+]*:/+(.*)@", re.I | re.S)
+# Also of a URL whose scheme is mistyped or left out.
+_SIGN_IN = re.compile(r"(?:\b[a-z][a-z0-9+]*(?::/+|//)|^(?=[^/]*:[^/]*@))(.*)@", re.I | re.S)
 _PASSWORD = re.compile(r"password ?= ?('[^']*'|[^& ]+)", re.I)
 
 _secrets: list[str] = []
@@ -90,7 +91,7 @@ def _secrets_in(argument: str) -> Iterator[str]:
     secrets = [password.strip("'") for password in _PASSWORD.findall(argument)]
     if match := _SIGN_IN.search(argument):
         token, _, password = match[1].partition(":")
-        secrets.append(password or token)
+        secrets.append(password if password or argument.startswith("postgres") else token)
     for secret in secrets:
         # A parser that trips over an unescaped character quotes the pieces around it.
         for piece in (secret, *re.split(r"[@/?:,&=]", secret)):

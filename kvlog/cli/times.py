@@ -18,7 +18,7 @@ _UNITS = {
     }.items()
     for name in names.split()
 }
-_SPAN = r"([0-9]+(?:\.[0-9]+)?) ?([a-z]+) ?"
+_SPAN = rf"([0-9]+(?:\.[0-9]+)?) ?({'|'.join(_UNITS)})(?![a-z]) ?"
 _CLOCK = r"[0-9]{1,2}:[0-9]{2}"
 _DATE = r"([0-9]{4})[-/]([0-9]{1,2})[-/]([0-9]{1,2})|([0-9]{4})([0-9]{2})([0-9]{2})"
 
@@ -28,7 +28,7 @@ def parse_time(typed: str) -> datetime.datetime:
     try:
         moment = _parse(" ".join(typed.split()))
         return moment.astimezone(datetime.UTC)
-    except (ValueError, KeyError, OverflowError, OSError):
+    except (ValueError, OverflowError, OSError):
         raise typer.BadParameter(f"{typed!r} is not a time such as {FORMS}") from None
 
 

@@ -1,0 +1,100 @@
+import contextlib
+import signal
+import sqlite3
+
+import psycopg
+import pytest
+
+from kvlog import LogManager, Outbox
+from tests.cli.verbs import fill, stop, stored
+from tests.support.nats_cluster import NatsCluster
+from tests.support.postgres import running_postgres
+from tests.support.waiting import wait_for
+
+
+def stage(connection, content, **options):
+    Outbox(connection, **options).stage("log", content, None, {})
+    connection.commit()
+
+
+@pytest.fixture
+def database(tmp_path):
+    return tmp_path / "app ?#%41.db"
+
+
+@pytest.fixture
+def connection(database):
+    with contextlib.closing(sqlite3.connect(database)) as connection:
+        yield connection
+
+
+def test_once(cli, shared_location, database, connection):
+    fill(shared_location, [])
+    stage(connection, b"a")
+    stage(connection, b"b", table="other")
+    relay = "relay", shared_location, "log", database, "--once"
+    assert cli(*relay).text == "Relayed 1 message to 'log'.\n"
+    assert cli(*relay).text == "Relayed 0 messages to 'log'.\n"
+    cli(*relay, "--table", "other")
+    assert stored(shared_location) == [b"a", b"b"]
+
+
+def test_what_waiting_cannot_mend_ends_it(cli, folder, database):
+    fill(folder, [])
+    assert "no SQLite file" in cli("relay", folder, "log", database, status=1).complaint
+    assert not database.exists()
+    database.write_text("some text, and not a database")
+    assert "not a database" in cli("relay", folder, "log", database, status=1).complaint
+
+
+def test_it_runs_until_it_is_stopped_and_waits_for_room(spawn, folder, database, connection):
+    fill(folder, [bytes(60_000)], max_bytes=100_000)
+    process = spawn("relay", folder, "log", database)
+    stage(connection, b"a")
+    wait_for(lambda: stored(folder)[1:] == [b"a"])
+    stage(connection, b"b" * 60_000)
+    assert b"is full; trying again" in process.stderr.readline()
+    with LogManager(folder) as manager:
+        manager.open_log("log").configure(max_bytes=None)
+    assert process.stderr.readline() == b"kvlog: relaying again\n"
+    assert stop(process, signal.SIGTERM, status=0).err == ""
+    assert stored(folder)[1:] == [b"a", b"b" * 60_000]
+
+
+def test_it_survives_the_clusters_restart(spawn, tmp_path, database, connection, nats_program):
+    with NatsCluster(tmp_path / "nats", 1, sync=True) as server:
+        fill(server.url, [])
+        process = spawn("relay", server.url, "log", database)
+        stage(connection, b"before")
+        wait_for(lambda: stored(server.url))
+        server.kill()
+        stage(connection, b"during")
+        server.start()
+        wait_for(lambda: stored(server.url) == [b"before", b"during"], 60)
+        stop(process, signal.SIGINT, status=0)
+
+
+def test_it_survives_an_outage_of_postgres(cli, spawn, folder):
+    fill(folder, [])
+    with running_postgres() as server, psycopg.connect(server.url, autocommit=True) as admin:
+        admin.execute("CREATE DATABASE app")
+        url = server.url.removesuffix("postgres").replace("@", ":hunter2@") + "app"
+        with psycopg.connect(url) as connection:
+            stage(connection, b"before")
+            process = spawn("relay", folder, "log", url)
+            wait_for(lambda: stored(folder))
+            admin.execute("ALTER DATABASE app ALLOW_CONNECTIONS false")
+            admin.execute(
+                "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
+                "WHERE datname = 'app' AND pid <> %s",
+                [connection.info.backend_pid],
+            )
+            stage(connection, b"during")
+        warnings = process.stderr.readline() + process.stderr.readline()
+        assert warnings.count(b"trying again") == 2
+        assert b"hunter2" not in warnings
+        once = cli("relay", folder, "log", url, "--once", status=1)
+        assert "not currently accepting connections" in once.err.partition("kvlog: the database")[2]
+        admin.execute("ALTER DATABASE app ALLOW_CONNECTIONS true")
+        wait_for(lambda: stored(folder)[-1] == b"during")
+        stop(process, signal.SIGTERM, status=0)

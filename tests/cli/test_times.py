@@ -1,0 +1,92 @@
+import datetime
+import time
+
+import pytest
+import typer
+
+from kvlog.cli.times import parse_time
+
+
+@pytest.fixture(autouse=True)
+def _berlin(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("TZ", "CET-1CEST,M3.5.0,M10.5.0/3")
+        time.tzset()
+        yield
+    time.tzset()
+
+
+@pytest.mark.parametrize(
+    ("typed", "utc"),
+    [
+        ("2026-03-01", "2026-02-28T23:00"),
+        ("2026-07-01", "2026-06-30T22:00"),
+        ("2026/3/1", "2026-02-28T23:00"),
+        ("20260301", "2026-02-28T23:00"),
+        (" 2026-03-01  9:30 ", "2026-03-01T08:30"),
+        ("2026-03-01T14:30:15.25", "2026-03-01T13:30:15.25"),
+        ("2026-03-01T14:30Z", "2026-03-01T14:30"),
+        ("2026-03-01 14:30 UTC", "2026-03-01T14:30"),
+        ("2026-03-01T14:30:00-05:00", "2026-03-01T19:30"),
+        ("2026-03-01 14:30:00 +0530", "2026-03-01T09:00"),
+        ("20260301T143000Z", "2026-03-01T14:30"),
+        ("@1772375400", "2026-03-01T14:30"),
+    ],
+)
+def test_dates(typed, utc):
+    assert parse_time(typed) == datetime.datetime.fromisoformat(f"{utc}Z")
+
+
+@pytest.mark.parametrize(
+    ("typed", "seconds"),
+    [
+        ("now", 0),
+        ("30s", 30),
+        ("15m", 900),
+        ("-15m", 900),
+        ("15 Minutes ago", 900),
+        ("1h30m", 5400),
+        ("1.5H", 5400),
+        ("2 days", 172_800),
+        ("1w", 604_800),
+    ],
+)
+def test_spans_count_back_from_now(typed, seconds):
+    before = datetime.datetime.now(datetime.UTC)
+    now = parse_time(typed) + datetime.timedelta(seconds=seconds)
+    assert before <= now <= datetime.datetime.now(datetime.UTC)
+
+
+@pytest.mark.parametrize(
+    ("typed", "days", "clock"),
+    [("today", 0, "00:00"), ("9:05", 0, "09:05"), ("Yesterday 14:30", 1, "14:30")],
+)
+def test_days_by_name_are_local(typed, days, clock):
+    before = datetime.date.today()
+    local = parse_time(typed).astimezone()
+    assert local.date() + datetime.timedelta(days) in (before, datetime.date.today())
+    assert f"{local:%H:%M}" == clock
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "",
+        "15",
+        "1M",
+        "500ms",
+        "01/02/2026",
+        "1701011200000",
+        "2026-03",
+        "2026-02-30",
+        "2026-03-01+02:00",
+        "2026-03-01 2:30 pm",
+        "2026-03-01 14:30 EST",
+        "99999999999w",
+        "@nan",
+        "@1e99",
+    ],
+)
+def test_what_is_unclear_is_refused_with_examples(typed):
+    with pytest.raises(typer.BadParameter, match="such as 2026-03-01"):
+        parse_time(typed)

@@ -1,0 +1,139 @@
+import signal
+
+import freezegun
+import pytest
+
+import kvlog
+from kvlog import LogManager
+from tests.cli.verbs import fill, finish, flip, messages_in, snapshot, stored
+from tests.support.logs import drained, named, numbered
+from tests.support.waiting import wait_for
+
+
+@pytest.fixture
+def three_days(folder):
+    for day, word in enumerate([b"first", b"second", b"third"], 1):
+        with freezegun.freeze_time(f"2020-03-0{day}T12:00Z"):
+            fill(folder, [word])
+    return folder
+
+
+def test_listing_resetting_and_deleting_a_marker(cli, log, location):
+    log.add_many(numbered(3))
+    drained(log)
+    reset = "markers", "reset", location, "log", "m", "--to"
+    assert cli(*reset, "start").text == "Marker 'm' now has 3 messages to read.\n"
+    [marker] = cli("markers", "list", location, "--json").records[0]["markers"]
+    assert (marker["log"], marker["name"], marker["lag"]) == ("log", "m", 3)
+    cli(*reset, "end")
+    assert drained(log) == []
+    cli("markers", "delete", location, "log", "m")
+    assert log.marker_names() == []
+
+
+def test_resetting_to_a_time(cli, three_days):
+    cli("read", three_days, "log", "--marker", "m")
+    reset = "markers", "reset", three_days, "log", "m", "--to"
+    assert "nor start or end" in cli(*reset, "begin", status=2).complaint
+    cli(*reset, "2020-03-02T00:00Z")
+    assert cli("read", three_days, "log", "--marker", "m").lines == [b"second", b"third"]
+
+
+@pytest.mark.parametrize("command", ["markers reset --to=end", "markers delete", "redrive"])
+def test_a_missing_marker_lists_the_others(cli, three_days, command):
+    cli("read", three_days, "log", "--marker", "m")
+    said = cli(*command.split(), three_days, "log", "n", status=1).complaint
+    assert said == "there is no marker 'n'; the markers are 'm'"
+
+
+def test_a_marker_in_use_is_left_alone(cli, spawn, shared_location):
+    fill(shared_location, [b"a"])
+    reader = spawn("read", shared_location, "log", "--marker", "m", "--follow")
+    reader.stdout.readline()
+    for command in ["reset", "--to=start"], ["delete"]:
+        said = cli("markers", *command, shared_location, "log", "m", status=1).complaint
+        assert "is in use" in said
+
+
+def test_redrive_reaches_one_marker_once(cli, log, location):
+    log.add(b"not a number")
+    drained(log, "other")
+    with log.register_reader(named(), lambda m: int(m.content), max_attempts=1) as reader:
+        reader.wait_until_caught_up(30)
+    assert cli("redrive", location, "log", "m").text == "Handed 1 dead letter back to 'm'.\n"
+    assert "Handed 0 dead letters" in cli("redrive", location, "log", "m").text
+    assert (drained(log), drained(log, "other")) == ([b"not a number"], [])
+
+
+def test_trim_says_what_it_removed_and_a_reader_what_it_missed(cli, three_days):
+    cli("read", three_days, "log", "--marker", "m", "--until", "2020-01-01")
+    fill(three_days, [b"fresh"])
+    fill(three_days, [b"a"], "kept")
+    with LogManager(three_days) as manager:
+        manager.open_log("log").configure(ttl=86400)
+    kept, trimmed = cli("trim", three_days).text.splitlines()
+    assert kept == "kept: has no retention options, so all is kept"
+    assert trimmed.startswith("log: removed 3 messages, ")
+    done = cli("read", three_days, "log", "--marker", "m")
+    assert done.lines == [b"fresh"]
+    assert "3 messages were removed before marker 'm' read them" in done.complaint
+
+
+def test_verify_passes_beside_a_writer(cli, log, location):
+    log.add_many(numbered(3)).result()
+    assert cli("verify", location).text == "log: ok, 3 messages\n"
+
+
+def test_verify_names_the_damage_and_changes_nothing(cli, three_days):
+    path = flip(three_days, b"second")
+    before = snapshot(three_days)
+    said = cli("verify", three_days, "log", status=1).text
+    assert said.startswith("log: DAMAGED")
+    assert f"{path}, page " in said
+    assert snapshot(three_days) == before
+
+
+def test_repair_says_what_was_lost_and_where_the_originals_are(cli, three_days):
+    assert cli("repair", three_days).text == "log: nothing to repair, 3 messages kept\n"
+    flip(three_days, b"second")
+    said = cli("repair", three_days).text
+    assert said.startswith("log: repaired, 2 messages kept\n")
+    assert "lost: 1 message in partition 0, bucket 0, after 2020-03-01T12:00:00+00:00" in said
+    assert f"the originals are in {three_days}" in said
+    assert stored(three_days) == [b"first", b"third"]
+    cli("verify", three_days)
+
+
+def test_copy_to_a_cluster_where_readers_resume(cli, folder, nats_location):
+    fill(folder, numbered(3))
+    cli("read", folder, "log", "--marker", "m")
+    fill(folder, [b"unread"])
+    done = cli("copy", folder, nats_location)
+    assert (done.text, done.err) == ("log: copied 4 messages and 1 marker\n", "")
+    assert "copied 0 messages" in cli("copy", folder, nats_location, "log").text
+    assert messages_in(nats_location) == messages_in(folder)
+    assert cli("read", nats_location, "log", "--marker", "m").lines == [b"unread"]
+
+
+def test_copy_shows_progress_on_a_terminal(spawn, three_days, tmp_path, terminal):
+    process = spawn("copy", three_days, tmp_path / "copy", stderr=terminal.device)
+    terminal.wait_for(b"log: 3 of 3")
+    wait_for(lambda: terminal.shown() and process.poll() is not None)
+    assert "copied 3 messages" in finish(process).text
+
+
+def test_an_interrupted_copy_is_finished_by_the_next(cli, folder, tmp_path, monkeypatch):
+    def interrupted(*arguments, progress, copy=kvlog.copy):
+        def report(now):
+            if now.done:
+                signal.raise_signal(signal.SIGTERM)
+            progress(now)
+
+        return copy(*arguments, progress=report)
+
+    fill(folder, numbered(10), buckets=2)
+    with monkeypatch.context() as patch:
+        patch.setattr(kvlog, "copy", interrupted)
+        assert "run it again" in cli("copy", folder, tmp_path / "copy", status=143).complaint
+    assert "copied 5 messages" in cli("copy", folder, tmp_path / "copy").text
+    assert stored(tmp_path / "copy") == numbered(10)
