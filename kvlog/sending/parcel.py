@@ -29,7 +29,8 @@ class Parcel:
     headers: dict[int, dict[str, str]] | None = None
     transactions: list[range] | None = None
     due = 0.0
-    has_captain = False
+    captain: int | None = None
+    """The waiting thread that will see to storing it."""
     followers: "list[Receipt[object]] | None" = None
 
     ids: int | list[int] = 0

@@ -176,22 +176,23 @@ class Sender:
         if self._interrupted():
             self.hurry(parcel)
             raise ConfigError("a signal handler that interrupted this log cannot wait for it")
-        own_thread = self._thread is not None and self._thread.ident == threading.get_ident()
+        me = threading.get_ident()
+        own_thread = self._thread is not None and self._thread.ident == me
         if timeout is not None and not own_thread and self.hurry(parcel):
             if parcel.gate.acquire(timeout=min(max(0, timeout), threading.TIMEOUT_MAX)):
                 parcel.gate.release()
-        elif parcel.has_captain and not own_thread:
+        elif parcel.captain not in (None, me) and not own_thread:
             # Only one waiter queues for the turn. If all did, the first to return would be back
             # with a parcel of one message before the rest had left the queue.
             with parcel.gate:
                 pass
         else:
             try:
-                parcel.has_captain = True
+                parcel.captain = me
                 self._send(parcel)
             except BaseException:
-                parcel.has_captain = False
-                self.hurry(parcel)
+                parcel.captain, parcel.due = None, 0.0
+                self._wake()  # for the parcel, or for done-callbacks that have not run
                 raise
         return parcel.done
 

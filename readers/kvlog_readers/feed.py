@@ -9,6 +9,7 @@ import attrs
 
 from kvlog_readers.messages import Batch, Codec, Origin
 from kvlog_store.clock import now_us, steady
+from kvlog_store.errors import KvlogError
 from kvlog_store.frames import Frame, decode_body
 from kvlog_store.protocol import LogStore
 
@@ -83,23 +84,51 @@ class Feed:
 
     def next(self) -> Batch[Any] | None:
         """The next messages, or None if there are none for now."""
-        frames = self._frames
         contents: list[bytes] = []
         origins: list[Origin] = []
-        while len(contents) < _ENOUGH_MESSAGES and (self.end is None or self.position < self.end):
-            if not frames and (contents or not self._refill()):
+        while len(contents) < _ENOUGH_MESSAGES:
+            try:
+                taken = self._take(joining=bool(contents))
+            except KvlogError:
+                if not contents:
+                    raise
+                break  # what came before the fault goes out first
+            if taken is None:
                 break
+            more, origin = taken
+            if contents:
+                contents += more
+                origins += [origin] * len(more)
+            else:
+                contents, origins = more, [origin] * len(more)
+        if not contents:
+            return None
+        return Batch(contents, origins, range(self.position - len(contents), self.position))
+
+    def _take(self, *, joining: bool) -> tuple[list[bytes], Origin] | None:
+        """The next frame's messages. When `joining`, only if they follow directly."""
+        frames = self._frames
+        while self.end is None or self.position < self.end:
+            if not frames and (joining or not self._refill()):
+                return None
             frame = frames[0]
             if frame.position > self.position:
-                if contents:
-                    break
+                if joining:
+                    return None
                 self._miss(frame.position)
                 continue
             if self._lag and self._too_young(frame):
-                break
+                return None
             body = decode_body(frame) if not self._wanted or self._wanted(frame) else None
-            if body is not None and body.audience in (None, self._marker):
-                origin = Origin(
+            if body is not None and body.audience not in (None, self._marker):
+                body = None
+            if body is None and joining:
+                return None
+            frames.popleft()
+            seen, self.position = self.position - frame.position, frame.position + frame.count
+            if body is not None:
+                del body.contents[:seen]
+                return body.contents, Origin(
                     body.sender,
                     body.ids,
                     body.id_step,
@@ -111,19 +140,7 @@ class Feed:
                     frame.position,
                     self._source.codec,
                 )
-                del body.contents[: self.position - frame.position]
-                if contents:
-                    contents += body.contents
-                    origins += [origin] * len(body.contents)
-                else:
-                    contents, origins = body.contents, [origin] * len(body.contents)
-            elif contents:
-                break
-            frames.popleft()
-            self.position = frame.position + frame.count
-        if not contents:
-            return None
-        return Batch(contents, origins, range(self.position - len(contents), self.position))
+        return None
 
     def close(self) -> None:
         self._cursor.close()

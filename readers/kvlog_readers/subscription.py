@@ -22,6 +22,7 @@ from kvlog_store.errors import ConfigError, LogClosedError, StoreBusyError
 from kvlog_store.records import Member
 
 _OTHERS_POLL_INTERVAL = 0.05
+_REVOKE_WAIT = 2.0
 
 
 class Subscription:
@@ -139,19 +140,18 @@ class Engine:
         self._bell.ring()
 
     def join(self, deadline: Deadline) -> None:
-        if not self.ended.wait(deadline.left()):
-            stuck = [
-                self._source.describe(lane)
-                for lane, worker in list(self._workers.items())
-                if worker.thread.is_alive()
-            ]
-            self._abandoned = True
-            self._bell.ring()
-            self.ended.wait(_OTHERS_POLL_INTERVAL * 40)
-            if stuck:
-                raise TimeoutError(
-                    f"a callback is stuck in {'; '.join(stuck)}; its message will come again"
-                )
+        stuck = []
+        try:
+            self.ended.wait(deadline.left())
+        finally:  # also on KeyboardInterrupt, after which the store is closed
+            if not self.ended.is_set():
+                workers = self._workers.copy()
+                stuck = [lane for lane, worker in workers.items() if worker.thread.is_alive()]
+                self._abandoned = True
+                self.ended.wait(_REVOKE_WAIT)
+        if stuck:
+            lanes = "; ".join(map(self._source.describe, stuck))
+            raise TimeoutError(f"a callback is stuck in {lanes}; its message will come again")
         if not self._error_raised:
             self.raise_error()
 

@@ -5,6 +5,8 @@ import datetime
 import pytest
 
 import kvlog
+from kvlog_readers import feed
+from kvlog_store.errors import StoreBusyError
 from tests.support.logs import contents, drained, named, numbered
 
 
@@ -86,3 +88,19 @@ def test_status_is_frozen(log):
         status.messages = 0
     with pytest.raises(TypeError):
         status.markers["m"] = None
+
+
+def test_a_fault_amid_a_batch_skips_nothing(log, monkeypatch):
+    decode, faults = feed.decode_body, [StoreBusyError("an election")] * 2
+
+    def faulty(frame):
+        if frame.position == 4 and faults:
+            raise faults.pop()
+        return decode(frame)
+
+    monkeypatch.setattr(feed, "decode_body", faulty)
+    for content in numbered(6):
+        log.add(content).result()
+    got = []
+    log.register_reader(named(), got.append).wait_until_caught_up(30)
+    assert (contents(got), faults) == (numbered(6), [])
