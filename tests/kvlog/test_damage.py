@@ -1,5 +1,6 @@
 """Damage is reported with its file and page. It is never delivered, and never skipped."""
 
+import itertools
 import json
 import os
 import random
@@ -11,6 +12,7 @@ import pytest
 import kvlog
 from kvlog import ConfigError, CorruptionError, DiskQueue, LogManager
 from kvlog_store.folder import disk
+from kvlog_store.folder.settings import read_settings
 from tests.support.damage import (
     PAGE,
     PER_FILE,
@@ -20,6 +22,7 @@ from tests.support.damage import (
     cut,
     flip,
     injuries,
+    overwrite,
     restore,
     snapshot,
     zero,
@@ -144,6 +147,16 @@ def test_half_created_files_never_stop_an_open(victim):
     assert victim.verify().damage == ()
     assert unread(victim) == victim.messages[PER_FRAME:]
     victim.takes_appends()
+
+
+def test_every_flipped_bit_in_the_settings_is_damage(victim):
+    path = victim.folder / "log.json"
+    sound = path.read_bytes()
+    for offset, bit in itertools.product(range(len(sound)), range(8)):
+        flip(path, offset, bit)
+        with pytest.raises(CorruptionError):
+            read_settings(str(victim.folder))
+        overwrite(path, 0, sound)
 
 
 def test_a_marker_survives_damage_to_one_copy(victim):

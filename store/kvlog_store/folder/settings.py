@@ -28,6 +28,12 @@ def _checksum(fields: dict[str, object]) -> str:
     return xxhash.xxh3_64_hexdigest(msgspec.json.encode(covered, order="sorted"))
 
 
+def _is_flipped(version: int, fields: dict[str, object]) -> bool:
+    """Whether it is this version's file with one bad bit, which no upgrade would cure."""
+    ours = fields.get("checksum") == _checksum({**fields, "format": FORMAT_VERSION})
+    return ours and (version ^ FORMAT_VERSION).bit_count() == 1
+
+
 def encode_settings(name: str, options: StoredOptions) -> bytes:
     fields = {"format": FORMAT_VERSION, "name": name, "options": msgspec.to_builtins(options)}
     encoded = msgspec.json.encode({**fields, "checksum": _checksum(fields)})
@@ -39,7 +45,8 @@ def read_settings(log_folder: str) -> Settings:
     try:
         data = disk.read_file(path, _LIMIT_BYTES)
         version = msgspec.json.decode(data, type=_Versioned).format
-        if version > FORMAT_VERSION:
+        fields = msgspec.json.decode(data)
+        if version > FORMAT_VERSION and not _is_flipped(version, fields):
             raise ConfigError(
                 f"{log_folder} has format version {version}, and this kvlog reads up to "
                 f"version {FORMAT_VERSION}; upgrade kvlog"
@@ -49,6 +56,6 @@ def read_settings(log_folder: str) -> Settings:
         raise CorruptionError("the file is missing", path) from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise CorruptionError(f"not a log's settings: {error}", path) from error
-    if settings.checksum != _checksum(msgspec.json.decode(data)):
+    if settings.checksum != _checksum(fields):
         raise CorruptionError("the checksum is wrong", path)
     return settings
