@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import inspect
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -151,6 +152,8 @@ class Log(Generic[T]):
     ) -> Future[Message[Any]]:
         if not callable(getattr(persistor, "stage", None)):
             raise TypeError(f"a persistor has a stage method; {type(persistor).__name__} has none")
+        if inspect.iscoroutinefunction(persistor.stage):
+            raise TypeError("an async persistor would never be awaited here; use kvlog.aio")
         partitions = self._writable().store.options().partitions
         identity = persistor.stage(self._name, content, key, headers or {})
         partition = 0 if key is None else hash_key(key) % partitions

@@ -21,7 +21,7 @@ from kvlog_store.protocol import LogStore, Store
 from kvlog_store.records import Patience, StoredOptions
 
 NEVER = Deadline(None)
-_BLOCKED_POLL = 0.05
+BLOCKED_POLL = 0.05
 
 
 class Opening:
@@ -79,7 +79,7 @@ class Opening:
         if self.store.options().when_full != "block":
             self.sender.settle(NEVER)
             return
-        while not (self.retention.blocked or self.sender.settle(Deadline(_BLOCKED_POLL))):
+        while not (self.retention.blocked or self.sender.settle(Deadline(BLOCKED_POLL))):
             pass
 
     def subscribe(

@@ -1,5 +1,6 @@
 """`Log` for asyncio."""
 
+import asyncio
 import datetime
 import inspect
 import types
@@ -15,7 +16,7 @@ from kvlog.aio.subscription import Subscription
 from kvlog.aio.threads import Crew
 from kvlog.aio.writing import Transaction, Writer
 from kvlog.checks import BytesLike, Key, check_headers, check_key
-from kvlog.opening import NEVER
+from kvlog.opening import BLOCKED_POLL, NEVER
 from kvlog.options import ChangeableOptions
 from kvlog.persistor import ExternalPersistor
 from kvlog.retention import Trimmed
@@ -117,6 +118,17 @@ class Log(Generic[T]):
         await self._writer.accepted()
         await self._flushes.run(lambda: self._log._use().sender.settle(NEVER))
 
+    async def _settle_for_reading(self) -> None:
+        """`_settle`, unless that waits for the room that a reader will make."""
+        settling = asyncio.ensure_future(self._settle())
+        try:
+            while not (await asyncio.wait([settling], timeout=BLOCKED_POLL))[0]:
+                if (opening := self._log._opening) and opening.retention.blocked:
+                    return
+            settling.result()
+        finally:
+            settling.cancel()
+
     # Reading.
 
     async def register_reader(
@@ -145,7 +157,7 @@ class Log(Generic[T]):
             return self._log._subscribe(marker, callbacks, concurrency, max_attempts)._engine
 
         on_loop = [LoopReader(reader) for reader in readers]
-        await self._settle()
+        await self._settle_for_reading()
         return Subscription(await subscription.subscribe(self._crew, on_loop, start))
 
     async def unregister_reader(self, reader: Reader[T]) -> bool:
@@ -157,7 +169,7 @@ class Log(Generic[T]):
     async def drain(self, marker: ReadMarker, reader: Reader[T]) -> int:
         """Give `reader` what is stored now, save the marker, and return how many messages."""
         on_loop = LoopReader(reader)
-        await self._settle()
+        await self._settle_for_reading()
         return await subscription.drain(
             on_loop, lambda callback, on_start: self._log._use().drain(marker, callback, on_start)
         )
@@ -169,7 +181,7 @@ class Log(Generic[T]):
         _check_times(since, until)
         return Replay(
             self._crew,
-            self._settle,
+            self._settle_for_reading,
             lambda: self._log.read(since, until),
             lambda message: len(message.content) + _MESSAGE_BYTES,
         )
@@ -181,7 +193,7 @@ class Log(Generic[T]):
         _check_times(since, until)
         return Replay(
             self._crew,
-            self._settle,
+            self._settle_for_reading,
             lambda: self._log.read_batches(since, until),
             lambda batch: sum(map(len, batch.contents)) + _MESSAGE_BYTES * len(batch),
         )
@@ -207,7 +219,7 @@ class Log(Generic[T]):
         self, name: str, to: Literal["start", "end"] | datetime.datetime
     ) -> None:
         """Move a marker. Raises `IncompatibleMarkerError` while it has readers."""
-        await self._settle()
+        await self._settle_for_reading()
         await self._crew.run(self._log.reset_marker, name, to)
 
     async def delete_marker(self, name: str) -> None:

@@ -241,3 +241,12 @@ def test_importing_loads_only_the_core():
     loaded = run("print(*sys.modules)").stdout.split()
     assert "kvlog" in loaded
     assert not {"typer", "rich", "asyncio", "nats", "psycopg", "sqlite3"} & set(loaded)
+
+
+def test_a_persistor_that_cannot_stage_here_is_refused(log):
+    class Async:
+        async def stage(self, log, content, key, headers): ...
+
+    for persistor in (Async(), object()):
+        with pytest.raises(TypeError, match="persistor"):
+            log.add(b"a", persistor=persistor)

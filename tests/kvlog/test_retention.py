@@ -1,9 +1,11 @@
+import asyncio
 import datetime
 import threading
 
 import freezegun
 import pytest
 
+import kvlog
 from kvlog import LogFullError, LogManager, ReadMarker
 from tests.support.logs import contents, drained, named
 from tests.support.processes import run, running
@@ -164,3 +166,19 @@ def test_thousands_of_timeslices_need_few_descriptors(folder):
     """
     run(code, folder)
     assert not list(folder.rglob("*.dq"))
+
+
+def test_an_async_reader_can_start_on_a_blocked_log(folder):
+    async def main():
+        async with kvlog.aio.LogManager(folder) as manager:
+            options = {"max_bytes": LIMIT, "when_full": "block", "delete_when_read": True}
+            log, got = await manager.open_log("log", **options), []
+            adding = asyncio.create_task(log.add_many(list(map(chunk, range(100)))))
+            while (await log.status()).bytes < LIMIT * 0.8:
+                await asyncio.sleep(0.01)
+            subscription = await log.register_reader(named(), got.append)
+            await adding
+            await subscription.wait_until_caught_up(30)
+            return contents(got)
+
+    assert asyncio.run(main()) == list(map(chunk, range(100)))

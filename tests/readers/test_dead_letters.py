@@ -95,7 +95,7 @@ def test_a_message_that_kills_its_process_is_put_aside(folder):
         def read(message):
             if message.content == b"13":
                 os.kill(os.getpid(), signal.SIGKILL)
-            print(message.content.decode(), flush=True)
+            os.write(1, message.content + b" ")
 
         with LogManager(sys.argv[1]) as manager:
             marker = ReadMarker.from_identifier_or_start("m")
