@@ -115,13 +115,14 @@ class _LogCopy:
         self._target = target
         self._messages = 0
         self._notes: list[str] = []
+        self._markers: dict[str, list[Progress]] = {}
         with self._open(origin) as source:
             self._options = source.options()
-            self._markers = {
-                marker: [record.progress for record in records]
-                for marker in source.markers.names()
-                if (records := source.markers.load(marker)) is not None
-            }
+            for marker in source.markers.names():
+                if (records := source.markers.load(marker)) is None:
+                    self._notes.append(f"marker {marker!r} is gone or has lost its name; left out")
+                else:
+                    self._markers[marker] = [record.progress for record in records]
 
     def check(self) -> None:
         with self._open(self._origin) as source:

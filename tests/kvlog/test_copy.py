@@ -157,6 +157,14 @@ def test_a_marker_is_not_moved_back_nor_under_its_readers(source, location):
     assert (read(location, "ahead"), read(location, "busy")) == ([], numbered(3, 3))
 
 
+def test_a_marker_that_lost_its_name_is_not_left_out_in_silence(source, backup):
+    add(source, numbered(3))
+    read(source, "Billing")
+    next(source.glob("*/markers/*/name")).unlink()
+    kvlog.repair(source)
+    assert "has lost its name" in notes(kvlog.copy(source, backup))
+
+
 def test_dead_letters_come_along(source, backup):
     def fail(message):
         raise KeyError

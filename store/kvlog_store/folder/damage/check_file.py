@@ -113,9 +113,7 @@ class FileChecker:
             notes = list(self._stale_parts(first_page, expected, result.tip))
             if not self._writers.present():
                 result.notes += [
-                    attrs.evolve(
-                        note, problem=f"{note.problem}, as after a crash; this is harmless"
-                    )
+                    attrs.evolve(note, problem=f"{note.problem}, as after a crash")
                     for note in notes
                 ]
 
