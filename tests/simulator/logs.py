@@ -3,7 +3,8 @@
 import abc
 import random
 
-from tests.simulator.ledger import LogLedger
+import kvlog
+from tests.simulator.ledger import LogLedger, require
 
 TIMESLICE = 60
 LANES = 2
@@ -84,6 +85,12 @@ class LogUser(abc.ABC):
             finally:
                 log.close()
 
+    def verify(self):
+        """Nothing that a crash leaves may pass for damage."""
+        if self.ledger.settings["log"] == {True}:
+            damage = kvlog.verify(self.location).damage
+            require(not damage, f"verify found {damage}")
+
     def drain(self, name, limit=None):
         assert self.log
         self.tell("draining", name)
@@ -152,4 +159,7 @@ class LogUser(abc.ABC):
         drains = [f"drain {name}" for name in ledger.markers]
         sends = [f"send {lane} {chance.choice([20, 20, 4500])}" for lane in range(LANES)]
         first = chance.choice([["inspect"], ["look"], ["look"], ["trim"], drains, []])
-        return [*first, *sends, "close", "look", *drains, "close"]
+        steps = [*first, *sends, "close", "look", *drains, "close"]
+        if chance.random() < 0.3:
+            steps.insert(chance.choice([0, len(steps)]), "verify")
+        return steps
