@@ -19,10 +19,10 @@ from kvlog_store.errors import StoreError
 from kvlog_store.folder import writer
 from tests.simulator.api_user import ApiUser
 from tests.simulator.drive import EVENTS, Drive, Luck, SyncFailed
+from tests.simulator.faults import DEATHS, FAULTS, Fault
 from tests.simulator.plans import make_plan
-from tests.simulator.recorder import FAULTS, Fault, Recorder, no_syncs, write_image
+from tests.simulator.recorder import Recorder, no_syncs, write_image
 
-DEATHS = ("death", "failed sync, then death")
 _STEPS_UNDER_A_LASTING_FAULT = 3
 
 

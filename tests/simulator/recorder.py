@@ -5,9 +5,7 @@ from which `drive` works out what a power cut could leave.
 """
 
 import contextlib
-import dis
 import errno
-import functools
 import mmap
 import os
 import pickle
@@ -16,32 +14,11 @@ import stat
 import sys
 import threading
 import traceback
-from typing import NamedTuple
 
-from kvlog_store.folder import disk, lane_files, tables
+from kvlog_store.folder import disk
 from tests.simulator.drive import SECTOR, Found, Named, Resized, Synced, SyncFailed, Wrote
-
-_HELPERS = {module.__file__ for module in (contextlib, disk, lane_files, tables)}
-
-READS = frozenset({"open", "pread", "size", "listdir", "map"})
-NEEDS_ROOM = frozenset({"create", "pwrite", "truncate", "rename", "link", "mkdir", "sync"})
-CHANGES = NEEDS_ROOM | {"unlink", "rmdir", "sync_folder"}
-STORE = "store"  # into a mapping: it cannot fail, but the process can die there
-
-# The operations that each kind of fault can hit.
-FAULTS = {
-    "ENOSPC": NEEDS_ROOM,
-    "EIO": CHANGES | READS,
-    "short write": frozenset({"pwrite"}),
-    "death": CHANGES | {STORE},
-    "failed sync, then death": frozenset({"sync"}),
-}
-
-
-class Fault(NamedTuple):
-    kind: str
-    operation: int
-    for_good: bool = False
+from tests.simulator.faults import FAULTS, STORE
+from tests.simulator.sites import sync_site
 
 
 def write_image(folder, image):
@@ -272,7 +249,7 @@ class Recorder:
     def _sync(self, fd):
         inode = os.fstat(fd).st_ino
         if not self._begin("sync"):
-            self._synced(inode, _site("sync"))
+            self._synced(inode, "sync")
             return
         self.trace.append(SyncFailed(inode))
         if self.fault.kind == "failed sync, then death":
@@ -283,9 +260,10 @@ class Recorder:
         self._begin("sync_folder")
         inode = os.stat(path).st_ino
         if path.startswith(self._root):
-            self._synced(inode, _site("sync_folder"))
+            self._synced(inode, "sync_folder")
 
-    def _synced(self, inode, site):
+    def _synced(self, inode, primitive):
+        site = sync_site(sys._getframe(3), primitive)
         self.sites.add(site)
         if site == self.without:
             self.left_out_at.append(len(self.trace))
@@ -317,23 +295,3 @@ class Recorder:
         self._begin("rmdir")
         os.rmdir(path)
         self._name({path: None})
-
-
-def _site(primitive):
-    """Names a kind of sync: who wanted it, through which helper, and which of its own it is."""
-    frame, helper = sys._getframe(3), None
-    while frame.f_code.co_filename in _HELPERS:
-        if frame.f_code.co_filename != contextlib.__file__:
-            helper = frame.f_code.co_name
-        frame = frame.f_back
-    caller = frame.f_code.co_qualname
-    if helper:
-        return f"{caller} > {helper} > {primitive}"
-    number = _lines_of_syncs(frame.f_code, primitive).index(frame.f_lineno)
-    return f"{caller} > {primitive}" + (f" {number + 1}" if number else "")
-
-
-@functools.cache
-def _lines_of_syncs(code, primitive):
-    steps = dis.get_instructions(code)
-    return sorted({step.positions.lineno for step in steps if step.argval == primitive})

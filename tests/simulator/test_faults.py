@@ -9,7 +9,8 @@ import pytest
 from kvlog_store.folder.tail import Tail
 from tests.simulator import torture
 from tests.simulator.drive import Drive, Found, Luck, Named, Synced, SyncFailed, Wrote
-from tests.simulator.engine import DEATHS, Scenario, Simulator
+from tests.simulator.engine import Scenario, Simulator
+from tests.simulator.faults import DEATHS
 from tests.simulator.kills import kill_round
 from tests.simulator.ledger import BrokenPromise
 from tests.simulator.plans import written_plans

@@ -5,7 +5,8 @@ import contextlib
 import pytest
 
 from kvlog_store.errors import CorruptionError, StoreError
-from tests.simulator.engine import DEATHS, Scenario, Simulator
+from tests.simulator.engine import Scenario, Simulator
+from tests.simulator.faults import DEATHS
 from tests.simulator.ledger import BrokenPromise
 from tests.simulator.plans import written_plans
 

@@ -1,0 +1,29 @@
+"""Tells the kinds of sync apart, so that a test can take one away."""
+
+import contextlib
+import dis
+import functools
+
+from kvlog_store.folder import disk, lane_files, tables
+
+_HELPERS = {module.__file__ for module in (contextlib, disk, lane_files, tables)}
+
+
+def sync_site(frame, primitive):
+    """Names a kind of sync: who wanted it, through which helper, and which of its own it is."""
+    helper = None
+    while frame.f_code.co_filename in _HELPERS:
+        if frame.f_code.co_filename != contextlib.__file__:
+            helper = frame.f_code.co_name
+        frame = frame.f_back
+    caller = frame.f_code.co_qualname
+    if helper:
+        return f"{caller} > {helper} > {primitive}"
+    number = _lines_of_syncs(frame.f_code, primitive).index(frame.f_lineno)
+    return f"{caller} > {primitive}" + (f" {number + 1}" if number else "")
+
+
+@functools.cache
+def _lines_of_syncs(code, primitive):
+    steps = dis.get_instructions(code)
+    return sorted({step.positions.lineno for step in steps if step.argval == primitive})
