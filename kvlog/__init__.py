@@ -3,13 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from kvlog.checking import RepairReport, VerifyReport, repair, verify
 from kvlog.codecs import JsonCodec, MsgpackCodec, TextCodec
-from kvlog.copying import CopiedLog, CopyProgress, CopyReport, copy
 from kvlog.dead_letters import dead_letter_log
 from kvlog.log import Log
 from kvlog.manager import LogManager
-from kvlog.outbox import Outbox
 from kvlog.persistor import ExternalPersistor
 from kvlog.retention import Trimmed
 from kvlog.sending.bulk import Transaction
@@ -29,8 +26,6 @@ from kvlog_store.errors import (
     MessageTooLargeError,
     StoreError,
 )
-from kvlog_store.findings import Finding, Loss, RepairedLog, VerifiedLog
-from kvlog_store.queue import DiskQueue
 
 __all__ = [
     "Batch",
@@ -80,9 +75,28 @@ __all__ = [
 
 if TYPE_CHECKING:
     from kvlog import aio as aio
+    from kvlog.checking import RepairReport, VerifyReport, repair, verify
+    from kvlog.copying import CopiedLog, CopyProgress, CopyReport, copy
+    from kvlog.outbox import Outbox
+    from kvlog_store.findings import Finding, Loss, RepairedLog, VerifiedLog
+    from kvlog_store.queue import DiskQueue
 else:
+    # Loaded on first use, to keep `import kvlog` short.
+    _LATER = {
+        "kvlog.checking": ("RepairReport", "VerifyReport", "repair", "verify"),
+        "kvlog.copying": ("CopiedLog", "CopyProgress", "CopyReport", "copy"),
+        "kvlog.outbox": ("Outbox",),
+        "kvlog_store.findings": ("Finding", "Loss", "RepairedLog", "VerifiedLog"),
+        "kvlog_store.queue": ("DiskQueue",),
+    }
 
     def __getattr__(name):
-        if name == "aio":  # on first use, since it loads asyncio
+        if name == "aio":
             return importlib.import_module("kvlog.aio")
+        for module, names in _LATER.items():
+            if name in names:
+                return globals().setdefault(name, getattr(importlib.import_module(module), name))
         raise AttributeError(f"module 'kvlog' has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

@@ -61,7 +61,8 @@ def repair(location: str | os.PathLike[str], log: str | None = None) -> RepairRe
 
     The files that it replaces are kept aside. It raises `ConfigError` if a log is open.
     """
-    from kvlog_store.folder.damage.repair_log import alone_with, repair_log
+    from kvlog_store.folder.damage.repair_log import repair_log
+    from kvlog_store.folder.live import alone_with
 
     with _opened(location, log, read_only=False) as store:
         if not isinstance(store, FolderStore):

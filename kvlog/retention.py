@@ -115,7 +115,10 @@ class Retention:
 
     def _drop_read(self, *, eager: bool) -> None:
         markers = self._store.markers
-        records = list(filter(None, map(markers.load, markers.names())))
+        names = markers.names()
+        records = list(filter(None, map(markers.load, names)))
+        if len(records) < len(names):
+            return  # a repair has left a marker without its name, and it may need anything
         for lane in self._lanes if records else ():
             position = min(lanes[lane].progress.position for lanes in records)
             if not eager:

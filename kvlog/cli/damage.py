@@ -31,7 +31,7 @@ def verify(location: Location, log: AnyLog = None) -> None:
 def repair(location: Location, log: AnyLog = None) -> None:
     """Save what is intact of a damaged log, and say what was lost."""
     for mended in kvlog.repair(existing(location), log).logs:
-        outcome = "repaired" if mended.damage else "nothing to repair"
+        outcome = "repaired" if mended.damage or mended.actions else "nothing to repair"
         say(f"{mended.name}: {outcome}, {counted(mended.messages, 'message')} kept")
         for finding in mended.damage:
             say(f"  found: {finding}")

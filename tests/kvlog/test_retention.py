@@ -182,3 +182,17 @@ def test_an_async_reader_can_start_on_a_blocked_log(folder):
             return contents(got)
 
     assert asyncio.run(main()) == list(map(chunk, range(100)))
+
+
+def test_delete_when_read_waits_for_a_marker_that_lost_its_name(folder):
+    with LogManager(folder) as manager:
+        log = manager.open_log("log", delete_when_read=True)
+        drained(log, "Slow One")
+        log.add(b"a")
+        drained(log, "fast")
+    [name] = folder.rglob("name")
+    name.unlink()
+    kvlog.repair(folder)
+    with LogManager(folder) as manager:
+        log = manager.open_log("log")
+        assert (log.trim().messages, drained(log, "Slow One")) == (0, [b"a"])

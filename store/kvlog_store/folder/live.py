@@ -15,11 +15,12 @@ import mmap
 import os
 import secrets
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from kvlog_store.clock import steady
+from kvlog_store.errors import ConfigError
 from kvlog_store.folder import disk, layout
-from kvlog_store.folder.locks import FileLock
+from kvlog_store.folder.locks import FileLock, locked
 
 RUN, OPTION_CHANGES, ENDS = 0, 1, 2
 _WORD_BYTES = 8
@@ -28,6 +29,18 @@ _SHORTEST_PAUSE = 0.0005
 
 def live_bytes(lanes: int) -> int:
     return (ENDS + 2 * lanes) * _WORD_BYTES
+
+
+@contextlib.contextmanager
+def alone_with(log_folder: str, timeout: float) -> Iterator[None]:
+    """Make sure that nobody has a log open for writing, and keep it so."""
+    with (
+        locked(os.path.dirname(log_folder), timeout),
+        contextlib.closing(FileLock(log_folder)) as presence,
+    ):
+        if not presence.try_lock():
+            raise ConfigError(f"the log in {log_folder} is open elsewhere; close it there first")
+        yield
 
 
 class Live:

@@ -1,16 +1,14 @@
 """A folder of logs. Creating, opening, configuring and deleting one hold the folder's lock."""
 
-import contextlib
 import os
 import weakref
-from collections.abc import Iterator
 
 from kvlog_store.errors import ConfigError, log_not_found
 from kvlog_store.folder import disk, layout, tables
 from kvlog_store.folder.faults import translated
 from kvlog_store.folder.lane_files import Ends
-from kvlog_store.folder.live import live_bytes
-from kvlog_store.folder.locks import FileLock, locked
+from kvlog_store.folder.live import alone_with, live_bytes
+from kvlog_store.folder.locks import locked
 from kvlog_store.folder.log import FolderLog
 from kvlog_store.folder.settings import encode_settings, read_settings
 from kvlog_store.records import Patience, StoredOptions
@@ -82,20 +80,9 @@ class FolderStore:
 
     @translated
     def delete_log(self, name: str) -> None:
-        with self.exclusively(name) as folder:
+        folder = self._require(name)
+        with alone_with(folder, self.patience.write):
             disk.discard_folder(folder)
-
-    @contextlib.contextmanager
-    def exclusively(self, name: str) -> Iterator[str]:
-        """Yield the folder of a log that nobody has open for writing, and keep it so."""
-        self._require(name)
-        with (
-            locked(self.path, self.patience.write),
-            contextlib.closing(FileLock(self._require(name))) as presence,
-        ):
-            if not presence.try_lock():
-                raise ConfigError(f"log {name!r} is open elsewhere; close it there first")
-            yield presence.path
 
     def after_fork(self) -> None:
         for log in self._logs:

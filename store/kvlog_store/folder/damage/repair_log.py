@@ -5,15 +5,12 @@ not listed is a loss that has not been reported yet, whichever run of the repair
 """
 
 import array
-import contextlib
 import datetime
 import os
-from collections.abc import Iterator
 
 import attrs
 
 from kvlog_store.clock import from_us
-from kvlog_store.errors import ConfigError
 from kvlog_store.findings import Loss, RepairedLog
 from kvlog_store.folder import disk, layout, live, markers, tables
 from kvlog_store.folder.damage import inference
@@ -23,20 +20,11 @@ from kvlog_store.folder.damage.looking import Writers, read_or_none
 from kvlog_store.folder.damage.originals import Originals
 from kvlog_store.folder.damage.repair_lane import LaneRepair
 from kvlog_store.folder.lane_files import Ends
-from kvlog_store.folder.locks import FileLock, locked
+from kvlog_store.folder.live import alone_with
 from kvlog_store.folder.settings import encode_settings
 from kvlog_store.records import MarkerRecord, Progress
 
 _MOST_MESSAGES_A_FILE = 2**28
-
-
-@contextlib.contextmanager
-def alone_with(folder: str, timeout: float) -> Iterator[None]:
-    """`FolderStore.exclusively`, by folder, since a damaged log may have lost its name."""
-    with locked(os.path.dirname(folder), timeout), contextlib.closing(FileLock(folder)) as presence:
-        if not presence.try_lock():
-            raise ConfigError(f"the log in {folder} is open elsewhere; close it there first")
-        yield
 
 
 def repair_log(folder: str, name: str | None, timeout: float) -> RepairedLog:
