@@ -7,6 +7,7 @@ the stored lines are the input's first, and it can say how many.
 import codecs
 import contextlib
 import os
+import re
 from collections.abc import Callable
 from typing import Annotated
 
@@ -74,6 +75,8 @@ def append(
             raise
         except (BadLineError, KvlogError, OSError) as error:
             terminal.complain(f"{job.place()}: {error}; {job.outcome()}")
+            with contextlib.suppress(KvlogError):  # the same fault, a second time
+                manager.close()
             raise typer.Exit(1) from None
     if os.isatty(terminal.STDERR):
         terminal.complain(f"stored {counted(job.stored, 'message')} in {log!r}")
@@ -149,7 +152,10 @@ def _key_of(line: bytes, field: str) -> bytes:
     try:
         record = msgspec.json.decode(line)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise BadLineError(f"it is not one JSON object ({error})") from None
+        offset = re.search(r"\(byte (\d+)\)", str(error))
+        start = max(0, int(offset[1]) - 2) if offset else 0
+        near = line[start : start + 20].decode(errors="replace")
+        raise BadLineError(f"it is not one whole JSON object, near {near!r}: {error}") from None
     if type(record) is not dict:
         raise BadLineError("it is JSON, but not an object")
     if field not in record:

@@ -8,6 +8,8 @@ import select
 from collections.abc import Iterator
 from urllib.parse import unquote
 
+from kvlog_readers.callbacks import ReaderGone
+
 STDOUT, STDERR = 1, 2
 
 # Control characters but the tab, and those that break a line or reverse the text after them.
@@ -20,7 +22,7 @@ _secrets: list[str] = []
 
 
 # Neither is an Exception, since a subscription would try the write again for ever.
-class OutputClosed(BaseException):
+class OutputClosed(ReaderGone):
     """Nobody reads standard output any more."""
 
 

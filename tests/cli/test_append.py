@@ -1,5 +1,6 @@
 import codecs
 import re
+import resource
 import signal
 
 import pytest
@@ -124,6 +125,17 @@ def test_a_full_log_holds_exactly_the_lines_before_the_one_named(cli, folder, fi
     assert re.fullmatch(rf"line {count + 1} of .* is full.*; {count:,} messages stored", said)
 
 
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="prlimit is Linux's")
+def test_a_failed_write_is_an_error_that_says_what_is_in_doubt(spawn, folder):
+    process = spawn("append", folder, "log")
+    process.stdin.write(b"a\n")
+    wait_for(lambda: stored(folder))
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (0, 0))
+    said = finish(process, 1, input=b"b" * 10_000 + b"\n").complaint
+    assert said.startswith("line 2 of standard input: ")
+    assert said.endswith("; 1 message stored, and up to 1 more may be")
+
+
 def test_an_endless_line_is_refused_without_reading_it_all(spawn, folder):
     process = spawn("append", folder, "log")
 
@@ -158,15 +170,17 @@ def test_json_lines_with_a_mark_crlf_and_blank_lines(cli, folder, file_of):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        (b'{"id": 1', "not one JSON object"),
-        (b'{"id": 1} {"id": 2}', "not one JSON object"),
-        (b"[" * 100_000, "not one JSON object"),
+        (b'{"id": 1', "not one whole JSON object"),
+        (b'{"id": 1} {"id": 2}', "not one whole JSON object"),
+        (b"[" * 100_000, "not one whole JSON object"),
+        (b'{"id": 1, "n": NaN}', "near ': NaN}'"),
+        (b'{"id": 1}\r{"id": 2}', r"near '\r{"),
         (b"[1]", "not an object"),
         (b'{"ID": 1}', "no field 'id' (it has 'ID')"),
         (b'{"id": null}', "'id' is null"),
         (b'{"id": true}', "'id' is true"),
         (b'{"id": 1.5}', "'id' is 1.5"),
-        (b'{"id": 1, "name": "\xe9"}', "not one JSON object"),
+        (b'{"id": 1, "name": "\xe9"}', "not one whole JSON object"),
         (b'{"id": "%b"}' % (b"k" * 70_000), "key has 70,000 bytes"),
     ],
     ids=lambda value: repr(value[:24]),

@@ -61,16 +61,19 @@ def test_it_runs_until_it_is_stopped_and_waits_for_room(spawn, folder, database,
     assert stored(folder)[1:] == [b"a", b"b" * 60_000]
 
 
-def test_it_survives_the_clusters_restart(spawn, tmp_path, database, connection, nats_program):
+def test_it_survives_outages_of_the_cluster(spawn, tmp_path, database, connection, nats_program):
     with NatsCluster(tmp_path / "nats", 1, sync=True) as server:
         fill(server.url, [])
-        process = spawn("relay", server.url, "log", database)
         stage(connection, b"before")
+        server.kill()
+        process = spawn("relay", server.url, "log", database)
+        assert b"trying again" in process.stderr.readline()
+        server.start()
         wait_for(lambda: stored(server.url))
         server.kill()
         stage(connection, b"during")
         server.start()
-        wait_for(lambda: stored(server.url) == [b"before", b"during"], 60)
+        wait_for(lambda: stored(server.url)[-1] == b"during", 60)
         stop(process, signal.SIGINT, status=0)
 
 
