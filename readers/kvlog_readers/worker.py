@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from kvlog_readers.callbacks import Callback
+from kvlog_readers.callbacks import Callback, ReaderGone
 from kvlog_readers.courier import Courier, Failure, UnawaitedError, describe, refuse_coroutine
 from kvlog_readers.feed import Feed, Source, logger
 from kvlog_readers.messages import Message
@@ -103,7 +103,8 @@ class Worker:
         except LaneLostError:
             logger.warning("%s: the lane was taken over; unsaved messages come again", self._where)
         except BaseException as error:
-            self.courier.note(self.courier.position, describe(error), attempt=False)
+            if not isinstance(error, ReaderGone):
+                self.courier.note(self.courier.position, describe(error), attempt=False)
             with contextlib.suppress(BaseException):
                 self._save()
             self._team.on_error(error)
