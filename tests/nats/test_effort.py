@@ -1,6 +1,9 @@
 import asyncio
 
-from kvlog_store.nats.effort import Effort, Unavailable
+import pytest
+
+from kvlog_store.errors import StoreBusyError
+from kvlog_store.nats.effort import Effort, NoStream, Unavailable
 
 
 def test_requests_that_fail_together_do_not_stretch_each_others_timeouts():
@@ -11,3 +14,10 @@ def test_requests_that_fail_together_do_not_stretch_each_others_timeouts():
 
     asyncio.run(fail_together())
     assert effort.timeout() < 8
+
+
+def test_a_stream_that_is_missing_as_an_outage_ends_does_not_stop_readers():
+    effort = Effort(0, "nats://a")
+    for fault in (Unavailable("down"), NoStream("not found")):
+        with pytest.raises(StoreBusyError):
+            effort.check(fault)

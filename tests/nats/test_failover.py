@@ -6,10 +6,12 @@ KVLOG_FAILOVER_ROUNDS=N repeats the failures N times, and also freezes each node
 import collections
 import os
 import signal
+import warnings
 
 import pytest
 
 from kvlog import LogManager, StoreError
+from kvlog_store.clock import Deadline
 from tests.support.processes import running
 from tests.support.waiting import wait_for
 
@@ -72,6 +74,18 @@ def wait_for_flow(reports):
     wait_for(lambda: all(r.stat().st_size > size + 1000 for r, size in sizes.items()), 90)
 
 
+def lose_a_node(cluster, node):
+    """Now and then two servers of 2.10.27 do not hear each other's votes, until they restart."""
+    cluster.kill(node)
+    deadline = Deadline(30)
+    wait_for(lambda: cluster.has_leader() or deadline.passed(), 60)
+    if not cluster.has_leader():
+        warnings.warn("the servers elected no leader, and were restarted", stacklevel=1)
+        cluster.kill()
+        cluster.start()
+        cluster.kill(node)
+
+
 def lines(reports):
     return {line for report in reports for line in report.read_text().splitlines()}
 
@@ -93,7 +107,7 @@ def test_nothing_is_lost_doubled_or_reordered(own_server, cleanup, tmp_path):
 
     for _ in range(ROUNDS):
         for node in cluster.nodes:
-            cluster.kill(node)
+            lose_a_node(cluster, node)
             wait_for_flow(confirmed + handled)
             cluster.start(node)
             if ROUNDS > 1:

@@ -76,6 +76,18 @@ def test_an_outcome_that_retention_hides_is_an_error(no_notices, log, nats_locat
     assert rival.lane_info(0).end == 1
 
 
+def test_a_notice_tells_an_outcome_that_retention_has_removed(log, nats_location, open_at, lose):
+    rival = open_at(nats_location)
+
+    def hurry_on():
+        append(rival, *[b"r"] * 200)
+        rival.drop_before(0, 201)
+
+    lose("answer", b"mine", hurry_on)
+    append(log, b"mine")
+    assert log.lane_info(0).end == 201
+
+
 @pytest.mark.parametrize("lands", ["before", "after"])
 def test_an_empty_append_settles_a_write_in_doubt(nats_location, open_at, monkeypatch, lands):
     log, operator, sent = open_at(nats_location, Patience(write=0)), Operator(nats_location), []

@@ -89,7 +89,7 @@ class NatsCluster:
                     self._processes[node] = subprocess.Popen(
                         command, stdout=log, stderr=log, start_new_session=True
                     )
-                # Two nodes that dial each other at once can each drop the other's route for good.
+                # Nodes that dial each other at once can each drop the other's route as a duplicate.
                 self._wait_until(self._is_connected, node)
         for node in self._processes:
             self._wait_until(self._is_healthy, node)
@@ -113,6 +113,12 @@ class NatsCluster:
         node = next(iter(self._processes)) if node is None else node
         accounts = self._monitor(node, "jsz?streams=true&config=true").get("account_details", [])
         return {s["name"]: s for account in accounts for s in account.get("stream_detail", [])}
+
+    def has_leader(self):
+        """Whether every running node knows a running leader of the cluster."""
+        running = [f"n{node}" for node in self._processes]
+        views = [self._monitor(node, "jsz").get("meta_cluster", {}) for node in self._processes]
+        return all(view.get("leader") in running for view in views)
 
     def connections(self):
         return sum(self._monitor(node, "connz")["total"] for node in self._processes)

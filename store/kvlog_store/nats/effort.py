@@ -36,6 +36,7 @@ class Effort:
     def progressed(self) -> None:
         self._deadline = Deadline(self._seconds)
         self._since = steady()
+        self._only_no_stream = True
         self._pause = _FIRST_PAUSE_SECONDS
 
     def timeout(self) -> float:
@@ -48,9 +49,10 @@ class Effort:
 
     def check(self, fault: Unavailable) -> None:
         """Raise if patience has run out."""
+        self._only_no_stream &= isinstance(fault, NoStream)
         if not self._deadline.passed():
             return
-        kind = StoreError if isinstance(fault, NoStream) else StoreBusyError
+        kind = StoreError if self._only_no_stream else StoreBusyError
         raise kind(f"gave up on {self._location} after {self._seconds:g} s: {fault}") from fault
 
     async def pause(self, fault: Unavailable) -> None:

@@ -26,6 +26,8 @@ class Lane:
         """The newest one seen. It never goes back, even if a stale leader answers."""
         self.head_seen_at = 0.0
         self.loaded = False
+        self.sent_seq = 0
+        """The highest that this process has written for. Whose head won it is not forgotten."""
         self._number = number
         self._on_growth = on_growth
         self._heads: dict[int, Head] = {}
@@ -39,7 +41,7 @@ class Lane:
         """Take note of a head that is known to be stored."""
         self._heads[head.seq] = head
         if len(self._heads) > _REMEMBERED_HEADS:
-            del self._heads[next(iter(self._heads))]
+            del self._heads[next(seq for seq in self._heads if seq != self.sent_seq)]
         if head.seq > self.head.seq:
             grew = head.end > self.head.end
             self.head, self.head_seen_at = head, steady()

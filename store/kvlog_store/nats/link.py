@@ -63,6 +63,7 @@ class Link:
         self._failure: Exception = Unavailable("not connected yet")
         self._complaint = ""
         self._listeners: set[Listener] = set()
+        self._awaited: set[asyncio.Timeout] = set()
 
     def effort(self, seconds: float) -> Effort:
         return Effort(seconds, self.address.location)
@@ -72,19 +73,24 @@ class Link:
     ) -> bytes:
         """Send once, and return the answer."""
         try:
-            async with asyncio.timeout(timeout):
+            async with asyncio.timeout(timeout) as limit:
                 client = await self._connected()
-                answer = await client.request(subject, payload, timeout, headers=headers)
+                self._awaited.add(limit)
+                try:
+                    answer = await client.request(subject, payload, timeout, headers=headers)
+                finally:
+                    self._awaited.discard(limit)
         except nats.errors.NoRespondersError as error:
             if not self.answered:
                 raise ConfigError(f"JetStream is not enabled on {self.address.location}") from None
             raise Unavailable("the stream has no leader") from error
         except TimeoutError as error:
-            if f'"{subject.lower()}"' in self._complaint or "_inbox." in self._complaint:
+            denials = (f'publish to "{subject.lower()}"', 'subscription to "_inbox.')
+            if any(denial in self._complaint for denial in denials):
                 complaint, self._complaint = self._complaint, ""
                 raise ConfigError(f"{self.address.location} refused: {complaint}") from None
             if self._client is None or not self._client.is_connected:
-                raise Unavailable("no server accepted a connection in time") from error
+                raise Unavailable("no server is connected") from error
             raise Unavailable("no answer; the cluster may have no leader or quorum") from error
         except _CLIENT_ERRORS as error:
             raise Unavailable(f"the connection broke: {error}") from error
@@ -164,15 +170,23 @@ class Link:
         heard: list[Exception] = []
 
         async def on_error(error: Exception) -> None:
-            heard.append(error)
+            heard[:] = heard or [error]
             if "permissions violation" in str(error):
                 self._complaint = str(error)
+
+        async def on_closed() -> None:
+            """No answer can come any more, so no request waits for one."""
+            if client is self._client:
+                for limit in self._awaited:
+                    if not limit.expired():
+                        limit.reschedule(0)
 
         try:
             await client.connect(
                 f"nats://{server}",
                 name="kvlog",
                 error_cb=on_error,
+                closed_cb=on_closed,
                 allow_reconnect=False,
                 # Together, these end `connect` after its first failure.
                 max_reconnect_attempts=1,
@@ -192,8 +206,6 @@ class Link:
                 raise
             cause = heard[0] if heard else error
             raise (_refusal(cause, server) or cause) from None
-        finally:
-            heard.clear()
         return client
 
 

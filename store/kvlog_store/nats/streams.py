@@ -24,6 +24,7 @@ _NAME_IN_USE = 10058
 _NO_STREAM = 10059
 _WRONG_LAST_SEQUENCE = 10071
 _NOT_CLUSTERED = 10074
+_NOT_LEADER = 10009
 _OFFLINE = 10118
 _NO_JETSTREAM = 10039
 _NO_ROOM = (10002, 10023, 10028, 10047)
@@ -81,6 +82,7 @@ _decode = msgspec.json.Decoder(_Answer).decode
 class Streams:
     def __init__(self, link: Link) -> None:
         self.link = link
+        self._has_worked = False
         self._read_slots = asyncio.Semaphore(_CONCURRENT_READS)
 
     @contextlib.asynccontextmanager
@@ -174,13 +176,15 @@ class Streams:
             raise StoreError(f"{location}, {about}: the answer is not JetStream's") from error
         failure = answer.error
         if failure is None or failure.err_code in expected:
+            self._has_worked = True
             return answer
         problem = f"{about}: {failure.description} (NATS error {failure.err_code})"
         if failure.err_code == _NO_STREAM:
             raise NoStream(problem)
-        if failure.err_code == _NO_JETSTREAM:
+        # A server that is shutting down says this too.
+        if failure.err_code == _NO_JETSTREAM and not self._has_worked:
             raise ConfigError(f"{location}: {failure.description}")
-        if failure.err_code == _OFFLINE or (
+        if failure.err_code in (_NOT_LEADER, _OFFLINE) or (
             failure.code == 503 and failure.err_code not in _NO_ROOM
         ):
             raise Unavailable(problem)

@@ -35,7 +35,6 @@ class Writer:
         self._streams = lane.streams
         self.turns = Turns(lane, turn_subject)
         self._appending: set[asyncio.Task[object]] = set()
-        self._sent_seq = 0
 
     async def append(
         self,
@@ -97,7 +96,7 @@ class Writer:
         """Take the sequence of a message that may still be on its way, so that it cannot land."""
         if self._appending:
             await asyncio.wait(self._appending)
-        seq = self._sent_seq
+        seq = self._lane.sent_seq
         await self._commit(lambda head: head if head.seq <= seq else None, [b""], effort)
 
     async def _commit(self, plan: Plan, parts: list[bytes], effort: Effort) -> None:
@@ -134,7 +133,7 @@ class Writer:
         lane = self._lane
         headers = {chain.HEADER: chain.encode_head(head)}
         in_doubt = False
-        self._sent_seq = max(self._sent_seq, head.seq)
+        lane.sent_seq = max(lane.sent_seq, head.seq)
         while True:
             try:
                 seq = await self._streams.publish(
