@@ -14,6 +14,10 @@ class BrokenPromise(AssertionError):
     pass
 
 
+class DamageReported(BrokenPromise):
+    pass
+
+
 def require(condition, problem):
     if not condition:
         raise BrokenPromise(problem)

@@ -4,7 +4,7 @@ import abc
 import random
 
 import kvlog
-from tests.simulator.ledger import LogLedger, require
+from tests.simulator.ledger import DamageReported, LogLedger
 
 TIMESLICE = 60
 LANES = 2
@@ -89,7 +89,8 @@ class LogUser(abc.ABC):
         """Nothing that a crash leaves may pass for damage."""
         if self.ledger.settings["log"] == {True}:
             damage = kvlog.verify(self.location).damage
-            require(not damage, f"verify found {damage}")
+            if damage:
+                raise DamageReported(f"verify found {damage}")
 
     def drain(self, name, limit=None):
         assert self.log

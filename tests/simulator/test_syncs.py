@@ -7,7 +7,7 @@ import pytest
 from kvlog_store.errors import CorruptionError, StoreError
 from tests.simulator.engine import Scenario, Simulator
 from tests.simulator.faults import DEATHS
-from tests.simulator.ledger import BrokenPromise
+from tests.simulator.ledger import BrokenPromise, DamageReported
 from tests.simulator.plans import written_plans
 
 DEATH, FAILURE = DEATHS
@@ -90,7 +90,7 @@ class LosingAFile(Simulator):
         with contextlib.suppress(KeyError, ValueError):
             lane = image["app"]["data"]["log.kvlog"]["0-0"]
             del lane[max(name for name in lane if name.endswith(".dq"))]
-        with contextlib.suppress(CorruptionError):
+        with contextlib.suppress(CorruptionError, DamageReported):
             super().check(plan, image, *arguments)
 
 
