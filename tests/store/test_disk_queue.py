@@ -133,6 +133,7 @@ def test_takes_anything_bytes_like_and_returns_bytes(path):
         ("enqueue", 5, TypeError, "not int"),
         ("enqueue", bytes(4090), MessageTooLargeError, "4,090 bytes"),
         ("enqueue_many", b"one", TypeError, "not one bytes"),
+        ("enqueue_many", [b"fine", "YWJj"], TypeError, "not str"),
         ("enqueue_many", [b"fine", None], TypeError, "not NoneType"),
         ("enqueue_many", [b"fine", bytes(4090)], MessageTooLargeError, "limit of 4,089"),
         ("dequeue_many", -1, ConfigError, "-1 records"),

@@ -45,7 +45,8 @@ def create_if_missing(path: str) -> None:
         return
     folder = os.path.dirname(path)
     disk.make_folders(folder)
-    temporary = disk.temporary_path(folder)
+    # Not the store's kind of temporary name: a store in the same folder would clear that away.
+    temporary = os.path.join(folder, f".kvlog-queue-{secrets.token_hex(8)}")
     try:
         disk.write_file(temporary, NEW_FILE)
         with contextlib.suppress(FileExistsError):

@@ -80,18 +80,17 @@ class Fifo(DurableFile):
             )
         )  # fmt: skip
 
-    def enqueue_many(self, batch: tuple[list[bytes], list[int]]) -> None:
-        """Takes at least one record, and the sizes."""
-        records, sizes = batch
+    def enqueue_many(self, records: list[bytes]) -> None:
+        """Takes at least one record."""
         mapped = self.map
         if mapped[PHASE] != READY:
             self.make_ready()
         _, pages, items, read_page, read_slot, _, slot, used, life, chain, _ = STATE.unpack_from(
             mapped
         )
-        if (read_page, read_slot) == (pages, slot) and used + sizes[0] > slot_offset(slot):
+        if (read_page, read_slot) == (pages, slot) and used + len(records[0]) > slot_offset(slot):
             read_page, read_slot = pages + 1, 0
-        finished, slot, used = packing.pack(mapped[WRITE_PAGE_OFFSET:], slot, used, records, sizes)
+        finished, slot, used = packing.pack(mapped[WRITE_PAGE_OFFSET:], slot, used, records)
         tail = finished.pop()
         if finished:
             self._store(b"".join(finished), pages)
@@ -228,8 +227,8 @@ class LogFileView(Fifo):
     def enqueue(self, record: object) -> None:
         raise ConfigError(f"{self.path} belongs to a log, so a DiskQueue can only read it")
 
-    def enqueue_many(self, batch: object) -> None:
-        self.enqueue(batch)
+    def enqueue_many(self, records: object) -> None:
+        self.enqueue(records)
 
     def sync(self) -> None:
         """There is nothing to sync."""

@@ -6,7 +6,9 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable
 from fcntl import LOCK_EX, LOCK_NB, LOCK_UN, flock
-from typing import Self, TypeVar
+from typing import Annotated, Self, TypeVar
+
+import msgspec
 
 from kvlog_store.errors import (
     ConfigError,
@@ -27,6 +29,12 @@ _TRY_LOCK = LOCK_EX | LOCK_NB
 _Record = bytes | bytearray | memoryview
 _Argument = TypeVar("_Argument")
 _Result = TypeVar("_Result")
+
+
+class _Batch(msgspec.Struct, array_like=True, gc=False):
+    """Lets one pass in C check the records' types and sizes."""
+
+    records: list[Annotated[bytes, msgspec.Meta(max_length=MAX_RECORD_BYTES)]]
 
 
 class _Descriptors:
@@ -89,16 +97,18 @@ class DiskQueue:
         """Add all the records next to each other, or none of them."""
         if isinstance(records, str | bytes | bytearray | memoryview):
             raise TypeError(f"enqueue_many takes many records, not one {type(records).__name__}")
-        batch: list[bytes] = list(records)  # type: ignore[arg-type]  # made true just below
-        if operator.countOf(map(type, batch), bytes) != len(batch):
-            batch = list(map(_as_bytes, batch))
-        sizes = list(map(len, batch))
-        if not batch:
-            self._locked(Fifo.state, None)
-        elif max(sizes) > MAX_RECORD_BYTES:
-            raise _too_large(max(sizes))
+        given = list(records)
+        try:
+            batch = msgspec.convert((given,), _Batch, builtin_types=(bytes,)).records
+        except (msgspec.ValidationError, ValueError, BufferError):
+            # A rarer kind of buffer, or something to complain of.
+            batch = list(map(_as_bytes, given))
+            if (size := max(map(len, batch))) > MAX_RECORD_BYTES:
+                raise _too_large(size) from None
+        if batch:
+            self._locked(self._kind.enqueue_many, batch)
         else:
-            self._locked(self._kind.enqueue_many, (batch, sizes))
+            self._locked(Fifo.state, None)
 
     def dequeue(self) -> bytes | None:
         """Remove and return the oldest record, or None if there is none."""

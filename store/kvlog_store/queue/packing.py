@@ -47,34 +47,33 @@ def rewind(page: bytes, count: int) -> tuple[bytes, int]:
 
 
 def pack(
-    tail: bytes, count: int, used: int, records: list[bytes], sizes: list[int]
+    tail: bytes, count: int, used: int, records: list[bytes]
 ) -> tuple[list[bytearray], int, int]:
     """Add records to `tail`, which holds `count` records up to offset `used`, and to new pages.
 
     Returns the pages, `tail`'s successor first, with the count and `used` of the last one.
     """
-    pages = []
-    page = bytearray(tail)
+    pages = [page := bytearray(tail)]
+    sizes = list(map(len, records))
     start = 0
-    totals = list(itertools.accumulate(sizes, initial=0))
-
-    def space(index: int) -> int:
-        return totals[index] + SLOT.size * index
-
-    while True:
-        room = slot_offset(count - 1) - used
-        end = bisect.bisect(range(len(totals)), space(start) + room, start, key=space) - 1
-        taken = sizes[start:end]
-        numbers = [0] * (2 * len(taken))
-        numbers[::-2] = taken
-        offsets = list(itertools.accumulate(taken, initial=used))
-        data_end = offsets.pop()
-        numbers[-2::-2] = offsets
-        page[used:data_end] = b"".join(records[start:end])
-        count += len(taken)
+    while start < len(sizes):
+        # A guess at how many fit, so that few offsets are summed in vain.
+        guess = (slot_offset(count - 1) - used) // (sizes[start] + SLOT.size)
+        if not guess:
+            pages.append(page := bytearray(EMPTY_PAGE))
+            count, used = 0, 1
+            continue
+        offsets = list(itertools.accumulate(sizes[start : start + guess], initial=used))
+        fitting = _fitting(offsets, slot_offset(count - 1))
+        numbers = [0] * (2 * fitting)
+        numbers[::-2], numbers[-2::-2] = sizes[start : start + fitting], offsets[:fitting]
+        page[used : offsets[fitting]] = b"".join(records[start : start + fitting])
+        start, count, used = start + fitting, count + fitting, offsets[fitting]
         struct.pack_into(f"<{len(numbers)}H", page, slot_offset(count - 1), *numbers)
         COUNT.pack_into(page, COUNT_OFFSET, count)
-        pages.append(page)
-        if end == len(records):
-            return pages, count, data_end
-        page, start, count, used = bytearray(EMPTY_PAGE), end, 0, 1
+    return pages, count, used
+
+
+def _fitting(offsets: list[int], limit: int) -> int:
+    """How many of the records between `offsets` fit below `limit`, with a slot each."""
+    return bisect.bisect(range(len(offsets)), limit, key=lambda n: offsets[n] + SLOT.size * n) - 1
