@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import socket
 import threading
 from collections.abc import Iterable
 from typing import Any, Self, TypeVar, Unpack, overload
@@ -56,7 +55,7 @@ class LogManager:
         read_partitions: Iterable[int] | None = None,
         read_only: bool = False,
     ) -> None:
-        label = (socket.gethostname() or "kvlog") if sender_id is None else sender_id
+        label = (os.uname().nodename or "kvlog") if sender_id is None else sender_id
         self._label = check_name(label, "sender_id", MAX_SENDER_LABEL_BYTES)
         self._read_partitions = _check_partitions(read_partitions)
         self._read_only = check_flag(read_only, "read_only")

@@ -12,9 +12,11 @@ from kvlog.sending.receipts import CountReceipt
 from kvlog.sending.sender import Sender
 from kvlog_readers.messages import T
 from kvlog_store.errors import KvlogError, LogClosedError, MessageTooLargeError
+from kvlog_store.frames import encode_small
 
 MAX_TRANSACTION_MESSAGES = 4_000_000
 _CHUNK_MESSAGES = 4096
+_NOT_MANY = (str, bytes, bytearray, memoryview)
 
 Encode = Callable[[Any], bytes]
 
@@ -22,7 +24,7 @@ Encode = Callable[[Any], bytes]
 def add_many(
     sender: Sender, contents: Iterable[object], key: bytes | None, encode: Encode
 ) -> Future[int]:
-    if isinstance(contents, str | bytes | bytearray | memoryview):
+    if isinstance(contents, _NOT_MANY):
         raise TypeError(f"add_many takes an iterable of contents, not {type(contents).__name__}")
     sender.check_open()
     parcels: list[Parcel] = []
@@ -30,7 +32,9 @@ def add_many(
     try:
         for parcel, accepted in _accept(sender, contents, key, encode):
             count += accepted
-            if not parcels or parcels[-1] is not parcel:
+            if not parcels:
+                parcels = [parcel]
+            elif parcels[-1] is not parcel:
                 parcels = [*(p for p in parcels if p.error or not p.done), parcel]
                 if error := parcels[0].error:
                     _say_accepted(error, count)
@@ -64,12 +68,18 @@ def _accept(
     step = _CHUNK_MESSAGES
     for at in range(0, len(items), step):
         chunk = items if len(items) <= step else items[at : at + step]
-        if operator.countOf(map(type, chunk), bytes) == len(chunk):
+        data = None
+        if small := encode_small(chunk):
+            chunk, data = small
+            size = len(data)
+        elif operator.countOf(map(type, chunk), bytes) == len(chunk):
             size = sum(map(len, chunk))
-            if size + overhead * len(chunk) <= room:
-                yield sender.accept_many(chunk, key, size), len(chunk)
-                continue
-        yield from _accept_each(sender, chunk, key, encode)
+        else:
+            size = room
+        if size + overhead * len(chunk) <= room:
+            yield sender.accept_many(chunk, key, size, encoded=data), len(chunk)
+        else:
+            yield from _accept_each(sender, chunk, key, encode)
 
 
 def _accept_each(

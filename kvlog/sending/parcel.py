@@ -21,32 +21,38 @@ Route = tuple[int, Indexes, bool]
 
 
 class Parcel:
-    """It is open, then flying, then done. The defaults below keep making one cheap."""
+    """It is open, then flying, then done."""
 
-    count = 0
-    size = 0
-    keys: list[bytes | None] | None = None
-    headers: dict[int, dict[str, str]] | None = None
-    transactions: list[range] | None = None
-    due = 0.0
-    captain: int | None = None
-    """The waiting thread that will see to storing it."""
-    followers: "list[Receipt[object]] | None" = None
-
-    ids: int | list[int] = 0
-    timestamp_us = 0
-    routes: list[Route]
-    lanes: list[int] | None = None
-    unsent: list[tuple[int, list[Frame]]] | None = None
-
-    done = False
-    error: KvlogError | None = None
-    error_seen = False
+    # Slots, and no defaults on the class: with those, CPython does not speed up the accesses.
+    __slots__ = (
+        "captain", "contents", "count", "done", "due", "encoded", "error", "error_seen",
+        "followers", "gate", "headers", "ids", "key", "keys", "lanes", "routes", "sender", "size",
+        "timestamp_us", "transactions", "unsent",
+    )  # fmt: skip
 
     def __init__(self, sender: "Sender", key: bytes | None) -> None:
         self.sender = sender
-        self.key: bytes | str | None = key
+        self.count = self.size = 0
         self.contents: list[bytes] = []
+        self.encoded: tuple[int, bytes] | None = None
+        """A count, and that many of the first contents as `encode_small` gave them."""
+        self.key: bytes | str | None = key
+        self.keys: list[bytes | None] | None = None
+        self.headers: dict[int, dict[str, str]] | None = None
+        self.transactions: list[range] | None = None
+        self.due = 0.0
+        self.captain: int | None = None
+        """The waiting thread that will see to storing it."""
+        self.followers: list[Receipt[object]] | None = None
+
+        self.ids: int | list[int] = 0
+        self.timestamp_us = 0
+        self.routes: list[Route] = []
+        self.lanes: list[int] | None = None
+        self.unsent: list[tuple[int, list[Frame]]] | None = None
+
+        self.done = self.error_seen = False
+        self.error: KvlogError | None = None
         self.gate = threading.Lock()
         """Held until the parcel is done."""
         self.gate.acquire()

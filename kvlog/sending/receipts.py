@@ -14,7 +14,6 @@ from kvlog_readers.messages import Message, single_message
 from kvlog_store.errors import KvlogError
 
 _T = TypeVar("_T")
-_FUTURE_STATE = frozenset(vars(Future()))
 
 
 class Receipt(Future[_T]):
@@ -67,9 +66,7 @@ class Receipt(Future[_T]):
         else:
             future.set_result(self._value())
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in _FUTURE_STATE:
-            raise AttributeError(f"'Future' object has no attribute {name!r}")
+    def _future_state(self, name: str) -> Any:
         parcel = self._parcel
         with parcel.sender.lock:
             if name not in vars(self):
@@ -82,6 +79,20 @@ class Receipt(Future[_T]):
                     parcel.followers.append(self)  # type: ignore[arg-type]
                 vars(self).update(vars(ordinary))
         return vars(self)[name]
+
+
+class _OnFirstUse:
+    """Stands for an attribute of `Future`. A `__getattr__` would slow down all the others."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, receipt: Receipt[Any] | None, owner: type) -> Any:
+        return self if receipt is None else receipt._future_state(self._name)
+
+
+for _name in vars(Future()):
+    setattr(Receipt, _name, _OnFirstUse(_name))
 
 
 class MessageReceipt(Receipt[Message[Any]]):

@@ -1,8 +1,8 @@
 """Chooses each message's lane, and packs a parcel into frames."""
 
-import random
+import os
 from collections.abc import Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from kvlog.sending.parcel import Indexes, Parcel, Route
 from kvlog_store.frames import Body, Frame, encode_frame, hash_key
@@ -22,7 +22,7 @@ class Router:
         self._buckets = shape.buckets
         self._one_lane = shape.lanes == 1
         # Random, so that senders of one message each spread evenly too.
-        self._keyless = random.SystemRandom().randrange(shape.partitions)
+        self._keyless = int.from_bytes(os.urandom(4)) % shape.partitions
         self._next_bucket = [0] * shape.partitions
 
     def route(self, parcel: Parcel) -> list[Route]:
@@ -36,6 +36,13 @@ class Router:
             done = transaction.stop
         routes += self._spread(parcel, range(done, parcel.count))
         return routes
+
+    def only_lane(self, parcel: Parcel) -> int | None:
+        """Routes a parcel that is plainly one frame, or else gives None."""
+        if parcel.count == 1:
+            return self.route_one(parcel.key_of(0))
+        small = parcel.size <= _FRAME_BYTES and parcel.count <= _FRAME_MESSAGES
+        return 0 if self._one_lane and small and not parcel.headers else None
 
     def route_one(self, key: bytes | None) -> int:
         """The lane for one message or transaction."""
@@ -72,6 +79,16 @@ class Router:
         for index, key in enumerate(parcel.keys[span.start : span.stop], span.start):
             groups[keyless if key is None else hash_key(key) % count].append(index)
         return [(partition, group) for partition, group in enumerate(groups) if group]
+
+
+def pack_whole(parcel: Parcel, sender_id: str) -> Frame:
+    """The one frame of a parcel that has an `only_lane`."""
+    keys: Any = parcel.key if parcel.keys is None else parcel.keys
+    body = Body(sender_id, parcel.ids, parcel.contents, keys)
+    if parcel.headers:
+        body.headers = [parcel.headers[0]]
+    count, encoded = parcel.encoded or (0, None)
+    return encode_frame(body, parcel.timestamp_us, encoded if count == parcel.count else None)
 
 
 def pack_frames(

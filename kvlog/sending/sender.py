@@ -12,7 +12,7 @@ Rules:
 """
 
 import collections
-import secrets
+import os
 import threading
 from typing import Any
 
@@ -36,7 +36,7 @@ class Sender:
     def __init__(
         self, name: str, label: str, store: LogStore, retention: Retention, options: LocalOptions
     ) -> None:
-        self.id = f"{label}-{secrets.token_hex(8)}"
+        self.id = f"{label}-{os.urandom(8).hex()}"
         self.codec = options.codec
         self.buckets = store.options().buckets
         self.immediate = options.send_delay == 0
@@ -119,9 +119,18 @@ class Sender:
         return receipt
 
     def accept_many(
-        self, contents: list[bytes], key: bytes | None, size: int, *, whole: bool = False
+        self,
+        contents: list[bytes],
+        key: bytes | None,
+        size: int,
+        *,
+        whole: bool = False,
+        encoded: bytes | None = None,
     ) -> Parcel:
-        """`size` covers the contents. With `whole` they are a transaction."""
+        """`size` covers the contents. With `whole` they are a transaction.
+
+        `encoded` is what `encode_small` made of them. The list then becomes the sender's own.
+        """
         count = len(contents)
         size += count * MESSAGE_OVERHEAD_BYTES + len(key or b"") * (1 if whole else count)
         while True:
@@ -135,7 +144,10 @@ class Sender:
                     if whole:
                         parcel.transactions = parcel.transactions or []
                         parcel.transactions += (span,)
-                    parcel.contents += contents
+                    if encoded and not parcel.count:
+                        parcel.contents, parcel.encoded = contents, (count, encoded)
+                    else:
+                        parcel.contents += contents
                     parcel.size += size
                     parcel.count += count
                     if parcel.count >= self._batch_size and not self.immediate:
@@ -262,7 +274,7 @@ class Sender:
                 self._remember(parcel)
             parcel.error = error
             self._followers += parcel.followers or ()
-            self._flying = parcel.followers = None
+            self._flying = parcel.followers = parcel.encoded = None
             parcel.done = True
             parcel.gate.release()
 

@@ -3,7 +3,6 @@
 import collections
 import os
 import re
-import secrets
 from collections.abc import Sequence
 
 from kvlog_store.records import Member, StoredOptions
@@ -11,7 +10,7 @@ from kvlog_store.records import Member, StoredOptions
 
 def new_member(label: str, partitions: frozenset[int]) -> Member:
     readable = re.sub(r"[^A-Za-z0-9_-]+", "_", label)[:48]
-    return Member(id=f"{readable}-{os.getpid()}-{secrets.token_hex(6)}", partitions=partitions)
+    return Member(id=f"{readable}-{os.getpid()}-{os.urandom(6).hex()}", partitions=partitions)
 
 
 def share_lanes(members: Sequence[Member], shape: StoredOptions) -> dict[int, str]:

@@ -3,6 +3,7 @@
 import datetime
 import functools
 import time
+import types
 from collections.abc import Callable
 
 # freezegun replaces time.monotonic, and a wait that used it would never end.
@@ -13,7 +14,9 @@ _MICROSECOND = datetime.timedelta(microseconds=1)
 
 
 def now_us() -> int:
-    # Not time.time_ns: freezegun gives it the real time near the bottom of a thread's stack.
+    if type(time.time_ns) is types.BuiltinFunctionType:
+        return int(time.time_ns()) // 1000
+    # freezegun's time_ns gives the real time near the bottom of a thread's stack; this does not.
     return round(datetime.datetime.now(datetime.UTC).timestamp() * 1e6)
 
 

@@ -4,6 +4,7 @@ import collections
 import concurrent.futures
 import copy
 import datetime
+import enum
 import pickle
 import threading
 
@@ -199,6 +200,37 @@ def test_add_many_takes_any_iterable(log):
     assert [log.add_many(each, "k").result() for each in given] == [10_000, 3, 3, 1, 0, 20]
     stored = contents(log.read())
     assert stored[:10_007] == [*numbered(10_000), *numbered(3), b"x", b"y", b"z", b"s"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        bytearray(b"ab"),
+        memoryview(b"a-b-")[::2],
+        memoryview(b"ab").cast("H"),
+        array.array("B", b"ab"),
+        type("Subclass", (bytes,), {})(b"ab"),
+    ],
+)
+def test_add_many_takes_each_kind_of_buffer(log, content):
+    assert log.add_many([b"", content]).result() == 2
+    assert contents(log.read()) == [b"", b"ab"]
+
+
+@pytest.mark.parametrize("wrong", ["YWJj", "", None, 5, [1], {}, enum.Enum("E", {"A": b"a"}).A])
+def test_add_many_takes_nothing_else_for_bytes(log, wrong):
+    with pytest.raises(TypeError, match="accepted 1 messages"):
+        log.add_many([b"a", wrong])
+    assert contents(log.read()) == [b"a"]
+
+
+def test_a_list_may_be_changed_and_followed_after_add_many(slow):
+    given = [b"a", b"b"]
+    slow.add_many(given)
+    given[0] = b"changed"
+    assert slow.add(b"c", "key").result().id == 2
+    assert [(m.content, m.key) for m in slow.read()] == [(b"a", None), (b"b", None), (b"c", b"key")]
+    assert given == [b"changed", b"b"]
 
 
 def test_add_many_says_how_far_it_came(log):

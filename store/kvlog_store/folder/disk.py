@@ -9,7 +9,6 @@ import errno
 import fcntl
 import mmap
 import os
-import secrets
 import sys
 from collections.abc import Iterator
 
@@ -107,7 +106,7 @@ def write_file(path: str, data: bytes) -> None:
 
 
 def temporary_path(folder: str) -> str:
-    return os.path.join(folder, TEMPORARY_PREFIX + secrets.token_hex(8))
+    return os.path.join(folder, TEMPORARY_PREFIX + os.urandom(8).hex())
 
 
 @contextlib.contextmanager

@@ -13,7 +13,6 @@ import contextlib
 import fcntl
 import mmap
 import os
-import secrets
 import threading
 from collections.abc import Callable, Iterator
 
@@ -67,7 +66,7 @@ class Live:
                 return
             with disk.opened(path, os.O_RDWR | os.O_CREAT) as fd:
                 if self.alone or disk.size(fd) < size:
-                    run = array.array("Q", [secrets.randbits(63) + 1]).tobytes()
+                    run = array.array("Q", [int.from_bytes(os.urandom(8)) // 2 + 1]).tobytes()
                     disk.write_all(fd, run.ljust(size, b"\0"), 0)
                 self.words = memoryview(disk.map_file(fd, size)).cast("Q")
             self.end_option_change()

@@ -12,7 +12,7 @@ from kvlog_store.folder.live import Live
 from kvlog_store.frames import Frame
 from kvlog_store.records import LaneInfo, Segment
 
-_READ_BYTES = 512 * 1024
+_READ_BYTES = 64 * 1024  # more would leave the cache before it is decoded
 _T = TypeVar("_T")
 
 Passed = Callable[[int, int], bool]
