@@ -19,7 +19,7 @@ def parse():
     names = [case.name for case in CASES]
     add = parser.add_argument
     add("--only", nargs="+", choices=names, metavar="NAME", help=f"of: {', '.join(names)}")
-    add("--rounds", type=int, metavar="N", help="default: 5, and fewer for the long cases")
+    add("--rounds", type=int, metavar="N", help="default: 9, and fewer for the long cases")
     add("--quick", action="store_true", help=f"one round, 1/{QUICK_DIVISOR} of the messages")
     add("--folder", type=Path, default="/var/tmp", help="on the disk to measure (%(default)s)")
     add("--write", action="store_true", help=f"update {PAGE.name} and {CHART.name} in docs/")

@@ -42,7 +42,7 @@ def each(openers, contender, *arguments, **options):
 def large(name, words, size, count, batch):
     openers = {"kvlog": Kvlog, **DATABASES, BARE: partial(Bare, size=size)}
     contenders = each(openers, write_and_scan, count, batch=batch, size=size)
-    return Case(name, f"{words} messages, {batch} a call, durable", contenders, rounds=3)
+    return Case(name, f"{words} messages, {batch} a call, durable", contenders, rounds=5)
 
 
 def two_processes(name, words, opener, count, targets=(), **options):
@@ -50,7 +50,7 @@ def two_processes(name, words, opener, count, targets=(), **options):
         "kvlog, 1 process": producers(1, opener, count, **options),
         "kvlog, 2 processes": producers(2, opener, count, **options),
     }
-    return Case(name, f"Two producers: {words}", contenders, list(targets), rounds=3)
+    return Case(name, f"Two producers: {words}", contenders, list(targets), rounds=5)
 
 
 def growth(name, title, contenders):
@@ -58,7 +58,7 @@ def growth(name, title, contenders):
     targets = [Target(FLAT, (small,), big, measure, under=True) for measure in costs.PER_MESSAGE]
     targets += [Target(50, (), big, measure, under=True) for measure in costs.PAUSES]
     targets += [Target(100, (), big, "peak MB", under=True)]
-    return Case(name, title, contenders, targets, rounds=3)
+    return Case(name, title, contenders, targets, rounds=5)
 
 
 CASES = [
@@ -125,7 +125,7 @@ CASES = [
         "scan-singles",
         "`read_batches`, written one message a frame",
         {"kvlog": scan(KvlogImmediate, 30 * K, batch=None), "lmdb": scan(Lmdb, 30 * K, batch=None)},
-        rounds=3,
+        rounds=5,
     ),
     Case(
         "callback",
@@ -179,14 +179,14 @@ CASES = [
             "kvlog, default options": delivery(KvlogBuffered, 2 * K, durable=True),
         },
         [Target(5, (), "kvlog, immediate, no sync", "p99 ms", under=True)],
-        rounds=3,
+        rounds=5,
     ),
     Case(
         "idle",
         "An idle subscription of 64 lanes",
         {"kvlog": costs.idle},
         [Target(1, measure="% of a core", under=True)],
-        rounds=3,
+        rounds=5,
     ),
     growth(
         "many-messages",
@@ -219,7 +219,7 @@ CASES = [
         "A NATS cluster of three nodes",
         {"kvlog": cluster.through_kvlog(200 * K), "nats-py": cluster.plain(10 * K)},
         [Target(10, ("nats-py",), measure=WRITES), Target(20, ("nats-py",), measure=READS)],
-        rounds=3,
+        rounds=5,
         server=cluster.three_nodes,
     ),
 ]

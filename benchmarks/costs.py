@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from benchmarks.data import batched, check, last_of, messages
-from benchmarks.harness import MIB, child
+from benchmarks.harness import child
 from benchmarks.stores import Kvlog
 from kvlog import ReadMarker
 
@@ -75,7 +75,7 @@ def _grow(pipe, run, batches, size, file_each):
     options = {"timeslice": SHORTEST_TIMESLICE} if file_each else {}
     writing = 0
     with Kvlog(run.path, False, **options) as store:
-        run.settle(192 + count * 110 // MIB)
+        run.settle()
         for index in range(batches):
             if index == batches // 2:
                 middle = datetime.datetime.now(datetime.UTC)
@@ -85,6 +85,10 @@ def _grow(pipe, run, batches, size, file_each):
             writing += time.perf_counter() - start
             if file_each:
                 time.sleep(SHORTEST_TIMESLICE)
+        start = time.perf_counter()
+    # With the closing sync. A large log syncs its full files as it goes, and a small one only here.
+    writing += time.perf_counter() - start
+    with Kvlog(run.path, False) as store:
         store.log.drain(ReadMarker.from_identifier_or_now("bench"), print)  # makes the marker
         store.log.reset_marker("bench", middle)
     files = sum(1 for _ in Path(run.path).rglob("*.dq"))

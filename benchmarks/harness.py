@@ -39,23 +39,14 @@ class Run:
     def scaled(self, count):
         return max(1, count // QUICK_DIVISOR) if self.quick else count
 
-    def settle(self, mebibytes=192):
-        """Leave no dirty page, and free memory that was touched a moment ago.
-
-        A virtual machine's host takes idle memory back, and whoever touches it next pays. The
-        scratch file pays instead; it is gone before the kernel would write it out.
-        """
+    def settle(self):
+        """Leave no garbage and no dirty page for the next timing to pay for."""
         gc.collect()
-        os.sync()
-        block = bytes(MIB)
-        with tempfile.TemporaryFile(dir=self.folder, buffering=0) as scratch:
-            for _ in range(self.scaled(mebibytes)):
-                scratch.write(block)
         os.sync()
 
     @contextlib.contextmanager
-    def timed(self, **settling):
-        self.settle(**settling)
+    def timed(self):
+        self.settle()
         gc.freeze()  # the collector stays on, but does not walk the benchmark's own data
         try:
             start = time.perf_counter()
@@ -72,7 +63,7 @@ class Case:
     contenders: dict[str, Callable]
     """Each takes a `Run`, and returns messages a second, or a dict of figures by measure."""
     targets: list[Target] = attrs.Factory(list)
-    rounds: int = 5
+    rounds: int = 9
     server: Callable = lambda folder: contextlib.nullcontext()
     """Gives a context manager that lasts for all rounds, and whose value is `Run.server`."""
 

@@ -25,9 +25,9 @@ class Target:
 @attrs.frozen
 class Verdict:
     value: float
-    """The subject's median, over the peer's if there is one."""
+    """The median of `rounds`."""
     rounds: list[float]
-    """The same for each round alone."""
+    """The subject's figure in each round, over the peer's in that round if there is one."""
     peer: str | None
     met: bool
 
@@ -43,12 +43,12 @@ class Result:
     def judge(self, target):
         samples = self.samples[target.measure]
         rounds = samples[target.subject]
-        value, peer = median(rounds), None
+        peer = None
         if target.peers:
             best = min if target.under else max
             peer = best(target.peers, key=lambda name: median(samples[name]))
-            value /= median(samples[peer])
             rounds = [ours / theirs for ours, theirs in zip(rounds, samples[peer], strict=True)]
+        value = median(rounds)
         met = value < target.bound if target.under else value >= target.bound
         return Verdict(value, rounds, peer, met)
 

@@ -31,9 +31,14 @@ def _leave_the_disk_alone(monkeypatch):
         (Target(60, under=True), 60, None, False),
     ],
 )
-def test_a_target_compares_medians_with_the_best_peer(target, value, peer, met):
+def test_a_target_compares_with_the_best_peer(target, value, peer, met):
     verdict = RESULT.judge(target)
     assert (verdict.value, verdict.peer, verdict.met) == (value, peer, met)
+
+
+def test_a_ratio_pairs_the_figures_of_one_round():
+    drifting = Result("case", "A case", [], {RATE: {"kvlog": [2, 4, 4], "peer": [1, 1, 4]}})
+    assert drifting.judge(Target(1, ("peer",))).value == 2
 
 
 def test_the_best_rival_is_neither_kvlog_nor_the_bare_loop():
