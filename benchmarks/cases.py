@@ -175,8 +175,8 @@ CASES = [
         "delivery",
         "Delivery from another process, 1,000 messages a second",
         {
-            "kvlog, immediate, no sync": delivery(KvlogImmediate, 2 * K, durable=False),
-            "kvlog, default options": delivery(KvlogBuffered, 2 * K, durable=True),
+            "kvlog, immediate, no sync": delivery(KvlogImmediate, 10 * K, durable=False),
+            "kvlog, default options": delivery(KvlogBuffered, 10 * K, durable=True),
         },
         [Target(5, (), "kvlog, immediate, no sync", "p99 ms", under=True)],
         rounds=5,

@@ -71,7 +71,7 @@ def delivery(opener, count, *, durable):
         check((content for _, content in arrivals), sent)
         delays = [1000 * (at - STAMPED.unpack(content)[0]) for at, content in arrivals]
         percentiles = statistics.quantiles(delays, n=100, method="inclusive")
-        return {"p50 ms": percentiles[49], "p99 ms": percentiles[98]}
+        return {"p50 ms": percentiles[49], "p99 ms": percentiles[98], "first ms": delays[0]}
 
     return contender
 
