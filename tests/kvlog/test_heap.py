@@ -1,15 +1,14 @@
 """A new process, since this one has long since freed large blocks."""
 
 import platform
-import subprocess
-import sys
 
 import pytest
 
+from tests.support.processes import run
+
 BATCHES = 200
 COUNT_FAULTS = f"""
-import resource, sys
-from kvlog import LogManager
+import resource
 
 batch = [bytes(100)] * 3000
 with LogManager(sys.argv[1]) as manager:
@@ -24,5 +23,5 @@ with LogManager(sys.argv[1]) as manager:
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is about glibc's malloc")
 def test_batches_reuse_their_memory(tmp_path):
-    faults = subprocess.check_output([sys.executable, "-c", COUNT_FAULTS, tmp_path])
+    faults = run(COUNT_FAULTS, tmp_path).stdout
     assert int(faults) / BATCHES < 10  # each copy of a batch has 75 pages
