@@ -226,7 +226,10 @@ class Recorder:
         hit = self._begin("pwrite")
         data = bytes(data)
         eighths = 1 + len(self.operations) % 7 if hit else 8
-        part = data[: -(-len(data) * eighths // 8)]
+        size = -(-len(data) * eighths // 8)
+        if offset % SECTOR == 0 and len(data) in (SECTOR, 2 * SECTOR):
+            size += -size % SECTOR  # a table's row: see the assumptions in docs/durability.md
+        part = data[:size]
         assert os.pwrite(fd, part, offset) == len(part)
         self._wrote(os.fstat(fd).st_ino, offset, part)
         if hit and self.fault.kind != "short write":
