@@ -43,11 +43,6 @@ FILES = [
 ]
 
 
-@pytest.fixture
-def victim(tmp_path):
-    return Victim(tmp_path / "data")
-
-
 def unread(victim):
     with LogManager(victim.location) as manager:
         return drained(manager.open_log("log", create=False))

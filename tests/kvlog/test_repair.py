@@ -29,11 +29,6 @@ from tests.support.logs import contents, drained, numbered
 SECOND_US = START_US + MINUTE_US
 
 
-@pytest.fixture
-def victim(tmp_path):
-    return Victim(tmp_path / "data")
-
-
 def without(victim, start, count):
     return victim.messages[:start] + victim.messages[start + count :]
 

@@ -10,14 +10,9 @@ from kvlog_store.folder.lane_files import Ends
 from kvlog_store.frames import Frame
 from kvlog_store.opening import open_store
 from kvlog_store.records import MarkerRecord, Progress
-from tests.support.damage import PAGE, Victim, at, flip, overwrite, snapshot, zero
+from tests.support.damage import PAGE, at, flip, overwrite, snapshot, zero
 from tests.support.logs import drained, numbered
 from tests.support.processes import running
-
-
-@pytest.fixture
-def victim(tmp_path):
-    return Victim(tmp_path / "data")
 
 
 def places(findings):

@@ -25,6 +25,7 @@ from kvlog_store.folder.store import FolderStore
 from kvlog_store.frames import Frame
 from kvlog_store.queue import DiskQueue
 from kvlog_store.records import StoredOptions
+from tests.support.damage import overwrite
 
 CRATE_FILES = pathlib.Path(__file__).resolve().parents[3] / "shared" / "disk-queue"
 crate_files = pytest.mark.parametrize(
@@ -52,12 +53,6 @@ def numbered(count, size=100):
 def make_file(path, records):
     with DiskQueue(path) as queue:
         queue.enqueue_many(records)
-
-
-def overwrite(path, offset, data):
-    with open(path, "r+b") as file:
-        file.seek(offset)
-        file.write(data)
 
 
 @crate_files
