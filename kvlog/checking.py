@@ -6,17 +6,20 @@ from collections.abc import Iterator
 
 import attrs
 
-from kvlog.lane_copy import frames_between
 from kvlog.manager import check_log_name
+from kvlog_readers.replay import frames_between
 from kvlog_store.errors import ConfigError, CorruptionError, LogNotFoundError, log_not_found
 from kvlog_store.findings import Finding, RepairedLog, VerifiedLog
 from kvlog_store.folder import layout
+from kvlog_store.folder.damage.check_log import verify_log
+from kvlog_store.folder.damage.repair_log import repair_log
 from kvlog_store.folder.faults import store_error
+from kvlog_store.folder.live import alone_with
 from kvlog_store.folder.store import FolderStore
 from kvlog_store.frames import decode_body
 from kvlog_store.opening import open_store
 from kvlog_store.protocol import Store
-from kvlog_store.records import MarkerRecord
+from kvlog_store.records import MarkerRecord, lane_name
 
 
 @attrs.frozen(kw_only=True)
@@ -61,9 +64,6 @@ def repair(location: str | os.PathLike[str], log: str | None = None) -> RepairRe
 
     The files that it replaces are kept aside. It raises `ConfigError` if a log is open.
     """
-    from kvlog_store.folder.damage.repair_log import repair_log
-    from kvlog_store.folder.live import alone_with
-
     with _opened(location, log, read_only=False) as store:
         if not isinstance(store, FolderStore):
             raise ConfigError(f"repair works on folders, and {store.location} is not one")
@@ -111,8 +111,6 @@ def _folders(store: FolderStore, log: str | None) -> list[str]:
 
 
 def _verify_folder(store: FolderStore, folder: str, log: str | None) -> VerifiedLog:
-    from kvlog_store.folder.damage.check_log import verify_log  # keeps `import kvlog` quick
-
     found = verify_log(folder, log, store.patience.write)
     if not os.path.isdir(folder):
         raise LogNotFoundError(f"log {found.name!r} was deleted while it was being checked")
@@ -141,8 +139,7 @@ def _read_through(store: Store, name: str) -> VerifiedLog:
                     markers[marker] = log.markers.load(marker) or []
         options = log.options()
         for lane in range(options.lanes):
-            partition, bucket = divmod(lane, options.buckets)
-            with noting_damage(f"log {name!r}, partition {partition}, bucket {bucket}"):
+            with noting_damage(f"log {name!r}, {lane_name(lane, options.buckets)}"):
                 info = log.lane_info(lane)
                 for frame in frames_between(log, lane, info.start, info.end):
                     messages += len(decode_body(frame).contents)

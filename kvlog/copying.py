@@ -157,10 +157,11 @@ class _LogCopy:
     def finish(self) -> CopiedLog:
         with self._open(self._target) as destination:
             ends = [destination.lane_info(lane).end for lane in range(self._options.lanes)]
+            # After a power cut, a source that nobody has opened can have a marker past its end.
             placed = [
                 marker
                 for marker, lanes in self._markers.items()
-                if self._place(destination, marker, list(map(_at_most, lanes, ends)))
+                if self._place(destination, marker, list(map(Progress.at_most, lanes, ends)))
             ]
             _set_options(destination, self._options)
         return CopiedLog(
@@ -216,11 +217,6 @@ class _LogCopy:
                 f"marker {marker!r} is further on in the destination; it was not moved back"
             )
         return not ahead
-
-
-def _at_most(progress: Progress, end: int) -> Progress:
-    """After a power cut, a source that nobody has opened since can have a marker past its end."""
-    return progress if progress.position <= end else Progress(position=end, missed=progress.missed)
 
 
 def _set_options(log: LogStore, options: StoredOptions) -> None:

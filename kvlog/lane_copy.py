@@ -1,20 +1,14 @@
 """One lane of a copy: whether the destination continues into the source, and the rest of it."""
 
 import contextlib
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 
+from kvlog_readers.replay import frames_between
 from kvlog_store.frames import Frame
 from kvlog_store.protocol import LogStore
+from kvlog_store.records import lane_name
 
 _APPEND_BYTES = 1024 * 1024
-_FRAME_OVERHEAD_BYTES = 64
-
-
-def frames_between(log: LogStore, lane: int, start: int, end: int) -> Generator[Frame, None, None]:
-    """Those that have a position from `start` and before `end`."""
-    with contextlib.closing(log.cursor(lane, start)) as cursor:
-        while cursor.position < end and (frames := cursor.read()):
-            yield from (frame for frame in frames if frame.position < end)
 
 
 def _first(log: LogStore, lane: int, start: int, end: int) -> Frame | None:
@@ -27,7 +21,7 @@ class LaneCopy:
         self._source = source
         self._destination = destination
         self._lane = lane
-        self.name = "partition {}, bucket {}".format(*divmod(lane, source.options().buckets))
+        self.name = lane_name(lane, source.options().buckets)
         # In this order, a log that is reached by two addresses never seems to be behind itself.
         self._goal = source.lane_info(lane)
         self._held = destination.lane_info(lane)
@@ -101,7 +95,7 @@ class LaneCopy:
                 yield run
                 run, size = [], 0
             run.append(frame)
-            size += len(frame.body) + _FRAME_OVERHEAD_BYTES
+            size += frame.weight
         if run:
             yield run
 

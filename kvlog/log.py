@@ -329,9 +329,7 @@ class Log(Generic[T]):
                 try:
                     opening.join_readers(deadline)
                 finally:
-                    # Also after a stuck callback, when the deadline has passed.
-                    grace = None if left is None else max(left, self._options.max_write_time)
-                    opening.close_sender(Deadline(grace))
+                    opening.close_sender(self._time_to_store(left))
                     self._closed, self._sender = True, None
                     opening.close_store()
                     opening.sender.raise_unseen()
@@ -341,6 +339,10 @@ class Log(Generic[T]):
                 raise error
         finally:
             self._close_lock.release()
+
+    def _time_to_store(self, left: float | None) -> Deadline:
+        """Closing stores what was added also after a stuck callback, when no time is `left`."""
+        return Deadline(None if left is None else max(left, self._options.max_write_time))
 
     def _close_for_later(self) -> None:
         with self._close_lock:

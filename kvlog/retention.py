@@ -14,7 +14,6 @@ from kvlog_store.protocol import LogStore
 
 _INTERVAL = 1.0
 _BLOCKED_PAUSE = 0.02
-_FRAME_OVERHEAD_BYTES = 64
 
 
 @attrs.frozen(kw_only=True)
@@ -57,7 +56,7 @@ class Retention:
 
     def admit(self, frames: Iterable[Frame]) -> bool:
         """Return once these frames fit, or raise `LogFullError`. True if it had to wait."""
-        incoming = sum(len(frame.body) + _FRAME_OVERHEAD_BYTES for frame in frames)
+        incoming = sum(frame.weight for frame in frames)
         try:
             while not self._make_room(incoming):
                 self.blocked = True

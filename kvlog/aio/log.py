@@ -245,9 +245,7 @@ class Log(Generic[T]):
         self._log._close(deadline)
 
     def _empty_line(self, deadline: Deadline) -> None:
-        left = deadline.left()
-        grace = None if left is None else max(left, self._log._options.max_write_time)
-        self._writer.join(Deadline(grace))
+        self._writer.join(self._log._time_to_store(deadline.left()))
 
     async def __aenter__(self) -> Self:
         return self

@@ -103,10 +103,7 @@ class Writer:
     async def add_many(
         self, contents: Iterable[Any] | AsyncIterable[Any], key: bytes | None
     ) -> int:
-        if isinstance(contents, str | bytes | bytearray | memoryview):
-            raise TypeError(
-                f"add_many takes an iterable of contents, not {type(contents).__name__}"
-            )
+        bulk.check_many(contents)
         if isinstance(contents, list | tuple):
             items = tuple(contents)
             guess = sys.getsizeof(items[0]) * len(items) if items else 0
@@ -144,7 +141,7 @@ class Writer:
                 await self.stored(receipt)
                 receipt.result()
         except BaseException as error:
-            bulk._say_accepted(error, count)
+            bulk.say_accepted(error, count)
             raise
         return count
 
@@ -208,10 +205,8 @@ class Transaction(Generic[T]):
             return
 
         def accept(sender: Sender) -> CountReceipt:
-            receipt = CountReceipt()
-            receipt._parcel = sender.accept_many(contents, self._key, size, whole=True)
-            receipt._parcels, receipt._index = [receipt._parcel], len(contents)
-            return receipt
+            parcel = sender.accept_many(contents, self._key, size, whole=True)
+            return CountReceipt.of([parcel], len(contents))
 
         receipt = await self._writer.in_line(accept, size)
         await self._writer.stored(receipt)

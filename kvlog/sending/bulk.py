@@ -21,11 +21,15 @@ _NOT_MANY = (str, bytes, bytearray, memoryview)
 Encode = Callable[[Any], bytes]
 
 
+def check_many(contents: object) -> None:
+    if isinstance(contents, _NOT_MANY):
+        raise TypeError(f"add_many takes an iterable of contents, not {type(contents).__name__}")
+
+
 def add_many(
     sender: Sender, contents: Iterable[object], key: bytes | None, encode: Encode
 ) -> Future[int]:
-    if isinstance(contents, _NOT_MANY):
-        raise TypeError(f"add_many takes an iterable of contents, not {type(contents).__name__}")
+    check_many(contents)
     sender.check_open()
     parcels: list[Parcel] = []
     count = 0
@@ -37,10 +41,10 @@ def add_many(
             elif parcels[-1] is not parcel:
                 parcels = [*(p for p in parcels if p.error or not p.done), parcel]
                 if error := parcels[0].error:
-                    _say_accepted(error, count)
+                    say_accepted(error, count)
                     break
     except BaseException as error:
-        _say_accepted(error, count)
+        say_accepted(error, count)
         if parcels and sender.immediate:
             sender.wait(parcels[-1], None)
         raise
@@ -48,8 +52,7 @@ def add_many(
         nothing: Future[int] = Future()
         nothing.set_result(0)
         return nothing
-    receipt = CountReceipt()
-    receipt._parcels, receipt._parcel, receipt._index = parcels, parcels[-1], count
+    receipt = CountReceipt.of(parcels, count)
     if sender.immediate:
         receipt.result()
     return receipt
@@ -91,7 +94,7 @@ def _accept_each(
         yield sender.accept(content, key, None, len(content) + key_size)._parcel, 1
 
 
-def _say_accepted(error: BaseException, count: int) -> None:
+def say_accepted(error: BaseException, count: int) -> None:
     said = f"add_many had accepted {count} messages"
     if isinstance(error, KvlogError | TypeError) and len(error.args) == 1:
         error.args = (f"{error.args[0]} ({said})",)

@@ -132,6 +132,12 @@ class CountReceipt(Receipt[int]):
     __slots__ = ("_parcels",)
     _parcels: list[Parcel]
 
+    @classmethod
+    def of(cls, parcels: list[Parcel], count: int) -> "CountReceipt":
+        receipt = cls()
+        receipt._parcels, receipt._parcel, receipt._index = parcels, parcels[-1], count
+        return receipt
+
     def _value(self) -> int:
         return self._index
 

@@ -1,6 +1,5 @@
 """Stores one parcel, lane by lane, so that an interrupted attempt can be taken up again."""
 
-import contextlib
 import itertools
 from typing import Any
 
@@ -8,6 +7,7 @@ from kvlog.retention import Retention
 from kvlog.sending.parcel import Parcel
 from kvlog.sending.routing import Router, pack_frames, pack_whole
 from kvlog_readers.messages import Codec, Message, Origin
+from kvlog_readers.replay import frames_between
 from kvlog_store.clock import now_us
 from kvlog_store.errors import KvlogError, StoreError
 from kvlog_store.frames import Body, Frame, encode_frame
@@ -112,9 +112,7 @@ class Shipper:
         missing = {frame.identity(): frame for frame in frames}
         self._store.append(lane, [])  # lets the store finish what was interrupted
         end = self._store.lane_info(lane).end
-        cursor = self._store.cursor(lane, self._store.seek_time(lane, frames[0].timestamp_us))
-        with contextlib.closing(cursor):
-            while cursor.position < end and (found := cursor.read()):
-                for frame in found:
-                    missing.pop(frame.identity(), None)
+        start = self._store.seek_time(lane, frames[0].timestamp_us)
+        for frame in frames_between(self._store, lane, start, end):
+            missing.pop(frame.identity(), None)
         return lane, list(missing.values())

@@ -12,6 +12,7 @@ from kvlog_store.clock import now_us, steady
 from kvlog_store.errors import KvlogError
 from kvlog_store.frames import Frame, decode_body
 from kvlog_store.protocol import LogStore
+from kvlog_store.records import lane_name
 
 logger = logging.getLogger("kvlog")
 
@@ -44,8 +45,7 @@ class Source:
         return {lane: self.store.lane_info(lane).end for lane in self.lanes()}
 
     def describe(self, lane: int) -> str:
-        partition, bucket = divmod(lane, self.buckets)
-        return f"log {self.name!r}, partition {partition}, bucket {bucket}"
+        return f"log {self.name!r}, {lane_name(lane, self.buckets)}"
 
 
 class Feed:

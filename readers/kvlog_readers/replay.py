@@ -3,13 +3,21 @@
 import contextlib
 import heapq
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from kvlog_readers.feed import Feed, Source
 from kvlog_readers.messages import Batch, Message
 from kvlog_store.frames import Frame
+from kvlog_store.protocol import LogStore
 from kvlog_store.records import LaneInfo
+
+
+def frames_between(log: LogStore, lane: int, start: int, end: int) -> Generator[Frame, None, None]:
+    """Those that have a position from `start` and before `end`."""
+    with contextlib.closing(log.cursor(lane, start)) as cursor:
+        while cursor.position < end and (frames := cursor.read()):
+            yield from (frame for frame in frames if frame.position < end)
 
 
 def lane_batches(

@@ -14,6 +14,7 @@ from kvlog_store.errors import CorruptionError
 FORMAT_VERSION = 1
 # Every store takes a body of this size: a full send buffer plus the largest message.
 MAX_BODY_BYTES = 128 * 1024 * 1024
+_FRAME_OVERHEAD_BYTES = 64
 _SMALL_BYTES = 512
 
 
@@ -42,6 +43,11 @@ class Frame(msgspec.Struct, gc=False):
     @property
     def end(self) -> int:
         return self.position + self.count
+
+    @property
+    def weight(self) -> int:
+        """About how many bytes it takes in a store."""
+        return len(self.body) + _FRAME_OVERHEAD_BYTES
 
     def identity(self) -> str:
         """The same for a frame and its retry or copy, and different for any other frame."""

@@ -26,6 +26,10 @@ class StoredOptions:
         return self.partitions * self.buckets
 
 
+def lane_name(lane: int, buckets: int) -> str:
+    return "partition {}, bucket {}".format(*divmod(lane, buckets))
+
+
 @attrs.frozen(kw_only=True)
 class Patience:
     """How many seconds a store waits out a fault that may pass."""
@@ -72,6 +76,10 @@ class Progress:
     """At most `MAX_ERROR_BYTES` of UTF-8."""
     missed: int = 0
     """Messages before `position` that were removed unread."""
+
+    def at_most(self, end: int) -> "Progress":
+        """Moved back to `end` if it is past that, as after a power cut or damage."""
+        return self if self.position <= end else Progress(position=end, missed=self.missed)
 
 
 MAX_ERROR_BYTES = 240

@@ -98,6 +98,21 @@ def read_file(path: str, limit: int) -> bytes:
         return pread(fd, min(size(fd), limit), 0)
 
 
+def read_or_none(path: str, limit: int) -> bytes | None:
+    try:
+        return read_file(path, limit)
+    except FileNotFoundError:
+        return None
+
+
+def read_at(path: str, size: int, offset: int) -> bytes:
+    fd = open_file(path, os.O_RDONLY)
+    try:
+        return pread(fd, size, offset)
+    finally:
+        close(fd)
+
+
 def write_file(path: str, data: bytes) -> None:
     """Write and sync a file's content. Its name is safe only once its folder is synced."""
     with opened(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as fd:

@@ -18,6 +18,7 @@ from kvlog_store.folder import disk, fragments, layout, metadata, tables
 from kvlog_store.folder.metadata import Header, State, Tip
 from kvlog_store.folder.pages import PAGE_BYTES, page_offset
 
+Spans = tuple[tuple[int, int], ...]
 _GAPS_LIMIT_BYTES = 16 * 1024 * 1024
 
 
@@ -51,28 +52,21 @@ class PageFile(NamedTuple):
     def tip(self) -> Tip:
         return self.state.tip
 
-    def as_dropped(self, newest: int) -> Ends:
-        """The lane's ends once this file and those before it are gone."""
-        tip = self.tip
-        size = self.header.bytes_before + tip.file_bytes
-        number = self.header.number
-        return Ends(number + 1, newest, tip.position, tip.newest_us, tip.disorder_us, size)
+
+def ends_after(header: Header, tip: Tip) -> Ends:
+    """The lane's ends once this file and those before it are gone: where the next one starts."""
+    size = header.bytes_before + tip.file_bytes
+    return Ends(
+        header.number + 1, header.number, tip.position, tip.newest_us, tip.disorder_us, size
+    )
 
 
 class RemovedError(Exception):
     """Retention took a file while it was being looked at. Start again from the lane's ends."""
 
 
-def read_at(path: str, size: int, offset: int) -> bytes:
-    fd = disk.open_file(path, os.O_RDONLY)
-    try:
-        return disk.pread(fd, size, offset)
-    finally:
-        disk.close(fd)
-
-
 def _read_pages(path: str, first: int, count: int) -> bytes:
-    return read_at(path, count * PAGE_BYTES, page_offset(first))
+    return disk.read_at(path, count * PAGE_BYTES, page_offset(first))
 
 
 def page_reader(path: str) -> Callable[[int, int], bytes]:
@@ -84,7 +78,7 @@ class LaneFiles:
         self.lane = lane
         self.path = layout.lane_folder(log_folder, lane, buckets)
         self._table = tables.Table(os.path.join(log_folder, layout.LANES), Ends)
-        self._gaps_path = os.path.join(self.path, layout.GAPS)
+        self.gaps_path = os.path.join(self.path, layout.GAPS)
 
     def ends(self) -> Ends:
         ends = self._table.read(self.lane)
@@ -111,7 +105,7 @@ class LaneFiles:
         attempts = tables.READ_ATTEMPTS
         while True:
             try:
-                data = read_at(path, metadata.METADATA_BYTES, 0)
+                data = disk.read_at(path, metadata.METADATA_BYTES, 0)
             except FileNotFoundError:
                 raise self.absence(number) from None
             header = metadata.decode_header(data, path)
@@ -139,13 +133,14 @@ class LaneFiles:
                 continue
             return ends, file
 
-    def gaps(self) -> tuple[tuple[int, int], ...]:
+    def gaps(self) -> Spans:
         """The spans that gap frames cover. Only counts of messages depend on this list."""
-        try:
-            record = disk.read_file(self._gaps_path, _GAPS_LIMIT_BYTES)
-        except FileNotFoundError:
-            return ()
-        return tables.decode_record(record, tuple[tuple[int, int], ...]) or ()
+        return self.listed_gaps() or ()
 
-    def save_gaps(self, gaps: tuple[tuple[int, int], ...]) -> None:
-        disk.replace_file(self._gaps_path, tables.encode_record(gaps))
+    def listed_gaps(self) -> Spans | None:
+        """None if the list is damaged."""
+        record = disk.read_or_none(self.gaps_path, _GAPS_LIMIT_BYTES)
+        return () if record is None else tables.decode_record(record, Spans)
+
+    def save_gaps(self, gaps: Spans) -> None:
+        disk.replace_file(self.gaps_path, tables.encode_record(gaps))

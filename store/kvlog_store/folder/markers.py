@@ -50,11 +50,8 @@ def stored_name(marker_folder: str) -> str | None:
     """The name of the marker in this folder, or None if that is lost."""
     if layout.is_plain(entry := os.path.basename(marker_folder)):
         return entry
-    try:
-        record = disk.read_file(os.path.join(marker_folder, NAME), _NAME_LIMIT_BYTES)
-    except FileNotFoundError:
-        return None
-    return tables.decode_record(record, str)
+    record = disk.read_or_none(os.path.join(marker_folder, NAME), _NAME_LIMIT_BYTES)
+    return None if record is None else tables.decode_record(record, str)
 
 
 class FolderMarkers:
@@ -163,8 +160,7 @@ class FolderMarkers:
         for table in map(positions_table, self.folders()):
             record = table.read(lane)
             if record and record.progress.position > end:
-                progress = Progress(position=end, missed=record.progress.missed)
-                table.write(lane, attrs.evolve(record, progress=progress))
+                table.write(lane, attrs.evolve(record, progress=record.progress.at_most(end)))
 
     def sync(self, lane: int) -> None:
         """Finish the saves that were written and not synced, before files go because of them."""

@@ -72,14 +72,10 @@ class Table(Generic[_T]):
             if attempt:
                 time.sleep(0.0001)
             try:
-                fd = disk.open_file(self.path, os.O_RDONLY)
+                data = disk.read_at(self.path, ROW_BYTES, row * ROW_BYTES)
             except FileNotFoundError:
                 return None
-            try:
-                value = decode_row(disk.pread(fd, ROW_BYTES, row * ROW_BYTES), self._kind)
-            finally:
-                disk.close(fd)
-            if value is not None:
+            if (value := decode_row(data, self._kind)) is not None:
                 return value
         return None
 

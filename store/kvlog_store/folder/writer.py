@@ -20,7 +20,7 @@ import msgspec
 from kvlog_store.errors import CorruptionError, StoreBusyError, StoreError
 from kvlog_store.folder import disk, layout
 from kvlog_store.folder.faults import store_error
-from kvlog_store.folder.lane_files import Ends, LaneFiles, PageFile
+from kvlog_store.folder.lane_files import Ends, LaneFiles, PageFile, ends_after
 from kvlog_store.folder.live import RUN, Live
 from kvlog_store.folder.locks import FileLock, locked
 from kvlog_store.folder.metadata import SYNCING, UNSURE_AT, Header
@@ -166,7 +166,8 @@ class LaneWriter:
                 if tail and number == ends.newest:
                     tail.seal()
                     self._close_tail()
-                kept = file.as_dropped(ends.newest)
+                after = ends_after(file.header, file.tip)
+                kept = msgspec.structs.replace(after, newest=ends.newest)
             if kept == ends:
                 return
             self._files.save_ends(kept)
@@ -276,7 +277,8 @@ class LaneWriter:
         before: Ends = ends
         if tail:
             tail.seal()
-            before = self._files.look(tail.header.number).as_dropped(ends.newest)
+            sealed = self._files.look(tail.header.number)
+            before = ends_after(sealed.header, sealed.tip)
         self._close_tail()
         slice_us = round(options.timeslice * 1e6)
         header = Header(

@@ -7,16 +7,13 @@ import attrs
 
 from kvlog_store.errors import CorruptionError
 from kvlog_store.findings import Finding
-from kvlog_store.folder import disk, layout, metadata, tables
+from kvlog_store.folder import disk, layout, metadata
 from kvlog_store.folder.damage.check_file import FileCheck, FileChecker, Tally
-from kvlog_store.folder.damage.looking import Findings, Writers, read_or_none
+from kvlog_store.folder.damage.looking import Findings, Writers
 from kvlog_store.folder.damage.salvage import METADATA_PAGE, read_pages
-from kvlog_store.folder.lane_files import Ends, LaneFiles
-from kvlog_store.folder.metadata import Header, Tip
+from kvlog_store.folder.lane_files import Ends, LaneFiles, Spans, ends_after
+from kvlog_store.folder.metadata import Header
 from kvlog_store.records import LaneInfo
-
-Spans = tuple[tuple[int, int], ...]
-_GAPS_LIMIT_BYTES = 16 * 1024 * 1024
 
 
 @attrs.define
@@ -46,14 +43,6 @@ def file_numbers(lane_folder: str) -> list[int]:
     except FileNotFoundError:
         return []
     return sorted(n for n in map(layout.page_file_number, entries) if n is not None)
-
-
-def ends_after(header: Header, tip: Tip) -> Ends:
-    """What the next file's header must start from."""
-    size = header.bytes_before + tip.file_bytes
-    return Ends(
-        header.number + 1, header.number, tip.position, tip.newest_us, tip.disorder_us, size
-    )
 
 
 def continues(header: Header, before: Ends) -> bool:
@@ -146,11 +135,8 @@ def _fits_now(header: Header, files: LaneFiles) -> bool:
 
 
 def _check_gaps(files: LaneFiles, lane: LaneCheck) -> None:
-    path = os.path.join(files.path, layout.GAPS)
-    record = read_or_none(path, _GAPS_LIMIT_BYTES)
-    if record is not None:
-        lane.listed_gaps = tables.decode_record(record, tuple[tuple[int, int], ...])
-    listed = lane.listed_gaps
+    path = files.gaps_path
+    listed = lane.listed_gaps = files.listed_gaps()
     if listed is None:
         lane.damage.append(Finding(problem="the list of gaps is damaged", file=path))
     elif any(unlisted(gap.start, gap.end, listed) for gap in lane.tally.gaps):

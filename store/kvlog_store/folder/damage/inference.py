@@ -10,7 +10,6 @@ import msgspec
 
 from kvlog_store.folder import disk, layout, markers, tables
 from kvlog_store.folder.damage.check_lane import file_numbers, header_of
-from kvlog_store.folder.damage.looking import read_or_none
 from kvlog_store.folder.settings import Settings, encode_settings
 from kvlog_store.records import StoredOptions
 
@@ -34,14 +33,14 @@ def _name_for(entry: str, candidates: Iterable[str]) -> str | None:
 
 
 def marker_name(folder: str) -> str | None:
-    record = read_or_none(os.path.join(folder, markers.NAME), _LIMIT_BYTES) or b""
+    record = disk.read_or_none(os.path.join(folder, markers.NAME), _LIMIT_BYTES) or b""
     names = (tables.decode_record(version, str) for version in _within_a_bit(record))
     return _name_for(os.path.basename(folder), filter(None, names))
 
 
 def settings(folder: str, stem: str) -> tuple[str | None, StoredOptions, str]:
     """The log's name if it can be found, its options, and an account of where they came from."""
-    data = read_or_none(os.path.join(folder, layout.SETTINGS), _LIMIT_BYTES) or b""
+    data = disk.read_or_none(os.path.join(folder, layout.SETTINGS), _LIMIT_BYTES) or b""
     for version in _within_a_bit(data):
         with contextlib.suppress(*_UNDECODABLE):
             found = msgspec.json.decode(version, type=Settings)
@@ -78,7 +77,9 @@ def _shape(folder: str, stated_buckets: float | None) -> tuple[int, int]:
     partitions = 1 + max((partition for partition, _ in places), default=0)
     buckets = 1 + max((bucket for _, bucket in places), default=0)
     # The table has a row for each lane, also for those whose folders are gone.
-    table = read_or_none(os.path.join(folder, layout.LANES), _MOST_ROWS * tables.ROW_BYTES) or b""
+    table = (
+        disk.read_or_none(os.path.join(folder, layout.LANES), _MOST_ROWS * tables.ROW_BYTES) or b""
+    )
     rows = len(table) // tables.ROW_BYTES
     stated = int(stated_buckets or 0)
     if stated > buckets and rows % stated == 0 and rows >= stated * partitions:

@@ -48,13 +48,6 @@ class Writers:
         return seen
 
 
-def read_or_none(path: str, limit: int) -> bytes | None:
-    try:
-        return disk.read_file(path, limit)
-    except FileNotFoundError:
-        return None
-
-
 def check_table(
     path: str, kind: type[_T], rows: int, writers: Writers
 ) -> tuple[list[_T | None], list[Finding]]:
@@ -62,7 +55,7 @@ def check_table(
 
     def look() -> tuple[list[_T | None], list[Finding]]:
         size = rows * tables.ROW_BYTES
-        data = read_or_none(path, size + 1)
+        data = disk.read_or_none(path, size + 1)
         if data is None:
             return [None] * rows, [Finding(problem="the file is missing", file=path)]
         values: list[_T | None] = []

@@ -11,16 +11,15 @@ import msgspec
 
 from kvlog_store.folder import disk, fragments, metadata
 from kvlog_store.folder.damage.check_file import FileCheck
-from kvlog_store.folder.damage.check_lane import LaneCheck, continues, ends_after, file_numbers
+from kvlog_store.folder.damage.check_lane import LaneCheck, continues, file_numbers
 from kvlog_store.folder.damage.originals import Originals
 from kvlog_store.folder.damage.salvage import Salvage, Saved
-from kvlog_store.folder.lane_files import Ends, LaneFiles
+from kvlog_store.folder.lane_files import Ends, LaneFiles, ends_after
 from kvlog_store.folder.metadata import Header, State, Tip
 from kvlog_store.folder.pages import EMPTY_PAGE, page_offset
 from kvlog_store.frames import Frame
 
 _WRITE_BYTES = 1024 * 1024
-_FRAME_OVERHEAD_BYTES = 64
 
 
 class LaneRepair:
@@ -145,7 +144,7 @@ def _batches(frames: Iterable[Frame]) -> Iterator[list[Frame]]:
     size = 0
     for frame in frames:
         batch.append(frame)
-        size += len(frame.body) + _FRAME_OVERHEAD_BYTES
+        size += frame.weight
         if size >= _WRITE_BYTES:
             yield batch
             batch, size = [], 0

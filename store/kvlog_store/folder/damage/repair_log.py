@@ -16,13 +16,13 @@ from kvlog_store.folder import disk, layout, live, markers, tables
 from kvlog_store.folder.damage import inference
 from kvlog_store.folder.damage.check_lane import LaneCheck, check_lane, unlisted
 from kvlog_store.folder.damage.check_log import LogCheck, MarkerCheck, check_log
-from kvlog_store.folder.damage.looking import Writers, read_or_none
+from kvlog_store.folder.damage.looking import Writers
 from kvlog_store.folder.damage.originals import Originals
 from kvlog_store.folder.damage.repair_lane import LaneRepair
 from kvlog_store.folder.lane_files import Ends
 from kvlog_store.folder.live import alone_with
 from kvlog_store.folder.settings import encode_settings
-from kvlog_store.records import MarkerRecord, Progress
+from kvlog_store.records import MarkerRecord, Progress, lane_name
 
 _MOST_MESSAGES_A_FILE = 2**28
 
@@ -111,7 +111,7 @@ class _LogRepair:
         positions = [record.progress.position for record in records if record]
         reached = max(log.lanes[lane].tally.end, ends.position if ends else 0, *positions)
         size = live.live_bytes(log.options.lanes)
-        hints = read_or_none(os.path.join(log.folder, layout.LIVE), size) or b""
+        hints = disk.read_or_none(os.path.join(log.folder, layout.LIVE), size) or b""
         hint = array.array("Q", hints.ljust(size, b"\0"))[live.ENDS + lane]
         # The hint has no checksum.
         return hint if reached < hint < reached + _MOST_MESSAGES_A_FILE else reached
@@ -144,21 +144,20 @@ class _LogRepair:
     def _valid_record(
         self, name: str, lane: int, record: MarkerRecord | None, start: int
     ) -> MarkerRecord:
-        where = "partition {}, bucket {}".format(*divmod(lane, self._log.options.buckets))
+        where = lane_name(lane, self._log.options.buckets)
         end = self._lanes[lane].end
         if record is None:
             self._actions.append(f"marker {name!r} was reset to the oldest message of {where}")
             return MarkerRecord(progress=Progress(position=start))
         if end is not None and record.progress.position > end:
             self._actions.append(f"marker {name!r} was moved back to the end of {where}")
-            progress = Progress(position=end, missed=record.progress.missed)
-            return attrs.evolve(record, progress=progress)
+            return attrs.evolve(record, progress=record.progress.at_most(end))
         return record
 
     def _list_gaps(self, lane: int, now: LaneCheck) -> None:
         gaps = tuple((gap.start, gap.end) for gap in now.tally.gaps)
         if self._log.lanes[lane].needs_repair and gaps != now.listed_gaps:
             files = self._log.files(lane)
-            self._originals.keep(os.path.join(files.path, layout.GAPS))
+            self._originals.keep(files.gaps_path)
             files.save_gaps(gaps)
             self._actions.append(f"the list of gaps in {os.path.basename(files.path)} was renewed")
