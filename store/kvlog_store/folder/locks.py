@@ -2,7 +2,7 @@
 
 The kernel frees such a lock when its holder dies, and never before. But a forked child shares it,
 and would keep a dead parent's lock alive: so a child closes every lock's descriptor at once, and a
-descriptor that carries a lock is never mapped.
+descriptor that carries a lock is never mapped. Only the process that opened it ever unlocks it.
 """
 
 import contextlib
@@ -28,6 +28,7 @@ class FileLock:
 
     def __init__(self, path: str, *, create: bool = False) -> None:
         self.path = path
+        self._pid = os.getpid()
         with _no_fork:
             self.fd = disk.open_file(path, os.O_RDONLY | (os.O_CREAT if create else 0))
             _open_locks.add(self)
@@ -58,7 +59,8 @@ class FileLock:
             if fd >= 0:
                 try:
                     # A child that is being spawned has the descriptor too, until its exec.
-                    fcntl.flock(fd, fcntl.LOCK_UN)
+                    if self._pid == os.getpid():
+                        fcntl.flock(fd, fcntl.LOCK_UN)
                 finally:
                     _open_locks.discard(self)
                     disk.close(fd)
