@@ -8,8 +8,8 @@ from kvlog.dead_letters import dead_letter_log
 from kvlog.log import Log
 from kvlog.manager import LogManager
 from kvlog.persistor import ExternalPersistor
+from kvlog.producer.bulk import Transaction
 from kvlog.retention import Trimmed
-from kvlog.sending.bulk import Transaction
 from kvlog.status import LaneStatus, LogStatus, MarkerLaneStatus, MarkerStatus
 from kvlog_readers.callbacks import BatchReader, MessageReader
 from kvlog_readers.markers import ReadMarker
@@ -75,16 +75,16 @@ __all__ = [
 
 if TYPE_CHECKING:
     from kvlog import aio as aio
-    from kvlog.checking import RepairReport, VerifyReport, repair, verify
-    from kvlog.copying import CopiedLog, CopyProgress, CopyReport, copy
+    from kvlog.admin.log_copy import CopiedLog, CopyProgress, CopyReport, copy
+    from kvlog.admin.verification import RepairReport, VerifyReport, repair, verify
     from kvlog.outbox import Outbox
     from kvlog_store.findings import Finding, Loss, RepairedLog, VerifiedLog
     from kvlog_store.queue import DiskQueue
 else:
     # Loaded on first use, to keep `import kvlog` short.
     _LATER = {
-        "kvlog.checking": ("RepairReport", "VerifyReport", "repair", "verify"),
-        "kvlog.copying": ("CopiedLog", "CopyProgress", "CopyReport", "copy"),
+        "kvlog.admin.verification": ("RepairReport", "VerifyReport", "repair", "verify"),
+        "kvlog.admin.log_copy": ("CopiedLog", "CopyProgress", "CopyReport", "copy"),
         "kvlog.outbox": ("Outbox",),
         "kvlog_store.findings": ("Finding", "Loss", "RepairedLog", "VerifiedLog"),
         "kvlog_store.queue": ("DiskQueue",),

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from kvlog.options import LocalOptions
+from kvlog.producer.identified import Identified, store_identified
+from kvlog.producer.sender import Sender
 from kvlog.retention import Retention
-from kvlog.sending.identified import Identified, store_identified
-from kvlog.sending.sender import Sender
 from kvlog_readers.callbacks import Callback
 from kvlog_readers.drain import Drain
-from kvlog_readers.feed import Source, logger
+from kvlog_readers.fetcher import Source, logger
 from kvlog_readers.markers import ReadMarker
 from kvlog_readers.messages import Batch, Message
 from kvlog_store.clock import Deadline
@@ -23,7 +23,7 @@ from kvlog_store.protocol import LogStore
 from kvlog_store.records import StoredOptions
 
 if TYPE_CHECKING:
-    from kvlog.opening import Opening
+    from kvlog.runtime.open_log import Opening
 
 MAX_ERROR_CHARACTERS = 4000
 REDRIVE_MARKER = "redrive"

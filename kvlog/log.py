@@ -11,16 +11,7 @@ from typing import Any, Generic, Literal, Self, Unpack, overload
 
 import attrs
 
-from kvlog import dead_letters, lifetime
-from kvlog.checks import (
-    MAX_CONTENT_BYTES,
-    BytesLike,
-    Key,
-    check_content,
-    check_headers,
-    check_key,
-)
-from kvlog.opening import NEVER, Opening
+from kvlog import dead_letters
 from kvlog.options import (
     MAX_LANES,
     ChangeableOptions,
@@ -30,11 +21,21 @@ from kvlog.options import (
     check_together,
 )
 from kvlog.persistor import ExternalPersistor
+from kvlog.producer import bulk
+from kvlog.producer.bulk import Transaction
+from kvlog.producer.sender import Sender
 from kvlog.retention import Trimmed
-from kvlog.sending import bulk
-from kvlog.sending.bulk import Transaction
-from kvlog.sending.sender import Sender
+from kvlog.runtime import lifetime
+from kvlog.runtime.open_log import NEVER, Opening
 from kvlog.status import LogStatus, log_status
+from kvlog.validation import (
+    MAX_CONTENT_BYTES,
+    BytesLike,
+    Key,
+    check_content,
+    check_headers,
+    check_key,
+)
 from kvlog_readers import replay
 from kvlog_readers.callbacks import Callback, Reader
 from kvlog_readers.durations import Duration, check_timeout
@@ -44,7 +45,7 @@ from kvlog_readers.subscription import Subscription
 from kvlog_readers.threads import called_back
 from kvlog_store.clock import Deadline, now_us, to_us
 from kvlog_store.errors import ConfigError, LogClosedError
-from kvlog_store.frames import hash_key
+from kvlog_store.format.frames import hash_key
 
 
 class Log(Generic[T]):

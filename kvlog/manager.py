@@ -9,9 +9,7 @@ from typing import Any, Self, TypeVar, Unpack, overload
 
 import attrs
 
-from kvlog import lifetime
 from kvlog.log import Log
-from kvlog.opening import NEVER, Opening
 from kvlog.options import (
     MAX_LANES,
     LocalOptions,
@@ -22,13 +20,15 @@ from kvlog.options import (
     check_options,
     check_together,
 )
+from kvlog.runtime import lifetime
+from kvlog.runtime.open_log import NEVER, Opening
 from kvlog_readers.durations import Duration, check_timeout
 from kvlog_readers.markers import check_name
 from kvlog_readers.messages import Codec
 from kvlog_readers.threads import called_back
 from kvlog_store.clock import Deadline
 from kvlog_store.errors import ConfigError, LogClosedError
-from kvlog_store.opening import open_store
+from kvlog_store.locations import open_store
 from kvlog_store.records import StoredOptions
 
 MAX_LOG_NAME_BYTES = 255

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 
 import attrs
 
-from kvlog_readers.feed import logger
+from kvlog_readers.fetcher import logger
 from kvlog_store.clock import Deadline, now_us
 from kvlog_store.errors import KvlogError, LogFullError
-from kvlog_store.frames import Frame
+from kvlog_store.format.frames import Frame
 from kvlog_store.protocol import LogStore
 
 _INTERVAL = 1.0

@@ -15,12 +15,12 @@ from kvlog.aio.replay import Replay
 from kvlog.aio.subscription import Subscription
 from kvlog.aio.threads import Crew
 from kvlog.aio.writing import Transaction, Writer
-from kvlog.checks import BytesLike, Key, check_headers, check_key
-from kvlog.opening import BLOCKED_POLL, NEVER
 from kvlog.options import ChangeableOptions
 from kvlog.persistor import ExternalPersistor
 from kvlog.retention import Trimmed
+from kvlog.runtime.open_log import BLOCKED_POLL, NEVER
 from kvlog.status import LogStatus
+from kvlog.validation import BytesLike, Key, check_headers, check_key
 from kvlog_readers.callbacks import Callback, Reader
 from kvlog_readers.durations import Duration
 from kvlog_readers.markers import ReadMarker, check_time

@@ -9,7 +9,7 @@ from kvlog.aio.log import Log
 from kvlog.aio.threads import Crew
 from kvlog.outbox.outbox import DEFAULT_TABLE, IN_TRANSACTION, check_durable, check_table, type_name
 from kvlog.outbox.rows import BATCH_ROWS, Row, fitting, new_row, to_message
-from kvlog.sending.identified import store_identified
+from kvlog.producer.identified import store_identified
 from kvlog_store.errors import ConfigError
 
 if TYPE_CHECKING:

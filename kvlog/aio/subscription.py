@@ -10,7 +10,7 @@ from typing import Self
 from kvlog.aio.closing import Closer
 from kvlog.aio.readers import LoopReader, current_reader
 from kvlog.aio.threads import Crew, finished, tell, wake
-from kvlog.lifetime import EXIT_WAIT
+from kvlog.runtime.lifetime import EXIT_WAIT
 from kvlog_readers.callbacks import Callback
 from kvlog_readers.drain import Drain
 from kvlog_readers.durations import Duration, check_timeout

@@ -22,13 +22,13 @@ from typing import Any, Generic, Self, TypeVar
 
 from kvlog.aio.readers import LONGEST_TURN
 from kvlog.aio.threads import Crew, finished, tell, wake
-from kvlog.lifetime import EXIT_WAIT
 from kvlog.log import Log
-from kvlog.sending import bulk
-from kvlog.sending.parcel import Parcel
-from kvlog.sending.receipts import CountReceipt, MessageReceipt, Receipt
-from kvlog.sending.sender import Sender
-from kvlog_readers.feed import logger
+from kvlog.producer import bulk
+from kvlog.producer.batch import Parcel
+from kvlog.producer.futures import CountReceipt, MessageReceipt, Receipt
+from kvlog.producer.sender import Sender
+from kvlog.runtime.lifetime import EXIT_WAIT
+from kvlog_readers.fetcher import logger
 from kvlog_readers.messages import T
 from kvlog_store.clock import Deadline, steady
 

@@ -15,14 +15,14 @@ import msgspec
 import typer
 
 from kvlog import ConfigError, KvlogError, Log, LogFullError, LogManager
-from kvlog.checks import MAX_KEY_BYTES, check_key
 from kvlog.cli import lines, stopping, terminal
 from kvlog.cli.arguments import Location, LogName, check_location
 from kvlog.cli.lines import STDIN, BadLineError
 from kvlog.cli.progress import progress_bar
 from kvlog.cli.terminal import counted
 from kvlog.options import MAX_BATCH_SIZE, LogOptions
-from kvlog.sending.parcel import MESSAGE_OVERHEAD_BYTES
+from kvlog.producer.batch import MESSAGE_OVERHEAD_BYTES
+from kvlog.validation import MAX_KEY_BYTES, check_key
 
 _FIELDS_SHOWN = 10
 

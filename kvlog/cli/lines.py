@@ -8,8 +8,8 @@ import stat
 from collections.abc import Generator, Iterator
 
 from kvlog import ConfigError
-from kvlog.checks import MAX_CONTENT_BYTES
 from kvlog.cli import stopping
+from kvlog.validation import MAX_CONTENT_BYTES
 from kvlog_store.clock import Deadline
 
 STDIN = "-"

@@ -14,7 +14,7 @@ from kvlog.cli.printer import Printer
 from kvlog.cli.times import parse_time
 from kvlog_readers.callbacks import Callback
 from kvlog_readers.drain import Drain
-from kvlog_readers.feed import Source
+from kvlog_readers.fetcher import Source
 from kvlog_store.clock import to_us
 
 _OUTPUT_CHECK_SECONDS = 0.2

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from kvlog.log import Log
 from kvlog.outbox.rows import Table, new_row, to_message
-from kvlog.sending.identified import store_identified
+from kvlog.producer.identified import store_identified
 from kvlog_store.errors import ConfigError
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ from typing import NamedTuple, Protocol
 
 import msgspec
 
-from kvlog.sending.identified import Identified
-from kvlog.sending.parcel import MESSAGE_OVERHEAD_BYTES
+from kvlog.producer.batch import MESSAGE_OVERHEAD_BYTES
+from kvlog.producer.identified import Identified
 from kvlog_store.errors import ConfigError, CorruptionError
 
 FORMAT = 1

@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 
 from kvlog_readers.callbacks import Callback
-from kvlog_readers.courier import Courier, describe, refuse_coroutine
-from kvlog_readers.feed import Feed, Source, logger
-from kvlog_readers.groups import new_member
+from kvlog_readers.dispatcher import Courier, describe, refuse_coroutine
+from kvlog_readers.fetcher import Feed, Source, logger
+from kvlog_readers.group import new_member
 from kvlog_readers.markers import ReadMarker, starting_progress
 from kvlog_readers.worker import SAVE_INTERVAL
 from kvlog_store.clock import steady

@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-from kvlog_readers.feed import Feed, Source
+from kvlog_readers.fetcher import Feed, Source
 from kvlog_readers.messages import Batch, Message
-from kvlog_store.frames import Frame
+from kvlog_store.format.frames import Frame
 from kvlog_store.protocol import LogStore
 from kvlog_store.records import LaneInfo
 

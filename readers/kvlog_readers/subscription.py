@@ -12,8 +12,8 @@ from typing import Self
 
 from kvlog_readers.callbacks import Callback, ReaderGone
 from kvlog_readers.durations import Duration, check_timeout
-from kvlog_readers.feed import Source, logger
-from kvlog_readers.groups import new_member, share_lanes
+from kvlog_readers.fetcher import Source, logger
+from kvlog_readers.group import new_member, share_lanes
 from kvlog_readers.markers import ReadMarker, starting_progress
 from kvlog_readers.threads import Bell, Slots, called_back
 from kvlog_readers.worker import SAVE_INTERVAL, Bury, Team, Worker

@@ -8,8 +8,8 @@ from typing import Any
 import attrs
 
 from kvlog_readers.callbacks import Callback, ReaderGone
-from kvlog_readers.courier import Courier, Failure, UnawaitedError, describe, refuse_coroutine
-from kvlog_readers.feed import Feed, Source, logger
+from kvlog_readers.dispatcher import Courier, Failure, UnawaitedError, describe, refuse_coroutine
+from kvlog_readers.fetcher import Feed, Source, logger
 from kvlog_readers.messages import Message
 from kvlog_readers.threads import Bell, Slots
 from kvlog_store.clock import Deadline, steady

@@ -15,7 +15,7 @@ Rules for every back end:
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from kvlog_store.frames import Frame
+from kvlog_store.format.frames import Frame
 from kvlog_store.records import (
     LaneInfo,
     MarkerRecord,

@@ -6,8 +6,8 @@ import signal
 import pytest
 
 from kvlog import LogManager
-from kvlog.checks import MAX_CONTENT_BYTES
 from kvlog.cli import lines
+from kvlog.validation import MAX_CONTENT_BYTES
 from tests.cli.verbs import fill, finish, messages_in, stop, stored
 from tests.support.logs import numbered
 from tests.support.waiting import wait_for

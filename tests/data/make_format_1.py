@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from kvlog_store.folder.store import FolderStore
-from kvlog_store.frames import Body, encode_frame
+from kvlog_store.format.frames import Body, encode_frame
 from kvlog_store.records import Progress, StoredOptions
 
 MINUTE_US = 60_000_000

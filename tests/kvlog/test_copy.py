@@ -5,7 +5,7 @@ import pytest
 
 import kvlog
 from kvlog import ConfigError, CorruptionError, LogManager, LogNotFoundError, dead_letter_log
-from kvlog_store.frames import hash_key
+from kvlog_store.format.frames import hash_key
 from tests.support.damage import PER_FILE, Victim, at, flip, snapshot, zero
 from tests.support.logs import drained, named, numbered
 from tests.support.processes import run, running

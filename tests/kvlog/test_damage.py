@@ -11,8 +11,8 @@ import pytest
 
 import kvlog
 from kvlog import ConfigError, CorruptionError, DiskQueue, LogManager
-from kvlog_store.folder import disk
 from kvlog_store.folder.settings import read_settings
+from kvlog_store.fs import disk
 from tests.support.damage import (
     PAGE,
     PER_FILE,

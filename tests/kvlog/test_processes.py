@@ -132,7 +132,7 @@ if __name__ == "__main__":
 
 def test_a_stopped_lock_holder_is_not_overridden_and_a_dead_one_is(folder):
     code = """
-        from kvlog_store.folder import disk
+        from kvlog_store.fs import disk
         log = LogManager(sys.argv[1]).open_log("log")
         log.add(b"confirmed").result()
         disk.sync = lambda fd: os.kill(os.getpid(), signal.SIGSTOP)

@@ -9,7 +9,7 @@ import pytest
 import kvlog
 from kvlog import ConfigError, LogManager, Loss, ReadMarker, StoreError
 from kvlog_store.clock import from_us
-from kvlog_store.folder import disk
+from kvlog_store.fs import disk
 from tests.support.damage import (
     MINUTE_US,
     PAGE,

@@ -138,7 +138,7 @@ def test_the_limit_holds_across_processes(folder):
 def test_thousands_of_timeslices_need_few_descriptors(folder):
     code = """
         import datetime, resource, freezegun
-        from kvlog_store.folder import disk
+        from kvlog_store.fs import disk
         disk.sync = disk.sync_folder = id  # 15,000 syncs would only slow this down
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
         with freezegun.freeze_time("2026-01-01") as clock, LogManager(sys.argv[1]) as manager:

@@ -5,10 +5,12 @@ import pytest
 
 import kvlog
 from kvlog import ConfigError, LogManager, LogNotFoundError
-from kvlog_store.folder import disk, metadata, tables
+from kvlog_store.folder import tables
 from kvlog_store.folder.lane_files import Ends
-from kvlog_store.frames import Frame
-from kvlog_store.opening import open_store
+from kvlog_store.format import metadata
+from kvlog_store.format.frames import Frame
+from kvlog_store.fs import disk
+from kvlog_store.locations import open_store
 from kvlog_store.records import MarkerRecord, Progress
 from tests.support.damage import PAGE, at, flip, overwrite, snapshot, zero
 from tests.support.logs import drained, numbered

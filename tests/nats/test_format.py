@@ -7,7 +7,7 @@ import pytest
 import xxhash
 
 from kvlog_store.errors import ConfigError
-from kvlog_store.frames import Frame
+from kvlog_store.format.frames import Frame
 from kvlog_store.records import LaneInfo, MarkerRecord, Member, Progress, StoredOptions
 from tests.nats.verbs import Operator, bodies
 

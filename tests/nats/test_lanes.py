@@ -14,10 +14,10 @@ from kvlog_store.errors import (
     StoreBusyError,
     StoreError,
 )
-from kvlog_store.frames import Frame
+from kvlog_store.format.frames import Frame
 from kvlog_store.nats import chain
-from kvlog_store.nats.effort import Unavailable
-from kvlog_store.nats.link import Link
+from kvlog_store.nats.connection import Link
+from kvlog_store.nats.retry import Unavailable
 from kvlog_store.nats.streams import Streams
 from kvlog_store.records import Patience
 from tests.nats.verbs import Operator, append, bodies

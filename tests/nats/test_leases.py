@@ -5,8 +5,8 @@ import threading
 import pytest
 
 from kvlog_store.errors import LaneLostError, StoreBusyError
-from kvlog_store.nats.effort import Unavailable
-from kvlog_store.nats.link import Link
+from kvlog_store.nats.connection import Link
+from kvlog_store.nats.retry import Unavailable
 from kvlog_store.records import Member, Patience, Progress
 from tests.support.waiting import wait_for
 

@@ -6,7 +6,7 @@ import re
 
 import nats
 
-from kvlog_store.frames import Frame
+from kvlog_store.format.frames import Frame
 
 
 def append(log, *bodies, at=0):

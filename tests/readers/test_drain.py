@@ -5,7 +5,7 @@ import datetime
 import pytest
 
 import kvlog
-from kvlog_readers import feed
+from kvlog_readers import fetcher
 from kvlog_store.errors import StoreBusyError
 from tests.support.logs import contents, drained, named, numbered
 
@@ -91,14 +91,14 @@ def test_status_is_frozen(log):
 
 
 def test_a_fault_amid_a_batch_skips_nothing(log, monkeypatch):
-    decode, faults = feed.decode_body, [StoreBusyError("an election")] * 2
+    decode, faults = fetcher.decode_body, [StoreBusyError("an election")] * 2
 
     def faulty(frame):
         if frame.position == 4 and faults:
             raise faults.pop()
         return decode(frame)
 
-    monkeypatch.setattr(feed, "decode_body", faulty)
+    monkeypatch.setattr(fetcher, "decode_body", faulty)
     for content in numbered(6):
         log.add(content).result()
     got = []

@@ -5,7 +5,7 @@ import hypothesis
 from hypothesis import strategies as st
 
 from kvlog import LogManager
-from kvlog_readers.groups import share_lanes
+from kvlog_readers.group import share_lanes
 from kvlog_store.records import Member, StoredOptions
 from tests.support.logs import contents, drained, named, numbered
 from tests.support.processes import running

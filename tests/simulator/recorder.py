@@ -1,4 +1,4 @@
-"""Stands in for the primitives of `kvlog_store.folder.disk`, to record them and to fail them.
+"""Stands in for the primitives of `kvlog_store.fs.disk`, to record them and to fail them.
 
 The real files play the page cache, and real syncs are left out. What happens goes into a trace,
 from which `drive` works out what a power cut could leave.
@@ -15,7 +15,7 @@ import sys
 import threading
 import traceback
 
-from kvlog_store.folder import disk
+from kvlog_store.fs import disk
 from tests.simulator.drive import SECTOR, Found, Named, Resized, Synced, SyncFailed, Wrote
 from tests.simulator.faults import FAULTS, STORE
 from tests.simulator.sites import sync_site

@@ -4,7 +4,8 @@ import contextlib
 import dis
 import functools
 
-from kvlog_store.folder import disk, lane_files, tables
+from kvlog_store.folder import lane_files, tables
+from kvlog_store.fs import disk
 
 _HELPERS = {module.__file__ for module in (contextlib, disk, lane_files, tables)}
 

@@ -7,7 +7,7 @@ import attrs
 from kvlog_store.errors import LogNotFoundError
 from kvlog_store.folder.markers import DAMAGED
 from kvlog_store.folder.store import FolderStore
-from kvlog_store.frames import Body, decode_body, encode_frame
+from kvlog_store.format.frames import Body, decode_body, encode_frame
 from kvlog_store.records import Member, Patience, Progress, StoredOptions
 from tests.simulator.ledger import require
 from tests.simulator.logs import LANES, MARKERS, TIMESLICE, LogUser

@@ -14,8 +14,8 @@ from kvlog_store.errors import (
     LogNotFoundError,
     StoreError,
 )
-from kvlog_store.frames import Frame
-from kvlog_store.opening import open_store
+from kvlog_store.format.frames import Frame
+from kvlog_store.locations import open_store
 from kvlog_store.records import MAX_ERROR_BYTES, Member, Progress, StoredOptions
 from tests.support.waiting import wait_for
 

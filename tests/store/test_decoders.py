@@ -10,11 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvlog_store.errors import CorruptionError
-from kvlog_store.folder import fragments, metadata, tables
+from kvlog_store.folder import tables
 from kvlog_store.folder.damage.salvage import Salvage
-from kvlog_store.folder.metadata import Header, State
-from kvlog_store.folder.pages import EMPTY_PAGE, PAGE_BYTES
-from kvlog_store.frames import Body, Frame, decode_body, encode_frame
+from kvlog_store.format import fragments, metadata
+from kvlog_store.format.frames import Body, Frame, decode_body, encode_frame
+from kvlog_store.format.metadata import Header, State
+from kvlog_store.format.pages import EMPTY_PAGE, PAGE_BYTES
 from kvlog_store.records import MarkerRecord, Progress
 
 HEADER = Header(0, 1, 10**6, 5, 0, 0, 0)

@@ -22,7 +22,7 @@ from kvlog_store.errors import (
     StoreError,
 )
 from kvlog_store.folder.store import FolderStore
-from kvlog_store.frames import Frame
+from kvlog_store.format.frames import Frame
 from kvlog_store.queue import DiskQueue
 from kvlog_store.records import StoredOptions
 from tests.support.damage import overwrite

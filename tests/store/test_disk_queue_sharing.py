@@ -12,8 +12,8 @@ import threading
 import pytest
 
 from kvlog_store.errors import LogClosedError, StoreBusyError
-from kvlog_store.folder import disk
-from kvlog_store.folder.locks import locked
+from kvlog_store.fs import disk
+from kvlog_store.fs.locks import locked
 from kvlog_store.queue import DiskQueue, handle
 from tests.support.waiting import wait_for
 

@@ -9,7 +9,7 @@ import pytest
 import kvlog
 from kvlog import CorruptionError, LogManager
 from kvlog_store.folder.store import FolderStore
-from kvlog_store.frames import Body, encode_frame
+from kvlog_store.format.frames import Body, encode_frame
 from kvlog_store.records import Progress, StoredOptions
 from tests.support.logs import contents
 

@@ -14,9 +14,11 @@ from typing import NamedTuple
 import msgspec
 
 from kvlog_store.errors import CorruptionError
-from kvlog_store.folder import disk, fragments, layout, metadata, tables
-from kvlog_store.folder.metadata import Header, State, Tip
-from kvlog_store.folder.pages import PAGE_BYTES, page_offset
+from kvlog_store.folder import layout, tables
+from kvlog_store.format import fragments, metadata
+from kvlog_store.format.metadata import Header, State, Tip
+from kvlog_store.format.pages import PAGE_BYTES, page_offset
+from kvlog_store.fs import disk
 
 Spans = tuple[tuple[int, int], ...]
 _GAPS_LIMIT_BYTES = 16 * 1024 * 1024

@@ -18,8 +18,9 @@ from collections.abc import Callable, Iterator
 
 from kvlog_store.clock import steady
 from kvlog_store.errors import ConfigError
-from kvlog_store.folder import disk, layout
-from kvlog_store.folder.locks import FileLock, locked
+from kvlog_store.folder import layout
+from kvlog_store.fs import disk
+from kvlog_store.fs.locks import FileLock, locked
 
 RUN, OPTION_CHANGES, ENDS = 0, 1, 2
 _WORD_BYTES = 8

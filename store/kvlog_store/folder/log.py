@@ -5,16 +5,17 @@ import os
 from collections.abc import Callable, Sequence
 
 from kvlog_store.errors import CorruptionError
-from kvlog_store.folder import disk, layout
-from kvlog_store.folder.faults import translated
+from kvlog_store.folder import layout
 from kvlog_store.folder.lane_files import LaneFiles
 from kvlog_store.folder.live import OPTION_CHANGES, Live, Watcher
-from kvlog_store.folder.locks import locked
 from kvlog_store.folder.markers import FolderMarkers
 from kvlog_store.folder.reader import LaneCursor, LaneReader
 from kvlog_store.folder.settings import encode_settings, read_settings
 from kvlog_store.folder.writer import LaneWriter, file_limit_pages
-from kvlog_store.frames import Frame
+from kvlog_store.format.frames import Frame
+from kvlog_store.fs import disk
+from kvlog_store.fs.faults import translated
+from kvlog_store.fs.locks import locked
 from kvlog_store.records import LaneInfo, Patience, Segment, StoredOptions
 
 

@@ -24,9 +24,10 @@ from kvlog_store.errors import (
     marker_in_use,
     marker_not_found,
 )
-from kvlog_store.folder import disk, layout, tables
-from kvlog_store.folder.faults import logger, translated
-from kvlog_store.folder.locks import FileLock, locked
+from kvlog_store.folder import layout, tables
+from kvlog_store.fs import disk
+from kvlog_store.fs.faults import logger, translated
+from kvlog_store.fs.locks import FileLock, locked
 from kvlog_store.records import LaneInfo, MarkerRecord, Member, Progress
 
 NAME = "name"

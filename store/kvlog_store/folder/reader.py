@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from kvlog_store.errors import CorruptionError
-from kvlog_store.folder import disk, fragments
-from kvlog_store.folder.faults import translated
 from kvlog_store.folder.lane_files import Ends, LaneFiles, PageFile, RemovedError, page_reader
 from kvlog_store.folder.live import Live
-from kvlog_store.frames import Frame
+from kvlog_store.format import fragments
+from kvlog_store.format.frames import Frame
+from kvlog_store.fs import disk
+from kvlog_store.fs.faults import translated
 from kvlog_store.records import LaneInfo, Segment
 
 _READ_BYTES = 64 * 1024  # more would leave the cache before it is decoded

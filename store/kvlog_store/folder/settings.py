@@ -6,8 +6,9 @@ import msgspec
 import xxhash
 
 from kvlog_store.errors import ConfigError, CorruptionError
-from kvlog_store.folder import disk, layout
-from kvlog_store.frames import FORMAT_VERSION
+from kvlog_store.folder import layout
+from kvlog_store.format.frames import FORMAT_VERSION
+from kvlog_store.fs import disk
 from kvlog_store.records import StoredOptions
 
 _LIMIT_BYTES = 64 * 1024

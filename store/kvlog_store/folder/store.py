@@ -4,13 +4,14 @@ import os
 import weakref
 
 from kvlog_store.errors import ConfigError, log_not_found
-from kvlog_store.folder import disk, layout, tables
-from kvlog_store.folder.faults import translated
+from kvlog_store.folder import layout, tables
 from kvlog_store.folder.lane_files import Ends
 from kvlog_store.folder.live import alone_with, live_bytes
-from kvlog_store.folder.locks import locked
 from kvlog_store.folder.log import FolderLog
 from kvlog_store.folder.settings import encode_settings, read_settings
+from kvlog_store.fs import disk
+from kvlog_store.fs.faults import translated
+from kvlog_store.fs.locks import locked
 from kvlog_store.records import Patience, StoredOptions
 
 

@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 import msgspec
 import xxhash
 
-from kvlog_store.folder import disk
+from kvlog_store.fs import disk
 
 SECTOR_BYTES = 512
 ROW_BYTES = 2 * SECTOR_BYTES

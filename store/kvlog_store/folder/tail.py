@@ -19,10 +19,10 @@ import os
 from collections.abc import Sequence
 
 from kvlog_store.errors import CorruptionError
-from kvlog_store.folder import disk, fragments
-from kvlog_store.folder.faults import logger
 from kvlog_store.folder.lane_files import PageFile
-from kvlog_store.folder.metadata import (
+from kvlog_store.format import fragments
+from kvlog_store.format.frames import Frame
+from kvlog_store.format.metadata import (
     ACTIVITY_AT,
     IDLE,
     METADATA_BYTES,
@@ -39,7 +39,7 @@ from kvlog_store.folder.metadata import (
     encode_queue_metadata,
     encode_state,
 )
-from kvlog_store.folder.pages import (
+from kvlog_store.format.pages import (
     EMPTY_PAGE,
     MAPPED_BYTES,
     METADATA,
@@ -47,7 +47,8 @@ from kvlog_store.folder.pages import (
     WRITE_PAGE_OFFSET,
     page_offset,
 )
-from kvlog_store.frames import Frame
+from kvlog_store.fs import disk
+from kvlog_store.fs.faults import logger
 
 _COPY_PAGES = 256
 _FILL_BYTES = 256 * 1024

@@ -18,15 +18,16 @@ import attrs
 import msgspec
 
 from kvlog_store.errors import CorruptionError, StoreBusyError, StoreError
-from kvlog_store.folder import disk, layout
-from kvlog_store.folder.faults import store_error
+from kvlog_store.folder import layout
 from kvlog_store.folder.lane_files import Ends, LaneFiles, PageFile, ends_after
 from kvlog_store.folder.live import RUN, Live
-from kvlog_store.folder.locks import FileLock, locked
-from kvlog_store.folder.metadata import SYNCING, UNSURE_AT, Header
-from kvlog_store.folder.pages import PAGE_BYTES
 from kvlog_store.folder.tail import Tail, create_file
-from kvlog_store.frames import Frame
+from kvlog_store.format.frames import Frame
+from kvlog_store.format.metadata import SYNCING, UNSURE_AT, Header
+from kvlog_store.format.pages import PAGE_BYTES
+from kvlog_store.fs import disk
+from kvlog_store.fs.faults import store_error
+from kvlog_store.fs.locks import FileLock, locked
 from kvlog_store.records import StoredOptions
 
 MAX_FILE_BYTES = 256 * 1024 * 1024

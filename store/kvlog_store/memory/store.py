@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import attrs
 
 from kvlog_store.errors import ConfigError, StoreError, log_not_found
-from kvlog_store.frames import Frame
+from kvlog_store.format.frames import Frame
 from kvlog_store.memory.markers import MemoryMarkers
 from kvlog_store.protocol import Closable
 from kvlog_store.records import LaneInfo, Patience, Segment, StoredOptions

@@ -14,8 +14,8 @@ from typing import Literal
 from msgspec.structs import replace
 
 from kvlog_store.errors import KvlogError, StoreBusyError
-from kvlog_store.nats.effort import Effort, NoStream
 from kvlog_store.nats.layout import FORMAT_VERSION, CatalogLayout, LogLayout
+from kvlog_store.nats.retry import Effort, NoStream
 from kvlog_store.nats.streams import Streams, TooFewServers
 from kvlog_store.nats.table import Row, Table, Versioned
 from kvlog_store.records import StoredOptions

@@ -16,7 +16,7 @@ import xxhash
 from msgspec.structs import replace
 
 from kvlog_store.errors import CorruptionError, StoreError
-from kvlog_store.frames import Frame
+from kvlog_store.format.frames import Frame
 from kvlog_store.nats.layout import FORMAT_VERSION, check_format
 
 HEADER = "Kvlog-Head"

@@ -5,11 +5,11 @@ import collections
 from collections.abc import Callable
 
 from kvlog_store.errors import CorruptionError, KvlogError
-from kvlog_store.frames import Frame
+from kvlog_store.format.frames import Frame
 from kvlog_store.nats import chain
 from kvlog_store.nats.chain import Head
-from kvlog_store.nats.effort import Effort
 from kvlog_store.nats.lane import Lane
+from kvlog_store.nats.retry import Effort
 from kvlog_store.nats.streams import Stored
 
 _READ_BYTES = 1024 * 1024

@@ -15,8 +15,8 @@ from msgspec.structs import replace
 
 from kvlog_store.clock import steady
 from kvlog_store.errors import KvlogError
-from kvlog_store.nats.effort import Effort
-from kvlog_store.nats.link import Link
+from kvlog_store.nats.connection import Link
+from kvlog_store.nats.retry import Effort
 from kvlog_store.nats.table import Row, Table, Versioned
 from kvlog_store.records import MarkerRecord, Member
 

@@ -7,8 +7,8 @@ from kvlog_store.clock import steady
 from kvlog_store.errors import CorruptionError
 from kvlog_store.nats import chain
 from kvlog_store.nats.chain import Head
-from kvlog_store.nats.effort import Effort, Unavailable
 from kvlog_store.nats.layout import LogLayout
+from kvlog_store.nats.retry import Effort, Unavailable
 from kvlog_store.nats.streams import Stored, Streams
 from kvlog_store.records import Segment
 

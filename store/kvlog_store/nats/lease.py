@@ -8,10 +8,10 @@ import attrs
 from msgspec.structs import replace
 
 from kvlog_store.errors import KvlogError, LaneLostError, StoreBusyError
-from kvlog_store.nats.effort import Effort
+from kvlog_store.nats.connection import Link
 from kvlog_store.nats.group import Marker, Membership
 from kvlog_store.nats.layout import FORMAT_VERSION
-from kvlog_store.nats.link import Link
+from kvlog_store.nats.retry import Effort
 from kvlog_store.nats.table import Row, Table, Versioned
 from kvlog_store.records import MarkerRecord, Progress
 

@@ -14,14 +14,14 @@ from nats.aio.msg import Msg
 
 from kvlog_store.clock import Deadline
 from kvlog_store.errors import KvlogError, LogNotFoundError
-from kvlog_store.frames import Frame
+from kvlog_store.format.frames import Frame
 from kvlog_store.nats import chain
 from kvlog_store.nats.catalog import Catalog, Entry
+from kvlog_store.nats.connection import Listener
 from kvlog_store.nats.cursor import NatsCursor
-from kvlog_store.nats.effort import Effort
 from kvlog_store.nats.lane import Lane, refresh_all
-from kvlog_store.nats.link import Listener
 from kvlog_store.nats.markers import NatsMarkers
+from kvlog_store.nats.retry import Effort
 from kvlog_store.nats.streams import Streams
 from kvlog_store.nats.writer import Writer
 from kvlog_store.protocol import Closable

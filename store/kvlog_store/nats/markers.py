@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from kvlog_store.errors import KvlogError, StoreError, marker_in_use, marker_not_found
-from kvlog_store.nats.effort import Effort
 from kvlog_store.nats.group import Marker, MarkerGone, Membership, Seat, living
 from kvlog_store.nats.layout import FORMAT_VERSION, LogLayout
 from kvlog_store.nats.lease import PARTING_SECONDS, LaneRecord, NatsLease, record_of
+from kvlog_store.nats.retry import Effort
 from kvlog_store.nats.streams import Streams
 from kvlog_store.nats.table import Row, Table
 from kvlog_store.protocol import Closable

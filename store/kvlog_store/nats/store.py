@@ -5,9 +5,9 @@ import contextlib
 from kvlog_store.errors import ConfigError, log_not_found
 from kvlog_store.nats.address import parse_address
 from kvlog_store.nats.catalog import Catalog, Entry
-from kvlog_store.nats.effort import Unavailable
-from kvlog_store.nats.link import Link
+from kvlog_store.nats.connection import Link
 from kvlog_store.nats.log import NatsLog
+from kvlog_store.nats.retry import Unavailable
 from kvlog_store.nats.streams import Streams
 from kvlog_store.records import Patience, StoredOptions
 

@@ -14,8 +14,8 @@ import msgspec
 
 from kvlog_store.clock import to_us
 from kvlog_store.errors import ConfigError, StoreError
-from kvlog_store.nats.effort import Effort, NoStream, Unavailable
-from kvlog_store.nats.link import Link
+from kvlog_store.nats.connection import Link
+from kvlog_store.nats.retry import Effort, NoStream, Unavailable
 
 # The server's error codes, from its errors.json.
 _NO_PEERS = 10005

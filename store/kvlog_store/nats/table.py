@@ -8,8 +8,8 @@ import attrs
 import msgspec
 
 from kvlog_store.errors import ConfigError, CorruptionError
-from kvlog_store.nats.effort import Effort, Unavailable
 from kvlog_store.nats.layout import check_format
+from kvlog_store.nats.retry import Effort, Unavailable
 from kvlog_store.nats.streams import Stored, Streams
 
 _HEADER_ROOM_BYTES = 256

@@ -16,12 +16,12 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from kvlog_store.errors import CorruptionError, StoreError
-from kvlog_store.frames import Frame
+from kvlog_store.format.frames import Frame
 from kvlog_store.nats import chain
 from kvlog_store.nats.chain import Head
-from kvlog_store.nats.effort import Effort, Unavailable
 from kvlog_store.nats.lane import Lane
-from kvlog_store.nats.turns import Turns
+from kvlog_store.nats.retry import Effort, Unavailable
+from kvlog_store.nats.write_queue import Turns
 
 _PART_BYTES = 512 * 1024
 

@@ -15,9 +15,9 @@ import os
 import secrets
 
 from kvlog_store.errors import CorruptionError
-from kvlog_store.folder import disk
-from kvlog_store.folder.faults import logger
-from kvlog_store.folder.pages import MAPPED_BYTES, PAGE_BYTES, WRITE_PAGE_OFFSET, page_offset
+from kvlog_store.format.pages import MAPPED_BYTES, PAGE_BYTES, WRITE_PAGE_OFFSET, page_offset
+from kvlog_store.fs import disk
+from kvlog_store.fs.faults import logger
 from kvlog_store.queue import packing
 from kvlog_store.queue.state import (
     CHECKPOINT,

@@ -7,8 +7,8 @@ leaves nothing stale here. Finished pages never change within a life, and may be
 import mmap
 
 from kvlog_store.errors import ConfigError, CorruptionError
-from kvlog_store.folder import disk, metadata
-from kvlog_store.folder.pages import (
+from kvlog_store.format import metadata
+from kvlog_store.format.pages import (
     COUNT,
     COUNT_OFFSET,
     EMPTY_PAGE,
@@ -21,6 +21,7 @@ from kvlog_store.folder.pages import (
     page_offset,
     slot_offset,
 )
+from kvlog_store.fs import disk
 from kvlog_store.queue import packing
 from kvlog_store.queue.durability import DurableFile
 from kvlog_store.queue.state import (

@@ -17,9 +17,9 @@ from kvlog_store.errors import (
     StoreBusyError,
     StoreError,
 )
-from kvlog_store.folder import disk
-from kvlog_store.folder.locks import FileLock
-from kvlog_store.folder.pages import MAX_RECORD_BYTES
+from kvlog_store.format.pages import MAX_RECORD_BYTES
+from kvlog_store.fs import disk
+from kvlog_store.fs.locks import FileLock
 from kvlog_store.queue.durability import create_if_missing
 from kvlog_store.queue.fifo import Fifo, open_fifo
 

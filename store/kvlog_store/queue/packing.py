@@ -6,7 +6,7 @@ import itertools
 import struct
 
 from kvlog_store.errors import CorruptionError
-from kvlog_store.folder.pages import COUNT, COUNT_OFFSET, EMPTY_PAGE, MAGIC, SLOT, slot_offset
+from kvlog_store.format.pages import COUNT, COUNT_OFFSET, EMPTY_PAGE, MAGIC, SLOT, slot_offset
 
 
 def count_records(page: bytes) -> int:

@@ -14,7 +14,7 @@ from typing import Final, NamedTuple
 import xxhash
 
 from kvlog_store.errors import CorruptionError
-from kvlog_store.folder.pages import EMPTY_PAGE, MAGIC, METADATA, PAGE_BYTES
+from kvlog_store.format.pages import EMPTY_PAGE, MAGIC, METADATA, PAGE_BYTES
 
 STATE = struct.Struct(METADATA.format + "HIQQ")
 CURRENT = slice(0, STATE.size)

@@ -13,12 +13,13 @@ import attrs
 
 from kvlog_store.errors import CorruptionError
 from kvlog_store.findings import Finding, finding_of
-from kvlog_store.folder import disk, fragments, metadata
-from kvlog_store.folder.damage.looking import Findings, Writers
+from kvlog_store.folder.damage.observation import Findings, Writers
 from kvlog_store.folder.damage.salvage import METADATA_PAGE, WRITE_PAGE, Salvage, read_pages
-from kvlog_store.folder.metadata import SYNCING, Header, State, Tip
-from kvlog_store.folder.pages import EMPTY_PAGE, METADATA, PAGE_BYTES
-from kvlog_store.frames import Frame, decode_body
+from kvlog_store.format import fragments, metadata
+from kvlog_store.format.frames import Frame, decode_body
+from kvlog_store.format.metadata import SYNCING, Header, State, Tip
+from kvlog_store.format.pages import EMPTY_PAGE, METADATA, PAGE_BYTES
+from kvlog_store.fs import disk
 
 _BATCH_PAGES = 64
 

@@ -7,12 +7,14 @@ import attrs
 
 from kvlog_store.errors import CorruptionError
 from kvlog_store.findings import Finding
-from kvlog_store.folder import disk, layout, metadata
+from kvlog_store.folder import layout
 from kvlog_store.folder.damage.check_file import FileCheck, FileChecker, Tally
-from kvlog_store.folder.damage.looking import Findings, Writers
+from kvlog_store.folder.damage.observation import Findings, Writers
 from kvlog_store.folder.damage.salvage import METADATA_PAGE, read_pages
 from kvlog_store.folder.lane_files import Ends, LaneFiles, Spans, ends_after
-from kvlog_store.folder.metadata import Header
+from kvlog_store.format import metadata
+from kvlog_store.format.metadata import Header
+from kvlog_store.fs import disk
 from kvlog_store.records import LaneInfo
 
 

@@ -7,14 +7,15 @@ import attrs
 
 from kvlog_store.errors import CorruptionError
 from kvlog_store.findings import Finding, VerifiedLog, finding_of
-from kvlog_store.folder import disk, layout, markers
+from kvlog_store.folder import layout, markers
 from kvlog_store.folder.damage import inference
 from kvlog_store.folder.damage.check_lane import LaneCheck, check_lane
-from kvlog_store.folder.damage.looking import Findings, Writers, check_table
+from kvlog_store.folder.damage.observation import Findings, Writers, check_table
 from kvlog_store.folder.lane_files import Ends, LaneFiles
 from kvlog_store.folder.live import Live
-from kvlog_store.folder.locks import locked
 from kvlog_store.folder.settings import read_settings
+from kvlog_store.fs import disk
+from kvlog_store.fs.locks import locked
 from kvlog_store.records import MarkerRecord, StoredOptions
 
 

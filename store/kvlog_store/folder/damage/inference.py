@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
-from kvlog_store.folder import disk, layout, markers, tables
+from kvlog_store.folder import layout, markers, tables
 from kvlog_store.folder.damage.check_lane import file_numbers, header_of
 from kvlog_store.folder.settings import Settings, encode_settings
+from kvlog_store.fs import disk
 from kvlog_store.records import StoredOptions
 
 _LIMIT_BYTES = 4096

@@ -3,7 +3,7 @@
 import itertools
 import os
 
-from kvlog_store.folder import disk
+from kvlog_store.fs import disk
 
 FOLDER = "damaged"
 SUFFIX = ".damaged"

@@ -9,15 +9,16 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
-from kvlog_store.folder import disk, fragments, metadata
 from kvlog_store.folder.damage.check_file import FileCheck
 from kvlog_store.folder.damage.check_lane import LaneCheck, continues, file_numbers
 from kvlog_store.folder.damage.originals import Originals
 from kvlog_store.folder.damage.salvage import Salvage, Saved
 from kvlog_store.folder.lane_files import Ends, LaneFiles, ends_after
-from kvlog_store.folder.metadata import Header, State, Tip
-from kvlog_store.folder.pages import EMPTY_PAGE, page_offset
-from kvlog_store.frames import Frame
+from kvlog_store.format import fragments, metadata
+from kvlog_store.format.frames import Frame
+from kvlog_store.format.metadata import Header, State, Tip
+from kvlog_store.format.pages import EMPTY_PAGE, page_offset
+from kvlog_store.fs import disk
 
 _WRITE_BYTES = 1024 * 1024
 

@@ -12,16 +12,17 @@ import attrs
 
 from kvlog_store.clock import from_us
 from kvlog_store.findings import Loss, RepairedLog
-from kvlog_store.folder import disk, layout, live, markers, tables
+from kvlog_store.folder import layout, live, markers, tables
 from kvlog_store.folder.damage import inference
 from kvlog_store.folder.damage.check_lane import LaneCheck, check_lane, unlisted
 from kvlog_store.folder.damage.check_log import LogCheck, MarkerCheck, check_log
-from kvlog_store.folder.damage.looking import Writers
+from kvlog_store.folder.damage.observation import Writers
 from kvlog_store.folder.damage.originals import Originals
 from kvlog_store.folder.damage.repair_lane import LaneRepair
 from kvlog_store.folder.lane_files import Ends
 from kvlog_store.folder.live import alone_with
 from kvlog_store.folder.settings import encode_settings
+from kvlog_store.fs import disk
 from kvlog_store.records import MarkerRecord, Progress, lane_name
 
 _MOST_MESSAGES_A_FILE = 2**28

@@ -15,9 +15,9 @@ from typing import NamedTuple
 import xxhash
 
 from kvlog_store.errors import CorruptionError
-from kvlog_store.folder import disk
-from kvlog_store.folder.fragments import MIDDLE
-from kvlog_store.folder.pages import (
+from kvlog_store.format.fragments import MIDDLE
+from kvlog_store.format.frames import MAX_BODY_BYTES, Frame, decode_body
+from kvlog_store.format.pages import (
     COUNT_OFFSET,
     MAX_RECORD_BYTES,
     PAGE_BYTES,
@@ -25,7 +25,7 @@ from kvlog_store.folder.pages import (
     page_offset,
     slot_offset,
 )
-from kvlog_store.frames import MAX_BODY_BYTES, Frame, decode_body
+from kvlog_store.fs import disk
 
 METADATA_PAGE, WRITE_PAGE = -1, 0
 """The numbers that `page_offset` takes to a file's first two pages."""

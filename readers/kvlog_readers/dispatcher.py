@@ -14,7 +14,7 @@ from typing import Any
 import attrs
 
 from kvlog_readers.callbacks import ASYNC_REFUSAL, Callback
-from kvlog_readers.feed import Feed
+from kvlog_readers.fetcher import Feed
 from kvlog_readers.messages import Batch, Message
 from kvlog_store.records import MAX_ERROR_BYTES, Progress
 

@@ -7,9 +7,10 @@ from typing import TypeVar
 import attrs
 
 from kvlog_store.findings import Finding
-from kvlog_store.folder import disk, tables
+from kvlog_store.folder import tables
 from kvlog_store.folder.live import RUN, Live
-from kvlog_store.folder.pages import PAGE_BYTES
+from kvlog_store.format.pages import PAGE_BYTES
+from kvlog_store.fs import disk
 
 _T = TypeVar("_T")
 _PAUSES = (0.0, 0.001, 0.004, 0.02, 0.1)

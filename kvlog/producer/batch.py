@@ -4,11 +4,11 @@ import threading
 from typing import TYPE_CHECKING
 
 from kvlog_store.errors import KvlogError
-from kvlog_store.frames import Frame
+from kvlog_store.format.frames import Frame
 
 if TYPE_CHECKING:
-    from kvlog.sending.receipts import Receipt
-    from kvlog.sending.sender import Sender
+    from kvlog.producer.futures import Receipt
+    from kvlog.producer.sender import Sender
 
 MESSAGE_OVERHEAD_BYTES = 48
 """What a message costs in a parcel beyond its content, so that empty ones fill it too."""

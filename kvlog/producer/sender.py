@@ -17,16 +17,16 @@ import threading
 from typing import Any
 
 from kvlog.options import LocalOptions
+from kvlog.producer.batch import MESSAGE_OVERHEAD_BYTES, Parcel
+from kvlog.producer.committer import Shipper
+from kvlog.producer.futures import MessageReceipt, Receipt, StoredReceipt
 from kvlog.retention import Retention
-from kvlog.sending.parcel import MESSAGE_OVERHEAD_BYTES, Parcel
-from kvlog.sending.receipts import MessageReceipt, Receipt, StoredReceipt
-from kvlog.sending.shipping import Shipper
-from kvlog_readers.feed import logger
+from kvlog_readers.fetcher import logger
 from kvlog_readers.messages import Message
 from kvlog_readers.threads import Bell
 from kvlog_store.clock import Deadline, steady
 from kvlog_store.errors import ConfigError, KvlogError, LogClosedError, StoreError
-from kvlog_store.frames import Body
+from kvlog_store.format.frames import Body
 from kvlog_store.protocol import LogStore
 
 BUFFER_BYTES = 8 * 1024 * 1024

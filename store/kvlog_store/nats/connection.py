@@ -18,8 +18,8 @@ from nats.aio.subscription import Subscription
 
 from kvlog_store.errors import ConfigError, StoreBusyError
 from kvlog_store.nats.address import Address
-from kvlog_store.nats.effort import Effort, Unavailable
 from kvlog_store.nats.loop import LoopThread
+from kvlog_store.nats.retry import Effort, Unavailable
 
 # Earlier servers let several writers win one compare-and-set.
 OLDEST_SERVER = (2, 10, 27)

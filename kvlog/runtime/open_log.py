@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 
 from kvlog.dead_letters import Graveyard
 from kvlog.options import LocalOptions
+from kvlog.producer.sender import Sender
 from kvlog.retention import Retention
-from kvlog.sending.sender import Sender
 from kvlog_readers.callbacks import Callback
 from kvlog_readers.drain import Drain
-from kvlog_readers.feed import Source, logger
+from kvlog_readers.fetcher import Source, logger
 from kvlog_readers.markers import ReadMarker
 from kvlog_readers.subscription import Engine, Subscription
 from kvlog_readers.threads import called_back

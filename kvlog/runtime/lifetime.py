@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import Protocol
 
-from kvlog_readers.feed import logger
+from kvlog_readers.fetcher import logger
 from kvlog_store.clock import Deadline
 
 EXIT_WAIT = 10.0

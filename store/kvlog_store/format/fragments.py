@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 import xxhash
 
 from kvlog_store.errors import CorruptionError
-from kvlog_store.folder.metadata import Tip
-from kvlog_store.folder.pages import (
+from kvlog_store.format.frames import MAX_BODY_BYTES, Frame
+from kvlog_store.format.metadata import Tip
+from kvlog_store.format.pages import (
     COUNT,
     COUNT_OFFSET,
     EMPTY_PAGE,
@@ -21,7 +22,6 @@ from kvlog_store.folder.pages import (
     PAGE_BYTES,
     SLOT,
 )
-from kvlog_store.frames import MAX_BODY_BYTES, Frame
 
 WHOLE, FIRST, MIDDLE, LAST = 1, 2, 3, 4
 

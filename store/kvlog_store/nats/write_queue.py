@@ -14,8 +14,8 @@ from collections.abc import AsyncIterator
 import msgspec
 
 from kvlog_store.clock import steady
-from kvlog_store.nats.effort import Effort, Unavailable
 from kvlog_store.nats.lane import Lane
+from kvlog_store.nats.retry import Effort, Unavailable
 
 _REPEAT_SECONDS = 0.25
 # What the others lose, once, when a writer dies in the queue.

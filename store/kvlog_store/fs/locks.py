@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 from kvlog_store.clock import Deadline
 from kvlog_store.errors import StoreBusyError
-from kvlog_store.folder import disk
+from kvlog_store.fs import disk
 
 _FIRST_PAUSE = 0.00005
 _LONGEST_PAUSE = 0.002

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import attrs
 
-from kvlog.sending.parcel import MESSAGE_OVERHEAD_BYTES, Parcel
-from kvlog.sending.sender import Sender
+from kvlog.producer.batch import MESSAGE_OVERHEAD_BYTES, Parcel
+from kvlog.producer.sender import Sender
 
 
 @attrs.frozen(kw_only=True)

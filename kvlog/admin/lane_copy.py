@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from kvlog_readers.replay import frames_between
-from kvlog_store.frames import Frame
+from kvlog_store.format.frames import Frame
 from kvlog_store.protocol import LogStore
 from kvlog_store.records import lane_name
 

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from kvlog.sending.parcel import Indexes, Parcel, Route
-from kvlog_store.frames import Body, Frame, encode_frame, hash_key
+from kvlog.producer.batch import Indexes, Parcel, Route
+from kvlog_store.format.frames import Body, Frame, encode_frame, hash_key
 from kvlog_store.records import StoredOptions
 
 _FRAME_BYTES = 256 * 1024

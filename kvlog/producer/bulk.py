@@ -6,13 +6,13 @@ from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, Generic, Self
 
-from kvlog.checks import MAX_CONTENT_BYTES
-from kvlog.sending.parcel import MESSAGE_OVERHEAD_BYTES, Parcel
-from kvlog.sending.receipts import CountReceipt
-from kvlog.sending.sender import Sender
+from kvlog.producer.batch import MESSAGE_OVERHEAD_BYTES, Parcel
+from kvlog.producer.futures import CountReceipt
+from kvlog.producer.sender import Sender
+from kvlog.validation import MAX_CONTENT_BYTES
 from kvlog_readers.messages import T
 from kvlog_store.errors import KvlogError, LogClosedError, MessageTooLargeError
-from kvlog_store.frames import encode_small
+from kvlog_store.format.frames import encode_small
 
 MAX_TRANSACTION_MESSAGES = 4_000_000
 _CHUNK_MESSAGES = 4096

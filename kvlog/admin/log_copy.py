@@ -15,11 +15,11 @@ from collections.abc import Callable, Iterator
 
 import attrs
 
+from kvlog.admin.lane_copy import LaneCopy
 from kvlog.dead_letters import dead_letter_log
-from kvlog.lane_copy import LaneCopy
 from kvlog.manager import check_log_name
 from kvlog_store.errors import ConfigError, IncompatibleMarkerError, LogNotFoundError
-from kvlog_store.opening import open_store
+from kvlog_store.locations import open_store
 from kvlog_store.protocol import LogStore, Store
 from kvlog_store.records import Progress, StoredOptions
 

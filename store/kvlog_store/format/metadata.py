@@ -10,8 +10,8 @@ from typing import NamedTuple
 import xxhash
 
 from kvlog_store.errors import CorruptionError
-from kvlog_store.folder import pages
-from kvlog_store.frames import FORMAT_VERSION
+from kvlog_store.format import pages
+from kvlog_store.format.frames import FORMAT_VERSION
 
 NEVER_US = -(2**62)
 """Earlier than any timestamp."""

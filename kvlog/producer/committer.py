@@ -3,14 +3,14 @@
 import itertools
 from typing import Any
 
+from kvlog.producer.batch import Parcel
+from kvlog.producer.routing import Router, pack_frames, pack_whole
 from kvlog.retention import Retention
-from kvlog.sending.parcel import Parcel
-from kvlog.sending.routing import Router, pack_frames, pack_whole
 from kvlog_readers.messages import Codec, Message, Origin
 from kvlog_readers.replay import frames_between
 from kvlog_store.clock import now_us
 from kvlog_store.errors import KvlogError, StoreError
-from kvlog_store.frames import Body, Frame, encode_frame
+from kvlog_store.format.frames import Body, Frame, encode_frame
 from kvlog_store.protocol import LogStore
 
 

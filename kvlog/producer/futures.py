@@ -9,7 +9,7 @@ shared among futures could deadlock two calls of `wait`.
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from kvlog.sending.parcel import Parcel
+from kvlog.producer.batch import Parcel
 from kvlog_readers.messages import Message, single_message
 from kvlog_store.errors import KvlogError
 

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from kvlog_store.errors import StoreBusyError
-from kvlog_store.nats.effort import Effort, NoStream, Unavailable
+from kvlog_store.nats.retry import Effort, NoStream, Unavailable
 
 
 def test_requests_that_fail_together_do_not_stretch_each_others_timeouts():

@@ -13,11 +13,11 @@ from kvlog_store.findings import Finding, RepairedLog, VerifiedLog
 from kvlog_store.folder import layout
 from kvlog_store.folder.damage.check_log import verify_log
 from kvlog_store.folder.damage.repair_log import repair_log
-from kvlog_store.folder.faults import store_error
 from kvlog_store.folder.live import alone_with
 from kvlog_store.folder.store import FolderStore
-from kvlog_store.frames import decode_body
-from kvlog_store.opening import open_store
+from kvlog_store.format.frames import decode_body
+from kvlog_store.fs.faults import store_error
+from kvlog_store.locations import open_store
 from kvlog_store.protocol import Store
 from kvlog_store.records import MarkerRecord, lane_name
 

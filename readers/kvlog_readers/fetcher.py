@@ -10,7 +10,7 @@ import attrs
 from kvlog_readers.messages import Batch, Codec, Origin
 from kvlog_store.clock import now_us, steady
 from kvlog_store.errors import KvlogError
-from kvlog_store.frames import Frame, decode_body
+from kvlog_store.format.frames import Frame, decode_body
 from kvlog_store.protocol import LogStore
 from kvlog_store.records import lane_name
 

@@ -1,0 +1,1 @@
+"""Work on whole logs: verify, repair and copy."""

@@ -1,0 +1,1 @@
+"""Opening, forking and closing."""

@@ -1,0 +1,1 @@
+"""The stored formats. Pure functions, with no I/O."""
