@@ -23,7 +23,7 @@ from kvlog_store.protocol import LogStore
 from kvlog_store.records import StoredOptions
 
 if TYPE_CHECKING:
-    from kvlog.runtime.open_log import Opening
+    from kvlog.runtime.open_log import OpenLog
 
 MAX_ERROR_CHARACTERS = 4000
 REDRIVE_MARKER = "redrive"
@@ -40,7 +40,7 @@ _FIELDS = (
     "error",
 )
 
-OpenLog = Callable[[str, StoredOptions | None], LogStore]
+OpenStore = Callable[[str, StoredOptions | None], LogStore]
 
 
 def dead_letter_log(log: str, marker: str) -> str:
@@ -49,11 +49,11 @@ def dead_letter_log(log: str, marker: str) -> str:
     return "{}.{}.dead".format(*escaped)
 
 
-class Graveyard:
+class DeadLetterWriter:
     """A subscription's way into its dead-letter log, which is created at the first burial."""
 
     def __init__(
-        self, log: str, marker: str, label: str, open_log: OpenLog, options: LocalOptions
+        self, log: str, marker: str, label: str, open_log: OpenStore, options: LocalOptions
     ) -> None:
         self._origin = log, marker
         self._name = dead_letter_log(log, marker)
@@ -89,7 +89,7 @@ class Graveyard:
         )
 
 
-def redrive(opening: "Opening", marker: str) -> int:
+def redrive(opening: "OpenLog", marker: str) -> int:
     """Append a marker's dead letters to their lanes again, addressed to that marker alone."""
     if marker not in (names := opening.store.markers.names()):
         raise marker_not_found(marker, names)

@@ -26,7 +26,7 @@ from kvlog.producer.bulk import Transaction
 from kvlog.producer.sender import Sender
 from kvlog.retention import Trimmed
 from kvlog.runtime import lifetime
-from kvlog.runtime.open_log import NEVER, Opening
+from kvlog.runtime.open_log import NEVER, OpenLog
 from kvlog.status import LogStatus, log_status
 from kvlog.validation import (
     MAX_CONTENT_BYTES,
@@ -53,13 +53,13 @@ class Log(Generic[T]):
 
     def __init__(
         self,
-        opening: Opening,
-        reopen: Callable[[], Opening],
+        opening: OpenLog,
+        reopen: Callable[[], OpenLog],
         options: LocalOptions,
         read_only: bool,
     ) -> None:
         self._name = opening.name
-        self._opening: Opening | None = opening
+        self._opening: OpenLog | None = opening
         self._sender: Sender | None = None if read_only else opening.sender
         self._reopen = reopen
         self._options = options
@@ -271,7 +271,7 @@ class Log(Generic[T]):
         """Hand a marker's dead letters back to its readers alone, and return how many."""
         return dead_letters.redrive(self._writable(), check_marker_name(marker))
 
-    # Opening and closing.
+    # OpenLog and closing.
 
     def close(self, timeout: Duration | None = None) -> None:
         """Stop the readers, save their markers and store what was added.
@@ -295,7 +295,7 @@ class Log(Generic[T]):
     def __repr__(self) -> str:
         return f"<Log {self._name!r}{' (closed)' if self._closing else ''}>"
 
-    def _use(self) -> Opening:
+    def _use(self) -> OpenLog:
         with self._lock:
             if self._closed or (self._closing and self._opening is None):
                 raise LogClosedError(f"log {self._name!r} is closed")
@@ -304,7 +304,7 @@ class Log(Generic[T]):
                 self._sender = None if self._read_only else self._opening.sender
             return self._opening
 
-    def _writable(self) -> Opening:
+    def _writable(self) -> OpenLog:
         opening = self._use()
         if self._read_only:
             raise ConfigError(f"log {self._name!r} was opened by a read-only manager")

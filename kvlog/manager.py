@@ -21,7 +21,7 @@ from kvlog.options import (
     check_together,
 )
 from kvlog.runtime import lifetime
-from kvlog.runtime.open_log import NEVER, Opening
+from kvlog.runtime.open_log import NEVER, OpenLog
 from kvlog_readers.durations import Duration, check_timeout
 from kvlog_readers.markers import check_name
 from kvlog_readers.messages import Codec
@@ -89,8 +89,8 @@ class LogManager:
                 check_match(name, stored, log._use().store.options())
                 check_match(name, local, log._options)
                 return log
-            patience = self._store.patience
-            defaults = LocalOptions(max_write_time=patience.write, max_read_time=patience.read)
+            timeouts = self._store.timeouts
+            defaults = LocalOptions(max_write_time=timeouts.write, max_read_time=timeouts.read)
             settings = attrs.evolve(defaults, **local)
             opening = self._open(name, shape if create and not self._read_only else None, settings)
             try:
@@ -137,9 +137,9 @@ class LogManager:
     def __repr__(self) -> str:
         return f"<LogManager {self._store.location!r}{' (closed)' if self._closing else ''}>"
 
-    def _open(self, name: str, create: StoredOptions | None, options: LocalOptions) -> Opening:
+    def _open(self, name: str, create: StoredOptions | None, options: LocalOptions) -> OpenLog:
         lifetime.track(self)
-        opening = Opening(
+        opening = OpenLog(
             self._store,
             name,
             create,

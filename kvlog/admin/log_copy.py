@@ -171,7 +171,7 @@ class _LogCopy:
     def _open(
         self, store: Store, create: StoredOptions | None = None
     ) -> contextlib.closing[LogStore]:
-        return contextlib.closing(store.open_log(self.name, create, store.patience))
+        return contextlib.closing(store.open_log(self.name, create, store.timeouts))
 
     def _plan(self, source: LogStore, destination: LogStore) -> list[LaneCopy]:
         where = f"log {self.name!r} in {self._target.location}"

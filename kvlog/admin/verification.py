@@ -69,14 +69,14 @@ def repair(location: str | os.PathLike[str], log: str | None = None) -> RepairRe
             raise ConfigError(f"repair works on folders, and {store.location} is not one")
         folders = _folders(store, log)
         for folder in folders:
-            with alone_with(folder, store.patience.write):
+            with alone_with(folder, store.timeouts.write):
                 pass  # a refusal comes before any change
         logs = []
         for folder in folders:
             # A repair keeps every log of the location from opening, so sound ones are spared it.
             found = _verify_folder(store, folder, log)
             if found.damage or found.notes:
-                logs.append(repair_log(folder, log, store.patience.write))
+                logs.append(repair_log(folder, log, store.timeouts.write))
             else:
                 logs.append(RepairedLog(name=found.name, messages=found.messages))
     return RepairReport(logs=tuple(sorted(logs, key=lambda found: found.name)))
@@ -111,7 +111,7 @@ def _folders(store: FolderStore, log: str | None) -> list[str]:
 
 
 def _verify_folder(store: FolderStore, folder: str, log: str | None) -> VerifiedLog:
-    found = verify_log(folder, log, store.patience.write)
+    found = verify_log(folder, log, store.timeouts.write)
     if not os.path.isdir(folder):
         raise LogNotFoundError(f"log {found.name!r} was deleted while it was being checked")
     return found
@@ -130,7 +130,7 @@ def _read_through(store: Store, name: str) -> VerifiedLog:
 
     with (
         noting_damage(f"log {name!r}"),
-        contextlib.closing(store.open_log(name, None, store.patience)) as log,
+        contextlib.closing(store.open_log(name, None, store.timeouts)) as log,
     ):
         markers: dict[str, list[MarkerRecord]] = {}
         with noting_damage(f"log {name!r}"):

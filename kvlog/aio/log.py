@@ -13,7 +13,7 @@ from kvlog.aio.closing import Closer
 from kvlog.aio.readers import LoopReader, current_reader
 from kvlog.aio.replay import Replay
 from kvlog.aio.subscription import Subscription
-from kvlog.aio.threads import Crew
+from kvlog.aio.threads import ThreadPool
 from kvlog.aio.writing import Transaction, Writer
 from kvlog.options import ChangeableOptions
 from kvlog.persistor import ExternalPersistor
@@ -45,9 +45,9 @@ class Log(Generic[T]):
     def __init__(self, log: kvlog.log.Log[T]) -> None:
         self._log = log
         self._writer = Writer(log)
-        self._crew = Crew(_THREADS)
+        self._pool = ThreadPool(_THREADS)
         # Apart, so that calls which wait for a full log cannot hold up the ones that make room.
-        self._flushes = Crew(1)
+        self._flushes = ThreadPool(1)
         self._closer = Closer(log._begin_closing, self._finish_closing)
 
     @property
@@ -93,7 +93,7 @@ class Log(Generic[T]):
         self, persistor: Any, content: bytes, key: bytes | None, headers: dict[str, str] | None
     ) -> Message[Any]:
         if self._log._sender is None:
-            await self._crew.run(self._log._writable)
+            await self._pool.run(self._log._writable)
         if inspect.iscoroutinefunction(getattr(persistor, "stage", None)):
             identity = await persistor.stage(self.name, content, key, headers or {})
             persistor = types.SimpleNamespace(stage=lambda *message: identity)
@@ -158,13 +158,15 @@ class Log(Generic[T]):
 
         on_loop = [LoopReader(reader) for reader in readers]
         await self._settle_for_reading()
-        return Subscription(await subscription.subscribe(self._crew, on_loop, start))
+        return Subscription(await subscription.subscribe(self._pool, on_loop, start))
 
     async def unregister_reader(self, reader: Reader[T]) -> bool:
         """Stop calling `reader`, and say whether it was registered. Its marker stays."""
         patient = current_reader() is None
         # A thread of its own, since it waits for callbacks that may need the others.
-        return await Crew(1).run(lambda: self._log._use().unsubscribe(reader, patient=patient))
+        return await ThreadPool(1).run(
+            lambda: self._log._use().unsubscribe(reader, patient=patient)
+        )
 
     async def drain(self, marker: ReadMarker, reader: Reader[T]) -> int:
         """Give `reader` what is stored now, save the marker, and return how many messages."""
@@ -180,7 +182,7 @@ class Log(Generic[T]):
         """What is stored when the iteration starts, with the lanes merged by time."""
         _check_times(since, until)
         return Replay(
-            self._crew,
+            self._pool,
             self._settle_for_reading,
             lambda: self._log.read(since, until),
             lambda message: len(message.content) + _MESSAGE_BYTES,
@@ -192,7 +194,7 @@ class Log(Generic[T]):
         """`read`, in batches, and in any order across lanes."""
         _check_times(since, until)
         return Replay(
-            self._crew,
+            self._pool,
             self._settle_for_reading,
             lambda: self._log.read_batches(since, until),
             lambda batch: sum(map(len, batch.contents)) + _MESSAGE_BYTES * len(batch),
@@ -202,33 +204,33 @@ class Log(Generic[T]):
 
     async def status(self) -> LogStatus:
         """A snapshot of the log's size, and of its markers."""
-        return await self._crew.run(self._log.status)
+        return await self._pool.run(self._log.status)
 
     async def configure(self, **options: Unpack[ChangeableOptions]) -> None:
         """Change `durable` or the retention options, for every user of the log."""
-        await self._crew.run(self._log.configure, **options)
+        await self._pool.run(self._log.configure, **options)
 
     async def trim(self) -> Trimmed:
         """Apply the retention options now."""
-        return await self._crew.run(self._log.trim)
+        return await self._pool.run(self._log.trim)
 
     async def marker_names(self) -> list[str]:
-        return await self._crew.run(self._log.marker_names)
+        return await self._pool.run(self._log.marker_names)
 
     async def reset_marker(
         self, name: str, to: Literal["start", "end"] | datetime.datetime
     ) -> None:
         """Move a marker. Raises `IncompatibleMarkerError` while it has readers."""
         await self._settle_for_reading()
-        await self._crew.run(self._log.reset_marker, name, to)
+        await self._pool.run(self._log.reset_marker, name, to)
 
     async def delete_marker(self, name: str) -> None:
         """Forget a marker. Raises `IncompatibleMarkerError` while it has readers."""
-        await self._crew.run(self._log.delete_marker, name)
+        await self._pool.run(self._log.delete_marker, name)
 
     async def redrive(self, marker: str) -> int:
         """Hand a marker's dead letters back to its readers alone, and return how many."""
-        return await self._crew.run(self._log.redrive, marker)
+        return await self._pool.run(self._log.redrive, marker)
 
     # Closing.
 

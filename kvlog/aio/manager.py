@@ -11,7 +11,7 @@ import kvlog.log
 import kvlog.manager
 from kvlog.aio.closing import Closer
 from kvlog.aio.log import Log
-from kvlog.aio.threads import Crew
+from kvlog.aio.threads import ThreadPool
 from kvlog.manager import check_log_name
 from kvlog.options import LogOptions
 from kvlog_readers.durations import Duration
@@ -50,7 +50,7 @@ class LogManager:
         self._manager: kvlog.manager.LogManager | None = None
         self._making = threading.Lock()
         self._logs: dict[kvlog.log.Log[Any], Log[Any]] = {}
-        self._crew = Crew(_THREADS)
+        self._pool = ThreadPool(_THREADS)
         self._closing = False
         self._closer = Closer(self._begin_closing, self._finish_closing)
 
@@ -66,23 +66,23 @@ class LogManager:
 
     async def open_log(self, name: str, *, create: bool = True, **options: Any) -> Log[Any]:
         """Open a log, creating it unless `create` is False. While open, it is the same object."""
-        log = await self._crew.run(lambda: self._opened().open_log(name, create=create, **options))
+        log = await self._pool.run(lambda: self._opened().open_log(name, create=create, **options))
         if log not in self._logs:
             still_open = {old: ours for old, ours in self._logs.items() if not old._closed}
             self._logs = {**still_open, log: Log(log)}
         return self._logs[log]
 
     async def log_names(self) -> list[str]:
-        return await self._crew.run(lambda: self._opened().log_names())
+        return await self._pool.run(lambda: self._opened().log_names())
 
     async def delete_log(self, name: str) -> None:
         """Remove a log and its markers for good. If it is open here, it is closed first."""
         check_log_name(name)
-        manager = await self._crew.run(self._opened)
+        manager = await self._pool.run(self._opened)
         for log in self._logs.values():
             if log.name == name and not manager._read_only:
                 await log.close()
-        await self._crew.run(manager.delete_log, name)
+        await self._pool.run(manager.delete_log, name)
 
     async def close(self, timeout: Duration | None = None) -> None:
         """Close every log, as `Log.close` does."""
@@ -90,7 +90,7 @@ class LogManager:
 
     async def __aenter__(self) -> Self:
         try:
-            await self._crew.run(self._opened)
+            await self._pool.run(self._opened)
         except asyncio.CancelledError:
             self._closer.start(None)  # there will be no `__aexit__` for what is being opened
             raise

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from kvlog.aio.log import Log
-from kvlog.aio.threads import Crew
+from kvlog.aio.threads import ThreadPool
 from kvlog.outbox.outbox import DEFAULT_TABLE, IN_TRANSACTION, check_durable, check_table, type_name
 from kvlog.outbox.rows import BATCH_ROWS, Row, fitting, new_row, to_message
 from kvlog.producer.identified import store_identified
@@ -61,8 +61,8 @@ class Outbox:
         """
         if not isinstance(log, Log):
             raise TypeError(f"relay takes a kvlog.aio.Log, not {type_name(log)}")
-        crew, sql = Crew(1), self._postgres
-        sender = (await crew.run(log._log._writable)).sender
+        pool, sql = ThreadPool(1), self._postgres
+        sender = (await pool.run(log._log._writable)).sender
         check_durable(log._log)
         if sql.in_transaction(self._connection):
             raise ConfigError(IN_TRANSACTION)
@@ -79,7 +79,7 @@ class Outbox:
                     break
                 rows = await self._run(sql.TAKE, log.name, fitting(sizes, sender.room))
                 messages = (to_message(Row._make(row), self._name) for row in rows)
-                await crew.run(store_identified, sender, await crew.run(list, messages))
+                await pool.run(store_identified, sender, await pool.run(list, messages))
                 check_durable(log._log)
             count += len(rows)
         return count

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from typing import TypeVar
 
-from kvlog.aio.threads import Crew, finished
+from kvlog.aio.threads import ThreadPool, finished
 
 CHUNK_BYTES = 1024 * 1024
 
@@ -17,12 +17,12 @@ class Replay(AsyncIterator[_T]):
 
     def __init__(
         self,
-        crew: Crew,
+        pool: ThreadPool,
         prepare: Callable[[], Awaitable[None]],
         start: Callable[[], Iterator[_T]],
         weigh: Callable[[_T], int],
     ) -> None:
-        self._crew = crew
+        self._pool = pool
         self._prepare: Callable[[], Awaitable[None]] | None = prepare
         self._start = start
         self._weigh = weigh
@@ -39,7 +39,7 @@ class Replay(AsyncIterator[_T]):
             if self._fetching is None:
                 if self._error:
                     raise self._error
-                self._fetching = self._crew.submit(self._fetch)
+                self._fetching = self._pool.submit(self._fetch)
             job = self._fetching
             await finished(job)
             if self._fetching is job:  # several tasks may share the iterator

@@ -9,7 +9,7 @@ from typing import Self
 
 from kvlog.aio.closing import Closer
 from kvlog.aio.readers import LoopReader, current_reader
-from kvlog.aio.threads import Crew, finished, tell, wake
+from kvlog.aio.threads import ThreadPool, finished, tell, wake
 from kvlog.runtime.lifetime import EXIT_WAIT
 from kvlog_readers.callbacks import Callback
 from kvlog_readers.drain import Drain
@@ -36,7 +36,7 @@ class Subscription:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._waits = Crew(_WAITING_THREADS)
+        self._waits = ThreadPool(_WAITING_THREADS)
         self._closer = Closer(engine.stop, self._finish_closing)
 
     async def wait_until_caught_up(self, timeout: Duration | None = None) -> None:
@@ -87,7 +87,7 @@ class Subscription:
 
 
 async def subscribe(
-    crew: Crew, readers: list[LoopReader], start: Callable[[list[Callback]], Engine]
+    pool: ThreadPool, readers: list[LoopReader], start: Callable[[list[Callback]], Engine]
 ) -> Engine:
     """Run `start` in a thread. If this is cancelled, or the loop ends, the readers are removed."""
 
@@ -97,7 +97,7 @@ async def subscribe(
             reader.engine = engine
         return engine
 
-    job = crew.submit(begin)
+    job = pool.submit(begin)
     guard = asyncio.create_task(_guard(job, readers), name="kvlog-subscription")
     _guards.add(guard)
     guard.add_done_callback(_guards.discard)
@@ -164,7 +164,7 @@ async def drain(reader: LoopReader, run: Callable[[Callback, Callable[[Drain], N
         if reader.leaving():
             running.stop()
 
-    job = Crew(1).submit(functools.partial(run, reader.callback, on_start))
+    job = ThreadPool(1).submit(functools.partial(run, reader.callback, on_start))
     try:
         await finished(job)
     except asyncio.CancelledError:

@@ -44,13 +44,13 @@ def perform(job: Future[_T], call: Callable[[], _T]) -> None:
         job.set_exception(error)
 
 
-class Crew:
+class ThreadPool:
     """Up to `size` threads that start calls in order, and end when there are none."""
 
     def __init__(self, size: int) -> None:
         self._size = size
         self._reset()
-        _crews.add(self)
+        _pools.add(self)
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
@@ -92,12 +92,12 @@ class Crew:
             perform(job, call)
 
 
-_crews: weakref.WeakSet[Crew] = weakref.WeakSet()
+_pools: weakref.WeakSet[ThreadPool] = weakref.WeakSet()
 
 
 def _after_fork() -> None:
-    for crew in _crews:
-        crew._reset()
+    for pool in _pools:
+        pool._reset()
 
 
 os.register_at_fork(after_in_child=_after_fork)

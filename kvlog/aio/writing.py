@@ -4,7 +4,7 @@ Rules:
 
 - A message is accepted on the loop if the buffer has room and nothing is ahead of it. Otherwise it
   joins the line, where one thread does the waiting. So messages keep the order of their calls.
-- The sender's thread stores a parcel, and is asked to only after the tasks that are ready have had
+- The sender's thread stores a batch, and is asked to only after the tasks that are ready have had
   their turn, so that they share the commit.
 - Cancelling ends only the wait, up to `MAX_ABANDONED_BYTES`.
 """
@@ -21,10 +21,10 @@ from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
 from kvlog.aio.readers import LONGEST_TURN
-from kvlog.aio.threads import Crew, finished, tell, wake
+from kvlog.aio.threads import ThreadPool, finished, tell, wake
 from kvlog.log import Log
 from kvlog.producer import bulk
-from kvlog.producer.batch import Parcel
+from kvlog.producer.batch import PendingBatch
 from kvlog.producer.futures import CountReceipt, MessageReceipt, Receipt
 from kvlog.producer.sender import Sender
 from kvlog.runtime.lifetime import EXIT_WAIT
@@ -42,7 +42,7 @@ _F = TypeVar("_F", bound=Future[Any])
 class Writer:
     def __init__(self, log: Log[Any]) -> None:
         self._log = log
-        self._line = Crew(1)
+        self._line = ThreadPool(1)
         self._abandoned: collections.deque[tuple[Future[Any], int]] = collections.deque()
         self._abandoned_bytes = 0
         self._watched: _Watch | None = None
@@ -88,7 +88,7 @@ class Writer:
             job.add_done_callback(lambda _: complain(job.exception()))
 
     def stored(self, receipt: Receipt[Any]) -> asyncio.Future[None]:
-        """Have the receipt's parcel sent. After this future, its `result` does not block."""
+        """Have the receipt's batch sent. After this future, its `result` does not block."""
         loop = asyncio.get_running_loop()
         waiter = loop.create_future()
         self._watch(receipt, loop).waiters.append(waiter)
@@ -96,7 +96,7 @@ class Writer:
 
     def _watch(self, receipt: Receipt[Any], loop: asyncio.AbstractEventLoop) -> "_Watch":
         watch = self._watched
-        if watch is None or watch.parcel is not receipt._parcel or watch.loop is not loop:
+        if watch is None or watch.batch is not receipt._batch or watch.loop is not loop:
             watch = self._watched = _Watch(receipt, loop)
         return watch
 
@@ -121,7 +121,7 @@ class Writer:
         if self._log._sender is None:
             await self._line.run(self._log._writable)
         loop = asyncio.get_running_loop()
-        receipts: list[MessageReceipt] = []  # one for each parcel that is not known to be stored
+        receipts: list[MessageReceipt] = []  # one for each batch that is not known to be stored
         count = 0
         turn_ends = steady() + LONGEST_TURN
         try:
@@ -129,7 +129,7 @@ class Writer:
                 content = self._log._encode(value)
                 receipt = await self.accept(content, key, None, len(content) + len(key or b""))
                 count += 1
-                if not receipts or receipts[-1]._parcel is not receipt._parcel:
+                if not receipts or receipts[-1]._batch is not receipt._batch:
                     self._watch(receipt, loop)
                     receipts.append(receipt)
                     while receipts and receipts[0].done():
@@ -157,17 +157,17 @@ class Writer:
 
 
 class _Watch:
-    """The tasks of one loop that wait for one parcel. They cost the loop one wake-up in all."""
+    """The tasks of one loop that wait for one batch. They cost the loop one wake-up in all."""
 
     def __init__(self, receipt: Receipt[Any], loop: asyncio.AbstractEventLoop) -> None:
-        self.parcel: Parcel | None = receipt._parcel
+        self.batch: PendingBatch | None = receipt._batch
         self.loop = loop
         self.waiters: list[asyncio.Future[None]] = []
         loop.call_soon(receipt.hurry)
         receipt.add_done_callback(lambda _: tell(loop, self._end))
 
     def _end(self) -> None:
-        waiters, self.waiters, self.parcel = self.waiters, [], None
+        waiters, self.waiters, self.batch = self.waiters, [], None
         for waiter in waiters:
             wake(waiter)
 
@@ -205,8 +205,8 @@ class Transaction(Generic[T]):
             return
 
         def accept(sender: Sender) -> CountReceipt:
-            parcel = sender.accept_many(contents, self._key, size, whole=True)
-            return CountReceipt.of([parcel], len(contents))
+            batch = sender.accept_many(contents, self._key, size, whole=True)
+            return CountReceipt.of([batch], len(contents))
 
         receipt = await self._writer.in_line(accept, size)
         await self._writer.stored(receipt)

@@ -1,4 +1,4 @@
-"""A parcel is the messages that a sender accepts between two commits."""
+"""A batch is the messages that a sender accepts between two commits."""
 
 import threading
 from typing import TYPE_CHECKING
@@ -11,23 +11,41 @@ if TYPE_CHECKING:
     from kvlog.producer.sender import Sender
 
 MESSAGE_OVERHEAD_BYTES = 48
-"""What a message costs in a parcel beyond its content, so that empty ones fill it too."""
+"""What a message costs in a batch beyond its content, so that empty ones fill it too."""
 MIXED = "mixed"
-"""A parcel's `key` once its messages have different ones. It equals no real key."""
+"""A batch's `key` once its messages have different ones. It equals no real key."""
 
 Indexes = range | list[int]
 Route = tuple[int, Indexes, bool]
 """A lane, the messages that go there, and whether they must share one frame."""
 
 
-class Parcel:
+class PendingBatch:
     """It is open, then flying, then done."""
 
     # Slots, and no defaults on the class: with those, CPython does not speed up the accesses.
     __slots__ = (
-        "captain", "contents", "count", "done", "due", "encoded", "error", "error_seen",
-        "followers", "gate", "headers", "ids", "key", "keys", "lanes", "routes", "sender", "size",
-        "timestamp_us", "transactions", "unsent",
+        "contents",
+        "count",
+        "done",
+        "due",
+        "encoded",
+        "error",
+        "error_seen",
+        "followers",
+        "gate",
+        "headers",
+        "ids",
+        "key",
+        "keys",
+        "lanes",
+        "leader",
+        "routes",
+        "sender",
+        "size",
+        "timestamp_us",
+        "transactions",
+        "unsent",
     )  # fmt: skip
 
     def __init__(self, sender: "Sender", key: bytes | None) -> None:
@@ -41,7 +59,7 @@ class Parcel:
         self.headers: dict[int, dict[str, str]] | None = None
         self.transactions: list[range] | None = None
         self.due = 0.0
-        self.captain: int | None = None
+        self.leader: int | None = None
         """The waiting thread that will see to storing it."""
         self.followers: list[Receipt[object]] | None = None
 
@@ -54,7 +72,7 @@ class Parcel:
         self.done = self.error_seen = False
         self.error: KvlogError | None = None
         self.gate = threading.Lock()
-        """Held until the parcel is done."""
+        """Held until the batch is done."""
         self.gate.acquire()
 
     def mix_keys(self) -> list[bytes | None]:

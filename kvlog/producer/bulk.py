@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, Generic, Self
 
-from kvlog.producer.batch import MESSAGE_OVERHEAD_BYTES, Parcel
+from kvlog.producer.batch import MESSAGE_OVERHEAD_BYTES, PendingBatch
 from kvlog.producer.futures import CountReceipt
 from kvlog.producer.sender import Sender
 from kvlog.validation import MAX_CONTENT_BYTES
@@ -31,28 +31,28 @@ def add_many(
 ) -> Future[int]:
     check_many(contents)
     sender.check_open()
-    parcels: list[Parcel] = []
+    batchs: list[PendingBatch] = []
     count = 0
     try:
-        for parcel, accepted in _accept(sender, contents, key, encode):
+        for batch, accepted in _accept(sender, contents, key, encode):
             count += accepted
-            if not parcels:
-                parcels = [parcel]
-            elif parcels[-1] is not parcel:
-                parcels = [*(p for p in parcels if p.error or not p.done), parcel]
-                if error := parcels[0].error:
+            if not batchs:
+                batchs = [batch]
+            elif batchs[-1] is not batch:
+                batchs = [*(p for p in batchs if p.error or not p.done), batch]
+                if error := batchs[0].error:
                     say_accepted(error, count)
                     break
     except BaseException as error:
         say_accepted(error, count)
-        if parcels and sender.immediate:
-            sender.wait(parcels[-1], None)
+        if batchs and sender.immediate:
+            sender.wait(batchs[-1], None)
         raise
-    if not parcels:
+    if not batchs:
         nothing: Future[int] = Future()
         nothing.set_result(0)
         return nothing
-    receipt = CountReceipt.of(parcels, count)
+    receipt = CountReceipt.of(batchs, count)
     if sender.immediate:
         receipt.result()
     return receipt
@@ -60,7 +60,7 @@ def add_many(
 
 def _accept(
     sender: Sender, contents: Iterable[object], key: bytes | None, encode: Encode
-) -> Iterator[tuple[Parcel, int]]:
+) -> Iterator[tuple[PendingBatch, int]]:
     # Any other iterable may be slow, or reuse one buffer, so each item is taken as it comes.
     if sender.codec is not None or type(contents) not in (list, tuple):
         yield from _accept_each(sender, contents, key, encode)
@@ -87,11 +87,11 @@ def _accept(
 
 def _accept_each(
     sender: Sender, contents: Iterable[object], key: bytes | None, encode: Encode
-) -> Iterator[tuple[Parcel, int]]:
+) -> Iterator[tuple[PendingBatch, int]]:
     key_size = len(key or b"")
     for value in contents:
         content = encode(value)
-        yield sender.accept(content, key, None, len(content) + key_size)._parcel, 1
+        yield sender.accept(content, key, None, len(content) + key_size)._batch, 1
 
 
 def say_accepted(error: BaseException, count: int) -> None:

@@ -1,9 +1,9 @@
-"""Stores one parcel, lane by lane, so that an interrupted attempt can be taken up again."""
+"""Stores one batch, lane by lane, so that an interrupted attempt can be taken up again."""
 
 import itertools
 from typing import Any
 
-from kvlog.producer.batch import Parcel
+from kvlog.producer.batch import PendingBatch
 from kvlog.producer.routing import Router, pack_frames, pack_whole
 from kvlog.retention import Retention
 from kvlog_readers.messages import Codec, Message, Origin
@@ -14,7 +14,7 @@ from kvlog_store.format.frames import Body, Frame, encode_frame
 from kvlog_store.protocol import LogStore
 
 
-class Shipper:
+class Committer:
     """Its caller holds the sender's turn."""
 
     def __init__(self, store: LogStore, retention: Retention) -> None:
@@ -23,21 +23,21 @@ class Shipper:
         self._router = Router(store.options())
         self._buckets = store.options().buckets
 
-    def ship(self, parcel: Parcel, sender_id: str) -> KvlogError | None:
+    def ship(self, batch: PendingBatch, sender_id: str) -> KvlogError | None:
         try:
-            if parcel.unsent is None:
-                if not parcel.count:
+            if batch.unsent is None:
+                if not batch.count:
                     return None
-                if self._limited() or (only := self._router.only_lane(parcel)) is None:
-                    parcel.routes = self._router.route(parcel)
-                    parcel.unsent = self._pack([(sender_id, parcel)])
+                if self._limited() or (only := self._router.only_lane(batch)) is None:
+                    batch.routes = self._router.route(batch)
+                    batch.unsent = self._pack([(sender_id, batch)])
                 else:  # the same, in a third of the time
-                    parcel.routes = [(only, range(parcel.count), False)]
-                    parcel.timestamp_us = now_us()
-                    parcel.unsent = [(only, [pack_whole(parcel, sender_id)])]
-            elif parcel.unsent:
-                parcel.unsent[0] = self._without_stored(*parcel.unsent[0])
-            unsent = parcel.unsent
+                    batch.routes = [(only, range(batch.count), False)]
+                    batch.timestamp_us = now_us()
+                    batch.unsent = [(only, [pack_whole(batch, sender_id)])]
+            elif batch.unsent:
+                batch.unsent[0] = self._without_stored(*batch.unsent[0])
+            unsent = batch.unsent
             while unsent:
                 lane, frames = unsent[0]
                 if frames:
@@ -75,30 +75,30 @@ class Shipper:
 
     def ship_as(
         self,
-        runs: list[tuple[str, Parcel]],
+        runs: list[tuple[str, PendingBatch]],
         *,
         lane: int | None = None,
         audience: str | None = None,
     ) -> None:
-        """Store messages that already have an identity: a sender, and a list in `parcel.ids`."""
-        for _, parcel in runs:
+        """Store messages that already have an identity: a sender, and a list in `batch.ids`."""
+        for _, batch in runs:
             if lane is None:
-                parcel.routes = self._router.route(parcel)
+                batch.routes = self._router.route(batch)
             else:
-                parcel.routes = [(lane, range(parcel.count), False)]
+                batch.routes = [(lane, range(batch.count), False)]
         for target, frames in self._pack(runs, audience):
             self._store.append(target, frames)
 
     def _pack(
-        self, runs: list[tuple[str, Parcel]], audience: str | None = None
+        self, runs: list[tuple[str, PendingBatch]], audience: str | None = None
     ) -> list[tuple[int, list[Frame]]]:
-        """The frames of routed parcels by lane, once the log has room for them."""
+        """The frames of routed batchs by lane, once the log has room for them."""
         while True:
             lanes: dict[int, list[Frame]] = {}
             timestamp_us = now_us()
-            for sender_id, parcel in runs:
-                parcel.timestamp_us = timestamp_us
-                pack_frames(lanes, parcel, sender_id, audience)
+            for sender_id, batch in runs:
+                batch.timestamp_us = timestamp_us
+                pack_frames(lanes, batch, sender_id, audience)
             # After a wait for room, the timestamp is out of date.
             if not (self._limited() and self._retention.admit(itertools.chain(*lanes.values()))):
                 return list(lanes.items())

@@ -1,7 +1,7 @@
 """The futures that `add` and `add_many` return.
 
 Making a `Future` costs more than all the rest of an `add`. A receipt is only a pointer into its
-parcel, until something reaches for a `Future`'s private state, as `add_done_callback`, `wait` and
+batch, until something reaches for a `Future`'s private state, as `add_done_callback`, `wait` and
 `as_completed` do. Then it becomes an ordinary future with a condition of its own; one condition
 shared among futures could deadlock two calls of `wait`.
 """
@@ -9,7 +9,7 @@ shared among futures could deadlock two calls of `wait`.
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from kvlog.producer.batch import Parcel
+from kvlog.producer.batch import PendingBatch
 from kvlog_readers.messages import Message, single_message
 from kvlog_store.errors import KvlogError
 
@@ -17,8 +17,8 @@ _T = TypeVar("_T")
 
 
 class Receipt(Future[_T]):
-    __slots__ = ("_index", "_parcel")
-    _parcel: Parcel
+    __slots__ = ("_batch", "_index")
+    _batch: PendingBatch
     _index: int
     if not TYPE_CHECKING:
         __init__ = object.__init__
@@ -26,8 +26,8 @@ class Receipt(Future[_T]):
     def _value(self) -> _T:
         raise NotImplementedError
 
-    def _failed(self) -> list[Parcel]:
-        return [self._parcel] if self._parcel.error else []
+    def _failed(self) -> list[PendingBatch]:
+        return [self._batch] if self._batch.error else []
 
     def result(self, timeout: float | None = None) -> _T:
         if error := self.exception(timeout):
@@ -35,19 +35,19 @@ class Receipt(Future[_T]):
         return self._value()
 
     def exception(self, timeout: float | None = None) -> KvlogError | None:
-        parcel = self._parcel
-        if not (parcel.done or parcel.sender.wait(parcel, timeout)):
+        batch = self._batch
+        if not (batch.done or batch.sender.wait(batch, timeout)):
             raise TimeoutError("the message is not confirmed yet")
         failed = self._failed()
-        for parcel in failed:
-            parcel.error_seen = True
+        for batch in failed:
+            batch.error_seen = True
         return failed[0].error if failed else None
 
     def done(self) -> bool:
-        return self._parcel.done
+        return self._batch.done
 
     def running(self) -> bool:
-        return not self._parcel.done
+        return not self._batch.done
 
     def cancel(self) -> bool:
         return False
@@ -56,27 +56,27 @@ class Receipt(Future[_T]):
         return False
 
     def hurry(self) -> None:
-        """Send the parcel at once, without waiting for it."""
-        self._parcel.sender.hurry(self._parcel)
+        """Send the batch at once, without waiting for it."""
+        self._batch.sender.hurry(self._batch)
 
     def resolve(self, future: Future[_T]) -> None:
-        """Give `future` the outcome, once the parcel is done."""
+        """Give `future` the outcome, once the batch is done."""
         if failed := self._failed():
             future.set_exception(failed[0].error)
         else:
             future.set_result(self._value())
 
     def _future_state(self, name: str) -> Any:
-        parcel = self._parcel
-        with parcel.sender.lock:
+        batch = self._batch
+        with batch.sender.lock:
             if name not in vars(self):
                 ordinary: Future[_T] = Future()
                 ordinary.set_running_or_notify_cancel()
-                if parcel.done:
+                if batch.done:
                     self.resolve(ordinary)
                 else:
-                    parcel.followers = parcel.followers or []
-                    parcel.followers.append(self)  # type: ignore[arg-type]
+                    batch.followers = batch.followers or []
+                    batch.followers.append(self)  # type: ignore[arg-type]
                 vars(self).update(vars(ordinary))
         return vars(self)[name]
 
@@ -99,17 +99,17 @@ class MessageReceipt(Receipt[Message[Any]]):
     __slots__ = ()
 
     def _value(self) -> Message[Any]:
-        parcel, index = self._parcel, self._index
-        sender = parcel.sender
-        assert isinstance(parcel.ids, int)
-        partition, bucket = divmod(parcel.lane_of(index), sender.buckets)
+        batch, index = self._batch, self._index
+        sender = batch.sender
+        assert isinstance(batch.ids, int)
+        partition, bucket = divmod(batch.lane_of(index), sender.buckets)
         return single_message(
-            parcel.contents[index],
-            parcel.key_of(index),
-            parcel.headers.get(index) if parcel.headers else None,
+            batch.contents[index],
+            batch.key_of(index),
+            batch.headers.get(index) if batch.headers else None,
             sender.id,
-            parcel.ids + index,
-            parcel.timestamp_us,
+            batch.ids + index,
+            batch.timestamp_us,
             partition,
             bucket,
             sender.codec,
@@ -117,7 +117,7 @@ class MessageReceipt(Receipt[Message[Any]]):
 
 
 class StoredReceipt(Receipt[Message[Any]]):
-    """For a message that was stored without a parcel. `_parcel` is just one that is done."""
+    """For a message that was stored without a batch. `_batch` is just one that is done."""
 
     __slots__ = ("_message",)
     _message: Message[Any]
@@ -127,19 +127,19 @@ class StoredReceipt(Receipt[Message[Any]]):
 
 
 class CountReceipt(Receipt[int]):
-    """For messages in several parcels. `_parcel` is the last of them, and `_index` their count."""
+    """For messages in several batchs. `_batch` is the last of them, and `_index` their count."""
 
-    __slots__ = ("_parcels",)
-    _parcels: list[Parcel]
+    __slots__ = ("_batchs",)
+    _batchs: list[PendingBatch]
 
     @classmethod
-    def of(cls, parcels: list[Parcel], count: int) -> "CountReceipt":
+    def of(cls, batchs: list[PendingBatch], count: int) -> "CountReceipt":
         receipt = cls()
-        receipt._parcels, receipt._parcel, receipt._index = parcels, parcels[-1], count
+        receipt._batchs, receipt._batch, receipt._index = batchs, batchs[-1], count
         return receipt
 
     def _value(self) -> int:
         return self._index
 
-    def _failed(self) -> list[Parcel]:
-        return [parcel for parcel in self._parcels if parcel.error]
+    def _failed(self) -> list[PendingBatch]:
+        return [batch for batch in self._batchs if batch.error]

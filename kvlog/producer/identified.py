@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import attrs
 
-from kvlog.producer.batch import MESSAGE_OVERHEAD_BYTES, Parcel
+from kvlog.producer.batch import MESSAGE_OVERHEAD_BYTES, PendingBatch
 from kvlog.producer.sender import Sender
 
 
@@ -25,14 +25,16 @@ def store_identified(
     audience: str | None = None,
 ) -> None:
     """Return once all are confirmed, in order. After an error, any leading part may be stored."""
-    runs: list[tuple[str, Parcel]] = []  # a frame has one sender, but many frames share a commit
+    runs: list[
+        tuple[str, PendingBatch]
+    ] = []  # a frame has one sender, but many frames share a commit
     room = sender.room
 
     def ship() -> None:
         if runs:
             with sender.turn:
                 sender.check_open()
-                sender.shipper.ship_as(runs, lane=lane, audience=audience)
+                sender.committer.ship_as(runs, lane=lane, audience=audience)
 
     for message in messages:
         size = len(message.content) + len(message.key or b"") + MESSAGE_OVERHEAD_BYTES
@@ -42,17 +44,17 @@ def store_identified(
             runs, room = [], sender.room
         room -= size
         if not runs or message.sender_id != runs[-1][0]:
-            parcel = Parcel(sender, message.key)
-            runs.append((message.sender_id, parcel))
-            parcel.ids, parcel.headers = [], {}
-        assert isinstance(parcel.ids, list)
-        assert parcel.headers is not None
-        if message.key != parcel.key:
-            parcel.mix_keys().append(message.key)
+            batch = PendingBatch(sender, message.key)
+            runs.append((message.sender_id, batch))
+            batch.ids, batch.headers = [], {}
+        assert isinstance(batch.ids, list)
+        assert batch.headers is not None
+        if message.key != batch.key:
+            batch.mix_keys().append(message.key)
         if message.headers:
-            parcel.headers[parcel.count] = message.headers
-        parcel.ids.append(message.id)
-        parcel.contents.append(message.content)
-        parcel.size += size
-        parcel.count += 1
+            batch.headers[batch.count] = message.headers
+        batch.ids.append(message.id)
+        batch.contents.append(message.content)
+        batch.size += size
+        batch.count += 1
     ship()

@@ -1,1 +1,1 @@
-"""Opening, forking and closing."""
+"""OpenLog, forking and closing."""

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from kvlog.dead_letters import Graveyard
+from kvlog.dead_letters import DeadLetterWriter
 from kvlog.options import LocalOptions
 from kvlog.producer.sender import Sender
 from kvlog.retention import Retention
@@ -18,13 +18,13 @@ from kvlog_readers.threads import called_back
 from kvlog_store.clock import Deadline
 from kvlog_store.errors import ConfigError, IncompatibleMarkerError, LogClosedError
 from kvlog_store.protocol import LogStore, Store
-from kvlog_store.records import Patience, StoredOptions
+from kvlog_store.records import StoredOptions, Timeouts
 
 NEVER = Deadline(None)
 BLOCKED_POLL = 0.05
 
 
-class Opening:
+class OpenLog:
     def __init__(
         self,
         location: Store,
@@ -63,8 +63,8 @@ class Opening:
                 self.retention.start()
 
     def open_sibling(self, name: str, create: StoredOptions | None) -> LogStore:
-        patience = Patience(write=self._options.max_write_time, read=self._options.max_read_time)
-        return self._location.open_log(name, create, patience)
+        timeouts = Timeouts(write=self._options.max_write_time, read=self._options.max_read_time)
+        return self._location.open_log(name, create, timeouts)
 
     def readable(self) -> Source:
         """The log for a reader that starts now, after everything that has been accepted."""
@@ -98,9 +98,11 @@ class Opening:
             self._engines = [engine for engine in self._engines if not engine.forgettable]
             if running := self._running(name):
                 return self._join(running, callbacks, (concurrency, max_attempts))
-            graveyard = None
+            dead_letters = None
             if name and max_attempts:
-                graveyard = Graveyard(self.name, name, self.label, self.open_sibling, self._options)
+                dead_letters = DeadLetterWriter(
+                    self.name, name, self.label, self.open_sibling, self._options
+                )
             engine = Engine(
                 source,
                 marker,
@@ -108,7 +110,7 @@ class Opening:
                 label=self.label,
                 concurrency=concurrency,
                 max_attempts=max_attempts,
-                bury=graveyard.bury if graveyard else None,
+                bury=dead_letters.bury if dead_letters else None,
                 settle=self.sender.settle,
             )
             self._engines.append(engine)

@@ -14,7 +14,7 @@ from typing import Any
 import attrs
 
 from kvlog_readers.callbacks import ASYNC_REFUSAL, Callback
-from kvlog_readers.fetcher import Feed
+from kvlog_readers.fetcher import Fetcher
 from kvlog_readers.messages import Batch, Message
 from kvlog_store.records import MAX_ERROR_BYTES, Progress
 
@@ -45,9 +45,9 @@ def refuse_coroutine(result: object) -> None:
         raise UnawaitedError(ASYNC_REFUSAL)
 
 
-class Courier:
-    def __init__(self, feed: Feed, progress: Progress, *, decode: bool) -> None:
-        self.feed = feed
+class Dispatcher:
+    def __init__(self, fetcher: Fetcher, progress: Progress, *, decode: bool) -> None:
+        self.fetcher = fetcher
         self.position = progress.position
         self.interrupt = False
         """Set from any thread, to end the round after the message in hand."""
@@ -65,14 +65,14 @@ class Courier:
             position=self.position,
             attempts=self._attempts if failing else 0,
             last_error=self._last_error if failing else None,
-            missed=self._missed_before + self.feed.missed,
+            missed=self._missed_before + self.fetcher.missed,
         )
 
     def fetch(self) -> bool:
         """Whether there is a message to deliver."""
         if not self._batch or self.position >= self._batch._positions.stop:
-            self._batch = self.feed.next()
-            self.position = self._batch._positions.start if self._batch else self.feed.position
+            self._batch = self.fetcher.next()
+            self.position = self._batch._positions.start if self._batch else self.fetcher.position
         return self._batch is not None
 
     def head(self) -> Message[Any]:

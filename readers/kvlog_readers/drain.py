@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 
 from kvlog_readers.callbacks import Callback
-from kvlog_readers.dispatcher import Courier, describe, refuse_coroutine
-from kvlog_readers.fetcher import Feed, Source, logger
+from kvlog_readers.dispatcher import Dispatcher, describe, refuse_coroutine
+from kvlog_readers.fetcher import Fetcher, Source, logger
 from kvlog_readers.group import new_member
 from kvlog_readers.markers import ReadMarker, starting_progress
 from kvlog_readers.worker import SAVE_INTERVAL
@@ -23,13 +23,13 @@ class Drain:
         self._marker = marker
         self._callback = callback
         self._label = label
-        self._courier: Courier | None = None
+        self._dispatcher: Dispatcher | None = None
         self._count = 0
 
     def stop(self) -> None:
         self.stopping = True
-        if courier := self._courier:
-            courier.interrupt = True
+        if dispatcher := self._dispatcher:
+            dispatcher.interrupt = True
 
     def run(self) -> int:
         start = starting_progress(self._source.store, self._marker)
@@ -64,15 +64,15 @@ class Drain:
 
     def _run_lane(self, lane: int, end: int, saved: Progress, lease: Lease | None) -> None:
         source = self._source
-        feed = Feed(
+        fetcher = Fetcher(
             source, lane, saved.position, marker=self.name, end=end, lag=source.read_lag_time
         )
-        courier = self._courier = Courier(feed, saved, decode=source.codec is not None)
+        dispatcher = self._dispatcher = Dispatcher(fetcher, saved, decode=source.codec is not None)
         saved_at = steady()
 
         def save() -> None:
             nonlocal saved, saved_at
-            progress = courier.progress()
+            progress = dispatcher.progress()
             if progress != saved:
                 # Set first: after a failed `update_state`, a second one must not pass for it.
                 saved, saved_at = progress, steady()
@@ -84,28 +84,28 @@ class Drain:
         def room() -> int:
             if steady() - saved_at >= SAVE_INTERVAL:
                 save()
-            if courier.position - saved.position >= source.read_batch_size:
+            if dispatcher.position - saved.position >= source.read_batch_size:
                 save()
-            return source.read_batch_size - (courier.position - saved.position)
+            return source.read_batch_size - (dispatcher.position - saved.position)
 
-        with contextlib.closing(feed):
+        with contextlib.closing(fetcher):
             try:
-                self._deliver(courier, end, room)
+                self._deliver(dispatcher, end, room)
             finally:
                 save()
 
-    def _deliver(self, courier: Courier, end: int, room: Callable[[], int]) -> None:
-        while not self.stopping and courier.position < end:
+    def _deliver(self, dispatcher: Dispatcher, end: int, room: Callable[[], int]) -> None:
+        while not self.stopping and dispatcher.position < end:
             limit = room()
-            if not courier.fetch():
-                if not courier.feed.holding:
+            if not dispatcher.fetch():
+                if not dispatcher.fetcher.holding:
                     return
                 time.sleep(self._source.read_interval)
                 continue
-            before = courier.position
-            failure = courier.deliver([self._callback], limit)
-            self._count += courier.position - before
+            before = dispatcher.position
+            failure = dispatcher.deliver([self._callback], limit)
+            self._count += dispatcher.position - before
             if failure:
                 if isinstance(failure.error, Exception):
-                    courier.note(courier.position, describe(failure.error), attempt=True)
+                    dispatcher.note(dispatcher.position, describe(failure.error), attempt=True)
                 raise failure.error

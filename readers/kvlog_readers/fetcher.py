@@ -48,7 +48,7 @@ class Source:
         return f"log {self.name!r}, {lane_name(lane, self.buckets)}"
 
 
-class Feed:
+class Fetcher:
     def __init__(
         self,
         source: Source,
@@ -125,7 +125,7 @@ class Feed:
             if body is None and joining:
                 return None
             frames.popleft()
-            seen, self.position = self.position - frame.position, frame.position + frame.count
+            seen, self.position = self.position - frame.position, frame.position + frame.span
             if body is not None:
                 del body.contents[:seen]
                 return body.contents, Origin(

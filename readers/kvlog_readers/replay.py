@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-from kvlog_readers.fetcher import Feed, Source
+from kvlog_readers.fetcher import Fetcher, Source
 from kvlog_readers.messages import Batch, Message
 from kvlog_store.format.frames import Frame
 from kvlog_store.protocol import LogStore
@@ -29,16 +29,16 @@ def lane_batches(
         def wanted(frame: Frame) -> bool:
             if until_us is not None and frame.timestamp_us >= until_us:
                 if frame.timestamp_us - info.disorder_us >= until_us:
-                    feed.end = frame.position  # no later frame is old enough
+                    fetcher.end = frame.position  # no later frame is old enough
                 return False
             return since_us is None or frame.timestamp_us >= since_us
 
         check_open()
         start = info.start if since_us is None else source.store.seek_time(lane, since_us)
         bounded = since_us is not None or until_us is not None
-        feed = Feed(source, lane, start, end=info.end, wanted=wanted if bounded else None)
-        with contextlib.closing(feed):
-            while batch := feed.next():
+        fetcher = Fetcher(source, lane, start, end=info.end, wanted=wanted if bounded else None)
+        with contextlib.closing(fetcher):
+            while batch := fetcher.next():
                 yield batch
                 check_open()
 

@@ -15,7 +15,7 @@ from kvlog_readers.durations import Duration, check_timeout
 from kvlog_readers.fetcher import Source, logger
 from kvlog_readers.group import new_member, share_lanes
 from kvlog_readers.markers import ReadMarker, starting_progress
-from kvlog_readers.threads import Bell, Slots, called_back
+from kvlog_readers.threads import Slots, Wakeup, called_back
 from kvlog_readers.worker import SAVE_INTERVAL, Bury, Team, Worker
 from kvlog_store.clock import Deadline
 from kvlog_store.errors import ConfigError, LogClosedError, StoreBusyError
@@ -95,10 +95,10 @@ class Engine:
         self._start = starting_progress(source.store, marker)
         self._passed = {lane: progress.position for lane, progress in enumerate(self._start)}
         self._workers: dict[int, Worker] = {}
-        self._waiters: list[Bell] = []
+        self._waiters: list[Wakeup] = []
         self._error: BaseException | None = None
         self._error_raised = self._abandoned = False
-        self._bell = Bell()
+        self._wakeup = Wakeup()
         self._member = new_member(label, source.partitions)
         self._members: list[Member] = []
         self._share: set[int] = set() if self.name else set(source.lanes())
@@ -137,7 +137,7 @@ class Engine:
         self.stopping = True
         for worker in list(self._workers.values()):
             worker.stop()
-        self._bell.ring()
+        self._wakeup.set()
 
     def join(self, deadline: Deadline) -> None:
         stuck = []
@@ -181,17 +181,17 @@ class Engine:
         if not self._settle(deadline):
             raise TimeoutError("the log is still storing what it has accepted")
         behind = self._source.ends()
-        bell = Bell()
-        self._waiters.append(bell)
+        wakeup = Wakeup()
+        self._waiters.append(wakeup)
         try:
             while behind := self._still_behind(behind):
                 self._check_running()
                 if deadline.passed():
                     unread = sum(end - self._passed[lane] for lane, end in behind.items())
                     raise TimeoutError(f"the marker is still {unread} messages behind")
-                bell.wait(deadline.left_up_to(_OTHERS_POLL_INTERVAL))
+                wakeup.wait(deadline.left_up_to(_OTHERS_POLL_INTERVAL))
         finally:
-            self._waiters.remove(bell)
+            self._waiters.remove(wakeup)
 
     def _check_running(self) -> None:
         if self.ended.is_set():
@@ -212,12 +212,12 @@ class Engine:
 
     def _wake(self, lane: int) -> None:
         if worker := self._workers.get(lane):
-            worker.bell.ring()
+            worker.wakeup.set()
 
     def _on_saved(self, lane: int, position: int) -> None:
         self._passed[lane] = position
-        for bell in tuple(self._waiters):
-            bell.ring()
+        for wakeup in tuple(self._waiters):
+            wakeup.set()
 
     def _on_error(self, error: BaseException) -> None:
         if self._error is None and not isinstance(error, ReaderGone):
@@ -245,7 +245,7 @@ class Engine:
                 self._rebalance()
             except StoreBusyError as error:
                 logger.warning("log %r: %s; trying again", self._source.name, error)
-            self._bell.wait(SAVE_INTERVAL)
+            self._wakeup.wait(SAVE_INTERVAL)
 
     def _rebalance(self) -> None:
         store = self._source.store
@@ -254,7 +254,7 @@ class Engine:
             self._share = {lane for lane, owner in owners.items() if owner == self._member.id}
             self._members = members
         for lane, worker in list(self._workers.items()):
-            worker.courier.interrupt = True  # so that slow callbacks save, and take turns
+            worker.dispatcher.interrupt = True  # so that slow callbacks save, and take turns
             if lane not in self._share:
                 worker.stop()
             if not worker.thread.is_alive():

@@ -11,14 +11,14 @@ _PACKAGES = ("kvlog", "kvlog_readers", "kvlog_store")
 _CALLERS = ("kvlog.cli", "kvlog.aio", "kvlog.__main__")
 
 
-class Bell:
+class Wakeup:
     """Wakes one thread. Unlike an `Event`, it may be rung from a signal handler at any moment."""
 
     def __init__(self) -> None:
         self._quiet = threading.Lock()
         self._quiet.acquire()
 
-    def ring(self) -> None:
+    def set(self) -> None:
         if self._quiet.locked():
             with contextlib.suppress(RuntimeError):  # another thread rang first
                 self._quiet.release()

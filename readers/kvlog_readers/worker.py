@@ -8,10 +8,10 @@ from typing import Any
 import attrs
 
 from kvlog_readers.callbacks import Callback, ReaderGone
-from kvlog_readers.dispatcher import Courier, Failure, UnawaitedError, describe, refuse_coroutine
-from kvlog_readers.fetcher import Feed, Source, logger
+from kvlog_readers.dispatcher import Dispatcher, Failure, UnawaitedError, describe, refuse_coroutine
+from kvlog_readers.fetcher import Fetcher, Source, logger
 from kvlog_readers.messages import Message
-from kvlog_readers.threads import Bell, Slots
+from kvlog_readers.threads import Slots, Wakeup
 from kvlog_store.clock import Deadline, steady
 from kvlog_store.errors import KvlogError, LaneLostError, StoreBusyError
 from kvlog_store.protocol import Lease
@@ -51,12 +51,14 @@ class Worker:
         self._team = team
         self._lane = lane
         self._where = source.describe(lane) + (f", marker {team.marker!r}" if team.marker else "")
-        feed = Feed(source, lane, progress.position, marker=team.marker, lag=source.read_lag_time)
+        fetcher = Fetcher(
+            source, lane, progress.position, marker=team.marker, lag=source.read_lag_time
+        )
         if team.max_attempts and progress.last_error != DIED:
             # An earlier reader may have counted a whole batch's failures against this message.
             attempts = min(progress.attempts, team.max_attempts - 1)
             progress = attrs.evolve(progress, attempts=attempts)
-        self.courier = Courier(feed, progress, decode=source.codec is not None)
+        self.dispatcher = Dispatcher(fetcher, progress, decode=source.codec is not None)
         self._lease = lease
         self._lease_in_use = threading.Lock()
         self._saved = progress
@@ -72,12 +74,12 @@ class Worker:
         self.stopping = False
         self._revoked = False
         self._asked = self._answered = 0
-        self.bell = Bell()
+        self.wakeup = Wakeup()
         self.thread = threading.Thread(target=self._run, name=f"kvlog-lane-{lane}", daemon=True)
 
     def stop(self) -> None:
-        self.stopping = self.courier.interrupt = True
-        self.bell.ring()
+        self.stopping = self.dispatcher.interrupt = True
+        self.wakeup.set()
 
     def revoke(self) -> None:
         """Give up the lane under a stuck callback. Nothing is saved from here on."""
@@ -87,8 +89,8 @@ class Worker:
     def ask_to_save(self) -> Callable[[], bool]:
         """Returns a test of whether the round in hand has ended and a save has been tried."""
         ticket = self._asked = self._asked + 1
-        self.courier.interrupt = True
-        self.bell.ring()
+        self.dispatcher.interrupt = True
+        self.wakeup.set()
         return lambda: self._answered >= ticket or not self.thread.is_alive()
 
     def _run(self) -> None:
@@ -104,13 +106,13 @@ class Worker:
             logger.warning("%s: the lane was taken over; unsaved messages come again", self._where)
         except BaseException as error:
             if not isinstance(error, ReaderGone):
-                self.courier.note(self.courier.position, describe(error), attempt=False)
+                self.dispatcher.note(self.dispatcher.position, describe(error), attempt=False)
             with contextlib.suppress(BaseException):
                 self._save()
             self._team.on_error(error)
         finally:
             self._release()
-            self.courier.feed.close()
+            self.dispatcher.fetcher.close()
 
     def _release(self) -> None:
         with self._lease_in_use:
@@ -118,26 +120,26 @@ class Worker:
                 self._lease.close()
 
     def _step(self) -> None:
-        courier, source = self.courier, self._team.source
-        courier.interrupt = False
+        dispatcher, source = self.dispatcher, self._team.source
+        dispatcher.interrupt = False
         if self._lease and not self._lease.held():
             raise LaneLostError("the lease ran out")
         if self._save_is_due() and not self._save():
             self._back_off()
-        elif courier.fetch():
+        elif dispatcher.fetch():
             if failure := self._round():
                 self._handle(failure)
-        elif courier.progress() != self._saved:
+        elif dispatcher.progress() != self._saved:
             if not self._save_is_due():
-                self.bell.wait(min(source.read_interval, SAVE_INTERVAL))
+                self.wakeup.wait(min(source.read_interval, SAVE_INTERVAL))
         else:
-            self.bell.wait(source.read_interval if courier.feed.holding else _POLL_INTERVAL)
+            self.wakeup.wait(source.read_interval if dispatcher.fetcher.holding else _POLL_INTERVAL)
 
     def _round(self) -> Failure | None:
-        courier, team = self.courier, self._team
-        progress = courier.progress()
+        dispatcher, team = self.dispatcher, self._team
+        progress = dispatcher.progress()
         if team.max_attempts and progress.attempts >= team.max_attempts:
-            self._bury(courier.head(), progress.attempts, progress.last_error or DIED, None)
+            self._bury(dispatcher.head(), progress.attempts, progress.last_error or DIED, None)
             return None
         wary = progress.position < self._warily_until
         unsaved = progress.position - self._saved.position
@@ -154,15 +156,15 @@ class Worker:
                 self._store(attrs.evolve(progress, attempts=progress.attempts + 1, last_error=DIED))
             failure = self._deliver(limit)
             if wary and not failure and self._update_states():
-                self._store(courier.progress())
+                self._store(dispatcher.progress())
             return failure
 
     def _deliver(self, limit: int) -> Failure | None:
         callbacks = self._team.callbacks
         self._served.update(callbacks)
-        before = self.courier.position
-        failure = self.courier.deliver(callbacks, limit)
-        if self.courier.position > before:
+        before = self.dispatcher.position
+        failure = self.dispatcher.deliver(callbacks, limit)
+        if self.dispatcher.position > before:
             self._setbacks = 0
         if failure and not _may_pass(failure.error):
             raise failure.error
@@ -179,7 +181,7 @@ class Worker:
             )
             self._singly_until = failure.messages[-1]._position + 1
             return
-        attempts = self.courier.note(message._position, error, attempt=True)
+        attempts = self.dispatcher.note(message._position, error, attempt=True)
         logger.error(
             "%s: message (%s, %d) failed, attempt %d",
             self._where,
@@ -206,7 +208,7 @@ class Worker:
                 self._back_off()
                 return
             self._buried = message._position
-        self.courier.excuse([by] if by else team.callbacks, message._position, team.callbacks)
+        self.dispatcher.excuse([by] if by else team.callbacks, message._position, team.callbacks)
         self._setbacks = 0
         self._save()
 
@@ -214,19 +216,19 @@ class Worker:
         deadline = Deadline(min(_FIRST_BACKOFF * 2 ** min(self._setbacks, 16), _LONGEST_BACKOFF))
         self._setbacks += 1
         while not (self.stopping or self._asked != self._answered or deadline.passed()):
-            self.bell.wait(deadline.left())
+            self.wakeup.wait(deadline.left())
 
     def _finish(self) -> None:
         """Bring the readers level, so that a clean close repeats nothing, and save."""
-        if not self.courier.is_level(self._team.callbacks):
+        if not self.dispatcher.is_level(self._team.callbacks):
             with self._team.slots.holding(lambda: self._revoked):
-                while not (self._revoked or self.courier.is_level(self._team.callbacks)):
+                while not (self._revoked or self.dispatcher.is_level(self._team.callbacks)):
                     if self._deliver(self._team.source.read_batch_size):
                         break
         self._save()
 
     def _save_is_due(self) -> bool:
-        position, saved = self.courier.position, self._saved.position
+        position, saved = self.dispatcher.position, self._saved.position
         return self._asked != self._answered or (
             position > saved
             and (
@@ -240,13 +242,13 @@ class Worker:
         """False if a reader's `update_state` failed."""
         asked = self._asked
         try:
-            if self.courier.progress() == self._saved or self._revoked:
+            if self.dispatcher.progress() == self._saved or self._revoked:
                 return True
             if self._state_hooks():
                 with self._team.slots.holding(lambda: self._revoked) as got:
                     if not got or not self._update_states():
                         return False
-            self._store(self.courier.progress())
+            self._store(self.dispatcher.progress())
             return True
         finally:
             self._answered = asked
@@ -271,7 +273,7 @@ class Worker:
         with self._lease_in_use:
             if self._lease:
                 self._lease.save(progress)
-        if progress.position == self.courier.position:
+        if progress.position == self.dispatcher.position:
             self._served.clear()
         self._saved, self._saved_at = progress, steady()
         self._team.on_saved(self._lane, progress.position)

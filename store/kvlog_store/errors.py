@@ -52,7 +52,7 @@ class CorruptionError(KvlogError):
 
 
 class StoreBusyError(StoreError):
-    """A fault that may pass, such as a held lock or an election, outlasted the caller's patience.
+    """A fault that may pass, such as a held lock or an election, outlasted the caller's timeout.
 
     Subscriptions try again after this error. They stop on any other.
     """

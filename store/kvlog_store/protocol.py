@@ -6,7 +6,7 @@ Rules for every back end:
   where retention, `skip_to` or a repair has left a gap.
 - No saved marker is ever past messages that a crash could still take away.
 - Every method is safe to call from any thread. A cursor or a lease has one user at a time.
-- Failures are `KvlogError`s. A fault that may pass is waited out for the log's `Patience`, and
+- Failures are `KvlogError`s. A fault that may pass is waited out for the log's `Timeouts`, and
   then raised as `StoreBusyError`.
 - Names are any non-empty Unicode text, compared exactly. Arguments are checked by the caller.
 - A store that was opened read-only changes nothing by itself, and is asked to change nothing.
@@ -20,10 +20,10 @@ from kvlog_store.records import (
     LaneInfo,
     MarkerRecord,
     Member,
-    Patience,
     Progress,
     Segment,
     StoredOptions,
+    Timeouts,
 )
 
 
@@ -31,7 +31,7 @@ class Closable(Protocol):
     def close(self) -> None: ...
 
 
-class Cursor(Protocol):
+class FrameReader(Protocol):
     """Reads one lane in order."""
 
     @property
@@ -117,7 +117,7 @@ class LogStore(Protocol):
     def skip_to(self, lane: int, position: int) -> None:
         """Move the lane's end forward to `position`, leaving a gap. Does nothing if it is past."""
 
-    def cursor(self, lane: int, position: int) -> Cursor:
+    def cursor(self, lane: int, position: int) -> FrameReader:
         """`position` is at most the lane's end."""
 
     def watch(self, wake: Callable[[int], None], interval: float) -> Closable:
@@ -159,10 +159,10 @@ class Store(Protocol):
         """For messages to people. It holds no secret."""
 
     @property
-    def patience(self) -> Patience:
+    def timeouts(self) -> Timeouts:
         """The defaults that suit this back end."""
 
-    def open_log(self, name: str, create: StoredOptions | None, patience: Patience) -> LogStore:
+    def open_log(self, name: str, create: StoredOptions | None, timeouts: Timeouts) -> LogStore:
         """Open a log. A missing one is created with `create`, or raises `log_not_found`.
 
         When several callers create it at once, one wins and all open that one.

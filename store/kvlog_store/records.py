@@ -31,7 +31,7 @@ def lane_name(lane: int, buckets: int) -> str:
 
 
 @attrs.frozen(kw_only=True)
-class Patience:
+class Timeouts:
     """How many seconds a store waits out a fault that may pass."""
 
     write: float = 10.0

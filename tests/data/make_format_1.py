@@ -22,7 +22,7 @@ OPTIONS = StoredOptions(
 def write(location):
     """Returns [partition, bucket, time, sender, id, key, headers, content] for each message."""
     store = FolderStore(str(location), read_only=False)
-    log = store.open_log("Orders/Zürich", OPTIONS, store.patience)
+    log = store.open_log("Orders/Zürich", OPTIONS, store.timeouts)
     expected = []
 
     def append(lane, after_us, body, ids, keys=None):

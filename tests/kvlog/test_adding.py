@@ -184,7 +184,7 @@ def test_a_full_buffer_blocks_the_caller(folder):
         producer = threading.Thread(target=produce)
         with log._sender.turn:  # as while a commit is slow
             producer.start()
-            wait_for(lambda: accepted and accepted[0]._parcel.captain)
+            wait_for(lambda: accepted and accepted[0]._batch.leader)
             assert len(accepted) <= 8
         producer.join()
         assert sum(1 for _ in log.read()) == 40

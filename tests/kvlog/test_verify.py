@@ -54,7 +54,7 @@ def test_a_body_that_is_no_messages_is_damage_on_any_store(location):
     with LogManager(location) as manager:
         manager.open_log("log").add_many(numbered(3))
     store = open_store(location, read_only=False)
-    log = store.open_log("log", None, store.patience)
+    log = store.open_log("log", None, store.timeouts)
     log.append(0, [Frame(1, 0, b"\xc1")])
     log.close()
     store.close()
@@ -103,7 +103,7 @@ def test_unused_bytes_are_checked(victim, offset):
 def test_a_torn_tail_is_only_a_note(victim):
     synced = victim.file(1, lane=1).read_bytes()[: 2 * PAGE]
     store = open_store(victim.location, read_only=False)
-    log = store.open_log("log", None, store.patience)
+    log = store.open_log("log", None, store.timeouts)
     log.append(1, [Frame(1, 0, bytes(range(256)) * 40)])
     log.close()
     overwrite(victim.file(1, lane=1), 0, synced)

@@ -35,8 +35,8 @@ def connect(cleanup):
 def open_at(connect, cleanup):
     """Opens the log "log" on a connection of its own."""
 
-    def open_at(url, patience=NatsStore.patience, **options):
-        log = connect(url).open_log("log", StoredOptions(**options), patience)
+    def open_at(url, timeouts=NatsStore.timeouts, **options):
+        log = connect(url).open_log("log", StoredOptions(**options), timeouts)
         return cleanup.enter_context(contextlib.closing(log))
 
     return open_at

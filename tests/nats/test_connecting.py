@@ -14,7 +14,7 @@ import nacl.signing
 import pytest
 
 from kvlog_store.errors import ConfigError, LogNotFoundError, StoreBusyError, StoreError
-from kvlog_store.records import Patience, StoredOptions
+from kvlog_store.records import StoredOptions, Timeouts
 from tests.nats.verbs import Operator, append, bodies
 from tests.support.nats_cluster import free_ports
 
@@ -38,7 +38,7 @@ def signed_in(url, user):
 def test_passwords_and_tokens_work_and_never_show(own_server, open_at, caplog, rule, right, wrong):
     caplog.set_level(logging.DEBUG)
     server = own_server(config=f"authorization {{ {rule} }}")
-    log = open_at(signed_in(server.url, right), Patience(write=0.3))
+    log = open_at(signed_in(server.url, right), Timeouts(write=0.3))
     assert works(log)
     with pytest.raises(ConfigError, match="refused the user") as refused:
         open_at(signed_in(server.url, wrong))
@@ -160,7 +160,7 @@ def test_a_server_without_jetstream(own_server, open_at):
 def test_a_missing_permission_is_named(own_server, open_at):
     user = 'user: me, password: pw, permissions { publish { deny: "kvlog.*.lane.*" } }'
     server = own_server(config=f"authorization {{ users: [{{ {user} }}] }}")
-    log = open_at(signed_in(server.url, "me:pw"), Patience(write=0.5))
+    log = open_at(signed_in(server.url, "me:pw"), Timeouts(write=0.5))
     with pytest.raises(ConfigError, match=r"permissions violation for publish to .kvlog\."):
         append(log, b"a")
 
@@ -202,5 +202,5 @@ def test_a_log_that_the_server_cannot_hold_leaves_nothing(nats_location, open_at
 def test_looking_creates_nothing(nats_location, connect):
     store = connect(nats_location, read_only=True)
     with pytest.raises(LogNotFoundError, match="it has no logs"):
-        store.open_log("log", None, store.patience)
+        store.open_log("log", None, store.timeouts)
     assert Operator(nats_location).stream_names() == []

@@ -16,10 +16,10 @@ from kvlog_store.errors import (
 )
 from kvlog_store.format.frames import Frame
 from kvlog_store.nats import chain
-from kvlog_store.nats.connection import Link
+from kvlog_store.nats.connection import Connection
 from kvlog_store.nats.retry import Unavailable
 from kvlog_store.nats.streams import Streams
-from kvlog_store.records import Patience
+from kvlog_store.records import Timeouts
 from tests.nats.verbs import Operator, append, bodies
 from tests.support.waiting import wait_for
 
@@ -52,8 +52,10 @@ def no_notices(monkeypatch):
     async def ignore(message):
         """As if the connection were down each time."""
 
-    listen = Link.listen
-    monkeypatch.setattr(Link, "listen", lambda self, subject, _: listen(self, subject, ignore))
+    listen = Connection.listen
+    monkeypatch.setattr(
+        Connection, "listen", lambda self, subject, _: listen(self, subject, ignore)
+    )
 
 
 @pytest.mark.parametrize("rivals", [[], [b"r1"], [b"r1", b"r2"]])
@@ -90,7 +92,7 @@ def test_a_notice_tells_an_outcome_that_retention_has_removed(log, nats_location
 
 @pytest.mark.parametrize("lands", ["before", "after"])
 def test_an_empty_append_settles_a_write_in_doubt(nats_location, open_at, monkeypatch, lands):
-    log, operator, sent = open_at(nats_location, Patience(write=0)), Operator(nats_location), []
+    log, operator, sent = open_at(nats_location, Timeouts(write=0)), Operator(nats_location), []
 
     async def hold_back(self, subject, payload, timeout, headers=None):
         sent.append((subject, payload, headers))
@@ -98,7 +100,7 @@ def test_an_empty_append_settles_a_write_in_doubt(nats_location, open_at, monkey
 
     append(log, b"a")
     with monkeypatch.context() as patch:
-        patch.setattr(Link, "request", hold_back)
+        patch.setattr(Connection, "request", hold_back)
         with pytest.raises(StoreBusyError):
             append(log, b"late")
     late = next(request for request in sent if b"late" in request[1])
@@ -126,7 +128,7 @@ def test_the_largest_message(log):
 
 
 def test_an_unfinished_frame_is_absent_and_then_removed(nats_location, open_at, lose):
-    log, reader = open_at(nats_location, Patience(write=0)), open_at(nats_location)
+    log, reader = open_at(nats_location, Timeouts(write=0)), open_at(nats_location)
     cursor = reader.cursor(0, 0)
     lose("request", b"the end")
     with pytest.raises(StoreBusyError):
@@ -248,7 +250,7 @@ def test_a_damaged_payload_is_never_delivered(log, nats_location):
 
 
 def test_a_deleted_stream_is_not_waited_for_without_end(nats_location, open_at):
-    log, operator = open_at(nats_location, Patience(read=0.2)), Operator(nats_location)
+    log, operator = open_at(nats_location, Timeouts(read=0.2)), Operator(nats_location)
     operator.api(f"DELETE.{operator.lane_stream}")
     with pytest.raises(StoreError, match="stream not found") as raised:
         bodies(log)
@@ -257,7 +259,7 @@ def test_a_deleted_stream_is_not_waited_for_without_end(nats_location, open_at):
 
 def test_only_a_log_that_no_writer_has_open_is_deleted(nats_location, open_at, connect):
     writer, store = open_at(nats_location), connect(nats_location)
-    onlooker = connect(nats_location, read_only=True).open_log("log", None, Patience(read=0))
+    onlooker = connect(nats_location, read_only=True).open_log("log", None, Timeouts(read=0))
     with pytest.raises(ConfigError, match="open elsewhere"):
         store.delete_log("log")
     writer.close()

@@ -5,9 +5,9 @@ import threading
 import pytest
 
 from kvlog_store.errors import LaneLostError, StoreBusyError
-from kvlog_store.nats.connection import Link
+from kvlog_store.nats.connection import Connection
 from kvlog_store.nats.retry import Unavailable
-from kvlog_store.records import Member, Patience, Progress
+from kvlog_store.records import Member, Progress, Timeouts
 from tests.support.waiting import wait_for
 
 
@@ -17,17 +17,17 @@ class Reader:
     def __init__(self, name, log, monkeypatch):
         self.name, self.markers = name, log.markers
         self.cut, self.deaf = threading.Event(), threading.Event()
-        link = log.markers._link
+        connection = log.markers._connection
 
         async def request(subject, *rest):
             if not self.cut.is_set():
-                answer = await Link.request(link, subject, *rest)
+                answer = await Connection.request(connection, subject, *rest)
                 if not (self.deaf.is_set() and ".progress." in subject):
                     return answer
                 self.cut.set()
             raise Unavailable("cut by the test")
 
-        monkeypatch.setattr(link, "request", request)
+        monkeypatch.setattr(connection, "request", request)
         self.markers.create("m", [Progress()])
         self.markers.join("m", Member(id=name, partitions=frozenset({0})))
 
@@ -39,7 +39,7 @@ class Reader:
 def reader(nats_location, open_at, monkeypatch):
     def reader(name, lease=1):
         url = nats_location.replace("lease=2", f"lease={lease}")
-        return Reader(name, open_at(url, Patience(write=0.3)), monkeypatch)
+        return Reader(name, open_at(url, Timeouts(write=0.3)), monkeypatch)
 
     return reader
 

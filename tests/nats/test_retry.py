@@ -3,21 +3,21 @@ import asyncio
 import pytest
 
 from kvlog_store.errors import StoreBusyError
-from kvlog_store.nats.retry import Effort, NoStream, Unavailable
+from kvlog_store.nats.retry import NoStream, RetryBudget, Unavailable
 
 
 def test_requests_that_fail_together_do_not_stretch_each_others_timeouts():
-    effort = Effort(600, "nats://a")
+    budget = RetryBudget(600, "nats://a")
 
     async def fail_together():
-        await asyncio.gather(*(effort.pause(Unavailable()) for _ in range(32)))
+        await asyncio.gather(*(budget.pause(Unavailable()) for _ in range(32)))
 
     asyncio.run(fail_together())
-    assert effort.timeout() < 8
+    assert budget.timeout() < 8
 
 
 def test_a_stream_that_is_missing_as_an_outage_ends_does_not_stop_readers():
-    effort = Effort(0, "nats://a")
+    budget = RetryBudget(0, "nats://a")
     for fault in (Unavailable("down"), NoStream("not found")):
         with pytest.raises(StoreBusyError):
-            effort.check(fault)
+            budget.check(fault)

@@ -8,11 +8,11 @@ from kvlog_store.errors import LogNotFoundError
 from kvlog_store.folder.markers import DAMAGED
 from kvlog_store.folder.store import FolderStore
 from kvlog_store.format.frames import Body, decode_body, encode_frame
-from kvlog_store.records import Member, Patience, Progress, StoredOptions
+from kvlog_store.records import Member, Progress, StoredOptions, Timeouts
 from tests.simulator.ledger import require
 from tests.simulator.logs import LANES, MARKERS, TIMESLICE, LogUser
 
-_PATIENCE = Patience(write=2, read=2)  # nobody else is at work, so a wait is a leaked lock
+_TIMEOUTS = Timeouts(write=2, read=2)  # nobody else is at work, so a wait is a leaked lock
 _MEMBER = Member(id="simulated", partitions=frozenset(range(LANES)))
 
 
@@ -33,7 +33,7 @@ class StoreUser(LogUser):
     def _open(self, *, create=False, read_only=False):
         options = StoredOptions(partitions=LANES, timeslice=TIMESLICE, **self.ledger.options)
         try:
-            return self._store(read_only).open_log("log", options if create else None, _PATIENCE)
+            return self._store(read_only).open_log("log", options if create else None, _TIMEOUTS)
         except LogNotFoundError:
             return None
 
@@ -120,7 +120,7 @@ class StoreUser(LogUser):
         wanted = "other" not in store.log_names()
         self.tell("changing", "other log", wanted)
         if wanted:
-            store.open_log("other", StoredOptions(), _PATIENCE).close()
+            store.open_log("other", StoredOptions(), _TIMEOUTS).close()
         else:
             store.delete_log("other")
         self.tell("changed", "other log", wanted)

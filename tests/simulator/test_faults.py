@@ -61,7 +61,7 @@ def test_real_sigkills(tmp_path, seed):
 
 
 def test_a_failure_says_how_to_replay_it(monkeypatch):
-    monkeypatch.setattr(Tail, "_settle", lambda tail, known, tip: tail._publish(known, known))
+    monkeypatch.setattr(Tail, "_settle", lambda tail, known, watermark: tail._publish(known, known))
     with pytest.raises(BrokenPromise) as first:
         run(lambda _: [Scenario("api:3")])
     with pytest.raises(BrokenPromise) as again:

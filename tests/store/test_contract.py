@@ -36,7 +36,7 @@ def opening(store):
     logs = []
 
     def open_log(name="log", options=SHAPE):
-        logs.append(store.open_log(name, options, store.patience))
+        logs.append(store.open_log(name, options, store.timeouts))
         return logs[-1]
 
     yield open_log
@@ -57,7 +57,7 @@ def read(log, lane=0, position=0):
     cursor = log.cursor(lane, position)
     found = []
     while frames := cursor.read():
-        found += [(f.position, f.count, f.timestamp_us, bytes(f.body)) for f in frames]
+        found += [(f.position, f.span, f.timestamp_us, bytes(f.body)) for f in frames]
     assert cursor.position == log.lane_info(lane).end
     cursor.close()
     return found
@@ -196,13 +196,13 @@ def test_other_openings_see_new_options(log, opening):
 
 def test_a_missing_log_lists_the_others(store, log):
     with pytest.raises(LogNotFoundError, match=r"'nope'.*'log'"):
-        store.open_log("nope", None, store.patience)
+        store.open_log("nope", None, store.timeouts)
     with pytest.raises(LogNotFoundError):
         store.delete_log("nope")
 
 
 def test_a_deleted_log_leaves_nothing(store, opening):
-    log = store.open_log("log", SHAPE, store.patience)
+    log = store.open_log("log", SHAPE, store.timeouts)
     log.append(0, [frame(b"a")])
     log.markers.create("m", [Progress()] * 4)
     log.close()

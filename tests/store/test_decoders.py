@@ -37,9 +37,9 @@ def build(lengths):
     frames = [
         encode_frame(Body("s", n, [bytes([n + 1]) * length]), n) for n, length in enumerate(lengths)
     ]
-    data, tip = fragments.pack(bytearray(EMPTY_PAGE), HEADER.start, frames)
+    data, watermark = fragments.pack(bytearray(EMPTY_PAGE), HEADER.start, frames)
     expected = [(HEADER.position + n, n, frame.body) for n, frame in enumerate(frames)]
-    return bytes(data), tip, expected
+    return bytes(data), watermark, expected
 
 
 def scribbled(data, marks):
@@ -76,23 +76,23 @@ def salvage(data):
 
 @given(sizes)
 def test_pages_give_back_their_frames(lengths):
-    data, tip, expected = build(lengths)
-    assert walk(data, HEADER.position, tip) == (expected, True)
+    data, watermark, expected = build(lengths)
+    assert walk(data, HEADER.position, watermark) == (expected, True)
     assert salvage(data) == expected
 
 
 @given(sizes, st.integers(0, 30))
 def test_a_walk_finds_its_footing_at_any_page(lengths, page):
-    data, tip, expected = build(lengths)
-    found, ended = walk(data, None, tip, page % tip.page + 1)
+    data, watermark, expected = build(lengths)
+    found, ended = walk(data, None, watermark, page % watermark.page + 1)
     assert ended
     assert found == expected[len(expected) - len(found) :]
 
 
 @given(sizes, scribbles, st.none() | st.integers(0, 40_000))
 def test_damaged_pages_give_a_prefix_and_an_error(lengths, marks, length):
-    data, tip, expected = build(lengths)
-    found, ended = walk(scribbled(data, marks)[:length], HEADER.position, tip)
+    data, watermark, expected = build(lengths)
+    found, ended = walk(scribbled(data, marks)[:length], HEADER.position, watermark)
     assert found == (expected if ended else expected[: len(found)])
 
 

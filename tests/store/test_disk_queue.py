@@ -262,7 +262,7 @@ def test_no_room_is_an_error_that_passes(path):
 
 def test_a_file_of_a_log_is_read_as_fragments_and_never_changed(tmp_path):
     store = FolderStore(str(tmp_path), read_only=False)
-    log = store.open_log("log", StoredOptions(), store.patience)
+    log = store.open_log("log", StoredOptions(), store.timeouts)
     log.append(0, [Frame(1, 0, b"s" * 10), Frame(1, 0, b"L" * 9000)])
     log.close()
     [path] = tmp_path.rglob("*.dq")

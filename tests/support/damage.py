@@ -34,7 +34,7 @@ class Victim:
         self.lanes = [[], []]
         store = FolderStore(str(location), read_only=False)
         shape = StoredOptions(partitions=2, timeslice=60.0, **options)
-        log = store.open_log(name, shape, store.patience)
+        log = store.open_log(name, shape, store.timeouts)
         self.folder = Path(log.path)
         chance = random.Random(1)
         for minute in range(FILES):

@@ -16,7 +16,7 @@ import msgspec
 from kvlog_store.errors import CorruptionError
 from kvlog_store.folder import layout, tables
 from kvlog_store.format import fragments, metadata
-from kvlog_store.format.metadata import Header, State, Tip
+from kvlog_store.format.metadata import Header, State, Watermark
 from kvlog_store.format.pages import PAGE_BYTES, page_offset
 from kvlog_store.fs import disk
 
@@ -48,18 +48,25 @@ class PageFile(NamedTuple):
         self, page: int, slot: int, position: int | None, footing_by: int | None = None
     ) -> Iterator[fragments.Found]:
         read_pages = page_reader(self.path)
-        return fragments.walk(read_pages, self.path, page, slot, position, self.tip, footing_by)
+        return fragments.walk(
+            read_pages, self.path, page, slot, position, self.watermark, footing_by
+        )
 
     @property
-    def tip(self) -> Tip:
-        return self.state.tip
+    def watermark(self) -> Watermark:
+        return self.state.watermark
 
 
-def ends_after(header: Header, tip: Tip) -> Ends:
+def ends_after(header: Header, watermark: Watermark) -> Ends:
     """The lane's ends once this file and those before it are gone: where the next one starts."""
-    size = header.bytes_before + tip.file_bytes
+    size = header.bytes_before + watermark.file_bytes
     return Ends(
-        header.number + 1, header.number, tip.position, tip.newest_us, tip.disorder_us, size
+        header.number + 1,
+        header.number,
+        watermark.position,
+        watermark.newest_us,
+        watermark.disorder_us,
+        size,
     )
 
 

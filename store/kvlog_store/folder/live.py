@@ -1,8 +1,8 @@
 """What the processes that have a log open share: one small mapped file, never synced.
 
-A *run* lasts while any process has the log open for writing. Each holds a shared lock on the log's
-folder, and one that finds itself alone draws a new run number. A power cut always ends a run, so a
-file's state that bears the present number can be believed without a scan.
+A *generation* lasts while any process has the log open for writing. Each holds a shared lock on the
+log's folder, and one that finds itself alone draws a new number. A power cut always ends a
+generation, so a file's state that bears the present number can be believed without a scan.
 
 The other words are hints: a count of option changes, which is odd during one so that a death there
 hides nothing, and each lane's end and size.
@@ -22,7 +22,7 @@ from kvlog_store.folder import layout
 from kvlog_store.fs import disk
 from kvlog_store.fs.locks import FileLock, locked
 
-RUN, OPTION_CHANGES, ENDS = 0, 1, 2
+GENERATION, OPTION_CHANGES, ENDS = 0, 1, 2
 _WORD_BYTES = 8
 _SHORTEST_PAUSE = 0.0005
 
@@ -50,7 +50,7 @@ class Live:
         self.lanes = lanes
         self.sizes_at = ENDS + lanes
         self.watchers: list[Watcher] = []
-        self._ended_run = 0
+        self._ended_generation = 0
         path = os.path.join(log_folder, layout.LIVE)
         size = live_bytes(lanes)
         self.words = memoryview(bytearray(size)).cast("Q")
@@ -63,12 +63,14 @@ class Live:
                     if disk.size(fd) >= size:
                         mapped = mmap.mmap(fd, size, access=mmap.ACCESS_READ)
                         self.words = memoryview(mapped).cast("Q")
-                self._ended_run = self.words[RUN] if self.alone else 0
+                self._ended_generation = self.words[GENERATION] if self.alone else 0
                 return
             with disk.opened(path, os.O_RDWR | os.O_CREAT) as fd:
                 if self.alone or disk.size(fd) < size:
-                    run = array.array("Q", [int.from_bytes(os.urandom(8)) // 2 + 1]).tobytes()
-                    disk.write_all(fd, run.ljust(size, b"\0"), 0)
+                    generation = array.array(
+                        "Q", [int.from_bytes(os.urandom(8)) // 2 + 1]
+                    ).tobytes()
+                    disk.write_all(fd, generation.ljust(size, b"\0"), 0)
                 self.words = memoryview(disk.map_file(fd, size)).cast("Q")
             self.end_option_change()
             self._presence.lock(0, fcntl.LOCK_SH)
@@ -76,8 +78,11 @@ class Live:
             self._presence.close()
             raise
 
-    def vouches_for(self, run: int) -> bool:
-        return run == self.words[RUN] and run not in (0, self._ended_run)
+    def vouches_for(self, generation: int) -> bool:
+        return generation == self.words[GENERATION] and generation not in (
+            0,
+            self._ended_generation,
+        )
 
     def end_option_change(self) -> None:
         """The caller holds the location's lock."""

@@ -16,23 +16,23 @@ from kvlog_store.format.frames import Frame
 from kvlog_store.fs import disk
 from kvlog_store.fs.faults import translated
 from kvlog_store.fs.locks import locked
-from kvlog_store.records import LaneInfo, Patience, Segment, StoredOptions
+from kvlog_store.records import LaneInfo, Segment, StoredOptions, Timeouts
 
 
 class FolderLog:
     """Made under the location's lock."""
 
-    def __init__(self, path: str, patience: Patience, *, read_only: bool) -> None:
+    def __init__(self, path: str, timeouts: Timeouts, *, read_only: bool) -> None:
         self.path = path
-        self._timeout = patience.write
+        self._timeout = timeouts.write
         self._read_only = read_only
         options = read_settings(path).options
         self.live = Live(path, options.lanes, read_only=read_only)
         self._adopt(options, self.live.words[OPTION_CHANGES])
-        self.markers = FolderMarkers(path, self, options.lanes, patience.write, read_only=read_only)
+        self.markers = FolderMarkers(path, self, options.lanes, timeouts.write, read_only=read_only)
         lanes = [LaneFiles(path, lane, options.buckets) for lane in range(options.lanes)]
         self._writers = [
-            LaneWriter(files, self.live, patience.write, self.markers.rewind) for files in lanes
+            LaneWriter(files, self.live, timeouts.write, self.markers.rewind) for files in lanes
         ]
         self.readers = [
             LaneReader(files, self.live, None if read_only else writer.recover)
@@ -83,7 +83,7 @@ class FolderLog:
             _, file = self.readers[lane].newest()
             if file and position > file.state.synced.position:
                 self._writers[lane].sync(file)
-                self._synced[lane] = file.tip.position
+                self._synced[lane] = file.watermark.position
             elif file:
                 self._synced[lane] = file.state.synced.position
             else:
@@ -113,7 +113,7 @@ class FolderLog:
 
     @translated
     def _check_sizes(self) -> None:
-        """The hints start a run at zero, and a writer that dies can leave one behind."""
+        """The hints start a generation at zero, and a writer that dies can leave one behind."""
         for lane, writer in enumerate(self._writers):
             with contextlib.suppress(CorruptionError):  # that lane's own users are told
                 if self.readers[lane].info().bytes != self.live.words[self.live.sizes_at + lane]:

@@ -63,7 +63,7 @@ class LaneReader:
                 return ends, file and self._believable(file)
 
     def _believable(self, file: PageFile) -> PageFile:
-        while not (file.state.sealed or self._live.vouches_for(file.state.run)):
+        while not (file.state.sealed or self._live.vouches_for(file.state.generation)):
             if self._recover:
                 self._recover()
                 return self.files.look(file.header.number)
@@ -75,12 +75,12 @@ class LaneReader:
         return file
 
     def _survey(self, file: PageFile) -> PageFile:
-        tip = fragments.find_tip(page_reader(file.path), file.path, file.state.synced)
-        if tip != file.state.synced:
+        watermark = fragments.find_watermark(page_reader(file.path), file.path, file.state.synced)
+        if watermark != file.state.synced:
             # Deliver only what is synced. A read-only medium refuses, and has nothing to sync.
             with disk.opened(file.path) as fd, contextlib.suppress(OSError):
                 disk.sync(fd)
-        return file._replace(state=file.state._replace(tip=tip))
+        return file._replace(state=file.state._replace(watermark=watermark))
 
     def info(self) -> LaneInfo:
         ends, file = self.newest()
@@ -88,9 +88,9 @@ class LaneReader:
             return LaneInfo(start=ends.position, end=ends.position, disorder_us=ends.disorder_us)
         return LaneInfo(
             start=ends.position,
-            end=file.tip.position,
-            bytes=file.header.bytes_before + file.tip.file_bytes - ends.bytes_before,
-            disorder_us=file.tip.disorder_us,
+            end=file.watermark.position,
+            bytes=file.header.bytes_before + file.watermark.file_bytes - ends.bytes_before,
+            disorder_us=file.watermark.disorder_us,
             gaps=self.files.gaps(),
         )
 
@@ -100,16 +100,16 @@ class LaneReader:
             if newest is None:
                 return None
             with contextlib.suppress(RemovedError):
-                tip = self.look(ends.oldest).tip
-                return Segment(end=tip.position, newest_us=tip.newest_us)
+                watermark = self.look(ends.oldest).watermark
+                return Segment(end=watermark.position, newest_us=watermark.newest_us)
 
     def seek_time(self, timestamp_us: int) -> int:
         while True:
             ends, newest = self.newest()
             if newest is None:
                 return ends.position
-            if newest.tip.newest_us < timestamp_us:
-                return newest.tip.position
+            if newest.watermark.newest_us < timestamp_us:
+                return newest.watermark.position
             if ends.newest_us >= timestamp_us:
                 return ends.position
 
@@ -124,7 +124,7 @@ class LaneReader:
                             return frame.position
                 except FileNotFoundError:
                     raise self.files.absence(file.header.number) from None
-                return file.tip.position
+                return file.watermark.position
 
     def find_file(self, ends: Ends, passed: Passed) -> PageFile:
         """The last file that starts at or before the goal, or else the oldest."""
@@ -137,9 +137,9 @@ class LaneReader:
 
     def find_place(self, file: PageFile, passed: Passed) -> tuple[int, int, int]:
         """The page, slot and position of a frame's end, at most about a page before the goal."""
-        tip, header = file.tip, file.header
-        if passed(tip.position, tip.newest_us):
-            return tip.page, tip.slots, tip.position
+        watermark, header = file.watermark, file.header
+        if passed(watermark.position, watermark.newest_us):
+            return watermark.page, watermark.slots, watermark.position
         if not passed(header.position + 1, header.newest_us):
             return 1, 0, header.position
 
@@ -150,7 +150,7 @@ class LaneReader:
                 return max(first_page, page - 1), (page, slot, frame.end)
             return None
 
-        return _last_match(1, tip.page, probe) or (1, 0, header.position)
+        return _last_match(1, watermark.page, probe) or (1, 0, header.position)
 
 
 class LaneCursor:
@@ -161,7 +161,7 @@ class LaneCursor:
         self._read_bytes = 1  # grows, so that a look at one frame stays cheap
         self._file: PageFile | None = None
         self._found: Iterator[fragments.Found] = iter(())
-        """The frames that are left up to `_file`'s tip."""
+        """The frames that are left up to `_file`'s watermark."""
 
     @translated
     def read(self) -> list[Frame]:
@@ -185,7 +185,7 @@ class LaneCursor:
         self._read_bytes = min(room * 64, _READ_BYTES)
         for found in self._found:
             frame = found[0]
-            end = frame.position + frame.count
+            end = frame.position + frame.span
             if end > self.position:
                 self.position = end
                 if size := len(frame.body):
@@ -201,16 +201,16 @@ class LaneCursor:
             return self._locate()
         if not seen.state.sealed:
             file = reader.look(seen.header.number)
-            if file.tip.position == seen.tip.position and not file.state.sealed:
+            if file.watermark.position == seen.watermark.position and not file.state.sealed:
                 return False
-            place = seen.tip.page, seen.tip.slots, seen.tip.position
+            place = seen.watermark.page, seen.watermark.slots, seen.watermark.position
         else:
             number = seen.header.number + 1
             if reader.files.ends().newest < number and not self._exists(number):
                 return False
             file = reader.look(number)
-            place = 1, 0, seen.tip.position
-            if file.header.position != seen.tip.position:
+            place = 1, 0, seen.watermark.position
+            if file.header.position != seen.watermark.position:
                 raise self._break_before(file)
         self._file, self._found = file, file.walk(*place)
         return True

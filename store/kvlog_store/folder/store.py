@@ -12,11 +12,11 @@ from kvlog_store.folder.settings import encode_settings, read_settings
 from kvlog_store.fs import disk
 from kvlog_store.fs.faults import translated
 from kvlog_store.fs.locks import locked
-from kvlog_store.records import Patience, StoredOptions
+from kvlog_store.records import StoredOptions, Timeouts
 
 
 class FolderStore:
-    patience = Patience()
+    timeouts = Timeouts()
 
     def __init__(self, path: str, *, read_only: bool) -> None:
         if not path or "\0" in path:
@@ -28,16 +28,16 @@ class FolderStore:
         self._logs: weakref.WeakSet[FolderLog] = weakref.WeakSet()
 
     @translated
-    def open_log(self, name: str, create: StoredOptions | None, patience: Patience) -> FolderLog:
+    def open_log(self, name: str, create: StoredOptions | None, timeouts: Timeouts) -> FolderLog:
         folder = layout.log_folder(self.path, name)
         if create is None:
             self._require(name)
         elif not disk.exists(folder):
             disk.make_folders(self.path)
-        with locked(self.path, patience.write):
+        with locked(self.path, timeouts.write):
             if create is not None and not disk.exists(folder):
                 self._create(folder, name, create)
-            log = FolderLog(self._require(name), patience, read_only=self._read_only)
+            log = FolderLog(self._require(name), timeouts, read_only=self._read_only)
             try:
                 if log.live.alone and not self._read_only:
                     disk.sync_folder(self.path)  # its creator may have died just before this step
@@ -82,7 +82,7 @@ class FolderStore:
     @translated
     def delete_log(self, name: str) -> None:
         folder = self._require(name)
-        with alone_with(folder, self.patience.write):
+        with alone_with(folder, self.timeouts.write):
             disk.discard_folder(folder)
 
     def after_fork(self) -> None:

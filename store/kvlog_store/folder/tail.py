@@ -7,7 +7,7 @@ Rules:
   can rest on it after a power cut or beside a writer.
 - Rewriting the last page only adds to it, so a torn rewrite spares the frames that it had.
 - The state is published after the data is written, and in durable mode after it is synced.
-  Readers stop at its tip. It reaches the disk with the next sync.
+  Readers stop at its watermark. It reaches the disk with the next sync.
 - The activity byte is set while the data and the state may disagree.
 - A failed sync is never just retried, since the kernel may have marked the pages clean. Recovery
   checks everything after the synced mark and writes it again. Every sync is announced in the file
@@ -33,7 +33,7 @@ from kvlog_store.format.metadata import (
     WRITING,
     Header,
     State,
-    Tip,
+    Watermark,
     decode_state,
     encode_metadata_page,
     encode_queue_metadata,
@@ -55,17 +55,17 @@ _FILL_BYTES = 256 * 1024
 _QUEUE_METADATA_BYTES = METADATA.size
 
 
-def create_file(path: str, header: Header, run: int) -> None:
-    state = State(header.start, header.start, run, sealed=False)
+def create_file(path: str, header: Header, generation: int) -> None:
+    state = State(header.start, header.start, generation, sealed=False)
     disk.replace_file(path, encode_metadata_page(header, state) + EMPTY_PAGE * 2)
 
 
 class Tail:
-    def __init__(self, file: PageFile, run: int) -> None:
+    def __init__(self, file: PageFile, generation: int) -> None:
         self.path = file.path
         self.header = file.header
-        self.tip, self.synced, _, self.sealed = file.state
-        self._run = run
+        self.watermark, self.synced, _, self.sealed = file.state
+        self._generation = generation
         self._page = bytearray()
         self._known = b""
         self._filled = 0
@@ -95,116 +95,129 @@ class Tail:
     def refresh(self) -> bool:
         """Take in what other processes did. False if the file needs `recover` instead."""
         state = self.peek()
-        if self._map[ACTIVITY_AT] or state.run != self._run:
+        if self._map[ACTIVITY_AT] or state.generation != self._generation:
             return False
-        self._page = self._page_at(state.tip)
-        self.tip, self.synced, _, self.sealed = state
+        self._page = self._page_at(state.watermark)
+        self.watermark, self.synced, _, self.sealed = state
         self._known = encode_state(*state)
         return True
 
     def append(self, frames: Sequence[Frame], durable: bool) -> None:
         self._map[ACTIVITY_AT] = SYNCING if durable else WRITING
-        old = self.tip
+        old = self.watermark
         try:
-            data, tip = fragments.pack(self._page, old, frames)
+            data, watermark = fragments.pack(self._page, old, frames)
             disk.write_all(self.fd, data, (old.page + 1) * PAGE_BYTES)
             if durable:
-                if tip.file_bytes > self._filled:
-                    self._fill_ahead(tip, len(data))
+                if watermark.file_bytes > self._filled:
+                    self._fill_ahead(watermark, len(data))
                 disk.sync(self.fd)
                 if self._map[UNSURE_AT] and self.synced != old:
-                    self._sync_again(tip)
+                    self._sync_again(watermark)
         except OSError:
             # If this fails too, the next writer's recovery keeps whichever frames are whole.
             with contextlib.suppress(OSError):
                 self._settle(self.synced if durable else old, old)
             raise
-        self._publish(tip, tip if durable else self.synced)
+        self._publish(watermark, watermark if durable else self.synced)
         self._map[ACTIVITY_AT] = IDLE
 
-    def _fill_ahead(self, tip: Tip, written: int) -> None:
+    def _fill_ahead(self, watermark: Watermark, written: int) -> None:
         """Write zeros past the end: a sync that leaves the size alone skips the journal."""
         self._filled = disk.size(self.fd)
-        if self._filled == tip.file_bytes and written < _FILL_BYTES // 4:
-            zeros = bytes(min(tip.page // 4 * PAGE_BYTES, _FILL_BYTES))
+        if self._filled == watermark.file_bytes and written < _FILL_BYTES // 4:
+            zeros = bytes(min(watermark.page // 4 * PAGE_BYTES, _FILL_BYTES))
             with contextlib.suppress(OSError):  # only speed depends on it
                 self._filled += disk.pwrite(self.fd, zeros, self._filled)
 
     def seal(self) -> None:
         """Make the file final, on disk. This may be done again."""
         self._map[ACTIVITY_AT] = SYNCING
-        if self.synced != self.tip:
+        if self.synced != self.watermark:
             disk.sync(self.fd)
             if self._map[UNSURE_AT]:
-                self._sync_again(self.tip)
+                self._sync_again(self.watermark)
         self.trim()
         self.sealed = True
-        self._publish(self.tip, self.tip)
+        self._publish(self.watermark, self.watermark)
         disk.sync(self.fd)
         self._map[ACTIVITY_AT] = IDLE
 
     def trim(self) -> None:
         """Give back the space past the end."""
         self._filled = 0
-        if disk.size(self.fd) > self.tip.file_bytes:
-            disk.truncate(self.fd, self.tip.file_bytes)
+        if disk.size(self.fd) > self.watermark.file_bytes:
+            disk.truncate(self.fd, self.watermark.file_bytes)
 
-    def mark_synced(self, tip: Tip) -> None:
-        if tip.position > self.synced.position:
-            self._publish(self.tip, tip)
+    def mark_synced(self, watermark: Watermark) -> None:
+        if watermark.position > self.synced.position:
+            self._publish(self.watermark, watermark)
 
     def distrust(self) -> None:
         """Have the file recovered, after a sync outside the lock that may have failed."""
         self._map[ACTIVITY_AT] = SYNCING
 
-    def survey(self) -> tuple[Tip, Tip]:
-        """The last tip that can be believed, and the end of the intact frames after it."""
+    def survey(self) -> tuple[Watermark, Watermark]:
+        """The last watermark that can be believed, and the end of the intact frames after it."""
         state = self.peek()
-        same_run = state.run == self._run
-        known = state.tip if same_run and self._map[ACTIVITY_AT] == WRITING else state.synced
-        tip = known if state.sealed else fragments.find_tip(self._read_pages, self.path, known)
-        if same_run and tip.position < state.tip.position:
+        same_generation = state.generation == self._generation
+        known = (
+            state.watermark
+            if same_generation and self._map[ACTIVITY_AT] == WRITING
+            else state.synced
+        )
+        watermark = (
+            known if state.sealed else fragments.find_watermark(self._read_pages, self.path, known)
+        )
+        if same_generation and watermark.position < state.watermark.position:
             # Living readers may be past this point, so its positions cannot be used again.
-            raise CorruptionError("the disk lost unsynced frames", self.path, tip.page)
-        return known, tip
+            raise CorruptionError("the disk lost unsynced frames", self.path, watermark.page)
+        return known, watermark
 
-    def recover(self, known: Tip, tip: Tip) -> None:
-        """Make the file end at `tip`, as `survey` found it."""
+    def recover(self, known: Watermark, watermark: Watermark) -> None:
+        """Make the file end at `watermark`, as `survey` found it."""
         state = self.peek()
         self.sealed = state.sealed
-        self._page = self._page_at(tip)
-        excess = disk.size(self.fd) - tip.file_bytes
-        rest = disk.pread(self.fd, PAGE_BYTES + min(excess, _FILL_BYTES), page_offset(tip.page))
+        self._page = self._page_at(watermark)
+        excess = disk.size(self.fd) - watermark.file_bytes
+        rest = disk.pread(
+            self.fd, PAGE_BYTES + min(excess, _FILL_BYTES), page_offset(watermark.page)
+        )
         torn = rest.rstrip(b"\0") != self._page.rstrip(b"\0")
-        if torn or tip.position < state.tip.position:
+        if torn or watermark.position < state.watermark.position:
             logger.warning(
                 "%s: dropped an unfinished write after page %d, position %d",
                 self.path,
-                tip.page,
-                tip.position,
+                watermark.page,
+                watermark.position,
             )
-        if torn or excess or self._map[ACTIVITY_AT] or not tip == state.tip == state.synced:
-            self._settle(known, tip)
+        if (
+            torn
+            or excess
+            or self._map[ACTIVITY_AT]
+            or not watermark == state.watermark == state.synced
+        ):
+            self._settle(known, watermark)
         else:
-            self._publish(tip, tip)
+            self._publish(watermark, watermark)
 
-    def _settle(self, known: Tip, tip: Tip) -> None:
-        """Cut the file at `tip`, write again what follows `known`, and sync."""
+    def _settle(self, known: Watermark, watermark: Watermark) -> None:
+        """Cut the file at `watermark`, write again what follows `known`, and sync."""
         self._map[ACTIVITY_AT] = SYNCING
-        self._page = self._page_at(tip)
-        self.tip = tip
+        self._page = self._page_at(watermark)
+        self.watermark = watermark
         self.trim()
-        self._write_again(known.page, tip.page)
-        disk.write_all(self.fd, self._page, page_offset(tip.page))
+        self._write_again(known.page, watermark.page)
+        disk.write_all(self.fd, self._page, page_offset(watermark.page))
         disk.sync(self.fd)
         if self._map[UNSURE_AT] and self.synced.page < known.page:
             self._sync_again(known)
-        self._publish(tip, tip)
+        self._publish(watermark, watermark)
         self._map[ACTIVITY_AT] = IDLE
 
-    def _sync_again(self, tip: Tip) -> None:
+    def _sync_again(self, watermark: Watermark) -> None:
         """A sync outside the lock is under way or has failed, so ours may have passed pages by."""
-        self._write_again(self.synced.page, tip.page + 1)
+        self._write_again(self.synced.page, watermark.page + 1)
         disk.sync(self.fd)
 
     def _write_again(self, first: int, end: int) -> None:
@@ -212,14 +225,14 @@ class Tail:
             data = self._read_pages(page, min(_COPY_PAGES, end - page))
             disk.write_all(self.fd, data, page_offset(page))
 
-    def _publish(self, tip: Tip, synced: Tip) -> None:
+    def _publish(self, watermark: Watermark, synced: Watermark) -> None:
         self._known = b""
-        self.tip = tip
+        self.watermark = watermark
         self.synced = synced
-        state = encode_state(tip, synced, self._run, self.sealed)
+        state = encode_state(watermark, synced, self._generation, self.sealed)
         mapped = self._map
         mapped[WRITE_PAGE_OFFSET:] = self._page
-        mapped[:_QUEUE_METADATA_BYTES] = encode_queue_metadata(tip)
+        mapped[:_QUEUE_METADATA_BYTES] = encode_queue_metadata(watermark)
         mapped[STATE_AT:SPARE_STATE_AT] = state
         mapped[SPARE_STATE_AT:METADATA_BYTES] = state
         self._known = state
@@ -227,5 +240,5 @@ class Tail:
     def _read_pages(self, first: int, count: int) -> bytes:
         return disk.pread(self.fd, count * PAGE_BYTES, page_offset(first))
 
-    def _page_at(self, tip: Tip) -> bytearray:
-        return fragments.cut_page(self._read_pages(tip.page, 1), tip, self.path)
+    def _page_at(self, watermark: Watermark) -> bytearray:
+        return fragments.cut_page(self._read_pages(watermark.page, 1), watermark, self.path)

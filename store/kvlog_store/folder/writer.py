@@ -20,7 +20,7 @@ import msgspec
 from kvlog_store.errors import CorruptionError, StoreBusyError, StoreError
 from kvlog_store.folder import layout
 from kvlog_store.folder.lane_files import Ends, LaneFiles, PageFile, ends_after
-from kvlog_store.folder.live import RUN, Live
+from kvlog_store.folder.live import GENERATION, Live
 from kvlog_store.folder.tail import Tail, create_file
 from kvlog_store.format.frames import Frame
 from kvlog_store.format.metadata import SYNCING, UNSURE_AT, Header
@@ -85,18 +85,18 @@ class LaneWriter:
             if (
                 tail is None
                 or tail.sealed
-                or tail.tip.page >= limit
+                or tail.watermark.page >= limit
                 or timestamp_us >= tail.header.slice_end_us
             ):
                 tail = self._roll(tail, timestamp_us, options)
             count = 1
             while count < len(frames) and frames[count].timestamp_us < tail.header.slice_end_us:
                 count += 1
-            page = tail.tip.page
+            page = tail.watermark.page
             tail.append(frames[:count], options.durable)
-            if tail.tip.page != page:
-                self._live.words[self._size_at] += (tail.tip.page - page) * PAGE_BYTES
-            self._live.announce(self._files.lane, tail.tip.position)
+            if tail.watermark.page != page:
+                self._live.words[self._size_at] += (tail.watermark.page - page) * PAGE_BYTES
+            self._live.announce(self._files.lane, tail.watermark.position)
             frames = frames[count:]
 
     def skip_to(self, position: int, options: StoredOptions, limit: int) -> None:
@@ -110,7 +110,7 @@ class LaneWriter:
                 self._files.save_ends(msgspec.structs.replace(ends, position=position))
                 return
             self._appends = True
-            gap = Frame(position - end, tail.tip.newest_us, b"")
+            gap = Frame(position - end, tail.watermark.newest_us, b"")
             # Durably, or a power cut could leave it in the list and give its place to messages.
             self._append([gap], attrs.evolve(options, durable=True), limit, None)
             self._files.save_gaps((*self._files.gaps(), (end, position)))
@@ -128,12 +128,12 @@ class LaneWriter:
         # A writer's failed sync makes this one worthless, until the file is recovered.
         _, newest = self._files.newest()
         activities = (file.activity, newest and newest.activity)
-        doubtful = file.state.synced != file.tip and SYNCING in activities
+        doubtful = file.state.synced != file.watermark and SYNCING in activities
         try:
             with self._locked(self._timeout if doubtful else 0):
                 tail = self._catch_up()
                 if tail and tail.path == file.path:
-                    tail.mark_synced(file.tip)
+                    tail.mark_synced(file.watermark)
         except StoreBusyError:
             if doubtful:
                 raise
@@ -162,12 +162,12 @@ class LaneWriter:
             ends = kept = self._files.ends()
             for number in range(ends.oldest, ends.newest + 1):
                 file = self._files.look(number)
-                if file.tip.position > position:
+                if file.watermark.position > position:
                     break
                 if tail and number == ends.newest:
                     tail.seal()
                     self._close_tail()
-                after = ends_after(file.header, file.tip)
+                after = ends_after(file.header, file.watermark)
                 kept = msgspec.structs.replace(after, newest=ends.newest)
             if kept == ends:
                 return
@@ -195,7 +195,7 @@ class LaneWriter:
         try:
             if self._tail and self._appends:
                 _, file = self._files.newest()
-                if file and file.state.synced != file.tip:
+                if file and file.state.synced != file.watermark:
                     self.sync(file)
                 with contextlib.suppress(StoreBusyError), self._locked(_SHORT_WAIT):
                     if tail := self._catch_up():
@@ -244,11 +244,11 @@ class LaneWriter:
             tail.close()
 
     def _end(self, tail: Tail | None) -> int:
-        return tail.tip.position if tail else self._files.ends().position
+        return tail.watermark.position if tail else self._files.ends().position
 
     def _measure(self) -> None:
         ends, file = self._files.newest()
-        total = file.header.bytes_before + file.tip.file_bytes if file else ends.bytes_before
+        total = file.header.bytes_before + file.watermark.file_bytes if file else ends.bytes_before
         self._live.words[self._size_at] = total - ends.bytes_before
 
     def _catch_up(self) -> Tail | None:
@@ -263,14 +263,14 @@ class LaneWriter:
         if file.header.number != ends.newest:
             disk.sync_folder(self._files.path)
             self._files.save_ends(msgspec.structs.replace(ends, newest=file.header.number))
-        tail = self._tail = Tail(file, self._live.words[RUN])
+        tail = self._tail = Tail(file, self._live.words[GENERATION])
         if not tail.refresh():
-            known, tip = tail.survey()
-            if not self._live.vouches_for(file.state.run):
-                self._rewind(self._files.lane, tip.position)
-            tail.recover(known, tip)
+            known, watermark = tail.survey()
+            if not self._live.vouches_for(file.state.generation):
+                self._rewind(self._files.lane, watermark.position)
+            tail.recover(known, watermark)
             self._measure()
-            self._live.announce(self._files.lane, tip.position)
+            self._live.announce(self._files.lane, watermark.position)
         return tail
 
     def _roll(self, tail: Tail | None, timestamp_us: int, options: StoredOptions) -> Tail:
@@ -279,7 +279,7 @@ class LaneWriter:
         if tail:
             tail.seal()
             sealed = self._files.look(tail.header.number)
-            before = ends_after(sealed.header, sealed.tip)
+            before = ends_after(sealed.header, sealed.watermark)
         self._close_tail()
         slice_us = round(options.timeslice * 1e6)
         header = Header(
@@ -293,7 +293,7 @@ class LaneWriter:
         )
         if not tail or header.number % 64 == 0:  # seldom: a listing grows with the lane
             disk.remove_temporaries(self._files.path)
-        create_file(self._files.file_path(header.number), header, self._live.words[RUN])
+        create_file(self._files.file_path(header.number), header, self._live.words[GENERATION])
         self._files.save_ends(msgspec.structs.replace(ends, newest=header.number))
         self._measure()
         successor = self._catch_up()

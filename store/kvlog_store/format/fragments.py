@@ -12,7 +12,7 @@ import xxhash
 
 from kvlog_store.errors import CorruptionError
 from kvlog_store.format.frames import MAX_BODY_BYTES, Frame
-from kvlog_store.format.metadata import Tip
+from kvlog_store.format.metadata import Watermark
 from kvlog_store.format.pages import (
     COUNT,
     COUNT_OFFSET,
@@ -43,15 +43,17 @@ _MAX_SLOTS = (COUNT_OFFSET - 1) // (SLOT.size + 1)
 _LONGEST_READ_PAGES = 64
 
 _hash = xxhash.xxh3_64_intdigest
-_new_tip = tuple.__new__  # half the cost of Tip(...), which each append pays
+_new_watermark = tuple.__new__  # half the cost of Watermark(...), which each append pays
 
 
-def pack(tail: bytearray, tip: Tip, frames: Sequence[Frame]) -> tuple[bytes | bytearray, Tip]:
-    """Add frames after `tip`, whose page is `tail`.
+def pack(
+    tail: bytearray, watermark: Watermark, frames: Sequence[Frame]
+) -> tuple[bytes | bytearray, Watermark]:
+    """Add frames after `watermark`, whose page is `tail`.
 
-    Returns the pages from that one on, and the new tip. `tail` becomes the last of them.
+    Returns the pages from that one on, and the new watermark. `tail` becomes the last of them.
     """
-    page, slots, used, items, position, newest_us, disorder_us = tip
+    page, slots, used, items, position, newest_us, disorder_us = watermark
     finished: list[bytes | memoryview] = []
     for frame in frames:
         body = frame.body
@@ -60,9 +62,9 @@ def pack(tail: bytearray, tip: Tip, frames: Sequence[Frame]) -> tuple[bytes | by
             newest_us = timestamp_us
         else:
             disorder_us = max(disorder_us, newest_us - timestamp_us)
-        fields = _FIELDS.pack(position, frame.count, timestamp_us, newest_us)
+        fields = _FIELDS.pack(position, frame.span, timestamp_us, newest_us)
         checksum = _hash(body, _hash(fields))
-        position += frame.count
+        position += frame.span
 
         room = COUNT_OFFSET - 4 * (slots + 1) - used - _HEAD_BYTES
         if room <= 0:
@@ -90,7 +92,9 @@ def pack(tail: bytearray, tip: Tip, frames: Sequence[Frame]) -> tuple[bytes | by
         slots += 1
         items += 1
     data = b"".join([*finished, tail]) if finished else tail
-    return data, _new_tip(Tip, (page, slots, used, items, position, newest_us, disorder_us))
+    return data, _new_watermark(
+        Watermark, (page, slots, used, items, position, newest_us, disorder_us)
+    )
 
 
 def _put(page: bytearray, slot: int, used: int, fragment: bytes) -> int:
@@ -101,15 +105,17 @@ def _put(page: bytearray, slot: int, used: int, fragment: bytes) -> int:
     return end
 
 
-def cut_page(page: bytes, tip: Tip, path: str) -> bytearray:
-    """The tip's page as it was when `tip` was the end."""
+def cut_page(page: bytes, watermark: Watermark, path: str) -> bytearray:
+    """The watermark's page as it was when `watermark` was the end."""
     if len(page) < PAGE_BYTES:
-        raise CorruptionError("the file is cut short", path, tip.page)
-    slots_at = COUNT_OFFSET - SLOT.size * tip.slots
-    if page[0] != MAGIC or (tip.slots and sum(SLOT.unpack_from(page, slots_at)) != tip.used):
-        raise CorruptionError("the page's layout is damaged", path, tip.page)
-    records = page[: tip.used].ljust(slots_at, b"\0")
-    return bytearray(records + page[slots_at:COUNT_OFFSET] + COUNT.pack(tip.slots))
+        raise CorruptionError("the file is cut short", path, watermark.page)
+    slots_at = COUNT_OFFSET - SLOT.size * watermark.slots
+    if page[0] != MAGIC or (
+        watermark.slots and sum(SLOT.unpack_from(page, slots_at)) != watermark.used
+    ):
+        raise CorruptionError("the page's layout is damaged", path, watermark.page)
+    records = page[: watermark.used].ljust(slots_at, b"\0")
+    return bytearray(records + page[slots_at:COUNT_OFFSET] + COUNT.pack(watermark.slots))
 
 
 Found = tuple[Frame, int, int, int, int, int]
@@ -123,7 +129,7 @@ def walk(
     page: int,
     slot: int,
     position: int | None,
-    end: Tip | None,
+    end: Watermark | None,
     footing_by: int | None = None,
 ) -> Iterator[Found]:
     """Yield the checked frames from (`page`, `slot`) up to `end`, or raise `CorruptionError`.
@@ -216,14 +222,18 @@ def _middle_pages(chunk: bytes, base: int) -> int:
     return run
 
 
-def find_tip(read_pages: Callable[[int, int], bytes], path: str, known: Tip) -> Tip:
+def find_watermark(
+    read_pages: Callable[[int, int], bytes], path: str, known: Watermark
+) -> Watermark:
     """The end of the intact frames that follow `known`."""
-    tip = known
+    watermark = known
     frames = walk(read_pages, path, known.page, known.slots, known.position, None)
     try:
         for frame, newest_us, page, slots, used, walked in frames:
-            disorder_us = max(tip.disorder_us, newest_us - frame.timestamp_us)
-            tip = Tip(page, slots, used, known.items + walked, frame.end, newest_us, disorder_us)
+            disorder_us = max(watermark.disorder_us, newest_us - frame.timestamp_us)
+            watermark = Watermark(
+                page, slots, used, known.items + walked, frame.end, newest_us, disorder_us
+            )
     except CorruptionError:
         pass  # after the synced mark, the first bad byte is simply where the frames end
-    return tip
+    return watermark

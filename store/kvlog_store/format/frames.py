@@ -34,7 +34,7 @@ class Body(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
 
 
 class Frame(msgspec.Struct, gc=False):
-    count: int
+    span: int
     timestamp_us: int
     body: bytes | memoryview
     position: int = 0
@@ -42,7 +42,7 @@ class Frame(msgspec.Struct, gc=False):
 
     @property
     def end(self) -> int:
-        return self.position + self.count
+        return self.position + self.span
 
     @property
     def weight(self) -> int:
@@ -90,7 +90,7 @@ def decode_body(frame: Frame) -> Body:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise CorruptionError(f"the frame at position {frame.position} is invalid") from error
     for column in (body.contents, body.ids, body.keys, body.headers):
-        if type(column) is list and len(column) != frame.count:
+        if type(column) is list and len(column) != frame.span:
             raise CorruptionError(f"the frame at position {frame.position} has a wrong count")
     return body
 

@@ -17,7 +17,7 @@ NEVER_US = -(2**62)
 """Earlier than any timestamp."""
 
 
-class Tip(NamedTuple):
+class Watermark(NamedTuple):
     """The end of a file's frames, or what was once its end."""
 
     page: int
@@ -50,16 +50,16 @@ class Header(NamedTuple):
     bytes_before: int
 
     @property
-    def start(self) -> Tip:
-        return Tip(1, 0, 1, 0, self.position, self.newest_us, self.disorder_us)
+    def start(self) -> Watermark:
+        return Watermark(1, 0, 1, 0, self.position, self.newest_us, self.disorder_us)
 
 
 class State(NamedTuple):
-    tip: Tip
-    synced: Tip
+    watermark: Watermark
+    synced: Watermark
     """A bad frame before this mark is damage, and one after it is a torn tail."""
-    run: int
-    """The run (see `live`) in which `tip` was last known to match the data."""
+    generation: int
+    """The generation (see `live`) in which `watermark` was last known to match the data."""
     sealed: bool
 
 
@@ -82,19 +82,23 @@ SPARE_STATE_AT = STATE_AT + STATE_BYTES
 METADATA_BYTES = SPARE_STATE_AT + STATE_BYTES
 
 
-def encode_state(tip: Tip, synced: Tip, run: int, sealed: bool) -> bytes:
-    fields = _STATE.pack(*tip, *synced, run, sealed)
+def encode_state(watermark: Watermark, synced: Watermark, generation: int, sealed: bool) -> bytes:
+    fields = _STATE.pack(*watermark, *synced, generation, sealed)
     return fields + _checksum(fields)
 
 
-def encode_queue_metadata(tip: Tip) -> bytes:
+def encode_queue_metadata(watermark: Watermark) -> bytes:
     """What a disk-queue reader needs in order to see every fragment as an unread record."""
-    return pages.METADATA.pack(pages.MAGIC, tip.page, tip.items, 1, 0, tip.page, tip.slots)
+    return pages.METADATA.pack(
+        pages.MAGIC, watermark.page, watermark.items, 1, 0, watermark.page, watermark.slots
+    )
 
 
 def encode_metadata_page(header: Header, state: State) -> bytes:
     fields = _HEADER.pack(_SIGNATURE, FORMAT_VERSION, *header)
-    page = encode_queue_metadata(state.tip).ljust(HEADER_AT, b"\0") + fields + _checksum(fields)
+    page = (
+        encode_queue_metadata(state.watermark).ljust(HEADER_AT, b"\0") + fields + _checksum(fields)
+    )
     return (page.ljust(STATE_AT, b"\0") + encode_state(*state) * 2).ljust(pages.PAGE_BYTES, b"\0")
 
 
@@ -125,7 +129,7 @@ def decode_state_copy(data: bytes, offset: int) -> State | None:
     if fields is None:
         return None
     values = _STATE.unpack(fields)
-    return State(Tip(*values[:7]), Tip(*values[7:14]), values[14], values[15])
+    return State(Watermark(*values[:7]), Watermark(*values[7:14]), values[14], values[15])
 
 
 def decode_state(data: bytes, path: str) -> State:

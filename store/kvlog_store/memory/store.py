@@ -12,7 +12,7 @@ from kvlog_store.errors import ConfigError, StoreError, log_not_found
 from kvlog_store.format.frames import Frame
 from kvlog_store.memory.markers import MemoryMarkers
 from kvlog_store.protocol import Closable
-from kvlog_store.records import LaneInfo, Patience, Segment, StoredOptions
+from kvlog_store.records import LaneInfo, Segment, StoredOptions, Timeouts
 
 _READ_BYTES = 1024 * 1024
 
@@ -66,11 +66,11 @@ class MemoryLog:
                 newest_us = max([frame.timestamp_us, *state.newest_us[-1:]])
                 state.newest_us.append(newest_us)
                 state.frames.append(
-                    Frame(frame.count, frame.timestamp_us, bytes(frame.body), info.end)
+                    Frame(frame.span, frame.timestamp_us, bytes(frame.body), info.end)
                 )
                 state.info = attrs.evolve(
                     info,
-                    end=info.end + frame.count,
+                    end=info.end + frame.span,
                     bytes=info.bytes + len(frame.body),
                     disorder_us=max(info.disorder_us, newest_us - frame.timestamp_us),
                 )
@@ -164,13 +164,13 @@ _shared: dict[str, dict[str, MemoryLog]] = {}
 
 
 class MemoryStore:
-    patience = Patience()
+    timeouts = Timeouts()
 
     def __init__(self, name: str) -> None:
         self.location = f"memory://{name}"
         self._logs = _shared.setdefault(name, {}) if name else {}
 
-    def open_log(self, name: str, create: StoredOptions | None, patience: Patience) -> MemoryLog:
+    def open_log(self, name: str, create: StoredOptions | None, timeouts: Timeouts) -> MemoryLog:
         if create is not None:
             self._logs.setdefault(name, MemoryLog(create))
         return self._find(name).open()

@@ -91,7 +91,7 @@ def with_frames(head: Head, frames: Sequence[Frame]) -> Head:
         disorder_us = max(disorder_us, newest_us - frame.timestamp_us)
     return replace(
         head,
-        end=head.end + sum(frame.count for frame in frames),
+        end=head.end + sum(frame.span for frame in frames),
         bytes=head.bytes + sum(len(frame.body) for frame in frames),
         newest_us=newest_us,
         disorder_us=disorder_us,
@@ -165,7 +165,7 @@ def batches(frames: Sequence[Frame], limit_bytes: int, slice_us: int) -> Iterato
 
 
 def encode_batch(frames: Sequence[Frame], part_bytes: int) -> list[bytes]:
-    whole = _encode_batch([(frame.count, frame.timestamp_us, frame.body) for frame in frames])
+    whole = _encode_batch([(frame.span, frame.timestamp_us, frame.body) for frame in frames])
     return [whole[at : at + part_bytes] for at in range(0, len(whole), part_bytes)]
 
 

@@ -19,7 +19,7 @@ from nats.aio.subscription import Subscription
 from kvlog_store.errors import ConfigError, StoreBusyError
 from kvlog_store.nats.address import Address
 from kvlog_store.nats.loop import LoopThread
-from kvlog_store.nats.retry import Effort, Unavailable
+from kvlog_store.nats.retry import RetryBudget, Unavailable
 
 # Earlier servers let several writers win one compare-and-set.
 OLDEST_SERVER = (2, 10, 27)
@@ -50,7 +50,7 @@ class Listener:
                 await self._subscription.unsubscribe()
 
 
-class Link:
+class Connection:
     def __init__(self, address: Address, *, answered_before: bool = False) -> None:
         self.address = address
         self.thread = LoopThread()
@@ -65,8 +65,8 @@ class Link:
         self._listeners: set[Listener] = set()
         self._awaited: set[asyncio.Timeout] = set()
 
-    def effort(self, seconds: float) -> Effort:
-        return Effort(seconds, self.address.location)
+    def budget(self, seconds: float) -> RetryBudget:
+        return RetryBudget(seconds, self.address.location)
 
     async def request(
         self, subject: str, payload: bytes, timeout: float, headers: dict[str, str] | None = None

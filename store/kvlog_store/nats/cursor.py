@@ -9,7 +9,7 @@ from kvlog_store.format.frames import Frame
 from kvlog_store.nats import chain
 from kvlog_store.nats.chain import Head
 from kvlog_store.nats.lane import Lane
-from kvlog_store.nats.retry import Effort
+from kvlog_store.nats.retry import RetryBudget
 from kvlog_store.nats.streams import Stored
 
 _READ_BYTES = 1024 * 1024
@@ -18,11 +18,11 @@ _MOST_FETCHES = 32
 
 
 class NatsCursor:
-    def __init__(self, lane: Lane, position: int, new_effort: Callable[[], Effort]) -> None:
+    def __init__(self, lane: Lane, position: int, new_budget: Callable[[], RetryBudget]) -> None:
         self.position = position
         self._lane = lane
-        self._link = lane.streams.link
-        self._new_effort = new_effort
+        self._connection = lane.streams.connection
+        self._new_effort = new_budget
         self._next_seq: int | None = None
         """The message to fetch next; None until `position` has been looked up."""
         self._fetches = 2
@@ -33,7 +33,7 @@ class NatsCursor:
         frames: list[Frame] = []
         size = 0
         while size < _READ_BYTES:
-            if not self._fetched and (frames or not self._link.thread.run(self._fetch())):
+            if not self._fetched and (frames or not self._connection.thread.run(self._fetch())):
                 break
             stored = self._fetched[0]
             try:
@@ -47,7 +47,7 @@ class NatsCursor:
             if batch is None:
                 if frames:
                     break
-                self._link.thread.run(self._pass_retention(head))
+                self._connection.thread.run(self._pass_retention(head))
                 continue
             self._fetched.popleft()
             frames += batch
@@ -77,15 +77,15 @@ class NatsCursor:
     async def _fetch(self) -> bool:
         """False at the lane's end."""
         lane = self._lane
-        effort = self._new_effort()
+        budget = self._new_effort()
         if self._next_seq is None or self._next_seq > lane.head.seq:
-            await lane.refresh(effort)
+            await lane.refresh(budget)
         top = lane.head
         if self._next_seq is None or self.position < top.start:
-            self._next_seq = await self._locate(top, effort)
+            self._next_seq = await self._locate(top, budget)
         seqs = range(self._next_seq, min(self._next_seq + self._fetches, top.seq + 1))
         answers = await asyncio.gather(
-            *(lane.fetch(seq, effort) for seq in seqs), return_exceptions=True
+            *(lane.fetch(seq, budget) for seq in seqs), return_exceptions=True
         )
         largest = 1
         for answer in answers:
@@ -101,12 +101,12 @@ class NatsCursor:
         self._fetches = max(1, min(self._fetches * 2, _FETCH_BYTES // largest, _MOST_FETCHES))
         return bool(self._fetched)
 
-    async def _locate(self, top: Head, effort: Effort) -> int:
+    async def _locate(self, top: Head, budget: RetryBudget) -> int:
         self._parts = []
         if self.position <= top.start:
             self.position = top.start
             return top.start_seq
-        holder = await self._lane.holder(top, self.position, effort)
+        holder = await self._lane.holder(top, self.position, budget)
         return top.resume_seq if holder is None else holder.first_part_seq
 
     async def _pass_retention(self, after_hole: Head) -> None:

@@ -15,8 +15,8 @@ from msgspec.structs import replace
 
 from kvlog_store.clock import steady
 from kvlog_store.errors import KvlogError
-from kvlog_store.nats.connection import Link
-from kvlog_store.nats.retry import Effort
+from kvlog_store.nats.connection import Connection
+from kvlog_store.nats.retry import RetryBudget
 from kvlog_store.nats.table import Row, Table, Versioned
 from kvlog_store.records import MarkerRecord, Member
 
@@ -58,16 +58,16 @@ class MarkerGone(Exception):
 
 class Membership:
     def __init__(
-        self, link: Link, table: Table[Marker], subject: str, member: Member, label: str
+        self, connection: Connection, table: Table[Marker], subject: str, member: Member, label: str
     ) -> None:
         self.member = member
         self.term = 0
         """Rises whenever the seat had expired, and others may have taken this member's lanes."""
-        self._link = link
+        self._connection = connection
         self._table = table
         self._subject = subject
         self._label = label
-        self._lease = link.address.lease
+        self._lease = connection.address.lease
         self._trusted_until = 0.0
         self._renewing: asyncio.Task[None] | None = None
         self.left = False
@@ -75,11 +75,11 @@ class Membership:
     def trusted(self) -> bool:
         return not self.left and steady() < self._trusted_until
 
-    async def join(self, effort: Effort) -> None:
-        await self._renew(effort)
-        self._renewing = self._link.thread.spawn(self._keep_renewing())
+    async def join(self, budget: RetryBudget) -> None:
+        await self._renew(budget)
+        self._renewing = self._connection.thread.spawn(self._keep_renewing())
 
-    async def leave(self, effort: Effort) -> None:
+    async def leave(self, budget: RetryBudget) -> None:
         self.left = True
         if self._renewing is not None:
             self._renewing.cancel()
@@ -88,11 +88,11 @@ class Membership:
             seats.pop(self.member.id, None)
 
         try:
-            await self._change_seats(vacate, effort)
+            await self._change_seats(vacate, budget)
         except (KvlogError, MarkerGone) as error:
             logger.debug("%s is left to expire: %s", self._label, error)
 
-    async def _renew(self, effort: Effort) -> None:
+    async def _renew(self, budget: RetryBudget) -> None:
         seat = Seat(partitions=sorted(self.member.partitions), lease_us=round(self._lease * 1e6))
         sent_at = 0.0
 
@@ -106,7 +106,7 @@ class Membership:
             seats[self.member.id] = seat
             sent_at = steady()
 
-        await self._change_seats(sit, effort)
+        await self._change_seats(sit, budget)
         self._trusted_until = sent_at + self._lease * _TRUSTED_SHARE
 
     async def _keep_renewing(self) -> None:
@@ -116,7 +116,7 @@ class Membership:
             # The jitter keeps members that started together from colliding for ever.
             await asyncio.sleep(interval * random.uniform(0.75, 1.25))
             try:
-                await self._renew(self._link.effort(self._lease / 4))
+                await self._renew(self._connection.budget(self._lease / 4))
                 warned = False
             except (KvlogError, MarkerGone) as error:
                 if not (warned or self.trusted() or self.left):
@@ -124,7 +124,9 @@ class Membership:
                     logger.warning("%s could not renew its lease: %s", self._label, reason)
                     warned = True
 
-    async def _change_seats(self, edit: Callable[[dict[str, Seat]], None], effort: Effort) -> None:
+    async def _change_seats(
+        self, edit: Callable[[dict[str, Seat]], None], budget: RetryBudget
+    ) -> None:
         def change(row: Row[Marker] | None) -> Marker:
             if row is None or row.value.deleted:
                 raise MarkerGone
@@ -132,4 +134,4 @@ class Membership:
             edit(seats)
             return replace(row.value, seats=seats)
 
-        await self._table.update(self._subject, change, effort)
+        await self._table.update(self._subject, change, budget)

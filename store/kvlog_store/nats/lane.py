@@ -8,7 +8,7 @@ from kvlog_store.errors import CorruptionError
 from kvlog_store.nats import chain
 from kvlog_store.nats.chain import Head
 from kvlog_store.nats.layout import LogLayout
-from kvlog_store.nats.retry import Effort, Unavailable
+from kvlog_store.nats.retry import RetryBudget, Unavailable
 from kvlog_store.nats.streams import Stored, Streams
 from kvlog_store.records import Segment
 
@@ -55,45 +55,47 @@ class Lane:
         if chain.checksum(stored.data) != head.checksum:
             raise CorruptionError("its checksum does not match", self.where(stored.seq))
 
-    async def refresh(self, effort: Effort) -> Head:
+    async def refresh(self, budget: RetryBudget) -> Head:
         """The lane's last head."""
         # Asking for a successor first spares an idle lane from sending its last payload again.
-        if self.loaded and await self.fetch(self.head.seq + 1, effort) is None:
+        if self.loaded and await self.fetch(self.head.seq + 1, budget) is None:
             return self.head
-        last = await effort.retry(lambda: self._last(effort))
+        last = await budget.retry(lambda: self._last(budget))
         if last is not None:
             self.observe(self.head_of(last))
         self.loaded = True
         return self.head
 
-    async def fetch(self, seq: int, effort: Effort) -> Stored | None:
+    async def fetch(self, seq: int, budget: RetryBudget) -> Stored | None:
         """The first message at or after `seq`. None only past the known head."""
         known_seq = self.head.seq
 
         async def step() -> Stored | None:
-            stored = await self._next(seq, effort)
+            stored = await self._next(seq, budget)
             if stored is None and seq <= known_seq:
-                if await self.streams.last_seq(self.stream, effort) < known_seq:
+                if await self.streams.last_seq(self.stream, budget) < known_seq:
                     raise Unavailable(f"the leader of stream {self.stream} is behind")
                 # Two more answers from a leader that has the message's place, and still none.
-                stored = await self._next(seq, effort) or await self._next(seq, effort)
+                stored = await self._next(seq, budget) or await self._next(seq, budget)
                 if stored is None:
                     raise self.removed(seq)
             return stored
 
-        return await effort.retry(step)
+        return await budget.retry(step)
 
-    async def head_from(self, seq: int, effort: Effort) -> Head | None:
+    async def head_from(self, seq: int, budget: RetryBudget) -> Head | None:
         if seq in self._heads:
             return self._heads[seq]
-        stored = await self.fetch(seq, effort)
+        stored = await self.fetch(seq, budget)
         if stored is None:
             return None
         head = self.head_of(stored)
         self.observe(head)
         return head
 
-    async def search(self, top: Head, test: Callable[[Head], bool], effort: Effort) -> Head | None:
+    async def search(
+        self, top: Head, test: Callable[[Head], bool], budget: RetryBudget
+    ) -> Head | None:
         """The first kept head up to `top` that passes `test`, which all later ones pass too."""
         if not test(top):
             return None
@@ -101,9 +103,9 @@ class Lane:
         # The oldest message is a common answer, so it is tried first.
         middle = low
         while low < high:
-            head = await self.head_from(middle, effort)
+            head = await self.head_from(middle, budget)
             assert head is not None
-            effort.progressed()
+            budget.progressed()
             if test(head):
                 found, high = head, middle
             else:
@@ -111,21 +113,21 @@ class Lane:
             middle = (low + high) // 2
         return found
 
-    async def holder(self, top: Head, position: int, effort: Effort) -> Head | None:
+    async def holder(self, top: Head, position: int, budget: RetryBudget) -> Head | None:
         """The head that took the lane's end past `position`."""
-        return await self.search(top, lambda head: head.end > position, effort)
+        return await self.search(top, lambda head: head.end > position, budget)
 
-    async def seek_time(self, timestamp_us: int, effort: Effort) -> int:
-        top = await self.refresh(effort)
+    async def seek_time(self, timestamp_us: int, budget: RetryBudget) -> int:
+        top = await self.refresh(budget)
         found = await self.search(
-            top, lambda head: head.end > top.start and head.reaches(timestamp_us), effort
+            top, lambda head: head.end > top.start and head.reaches(timestamp_us), budget
         )
         if found is None:
             return top.end
         before_us = found.newest_before_us
         if found.parts > 1 or (before_us is not None and before_us >= timestamp_us):
             return found.position
-        stored = await self.fetch(found.seq, effort)
+        stored = await self.fetch(found.seq, budget)
         if stored is None or stored.seq != found.seq:
             # It has just been removed. A cursor finds out whether retention did that.
             return found.position
@@ -134,17 +136,17 @@ class Lane:
         return next(frame.position for frame in frames if frame.timestamp_us >= timestamp_us)
 
     async def oldest_segment(
-        self, limit_bytes: int, slice_us: int, effort: Effort
+        self, limit_bytes: int, slice_us: int, budget: RetryBudget
     ) -> Segment | None:
         """The oldest batches, up to the limit or the end of their timeslice."""
-        top = await self.refresh(effort)
+        top = await self.refresh(budget)
         if top.start == top.end:
             return None
         key = (top.start, limit_bytes)
         if self._closed_segment is not None and self._closed_segment[0] == key:
             return self._closed_segment[1]
         if self._oldest.end <= top.start:
-            self._oldest = await self.holder(top, top.start, effort) or top
+            self._oldest = await self.holder(top, top.start, budget) or top
         oldest = self._oldest
         assert oldest.newest_us is not None
         next_slice_us = (oldest.newest_us // slice_us + 1) * slice_us
@@ -153,42 +155,42 @@ class Lane:
             full = head.bytes_before - oldest.bytes_before >= limit_bytes
             return full or head.reaches(next_slice_us)
 
-        beyond = await self.search(top, is_beyond, effort)
+        beyond = await self.search(top, is_beyond, budget)
         if beyond is None:
             return Segment(end=top.end, newest_us=top.newest_us or 0)
         segment = Segment(end=beyond.position, newest_us=beyond.newest_before_us or 0)
         self._closed_segment = key, segment
         return segment
 
-    async def check_not_emptied(self, effort: Effort) -> None:
-        await effort.retry(lambda: self._last(effort))
+    async def check_not_emptied(self, budget: RetryBudget) -> None:
+        await budget.retry(lambda: self._last(budget))
 
     def removed(self, seq: int) -> CorruptionError:
         return CorruptionError("it is gone, and kvlog did not remove it", self.where(seq))
 
-    async def _next(self, seq: int, effort: Effort) -> Stored | None:
-        async with self.streams.large_read(effort):
-            return await self.streams.next(self.stream, self.subject, seq, effort)
+    async def _next(self, seq: int, budget: RetryBudget) -> Stored | None:
+        async with self.streams.large_read(budget):
+            return await self.streams.next(self.stream, self.subject, seq, budget)
 
-    async def _last(self, effort: Effort) -> Stored | None:
+    async def _last(self, budget: RetryBudget) -> Stored | None:
         """None if nothing was ever stored. An emptied stream must not pass for a new lane."""
 
         async def ask() -> Stored | None:
-            async with self.streams.large_read(effort):
-                return await self.streams.last(self.stream, self.subject, effort)
+            async with self.streams.large_read(budget):
+                return await self.streams.last(self.stream, self.subject, budget)
 
         if (stored := await ask()) is not None:
             return stored
-        if (last_seq := await self.streams.last_seq(self.stream, effort)) == 0:
+        if (last_seq := await self.streams.last_seq(self.stream, budget)) == 0:
             return None
         if (stored := await ask()) is None:
             raise self.removed(last_seq)
         return stored
 
 
-async def refresh_all(lanes: list[Lane], effort: Effort) -> None:
+async def refresh_all(lanes: list[Lane], budget: RetryBudget) -> None:
     results = await asyncio.gather(
-        *(lane.refresh(effort) for lane in lanes), return_exceptions=True
+        *(lane.refresh(budget) for lane in lanes), return_exceptions=True
     )
     for result in results:
         if isinstance(result, BaseException):

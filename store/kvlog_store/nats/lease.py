@@ -8,10 +8,10 @@ import attrs
 from msgspec.structs import replace
 
 from kvlog_store.errors import KvlogError, LaneLostError, StoreBusyError
-from kvlog_store.nats.connection import Link
+from kvlog_store.nats.connection import Connection
 from kvlog_store.nats.group import Marker, Membership
 from kvlog_store.nats.layout import FORMAT_VERSION
-from kvlog_store.nats.retry import Effort
+from kvlog_store.nats.retry import RetryBudget
 from kvlog_store.nats.table import Row, Table, Versioned
 from kvlog_store.records import MarkerRecord, Progress
 
@@ -35,20 +35,20 @@ def record_of(marker: Marker, lane: int, row: Row[LaneRecord] | None) -> MarkerR
 class NatsLease:
     def __init__(
         self,
-        link: Link,
+        connection: Connection,
         table: Table[LaneRecord],
         subject: str,
         membership: Membership,
-        generation_now: Callable[[Effort], Awaitable[str | None]],
-        patience: float,
+        generation_now: Callable[[RetryBudget], Awaitable[str | None]],
+        timeouts: float,
     ) -> None:
         self.found = MarkerRecord()
-        self._link = link
+        self._connection = connection
         self._table = table
         self._subject = subject
         self._membership = membership
         self._generation_now = generation_now
-        self._patience = patience
+        self._timeouts = timeouts
         self._term = membership.term
         self._claim = secrets.token_hex(8)
         self._row: Row[LaneRecord] | None = None
@@ -61,16 +61,16 @@ class NatsLease:
         return not self._lost
 
     def save(self, progress: Progress) -> None:
-        self._link.thread.run(self._save(progress))
+        self._connection.thread.run(self._save(progress))
 
     def close(self) -> None:
         if not self._closed:
             self._closed = self._lost = True
             with contextlib.suppress(KvlogError):
-                self._link.thread.run(self._release())
+                self._connection.thread.run(self._release())
 
     async def take(
-        self, marker: Marker, lane: int, seen: Row[LaneRecord] | None, effort: Effort
+        self, marker: Marker, lane: int, seen: Row[LaneRecord] | None, budget: RetryBudget
     ) -> bool:
         """Claim the lane, unless its record has changed since it was `seen` to be free."""
         self.found = record_of(marker, lane, seen)
@@ -94,10 +94,10 @@ class NatsLease:
 
         try:
             self._row = await self._table.update(
-                self._subject, lambda row: mine if is_unchanged(row) else None, effort, seen
+                self._subject, lambda row: mine if is_unchanged(row) else None, budget, seen
             )
         except BaseException:
-            self._link.thread.spawn(self._keep_trying(undo))
+            self._connection.thread.spawn(self._keep_trying(undo))
             raise
         return self._is_mine(self._row)
 
@@ -105,7 +105,7 @@ class NatsLease:
         return row is not None and row.value.claim == self._claim
 
     async def _save(self, progress: Progress) -> None:
-        effort = self._link.effort(self._patience)
+        budget = self._connection.budget(self._timeouts)
 
         def change(row: Row[LaneRecord] | None) -> LaneRecord:
             if row is None or not self._is_mine(row):
@@ -115,9 +115,9 @@ class NatsLease:
 
         # Past its lease an owner may still save what it has done, if nobody has come after it.
         assert self._row is not None
-        if not self.held() and await self._generation_now(effort) != self._row.value.generation:
+        if not self.held() and await self._generation_now(budget) != self._row.value.generation:
             raise LaneLostError("the marker was reset or deleted while this reader was away")
-        self._row = await self._table.update(self._subject, change, effort, self._row)
+        self._row = await self._table.update(self._subject, change, budget, self._row)
 
     async def _release(self) -> None:
         def change(row: Row[LaneRecord] | None) -> LaneRecord | None:
@@ -126,10 +126,10 @@ class NatsLease:
             return replace(row.value, claim="", record=attrs.evolve(row.value.record, owner=None))
 
         try:
-            effort = self._link.effort(PARTING_SECONDS)
-            await self._table.update(self._subject, change, effort, self._row)
+            budget = self._connection.budget(PARTING_SECONDS)
+            await self._table.update(self._subject, change, budget, self._row)
         except StoreBusyError:
-            self._link.thread.spawn(self._keep_trying(change))
+            self._connection.thread.spawn(self._keep_trying(change))
 
     async def _keep_trying(
         self, change: Callable[[Row[LaneRecord] | None], LaneRecord | None]
@@ -138,6 +138,6 @@ class NatsLease:
         with contextlib.suppress(KvlogError):
             while not self._membership.left:
                 with contextlib.suppress(StoreBusyError):
-                    effort = self._link.effort(PARTING_SECONDS)
-                    await self._table.update(self._subject, change, effort)
+                    budget = self._connection.budget(PARTING_SECONDS)
+                    await self._table.update(self._subject, change, budget)
                     return

@@ -21,11 +21,11 @@ from kvlog_store.nats.connection import Listener
 from kvlog_store.nats.cursor import NatsCursor
 from kvlog_store.nats.lane import Lane, refresh_all
 from kvlog_store.nats.markers import NatsMarkers
-from kvlog_store.nats.retry import Effort
+from kvlog_store.nats.retry import RetryBudget
 from kvlog_store.nats.streams import Streams
 from kvlog_store.nats.writer import Writer
 from kvlog_store.protocol import Closable
-from kvlog_store.records import LaneInfo, Patience, Segment, StoredOptions
+from kvlog_store.records import LaneInfo, Segment, StoredOptions, Timeouts
 
 _OPTIONS_SECONDS = 1.0
 _HEADS_SECONDS = 5.0
@@ -36,15 +36,15 @@ logger = logging.getLogger("kvlog.nats")
 
 class NatsLog:
     def __init__(
-        self, streams: Streams, catalog: Catalog, entry: Entry, patience: Patience
+        self, streams: Streams, catalog: Catalog, entry: Entry, timeouts: Timeouts
     ) -> None:
-        self._link = streams.link
-        self._run = streams.link.thread.run
+        self._connection = streams.connection
+        self._run = streams.connection.thread.run
         self._catalog = catalog
         self._entry = entry
         self._configured = 0
         self._deleted = False
-        self._patience = patience
+        self._timeouts = timeouts
         self._layout = layout = catalog.layout_of(entry)
         self._slice_us = max(1, round(entry.options.timeslice * 1e6))
         numbers = range(entry.options.lanes)
@@ -54,24 +54,26 @@ class NatsLog:
         self._listeners: dict[str, Listener | None] = {}
         self._sized = False
         self._upkeep: asyncio.Task[None] | None = None
-        self.markers = NatsMarkers(streams, layout, patience)
+        self.markers = NatsMarkers(streams, layout, timeouts)
 
     async def start(self, *, read_only: bool) -> None:
         async def confirm(message: Msg) -> None:
             if message.reply:
-                await self._link.hint(message.reply, b"")
+                await self._connection.hint(message.reply, b"")
 
         if not read_only:
-            self._listeners["open"] = await self._link.listen(self._layout.subject("open"), confirm)
-            await self._link.flush()
-        self._upkeep = self._link.thread.spawn(self._keep_fresh())
+            self._listeners["open"] = await self._connection.listen(
+                self._layout.subject("open"), confirm
+            )
+            await self._connection.flush()
+        self._upkeep = self._connection.thread.spawn(self._keep_fresh())
 
     def options(self) -> StoredOptions:
         return self._entry.options
 
     def configure(self, change: Callable[[StoredOptions], StoredOptions]) -> None:
-        async def work(effort: Effort) -> None:
-            entry = await self._catalog.configure(self._entry, change, effort)
+        async def work(budget: RetryBudget) -> None:
+            entry = await self._catalog.configure(self._entry, change, budget)
             self._configured += 1
             self._adopt(entry)
 
@@ -79,11 +81,11 @@ class NatsLog:
         self._check_exists()
 
     def append(self, lane: int, frames: Sequence[Frame], expected_end: int | None = None) -> None:
-        async def work(effort: Effort) -> None:
+        async def work(budget: RetryBudget) -> None:
             await self._listen("stored", self._on_stored)
             await self._listen("turn", self._on_turn)
             await self._writers[lane].append(
-                frames, expected_end, self._segment_bytes(), self._slice_us, effort
+                frames, expected_end, self._segment_bytes(), self._slice_us, budget
             )
 
         self._run(work(self._writing()))
@@ -97,7 +99,7 @@ class NatsLog:
     def watch(self, wake: Callable[[int], None], interval: float) -> Closable:
         async def work() -> None:
             await self._listen("stored", self._on_stored)
-            await self._link.flush()
+            await self._connection.flush()
 
         self._run(work())
         self._watchers.append(wake)
@@ -119,9 +121,9 @@ class NatsLog:
         return self._run(self._lanes[lane].seek_time(timestamp_us, self._reading()))
 
     def size(self) -> int:
-        async def load(effort: Effort) -> None:
+        async def load(budget: RetryBudget) -> None:
             await self._listen("stored", self._on_stored)
-            await refresh_all(self._lanes, effort)
+            await refresh_all(self._lanes, budget)
             self._sized = True
 
         if not self._sized:
@@ -130,8 +132,8 @@ class NatsLog:
         return sum(head.bytes - head.start_bytes for head in heads)
 
     def oldest_segment(self, lane: int) -> Segment | None:
-        limit_bytes, effort = self._segment_bytes(), self._reading()
-        return self._run(self._lanes[lane].oldest_segment(limit_bytes, self._slice_us, effort))
+        limit_bytes, budget = self._segment_bytes(), self._reading()
+        return self._run(self._lanes[lane].oldest_segment(limit_bytes, self._slice_us, budget))
 
     def drop_before(self, lane: int, position: int) -> None:
         self._run(self._writers[lane].drop_before(position, self._writing()))
@@ -146,23 +148,23 @@ class NatsLog:
                 self._upkeep = None
             await self.markers.leave_all()
             for listener in filter(None, list(self._listeners.values())):
-                await self._link.ignore(listener)
-            await self._link.flush()
+                await self._connection.ignore(listener)
+            await self._connection.flush()
 
-        if self._link.thread.running:
+        if self._connection.thread.running:
             self._run(work())
 
-    def _reading(self) -> Effort:
+    def _reading(self) -> RetryBudget:
         self._check_exists()
-        return self._link.effort(self._patience.read)
+        return self._connection.budget(self._timeouts.read)
 
-    def _writing(self) -> Effort:
+    def _writing(self) -> RetryBudget:
         self._check_exists()
-        return self._link.effort(self._patience.write)
+        return self._connection.budget(self._timeouts.write)
 
     def _check_exists(self) -> None:
         if self._deleted:
-            location = self._link.address.location
+            location = self._connection.address.location
             raise LogNotFoundError(f"log {self._entry.name!r} has been deleted from {location}")
 
     def _segment_bytes(self) -> int:
@@ -191,7 +193,7 @@ class NatsLog:
 
         if topic not in self._listeners:
             self._listeners[topic] = None
-            self._listeners[topic] = await self._link.listen(
+            self._listeners[topic] = await self._connection.listen(
                 self._layout.subject(topic, "*"), route
             )
 
@@ -207,10 +209,10 @@ class NatsLog:
             self._lanes[lane].observe(head)
 
     def _on_turn(self, lane: int, message: Msg) -> None:
-        self._writers[lane].turns.hear(message.data)
+        self._writers[lane].write_queue.hear(message.data)
 
     async def _keep_fresh(self) -> None:
-        connections = self._link.connections
+        connections = self._connection.connections
         heads_due = Deadline(_HEADS_SECONDS)
         while not self._deleted:
             await asyncio.sleep(_OPTIONS_SECONDS)
@@ -218,13 +220,13 @@ class NatsLog:
                 return
             try:
                 configured = self._configured
-                entry = await self._catalog.find(self._entry.name, self._link.effort(0))
+                entry = await self._catalog.find(self._entry.name, self._connection.budget(0))
                 if entry is not None and configured == self._configured:
                     self._adopt(entry)
-                missed_some = heads_due.passed() or connections != self._link.connections
+                missed_some = heads_due.passed() or connections != self._connection.connections
                 if missed_some and (self._sized or self._watchers):
-                    connections = self._link.connections
-                    await refresh_all(self._lanes, self._link.effort(_OPTIONS_SECONDS))
+                    connections = self._connection.connections
+                    await refresh_all(self._lanes, self._connection.budget(_OPTIONS_SECONDS))
                     heads_due = Deadline(_HEADS_SECONDS)
             except KvlogError as error:
                 # Callers meet the same fault in their own calls.

@@ -11,20 +11,20 @@ from kvlog_store.errors import KvlogError, StoreError, marker_in_use, marker_not
 from kvlog_store.nats.group import Marker, MarkerGone, Membership, Seat, living
 from kvlog_store.nats.layout import FORMAT_VERSION, LogLayout
 from kvlog_store.nats.lease import PARTING_SECONDS, LaneRecord, NatsLease, record_of
-from kvlog_store.nats.retry import Effort
+from kvlog_store.nats.retry import RetryBudget
 from kvlog_store.nats.streams import Streams
 from kvlog_store.nats.table import Row, Table
 from kvlog_store.protocol import Closable
-from kvlog_store.records import MarkerRecord, Member, Patience, Progress
+from kvlog_store.records import MarkerRecord, Member, Progress, Timeouts
 
 
 class NatsMarkers:
-    def __init__(self, streams: Streams, layout: LogLayout, patience: Patience) -> None:
+    def __init__(self, streams: Streams, layout: LogLayout, timeouts: Timeouts) -> None:
         self._streams = streams
-        self._link = streams.link
-        self._run = streams.link.thread.run
+        self._connection = streams.connection
+        self._run = streams.connection.thread.run
         self._layout = layout
-        self._patience = patience
+        self._timeouts = timeouts
         self._markers = Table(streams, layout.marker_stream, Marker)
         self._lanes = Table(streams, layout.marker_stream, LaneRecord)
         self._memberships: dict[tuple[str, str], Membership] = {}
@@ -66,7 +66,9 @@ class NatsMarkers:
 
     def join(self, name: str, member: Member) -> Closable:
         label = f"reader {member.id} of marker {name!r}"
-        membership = Membership(self._link, self._markers, self._layout.marker(name), member, label)
+        membership = Membership(
+            self._connection, self._markers, self._layout.marker(name), member, label
+        )
 
         async def enter() -> None:
             await membership.join(self._writing())
@@ -97,52 +99,52 @@ class NatsMarkers:
     async def leave_all(self) -> None:
         await asyncio.gather(*(self._leave(*key) for key in self._memberships))
 
-    def _reading(self) -> Effort:
-        return self._link.effort(self._patience.read)
+    def _reading(self) -> RetryBudget:
+        return self._connection.budget(self._timeouts.read)
 
-    def _writing(self) -> Effort:
-        return self._link.effort(self._patience.write)
+    def _writing(self) -> RetryBudget:
+        return self._connection.budget(self._timeouts.write)
 
-    async def _find(self, name: str, effort: Effort) -> Row[Marker] | None:
-        row = await self._markers.read(self._layout.marker(name), effort)
+    async def _find(self, name: str, budget: RetryBudget) -> Row[Marker] | None:
+        row = await self._markers.read(self._layout.marker(name), budget)
         return None if row is None or row.value.deleted else row
 
-    async def _load(self, name: str, effort: Effort) -> list[MarkerRecord] | None:
-        if (found := await self._find(name, effort)) is None:
+    async def _load(self, name: str, budget: RetryBudget) -> list[MarkerRecord] | None:
+        if (found := await self._find(name, budget)) is None:
             return None
         lanes = range(len(found.value.lanes))
         rows = await asyncio.gather(
-            *(self._lanes.read(self._layout.progress(name, lane), effort) for lane in lanes)
+            *(self._lanes.read(self._layout.progress(name, lane), budget) for lane in lanes)
         )
         return [record_of(found.value, lane, rows[lane]) for lane in lanes]
 
-    async def _now_us(self, effort: Effort) -> int:
-        return await effort.retry(lambda: self._streams.now_us(self._layout.marker_stream, effort))
+    async def _now_us(self, budget: RetryBudget) -> int:
+        return await budget.retry(lambda: self._streams.now_us(self._layout.marker_stream, budget))
 
-    async def _seats(self, name: str, effort: Effort) -> dict[str, Seat]:
-        row = await self._find(name, effort)
+    async def _seats(self, name: str, budget: RetryBudget) -> dict[str, Seat]:
+        row = await self._find(name, budget)
         if row is None or not row.value.seats:
             return {}
         # A member's own renewals keep the record's time close to the present.
         if any(key[0] == name and own.trusted() for key, own in self._memberships.items()):
             return living(row, row.time_us)
-        return living(row, await self._now_us(effort))
+        return living(row, await self._now_us(budget))
 
     async def _leave(self, name: str, member_id: str) -> None:
         if (membership := self._memberships.pop((name, member_id), None)) is not None:
-            await membership.leave(self._link.effort(PARTING_SECONDS))
+            await membership.leave(self._connection.budget(PARTING_SECONDS))
 
     async def _claim(
-        self, name: str, lane: int, member_id: str, effort: Effort
+        self, name: str, lane: int, member_id: str, budget: RetryBudget
     ) -> NatsLease | None:
-        async def generation_now(effort: Effort) -> str | None:
-            row = await self._find(name, effort)
+        async def generation_now(budget: RetryBudget) -> str | None:
+            row = await self._find(name, budget)
             return None if row is None else row.value.generation
 
         subject = self._layout.progress(name, lane)
         # In this order: an owner has its seat before it has the lane.
-        seen = await self._lanes.read(subject, effort)
-        if (marker := await self._find(name, effort)) is None:
+        seen = await self._lanes.read(subject, budget)
+        if (marker := await self._find(name, budget)) is None:
             raise MarkerGone
         if (membership := self._memberships.get((name, member_id))) is None:
             raise StoreError(f"{member_id} has not joined marker {name!r}")
@@ -151,14 +153,16 @@ class NatsMarkers:
             return None
         if member_id not in seats or not membership.trusted():
             return None
-        patience = self._patience.write
-        lease = NatsLease(self._link, self._lanes, subject, membership, generation_now, patience)
-        return lease if await lease.take(marker.value, lane, seen, effort) else None
+        timeouts = self._timeouts.write
+        lease = NatsLease(
+            self._connection, self._lanes, subject, membership, generation_now, timeouts
+        )
+        return lease if await lease.take(marker.value, lane, seen, budget) else None
 
     def _replace_unused(self, name: str, edit: Callable[[Marker], Marker]) -> None:
-        effort = self._writing()
+        budget = self._writing()
         generation = secrets.token_hex(8)
-        now_us = self._run(self._now_us(effort))
+        now_us = self._run(self._now_us(budget))
 
         def change(row: Row[Marker] | None) -> Marker | None:
             if row is not None and row.value.generation == generation:
@@ -170,6 +174,6 @@ class NatsMarkers:
             return edit(replace(row.value, generation=generation, seats={}))
 
         try:
-            self._run(self._markers.update(self._layout.marker(name), change, effort))
+            self._run(self._markers.update(self._layout.marker(name), change, budget))
         except MarkerGone:
             raise marker_not_found(name, self.names()) from None

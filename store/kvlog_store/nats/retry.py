@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 _FIRST_TIMEOUT_SECONDS = 1.5
 _LONGEST_TIMEOUT_SECONDS = 8.0
-# However little patience is left, a healthy cluster gets this long to answer.
+# However little time is left, a healthy cluster gets this long to answer.
 _LEAST_TIMEOUT_SECONDS = 0.5
 _FIRST_PAUSE_SECONDS = 0.01
 _LONGEST_PAUSE_SECONDS = 0.25
@@ -25,8 +25,8 @@ class NoStream(Unavailable):
     """A server that is starting may say this too, so it is believed only when it lasts."""
 
 
-class Effort:
-    """The patience of one call. Progress renews it, so it bounds a fault and not the work."""
+class RetryBudget:
+    """How long one call may retry. Progress renews it, so it bounds a fault and not the work."""
 
     def __init__(self, seconds: float, location: str) -> None:
         self._seconds = seconds
@@ -42,13 +42,13 @@ class Effort:
     def timeout(self) -> float:
         """For the next request. Silence is a dead leader or a slow link, so it grows slowly.
 
-        It grows with time and not with failures, since concurrent requests share an effort.
+        It grows with time and not with failures, since concurrent requests share an budget.
         """
         grown = min(_FIRST_TIMEOUT_SECONDS + (steady() - self._since) / 4, _LONGEST_TIMEOUT_SECONDS)
         return max(_LEAST_TIMEOUT_SECONDS, self._deadline.left_up_to(grown))
 
     def check(self, fault: Unavailable) -> None:
-        """Raise if patience has run out."""
+        """Raise if the budget has run out."""
         self._only_no_stream &= isinstance(fault, NoStream)
         if not self._deadline.passed():
             return

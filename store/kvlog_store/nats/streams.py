@@ -14,8 +14,8 @@ import msgspec
 
 from kvlog_store.clock import to_us
 from kvlog_store.errors import ConfigError, StoreError
-from kvlog_store.nats.connection import Link
-from kvlog_store.nats.retry import Effort, NoStream, Unavailable
+from kvlog_store.nats.connection import Connection
+from kvlog_store.nats.retry import NoStream, RetryBudget, Unavailable
 
 # The server's error codes, from its errors.json.
 _NO_PEERS = 10005
@@ -80,16 +80,16 @@ _decode = msgspec.json.Decoder(_Answer).decode
 
 
 class Streams:
-    def __init__(self, link: Link) -> None:
-        self.link = link
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
         self._has_worked = False
         self._read_slots = asyncio.Semaphore(_CONCURRENT_READS)
 
     @contextlib.asynccontextmanager
-    async def large_read(self, effort: Effort) -> AsyncIterator[None]:
+    async def large_read(self, budget: RetryBudget) -> AsyncIterator[None]:
         """Surrounds a request whose answer may be large."""
         try:
-            async with asyncio.timeout(effort.timeout()):
+            async with asyncio.timeout(budget.timeout()):
                 await self._read_slots.acquire()
         except TimeoutError:
             raise Unavailable("earlier reads have had no answer") from None
@@ -98,12 +98,12 @@ class Streams:
         finally:
             self._read_slots.release()
 
-    async def create(self, config: dict[str, Any], replicas: int, effort: Effort) -> None:
+    async def create(self, config: dict[str, Any], replicas: int, budget: RetryBudget) -> None:
         """Does nothing if a stream of that name exists."""
         name = config["name"]
         config = {**config, "storage": "file", "num_replicas": replicas}
         expected = (_NAME_IN_USE, _NOT_CLUSTERED, _NO_PEERS)
-        error = (await self._call("CREATE", name, config, effort, *expected)).error
+        error = (await self._call("CREATE", name, config, budget, *expected)).error
         if error is None or error.err_code == _NAME_IN_USE:
             return
         problem = f"cannot place {replicas} replicas of stream {name}: {error.description}"
@@ -113,63 +113,65 @@ class Streams:
         refusal.clustered = error.err_code != _NOT_CLUSTERED
         raise refusal
 
-    async def delete(self, stream: str, effort: Effort) -> None:
-        await self._call("DELETE", stream, None, effort, _NO_STREAM)
+    async def delete(self, stream: str, budget: RetryBudget) -> None:
+        await self._call("DELETE", stream, None, budget, _NO_STREAM)
 
-    async def last_seq(self, stream: str, effort: Effort) -> int:
-        return (await self._info(stream, effort)).state.last_seq
+    async def last_seq(self, stream: str, budget: RetryBudget) -> int:
+        return (await self._info(stream, budget)).state.last_seq
 
-    async def now_us(self, stream: str, effort: Effort) -> int:
+    async def now_us(self, stream: str, budget: RetryBudget) -> int:
         """By the clock that stamps the stream's messages."""
-        return to_us(datetime.datetime.fromisoformat((await self._info(stream, effort)).ts))
+        return to_us(datetime.datetime.fromisoformat((await self._info(stream, budget)).ts))
 
-    async def last(self, stream: str, subject: str, effort: Effort) -> Stored | None:
+    async def last(self, stream: str, subject: str, budget: RetryBudget) -> Stored | None:
         request = {"last_by_subj": subject}
-        return (await self._call("MSG.GET", stream, request, effort, _NO_MESSAGE)).message
+        return (await self._call("MSG.GET", stream, request, budget, _NO_MESSAGE)).message
 
-    async def next(self, stream: str, subject: str, seq: int, effort: Effort) -> Stored | None:
+    async def next(self, stream: str, subject: str, seq: int, budget: RetryBudget) -> Stored | None:
         """The first message at or after `seq`."""
         request = {"next_by_subj": subject, "seq": seq}
-        return (await self._call("MSG.GET", stream, request, effort, _NO_MESSAGE)).message
+        return (await self._call("MSG.GET", stream, request, budget, _NO_MESSAGE)).message
 
     async def publish(
         self,
         subject: str,
         payload: bytes,
         after: int,
-        effort: Effort,
+        budget: RetryBudget,
         headers: dict[str, str] | None = None,
     ) -> int | None:
         """Store a message if the subject's last sequence is `after`, and return its own."""
         headers = {"Nats-Expected-Last-Subject-Sequence": str(after), **(headers or {})}
-        raw = await self.link.request(subject, payload, effort.timeout(), headers)
+        raw = await self.connection.request(subject, payload, budget.timeout(), headers)
         answer = self._checked(raw, subject, (_WRONG_LAST_SEQUENCE,))
         return None if answer.error else answer.seq
 
-    async def purge_before(self, stream: str, seq: int, effort: Effort) -> None:
+    async def purge_before(self, stream: str, seq: int, budget: RetryBudget) -> None:
         # The server takes a sequence of 0 or 1 to mean everything.
         if seq > 1:
-            await self._call("PURGE", stream, {"seq": seq}, effort)
+            await self._call("PURGE", stream, {"seq": seq}, budget)
 
-    async def remove(self, stream: str, seq: int, effort: Effort) -> None:
-        await self._call("MSG.DELETE", stream, {"seq": seq, "no_erase": True}, effort)
+    async def remove(self, stream: str, seq: int, budget: RetryBudget) -> None:
+        await self._call("MSG.DELETE", stream, {"seq": seq, "no_erase": True}, budget)
 
-    async def _info(self, stream: str, effort: Effort) -> _Answer:
-        answer = await self._call("INFO", stream, None, effort)
+    async def _info(self, stream: str, budget: RetryBudget) -> _Answer:
+        answer = await self._call("INFO", stream, None, budget)
         # While there is no leader, any replica answers this request.
         if answer.cluster is not None and not answer.cluster.leader:
             raise Unavailable(f"stream {stream} has no leader")
         return answer
 
     async def _call(
-        self, verb: str, stream: str, request: object, effort: Effort, *expected: int
+        self, verb: str, stream: str, request: object, budget: RetryBudget, *expected: int
     ) -> _Answer:
         payload = b"" if request is None else msgspec.json.encode(request)
-        raw = await self.link.request(f"$JS.API.STREAM.{verb}.{stream}", payload, effort.timeout())
+        raw = await self.connection.request(
+            f"$JS.API.STREAM.{verb}.{stream}", payload, budget.timeout()
+        )
         return self._checked(raw, f"stream {stream}", expected)
 
     def _checked(self, raw: bytes, about: str, expected: tuple[int, ...]) -> _Answer:
-        location = self.link.address.location
+        location = self.connection.address.location
         try:
             answer = _decode(raw)
         except msgspec.DecodeError as error:

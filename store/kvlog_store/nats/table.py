@@ -9,7 +9,7 @@ import msgspec
 
 from kvlog_store.errors import ConfigError, CorruptionError
 from kvlog_store.nats.layout import check_format
-from kvlog_store.nats.retry import Effort, Unavailable
+from kvlog_store.nats.retry import RetryBudget, Unavailable
 from kvlog_store.nats.streams import Stored, Streams
 
 _HEADER_ROOM_BYTES = 256
@@ -37,57 +37,57 @@ class Table(Generic[V]):
         self._kind = kind
         self._newest_seen: dict[str, int] = {}
 
-    async def read_once(self, subject: str, effort: Effort) -> Row[V] | None:
+    async def read_once(self, subject: str, budget: RetryBudget) -> Row[V] | None:
         floor = self._newest_seen.get(subject, 0)
-        stored = await self._streams.last(self._stream, subject, effort)
+        stored = await self._streams.last(self._stream, subject, budget)
         # A new leader answers before it has applied what the former one confirmed.
         if (stored.seq if stored else 0) < floor:
             raise Unavailable(f"the leader of stream {self._stream} is behind")
         return None if stored is None else self._decode(stored)
 
-    async def read(self, subject: str, effort: Effort) -> Row[V] | None:
-        return await effort.retry(lambda: self.read_once(subject, effort))
+    async def read(self, subject: str, budget: RetryBudget) -> Row[V] | None:
+        return await budget.retry(lambda: self.read_once(subject, budget))
 
-    async def scan(self, subjects: str, effort: Effort) -> list[V]:
+    async def scan(self, subjects: str, budget: RetryBudget) -> list[V]:
         """A record that changes meanwhile moves ahead of the scan, so none is missed."""
         values: dict[str, V] = {}
         seq = 1
 
         async def step() -> Stored | None:
-            return await self._streams.next(self._stream, subjects, seq, effort)
+            return await self._streams.next(self._stream, subjects, seq, budget)
 
-        while (stored := await effort.retry(step)) is not None:
+        while (stored := await budget.retry(step)) is not None:
             values[stored.subject] = self._decode(stored).value
             seq = stored.seq + 1
-            effort.progressed()
+            budget.progressed()
         return list(values.values())
 
     async def update(
         self,
         subject: str,
         change: Callable[[Row[V] | None], V | None],
-        effort: Effort,
+        budget: RetryBudget,
         known: Row[V] | None = None,
     ) -> Row[V] | None:
         """Store what `change` makes of the row, unless that is None, and return the row.
 
         After a write of unknown outcome `change` may meet its own result. `known` saves a read.
         """
-        row = known or await self.read(subject, effort)
+        row = known or await self.read(subject, budget)
         while (value := change(row)) is not None:
             payload = msgspec.json.encode(value)
-            if len(payload) + _HEADER_ROOM_BYTES > self._streams.link.max_payload:
+            if len(payload) + _HEADER_ROOM_BYTES > self._streams.connection.max_payload:
                 raise ConfigError(f"a record of {len(payload)} bytes is past NATS's max_payload")
             after = row.seq if row else 0
             fault = Unavailable(f"other writers keep changing stream {self._stream}")
             try:
-                if seq := await self._streams.publish(subject, payload, after, effort):
+                if seq := await self._streams.publish(subject, payload, after, budget):
                     self._saw(subject, seq)
                     return Row(seq, value)
             except Unavailable as error:
                 fault = error
-            await effort.pause(fault)
-            row = await self.read(subject, effort)
+            await budget.pause(fault)
+            row = await self.read(subject, budget)
         return row
 
     def _saw(self, subject: str, seq: int) -> None:

@@ -15,7 +15,7 @@ import msgspec
 
 from kvlog_store.clock import steady
 from kvlog_store.nats.lane import Lane
-from kvlog_store.nats.retry import Effort, Unavailable
+from kvlog_store.nats.retry import RetryBudget, Unavailable
 
 _REPEAT_SECONDS = 0.25
 # What the others lose, once, when a writer dies in the queue.
@@ -26,10 +26,10 @@ _RECHECK_SECONDS = 0.05
 _decode = msgspec.json.Decoder(tuple[str, int | None]).decode
 
 
-class Turns:
+class WriteQueue:
     def __init__(self, lane: Lane, subject: str) -> None:
         self._lane = lane
-        self._link = lane.streams.link
+        self._connection = lane.streams.connection
         self._subject = subject
         self._tickets: dict[str, tuple[int, float]] = {}
         """By token, with the time at which each expires."""
@@ -47,7 +47,7 @@ class Turns:
             self._tickets[token] = ticket, steady() + _EXPIRY_SECONDS
 
     @contextlib.asynccontextmanager
-    async def queue(self, token: str) -> AsyncIterator[int]:
+    async def joined(self, token: str) -> AsyncIterator[int]:
         ticket = self._lane.head.seq
         self._tickets[token] = ticket, math.inf
         try:
@@ -56,28 +56,28 @@ class Turns:
             self._leave(token)
             if (announcer := self._announcers.pop(token, None)) is not None:
                 announcer.cancel()
-                await self._link.hint(self._subject, msgspec.json.encode((token, None)))
+                await self._connection.hint(self._subject, msgspec.json.encode((token, None)))
 
     def announce(self, token: str, ticket: int) -> None:
         async def repeat() -> None:
             while token in self._announcers:
-                await self._link.hint(self._subject, msgspec.json.encode((token, ticket)))
+                await self._connection.hint(self._subject, msgspec.json.encode((token, ticket)))
                 await asyncio.sleep(_REPEAT_SECONDS)
 
         if token not in self._announcers:
-            self._announcers[token] = self._link.thread.spawn(repeat())
+            self._announcers[token] = self._connection.thread.spawn(repeat())
 
-    async def wait(self, token: str, ticket: int, effort: Effort) -> None:
-        """Patience runs only while the lane stands still."""
+    async def wait(self, token: str, ticket: int, budget: RetryBudget) -> None:
+        """The budget runs only while the lane stands still."""
         seq = self._lane.head.seq
         began = steady()
         while self._is_behind(token, ticket):
             self.announce(token, ticket)
             if self._lane.head.seq > seq:
                 seq, began = self._lane.head.seq, steady()
-                effort.progressed()
+                budget.progressed()
             if steady() - began > _EXPIRY_SECONDS + _REPEAT_SECONDS:
-                effort.check(Unavailable(f"earlier writes to stream {self._lane.stream} are stuck"))
+                budget.check(Unavailable(f"earlier writes to stream {self._lane.stream} are stuck"))
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_RECHECK_SECONDS):
                     await self._someone_left.wait()

@@ -20,8 +20,8 @@ from kvlog_store.format.frames import Frame
 from kvlog_store.nats import chain
 from kvlog_store.nats.chain import Head
 from kvlog_store.nats.lane import Lane
-from kvlog_store.nats.retry import Effort, Unavailable
-from kvlog_store.nats.write_queue import Turns
+from kvlog_store.nats.retry import RetryBudget, Unavailable
+from kvlog_store.nats.write_queue import WriteQueue
 
 _PART_BYTES = 512 * 1024
 
@@ -33,7 +33,7 @@ class Writer:
     def __init__(self, lane: Lane, turn_subject: str) -> None:
         self._lane = lane
         self._streams = lane.streams
-        self.turns = Turns(lane, turn_subject)
+        self.write_queue = WriteQueue(lane, turn_subject)
         self._appending: set[asyncio.Task[object]] = set()
 
     async def append(
@@ -42,7 +42,7 @@ class Writer:
         expected_end: int | None,
         segment_bytes: int,
         slice_us: int,
-        effort: Effort,
+        budget: RetryBudget,
     ) -> None:
         def check_end(head: Head) -> None:
             if expected_end not in (None, head.end):
@@ -53,31 +53,33 @@ class Writer:
             return chain.with_frames(head, batch)
 
         if not frames:
-            await self._settle(effort)
+            await self._settle(budget)
         elif (task := asyncio.current_task()) is not None:
             self._appending.add(task)
             task.add_done_callback(self._appending.discard)
         if not self._lane.loaded or expected_end not in (None, self._lane.head.end):
-            check_end(await self._lane.refresh(effort))
-        part_bytes = min(_PART_BYTES, self._streams.link.max_payload - chain.HEADER_ROOM_BYTES)
+            check_end(await self._lane.refresh(budget))
+        part_bytes = min(
+            _PART_BYTES, self._streams.connection.max_payload - chain.HEADER_ROOM_BYTES
+        )
         for batch in chain.batches(frames, min(part_bytes, segment_bytes), slice_us):
-            await self._commit(plan, chain.encode_batch(batch, part_bytes), effort)
+            await self._commit(plan, chain.encode_batch(batch, part_bytes), budget)
             if expected_end is not None:
-                expected_end += sum(frame.count for frame in batch)
+                expected_end += sum(frame.span for frame in batch)
 
-    async def skip_to(self, position: int, effort: Effort) -> None:
+    async def skip_to(self, position: int, budget: RetryBudget) -> None:
         def plan(head: Head) -> Head | None:
             return chain.with_gap(head, position) if position > head.end else None
 
-        await self._lane.refresh(effort)
-        await self._commit(plan, [b""], effort)
+        await self._lane.refresh(budget)
+        await self._commit(plan, [b""], budget)
 
-    async def drop_before(self, position: int, effort: Effort) -> None:
+    async def drop_before(self, position: int, budget: RetryBudget) -> None:
         """The new start is stored before the purge, so readers can tell retention from loss."""
-        top = await self._lane.refresh(effort)
+        top = await self._lane.refresh(budget)
         if position <= top.start:
             return
-        kept = await self._lane.holder(top, position, effort)
+        kept = await self._lane.holder(top, position, budget)
         if kept is None:
             start = top.end, top.bytes, top.resume_seq
         else:
@@ -88,22 +90,22 @@ class Writer:
         def plan(head: Head) -> Head | None:
             return chain.with_start(head, *start) if start[0] > head.start else None
 
-        await self._commit(plan, [b""], effort)
+        await self._commit(plan, [b""], budget)
         seq = self._lane.head.start_seq
-        await effort.retry(lambda: self._streams.purge_before(self._lane.stream, seq, effort))
+        await budget.retry(lambda: self._streams.purge_before(self._lane.stream, seq, budget))
 
-    async def _settle(self, effort: Effort) -> None:
+    async def _settle(self, budget: RetryBudget) -> None:
         """Take the sequence of a message that may still be on its way, so that it cannot land."""
         if self._appending:
             await asyncio.wait(self._appending)
         seq = self._lane.sent_seq
-        await self._commit(lambda head: head if head.seq <= seq else None, [b""], effort)
+        await self._commit(lambda head: head if head.seq <= seq else None, [b""], budget)
 
-    async def _commit(self, plan: Plan, parts: list[bytes], effort: Effort) -> None:
+    async def _commit(self, plan: Plan, parts: list[bytes], budget: RetryBudget) -> None:
         token = secrets.token_hex(8)
-        async with self.turns.queue(token) as ticket:
+        async with self.write_queue.joined(token) as ticket:
             while True:
-                await self.turns.wait(token, ticket, effort)
+                await self.write_queue.wait(token, ticket, budget)
                 base = self._lane.head
                 unchanged = chain.follow(base)
                 if (changed := plan(unchanged)) is None:
@@ -117,18 +119,18 @@ class Writer:
                         parts=len(parts),
                         checksum=chain.checksum(payload),
                     )
-                    won = await self._publish(head, payload, effort)
-                    effort.progressed()
+                    won = await self._publish(head, payload, budget)
+                    budget.progressed()
                     if not won:
                         break
                     if index == 0 and base.unfinished:
                         await self._remove_orphans(base)
                 else:
                     return
-                self.turns.announce(token, ticket)
-                await self._lane.refresh(effort)
+                self.write_queue.announce(token, ticket)
+                await self._lane.refresh(budget)
 
-    async def _publish(self, head: Head, payload: bytes, effort: Effort) -> bool:
+    async def _publish(self, head: Head, payload: bytes, budget: RetryBudget) -> bool:
         """True if the message is stored, and False if it never will be."""
         lane = self._lane
         headers = {chain.HEADER: chain.encode_head(head)}
@@ -137,21 +139,21 @@ class Writer:
         while True:
             try:
                 seq = await self._streams.publish(
-                    lane.subject, payload, head.seq - 1, effort, headers
+                    lane.subject, payload, head.seq - 1, budget, headers
                 )
             except Unavailable as fault:
                 in_doubt = True
-                await effort.pause(fault)
+                await budget.pause(fault)
                 continue
             if seq == head.seq:
                 lane.observe(head)
                 return True
             if seq is not None:
                 raise CorruptionError(f"it was written as message {head.seq}", lane.where(seq))
-            winner = await lane.head_from(head.seq, effort)
+            winner = await lane.head_from(head.seq, budget)
             if winner is None:
-                await lane.check_not_emptied(effort)
-                await effort.pause(Unavailable(f"the leader of stream {lane.stream} is behind"))
+                await lane.check_not_emptied(budget)
+                await budget.pause(Unavailable(f"the leader of stream {lane.stream} is behind"))
                 continue
             removed = winner.seq > head.seq
             if removed and in_doubt and winner.position >= head.end > head.position:
@@ -163,7 +165,7 @@ class Writer:
 
     async def _remove_orphans(self, last: Head) -> None:
         """Remove the parts that this writer has just cut short. Retention gets any that stay."""
-        effort = self._streams.link.effort(0)
+        budget = self._streams.connection.budget(0)
         with contextlib.suppress(Unavailable, StoreError):
             for seq in range(last.first_part_seq, last.seq + 1):
-                await self._streams.remove(self._lane.stream, seq, effort)
+                await self._streams.remove(self._lane.stream, seq, budget)

@@ -17,7 +17,7 @@ from kvlog_store.folder.damage.observation import Findings, Writers
 from kvlog_store.folder.damage.salvage import METADATA_PAGE, WRITE_PAGE, Salvage, read_pages
 from kvlog_store.format import fragments, metadata
 from kvlog_store.format.frames import Frame, decode_body
-from kvlog_store.format.metadata import SYNCING, Header, State, Tip
+from kvlog_store.format.metadata import SYNCING, Header, State, Watermark
 from kvlog_store.format.pages import EMPTY_PAGE, METADATA, PAGE_BYTES
 from kvlog_store.fs import disk
 
@@ -45,7 +45,7 @@ class Tally:
         last = self.gaps[-1] if self.gaps and self.gaps[-1].end == frame.position else None
         self.end = frame.end
         if frame.body:
-            self.messages += frame.count
+            self.messages += frame.span
             self.last_us = frame.timestamp_us
             if last:
                 last.before_us = frame.timestamp_us
@@ -60,7 +60,7 @@ class FileCheck(Findings):
     path: str = attrs.field(kw_only=True)
     header: Header | None = None
     state: State | None = None
-    tip: Tip | None = None
+    watermark: Watermark | None = None
     """Where its frames end, if that is known."""
     salvageable: bool = False
     """False if it is missing, or is another file of the log under this one's name."""
@@ -97,29 +97,29 @@ class FileChecker:
     def _check(self, first_page: bytes, header: Header, has_successor: bool) -> None:
         result = self._result
         state = metadata.decode_state(first_page, self._path)
-        certain = state.sealed or self._writers.vouch_for(state.run)
-        known = state.tip if certain else state.synced
+        certain = state.sealed or self._writers.vouch_for(state.generation)
+        known = state.watermark if certain else state.synced
         if state.sealed:
-            result.tip = known
+            result.watermark = known
         expected = metadata.encode_metadata_page(header, state)
         if len(first_page) == PAGE_BYTES and not _same_but_for_state(first_page, expected):
             result.damage.append(self._finding("unused bytes are not zero", 0))
         if has_successor and not state.sealed:
             result.damage.append(self._finding("the file has a successor but is not sealed", 0))
         self._check_frames(header, known)
-        result.tip = known if certain else self._count_unsynced(known)
+        result.watermark = known if certain else self._count_unsynced(known)
         if has_successor:
-            result.damage += self._stale_parts(first_page, expected, result.tip)
+            result.damage += self._stale_parts(first_page, expected, result.watermark)
         elif not self._writers.present():
-            notes = list(self._stale_parts(first_page, expected, result.tip))
+            notes = list(self._stale_parts(first_page, expected, result.watermark))
             if not self._writers.present():
                 result.notes += [
                     attrs.evolve(note, problem=f"{note.problem}, as after a crash")
                     for note in notes
                 ]
 
-    def _check_frames(self, header: Header, end: Tip) -> None:
-        page, tip = bytearray(EMPTY_PAGE), header.start
+    def _check_frames(self, header: Header, end: Watermark) -> None:
+        page, watermark = bytearray(EMPTY_PAGE), header.start
         batch: list[Frame] = []
         first_page = 1
         for frame, _, last_page, *_ in fragments.walk(
@@ -128,13 +128,13 @@ class FileChecker:
             self._count(frame, first_page)
             first_page = last_page
             batch.append(frame)
-            if last_page >= tip.page + _BATCH_PAGES:
-                tip, batch = self._compare(page, tip, batch), []
-        tip = self._compare(page, tip, batch)
-        if tip != end:
+            if last_page >= watermark.page + _BATCH_PAGES:
+                watermark, batch = self._compare(page, watermark, batch), []
+        watermark = self._compare(page, watermark, batch)
+        if watermark != end:
             raise CorruptionError("the file's state does not match its frames", self._path, 0)
-        if fragments.cut_page(self._read(tip.page, 1), tip, self._path) != page:
-            raise CorruptionError("the page's layout is damaged", self._path, tip.page)
+        if fragments.cut_page(self._read(watermark.page, 1), watermark, self._path) != page:
+            raise CorruptionError("the page's layout is damaged", self._path, watermark.page)
 
     def _count(self, frame: Frame, page: int) -> None:
         try:
@@ -144,45 +144,47 @@ class FileChecker:
             raise CorruptionError(error.problem, self._path, page) from error
         self._tally.count(frame)
 
-    def _compare(self, page: bytearray, tip: Tip, frames: list[Frame]) -> Tip:
+    def _compare(self, page: bytearray, watermark: Watermark, frames: list[Frame]) -> Watermark:
         """Check the pages that these frames finish."""
-        packed, new = fragments.pack(page, tip, frames)
-        for first in range(tip.page, new.page, _BATCH_PAGES):
+        packed, new = fragments.pack(page, watermark, frames)
+        for first in range(watermark.page, new.page, _BATCH_PAGES):
             count = min(_BATCH_PAGES, new.page - first)
             stored = self._read(first, count)
             for index in range(count):
                 found = stored[index * PAGE_BYTES : (index + 1) * PAGE_BYTES]
-                at = (first + index - tip.page) * PAGE_BYTES
+                at = (first + index - watermark.page) * PAGE_BYTES
                 if found != packed[at : at + PAGE_BYTES]:
                     raise CorruptionError("the page's layout is damaged", self._path, first + index)
         return new
 
-    def _count_unsynced(self, synced: Tip) -> Tip:
+    def _count_unsynced(self, synced: Watermark) -> Watermark:
         """Count what recovery would keep, and return its end."""
-        tip = fragments.find_tip(self._read, self._path, synced)
+        watermark = fragments.find_watermark(self._read, self._path, synced)
         with contextlib.suppress(CorruptionError):  # a writer may be recovering it right now
             for frame, *_ in fragments.walk(
-                self._read, self._path, synced.page, synced.slots, synced.position, tip
+                self._read, self._path, synced.page, synced.slots, synced.position, watermark
             ):
                 self._tally.count(frame)
-        return tip
+        return watermark
 
-    def _stale_parts(self, first_page: bytes, expected: bytes, tip: Tip) -> Iterator[Finding]:
+    def _stale_parts(
+        self, first_page: bytes, expected: bytes, watermark: Watermark
+    ) -> Iterator[Finding]:
         states = slice(metadata.STATE_AT, metadata.METADATA_BYTES)
         if first_page[states] != expected[states]:
             yield self._finding("the two copies of the file's state differ", 0)
-        if not first_page.startswith(metadata.encode_queue_metadata(tip)):
+        if not first_page.startswith(metadata.encode_queue_metadata(watermark)):
             yield self._finding("the disk-queue metadata does not match the frames", 0)
-        stored = self._read(tip.page, 1)
-        last_page = fragments.cut_page(stored, tip, self._path)
+        stored = self._read(watermark.page, 1)
+        last_page = fragments.cut_page(stored, watermark, self._path)
         if self._read(WRITE_PAGE, 1) != last_page:
-            yield self._finding(f"the write page is not a copy of page {tip.page}", 0)
-        beyond = self._read(tip.page + 1, 1)
+            yield self._finding(f"the write page is not a copy of page {watermark.page}", 0)
+        beyond = self._read(watermark.page + 1, 1)
         sealed = self._result.state is not None and self._result.state.sealed
         if stored != last_page:
-            yield self._finding("there are bytes after the last frame", tip.page)
-        elif disk.size(self._fd) > tip.file_bytes and (sealed or any(beyond)):
-            yield self._finding("there are bytes after the last frame", tip.page + 1)
+            yield self._finding("there are bytes after the last frame", watermark.page)
+        elif disk.size(self._fd) > watermark.file_bytes and (sealed or any(beyond)):
+            yield self._finding("there are bytes after the last frame", watermark.page + 1)
 
     def _finding(self, problem: str, page: int) -> Finding:
         return Finding(problem=problem, file=self._path, page=page)

@@ -73,12 +73,12 @@ def check_lane(files: LaneFiles, ends: Ends | None, writers: Writers) -> LaneChe
         else:
             lane.files[number] = file
             lane.add(file)
-            header, tip = file.header, file.tip
+            header, watermark = file.header, file.watermark
             if header and before and not (_fits(header, before) or _fits_now(header, files)):
                 problem = "the file does not continue the one before it"
                 lane.damage.append(Finding(problem=problem, file=file.path, page=0))
-            before = ends_after(header, tip) if header and tip else None
-            lane.end = tip.position if tip else None
+            before = ends_after(header, watermark) if header and watermark else None
+            lane.end = watermark.position if watermark else None
             follow = number == newest and file.state is not None and file.state.sealed
         number += 1
     _check_gaps(files, lane)

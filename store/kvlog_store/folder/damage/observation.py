@@ -1,4 +1,4 @@
-"""What the checks share: their findings, and patience with writers."""
+"""What the checks share: their findings, and how to look beside writers."""
 
 import time
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import attrs
 
 from kvlog_store.findings import Finding
 from kvlog_store.folder import tables
-from kvlog_store.folder.live import RUN, Live
+from kvlog_store.folder.live import GENERATION, Live
 from kvlog_store.format.pages import PAGE_BYTES
 from kvlog_store.fs import disk
 
@@ -32,11 +32,11 @@ class Writers:
 
     live: Live | None = None
 
-    def vouch_for(self, run: int) -> bool:
-        return self.live is not None and self.live.vouches_for(run)
+    def vouch_for(self, generation: int) -> bool:
+        return self.live is not None and self.live.vouches_for(generation)
 
     def present(self) -> bool:
-        return self.live is not None and self.vouch_for(self.live.words[RUN])
+        return self.live is not None and self.vouch_for(self.live.words[GENERATION])
 
     def settled(self, look: Callable[[], _T], whole: Callable[[_T], object]) -> _T:
         """Look until what is seen is whole. Damage stays, and a write that is under way ends."""

@@ -16,7 +16,7 @@ from kvlog_store.folder.damage.salvage import Salvage, Saved
 from kvlog_store.folder.lane_files import Ends, LaneFiles, ends_after
 from kvlog_store.format import fragments, metadata
 from kvlog_store.format.frames import Frame
-from kvlog_store.format.metadata import Header, State, Tip
+from kvlog_store.format.metadata import Header, State, Watermark
 from kvlog_store.format.pages import EMPTY_PAGE, page_offset
 from kvlog_store.fs import disk
 
@@ -49,12 +49,12 @@ class LaneRepair:
             if number > newest:  # no part of the lane, but it would pass for the next file
                 self._originals.move(self._files.file_path(number))
         for number, file in checked.items():
-            header, tip = file.header, file.tip
-            if header and tip and not file.damage and continues(header, before):
+            header, watermark = file.header, file.watermark
+            if header and watermark and not file.damage and continues(header, before):
                 header = self._correct_size(file.path, header, before.bytes_before)
             else:
-                header, tip = self._rebuild(file, before, checked.get(number + 1))
-            before = ends_after(header, tip)
+                header, watermark = self._rebuild(file, before, checked.get(number + 1))
+            before = ends_after(header, watermark)
         return msgspec.structs.replace(ends, newest=newest)
 
     def _infer_start(self) -> Ends:
@@ -90,7 +90,7 @@ class LaneRepair:
 
     def _rebuild(
         self, file: FileCheck, before: Ends, successor: FileCheck | None
-    ) -> tuple[Header, Tip]:
+    ) -> tuple[Header, Watermark]:
         old = file.header
         header = Header(
             self._files.lane,
@@ -104,11 +104,11 @@ class LaneRepair:
         existed = self._originals.keep(file.path)
         frames = self._with_gaps(file, header, successor)
         with disk.building(file.path) as temporary:
-            tip = _write_file(temporary, header, frames)
+            watermark = _write_file(temporary, header, frames)
         name = os.path.relpath(file.path, os.path.dirname(self._files.path))
         outcome = "rebuilt from its intact frames" if existed else "replaced by an empty file"
         self.actions.append(f"{name} was {outcome}")
-        return header, tip
+        return header, watermark
 
     def _with_gaps(
         self, file: FileCheck, header: Header, successor: FileCheck | None
@@ -126,7 +126,7 @@ class LaneRepair:
         if limit is not None:
             end = limit
         elif file.state:
-            end = file.state.tip.position
+            end = file.state.watermark.position
         else:
             end = position if successor else self._reached
             self.end_unknown = not (successor or saw_end)
@@ -152,14 +152,14 @@ def _batches(frames: Iterable[Frame]) -> Iterator[list[Frame]]:
     yield batch
 
 
-def _write_file(path: str, header: Header, frames: Iterable[Frame]) -> Tip:
-    page, tip = bytearray(EMPTY_PAGE), header.start
+def _write_file(path: str, header: Header, frames: Iterable[Frame]) -> Watermark:
+    page, watermark = bytearray(EMPTY_PAGE), header.start
     with disk.opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
         for batch in _batches(frames):
-            at = page_offset(tip.page)
-            data, tip = fragments.pack(page, tip, batch)
+            at = page_offset(watermark.page)
+            data, watermark = fragments.pack(page, watermark, batch)
             disk.write_all(fd, data, at)
-        state = State(tip, tip, run=0, sealed=True)
+        state = State(watermark, watermark, generation=0, sealed=True)
         disk.write_all(fd, metadata.encode_metadata_page(header, state) + page, 0)
         disk.sync(fd)
-    return tip
+    return watermark
