@@ -25,6 +25,7 @@ from kvlog_store.errors import (
     LogNotFoundError,
     MessageTooLargeError,
     StoreError,
+    UnsupportedFormatError,
 )
 
 __all__ = [
@@ -65,6 +66,7 @@ __all__ = [
     "TextCodec",
     "Transaction",
     "Trimmed",
+    "UnsupportedFormatError",
     "VerifiedLog",
     "VerifyReport",
     "copy",

@@ -14,10 +14,11 @@ from kvlog.producer.sender import Sender
 from kvlog.retention import Retention
 from kvlog_readers.callbacks import Callback
 from kvlog_readers.drain import Drain
-from kvlog_readers.fetcher import Source, logger
+from kvlog_readers.fetcher import Source
 from kvlog_readers.markers import ReadMarker
 from kvlog_readers.messages import Batch, Message
 from kvlog_store.clock import Deadline
+from kvlog_store.diagnostics import logger
 from kvlog_store.errors import LogNotFoundError, marker_not_found
 from kvlog_store.protocol import LogStore
 from kvlog_store.records import StoredOptions

@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar, Unpack, overload
 
 import attrs
 
+from kvlog.admin.upgrade import upgrade
 from kvlog.log import Log
 from kvlog.options import (
     MAX_LANES,
@@ -29,7 +30,7 @@ from kvlog_readers.threads import called_back
 from kvlog_store.clock import Deadline
 from kvlog_store.errors import ConfigError, LogClosedError
 from kvlog_store.locations import open_store
-from kvlog_store.records import StoredOptions
+from kvlog_store.records import FORMAT_VERSION, StoredOptions
 
 MAX_LOG_NAME_BYTES = 255
 MAX_DEAD_LOG_NAME_BYTES = 1536
@@ -116,6 +117,20 @@ class LogManager:
         if log := self._logs.get(name):
             log.close()
         self._store.delete_log(name)
+
+    def upgrade_log(self, name: str) -> bool:
+        """Bring a log to the newest format, and say whether that changed it.
+
+        It must be closed elsewhere. If it is open here and of an older format, it is closed first.
+        """
+        check_log_name(name)
+        self._check_open()
+        if self._read_only:
+            raise ConfigError("a read-only manager cannot upgrade a log")
+        log = self._logs.get(name)
+        if log and not log._closing and log._use().store.identity.format < FORMAT_VERSION:
+            log.close()
+        return upgrade(self._store, name)
 
     def close(self, timeout: Duration | None = None) -> None:
         """Close every log, as `Log.close` does."""

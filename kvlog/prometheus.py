@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from kvlog.manager import LogManager, check_log_name
 from kvlog.options import check_flag
 from kvlog.status import LogStatus
-from kvlog_readers.fetcher import logger
+from kvlog_store.diagnostics import logger
 from kvlog_store.errors import KvlogError
 
 try:

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 import attrs
 
-from kvlog_readers.fetcher import logger
 from kvlog_store.clock import Deadline, now_us
+from kvlog_store.diagnostics import logger
 from kvlog_store.errors import KvlogError, LogFullError
 from kvlog_store.format.frames import Frame
 from kvlog_store.protocol import LogStore

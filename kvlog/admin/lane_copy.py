@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from kvlog_readers.replay import frames_between
 from kvlog_store.format.frames import Frame
 from kvlog_store.protocol import LogStore
-from kvlog_store.records import lane_name
+from kvlog_store.records import AppendRequest, lane_name
 
 _APPEND_BYTES = 1024 * 1024
 
@@ -75,7 +75,8 @@ class LaneCopy:
         for run in self._runs():
             if run[0].position > end:
                 self._destination.skip_to(self._lane, run[0].position)
-            self._destination.append(self._lane, run, expected_end=run[0].position)
+            [result] = self._destination.append([AppendRequest(self._lane, run, run[0].position)])
+            result.confirmed()
             end = run[-1].end
             self._copied += end - run[0].position
             yield end - run[0].position

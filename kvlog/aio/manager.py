@@ -84,6 +84,10 @@ class LogManager:
                 await log.close()
         await self._pool.run(manager.delete_log, name)
 
+    async def upgrade_log(self, name: str) -> bool:
+        """Bring a log to the newest format, and say whether that changed it."""
+        return await self._pool.run(lambda: self._opened().upgrade_log(name))
+
     async def close(self, timeout: Duration | None = None) -> None:
         """Close every log, as `Log.close` does."""
         await self._closer.close(timeout)

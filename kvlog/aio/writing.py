@@ -28,9 +28,9 @@ from kvlog.producer.batch import PendingBatch
 from kvlog.producer.futures import CountReceipt, MessageReceipt, Receipt
 from kvlog.producer.sender import Sender
 from kvlog.runtime.lifetime import EXIT_WAIT
-from kvlog_readers.fetcher import logger
 from kvlog_readers.messages import T
 from kvlog_store.clock import Deadline, steady
+from kvlog_store.diagnostics import logger
 
 MAX_ABANDONED_BYTES = 64 * 1024 * 1024
 """Bounds the line, for a program that keeps timing out on a log that takes nothing."""

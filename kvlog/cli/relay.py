@@ -13,9 +13,7 @@ from kvlog.cli.arguments import Location, LogName, existing_log
 from kvlog.cli.databases import Database, find_database
 from kvlog.cli.terminal import complain, counted, say
 from kvlog.outbox.outbox import DEFAULT_TABLE, check_table
-
-_FIRST_BACKOFF = 0.1
-_LONGEST_BACKOFF = 5.0
+from kvlog_store.backoff import Backoff
 
 _Connect = Callable[[], contextlib.AbstractContextManager[Callable[[], int]]]
 
@@ -65,7 +63,7 @@ def relay(
 
 def _keep_relaying(connect: _Connect, source: Database, interval: float) -> None:
     outages: tuple[type[Exception], ...] = (StoreError, LogFullError, *source.outages)
-    trouble, backoff = None, _FIRST_BACKOFF
+    trouble, backoff = None, Backoff(0.1, 5.0)
     while True:
         try:
             with connect() as move:
@@ -73,14 +71,14 @@ def _keep_relaying(connect: _Connect, source: Database, interval: float) -> None
                     moved = move()
                     if trouble:
                         complain("relaying again")
-                    trouble, backoff = None, _FIRST_BACKOFF
+                    trouble = None
+                    backoff.reset()
                     time.sleep(0 if moved else interval)
         except outages as error:
             before, trouble = trouble, _describe(error, source)
             if trouble != before:
                 complain(f"warning: {trouble}; trying again")
-        time.sleep(backoff)
-        backoff = min(2 * backoff, _LONGEST_BACKOFF)
+        time.sleep(backoff.next())
 
 
 def _describe(error: Exception, source: Database) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from urllib.parse import unquote
 
 from kvlog_readers.callbacks import ReaderGone
+from kvlog_store.diagnostics import RAISED
 
 STDOUT, STDERR = 1, 2
 
@@ -111,6 +112,5 @@ def _write_all(descriptor: int, data: bytes) -> None:
 
 class _Complaints(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # These two also raise the errors that they log, and the command reports those.
-        if record.levelno < logging.ERROR or record.module not in ("sender", "subscription"):
+        if not getattr(record, RAISED, False):  # the command reports that error itself
             complain(f"warning: {record.getMessage()}")

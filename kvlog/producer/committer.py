@@ -12,6 +12,7 @@ from kvlog_store.clock import now_us
 from kvlog_store.errors import KvlogError, StoreError
 from kvlog_store.format.frames import Body, Frame, encode_frame
 from kvlog_store.protocol import LogStore
+from kvlog_store.records import AppendRequest
 
 
 class Committer:
@@ -41,7 +42,7 @@ class Committer:
             while unsent:
                 lane, frames = unsent[0]
                 if frames:
-                    self._store.append(lane, frames)
+                    self._store.append([AppendRequest(lane, frames)])[0].confirmed()
                 del unsent[0]
         except KvlogError as error:
             return error
@@ -57,7 +58,7 @@ class Committer:
         frame = encode_frame(body, now_us())
         if self._limited() and self._retention.admit([frame]):
             frame.timestamp_us = now_us()
-        self._store.append(lane, [frame])
+        self._store.append([AppendRequest(lane, [frame])])[0].confirmed()
         partition, bucket = divmod(lane, self._buckets)
         origin = Origin(
             body.sender,
@@ -87,7 +88,7 @@ class Committer:
             else:
                 batch.routes = [(lane, range(batch.count), False)]
         for target, frames in self._pack(runs, audience):
-            self._store.append(target, frames)
+            self._store.append([AppendRequest(target, frames)])[0].confirmed()
 
     def _pack(
         self, runs: list[tuple[str, PendingBatch]], audience: str | None = None
@@ -110,7 +111,9 @@ class Committer:
         if not frames:
             return lane, frames
         missing = {frame.identity(): frame for frame in frames}
-        self._store.append(lane, [])  # lets the store finish what was interrupted
+        self._store.append([AppendRequest(lane, [])])[
+            0
+        ].confirmed()  # lets the store finish what was interrupted
         end = self._store.lane_info(lane).end
         start = self._store.seek_time(lane, frames[0].timestamp_us)
         for frame in frames_between(self._store, lane, start, end):

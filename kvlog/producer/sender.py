@@ -21,10 +21,10 @@ from kvlog.producer.batch import MESSAGE_OVERHEAD_BYTES, PendingBatch
 from kvlog.producer.committer import Committer
 from kvlog.producer.futures import MessageReceipt, Receipt, StoredReceipt
 from kvlog.retention import Retention
-from kvlog_readers.fetcher import logger
 from kvlog_readers.messages import Message
 from kvlog_readers.threads import Wakeup
 from kvlog_store.clock import Deadline, steady
+from kvlog_store.diagnostics import RAISED, logger
 from kvlog_store.errors import ConfigError, KvlogError, LogClosedError, StoreError
 from kvlog_store.format.frames import Body
 from kvlog_store.protocol import LogStore
@@ -109,7 +109,9 @@ class Sender:
                         finally:
                             self._storing_now = False
             except KvlogError as error:
-                logger.error("log %r: a message failed: %s", self._name, error)
+                logger.error(
+                    "log %r: a message failed: %s", self._name, error, extra={RAISED: True}
+                )
                 raise
         receipt = self.accept(content, key, headers, size)
         if self._interrupted():
@@ -255,7 +257,13 @@ class Sender:
                 if error:
                     failed.append(flying)
         for flying in failed:
-            logger.error("log %r: %d messages failed: %s", self._name, flying.count, flying.error)
+            logger.error(
+                "log %r: %d messages failed: %s",
+                self._name,
+                flying.count,
+                flying.error,
+                extra={RAISED: True},
+            )
         if self._followers:
             self._notify()
 

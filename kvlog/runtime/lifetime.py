@@ -8,8 +8,9 @@ import threading
 from collections.abc import Callable
 from typing import Protocol
 
-from kvlog_readers.fetcher import logger
+from kvlog_store import process
 from kvlog_store.clock import Deadline
+from kvlog_store.diagnostics import logger
 
 EXIT_WAIT = 10.0
 """How long the exit waits for running callbacks."""
@@ -69,4 +70,4 @@ def _after_fork() -> None:
 
 
 atexit.register(_wind_down)
-os.register_at_fork(after_in_child=_after_fork)
+process.on_fork(_after_fork)

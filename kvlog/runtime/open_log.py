@@ -11,11 +11,12 @@ from kvlog.producer.sender import Sender
 from kvlog.retention import Retention
 from kvlog_readers.callbacks import Callback
 from kvlog_readers.drain import Drain
-from kvlog_readers.fetcher import Source, logger
+from kvlog_readers.fetcher import Source
 from kvlog_readers.markers import ReadMarker
 from kvlog_readers.subscription import Engine, Subscription
 from kvlog_readers.threads import called_back
 from kvlog_store.clock import Deadline
+from kvlog_store.diagnostics import logger
 from kvlog_store.errors import ConfigError, IncompatibleMarkerError, LogClosedError
 from kvlog_store.protocol import LogStore, Store
 from kvlog_store.records import StoredOptions, Timeouts

@@ -6,11 +6,12 @@ from collections.abc import Callable
 
 from kvlog_readers.callbacks import Callback
 from kvlog_readers.dispatcher import Dispatcher, describe, refuse_coroutine
-from kvlog_readers.fetcher import Fetcher, Source, logger
+from kvlog_readers.fetcher import Fetcher, Source
 from kvlog_readers.group import new_member
 from kvlog_readers.markers import ReadMarker, starting_progress
 from kvlog_readers.worker import SAVE_INTERVAL
 from kvlog_store.clock import steady
+from kvlog_store.diagnostics import logger
 from kvlog_store.protocol import Lease
 from kvlog_store.records import Progress
 

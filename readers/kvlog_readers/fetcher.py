@@ -1,7 +1,6 @@
 """Turns a lane's frames into batches."""
 
 import collections
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +8,11 @@ import attrs
 
 from kvlog_readers.messages import Batch, Codec, Origin
 from kvlog_store.clock import now_us, steady
+from kvlog_store.diagnostics import logger
 from kvlog_store.errors import KvlogError
 from kvlog_store.format.frames import Frame, decode_body
 from kvlog_store.protocol import LogStore
 from kvlog_store.records import lane_name
-
-logger = logging.getLogger("kvlog")
 
 _ENOUGH_MESSAGES = 512
 """Smaller frames are joined into one batch. Joining larger ones would only cost a copy."""

@@ -12,12 +12,13 @@ from typing import Self
 
 from kvlog_readers.callbacks import Callback, ReaderGone
 from kvlog_readers.durations import Duration, check_timeout
-from kvlog_readers.fetcher import Source, logger
+from kvlog_readers.fetcher import Source
 from kvlog_readers.group import new_member, share_lanes
 from kvlog_readers.markers import ReadMarker, starting_progress
 from kvlog_readers.threads import Slots, Wakeup, called_back
 from kvlog_readers.worker import SAVE_INTERVAL, Bury, Team, Worker
 from kvlog_store.clock import Deadline
+from kvlog_store.diagnostics import RAISED, logger
 from kvlog_store.errors import ConfigError, LogClosedError, StoreBusyError
 from kvlog_store.records import Member
 
@@ -222,7 +223,12 @@ class Engine:
     def _on_error(self, error: BaseException) -> None:
         if self._error is None and not isinstance(error, ReaderGone):
             self._error = error
-            logger.error("log %r: a subscription stopped", self._source.name, exc_info=error)
+            logger.error(
+                "log %r: a subscription stopped",
+                self._source.name,
+                exc_info=error,
+                extra={RAISED: True},
+            )
         self.stop()
 
     def _run(self) -> None:

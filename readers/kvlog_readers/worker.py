@@ -9,10 +9,11 @@ import attrs
 
 from kvlog_readers.callbacks import Callback, ReaderGone
 from kvlog_readers.dispatcher import Dispatcher, Failure, UnawaitedError, describe, refuse_coroutine
-from kvlog_readers.fetcher import Fetcher, Source, logger
+from kvlog_readers.fetcher import Fetcher, Source
 from kvlog_readers.messages import Message
 from kvlog_readers.threads import Slots, Wakeup
 from kvlog_store.clock import Deadline, steady
+from kvlog_store.diagnostics import logger
 from kvlog_store.errors import KvlogError, LaneLostError, StoreBusyError
 from kvlog_store.protocol import Lease
 from kvlog_store.records import Progress

@@ -11,6 +11,10 @@ class ConfigError(KvlogError):
     """An option, name or location that cannot be used as given. Nothing was changed."""
 
 
+class UnsupportedFormatError(ConfigError):
+    """A newer kvlog stored this: a version, flag or option is unknown here. It is not damage."""
+
+
 class IncompatibleMarkerError(KvlogError):
     """A marker's name is in use in a way that conflicts with this call."""
 
@@ -60,6 +64,12 @@ class StoreBusyError(StoreError):
 
 class LaneLostError(StoreError):
     """The lane has a new owner, so the former one may not move its marker."""
+
+
+def unsupported(where: str, what: str) -> UnsupportedFormatError:
+    return UnsupportedFormatError(
+        f"{where} has {what}, which this kvlog cannot read; upgrade kvlog"
+    )
 
 
 def log_not_found(name: str, location: str, existing: Iterable[str]) -> LogNotFoundError:

@@ -13,11 +13,15 @@ Rules for every back end:
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 from kvlog_store.format.frames import Frame
 from kvlog_store.records import (
+    AppendRequest,
+    AppendResult,
     LaneInfo,
+    LogIdentity,
     MarkerRecord,
     Member,
     Progress,
@@ -75,6 +79,13 @@ class Markers(Protocol):
     def load(self, name: str) -> list[MarkerRecord] | None:
         """One record a lane, or None if there is no such marker."""
 
+    def exclusive(self) -> AbstractContextManager[object]:
+        """A block that no other thread or process is in, as far as the back end can see to that.
+
+        Whoever removes what the markers have passed decides and removes inside one. Whoever
+        creates or resets a marker finds its positions and stores them inside one.
+        """
+
     def create(self, name: str, lanes: Sequence[Progress]) -> None:
         """Create the marker durably, whole or not at all. Does nothing if it exists."""
 
@@ -100,18 +111,21 @@ class LogStore(Protocol):
     @property
     def markers(self) -> Markers: ...
 
+    @property
+    def identity(self) -> LogIdentity: ...
+
     def options(self) -> StoredOptions:
         """The stored options, with other openings' changes. Cheap: each append calls it."""
 
     def configure(self, change: Callable[[StoredOptions], StoredOptions]) -> None:
         """Replace the stored options atomically. `change` keeps the shape, and may run twice."""
 
-    def append(self, lane: int, frames: Sequence[Frame], expected_end: int | None = None) -> None:
-        """Store non-empty frames in order, each whole or not at all, and each at most once.
+    def append(self, requests: Sequence[AppendRequest]) -> list[AppendResult]:
+        """Store one commit, which has at most one request for each lane, and say how each ended.
 
-        They are confirmed on return. After an error any leading part of them may be stored.
-        If `expected_end` is given and the lane ends elsewhere, raise `StoreError` instead.
-        With no frames, it waits until the outcome of an interrupted append is settled.
+        A request's frames are stored in order, each whole or not at all, and each at most once.
+        One that fails does not stop the others, and its `KvlogError` is returned and not raised.
+        A request with no frames waits until the outcome of an interrupted append is known.
         """
 
     def skip_to(self, lane: int, position: int) -> None:
@@ -124,6 +138,12 @@ class LogStore(Protocol):
         """Call `wake(lane)`, from any thread, within about `interval` seconds of each append.
 
         This is a hint: a call may be missed or needless. `wake` does not block.
+        """
+
+    def known_ends(self) -> list[int]:
+        """Each lane's end as `watch` would know it. Cheap: idle work starts with this.
+
+        This is a hint too. Its values may be wrong, but change soon after each append.
         """
 
     def lane_info(self, lane: int) -> LaneInfo: ...
@@ -162,10 +182,17 @@ class Store(Protocol):
     def timeouts(self) -> Timeouts:
         """The defaults that suit this back end."""
 
-    def open_log(self, name: str, create: StoredOptions | None, timeouts: Timeouts) -> LogStore:
+    def open_log(
+        self,
+        name: str,
+        create: StoredOptions | None,
+        timeouts: Timeouts,
+        identity: LogIdentity | None = None,
+    ) -> LogStore:
         """Open a log. A missing one is created with `create`, or raises `log_not_found`.
 
-        When several callers create it at once, one wins and all open that one.
+        It gets `identity`, or else a new one. When several callers create it at once, one wins
+        and all open that one.
         """
 
     def log_names(self) -> list[str]:
@@ -174,6 +201,12 @@ class Store(Protocol):
     def delete_log(self, name: str) -> None:
         """Remove a log and its markers. Raises `log_not_found`, or `ConfigError` if the store
         can tell that it is open."""
+
+    def change_identity(self, name: str, change: Callable[[LogIdentity], LogIdentity]) -> None:
+        """Replace a log's identity atomically, to upgrade it. `change` may run twice.
+
+        Raises as `delete_log` does, unless `change` changes nothing.
+        """
 
     def after_fork(self) -> None:
         """Called in a forked child, where no other thread exists. Must not block.

@@ -1,9 +1,19 @@
 """The values that cross the Store protocol."""
 
+import os
+from collections.abc import Sequence
 from typing import Literal
 
 import attrs
+import msgspec
 
+from kvlog_store.errors import KvlogError
+from kvlog_store.format.frames import Frame
+
+FORMAT_VERSION = 2
+"""That of new logs, and the highest that this kvlog reads."""
+
+Partitioner = Literal["xxh3", "murmur2", "crc32"]
 WhenFull = Literal["refuse", "block", "drop_oldest"]
 
 
@@ -19,11 +29,49 @@ class StoredOptions:
     max_bytes: int | None = None
     when_full: WhenFull = "refuse"
     delete_when_read: bool = False
+    partitioner: Partitioner = "xxh3"
+    """Any other needs format 2."""
 
     @property
     def lanes(self) -> int:
         """Lanes are numbered from 0, as `partition * buckets + bucket`."""
         return self.partitions * self.buckets
+
+
+@attrs.frozen(kw_only=True)
+class LogIdentity:
+    """What tells a log from another of its name. A copy keeps it."""
+
+    format: int = 1
+    id: str | None = None
+    """32 random hexadecimal digits. A log of format 1 has none."""
+    upgraded: bool = False
+    """Whether it was once of format 1, so that cursors without an id may be its own."""
+
+    @classmethod
+    def new(cls, *, upgraded: bool = False) -> "LogIdentity":
+        return cls(format=FORMAT_VERSION, id=os.urandom(16).hex(), upgraded=upgraded)
+
+
+class AppendRequest(msgspec.Struct, gc=False):
+    """Non-empty frames for one lane."""
+
+    lane: int
+    frames: Sequence[Frame]
+    expected_end: int | None = None
+    """A condition: the request fails unless the lane ends here."""
+
+
+class AppendResult(msgspec.Struct):
+    offsets: list[int]
+    """The position of each leading frame that is confirmed: without an error, of all."""
+    error: KvlogError | None = None
+    """Any leading part of the remaining frames may be stored all the same."""
+
+    def confirmed(self) -> list[int]:
+        if self.error:
+            raise self.error
+        return self.offsets
 
 
 def lane_name(lane: int, buckets: int) -> str:

@@ -75,6 +75,7 @@ def test_the_json_format(cli, behind):
             "max_bytes": None,
             "when_full": "refuse",
             "delete_when_read": False,
+            "partitioner": "xxh3",
         },
     }
     assert 7200 <= marker.pop("oldest_unread_age") < 7400

@@ -11,6 +11,7 @@ from pathlib import Path
 from kvlog_store.folder.store import FolderStore
 from kvlog_store.format.frames import Body, encode_frame
 from kvlog_store.records import Progress, StoredOptions
+from tests.support.stores import append_to
 
 MINUTE_US = 60_000_000
 START_US = 28_333_333 * MINUTE_US
@@ -26,7 +27,7 @@ def write(location):
     expected = []
 
     def append(lane, after_us, body, ids, keys=None):
-        log.append(lane, [encode_frame(body, START_US + after_us)])
+        append_to(log, lane, [encode_frame(body, START_US + after_us)])
         for index, content in enumerate(body.contents if ids else ()):
             headers = (body.headers and body.headers[index]) or {}
             origin = [*divmod(lane, 2), START_US + after_us, body.sender, ids[index]]

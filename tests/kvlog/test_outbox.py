@@ -25,6 +25,7 @@ from kvlog import (
 from tests.support.logs import contents, drained, numbered
 from tests.support.postgres import postgres  # noqa: F401
 from tests.support.processes import run, running
+from tests.support.stores import store_of
 from tests.support.waiting import wait_for
 
 CONNECT = """
@@ -105,9 +106,9 @@ def identities(messages):
 
 
 def before_append(log, monkeypatch, call):
-    store = log._use().store
+    store = store_of(log)
     append = store.append
-    monkeypatch.setattr(store, "append", lambda *args: (call(), append(*args)))
+    monkeypatch.setattr(store, "append", lambda *args: (call(), append(*args))[1])
 
 
 def test_a_committed_message_arrives_as_it_was_staged(db, database, location):
@@ -358,7 +359,7 @@ def test_a_kill_between_confirm_and_delete_repeats_under_the_same_identity(
 ):
     staged = commit(log, db, b"a", b"b")
     code = CONNECT + (
-        "store = log._use().store\nappend = store.append\n"
+        "from tests.support.stores import store_of\nstore = store_of(log)\nappend = store.append\n"
         "store.append = lambda *args: (append(*args), os.kill(os.getpid(), signal.SIGKILL))\n"
         "Outbox(db).relay(log)"
     )

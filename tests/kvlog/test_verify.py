@@ -15,6 +15,7 @@ from kvlog_store.records import MarkerRecord, Progress
 from tests.support.damage import PAGE, at, flip, overwrite, snapshot, zero
 from tests.support.logs import drained, numbered
 from tests.support.processes import running
+from tests.support.stores import append_to
 
 
 def places(findings):
@@ -55,7 +56,7 @@ def test_a_body_that_is_no_messages_is_damage_on_any_store(location):
         manager.open_log("log").add_many(numbered(3))
     store = open_store(location, read_only=False)
     log = store.open_log("log", None, store.timeouts)
-    log.append(0, [Frame(1, 0, b"\xc1")])
+    append_to(log, 0, [Frame(1, 0, b"\xc1")])
     log.close()
     store.close()
     (found,) = kvlog.verify(location).logs
@@ -104,7 +105,7 @@ def test_a_torn_tail_is_only_a_note(victim):
     synced = victim.file(1, lane=1).read_bytes()[: 2 * PAGE]
     store = open_store(victim.location, read_only=False)
     log = store.open_log("log", None, store.timeouts)
-    log.append(1, [Frame(1, 0, bytes(range(256)) * 40)])
+    append_to(log, 1, [Frame(1, 0, bytes(range(256)) * 40)])
     log.close()
     overwrite(victim.file(1, lane=1), 0, synced)
     zero(victim.file(1, lane=1), at(2), 512)

@@ -10,6 +10,7 @@ from kvlog_store.errors import ConfigError
 from kvlog_store.format.frames import Frame
 from kvlog_store.records import LaneInfo, MarkerRecord, Member, Progress, StoredOptions
 from tests.nats.verbs import Operator, bodies
+from tests.support.stores import append_to
 
 OPTIONS = {
     "partitions": 1,
@@ -81,7 +82,7 @@ def test_version_1_opens(nats_location, open_at):
     assert log.markers.load("moved") == [moved]
     assert log.markers.load("reset")[0].progress.position == 1
     assert log.markers.members("moved") == [Member(id="w", partitions=frozenset({0}))]
-    log.append(0, [Frame(1, 8, b"new")])
+    append_to(log, 0, [Frame(1, 8, b"new")])
     assert bodies(log, 4) == [b"new"]
 
 
@@ -91,6 +92,6 @@ def test_a_newer_version_is_refused_by_name(nats_location, open_at, newer):
         log = open_at(nats_location)
         return bodies(log), log.markers.load("moved")
 
-    write_by_hand(nats_location, **{newer: 2})
-    with pytest.raises(ConfigError, match=r"format version 2.*upgrade kvlog"):
+    write_by_hand(nats_location, **{newer: 3})
+    with pytest.raises(ConfigError, match=r"format version 3.*upgrade kvlog"):
         use()

@@ -21,6 +21,7 @@ from kvlog_store.nats.retry import Unavailable
 from kvlog_store.nats.streams import Streams
 from kvlog_store.records import Timeouts
 from tests.nats.verbs import Operator, append, bodies
+from tests.support.stores import append_to
 from tests.support.waiting import wait_for
 
 MIB = 1024 * 1024
@@ -106,7 +107,7 @@ def test_an_empty_append_settles_a_write_in_doubt(nats_location, open_at, monkey
     late = next(request for request in sent if b"late" in request[1])
     if lands == "before":
         operator.request(*late)
-    log.append(0, [])
+    append_to(log, 0, [])
     with pytest.raises(AssertionError, match="wrong last sequence"):
         operator.request(*late)
     assert bodies(log) == ([b"a", b"late"] if lands == "before" else [b"a"])
@@ -186,7 +187,7 @@ def test_retention_frees_the_servers_space(log, nats_location, open_at):
 
 def test_segments_end_with_their_timeslice_or_their_share(nats_location, open_at):
     log = open_at(nats_location, max_bytes=8000, timeslice=1.0)
-    log.append(0, [Frame(1, n, bytes(500)) for n in range(5)])
+    append_to(log, 0, [Frame(1, n, bytes(500)) for n in range(5)])
     append(log, b"later", at=1_000_000)
     segments = []
     while segment := log.oldest_segment(0):
@@ -298,6 +299,6 @@ def test_an_interrupted_creation_or_deletion_is_finished(
             create_and_delete()
     assert store.log_names() == []
     log = open_at(nats_location, partitions=2)
-    log.append(1, [Frame(1, 0, b"new")])
+    append_to(log, 1, [Frame(1, 0, b"new")])
     assert (bodies(log), log.lane_info(1).end) == ([], 1)
     assert len(Operator(nats_location).stream_names()) == 4

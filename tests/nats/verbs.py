@@ -7,11 +7,12 @@ import re
 import nats
 
 from kvlog_store.format.frames import Frame
+from tests.support.stores import append_to
 
 
 def append(log, *bodies, at=0):
     for body in bodies:
-        log.append(0, [Frame(1, at, body)])
+        append_to(log, 0, [Frame(1, at, body)])
 
 
 def bodies(log, position=0):

@@ -11,6 +11,7 @@ from kvlog_store.format.frames import Body, decode_body, encode_frame
 from kvlog_store.records import Member, Progress, StoredOptions, Timeouts
 from tests.simulator.ledger import require
 from tests.simulator.logs import LANES, MARKERS, TIMESLICE, LogUser
+from tests.support.stores import append_to
 
 _TIMEOUTS = Timeouts(write=2, read=2)  # nobody else is at work, so a wait is a leaked lock
 _MEMBER = Member(id="simulated", partitions=frozenset(range(LANES)))
@@ -39,7 +40,7 @@ class StoreUser(LogUser):
 
     def _append(self, lane, frames):
         now_us = self.ledger.now * 10**6
-        self.log.append(lane, [encode_frame(Body("s", 0, frame), now_us) for frame in frames])
+        append_to(self.log, lane, [encode_frame(Body("s", 0, frame), now_us) for frame in frames])
 
     def _look(self, log, read_only):
         self.tell("found", "durable", log.options().durable)
@@ -98,7 +99,7 @@ class StoreUser(LogUser):
 
     def skip(self, lane):
         if not self.ledger.options.get("delete_when_read"):  # this reader counts a gap as missed
-            self.log.append(int(lane), [])  # so that the end is not that of a dead writer
+            append_to(self.log, int(lane), [])  # so that the end is not that of a dead writer
             end = self.log.lane_info(int(lane)).end
             self.log.skip_to(int(lane), end + 5)
             self.tell("skipped", int(lane), end, end + 5)

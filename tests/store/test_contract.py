@@ -17,6 +17,7 @@ from kvlog_store.errors import (
 from kvlog_store.format.frames import Frame
 from kvlog_store.locations import open_store
 from kvlog_store.records import MAX_ERROR_BYTES, Member, Progress, StoredOptions
+from tests.support.stores import append_to
 from tests.support.waiting import wait_for
 
 SHAPE = StoredOptions(partitions=2, buckets=2, timeslice=1.0)
@@ -72,8 +73,8 @@ def member(name, *partitions):
 
 
 def test_frames_come_back_with_counted_positions(log):
-    log.append(1, [frame(b"a", 3, at=5), frame(b"b", 1, at=6)])
-    log.append(1, [frame(b"c", 2, at=-7)])
+    append_to(log, 1, [frame(b"a", 3, at=5), frame(b"b", 1, at=6)])
+    append_to(log, 1, [frame(b"c", 2, at=-7)])
     assert read(log, 1) == [(0, 3, 5, b"a"), (3, 1, 6, b"b"), (4, 2, -7, b"c")]
     assert read(log, 0) == []
     info = log.lane_info(1)
@@ -85,13 +86,13 @@ def test_bodies_of_every_size(log):
     sizes = [1, *range(4030, 4100, 3), *range(8110, 8190, 3), 1_100_000, 1, 5_000_000]
     sent = [rng.randbytes(size) for size in sizes]
     for body in sent:
-        log.append(0, [frame(body)])
+        append_to(log, 0, [frame(body)])
     assert bodies(log) == sent
 
 
 def test_a_cursor_starts_at_the_frame_that_holds_its_position(log):
     sent = [frame(b"%d" % n * (n % 7 * 300 + 1), 3, at=n * SECOND // 20) for n in range(60)]
-    log.append(0, sent)
+    append_to(log, 0, sent)
     for position in range(0, 181, 4):
         assert bodies(log, 0, position) == [f.body for f in sent[position // 3 :]]
 
@@ -100,7 +101,7 @@ def test_a_cursor_sees_what_another_opening_appends_later(log, opening):
     cursor, other = log.cursor(0, 0), opening()
     for n in range(4):
         assert cursor.read() == []
-        other.append(0, [frame(b"%d" % n, at=n * SECOND // 2)])
+        append_to(other, 0, [frame(b"%d" % n, at=n * SECOND // 2)])
         assert [bytes(f.body) for f in cursor.read()] == [b"%d" % n]
     cursor.close()
 
@@ -110,7 +111,7 @@ def test_openings_append_side_by_side(opening):
 
     def produce(sender):
         for n in range(40):
-            logs[sender].append(0, [frame(b"%d %d" % (sender, n), at=n * SECOND // 10)])
+            append_to(logs[sender], 0, [frame(b"%d %d" % (sender, n), at=n * SECOND // 10)])
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         list(pool.map(produce, range(4)))
@@ -120,20 +121,20 @@ def test_openings_append_side_by_side(opening):
 
 
 def test_an_append_can_require_the_end(log):
-    log.append(0, [frame(b"a", 2)], 0)
+    append_to(log, 0, [frame(b"a", 2)], 0)
     with pytest.raises(StoreError):
-        log.append(0, [frame(b"b")], 0)
-    log.append(0, [frame(b"c")], 2)
+        append_to(log, 0, [frame(b"b")], 0)
+    append_to(log, 0, [frame(b"c")], 2)
     assert bodies(log) == [b"a", b"c"]
 
 
 def test_skipping_leaves_a_gap(log):
     log.skip_to(0, 10)
-    log.append(0, [frame(b"a", 2)])
+    append_to(log, 0, [frame(b"a", 2)])
     log.skip_to(0, 5)
     log.skip_to(0, 20)
     assert read(log) == [(10, 2, 0, b"a")]
-    log.append(0, [frame(b"b")])
+    append_to(log, 0, [frame(b"b")])
     assert read(log, 0, 15) == [(20, 1, 0, b"b")]
     assert log.lane_info(0).count_from(0) == 3
 
@@ -141,13 +142,13 @@ def test_skipping_leaves_a_gap(log):
 def test_seeking_follows_the_running_maximum(log):
     assert log.seek_time(0, 0) == 0
     times = [10, 20, 15, 20, 3 * SECOND, 5, 400 * SECOND]
-    log.append(0, [frame(b"x%d" % n * 1000, 2, at=at) for n, at in enumerate(times)])
+    append_to(log, 0, [frame(b"x%d" % n * 1000, 2, at=at) for n, at in enumerate(times)])
     goals = [-5, 10, 11, 16, 21, 3 * SECOND + 1, 400 * SECOND + 1]
     assert [log.seek_time(0, goal) for goal in goals] == [0, 0, 2, 2, 8, 12, 14]
 
 
 def test_dropping_keeps_positions(log):
-    log.append(0, [frame(b"%d" % n * 100, 2, at=n * SECOND) for n in range(4)])
+    append_to(log, 0, [frame(b"%d" % n * 100, 2, at=n * SECOND) for n in range(4)])
     full, behind = log.size(), log.cursor(0, 0)
     assert full == log.lane_info(0).bytes > 0
     log.drop_before(0, 5)
@@ -159,19 +160,19 @@ def test_dropping_keeps_positions(log):
 
 
 def test_a_lane_can_be_emptied_and_used_again(log):
-    log.append(0, [frame(b"%d" % n, 2, at=n * SECOND) for n in range(3)])
+    append_to(log, 0, [frame(b"%d" % n, 2, at=n * SECOND) for n in range(3)])
     while segment := log.oldest_segment(0):
         log.drop_before(0, segment.end)
     info = log.lane_info(0)
     assert (info.start, info.end, info.bytes, log.size(), read(log)) == (6, 6, 0, 0, [])
-    log.append(0, [frame(b"again")])
+    append_to(log, 0, [frame(b"again")])
     assert read(log) == [(6, 1, 0, b"again")]
 
 
 def test_a_watcher_hears_of_other_openings(log, opening):
     woken = set()
     watching = log.watch(woken.add, 0.01)
-    opening().append(3, [frame(b"a")])
+    append_to(opening(), 3, [frame(b"a")])
     wait_for(lambda: 3 in woken)
     watching.close()
 
@@ -203,7 +204,7 @@ def test_a_missing_log_lists_the_others(store, log):
 
 def test_a_deleted_log_leaves_nothing(store, opening):
     log = store.open_log("log", SHAPE, store.timeouts)
-    log.append(0, [frame(b"a")])
+    append_to(log, 0, [frame(b"a")])
     log.markers.create("m", [Progress()] * 4)
     log.close()
     store.delete_log("log")
@@ -215,7 +216,7 @@ def test_a_deleted_log_leaves_nothing(store, opening):
 def test_any_name_is_its_own(store, opening):
     logs = [opening(name, StoredOptions()) for name in NAMES]
     for name, log in zip(NAMES, logs, strict=True):
-        log.append(0, [frame(name.encode())])
+        append_to(log, 0, [frame(name.encode())])
         logs[0].markers.create(name, [Progress(missed=NAMES.index(name))])
     assert store.log_names() == logs[0].markers.names() == sorted(NAMES)
     assert [bodies(log) for log in logs] == [[name.encode()] for name in NAMES]
@@ -224,7 +225,7 @@ def test_any_name_is_its_own(store, opening):
 
 
 def test_a_marker_is_created_once(log):
-    log.append(0, [frame(b"a", 5)])
+    append_to(log, 0, [frame(b"a", 5)])
     assert log.markers.load("m") is None
     log.markers.create("m", [Progress(position=2), *[Progress()] * 3])
     log.markers.create("m", [Progress()] * 4)
@@ -233,7 +234,7 @@ def test_a_marker_is_created_once(log):
 
 def test_a_lane_has_one_owner(log, opening):
     other = opening()
-    log.append(1, [frame(b"a", 5)])
+    append_to(log, 1, [frame(b"a", 5)])
     log.markers.create("m", [Progress()] * 4)
     long_id = "b" * 100
     joined = [log.markers.join("m", member("a", 0, 1)), other.markers.join("m", member(long_id))]
@@ -260,7 +261,7 @@ def test_a_lane_has_one_owner(log, opening):
 
 
 def test_a_marker_in_use_is_neither_reset_nor_deleted(log):
-    log.append(0, [frame(b"a", 5)])
+    append_to(log, 0, [frame(b"a", 5)])
     markers, moved = log.markers, [Progress(position=4), *[Progress()] * 3]
     markers.create("m", [Progress()] * 4)
     membership = markers.join("m", member("worker-1", 0))

@@ -26,6 +26,7 @@ from kvlog_store.format.frames import Frame
 from kvlog_store.queue import DiskQueue
 from kvlog_store.records import StoredOptions
 from tests.support.damage import overwrite
+from tests.support.stores import append_to
 
 CRATE_FILES = pathlib.Path(__file__).resolve().parents[3] / "shared" / "disk-queue"
 crate_files = pytest.mark.parametrize(
@@ -263,7 +264,7 @@ def test_no_room_is_an_error_that_passes(path):
 def test_a_file_of_a_log_is_read_as_fragments_and_never_changed(tmp_path):
     store = FolderStore(str(tmp_path), read_only=False)
     log = store.open_log("log", StoredOptions(), store.timeouts)
-    log.append(0, [Frame(1, 0, b"s" * 10), Frame(1, 0, b"L" * 9000)])
+    append_to(log, 0, [Frame(1, 0, b"s" * 10), Frame(1, 0, b"L" * 9000)])
     log.close()
     [path] = tmp_path.rglob("*.dq")
     before = path.read_bytes()

@@ -4,6 +4,8 @@ import asyncio
 import functools
 import threading
 
+from tests.support.stores import store_of
+
 
 def in_loop(test):
     @functools.wraps(test)
@@ -33,7 +35,7 @@ class Gate:
     """Within its `with` block, a log's appends are counted, and wait until it is opened."""
 
     def __init__(self, log, error=None):
-        self._store = log._log._use().store
+        self._store = store_of(log)
         self._error = error
         self._opened = threading.Event()
         self.open = self._opened.set
@@ -47,7 +49,7 @@ class Gate:
             self._opened.wait()
             if self._error:
                 raise self._error
-            append(*args)
+            return append(*args)
 
         self._store.append = gated
         return self

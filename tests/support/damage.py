@@ -12,6 +12,7 @@ from kvlog_store.folder.store import FolderStore
 from kvlog_store.format.frames import Body, encode_frame
 from kvlog_store.records import Progress, StoredOptions
 from tests.support.logs import contents
+from tests.support.stores import append_to
 
 PAGE = 4096
 MINUTE_US = 60_000_000
@@ -42,8 +43,8 @@ class Victim:
             frames = [
                 self._frame(0, chance.randbytes(n), start_us + i) for i, n in enumerate(SIZES)
             ]
-            log.append(0, frames)
-        log.append(1, [self._frame(1, b"other", START_US)])
+            append_to(log, 0, frames)
+        append_to(log, 1, [self._frame(1, b"other", START_US)])
         log.markers.create("m", [Progress(position=PER_FRAME), Progress()])
         log.close()
         self.messages = [*self.lanes[0], *self.lanes[1]]

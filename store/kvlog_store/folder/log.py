@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable, Sequence
 
-from kvlog_store.errors import CorruptionError
+from kvlog_store.errors import CorruptionError, KvlogError
 from kvlog_store.folder import layout
 from kvlog_store.folder.lane_files import LaneFiles
 from kvlog_store.folder.live import OPTION_CHANGES, Live, Watcher
@@ -12,11 +12,17 @@ from kvlog_store.folder.markers import FolderMarkers
 from kvlog_store.folder.reader import LaneCursor, LaneReader
 from kvlog_store.folder.settings import encode_settings, read_settings
 from kvlog_store.folder.writer import LaneWriter, file_limit_pages
-from kvlog_store.format.frames import Frame
 from kvlog_store.fs import disk
 from kvlog_store.fs.faults import translated
 from kvlog_store.fs.locks import locked
-from kvlog_store.records import LaneInfo, Segment, StoredOptions, Timeouts
+from kvlog_store.records import (
+    AppendRequest,
+    AppendResult,
+    LaneInfo,
+    Segment,
+    StoredOptions,
+    Timeouts,
+)
 
 
 class FolderLog:
@@ -26,7 +32,8 @@ class FolderLog:
         self.path = path
         self._timeout = timeouts.write
         self._read_only = read_only
-        options = read_settings(path).options
+        settings = read_settings(path)
+        options, self.identity = settings.options, settings.identity
         self.live = Live(path, options.lanes, read_only=read_only)
         self._adopt(options, self.live.words[OPTION_CHANGES])
         self.markers = FolderMarkers(path, self, options.lanes, timeouts.write, read_only=read_only)
@@ -64,15 +71,22 @@ class FolderLog:
             try:
                 self.live.words[OPTION_CHANGES] |= 1
                 path = os.path.join(self.path, layout.SETTINGS)
-                disk.replace_file(path, encode_settings(settings.name, options))
+                disk.replace_file(path, encode_settings(settings.name, options, settings.identity))
             finally:
                 self.live.end_option_change()
         if options.durable:  # also if it was already: that change may have stopped short of this
             for lane in range(options.lanes):
                 self.sync_through(lane, self.lane_info(lane).end)
 
-    def append(self, lane: int, frames: Sequence[Frame], expected_end: int | None = None) -> None:
-        self._writers[lane].append(frames, self.options(), self._limit, expected_end)
+    def append(self, requests: Sequence[AppendRequest]) -> list[AppendResult]:
+        try:
+            options = self.options()
+        except KvlogError as error:
+            return [AppendResult([], error) for _ in requests]
+        results = []
+        for request in requests:
+            results.append(self._writers[request.lane].append(request, options, self._limit))
+        return results
 
     @translated
     def skip_to(self, lane: int, position: int) -> None:
@@ -95,6 +109,9 @@ class FolderLog:
 
     def watch(self, wake: Callable[[int], None], interval: float) -> Watcher:
         return Watcher(self.live, wake, interval)
+
+    def known_ends(self) -> list[int]:
+        return self.live.ends()
 
     @translated
     def lane_info(self, lane: int) -> LaneInfo:

@@ -13,11 +13,12 @@ Rules:
 import contextlib
 import fcntl
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import attrs
 
+from kvlog_store.diagnostics import logger
 from kvlog_store.errors import (
     CorruptionError,
     LaneLostError,
@@ -26,9 +27,10 @@ from kvlog_store.errors import (
 )
 from kvlog_store.folder import layout, tables
 from kvlog_store.fs import disk
-from kvlog_store.fs.faults import logger, translated
+from kvlog_store.fs.faults import store_error, translated
 from kvlog_store.fs.locks import FileLock, locked
 from kvlog_store.records import LaneInfo, MarkerRecord, Member, Progress
+from kvlog_store.threads import is_held_here, new_lock
 
 NAME = "name"
 POSITIONS = "positions"
@@ -64,6 +66,18 @@ class FolderMarkers:
         self._count = count
         self._timeout = timeout
         self._read_only = read_only
+        self._mutex = new_lock()
+
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        if is_held_here(self._mutex):
+            yield
+            return
+        try:
+            with self._mutex, locked(self.path, self._timeout):
+                yield
+        except OSError as error:
+            raise store_error(error, self.path) from error
 
     def folders(self) -> list[str]:
         entries = disk.listdir(self.path)
@@ -90,7 +104,7 @@ class FolderMarkers:
     def create(self, name: str, lanes: Sequence[Progress]) -> None:
         folder = self._folder(name)
         table = self._encode(lanes)
-        with locked(self.path, self._timeout):
+        with self.exclusive():
             if disk.exists(folder):
                 return
             disk.remove_temporaries(self.path)
@@ -105,17 +119,17 @@ class FolderMarkers:
     @translated
     def reset(self, name: str, lanes: Sequence[Progress]) -> None:
         table = self._encode(lanes)
-        with locked(self.path, self._timeout):
+        with self.exclusive():
             disk.replace_file(os.path.join(self._unused(name), POSITIONS), table)
 
     @translated
     def delete(self, name: str) -> None:
-        with locked(self.path, self._timeout):
+        with self.exclusive():
             disk.discard_folder(self._unused(name))
 
     @translated
     def join(self, name: str, member: Member) -> "_Membership":
-        with locked(self.path, self._timeout):
+        with self.exclusive():
             folder = self._existing(name)
             # Whoever created it, or reset it, may have died just before these steps.
             disk.sync_folder(self.path)
@@ -165,7 +179,7 @@ class FolderMarkers:
 
     def sync(self, lane: int) -> None:
         """Finish the saves that were written and not synced, before files go because of them."""
-        with locked(self.path, self._timeout):
+        with self.exclusive():
             for folder in self.folders():
                 with contextlib.suppress(FileNotFoundError):  # the lane was never claimed
                     self._sync_row(folder, lane)

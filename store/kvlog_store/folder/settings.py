@@ -5,11 +5,10 @@ import os
 import msgspec
 import xxhash
 
-from kvlog_store.errors import ConfigError, CorruptionError
+from kvlog_store.errors import CorruptionError, UnsupportedFormatError
 from kvlog_store.folder import layout
-from kvlog_store.format.frames import FORMAT_VERSION
 from kvlog_store.fs import disk
-from kvlog_store.records import StoredOptions
+from kvlog_store.records import FORMAT_VERSION, LogIdentity, StoredOptions
 
 _LIMIT_BYTES = 64 * 1024
 
@@ -22,6 +21,12 @@ class Settings(_Versioned):
     name: str
     options: StoredOptions
     checksum: str
+    id: str | None = None
+    upgraded: bool = False
+
+    @property
+    def identity(self) -> LogIdentity:
+        return LogIdentity(format=self.format, id=self.id, upgraded=self.upgraded)
 
 
 def _checksum(fields: dict[str, object]) -> str:
@@ -30,13 +35,21 @@ def _checksum(fields: dict[str, object]) -> str:
 
 
 def _is_flipped(version: int, fields: dict[str, object]) -> bool:
-    """Whether it is this version's file with one bad bit, which no upgrade would cure."""
-    ours = fields.get("checksum") == _checksum({**fields, "format": FORMAT_VERSION})
-    return ours and (version ^ FORMAT_VERSION).bit_count() == 1
+    """Whether it is a known version's file with one bad bit, which no upgrade would cure."""
+    return any(
+        fields.get("checksum") == _checksum({**fields, "format": known})
+        and (version ^ known).bit_count() == 1
+        for known in range(1, FORMAT_VERSION + 1)
+    )
 
 
-def encode_settings(name: str, options: StoredOptions) -> bytes:
-    fields = {"format": FORMAT_VERSION, "name": name, "options": msgspec.to_builtins(options)}
+def encode_settings(name: str, options: StoredOptions, identity: LogIdentity) -> bytes:
+    stored = msgspec.to_builtins(options)
+    fields = {"format": identity.format, "name": name, "options": stored}
+    if identity.format == 1:
+        del stored["partitioner"]
+    else:
+        fields |= {"id": identity.id, "upgraded": identity.upgraded}
     encoded = msgspec.json.encode({**fields, "checksum": _checksum(fields)})
     return msgspec.json.format(encoded) + b"\n"
 
@@ -48,7 +61,7 @@ def read_settings(log_folder: str) -> Settings:
         version = msgspec.json.decode(data, type=_Versioned).format
         fields = msgspec.json.decode(data)
         if version > FORMAT_VERSION and not _is_flipped(version, fields):
-            raise ConfigError(
+            raise UnsupportedFormatError(
                 f"{log_folder} has format version {version}, and this kvlog reads up to "
                 f"version {FORMAT_VERSION}; upgrade kvlog"
             )

@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from collections.abc import Callable
 
 from kvlog_store.errors import ConfigError, log_not_found
 from kvlog_store.folder import layout, tables
@@ -12,7 +13,7 @@ from kvlog_store.folder.settings import encode_settings, read_settings
 from kvlog_store.fs import disk
 from kvlog_store.fs.faults import translated
 from kvlog_store.fs.locks import locked
-from kvlog_store.records import StoredOptions, Timeouts
+from kvlog_store.records import LogIdentity, StoredOptions, Timeouts
 
 
 class FolderStore:
@@ -28,7 +29,13 @@ class FolderStore:
         self._logs: weakref.WeakSet[FolderLog] = weakref.WeakSet()
 
     @translated
-    def open_log(self, name: str, create: StoredOptions | None, timeouts: Timeouts) -> FolderLog:
+    def open_log(
+        self,
+        name: str,
+        create: StoredOptions | None,
+        timeouts: Timeouts,
+        identity: LogIdentity | None = None,
+    ) -> FolderLog:
         folder = layout.log_folder(self.path, name)
         if create is None:
             self._require(name)
@@ -36,7 +43,7 @@ class FolderStore:
             disk.make_folders(self.path)
         with locked(self.path, timeouts.write):
             if create is not None and not disk.exists(folder):
-                self._create(folder, name, create)
+                self._create(folder, name, create, identity or LogIdentity.new())
             log = FolderLog(self._require(name), timeouts, read_only=self._read_only)
             try:
                 if log.live.alone and not self._read_only:
@@ -47,10 +54,12 @@ class FolderStore:
         self._logs.add(log)
         return log
 
-    def _create(self, folder: str, name: str, options: StoredOptions) -> None:
+    def _create(
+        self, folder: str, name: str, options: StoredOptions, identity: LogIdentity
+    ) -> None:
         disk.remove_temporaries(self.path)
         files = {
-            layout.SETTINGS: encode_settings(name, options),
+            layout.SETTINGS: encode_settings(name, options, identity),
             layout.LANES: tables.encode_row(Ends()) * options.lanes,
             layout.LIVE: bytes(live_bytes(options.lanes)),
         }
@@ -84,6 +93,15 @@ class FolderStore:
         folder = self._require(name)
         with alone_with(folder, self.timeouts.write):
             disk.discard_folder(folder)
+
+    @translated
+    def change_identity(self, name: str, change: Callable[[LogIdentity], LogIdentity]) -> None:
+        folder = self._require(name)
+        if change(found := read_settings(folder).identity) != found:
+            with alone_with(folder, self.timeouts.write):
+                old = read_settings(folder)
+                data = encode_settings(old.name, old.options, change(old.identity))
+                disk.replace_file(os.path.join(folder, layout.SETTINGS), data)
 
     def after_fork(self) -> None:
         for log in self._logs:

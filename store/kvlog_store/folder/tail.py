@@ -18,6 +18,7 @@ import contextlib
 import os
 from collections.abc import Sequence
 
+from kvlog_store.diagnostics import logger
 from kvlog_store.errors import CorruptionError
 from kvlog_store.folder.lane_files import PageFile
 from kvlog_store.format import fragments
@@ -48,7 +49,6 @@ from kvlog_store.format.pages import (
     page_offset,
 )
 from kvlog_store.fs import disk
-from kvlog_store.fs.faults import logger
 
 _COPY_PAGES = 256
 _FILL_BYTES = 256 * 1024

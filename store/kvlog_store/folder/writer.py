@@ -12,12 +12,12 @@ import contextlib
 import fcntl
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import attrs
 import msgspec
 
-from kvlog_store.errors import CorruptionError, StoreBusyError, StoreError
+from kvlog_store.errors import CorruptionError, KvlogError, StoreBusyError, StoreError
 from kvlog_store.folder import layout
 from kvlog_store.folder.lane_files import Ends, LaneFiles, PageFile, ends_after
 from kvlog_store.folder.live import GENERATION, Live
@@ -28,7 +28,7 @@ from kvlog_store.format.pages import PAGE_BYTES
 from kvlog_store.fs import disk
 from kvlog_store.fs.faults import store_error
 from kvlog_store.fs.locks import FileLock, locked
-from kvlog_store.records import StoredOptions
+from kvlog_store.records import AppendRequest, AppendResult, StoredOptions
 
 MAX_FILE_BYTES = 256 * 1024 * 1024
 _LOCK_NOW = fcntl.LOCK_EX | fcntl.LOCK_NB
@@ -56,27 +56,31 @@ class LaneWriter:
         self._tail: Tail | None = None
         self._appends = False
 
-    def append(
-        self, frames: Sequence[Frame], options: StoredOptions, limit: int, expected_end: int | None
-    ) -> None:
-        # This repeats `_locked`, which would add a fifth to the cost of a small append.
-        with self._mutex:
-            lock = self._lock or self._open_lock()
-            try:
+    def append(self, request: AppendRequest, options: StoredOptions, limit: int) -> AppendResult:
+        result = AppendResult([])
+        try:
+            # This repeats `_locked`, which would add a fifth to the cost of a small append.
+            with self._mutex:
+                lock = self._lock or self._open_lock()
                 try:
-                    fcntl.flock(lock.fd, _LOCK_NOW)
-                except BlockingIOError:
-                    lock.lock(self._timeout)
-                self._appends = True
-                self._append(frames, options, limit, expected_end)
-            except OSError as error:
-                raise store_error(error, self._files.path) from error
-            finally:
-                fcntl.flock(lock.fd, fcntl.LOCK_UN)
+                    try:
+                        fcntl.flock(lock.fd, _LOCK_NOW)
+                    except BlockingIOError:
+                        lock.lock(self._timeout)
+                    self._appends = True
+                    self._append(request, options, limit, result.offsets)
+                except OSError as error:
+                    raise store_error(error, self._files.path) from error
+                finally:
+                    fcntl.flock(lock.fd, fcntl.LOCK_UN)
+        except KvlogError as error:
+            result.error = error
+        return result
 
     def _append(
-        self, frames: Sequence[Frame], options: StoredOptions, limit: int, expected_end: int | None
+        self, request: AppendRequest, options: StoredOptions, limit: int, offsets: list[int]
     ) -> None:
+        frames, expected_end = request.frames, request.expected_end
         tail = self._catch_up()
         if expected_end is not None and expected_end != (end := self._end(tail)):
             raise StoreError(f"{self._files.path} ends at {end}, not at {expected_end}")
@@ -92,8 +96,12 @@ class LaneWriter:
             count = 1
             while count < len(frames) and frames[count].timestamp_us < tail.header.slice_end_us:
                 count += 1
-            page = tail.watermark.page
-            tail.append(frames[:count], options.durable)
+            page, position = tail.watermark.page, tail.watermark.position
+            stored = frames[:count]
+            tail.append(stored, options.durable)
+            for frame in stored:
+                offsets.append(position)
+                position += frame.span
             if tail.watermark.page != page:
                 self._live.words[self._size_at] += (tail.watermark.page - page) * PAGE_BYTES
             self._live.announce(self._files.lane, tail.watermark.position)
@@ -112,7 +120,8 @@ class LaneWriter:
             self._appends = True
             gap = Frame(position - end, tail.watermark.newest_us, b"")
             # Durably, or a power cut could leave it in the list and give its place to messages.
-            self._append([gap], attrs.evolve(options, durable=True), limit, None)
+            request = AppendRequest(self._files.lane, [gap])
+            self._append(request, attrs.evolve(options, durable=True), limit, [])
             self._files.save_gaps((*self._files.gaps(), (end, position)))
 
     def recover(self) -> None:

@@ -1,24 +1,34 @@
 """Frames: messages of one sender, stored together in one lane. Pure functions, no I/O.
 
 A store treats a frame's body as opaque bytes, and adds a position and a checksum of its own.
+
+A body that needs nothing of format 2 is the same in both formats. Any other starts with a byte that
+MessagePack never uses, and with flags that name what it needs. So no reader can mistake it.
 """
 
+import contextlib
+import struct
 from collections.abc import Sequence
 from typing import Annotated
 
 import msgspec
 import xxhash
 
-from kvlog_store.errors import CorruptionError
+from kvlog_store.errors import CorruptionError, KvlogError, unsupported
 
-FORMAT_VERSION = 1
 # Every store takes a body of this size: a full send buffer plus the largest message.
 MAX_BODY_BYTES = 128 * 1024 * 1024
 _FRAME_OVERHEAD_BYTES = 64
 _SMALL_BYTES = 512
 
+_FLAGGED = 0xC1
+_PREFIX = struct.Struct("<BII")  # the byte above, flags, and the number of messages
+_UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
-class Body(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+RawHeaders = list[tuple[str, bytes | None]]
+
+
+class Body(msgspec.Struct, array_like=True, forbid_unknown_fields=True, gc=False):
     """The messages of a frame, column by column."""
 
     sender: str
@@ -33,8 +43,29 @@ class Body(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     """The only marker that gets these messages. Redriven dead letters have one."""
 
 
+class ExtendedBody(Body, gc=False):
+    """A body with columns of format 2. Each that is present has a flag: 1, 2, 4 and so on."""
+
+    raw_headers: list[RawHeaders | None] | None = None
+    """Headers that a mapping cannot hold: they repeat a name, or have a value that is not text."""
+    event_times: list[int | None] | None = None
+    """In microseconds."""
+    tombstones: list[bool] | None = None
+    offsets: list[int] | None = None
+    """Each message's distance from the frame's position, if the frame's span has holes."""
+    idempotency_keys: list[str | None] | None = None
+
+    def flags(self) -> int:
+        columns = msgspec.structs.astuple(self)[len(Body.__struct_fields__) :]
+        return sum(1 << bit for bit, column in enumerate(columns) if column is not None)
+
+
+_KNOWN_FLAGS = 0b11111
+
+
 class Frame(msgspec.Struct, gc=False):
     span: int
+    """How many positions it takes: one for each message, and any holes."""
     timestamp_us: int
     body: bytes | memoryview
     position: int = 0
@@ -62,6 +93,7 @@ class _Small(msgspec.Struct, array_like=True, gc=False):
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Body).decode
+_decode_extended = msgspec.msgpack.Decoder(ExtendedBody).decode
 
 
 def encode_small(contents: Sequence[object]) -> tuple[list[bytes], bytes] | None:
@@ -81,18 +113,60 @@ def encode_frame(body: Body, timestamp_us: int, contents: bytes | None = None) -
     count = len(body.contents)
     if contents:
         body.contents = msgspec.Raw(contents)  # type: ignore[assignment]
-    return Frame(count, timestamp_us, _encode(body))
+    if not isinstance(body, ExtendedBody):
+        return Frame(count, timestamp_us, _encode(body))
+    span = body.offsets[-1] + 1 if body.offsets else count
+    return Frame(span, timestamp_us, _PREFIX.pack(_FLAGGED, body.flags(), count) + _encode(body))
 
 
 def decode_body(frame: Frame) -> Body:
+    """Raises `CorruptionError`, or `UnsupportedFormatError` for a sound frame of a newer kind."""
+    data, count = frame.body, frame.span
+    if len(data) > _PREFIX.size and data[0] == _FLAGGED:
+        return _decode_flagged(frame)
     try:
-        body = _decode(frame.body)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise CorruptionError(f"the frame at position {frame.position} is invalid") from error
+        body = _decode(data)
+    except _UNDECODABLE as error:
+        raise _refusal(frame, data, Body) from error
     for column in (body.contents, body.ids, body.keys, body.headers):
-        if type(column) is list and len(column) != frame.span:
-            raise CorruptionError(f"the frame at position {frame.position} has a wrong count")
+        if type(column) is list and len(column) != count:
+            raise CorruptionError(f"{_name(frame)} has a wrong count")
     return body
+
+
+def _decode_flagged(frame: Frame) -> ExtendedBody:
+    _, flags, count = _PREFIX.unpack_from(frame.body)
+    if unknown := flags & ~_KNOWN_FLAGS:
+        raise unsupported(_name(frame), f"the flags {unknown:#x}")
+    data = memoryview(frame.body)[_PREFIX.size :]
+    try:
+        body = _decode_extended(data)
+    except _UNDECODABLE as error:
+        raise _refusal(frame, data, ExtendedBody) from error
+    if flags != body.flags() or not _fills_span(body.offsets, count, frame.span):
+        raise CorruptionError(f"{_name(frame)} is invalid")
+    for column in msgspec.structs.astuple(body):
+        if type(column) is list and len(column) != count:
+            raise CorruptionError(f"{_name(frame)} has a wrong count")
+    return body
+
+
+def _refusal(frame: Frame, data: bytes | memoryview, kind: type[Body]) -> KvlogError:
+    with contextlib.suppress(*_UNDECODABLE):
+        columns = len(msgspec.msgpack.decode(data, type=list[msgspec.Raw]))
+        if columns > len(kind.__struct_fields__):
+            return unsupported(_name(frame), f"{columns} columns")
+    return CorruptionError(f"{_name(frame)} is invalid")
+
+
+def _fills_span(offsets: list[int] | None, count: int, span: int) -> bool:
+    if offsets is None:
+        return count == span
+    return bool(offsets) and all(map(int.__lt__, [-1, *offsets], [*offsets, span]))
+
+
+def _name(frame: Frame) -> str:
+    return f"the frame at position {frame.position}"
 
 
 # A key's partition is this hash modulo the number of partitions. Stored logs depend on it.

@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 import xxhash
 
-from kvlog_store.errors import CorruptionError
+from kvlog_store.errors import CorruptionError, unsupported
 from kvlog_store.format import pages
-from kvlog_store.format.frames import FORMAT_VERSION
+
+PAGE_FILE_VERSION = 1
+"""Page files are the same in logs of format 1 and 2."""
 
 NEVER_US = -(2**62)
 """Earlier than any timestamp."""
@@ -95,7 +97,7 @@ def encode_queue_metadata(watermark: Watermark) -> bytes:
 
 
 def encode_metadata_page(header: Header, state: State) -> bytes:
-    fields = _HEADER.pack(_SIGNATURE, FORMAT_VERSION, *header)
+    fields = _HEADER.pack(_SIGNATURE, PAGE_FILE_VERSION, *header)
     page = (
         encode_queue_metadata(state.watermark).ljust(HEADER_AT, b"\0") + fields + _checksum(fields)
     )
@@ -119,8 +121,8 @@ def decode_header(data: bytes, path: str) -> Header:
     if fields is None:
         raise CorruptionError("the header's checksum is wrong", path, 0)
     _, version, *values = _HEADER.unpack(fields)
-    if version != FORMAT_VERSION:
-        raise CorruptionError(f"format version {version} in a version {FORMAT_VERSION} log", path)
+    if version != PAGE_FILE_VERSION:
+        raise unsupported(path, f"page file version {version}")
     return Header(*values)
 
 

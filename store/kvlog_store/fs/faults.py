@@ -1,20 +1,22 @@
 """Turns the operating system's errors into kvlog's."""
 
+import errno
 import functools
-import logging
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from kvlog_store.errors import StoreError
+from kvlog_store.errors import StoreBusyError, StoreError
 
-logger = logging.getLogger("kvlog")
+_PASSING = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOLCK, errno.ENOSPC, errno.EDQUOT)
+"""The machine is short of something for now, so readers wait and try again."""
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
 def store_error(error: OSError, path: str) -> StoreError:
-    return StoreError(f"cannot use {error.filename or path}: {error.strerror or error}")
+    kind = StoreBusyError if error.errno in _PASSING else StoreError
+    return kind(f"cannot use {error.filename or path}: {error.strerror or error}")
 
 
 def translated(method: Callable[_P, _R]) -> Callable[_P, _R]:

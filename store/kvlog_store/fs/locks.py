@@ -8,19 +8,18 @@ descriptor that carries a lock is never mapped. Only the process that opened it 
 import contextlib
 import fcntl
 import os
-import threading
 import time
 from collections.abc import Iterator
 
+from kvlog_store import process
+from kvlog_store.backoff import Backoff
 from kvlog_store.clock import Deadline
 from kvlog_store.errors import StoreBusyError
 from kvlog_store.fs import disk
-
-_FIRST_PAUSE = 0.00005
-_LONGEST_PAUSE = 0.002
+from kvlog_store.threads import new_lock
 
 _open_locks: set["FileLock"] = set()
-_no_fork = threading.RLock()
+_no_fork = new_lock()
 
 
 class FileLock:
@@ -43,23 +42,24 @@ class FileLock:
     def lock(self, timeout: float, kind: int = fcntl.LOCK_EX) -> None:
         # flock has no timeout, and a stopped holder must not hang everyone else.
         deadline = Deadline(timeout)
-        pause = _FIRST_PAUSE
+        backoff = Backoff(0.00005, 0.002)
         while not self.try_lock(kind):
             if deadline.passed():
                 raise StoreBusyError(
                     f"{self.path} stayed locked for {timeout:g} s; "
                     "the process that holds it may be stopped"
                 )
-            time.sleep(pause)
-            pause = min(pause * 2, _LONGEST_PAUSE)
+            time.sleep(backoff.next())
 
     def close(self) -> None:
-        with _no_fork:
+        # A child may have inherited `_no_fork` in any state.
+        own = self._pid == os.getpid()
+        with _no_fork if own else contextlib.nullcontext():
             fd, self.fd = self.fd, -1
             if fd >= 0:
                 try:
                     # A child that is being spawned has the descriptor too, until its exec.
-                    if self._pid == os.getpid():
+                    if own:
                         fcntl.flock(fd, fcntl.LOCK_UN)
                 finally:
                     _open_locks.discard(self)
@@ -74,14 +74,11 @@ def locked(path: str, timeout: float) -> Iterator[None]:
 
 
 def _let_go_in_child() -> None:
-    for lock in _open_locks:
-        fd, lock.fd = lock.fd, -1
-        if fd >= 0:
-            os.close(fd)
-    _open_locks.clear()
-    _no_fork.release()
+    global _no_fork
+    _no_fork = new_lock()
+    for lock in list(_open_locks):
+        lock.close()
 
 
-os.register_at_fork(
-    before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_let_go_in_child
-)
+process.on_fork(_let_go_in_child)
+os.register_at_fork(before=lambda: _no_fork.acquire(), after_in_parent=lambda: _no_fork.release())

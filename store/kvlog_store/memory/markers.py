@@ -1,7 +1,6 @@
 """The markers of a log in memory."""
 
 import contextlib
-import threading
 from collections.abc import Sequence
 
 import attrs
@@ -9,6 +8,7 @@ import attrs
 from kvlog_store.errors import LaneLostError, marker_in_use, marker_not_found
 from kvlog_store.protocol import Closable
 from kvlog_store.records import MarkerRecord, Member, Progress
+from kvlog_store.threads import Lock, new_lock
 
 
 class MemoryMarkers:
@@ -17,7 +17,7 @@ class MemoryMarkers:
         self.forget_users()
 
     def forget_users(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._members: dict[tuple[str, str], Member] = {}
 
     def names(self) -> list[str]:
@@ -26,6 +26,9 @@ class MemoryMarkers:
     def load(self, name: str) -> list[MarkerRecord] | None:
         records = self._records.get(name)
         return None if records is None else list(records)
+
+    def exclusive(self) -> Lock:
+        return self._lock
 
     def create(self, name: str, lanes: Sequence[Progress]) -> None:
         self._records.setdefault(name, [MarkerRecord(progress=progress) for progress in lanes])

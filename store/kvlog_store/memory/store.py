@@ -3,7 +3,7 @@ by the managers of that name, and lasts as long as the process."""
 
 import bisect
 import contextlib
-import threading
+import itertools
 from collections.abc import Callable, Sequence
 
 import attrs
@@ -12,7 +12,16 @@ from kvlog_store.errors import ConfigError, StoreError, log_not_found
 from kvlog_store.format.frames import Frame
 from kvlog_store.memory.markers import MemoryMarkers
 from kvlog_store.protocol import Closable
-from kvlog_store.records import LaneInfo, Segment, StoredOptions, Timeouts
+from kvlog_store.records import (
+    AppendRequest,
+    AppendResult,
+    LaneInfo,
+    LogIdentity,
+    Segment,
+    StoredOptions,
+    Timeouts,
+)
+from kvlog_store.threads import new_lock
 
 _READ_BYTES = 1024 * 1024
 
@@ -28,11 +37,34 @@ class _Lane:
         """That of the first frame that ends after `position`."""
         return bisect.bisect_right(self.frames, position, key=lambda frame: frame.end)
 
+    def append(self, request: AppendRequest) -> AppendResult:
+        if request.expected_end not in (None, self.info.end):
+            problem = f"the lane ends at {self.info.end}, not at {request.expected_end}"
+            return AppendResult([], StoreError(problem))
+        offsets = []
+        for frame in request.frames:
+            info = self.info
+            newest_us = max([frame.timestamp_us, *self.newest_us[-1:]])
+            stored = Frame(frame.span, frame.timestamp_us, bytes(frame.body), info.end)
+            grown = attrs.evolve(
+                info,
+                end=stored.end,
+                bytes=info.bytes + len(frame.body),
+                disorder_us=max(info.disorder_us, newest_us - frame.timestamp_us),
+            )
+            # No call comes between these three, so no signal handler does.
+            self.newest_us += (newest_us,)
+            self.frames += (stored,)
+            self.info = grown
+            offsets.append(stored.position)
+        return AppendResult(offsets)
+
 
 class MemoryLog:
     """A log. Every opening is this same object."""
 
-    def __init__(self, options: StoredOptions) -> None:
+    def __init__(self, options: StoredOptions, identity: LogIdentity) -> None:
+        self.identity = identity
         self._options = options
         self._lanes = [_Lane() for _ in range(options.lanes)]
         self.markers = MemoryMarkers()
@@ -40,7 +72,7 @@ class MemoryLog:
 
     def forget_users(self) -> None:
         self.openings = 0
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._watchers: list[Callable[[int], None]] = []
         self.markers.forget_users()
 
@@ -56,26 +88,12 @@ class MemoryLog:
         with self._lock:
             self._options = change(self._options)
 
-    def append(self, lane: int, frames: Sequence[Frame], expected_end: int | None = None) -> None:
+    def append(self, requests: Sequence[AppendRequest]) -> list[AppendResult]:
         with self._lock:
-            state = self._lanes[lane]
-            if expected_end not in (None, state.info.end):
-                raise StoreError(f"the lane ends at {state.info.end}, not at {expected_end}")
-            for frame in frames:
-                info = state.info
-                newest_us = max([frame.timestamp_us, *state.newest_us[-1:]])
-                state.newest_us.append(newest_us)
-                state.frames.append(
-                    Frame(frame.span, frame.timestamp_us, bytes(frame.body), info.end)
-                )
-                state.info = attrs.evolve(
-                    info,
-                    end=info.end + frame.span,
-                    bytes=info.bytes + len(frame.body),
-                    disorder_us=max(info.disorder_us, newest_us - frame.timestamp_us),
-                )
-        for wake in tuple(self._watchers):
-            wake(lane)
+            results = [self._lanes[request.lane].append(request) for request in requests]
+        for wake, request in itertools.product(self._watchers, requests):
+            wake(request.lane)
+        return results
 
     def skip_to(self, lane: int, position: int) -> None:
         with self._lock:
@@ -109,6 +127,9 @@ class MemoryLog:
         watching = contextlib.ExitStack()
         watching.callback(self._watchers.remove, wake)
         return watching
+
+    def known_ends(self) -> list[int]:
+        return [lane.info.end for lane in self._lanes]
 
     def lane_info(self, lane: int) -> LaneInfo:
         return self._lanes[lane].info
@@ -170,18 +191,29 @@ class MemoryStore:
         self.location = f"memory://{name}"
         self._logs = _shared.setdefault(name, {}) if name else {}
 
-    def open_log(self, name: str, create: StoredOptions | None, timeouts: Timeouts) -> MemoryLog:
+    def open_log(
+        self,
+        name: str,
+        create: StoredOptions | None,
+        timeouts: Timeouts,
+        identity: LogIdentity | None = None,
+    ) -> MemoryLog:
         if create is not None:
-            self._logs.setdefault(name, MemoryLog(create))
+            self._logs.setdefault(name, MemoryLog(create, identity or LogIdentity.new()))
         return self._find(name).open()
 
     def log_names(self) -> list[str]:
         return sorted(self._logs)
 
     def delete_log(self, name: str) -> None:
-        if self._find(name).openings:
-            raise ConfigError(f"log {name!r} is open elsewhere; close it there first")
+        self._check_closed(name)
         self._logs.pop(name, None)
+
+    def change_identity(self, name: str, change: Callable[[LogIdentity], LogIdentity]) -> None:
+        log = self._find(name)
+        if (identity := change(log.identity)) != log.identity:
+            self._check_closed(name)
+            log.identity = identity
 
     def after_fork(self) -> None:
         for log in self._logs.values():
@@ -189,6 +221,10 @@ class MemoryStore:
 
     def close(self) -> None:
         """The logs last as long as something refers to them."""
+
+    def _check_closed(self, name: str) -> None:
+        if self._find(name).openings:
+            raise ConfigError(f"log {name!r} is open elsewhere; close it there first")
 
     def _find(self, name: str) -> MemoryLog:
         try:

@@ -9,16 +9,16 @@ import contextlib
 import functools
 import secrets
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Literal
+from typing import ClassVar, Literal
 
 from msgspec.structs import replace
 
 from kvlog_store.errors import KvlogError, StoreBusyError
-from kvlog_store.nats.layout import FORMAT_VERSION, CatalogLayout, LogLayout
+from kvlog_store.nats.layout import CatalogLayout, LogLayout
 from kvlog_store.nats.retry import NoStream, RetryBudget
 from kvlog_store.nats.streams import Streams, TooFewServers
 from kvlog_store.nats.table import Row, Table, Versioned
-from kvlog_store.records import StoredOptions
+from kvlog_store.records import FORMAT_VERSION, LogIdentity, StoredOptions
 
 _DEFAULT_REPLICAS = 3
 _STREAMS_AT_ONCE = 16
@@ -27,10 +27,21 @@ State = Literal["creating", "ready", "deleting", "deleted"]
 
 
 class Entry(Versioned, frozen=True, kw_only=True):
+    newest: ClassVar[int] = FORMAT_VERSION
     name: str
     id: str
+    """Names its streams. A copy has another."""
     state: State
     options: StoredOptions
+    log_id: str | None = None
+    upgraded: bool = False
+
+    @property
+    def identity(self) -> LogIdentity:
+        return LogIdentity(format=self.format, id=self.log_id, upgraded=self.upgraded)
+
+    def with_identity(self, identity: LogIdentity) -> "Entry":
+        return replace(self, format=identity.format, log_id=identity.id, upgraded=identity.upgraded)
 
 
 class Catalog:
@@ -61,7 +72,9 @@ class Catalog:
 
         return await budget.retry(step)
 
-    async def create(self, name: str, options: StoredOptions, budget: RetryBudget) -> Entry:
+    async def create(
+        self, name: str, options: StoredOptions, identity: LogIdentity, budget: RetryBudget
+    ) -> Entry:
         """Returns the ready log of that name, whoever made it."""
         if not await self._exists(budget):
             await self._create_own_stream(budget)
@@ -70,7 +83,8 @@ class Catalog:
             if row is not None and row.value.state != "deleted":
                 return None
             id = secrets.token_hex(8)
-            return Entry(format=FORMAT_VERSION, name=name, id=id, state="creating", options=options)
+            entry = Entry(format=0, name=name, id=id, state="creating", options=options)
+            return entry.with_identity(identity)
 
         while True:
             row = await self._table.update(self._layout.log(name), begin, budget)
@@ -88,6 +102,13 @@ class Catalog:
     ) -> Entry:
         return await self._change(
             entry, ["ready"], lambda now: replace(now, options=change(now.options)), budget
+        )
+
+    async def change_identity(
+        self, entry: Entry, change: Callable[[LogIdentity], LogIdentity], budget: RetryBudget
+    ) -> None:
+        await self._change(
+            entry, ["ready"], lambda now: now.with_identity(change(now.identity)), budget
         )
 
     async def delete(self, entry: Entry, budget: RetryBudget) -> None:

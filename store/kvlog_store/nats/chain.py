@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from kvlog_store.errors import CorruptionError, StoreError
 from kvlog_store.format.frames import Frame
-from kvlog_store.nats.layout import FORMAT_VERSION, check_format
+from kvlog_store.nats.layout import RECORD_VERSION, check_format
 
 HEADER = "Kvlog-Head"
 # The server's max_payload counts headers, and a head with `_MAX_GAPS` gaps must fit.
@@ -118,7 +118,7 @@ def with_start(head: Head, start: int, start_bytes: int, start_seq: int) -> Head
 
 def encode_head(head: Head) -> str:
     text = msgspec.json.encode(head)
-    return f"{FORMAT_VERSION} {xxhash.xxh3_64_hexdigest(text)} {text.decode()}"
+    return f"{RECORD_VERSION} {xxhash.xxh3_64_hexdigest(text)} {text.decode()}"
 
 
 def decode_head(value: bytes, where: str) -> Head:

@@ -6,7 +6,6 @@ on some errors, and sends what it had buffered long after the caller was told of
 
 import asyncio
 import contextlib
-import logging
 import random
 import ssl
 from collections.abc import Awaitable, Callable
@@ -16,6 +15,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
+from kvlog_store.diagnostics import nats_logger as logger
 from kvlog_store.errors import ConfigError, StoreBusyError
 from kvlog_store.nats.address import Address
 from kvlog_store.nats.loop import LoopThread
@@ -28,8 +28,6 @@ LEAST_MAX_PAYLOAD_BYTES = 64 * 1024
 _RECONNECT_PAUSE_SECONDS = 0.2
 _CLOSE_SECONDS = 1
 _CLIENT_ERRORS = (OSError, nats.errors.Error)
-
-logger = logging.getLogger("kvlog.nats")
 
 
 class Listener:

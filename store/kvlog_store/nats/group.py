@@ -6,7 +6,6 @@ only decide when a lane changes hands. Whether a save counts is decided by compa
 """
 
 import asyncio
-import logging
 import random
 from collections.abc import Callable
 
@@ -14,6 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from kvlog_store.clock import steady
+from kvlog_store.diagnostics import nats_logger as logger
 from kvlog_store.errors import KvlogError
 from kvlog_store.nats.connection import Connection
 from kvlog_store.nats.retry import RetryBudget
@@ -22,8 +22,6 @@ from kvlog_store.records import MarkerRecord, Member
 
 # The share of its lease for which a member trusts its seat. The rest allows for clocks' errors.
 _TRUSTED_SHARE = 0.9
-
-logger = logging.getLogger("kvlog.nats")
 
 
 class Seat(msgspec.Struct, frozen=True, kw_only=True):

@@ -8,16 +8,17 @@ from typing import Any
 
 import attrs
 
-from kvlog_store.errors import ConfigError
+from kvlog_store.errors import UnsupportedFormatError
 
-FORMAT_VERSION = 1
+RECORD_VERSION = 1
+"""That of heads and markers, which are the same in logs of format 1 and 2."""
 
 
-def check_format(version: int, where: str) -> None:
-    if version > FORMAT_VERSION:
-        raise ConfigError(
+def check_format(version: int, where: str, newest: int = RECORD_VERSION) -> None:
+    if version > newest:
+        raise UnsupportedFormatError(
             f"{where} has format version {version}, and this kvlog reads up to version "
-            f"{FORMAT_VERSION}; upgrade kvlog"
+            f"{newest}; upgrade kvlog"
         )
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from kvlog_store.errors import KvlogError, LaneLostError, StoreBusyError
 from kvlog_store.nats.connection import Connection
 from kvlog_store.nats.group import Marker, Membership
-from kvlog_store.nats.layout import FORMAT_VERSION
+from kvlog_store.nats.layout import RECORD_VERSION
 from kvlog_store.nats.retry import RetryBudget
 from kvlog_store.nats.table import Row, Table, Versioned
 from kvlog_store.records import MarkerRecord, Progress
@@ -75,7 +75,7 @@ class NatsLease:
         """Claim the lane, unless its record has changed since it was `seen` to be free."""
         self.found = record_of(marker, lane, seen)
         mine = LaneRecord(
-            format=FORMAT_VERSION,
+            format=RECORD_VERSION,
             generation=marker.generation,
             claim=self._claim,
             record=attrs.evolve(

@@ -7,14 +7,13 @@ The server repeats each stored message's head to whoever listens. That wakes rea
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import Callable, Sequence
 
 from nats.aio.msg import Msg
 
 from kvlog_store.clock import Deadline
+from kvlog_store.diagnostics import nats_logger as logger
 from kvlog_store.errors import KvlogError, LogNotFoundError
-from kvlog_store.format.frames import Frame
 from kvlog_store.nats import chain
 from kvlog_store.nats.catalog import Catalog, Entry
 from kvlog_store.nats.connection import Listener
@@ -25,13 +24,18 @@ from kvlog_store.nats.retry import RetryBudget
 from kvlog_store.nats.streams import Streams
 from kvlog_store.nats.writer import Writer
 from kvlog_store.protocol import Closable
-from kvlog_store.records import LaneInfo, Segment, StoredOptions, Timeouts
+from kvlog_store.records import (
+    AppendRequest,
+    AppendResult,
+    LaneInfo,
+    Segment,
+    StoredOptions,
+    Timeouts,
+)
 
 _OPTIONS_SECONDS = 1.0
 _HEADS_SECONDS = 5.0
 _SEGMENT_BYTES = 64 * 1024 * 1024
-
-logger = logging.getLogger("kvlog.nats")
 
 
 class NatsLog:
@@ -42,6 +46,7 @@ class NatsLog:
         self._run = streams.connection.thread.run
         self._catalog = catalog
         self._entry = entry
+        self.identity = entry.identity
         self._configured = 0
         self._deleted = False
         self._timeouts = timeouts
@@ -80,15 +85,28 @@ class NatsLog:
         self._run(work(self._writing()))
         self._check_exists()
 
-    def append(self, lane: int, frames: Sequence[Frame], expected_end: int | None = None) -> None:
-        async def work(budget: RetryBudget) -> None:
+    def append(self, requests: Sequence[AppendRequest]) -> list[AppendResult]:
+        results = [AppendResult([]) for _ in requests]
+
+        async def store(request: AppendRequest, result: AppendResult) -> None:
+            writer, limit_bytes = self._writers[request.lane], self._segment_bytes()
+            try:
+                budget = self._writing()
+                await writer.append(request, result.offsets, limit_bytes, self._slice_us, budget)
+            except KvlogError as error:
+                result.error = error
+
+        async def work() -> None:
             await self._listen("stored", self._on_stored)
             await self._listen("turn", self._on_turn)
-            await self._writers[lane].append(
-                frames, expected_end, self._segment_bytes(), self._slice_us, budget
-            )
+            await asyncio.gather(*map(store, requests, results))
 
-        self._run(work(self._writing()))
+        try:
+            self._run(work())
+        except KvlogError as error:
+            for result in results:
+                result.error = error
+        return results
 
     def skip_to(self, lane: int, position: int) -> None:
         self._run(self._writers[lane].skip_to(position, self._writing()))
@@ -120,7 +138,13 @@ class NatsLog:
     def seek_time(self, lane: int, timestamp_us: int) -> int:
         return self._run(self._lanes[lane].seek_time(timestamp_us, self._reading()))
 
+    def known_ends(self) -> list[int]:
+        return [head.end for head in self._heads()]
+
     def size(self) -> int:
+        return sum(head.bytes - head.start_bytes for head in self._heads())
+
+    def _heads(self) -> list[chain.Head]:
         async def load(budget: RetryBudget) -> None:
             await self._listen("stored", self._on_stored)
             await refresh_all(self._lanes, budget)
@@ -128,8 +152,7 @@ class NatsLog:
 
         if not self._sized:
             self._run(load(self._reading()))
-        heads = [lane.head for lane in self._lanes]
-        return sum(head.bytes - head.start_bytes for head in heads)
+        return [lane.head for lane in self._lanes]
 
     def oldest_segment(self, lane: int) -> Segment | None:
         limit_bytes, budget = self._segment_bytes(), self._reading()

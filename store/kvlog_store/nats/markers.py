@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from kvlog_store.errors import KvlogError, StoreError, marker_in_use, marker_not_found
 from kvlog_store.nats.group import Marker, MarkerGone, Membership, Seat, living
-from kvlog_store.nats.layout import FORMAT_VERSION, LogLayout
+from kvlog_store.nats.layout import RECORD_VERSION, LogLayout
 from kvlog_store.nats.lease import PARTING_SECONDS, LaneRecord, NatsLease, record_of
 from kvlog_store.nats.retry import RetryBudget
 from kvlog_store.nats.streams import Streams
@@ -38,9 +38,13 @@ class NatsMarkers:
     def load(self, name: str) -> list[MarkerRecord] | None:
         return self._run(self._load(name, self._reading()))
 
+    def exclusive(self) -> contextlib.nullcontext[None]:
+        """A cluster has no lock that a paused holder could be trusted to respect."""
+        return contextlib.nullcontext()
+
     def create(self, name: str, lanes: Sequence[Progress]) -> None:
         marker = Marker(
-            format=FORMAT_VERSION,
+            format=RECORD_VERSION,
             name=name,
             generation=secrets.token_hex(8),
             lanes=[MarkerRecord(progress=progress) for progress in lanes],

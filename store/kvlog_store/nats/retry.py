@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from kvlog_store.backoff import Backoff
 from kvlog_store.clock import Deadline, steady
 from kvlog_store.errors import StoreBusyError, StoreError
 
@@ -13,8 +14,6 @@ _FIRST_TIMEOUT_SECONDS = 1.5
 _LONGEST_TIMEOUT_SECONDS = 8.0
 # However little time is left, a healthy cluster gets this long to answer.
 _LEAST_TIMEOUT_SECONDS = 0.5
-_FIRST_PAUSE_SECONDS = 0.01
-_LONGEST_PAUSE_SECONDS = 0.25
 
 
 class Unavailable(Exception):
@@ -37,7 +36,7 @@ class RetryBudget:
         self._deadline = Deadline(self._seconds)
         self._since = steady()
         self._only_no_stream = True
-        self._pause = _FIRST_PAUSE_SECONDS
+        self._backoff = Backoff(0.01, 0.25)
 
     def timeout(self) -> float:
         """For the next request. Silence is a dead leader or a slow link, so it grows slowly.
@@ -57,9 +56,8 @@ class RetryBudget:
 
     async def pause(self, fault: Unavailable) -> None:
         """Wait before another try, or raise if there is to be none."""
-        await asyncio.sleep(self._deadline.left_up_to(self._pause))
+        await asyncio.sleep(self._deadline.left_up_to(self._backoff.next()))
         self.check(fault)
-        self._pause = min(self._pause * 2, _LONGEST_PAUSE_SECONDS)
 
     async def retry(self, step: Callable[[], Awaitable[T]]) -> T:
         while True:

@@ -1,6 +1,7 @@
 """A NATS location: the logs under one prefix in one account."""
 
 import contextlib
+from collections.abc import Callable
 
 from kvlog_store.errors import ConfigError, log_not_found
 from kvlog_store.nats.address import parse_address
@@ -9,7 +10,7 @@ from kvlog_store.nats.connection import Connection
 from kvlog_store.nats.log import NatsLog
 from kvlog_store.nats.retry import Unavailable
 from kvlog_store.nats.streams import Streams
-from kvlog_store.records import StoredOptions, Timeouts
+from kvlog_store.records import LogIdentity, StoredOptions, Timeouts
 
 _OPENINGS_ANSWER_SECONDS = 0.5
 
@@ -29,7 +30,13 @@ class NatsStore:
         self._read_only = read_only
         self._use(Connection(address))
 
-    def open_log(self, name: str, create: StoredOptions | None, timeouts: Timeouts) -> NatsLog:
+    def open_log(
+        self,
+        name: str,
+        create: StoredOptions | None,
+        timeouts: Timeouts,
+        identity: LogIdentity | None = None,
+    ) -> NatsLog:
         async def work() -> NatsLog | None:
             seconds = timeouts.read if create is None else timeouts.write
             budget = self._connection.budget(seconds)
@@ -39,7 +46,9 @@ class NatsStore:
                     return None
                 # Each new stream holds an election, however short the caller's timeout is.
                 budget = self._connection.budget(max(seconds, self.timeouts.write))
-                entry = await self._catalog.create(name, create, budget)
+                entry = await self._catalog.create(
+                    name, create, identity or LogIdentity.new(), budget
+                )
             log = NatsLog(self._streams, self._catalog, entry, timeouts)
             await log.start(read_only=self._read_only)
             return log
@@ -62,6 +71,21 @@ class NatsStore:
             if await self._is_open(entry):
                 raise ConfigError(f"log {name!r} is open elsewhere; close it there first")
             await self._catalog.delete(entry, budget)
+            return True
+
+        if not self._connection.thread.run(work()):
+            raise log_not_found(name, self.location, self.log_names())
+
+    def change_identity(self, name: str, change: Callable[[LogIdentity], LogIdentity]) -> None:
+        async def work() -> bool:
+            budget = self._connection.budget(self.timeouts.write)
+            entry = await self._catalog.find(name, budget)
+            if entry is None or entry.state != "ready":
+                return False
+            if change(entry.identity) != entry.identity:
+                if await self._is_open(entry):
+                    raise ConfigError(f"log {name!r} is open elsewhere; close it there first")
+                await self._catalog.change_identity(entry, change, budget)
             return True
 
         if not self._connection.thread.run(work()):

@@ -2,13 +2,13 @@
 server's compare-and-set lets any writer win on a subject that has become empty."""
 
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 import attrs
 import msgspec
 
 from kvlog_store.errors import ConfigError, CorruptionError
-from kvlog_store.nats.layout import check_format
+from kvlog_store.nats.layout import RECORD_VERSION, check_format
 from kvlog_store.nats.retry import RetryBudget, Unavailable
 from kvlog_store.nats.streams import Stored, Streams
 
@@ -16,6 +16,7 @@ _HEADER_ROOM_BYTES = 256
 
 
 class Versioned(msgspec.Struct, frozen=True, kw_only=True):
+    newest: ClassVar[int] = RECORD_VERSION
     format: int
 
 
@@ -96,7 +97,9 @@ class Table(Generic[V]):
     def _decode(self, stored: Stored) -> Row[V]:
         where = f"stream {self._stream}, message {stored.seq}"
         try:
-            check_format(msgspec.json.decode(stored.data, type=Versioned).format, where)
+            check_format(
+                msgspec.json.decode(stored.data, type=Versioned).format, where, self._kind.newest
+            )
             value = msgspec.json.decode(stored.data, type=self._kind)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise CorruptionError(f"not a kvlog record: {error}", where) from error

@@ -11,17 +11,17 @@ the retry of a refused message as a duplicate, without having stored it.
 import asyncio
 import contextlib
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from kvlog_store.errors import CorruptionError, StoreError
-from kvlog_store.format.frames import Frame
 from kvlog_store.nats import chain
 from kvlog_store.nats.chain import Head
 from kvlog_store.nats.lane import Lane
 from kvlog_store.nats.retry import RetryBudget, Unavailable
 from kvlog_store.nats.write_queue import WriteQueue
+from kvlog_store.records import AppendRequest
 
 _PART_BYTES = 512 * 1024
 
@@ -38,18 +38,23 @@ class Writer:
 
     async def append(
         self,
-        frames: Sequence[Frame],
-        expected_end: int | None,
+        request: AppendRequest,
+        offsets: list[int],
         segment_bytes: int,
         slice_us: int,
         budget: RetryBudget,
     ) -> None:
+        """Adds each frame's position to `offsets` once it is confirmed."""
+        frames, expected_end, position = request.frames, request.expected_end, 0
+
         def check_end(head: Head) -> None:
             if expected_end not in (None, head.end):
                 raise StoreError(f"the lane ends at {head.end}, not at {expected_end}")
 
         def plan(head: Head) -> Head:
+            nonlocal position
             check_end(head)
+            position = head.end
             return chain.with_frames(head, batch)
 
         if not frames:
@@ -64,8 +69,11 @@ class Writer:
         )
         for batch in chain.batches(frames, min(part_bytes, segment_bytes), slice_us):
             await self._commit(plan, chain.encode_batch(batch, part_bytes), budget)
+            for frame in batch:
+                offsets.append(position)
+                position += frame.span
             if expected_end is not None:
-                expected_end += sum(frame.span for frame in batch)
+                expected_end = position
 
     async def skip_to(self, position: int, budget: RetryBudget) -> None:
         def plan(head: Head) -> Head | None:

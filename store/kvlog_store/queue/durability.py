@@ -14,10 +14,10 @@ import mmap
 import os
 import secrets
 
+from kvlog_store.diagnostics import logger
 from kvlog_store.errors import CorruptionError
 from kvlog_store.format.pages import MAPPED_BYTES, PAGE_BYTES, WRITE_PAGE_OFFSET, page_offset
 from kvlog_store.fs import disk
-from kvlog_store.fs.faults import logger
 from kvlog_store.queue import packing
 from kvlog_store.queue.state import (
     CHECKPOINT,

@@ -16,7 +16,7 @@ from kvlog_store.folder.live import Live
 from kvlog_store.folder.settings import read_settings
 from kvlog_store.fs import disk
 from kvlog_store.fs.locks import locked
-from kvlog_store.records import MarkerRecord, StoredOptions
+from kvlog_store.records import LogIdentity, MarkerRecord, StoredOptions
 
 
 @attrs.define
@@ -33,6 +33,7 @@ class LogCheck(Findings):
     folder: str
     name: str
     options: StoredOptions
+    identity: LogIdentity
     rewrite_settings: str | None = None
     """What to tell the user, if the settings must be written again."""
     rows: list[Ends | None] = attrs.Factory(list)
@@ -83,13 +84,22 @@ def _check_settings(folder: str, name: str | None) -> LogCheck:
     try:
         settings = read_settings(folder)
     except CorruptionError as error:
-        found, options, account = inference.settings(folder, stem)
+        found, options, identity, account = inference.settings(folder, stem)
         log = LogCheck(
-            folder=folder, name=name or found or stem, options=options, rewrite_settings=account
+            folder=folder,
+            name=name or found or stem,
+            options=options,
+            identity=identity,
+            rewrite_settings=account,
         )
         log.damage.append(finding_of(error))
         return log
-    log = LogCheck(folder=folder, name=name or settings.name, options=settings.options)
+    log = LogCheck(
+        folder=folder,
+        name=name or settings.name,
+        options=settings.options,
+        identity=settings.identity,
+    )
     if not layout.is_plain(stem) and layout.entry_name(settings.name) != stem:
         if name is None:
             problem = "the log's name is lost; a repair that is given the name restores it"

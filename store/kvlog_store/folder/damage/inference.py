@@ -12,7 +12,7 @@ from kvlog_store.folder import layout, markers, tables
 from kvlog_store.folder.damage.check_lane import file_numbers, header_of
 from kvlog_store.folder.settings import Settings, encode_settings
 from kvlog_store.fs import disk
-from kvlog_store.records import StoredOptions
+from kvlog_store.records import LogIdentity, StoredOptions
 
 _LIMIT_BYTES = 4096
 _LANE_FOLDER = re.compile(r"([0-9]{1,3})-([0-9]{1,3})")
@@ -39,14 +39,14 @@ def marker_name(folder: str) -> str | None:
     return _name_for(os.path.basename(folder), filter(None, names))
 
 
-def settings(folder: str, stem: str) -> tuple[str | None, StoredOptions, str]:
+def settings(folder: str, stem: str) -> tuple[str | None, StoredOptions, LogIdentity, str]:
     """The log's name if it can be found, its options, and an account of where they came from."""
     data = disk.read_or_none(os.path.join(folder, layout.SETTINGS), _LIMIT_BYTES) or b""
     for version in _within_a_bit(data):
         with contextlib.suppress(*_UNDECODABLE):
             found = msgspec.json.decode(version, type=Settings)
-            if encode_settings(found.name, found.options) == version:
-                return found.name, found.options, "log.json was restored exactly"
+            if encode_settings(found.name, found.options, found.identity) == version:
+                return found.name, found.options, found.identity, "log.json was restored exactly"
     names = []
     for quoted in _NAME.findall(data):
         with contextlib.suppress(*_UNDECODABLE):
@@ -59,7 +59,7 @@ def settings(folder: str, stem: str) -> tuple[str | None, StoredOptions, str]:
         "to keep everything, so set them again with configure()"
     )
     options = StoredOptions(partitions=partitions, buckets=buckets, timeslice=timeslice)
-    return _name_for(stem, names), options, account
+    return _name_for(stem, names), options, LogIdentity.new(upgraded=True), account
 
 
 def _stated(data: bytes, option: bytes) -> float | None:

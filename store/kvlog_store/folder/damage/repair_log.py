@@ -74,7 +74,7 @@ class _LogRepair:
         log = self._log
         if log.rewrite_settings:
             path = os.path.join(log.folder, layout.SETTINGS)
-            self._originals.replace(path, encode_settings(log.name, log.options))
+            self._originals.replace(path, encode_settings(log.name, log.options, log.identity))
             self._actions.append(log.rewrite_settings)
             if layout.log_folder(os.path.dirname(log.folder), log.name) != log.folder:
                 self._actions.append("the log's name is lost; repair it by name to restore that")

@@ -1,0 +1,98 @@
+"""Locks and waits that are safe beside signal handlers.
+
+Rules:
+
+- A handler may raise after any call. Python 3.14 counts the taking of a lock in a `with` statement
+  as one (python/cpython#148874), and so does every version inside `threading.Event` and
+  `Condition`. The lock then stays held for ever. So kvlog uses only what is here.
+- A signal that arrives just before a thread blocks, or in another thread, does not wake it. So no
+  wait of the main thread blocks for longer than `SIGNAL_CHECK_SECONDS` at a time.
+"""
+
+import _thread
+import sys
+import threading
+
+from kvlog_store.clock import Deadline
+
+SIGNAL_CHECK_SECONDS = 0.25
+
+Lock = _thread.RLock
+
+
+class _GuardedLock(Lock):  # type: ignore[misc]
+    """Only `__enter__` is replaced: a handler could raise at the start of a Python `__exit__`."""
+
+    def __enter__(self) -> bool:  # type: ignore[override]
+        try:
+            return self.acquire()
+        except BaseException:
+            try:  # noqa: SIM105 - `suppress` is a call, at which a second signal could come
+                self.release()
+            except RuntimeError:  # the wait itself was interrupted
+                pass
+            raise
+
+
+def new_lock() -> Lock:
+    """A re-entrant lock for `with`. Under gevent it is gevent's."""
+    lock = threading.RLock()  # noqa: TID251
+    return _GuardedLock() if sys.version_info >= (3, 14) and type(lock) is Lock else lock
+
+
+def is_held_here(lock: Lock) -> bool:
+    """Whether this thread holds `lock`, as it does in a handler that interrupted the holder."""
+    return lock._is_owned()  # type: ignore[attr-defined,no-any-return]  # noqa: SLF001
+
+
+class Wakeup:
+    """Wakes one waiting thread. It may be set from any thread or signal handler at any moment."""
+
+    __slots__ = ("_unset",)
+
+    def __init__(self) -> None:
+        self._unset = threading.Lock()  # noqa: TID251
+        self._unset.acquire()
+
+    def set(self) -> None:
+        if self._unset.locked():
+            try:  # noqa: SIM105 - `suppress` would triple the cost
+                self._unset.release()
+            except RuntimeError:  # another thread was first
+                pass
+
+    def wait(self, timeout: float | None) -> bool:
+        """True once it has been set since the last return, or False after `timeout`."""
+        if threading.get_ident() != threading.main_thread().ident:
+            return self._unset.acquire(timeout=-1 if timeout is None else max(0.0, timeout))
+        deadline = Deadline(timeout)
+        while not self._unset.acquire(timeout=deadline.left_up_to(SIGNAL_CHECK_SECONDS)):
+            if deadline.passed():
+                return False
+        return True
+
+
+class Flag:
+    """Set once and for good. Any number of threads may wait for it."""
+
+    __slots__ = ("_waiters", "is_set")
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._waiters: list[Wakeup] = []
+
+    def set(self) -> None:
+        self.is_set = True
+        for waiter in tuple(self._waiters):
+            waiter.set()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        if not self.is_set:
+            waiter = Wakeup()
+            self._waiters.append(waiter)
+            try:
+                if not self.is_set:
+                    waiter.wait(timeout)
+            finally:
+                self._waiters.remove(waiter)
+        return self.is_set
