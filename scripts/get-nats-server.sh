@@ -1,10 +1,19 @@
 #!/bin/sh
-# Unpack Debian 13's nats-server into .tools/, for the tests, the benchmark and the demo.
+# Unpack Debian's nats-server into .tools/, for the tests, the benchmark and the demo.
+#   get-nats-server.sh           .tools/nats-server: Debian 13's, the oldest that kvlog supports
+#   get-nats-server.sh newest    .tools/nats-server-newest: that of Debian's next release
 # It needs no root, and changes neither the machine's packages nor its package lists.
 set -eu
 
 tools=$(cd "$(dirname "$0")/.." && pwd)/.tools
-suite=trixie
+case ${1:-oldest} in
+oldest) suite=trixie program=$tools/nats-server ;;
+newest) suite=forky program=$tools/nats-server-newest ;;
+*)
+    echo "usage: get-nats-server.sh [oldest | newest]" >&2
+    exit 2
+    ;;
+esac
 
 fail() {
     echo "get-nats-server: $1" >&2
@@ -12,7 +21,7 @@ fail() {
     exit 1
 }
 
-if "$tools/nats-server" --version 2>/dev/null; then
+if "$program" --version 2>/dev/null; then
     exit 0
 fi
 command -v apt-get >/dev/null && command -v dpkg >/dev/null ||
@@ -46,4 +55,4 @@ dpkg -x nats-server_*.deb unpacked
 binary=$(find unpacked -type f -name nats-server -perm -u+x | head -n 1)
 "$binary" --version || fail "the package's program does not run on this machine"
 mkdir -p "$tools"
-mv "$binary" "$tools/nats-server"
+mv "$binary" "$program"
