@@ -3,10 +3,10 @@
 import contextlib
 from collections.abc import Iterator
 
-from kvlog_readers.replay import frames_between
 from kvlog_store.format.frames import Frame
 from kvlog_store.protocol import LogStore
 from kvlog_store.records import AppendRequest, lane_name
+from kvlog_store.scan import frames_between
 
 _APPEND_BYTES = 1024 * 1024
 

@@ -14,8 +14,9 @@ Rules for every back end:
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
+from kvlog_store.findings import RepairedLog, VerifiedLog
 from kvlog_store.format.frames import Frame
 from kvlog_store.records import (
     AppendRequest,
@@ -217,3 +218,17 @@ class Store(Protocol):
 
     def close(self) -> None:
         """Called after its logs are closed."""
+
+
+@runtime_checkable
+class RepairableStore(Store, Protocol):
+    """A store that can look at its own bytes. Any other is verified by reading its logs through.
+
+    Each method takes one log's name, and may raise `log_not_found`; or None for every log.
+    """
+
+    def verify(self, name: str | None) -> list[VerifiedLog]:
+        """Report damage without raising. It changes nothing, and is safe beside the log's users."""
+
+    def repair(self, name: str | None) -> list[RepairedLog]:
+        """Raises `ConfigError`, before any change, if one of the logs is open."""

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable
 
 from kvlog_store.errors import ConfigError, log_not_found
+from kvlog_store.findings import RepairedLog, VerifiedLog
 from kvlog_store.folder import layout, tables
 from kvlog_store.folder.lane_files import Ends
 from kvlog_store.folder.live import alone_with, live_bytes
@@ -72,7 +73,10 @@ class FolderStore:
                 disk.write_file(os.path.join(temporary, entry), data)
             disk.sync_folder(temporary)
 
-    def log_folders(self) -> list[str]:
+    def _folders(self, name: str | None) -> list[str]:
+        """That of one log, or of all."""
+        if name is not None:
+            return [self._require(name)]
         try:
             entries = disk.listdir(self.path)
         except FileNotFoundError:
@@ -83,7 +87,7 @@ class FolderStore:
     @translated
     def log_names(self) -> list[str]:
         names = []
-        for folder in self.log_folders():
+        for folder in self._folders(None):
             stem = os.path.basename(folder).removesuffix(layout.LOG_SUFFIX)
             names.append(stem if layout.is_plain(stem) else read_settings(folder).name)
         return sorted(names)
@@ -102,6 +106,22 @@ class FolderStore:
                 old = read_settings(folder)
                 data = encode_settings(old.name, old.options, change(old.identity))
                 disk.replace_file(os.path.join(folder, layout.SETTINGS), data)
+
+    @translated
+    def verify(self, name: str | None) -> list[VerifiedLog]:
+        from kvlog_store.folder.damage.check_log import verify_log  # keeps `import kvlog` short
+
+        return [verify_log(folder, name, self.timeouts.write) for folder in self._folders(name)]
+
+    @translated
+    def repair(self, name: str | None) -> list[RepairedLog]:
+        from kvlog_store.folder.damage.repair_log import repair_log
+
+        folders = self._folders(name)
+        for folder in folders:
+            with alone_with(folder, self.timeouts.write):
+                pass  # a refusal comes before any change
+        return [repair_log(folder, name, self.timeouts.write) for folder in folders]
 
     def after_fork(self) -> None:
         for log in self._logs:

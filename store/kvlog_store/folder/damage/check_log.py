@@ -5,7 +5,7 @@ import os
 
 import attrs
 
-from kvlog_store.errors import CorruptionError
+from kvlog_store.errors import CorruptionError, LogNotFoundError
 from kvlog_store.findings import Finding, VerifiedLog, finding_of
 from kvlog_store.folder import layout, markers
 from kvlog_store.folder.damage import inference
@@ -51,6 +51,8 @@ def verify_log(folder: str, name: str | None, timeout: float) -> VerifiedLog:
         live = Live(folder, 0, read_only=True)
     with contextlib.closing(live):
         log = check_log(folder, name, Writers(live))
+    if not os.path.isdir(folder):
+        raise LogNotFoundError(f"log {log.name!r} was deleted while it was being checked")
     return VerifiedLog(
         name=log.name,
         messages=sum(lane.tally.messages for lane in log.lanes),

@@ -15,7 +15,7 @@ from kvlog_store.findings import Loss, RepairedLog
 from kvlog_store.folder import layout, live, markers, tables
 from kvlog_store.folder.damage import inference
 from kvlog_store.folder.damage.check_lane import LaneCheck, check_lane, unlisted
-from kvlog_store.folder.damage.check_log import LogCheck, MarkerCheck, check_log
+from kvlog_store.folder.damage.check_log import LogCheck, MarkerCheck, check_log, verify_log
 from kvlog_store.folder.damage.observation import Writers
 from kvlog_store.folder.damage.originals import Originals
 from kvlog_store.folder.damage.repair_lane import LaneRepair
@@ -29,6 +29,10 @@ _MOST_MESSAGES_A_FILE = 2**28
 
 
 def repair_log(folder: str, name: str | None, timeout: float) -> RepairedLog:
+    # A repair keeps every log of the location from opening, so sound ones are spared it.
+    found = verify_log(folder, name, timeout)
+    if not (found.damage or found.notes):
+        return RepairedLog(name=found.name, messages=found.messages)
     with alone_with(folder, timeout):
         return _LogRepair(check_log(folder, name, Writers())).run()
 
