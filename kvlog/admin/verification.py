@@ -7,7 +7,7 @@ from typing import TypeVar
 import attrs
 
 from kvlog.manager import check_log_name
-from kvlog_store.errors import ConfigError, LogNotFoundError
+from kvlog_store.errors import ConfigError, LogNotFoundError, UnsupportedFormatError
 from kvlog_store.findings import Finding, RepairedLog, VerifiedLog
 from kvlog_store.locations import open_store
 from kvlog_store.protocol import RepairableStore, Store
@@ -26,7 +26,7 @@ class VerifyReport:
 
     @property
     def ok(self) -> bool:
-        return not self.damage
+        return all(log.ok for log in self.logs)
 
 
 @attrs.frozen(kw_only=True)
@@ -76,4 +76,6 @@ def _opened(
 def _in_order(logs: list[_Log], store: Store) -> tuple[_Log, ...]:
     if not logs:  # a mistyped path, or a disk that is not mounted, must not pass for a sound one
         raise LogNotFoundError(f"there are no logs in {store.location}")
+    if all(log.unsupported and not log.damage for log in logs):
+        raise UnsupportedFormatError("; ".join(str(log.unsupported) for log in logs))
     return tuple(sorted(logs, key=lambda found: found.name))

@@ -15,22 +15,27 @@ def verify(location: Location, log: AnyLog = None) -> None:
     report = kvlog.verify(existing(location), log)
     for found in report.logs:
         intact = counted(found.messages, "message")
-        say(
-            f"{found.name}: ok, {intact}" if found.ok else f"{found.name}: DAMAGED, {intact} intact"
-        )
+        verdict = "DAMAGED" if found.damage else "NOT FULLY CHECKED"
+        say(f"{found.name}: " + (f"ok, {intact}" if found.ok else f"{verdict}, {intact} intact"))
+        if found.unsupported:
+            say(f"  not damage: {found.unsupported}")
         for finding in found.damage:
             say(f"  {finding}")
         for finding in found.notes:
             say(f"  harmless: {finding}")
     if not report.ok:
-        if "://" not in location:
+        if report.damage and "://" not in location:
             say("'kvlog repair' saves what is intact, and keeps the damaged files aside.")
         raise typer.Exit(1)
 
 
 def repair(location: Location, log: AnyLog = None) -> None:
     """Save what is intact of a damaged log, and say what was lost."""
-    for mended in kvlog.repair(existing(location), log).logs:
+    report = kvlog.repair(existing(location), log)
+    for mended in report.logs:
+        if mended.unsupported and not mended.actions:
+            say(f"{mended.name}: left as it is: {mended.unsupported}")
+            continue
         outcome = "repaired" if mended.damage or mended.actions else "nothing to repair"
         say(f"{mended.name}: {outcome}, {counted(mended.messages, 'message')} kept")
         for finding in mended.damage:
@@ -43,6 +48,10 @@ def repair(location: Location, log: AnyLog = None) -> None:
             say("  lost: nothing")
         if mended.originals:
             say(f"  the originals are in {mended.originals}")
+        if mended.unsupported:
+            say(f"  kept unchecked: {mended.unsupported}")
+    if any(mended.unsupported for mended in report.logs):
+        raise typer.Exit(1)
 
 
 def _describe(loss: Loss) -> str:

@@ -31,10 +31,12 @@ class VerifiedLog:
     damage: tuple[Finding, ...] = ()
     notes: tuple[Finding, ...] = ()
     """Traces of a crash or of an earlier repair, which put no message at risk."""
+    unsupported: str | None = None
+    """What a newer kvlog has stored, which could not be checked. It is not damage."""
 
     @property
     def ok(self) -> bool:
-        return not self.damage
+        return not (self.damage or self.unsupported)
 
 
 @attrs.frozen(kw_only=True)
@@ -63,6 +65,8 @@ class RepairedLog:
     losses: tuple[Loss, ...] = ()
     originals: str | None = None
     """The folder that holds the replaced files as they were."""
+    unsupported: str | None = None
+    """What a newer kvlog has stored, which was left as it is."""
 
     @property
     def lost(self) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator
 
 import attrs
 
-from kvlog_store.errors import CorruptionError
+from kvlog_store.errors import CorruptionError, UnsupportedFormatError
 from kvlog_store.findings import Finding, VerifiedLog, finding_of
 from kvlog_store.format.frames import Frame, decode_body
 from kvlog_store.protocol import LogStore, Store
@@ -22,12 +22,15 @@ def frames_between(log: LogStore, lane: int, start: int, end: int) -> Generator[
 def verify_by_reading(store: Store, name: str) -> VerifiedLog:
     """Read every marker and message. It finds only the first damage in each lane."""
     damage: list[Finding] = []
-    messages = 0
+    messages, newer = 0, None
 
     @contextlib.contextmanager
     def noting_damage(where: str) -> Iterator[None]:
+        nonlocal newer
         try:
             yield
+        except UnsupportedFormatError as error:
+            newer = newer or str(error)
         except CorruptionError as error:
             damage.append(attrs.evolve(finding_of(error), file=error.file or where))
 
@@ -49,4 +52,4 @@ def verify_by_reading(store: Store, name: str) -> VerifiedLog:
                 for marker, records in markers.items():
                     if records and records[lane].progress.position > info.end:
                         raise CorruptionError(f"marker {marker!r} is past the lane's end")
-    return VerifiedLog(name=name, messages=messages, damage=tuple(damage))
+    return VerifiedLog(name=name, messages=messages, damage=tuple(damage), unsupported=newer)

@@ -197,7 +197,7 @@ def test_settings_with_a_flipped_bit_come_back_exactly(tmp_path):
 def test_lost_settings_are_inferred_and_retention_is_reset(tmp_path):
     victim = Victim(tmp_path, max_bytes=10**6)
     (victim.folder / "log.json").unlink()
-    (action,) = victim.repair().actions
+    action, _ = victim.repair().actions
     assert "partitions=2, buckets=1 and timeslice=60" in action
     assert "retention" in action
     options = status(victim).options

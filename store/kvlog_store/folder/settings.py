@@ -1,32 +1,108 @@
-"""`log.json`: a log's format version, name and stored options."""
+"""`log.json`: a log's format version, id, name and stored options.
 
+What has a wrong checksum is damage. What has a right one and is unknown here is a newer kvlog's.
+"""
+
+import contextlib
 import os
+from typing import Any
 
+import attrs
 import msgspec
 import xxhash
 
-from kvlog_store.errors import CorruptionError, UnsupportedFormatError
+from kvlog_store.errors import CorruptionError, UnsupportedFormatError, unsupported
 from kvlog_store.folder import layout
+from kvlog_store.format.options import decode_options, encode_options
 from kvlog_store.fs import disk
 from kvlog_store.records import FORMAT_VERSION, LogIdentity, StoredOptions
 
 _LIMIT_BYTES = 64 * 1024
 
 
-class _Versioned(msgspec.Struct):
-    format: int
-
-
-class Settings(_Versioned):
+@attrs.frozen
+class Settings:
     name: str
     options: StoredOptions
+    identity: LogIdentity
+
+
+class _Fields(msgspec.Struct, forbid_unknown_fields=True):
+    format: int
+    name: str
+    options: dict[str, Any]
     checksum: str
     id: str | None = None
     upgraded: bool = False
 
-    @property
-    def identity(self) -> LogIdentity:
-        return LogIdentity(format=self.format, id=self.id, upgraded=self.upgraded)
+
+def encode_settings(name: str, options: StoredOptions, identity: LogIdentity) -> bytes:
+    fields: dict[str, object] = {"format": identity.format}
+    if identity.format > 1:
+        fields |= {"id": identity.id, "upgraded": identity.upgraded}
+    fields |= {"name": name, "options": encode_options(options, identity.format)}
+    encoded = msgspec.json.encode({**fields, "checksum": _checksum(fields)})
+    return msgspec.json.format(encoded) + b"\n"
+
+
+def read_settings(log_folder: str) -> Settings:
+    path = os.path.join(log_folder, layout.SETTINGS)
+    return decode_settings(_parse(read_text(log_folder), path), log_folder)
+
+
+def read_text(log_folder: str) -> bytes | None:
+    return disk.read_or_none(os.path.join(log_folder, layout.SETTINGS), _LIMIT_BYTES)
+
+
+def intact_fields(text: bytes) -> dict[str, Any] | None:
+    with contextlib.suppress(CorruptionError):
+        if _is_intact(fields := _parse(text, "")):
+            return fields
+    return None
+
+
+def decode_settings(fields: dict[str, Any], log_folder: str) -> Settings:
+    version = fields.get("format")
+    if isinstance(version, int) and version > FORMAT_VERSION and not _is_flipped(version, fields):
+        raise newer_version(log_folder, version)
+    if not _is_intact(fields):
+        raise CorruptionError("the checksum is wrong", os.path.join(log_folder, layout.SETTINGS))
+    try:
+        found = msgspec.convert(fields, _Fields)
+    except msgspec.ValidationError as error:
+        raise unsupported(log_folder, f"settings of another kind ({error})") from None
+    identity = LogIdentity(format=found.format, id=found.id, upgraded=found.upgraded)
+    return Settings(found.name, decode_options(found.options, log_folder), identity)
+
+
+def newer_version(log_folder: str, version: int) -> UnsupportedFormatError:
+    return UnsupportedFormatError(
+        f"{log_folder} has format version {version}, and this kvlog reads up to "
+        f"version {FORMAT_VERSION}; upgrade kvlog"
+    )
+
+
+def listed_name(log_folder: str) -> str:
+    """A log's name, whatever its version. The folder's name holds it, or a hash that checks it."""
+    stem = os.path.basename(log_folder).removesuffix(layout.LOG_SUFFIX)
+    if layout.is_plain(stem):
+        return stem
+    name = _parse(read_text(log_folder), os.path.join(log_folder, layout.SETTINGS)).get("name")
+    if isinstance(name, str) and layout.entry_name(name) == stem:
+        return name
+    try:
+        return read_settings(log_folder).name
+    except UnsupportedFormatError:
+        return stem
+
+
+def _parse(text: bytes | None, path: str) -> dict[str, Any]:
+    if text is None:
+        raise CorruptionError("the file is missing", path)
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise CorruptionError(f"not a log's settings: {error}", path) from error
 
 
 def _checksum(fields: dict[str, object]) -> str:
@@ -34,42 +110,13 @@ def _checksum(fields: dict[str, object]) -> str:
     return xxhash.xxh3_64_hexdigest(msgspec.json.encode(covered, order="sorted"))
 
 
+def _is_intact(fields: dict[str, object]) -> bool:
+    return fields.get("checksum") == _checksum(fields)
+
+
 def _is_flipped(version: int, fields: dict[str, object]) -> bool:
     """Whether it is a known version's file with one bad bit, which no upgrade would cure."""
     return any(
-        fields.get("checksum") == _checksum({**fields, "format": known})
-        and (version ^ known).bit_count() == 1
+        (version ^ known).bit_count() == 1 and _is_intact({**fields, "format": known})
         for known in range(1, FORMAT_VERSION + 1)
     )
-
-
-def encode_settings(name: str, options: StoredOptions, identity: LogIdentity) -> bytes:
-    stored = msgspec.to_builtins(options)
-    fields = {"format": identity.format, "name": name, "options": stored}
-    if identity.format == 1:
-        del stored["partitioner"]
-    else:
-        fields |= {"id": identity.id, "upgraded": identity.upgraded}
-    encoded = msgspec.json.encode({**fields, "checksum": _checksum(fields)})
-    return msgspec.json.format(encoded) + b"\n"
-
-
-def read_settings(log_folder: str) -> Settings:
-    path = os.path.join(log_folder, layout.SETTINGS)
-    try:
-        data = disk.read_file(path, _LIMIT_BYTES)
-        version = msgspec.json.decode(data, type=_Versioned).format
-        fields = msgspec.json.decode(data)
-        if version > FORMAT_VERSION and not _is_flipped(version, fields):
-            raise UnsupportedFormatError(
-                f"{log_folder} has format version {version}, and this kvlog reads up to "
-                f"version {FORMAT_VERSION}; upgrade kvlog"
-            )
-        settings = msgspec.json.decode(data, type=Settings)
-    except FileNotFoundError:
-        raise CorruptionError("the file is missing", path) from None
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise CorruptionError(f"not a log's settings: {error}", path) from error
-    if settings.checksum != _checksum(fields):
-        raise CorruptionError("the checksum is wrong", path)
-    return settings

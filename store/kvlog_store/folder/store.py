@@ -10,7 +10,7 @@ from kvlog_store.folder import layout, tables
 from kvlog_store.folder.lane_files import Ends
 from kvlog_store.folder.live import alone_with, live_bytes
 from kvlog_store.folder.log import FolderLog
-from kvlog_store.folder.settings import encode_settings, read_settings
+from kvlog_store.folder.settings import encode_settings, listed_name, read_settings
 from kvlog_store.fs import disk
 from kvlog_store.fs.faults import translated
 from kvlog_store.fs.locks import locked
@@ -86,11 +86,7 @@ class FolderStore:
 
     @translated
     def log_names(self) -> list[str]:
-        names = []
-        for folder in self._folders(None):
-            stem = os.path.basename(folder).removesuffix(layout.LOG_SUFFIX)
-            names.append(stem if layout.is_plain(stem) else read_settings(folder).name)
-        return sorted(names)
+        return sorted(map(listed_name, self._folders(None)))
 
     @translated
     def delete_log(self, name: str) -> None:

@@ -11,12 +11,12 @@ from collections.abc import Iterator
 
 import attrs
 
-from kvlog_store.errors import CorruptionError
+from kvlog_store.errors import CorruptionError, UnsupportedFormatError
 from kvlog_store.findings import Finding, finding_of
 from kvlog_store.folder.damage.observation import Findings, Writers
 from kvlog_store.folder.damage.salvage import METADATA_PAGE, WRITE_PAGE, Salvage, read_pages
 from kvlog_store.format import fragments, metadata
-from kvlog_store.format.frames import Frame, decode_body
+from kvlog_store.format.frames import ExtendedBody, Frame, decode_body
 from kvlog_store.format.metadata import SYNCING, Header, State, Watermark
 from kvlog_store.format.pages import EMPTY_PAGE, METADATA, PAGE_BYTES
 from kvlog_store.fs import disk
@@ -40,12 +40,15 @@ class Tally:
     end: int = 0
     last_us: int | None = None
     gaps: list[Gap] = attrs.Factory(list)
+    needs_format_2: bool = False
+    unsupported: str | None = None
+    """The first frame of a newer kind."""
 
     def count(self, frame: Frame) -> None:
+        """Raises `CorruptionError` if its body holds no messages."""
         last = self.gaps[-1] if self.gaps and self.gaps[-1].end == frame.position else None
-        self.end = frame.end
         if frame.body:
-            self.messages += frame.span
+            self._decode(frame)
             self.last_us = frame.timestamp_us
             if last:
                 last.before_us = frame.timestamp_us
@@ -53,6 +56,16 @@ class Tally:
             last.end = frame.end
         else:
             self.gaps.append(Gap(frame.position, frame.end, self.last_us))
+        self.end = frame.end
+
+    def _decode(self, frame: Frame) -> None:
+        try:
+            body = decode_body(frame)
+        except UnsupportedFormatError as error:
+            self.unsupported = self.unsupported or str(error)
+        else:
+            self.messages += len(body.contents)
+            self.needs_format_2 |= isinstance(body, ExtendedBody)
 
 
 @attrs.define
@@ -138,11 +151,9 @@ class FileChecker:
 
     def _count(self, frame: Frame, page: int) -> None:
         try:
-            if frame.body:
-                decode_body(frame)
+            self._tally.count(frame)
         except CorruptionError as error:
             raise CorruptionError(error.problem, self._path, page) from error
-        self._tally.count(frame)
 
     def _compare(self, page: bytearray, watermark: Watermark, frames: list[Frame]) -> Watermark:
         """Check the pages that these frames finish."""

@@ -5,7 +5,7 @@ import os
 
 import attrs
 
-from kvlog_store.errors import CorruptionError, LogNotFoundError
+from kvlog_store.errors import CorruptionError, LogNotFoundError, UnsupportedFormatError
 from kvlog_store.findings import Finding, VerifiedLog, finding_of
 from kvlog_store.folder import layout, markers
 from kvlog_store.folder.damage import inference
@@ -13,7 +13,7 @@ from kvlog_store.folder.damage.check_lane import LaneCheck, check_lane
 from kvlog_store.folder.damage.observation import Findings, Writers, check_table
 from kvlog_store.folder.lane_files import Ends, LaneFiles
 from kvlog_store.folder.live import Live
-from kvlog_store.folder.settings import read_settings
+from kvlog_store.folder.settings import listed_name, read_settings
 from kvlog_store.fs import disk
 from kvlog_store.fs.locks import locked
 from kvlog_store.records import LogIdentity, MarkerRecord, StoredOptions
@@ -34,8 +34,8 @@ class LogCheck(Findings):
     name: str
     options: StoredOptions
     identity: LogIdentity
-    rewrite_settings: str | None = None
-    """What to tell the user, if the settings must be written again."""
+    rewrite_settings: dict[str, str] = attrs.Factory(dict)
+    """What to tell the user about each part, if the settings must be written again."""
     rows: list[Ends | None] = attrs.Factory(list)
     table_damaged: bool = False
     lanes: list[LaneCheck] = attrs.Factory(list)
@@ -44,13 +44,24 @@ class LogCheck(Findings):
     def files(self, lane: int) -> LaneFiles:
         return LaneFiles(self.folder, lane, self.options.buckets)
 
+    @property
+    def unsupported(self) -> str | None:
+        for number, lane in enumerate(self.lanes):
+            if lane.tally.unsupported:
+                return f"{self.files(number).path}: {lane.tally.unsupported}"
+        return None
+
 
 def verify_log(folder: str, name: str | None, timeout: float) -> VerifiedLog:
     """`name` is the log's, if the caller knows it."""
     with locked(os.path.dirname(folder), timeout):
         live = Live(folder, 0, read_only=True)
-    with contextlib.closing(live):
+    try:
         log = check_log(folder, name, Writers(live))
+    except UnsupportedFormatError as error:
+        return VerifiedLog(name=name or _any_name(folder), messages=0, unsupported=str(error))
+    finally:
+        live.close()
     if not os.path.isdir(folder):
         raise LogNotFoundError(f"log {log.name!r} was deleted while it was being checked")
     return VerifiedLog(
@@ -58,7 +69,15 @@ def verify_log(folder: str, name: str | None, timeout: float) -> VerifiedLog:
         messages=sum(lane.tally.messages for lane in log.lanes),
         damage=tuple(log.damage),
         notes=tuple(log.notes),
+        unsupported=log.unsupported,
     )
+
+
+def _any_name(folder: str) -> str:
+    try:
+        return listed_name(folder)
+    except CorruptionError:
+        return os.path.basename(folder).removesuffix(layout.LOG_SUFFIX)
 
 
 def check_log(folder: str, name: str | None, writers: Writers) -> LogCheck:
@@ -75,7 +94,20 @@ def check_log(folder: str, name: str | None, writers: Writers) -> LogCheck:
     for marker in log.markers:
         _check_reach(marker, log.lanes)
         log.add(marker)
+    if log.identity.format == 1 and any(lane.tally.needs_format_2 for lane in log.lanes):
+        _check_upgraded(log)
     return log
+
+
+def _check_upgraded(log: LogCheck) -> None:
+    """Its frames have shown the log to be of format 2, which its settings did not say."""
+    with contextlib.suppress(CorruptionError):
+        if read_settings(log.folder).identity.format > 1:
+            return  # it was upgraded during the check
+        path = os.path.join(log.folder, layout.SETTINGS)
+        log.damage.append(Finding(problem="it says format 1, but frames have format 2", file=path))
+    log.identity = LogIdentity.new(upgraded=True)
+    log.rewrite_settings["identity"] = inference.NEW_ID
 
 
 def _check_settings(folder: str, name: str | None) -> LogCheck:
@@ -86,12 +118,12 @@ def _check_settings(folder: str, name: str | None) -> LogCheck:
     try:
         settings = read_settings(folder)
     except CorruptionError as error:
-        found, options, identity, account = inference.settings(folder, stem)
+        found, account = inference.settings(folder, stem)
         log = LogCheck(
             folder=folder,
-            name=name or found or stem,
-            options=options,
-            identity=identity,
+            name=name or found.name,
+            options=found.options,
+            identity=found.identity,
             rewrite_settings=account,
         )
         log.damage.append(finding_of(error))
@@ -108,7 +140,7 @@ def _check_settings(folder: str, name: str | None) -> LogCheck:
             log.notes.append(Finding(problem=problem, file=path))
         else:
             log.damage.append(Finding(problem="the log's name is lost", file=path))
-            log.rewrite_settings = "the log's name was restored"
+            log.rewrite_settings["name"] = "the log's name was restored"
     return log
 
 

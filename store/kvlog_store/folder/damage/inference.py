@@ -5,20 +5,29 @@ import math
 import os
 import re
 from collections.abc import Iterable, Iterator
+from typing import Any, get_args
 
+import attrs
 import msgspec
 
 from kvlog_store.folder import layout, markers, tables
 from kvlog_store.folder.damage.check_lane import file_numbers, header_of
-from kvlog_store.folder.settings import Settings, encode_settings
+from kvlog_store.folder.settings import (
+    Settings,
+    decode_settings,
+    intact_fields,
+    newer_version,
+    read_text,
+)
 from kvlog_store.fs import disk
-from kvlog_store.records import LogIdentity, StoredOptions
+from kvlog_store.records import FORMAT_VERSION, LogIdentity, Partitioner, StoredOptions
 
 _LIMIT_BYTES = 4096
 _LANE_FOLDER = re.compile(r"([0-9]{1,3})-([0-9]{1,3})")
 _MOST_ROWS = 512
-_NAME = re.compile(rb'"name": ("(?:[^"\\]|\\.)*")')
-_UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_ID = re.compile("[0-9a-f]{32}")
+
+NEW_ID = "the log has format 2 and a new id, since the old one is lost; earlier cursors are refused"
 
 
 def _within_a_bit(data: bytes) -> Iterator[bytes]:
@@ -39,27 +48,47 @@ def marker_name(folder: str) -> str | None:
     return _name_for(os.path.basename(folder), filter(None, names))
 
 
-def settings(folder: str, stem: str) -> tuple[str | None, StoredOptions, LogIdentity, str]:
-    """The log's name if it can be found, its options, and an account of where they came from."""
-    data = disk.read_or_none(os.path.join(folder, layout.SETTINGS), _LIMIT_BYTES) or b""
-    for version in _within_a_bit(data):
-        with contextlib.suppress(*_UNDECODABLE):
-            found = msgspec.json.decode(version, type=Settings)
-            if encode_settings(found.name, found.options, found.identity) == version:
-                return found.name, found.options, found.identity, "log.json was restored exactly"
-    names = []
-    for quoted in _NAME.findall(data):
-        with contextlib.suppress(*_UNDECODABLE):
-            names.append(msgspec.json.decode(quoted, type=str))
+def settings(folder: str, stem: str) -> tuple[Settings, dict[str, str]]:
+    """The likeliest settings, and a sentence for each part on where it came from."""
+    data = (read_text(folder) or b"")[:_LIMIT_BYTES]
+    for fields in filter(None, map(intact_fields, _within_a_bit(data))):
+        return decode_settings(fields, folder), {"all": "log.json was restored exactly"}
     partitions, buckets = _shape(folder, _stated(data, b"buckets"))
     timeslice = _timeslice(folder, _stated(data, b"timeslice"))
-    account = (
-        f"log.json was rebuilt with partitions={partitions}, buckets={buckets} and "
+    account = {
+        "options": f"log.json was rebuilt with partitions={partitions}, buckets={buckets} and "
         f"timeslice={timeslice:g}, as the files suggest; durable was reset to True and retention "
         "to keep everything, so set them again with configure()"
-    )
+    }
     options = StoredOptions(partitions=partitions, buckets=buckets, timeslice=timeslice)
-    return _name_for(stem, names), options, LogIdentity.new(upgraded=True), account
+    for partitioner in set(_texts(data, b"partitioner")) & set(get_args(Partitioner)):
+        options = attrs.evolve(options, partitioner=partitioner)
+    identity, account["identity"] = _identity(folder, data, options)
+    return Settings(_name_for(stem, _texts(data, b"name")) or stem, options, identity), account
+
+
+def _identity(folder: str, data: bytes, options: StoredOptions) -> tuple[LogIdentity, str]:
+    """Format 2 needs a sign of it, since the first release may be using a log of format 1."""
+    version = _stated(data, b"format")
+    if version and version > FORMAT_VERSION:
+        raise newer_version(folder, int(version))
+    new = LogIdentity.new(upgraded=b'"upgraded": false' not in data)
+    for id in filter(_ID.fullmatch, _texts(data, b"id")):
+        return attrs.evolve(new, id=id), f"the log keeps format 2 and the id {id}"
+    if version == 2 or b'"upgraded"' in data or options.partitioner != StoredOptions().partitioner:
+        return new, NEW_ID
+    if version == 1:
+        return LogIdentity(), "the log keeps format 1"
+    return LogIdentity(), (
+        "the log's format is lost, and all that it holds fits format 1, which it now has; if it "
+        "had format 2, run 'kvlog upgrade', and note that its id and earlier cursors are lost"
+    )
+
+
+def _texts(data: bytes, field: bytes) -> Iterator[Any]:
+    for quoted in re.findall(rb'"%b": *("(?:[^"\\]|\\.)*")' % field, data):
+        with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+            yield msgspec.json.decode(quoted, type=str)
 
 
 def _stated(data: bytes, option: bytes) -> float | None:

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import attrs
+import msgspec
 
+from kvlog_store.errors import unsupported
 from kvlog_store.findings import Finding
 from kvlog_store.folder import tables
 from kvlog_store.folder.live import GENERATION, Live
@@ -69,7 +71,7 @@ def check_table(
             row = data[at : at + tables.ROW_BYTES]
             values.append(tables.decode_row(row, kind))
             copies = row[: tables.SECTOR_BYTES], row[tables.SECTOR_BYTES :]
-            if len(row) == tables.ROW_BYTES and not all(_is_sound(c, kind) for c in copies):
+            if len(row) == tables.ROW_BYTES and not all(_is_sound(c, kind, path) for c in copies):
                 extent = "both copies" if values[-1] is None else "one copy"
                 problem = f"damage to {extent} of the record of lane {lane}"
                 damage.append(Finding(problem=problem, file=path, page=at // PAGE_BYTES))
@@ -78,6 +80,10 @@ def check_table(
     return writers.settled(look, lambda seen: not seen[1])
 
 
-def _is_sound(sector: bytes, kind: type[object]) -> bool:
-    value = tables.decode_record(sector, kind)
-    return value is not None and tables.encode_row(value).startswith(sector)
+def _is_sound(sector: bytes, kind: type[object], path: str) -> bool:
+    stored = tables.decode_record(sector, msgspec.Raw)
+    if stored is None:
+        return False
+    if msgspec.msgpack.encode(tables.decode_record(sector, kind)) != bytes(stored):
+        raise unsupported(path, "a record of another kind")  # its checksum holds
+    return tables.encode_row(stored).startswith(sector)

@@ -32,7 +32,7 @@ def repair_log(folder: str, name: str | None, timeout: float) -> RepairedLog:
     # A repair keeps every log of the location from opening, so sound ones are spared it.
     found = verify_log(folder, name, timeout)
     if not (found.damage or found.notes):
-        return RepairedLog(name=found.name, messages=found.messages)
+        return RepairedLog(name=found.name, messages=found.messages, unsupported=found.unsupported)
     with alone_with(folder, timeout):
         return _LogRepair(check_log(folder, name, Writers())).run()
 
@@ -72,6 +72,7 @@ class _LogRepair:
             actions=tuple(self._actions),
             losses=tuple(self._losses),
             originals=self._originals.path,
+            unsupported=log.unsupported,
         )
 
     def _repair_settings(self) -> None:
@@ -79,7 +80,7 @@ class _LogRepair:
         if log.rewrite_settings:
             path = os.path.join(log.folder, layout.SETTINGS)
             self._originals.replace(path, encode_settings(log.name, log.options, log.identity))
-            self._actions.append(log.rewrite_settings)
+            self._actions += log.rewrite_settings.values()
             if layout.log_folder(os.path.dirname(log.folder), log.name) != log.folder:
                 self._actions.append("the log's name is lost; repair it by name to restore that")
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from kvlog_store.errors import CorruptionError
+from kvlog_store.errors import CorruptionError, UnsupportedFormatError
 from kvlog_store.format.fragments import MIDDLE
 from kvlog_store.format.frames import MAX_BODY_BYTES, Frame, decode_body
 from kvlog_store.format.pages import (
@@ -75,6 +75,8 @@ def _middle_signs(page: bytes) -> tuple[bool, bool]:
 def _readable(frame: Frame) -> bool:
     try:
         return not frame.body or bool(decode_body(frame))
+    except UnsupportedFormatError:
+        return True  # its checksum holds, so a newer kvlog can read it
     except CorruptionError:
         return False
 
