@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from kvlog.aio.log import Log
 from kvlog.aio.threads import ThreadPool
 from kvlog.outbox.outbox import DEFAULT_TABLE, IN_TRANSACTION, check_durable, check_table, type_name
-from kvlog.outbox.rows import BATCH_ROWS, Row, fitting, new_row, to_message
+from kvlog.outbox.rows import BATCH_ROWS, fitting, new_row, to_message
+from kvlog.outbox.undeleted import Undeleted
 from kvlog.producer.identified import store_identified
 from kvlog_store.errors import ConfigError
 
@@ -70,18 +71,25 @@ class Outbox:
         async with self._connection.transaction():
             if await self._exists():
                 [(last,)] = await self._run(sql.LAST, log.name)
-        count = 0
+            else:
+                sql.check_not_hidden(await self._run(sql.HIDDEN_IN), self._name)
+        count, undeleted = 0, Undeleted(log)
         while last is not None:
-            async with self._connection.transaction():
-                await self._run(sql.READ_COMMITTED)
-                sizes = await self._run(sql.FIRST, log.name, last, BATCH_ROWS)
-                if not sizes:
-                    break
-                rows = await self._run(sql.TAKE, log.name, fitting(sizes, sender.room))
-                messages = (to_message(Row._make(row), self._name) for row in rows)
-                await pool.run(store_identified, sender, await pool.run(list, messages))
-                check_durable(log._log)
-            count += len(rows)
+            with undeleted.tracking():
+                async with self._connection.transaction():
+                    for statement in sql.SET_UP:
+                        await self._run(statement)
+                    sizes = await self._run(sql.FIRST, log.name, last, BATCH_ROWS)
+                    if not (positions := fitting(sizes, sender.room)):
+                        break
+                    taken = await self._run(sql.TAKE, log.name, positions)
+                    batch = sql.to_batch(taken, positions, self._name)
+                    rows = undeleted.not_yet_stored(batch)
+                    messages = (to_message(row, self._name) for row in rows)
+                    await pool.run(store_identified, sender, await pool.run(list, messages))
+                    check_durable(log._log)
+                    undeleted.confirm(batch)
+            count += len(batch)
         return count
 
     def __repr__(self) -> str:

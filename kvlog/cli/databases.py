@@ -11,12 +11,19 @@ import attrs
 from kvlog import ConfigError
 
 # Without these, a server that vanishes from the network would stall the relay for hours.
+# Keepalives cover the wait for an answer, and the last one a query that is never acknowledged.
 _POSTGRES_DEFAULTS = {
     "connect_timeout": "10",
     "keepalives_idle": "10",
     "keepalives_interval": "5",
     "keepalives_count": "3",
+    "tcp_user_timeout": "25000",
 }
+_POSTGRES_PASSING = (
+    "25006",  # read_only_sql_transaction: after a failover, the old primary may come back so
+    "25P03",  # idle_in_transaction_session_timeout
+    "25P04",  # transaction_timeout
+)
 
 
 @attrs.frozen(kw_only=True)
@@ -24,7 +31,8 @@ class Database:
     connect: Callable[[], Any] = attrs.field(repr=False)
     error: type[Exception]
     """The base of the driver's errors."""
-    outages: tuple[type[Exception], ...]
+    may_pass: Callable[[Any], bool]
+    """Whether waiting may mend one of those errors."""
 
 
 def find_database(address: str) -> Database:
@@ -41,10 +49,23 @@ def _sqlite(path: str) -> Database:
     if not os.path.isfile(path):
         raise ConfigError(f"there is no SQLite file {path!r}")
     uri = f"{Path(path).absolute().as_uri()}?mode=rw"  # never a new, empty database
+    passing = (
+        sqlite3.SQLITE_BUSY,
+        sqlite3.SQLITE_LOCKED,
+        sqlite3.SQLITE_PROTOCOL,
+        sqlite3.SQLITE_FULL,
+        sqlite3.SQLITE_IOERR,
+    )
+
+    def may_pass(error: sqlite3.Error) -> bool:
+        code = getattr(error, "sqlite_errorcode", 0)  # the low byte is its family
+        replaced = code == sqlite3.SQLITE_READONLY_DBMOVED or not os.path.exists(path)
+        return replaced or (code & 0xFF) in passing
+
     return Database(
         connect=functools.partial(sqlite3.connect, uri, uri=True),
         error=sqlite3.Error,
-        outages=(sqlite3.OperationalError,),
+        may_pass=may_pass,
     )
 
 
@@ -58,8 +79,9 @@ def _postgres(url: str) -> Database:
         settings: dict[str, Any] = {**_POSTGRES_DEFAULTS, **psycopg.conninfo.conninfo_to_dict(url)}
         return psycopg.connect(**settings)
 
-    # After a failover, the old primary may come back read-only.
-    demoted = psycopg.errors.ReadOnlySqlTransaction
-    return Database(
-        connect=connect, error=psycopg.Error, outages=(psycopg.OperationalError, demoted)
-    )
+    def may_pass(error: psycopg.Error) -> bool:
+        if isinstance(error, psycopg.OperationalError):
+            return "permission denied for database" not in str(error)  # a sign-in has no code
+        return error.sqlstate in _POSTGRES_PASSING
+
+    return Database(connect=connect, error=psycopg.Error, may_pass=may_pass)

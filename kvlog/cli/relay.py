@@ -2,20 +2,18 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from kvlog import LogFullError, Outbox, StoreError
+from kvlog import Log, LogFullError, Outbox, StoreError
 from kvlog.cli import stopping
 from kvlog.cli.arguments import Location, LogName, existing_log
 from kvlog.cli.databases import Database, find_database
 from kvlog.cli.terminal import complain, counted, say
 from kvlog.outbox.outbox import DEFAULT_TABLE, check_table
 from kvlog_store.backoff import Backoff
-
-_Connect = Callable[[], contextlib.AbstractContextManager[Callable[[], int]]]
 
 
 def relay(
@@ -38,49 +36,71 @@ def relay(
     check_table(table)
     source = find_database(database)
 
-    @contextlib.contextmanager
-    def connect() -> Iterator[Callable[[], int]]:
-        with existing_log(location, log) as opened, contextlib.closing(source.connect()) as link:
-            outbox = Outbox(link, table=table)
-
-            def move() -> int:
-                with stopping.deferred():  # a batch that ends well is not repeated
-                    return outbox.relay(opened)
-
-            yield move
-
     try:
         if once:
-            with connect() as move:
-                say(f"Relayed {counted(move(), 'message')} to {log!r}.")
+            with (
+                existing_log(location, log) as opened,
+                contextlib.closing(source.connect()) as link,
+            ):
+                count = _move(Outbox(link, table=table), opened)
+                say(f"Relayed {counted(count, 'message')} to {log!r}.")
         else:
             with contextlib.suppress(stopping.Stopped):  # how a service is meant to end
-                _keep_relaying(connect, source, interval)
+                _Service(source, table, interval).run(lambda: existing_log(location, log))
     except source.error as error:
-        complain(_describe(error, source))
+        complain(_describe(error))
         raise typer.Exit(1) from None
 
 
-def _keep_relaying(connect: _Connect, source: Database, interval: float) -> None:
-    outages: tuple[type[Exception], ...] = (StoreError, LogFullError, *source.outages)
-    trouble, backoff = None, Backoff(0.1, 5.0)
-    while True:
-        try:
-            with connect() as move:
-                while True:
-                    moved = move()
-                    if trouble:
-                        complain("relaying again")
-                    trouble = None
-                    backoff.reset()
-                    time.sleep(0 if moved else interval)
-        except outages as error:
-            before, trouble = trouble, _describe(error, source)
-            if trouble != before:
-                complain(f"warning: {trouble}; trying again")
-        time.sleep(backoff.next())
+class _Service:
+    """The log stays open through the database's outages: it knows which rows are stored already."""
+
+    def __init__(self, source: Database, table: str, interval: float) -> None:
+        self._source = source
+        self._table = table
+        self._interval = interval
+        self._trouble: str | None = None
+        self._backoff = Backoff(0.1, 5.0)
+
+    def run(self, open_log: Callable[[], contextlib.AbstractContextManager[Log[bytes]]]) -> None:
+        while True:
+            try:
+                with open_log() as log:
+                    self._keep_connecting(log)
+            except (StoreError, LogFullError) as error:
+                self._pause(str(error))
+
+    def _keep_connecting(self, log: Log[bytes]) -> None:
+        while True:
+            try:
+                with contextlib.closing(self._source.connect()) as link:
+                    self._keep_moving(Outbox(link, table=self._table), log)
+            except self._source.error as error:
+                if not self._source.may_pass(error):
+                    raise
+                self._pause(_describe(error))
+
+    def _keep_moving(self, outbox: Outbox, log: Log[bytes]) -> None:
+        while True:
+            moved = _move(outbox, log)
+            if self._trouble:
+                complain("relaying again")
+            self._trouble = None
+            self._backoff.reset()
+            time.sleep(0 if moved else self._interval)
+
+    def _pause(self, trouble: str) -> None:
+        if trouble != self._trouble:
+            complain(f"warning: {trouble}; trying again")
+        self._trouble = trouble
+        time.sleep(self._backoff.next())
 
 
-def _describe(error: Exception, source: Database) -> str:
+def _move(outbox: Outbox, log: Log[bytes]) -> int:
+    with stopping.deferred():  # a batch that ends well is not repeated
+        return outbox.relay(log)
+
+
+def _describe(error: Exception) -> str:
     first_line = str(error).strip().partition("\n")[0]
-    return f"the database: {first_line}" if isinstance(error, source.error) else str(error)
+    return "; ".join([f"the database: {first_line}", *getattr(error, "__notes__", ())])

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from kvlog.log import Log
 from kvlog.outbox.rows import Table, new_row, to_message
+from kvlog.outbox.undeleted import Undeleted
 from kvlog.producer.identified import store_identified
 from kvlog_store.errors import ConfigError
 
@@ -64,15 +65,19 @@ class Outbox:
         # Only an end, so that busy writers cannot keep this call going. Each batch starts from the
         # table's first row, since a lower position may commit later.
         last = self._table.last_position(log.name)
-        count = 0
-        while last is not None:
-            with self._table.take(log.name, last, sender.room) as rows:
-                if not rows:
-                    break
+        if last is None:
+            return 0
+        self._table.check_deletable(log.name, last, sender.room)
+        count, undeleted = 0, Undeleted(log)
+        while True:
+            with undeleted.tracking(), self._table.take(log.name, last, sender.room) as batch:
+                if not batch:
+                    return count
+                rows = undeleted.not_yet_stored(batch)
                 store_identified(sender, [to_message(row, self._name) for row in rows])
                 check_durable(log)
-            count += len(rows)
-        return count
+                undeleted.confirm(batch)
+            count += len(batch)
 
     def __repr__(self) -> str:
         return f"<Outbox {self._name!r}>"

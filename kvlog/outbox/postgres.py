@@ -14,7 +14,8 @@ from psycopg import errors
 from psycopg.pq import TransactionStatus
 from psycopg.rows import tuple_row
 
-from kvlog.outbox.rows import BATCH_ROWS, COLUMNS, SIZE, Row, fitting
+from kvlog.outbox.rows import BATCH_ROWS, COLUMNS, SIZE, Batch, Row, delete_ignored, fitting
+from kvlog_store.errors import ConfigError
 
 EXISTS = "SELECT to_regclass('\"{}\"') IS NOT NULL"
 CREATE = """CREATE TABLE IF NOT EXISTS "{}" (
@@ -34,16 +35,49 @@ MADE_BY_ANOTHER = (errors.UniqueViolation, errors.DuplicateTable, errors.Duplica
 
 READ_COMMITTED = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED"
 """A stricter level fails, where this one waits, when another relay has the rows."""
+SET_UP = (
+    READ_COMMITTED,
+    # What would refuse the delete at the commit does so before the messages are stored.
+    "SET CONSTRAINTS ALL IMMEDIATE",
+    # The transaction is idle while the log stores, however long that takes. In place of the
+    # timeouts, keepalives free the rows of a relay whose machine has gone.
+    """SELECT set_config(name, value, true) FROM (VALUES
+        ('idle_in_transaction_session_timeout', '0'), ('transaction_timeout', '0'),
+        ('tcp_keepalives_idle', '10'), ('tcp_keepalives_interval', '5'),
+        ('tcp_keepalives_count', '3')
+    ) AS wanted (name, value) WHERE current_setting(name, true) IS NOT NULL""",
+)
+"""The start of a transaction that takes rows. Each setting ends with the transaction."""
+HIDDEN_IN = """SELECT nspname FROM pg_class JOIN pg_namespace space ON space.oid = relnamespace,
+    regexp_split_to_table(current_setting('search_path'), ' *, *') AS entry
+    WHERE relname = '{}' AND NOT has_schema_privilege(space.oid, 'USAGE')
+    AND nspname = replace(btrim(entry, '"'), '$user', current_user)"""
+"""The search path silently skips a schema that the role may not use."""
 LAST = 'SELECT max(position) FROM "{}" WHERE log = %s'
 FIRST = f"""SELECT position, {SIZE} FROM "{{}}" WHERE log = %s AND position <= %s
     ORDER BY position LIMIT %s FOR UPDATE"""
 TAKE = f"""WITH taken AS (DELETE FROM "{{}}" WHERE log = %s AND position = ANY(%s) RETURNING *)
-    SELECT {COLUMNS} FROM taken ORDER BY position"""
+    SELECT position, {COLUMNS} FROM taken ORDER BY position"""
 
 
 def in_transaction(connection: psycopg.BaseConnection[Any]) -> bool:
     status = connection.info.transaction_status
     return status not in (TransactionStatus.IDLE, TransactionStatus.UNKNOWN)
+
+
+def check_not_hidden(schemas: Sequence[tuple[Any, ...]], table: str) -> None:
+    """`schemas` is the result of `HIDDEN_IN`."""
+    if schemas:
+        raise ConfigError(
+            f"table {table} is in schema {schemas[0][0]!r}, on which this role lacks USAGE"
+        )
+
+
+def to_batch(taken: Sequence[tuple[Any, ...]], positions: list[int], table: str) -> Batch:
+    """`taken` is the result of `TAKE` for `positions`, which are locked."""
+    if len(taken) < len(positions):
+        raise delete_ignored(table)
+    return {row[0]: Row._make(row[1:]) for row in taken}
 
 
 class PostgresTable:
@@ -72,22 +106,25 @@ class PostgresTable:
 
     def last_position(self, log: str) -> int | None:
         last: int | None = None
-        with self._own_transaction():
-            if self._exists():
-                [(last,)] = self._run(LAST, log).fetchall()
-        return last
-
-    @contextlib.contextmanager
-    def take(self, log: str, last: int, room: int) -> Iterator[Sequence[Row]]:
-        with self._own_transaction():
-            positions = fitting(self._run(FIRST, log, last, BATCH_ROWS).fetchall(), room)
-            yield [Row._make(row) for row in self._run(TAKE, log, positions)] if positions else []
-
-    @contextlib.contextmanager
-    def _own_transaction(self) -> Iterator[None]:
         with self._connection.transaction():
             self._run(READ_COMMITTED)
-            yield
+            if self._exists():
+                [(last,)] = self._run(LAST, log).fetchall()
+            else:
+                check_not_hidden(self._run(HIDDEN_IN).fetchall(), self._name)
+        return last
+
+    def check_deletable(self, log: str, last: int, room: int) -> None:
+        """`take` deletes before it yields, so it finds out in time by itself."""
+
+    @contextlib.contextmanager
+    def take(self, log: str, last: int, room: int) -> Iterator[Batch]:
+        with self._connection.transaction():
+            for statement in SET_UP:
+                self._run(statement)
+            positions = fitting(self._run(FIRST, log, last, BATCH_ROWS).fetchall(), room)
+            taken = self._run(TAKE, log, positions).fetchall() if positions else []
+            yield to_batch(taken, positions, self._name)
 
     def _exists(self) -> bool:
         return self._run(EXISTS).fetchone() == (True,)

@@ -5,9 +5,8 @@ a dropped table, a copy and a restored backup all make a database hand out the s
 """
 
 import itertools
-import os
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
@@ -15,6 +14,7 @@ import msgspec
 
 from kvlog.producer.batch import MESSAGE_OVERHEAD_BYTES
 from kvlog.producer.identified import Identified
+from kvlog_store import process
 from kvlog_store.errors import ConfigError, CorruptionError
 
 FORMAT = 1
@@ -34,6 +34,10 @@ class Row(NamedTuple):
     content: bytes
 
 
+Batch = dict[int, Row]
+"""Rows by their position, in order."""
+
+
 class Table(Protocol):
     """A staging table, as seen through one connection."""
 
@@ -46,7 +50,10 @@ class Table(Protocol):
     def last_position(self, log: str) -> int | None:
         """None if the log has no committed rows, or there is no table."""
 
-    def take(self, log: str, last: int, room: int) -> AbstractContextManager[Sequence[Row]]:
+    def check_deletable(self, log: str, last: int, room: int) -> None:
+        """Raise if `take` could yield the first rows now, but not delete them."""
+
+    def take(self, log: str, last: int, room: int) -> AbstractContextManager[Batch]:
         """The log's first rows, kept from other relays, and deleted if the block ends well."""
 
 
@@ -58,10 +65,11 @@ def _become_new_sender() -> None:
 _sender_id: bytes
 _ids: "itertools.count[int]"
 _become_new_sender()
-os.register_at_fork(after_in_child=_become_new_sender)
+process.on_fork(_become_new_sender)
 
 
 def new_row(content: bytes, key: bytes | None, headers: Mapping[str, str]) -> Row:
+    process.check_fork()
     encoded = msgspec.json.encode(dict(headers)) if headers else None
     return Row(FORMAT, _sender_id, next(_ids), key, encoded, content)
 
@@ -75,6 +83,13 @@ def fitting(sizes: Iterable[tuple[int, int]], room: int) -> list[int]:
             break
         positions.append(position)
     return positions
+
+
+def delete_ignored(table: str) -> ConfigError:
+    return ConfigError(
+        f"rows stay in table {table} when the relay deletes them, so they would be relayed for "
+        "ever; look for a trigger or policy that keeps them"
+    )
 
 
 def to_message(row: Row, table: str) -> Identified:

@@ -1,20 +1,18 @@
 """The staging table in SQLite.
 
 SQLite has one write lock, and the application needs it. So relays take turns through a lock file
-beside the database, and hold the write lock only to delete, never while the log stores.
+beside the database, and never hold the write lock while the log stores. The delete therefore comes
+after the messages are stored, and is tried once beforehand, in a transaction that is rolled back.
 """
 
 import contextlib
-import fcntl
 import os
 import sqlite3
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-import xxhash
-
-from kvlog.outbox.rows import BATCH_ROWS, COLUMNS, SIZE, Row, fitting
+from kvlog.outbox.relay_lock import relay_lock
+from kvlog.outbox.rows import BATCH_ROWS, COLUMNS, SIZE, Batch, Row, delete_ignored, fitting
 from kvlog_store.errors import ConfigError
 
 _CREATE = """CREATE TABLE IF NOT EXISTS {} (
@@ -29,26 +27,13 @@ _CREATE = """CREATE TABLE IF NOT EXISTS {} (
     UNIQUE (log, position)
 )"""
 
-_in_memory_turn = threading.RLock()
-_lock_files: set[int] = set()
-
-
-def _after_fork() -> None:
-    """A child's copy of a descriptor would keep the lock of a killed parent."""
-    global _in_memory_turn
-    _in_memory_turn = threading.RLock()
-    while _lock_files:
-        os.close(_lock_files.pop())
-
-
-os.register_at_fork(after_in_child=_after_fork)
-
 
 class SqliteTable:
     def __init__(self, connection: sqlite3.Connection, name: str) -> None:
         self._connection = connection
         self._name = name
         self._table = f'"{name}"'
+        self._up_to = f"FROM {self._table} WHERE log = ? AND position <= ?"
 
     def create(self) -> None:
         self._run(_CREATE.format(self._table))
@@ -82,44 +67,52 @@ class SqliteTable:
             last = None
         return last
 
-    @contextlib.contextmanager
-    def take(self, log: str, last: int, room: int) -> Iterator[Sequence[Row]]:
-        first = f"FROM {self._table} WHERE log = ? AND position <= ? ORDER BY position LIMIT ?"
-        with self._turn(log):
-            sizes = self._run(f"SELECT position, {SIZE} {first}", log, last, BATCH_ROWS)
-            count = len(fitting(sizes, room))
-            found = self._run(f"SELECT position, {COLUMNS} {first}", log, last, count)
-            yield [Row._make(row[1:]) for row in found]
-            if found:
-                self._delete([(position, sender, id) for position, _, sender, id, *_ in found])
+    def check_deletable(self, log: str, last: int, room: int) -> None:
+        # EXCLUSIVE waits for readers where a commit would.
+        with self._deleting("BEGIN EXCLUSIVE"):
+            if positions := self._first_positions(log, last, room):
+                self._run(f"DELETE {self._up_to}", log, positions[-1])
+                if self._run(f"SELECT 1 {self._up_to} LIMIT 1", log, positions[-1]):
+                    raise delete_ignored(self._name)
 
-    def _delete(self, rows: list[tuple[int, bytes, int]]) -> None:
+    @contextlib.contextmanager
+    def take(self, log: str, last: int, room: int) -> Iterator[Batch]:
+        database = os.fsdecode(self._run("PRAGMA database_list")[0][2])
+        with relay_lock(database, self._name, log):
+            count = len(self._first_positions(log, last, room))
+            first = f"SELECT position, {COLUMNS} {self._up_to} ORDER BY position LIMIT ?"
+            batch = {row[0]: Row._make(row[1:]) for row in self._run(first, log, last, count)}
+            yield batch
+            if batch:
+                self._delete(log, batch)
+
+    def _first_positions(self, log: str, last: int, room: int) -> list[int]:
+        sizes = f"SELECT position, {SIZE} {self._up_to} ORDER BY position LIMIT ?"
+        return fitting(self._run(sizes, log, last, BATCH_ROWS), room)
+
+    def _delete(self, log: str, batch: Batch) -> None:
         # By identity too, in case the table was made anew in the meantime.
         delete = f"DELETE FROM {self._table} WHERE position = ? AND sender_id = ? AND id = ?"
-        try:
-            self._run("BEGIN IMMEDIATE")
+        rows = [(position, row.sender_id, row.id) for position, row in batch.items()]
+        with self._deleting("BEGIN IMMEDIATE"):
             self._connection.executemany(delete, rows)
+            left = self._run(f"SELECT position, sender_id, id {self._up_to}", log, max(batch))
+            if left and not set(left).isdisjoint(rows):
+                raise delete_ignored(self._name)
             self._run("COMMIT")
+
+    @contextlib.contextmanager
+    def _deleting(self, begin: str) -> Iterator[None]:
+        """A transaction that is rolled back unless the block commits it."""
+        try:
+            self._run(begin)
+            yield
+        except sqlite3.Error as error:
+            error.add_note(f"the relay cannot delete rows from {self._name}")
+            raise
         finally:
             if self._connection.in_transaction:
                 self._run("ROLLBACK")
-
-    @contextlib.contextmanager
-    def _turn(self, log: str) -> Iterator[None]:
-        database = os.fsencode(self._run("PRAGMA database_list")[0][2])
-        if not database:
-            with _in_memory_turn:
-                yield
-            return
-        which = xxhash.xxh3_64_hexdigest(f"{self._name}/{log}".encode())
-        file = os.open(database + f"-kvlog-{which}".encode(), os.O_RDONLY | os.O_CREAT, 0o644)
-        _lock_files.add(file)
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            yield
-        finally:
-            _lock_files.discard(file)
-            os.close(file)
 
     def _run(self, statement: str, *values: object) -> list[Any]:
         with contextlib.closing(self._connection.cursor()) as cursor:

@@ -1,12 +1,15 @@
 import contextlib
+import os
+import re
 import signal
 import sqlite3
+import subprocess
 
 import psycopg
 import pytest
 
 from kvlog import LogManager, Outbox
-from tests.cli.verbs import fill, stop, stored
+from tests.cli.verbs import COMMAND, fill, stop, stored
 from tests.support.nats_cluster import NatsCluster
 from tests.support.postgres import running_postgres
 from tests.support.waiting import wait_for
@@ -101,3 +104,61 @@ def test_it_survives_an_outage_of_postgres(cli, spawn, folder):
         admin.execute("ALTER DATABASE app ALLOW_CONNECTIONS true")
         wait_for(lambda: stored(folder)[-1] == b"during")
         stop(process, signal.SIGTERM, status=0)
+
+
+@pytest.mark.parametrize("action", ["ABORT, 'audit'", "IGNORE"])
+def test_a_refused_delete_ends_it(cli, folder, database, connection, action):
+    fill(folder, [])
+    stage(connection, b"a")
+    connection.execute(
+        f"CREATE TRIGGER keep BEFORE DELETE ON kvlog_outbox BEGIN SELECT RAISE({action}); END"
+    )
+    said = cli("relay", folder, "log", database, status=1).complaint
+    assert re.search("audit; the relay cannot delete rows|look for a trigger", said)
+    assert stored(folder) == []
+
+
+@pytest.mark.parametrize("journal", ["DELETE", "WAL"])
+@pytest.mark.parametrize(("file_mode", "folder_mode"), [(0o444, 0o777), (0o666, 0o555)])
+def test_a_database_that_it_cannot_write_ends_it(folder, tmp_path, journal, file_mode, folder_mode):
+    fill(folder, [])
+    database = tmp_path / "app" / "app.db"
+    database.parent.mkdir()
+    with contextlib.closing(sqlite3.connect(database)) as connection:
+        connection.execute(f"PRAGMA journal_mode = {journal}")
+        stage(connection, b"a")
+    database.chmod(file_mode)
+    database.parent.chmod(folder_mode)
+    as_a_user = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+    command = [*as_a_user, *COMMAND, "relay", folder, "log", database]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=20)
+    database.parent.chmod(0o755)
+    assert (done.returncode, stored(folder)) == (1, [])
+    assert "attempt to write a readonly database" in done.stderr
+
+
+def test_it_waits_for_a_busy_database_and_repeats_nothing(spawn, folder, database, connection):
+    fill(folder, [bytes(60_000)], max_bytes=100_000, when_full="block")
+    stage(connection, b"a" * 60_000)
+    process = spawn("relay", folder, "log", database)
+    wait_for(lambda: list(database.parent.glob("*-relay")))  # it now waits for room in the log
+    connection.execute("BEGIN IMMEDIATE")
+    with LogManager(folder) as manager:
+        manager.open_log("log").configure(max_bytes=None)
+    assert b"database is locked" in process.stderr.readline()
+    connection.rollback()
+    assert process.stderr.readline() == b"kvlog: relaying again\n"
+    assert stored(folder)[1:] == [b"a" * 60_000]
+
+
+def test_missing_privileges_end_it(cli, folder):
+    fill(folder, [])
+    with running_postgres() as server, psycopg.connect(server.url) as admin:
+        admin.execute("CREATE ROLE guest LOGIN")
+        stage(admin, b"a")
+        relay = "relay", folder, "log", server.url.replace("kvlog@", "guest@")
+        assert "the database: permission denied for table" in cli(*relay, status=1).err
+        admin.execute("REVOKE CONNECT ON DATABASE postgres FROM PUBLIC")
+        admin.commit()
+        said = cli(*relay, status=1).err  # the server writes there too
+        assert re.search("kvlog: the database: .*permission denied for database", said)
