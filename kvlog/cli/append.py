@@ -1,22 +1,25 @@
 """`kvlog append`.
 
 Each run of lines is one commit, confirmed before the next begins. So whatever ends the command,
-the stored lines are the input's first, and it can say how many.
+the stored lines are the input's first, and it can say how many. A log is created only once
+there is a message for it, so that a failed attempt does not fix its shape.
 """
 
 import codecs
 import contextlib
+import functools
+import json
 import os
-import re
 from collections.abc import Callable
 from typing import Annotated
 
 import msgspec
 import typer
 
-from kvlog import ConfigError, KvlogError, Log, LogFullError, LogManager
+from kvlog import ConfigError, KvlogError, Log, LogFullError, LogManager, LogNotFoundError
 from kvlog.cli import lines, stopping, terminal
 from kvlog.cli.arguments import Location, LogName, check_location
+from kvlog.cli.compression import UnpackError
 from kvlog.cli.lines import STDIN, BadLineError
 from kvlog.cli.progress import progress_bar
 from kvlog.cli.terminal import counted
@@ -48,7 +51,10 @@ def append(
         int | None, typer.Option(metavar="N", help="A new log's buckets; by default 1.")
     ] = None,
 ) -> None:
-    """Store each line as a message, creating the log if need be."""
+    """Store each line as a message, creating the log if need be.
+
+    A FILE whose name ends in .gz, .bz2, .xz or .zst is unpacked.
+    """
     if key is not None and key_field is not None:
         raise typer.BadParameter("give --key or --key-field, not both")
     if log.startswith("nats://"):
@@ -64,7 +70,9 @@ def append(
         options["buckets"] = buckets
 
     with LogManager(check_location(location)) as manager:
-        job = _Job(manager.open_log(log, **options), key_bytes, key_field)
+        with contextlib.suppress(LogNotFoundError):  # reports bad options before any input comes
+            manager.open_log(log, create=False, **options)
+        job = _Job(lambda: manager.open_log(log, **options), key_bytes, key_field)
         try:
             typing = STDIN in paths and os.isatty(0)
             with stopping.deferred(), progress_bar(wanted=not typing) as show:
@@ -73,24 +81,32 @@ def append(
         except stopping.Stopped as stop:
             terminal.complain(f"{stop} before {job.place()}; {job.outcome()}")
             raise
-        except (BadLineError, KvlogError, OSError) as error:
+        except (BadLineError, UnpackError, KvlogError, OSError) as error:
             terminal.complain(f"{job.place()}: {error}; {job.outcome()}")
             with contextlib.suppress(KvlogError):  # the same fault, a second time
                 manager.close()
             raise typer.Exit(1) from None
+        if not job.stored and (partitions or buckets) and log not in manager.log_names():
+            terminal.complain(f"warning: there were no messages, so {log!r} was not created")
     if os.isatty(terminal.STDERR):
         terminal.complain(f"stored {counted(job.stored, 'message')} in {log!r}")
 
 
 class _Job:
-    def __init__(self, log: Log[bytes], key: bytes | None, key_field: str | None) -> None:
+    def __init__(
+        self, open_log: Callable[[], Log[bytes]], key: bytes | None, key_field: str | None
+    ) -> None:
         self.stored = self.bytes = 0
-        self._log = log
+        self._open_log = open_log
         self._key = key
         self._key_field = key_field
         self._path = STDIN
         self._lines_done = 0
         self._in_doubt = 0
+
+    @functools.cached_property
+    def _log(self) -> Log[bytes]:
+        return self._open_log()
 
     def place(self) -> str:
         """The first line that is not known to be stored."""
@@ -104,9 +120,21 @@ class _Job:
         self._path, self._lines_done = path, 0
         with contextlib.closing(lines.runs_of_lines(path)) as runs:
             for run, size in runs:
-                self._store_run(run)
+                if run := run if self.stored else self._from_first_message(run):
+                    self._store_run(run)
                 self.bytes += size
                 on_progress()
+
+    def _from_first_message(self, run: list[bytes]) -> list[bytes]:
+        """Skip lines that give no message, and raise for a bad one, without touching the log."""
+        if self._key_field is None:
+            return run
+        for index, line in enumerate(run):
+            if record := _record_in(line):
+                _key_of(record, self._key_field)
+                return run[index:]
+            self._lines_done += 1
+        return []
 
     def _store_run(self, run: list[bytes]) -> None:
         # What overfills the send buffer becomes several commits, and a later one could succeed
@@ -126,15 +154,14 @@ class _Job:
     def _store_records(self, run: list[bytes], field: str) -> None:
         add = self._log.add
         for index, line in enumerate(run):
-            line = line.removeprefix(codecs.BOM_UTF8)  # of a later file, after cat(1)
-            if line and not line.isspace():
+            if record := _record_in(line):
                 try:
-                    key = _key_of(line, field)
+                    key = _key_of(record, field)
                 except BadLineError:
                     self._confirm(index)
                     raise
                 self._in_doubt += 1
-                add(line, key)
+                add(record, key)
         self._confirm(len(run))
 
     def _confirm(self, line_count: int) -> None:
@@ -148,14 +175,32 @@ class _Job:
         self._lines_done += line_count
 
 
+def _record_in(line: bytes) -> bytes:
+    """Empty for a blank line."""
+    line = line.removeprefix(codecs.BOM_UTF8)  # of a later file, after cat(1)
+    return b"" if line.isspace() else line
+
+
+def _parse_like_python(line: bytes) -> object:
+    """Slower than msgspec, but takes all that Python's json writes, such as NaN."""
+    try:
+        return json.loads(line.decode())
+    except json.JSONDecodeError as error:
+        near = error.doc[max(0, error.pos - 1) :][:20]
+        raise BadLineError(f"it is not one whole JSON object, near {near!r}: {error.msg}") from None
+    except UnicodeDecodeError as error:
+        raise BadLineError(
+            f"it is not one whole JSON object: byte {error.start + 1} is not UTF-8"
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise BadLineError(f"it is not one whole JSON object: {error}") from None
+
+
 def _key_of(line: bytes, field: str) -> bytes:
     try:
         record = msgspec.json.decode(line)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        offset = re.search(r"\(byte (\d+)\)", str(error))
-        start = max(0, int(offset[1]) - 2) if offset else 0
-        near = line[start : start + 20].decode(errors="replace")
-        raise BadLineError(f"it is not one whole JSON object, near {near!r}: {error}") from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        record = _parse_like_python(line)
     if type(record) is not dict:
         raise BadLineError("it is JSON, but not an object")
     if field not in record:
@@ -163,9 +208,12 @@ def _key_of(line: bytes, field: str) -> bytes:
         raise BadLineError(f"it has no field {field!r} (it has {names})")
     value = record[field]
     if type(value) not in (str, int):
-        shown = msgspec.json.encode(value).decode()[:40]
+        shown = json.dumps(value, ensure_ascii=False)[:40]
         raise BadLineError(f"{field!r} is {shown}, and a key is a string or an integer")
-    key = str(value).encode()
+    try:
+        key = str(value).encode()
+    except UnicodeEncodeError:
+        raise BadLineError(f"{field!r} has half of a surrogate pair, which is not text") from None
     if len(key) > MAX_KEY_BYTES:
         raise BadLineError(f"its key has {len(key):,} bytes, and the limit is {MAX_KEY_BYTES:,}")
     return key

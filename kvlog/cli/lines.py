@@ -9,6 +9,7 @@ from collections.abc import Generator, Iterator
 
 from kvlog import ConfigError
 from kvlog.cli import stopping
+from kvlog.cli.compression import check_not_packed, compression_of, unpack
 from kvlog.validation import MAX_CONTENT_BYTES
 from kvlog_store.clock import Deadline
 
@@ -20,6 +21,7 @@ _GATHER_SECONDS = 0.01
 _STOP_CHECK_SECONDS = 0.1
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _TOO_LONG = f"it is longer than a message may be, {MAX_CONTENT_BYTES:,} bytes"
+_CR_ALONE = "its lines end in CR alone; turn each CR into LF first, as tr(1) can"
 
 
 class BadLineError(Exception):
@@ -27,7 +29,7 @@ class BadLineError(Exception):
 
 
 def size_of(path: str) -> int | None:
-    """None for a pipe. Raises if `path` cannot be read, and opens nothing."""
+    """None for a pipe or a compressed file. Raises if `path` cannot be read, and opens nothing."""
     try:
         info = os.stat(0 if path == STDIN else path)
         if stat.S_ISDIR(info.st_mode):
@@ -36,7 +38,7 @@ def size_of(path: str) -> int | None:
             raise OSError(errno.EACCES, os.strerror(errno.EACCES))
     except OSError as error:
         raise ConfigError(f"cannot read {describe(path)}: {error.strerror}") from None
-    return info.st_size if stat.S_ISREG(info.st_mode) else None
+    return info.st_size if stat.S_ISREG(info.st_mode) and not compression_of(path) else None
 
 
 def describe(path: str) -> str:
@@ -50,6 +52,9 @@ def runs_of_lines(path: str) -> Generator[tuple[list[bytes], int], None, None]:
         if number == 0:
             if text.startswith(_WIDE_MARKS):
                 raise BadLineError("this is UTF-16 or UTF-32; save it as UTF-8")
+            check_not_packed(text)
+            if b"\n" not in text and b"\r" in text[:-1]:  # with no LF, this is the whole input
+                raise BadLineError(_CR_ALONE)
             text = text.removeprefix(codecs.BOM_UTF8)
         lines = (text.replace(b"\r\n", b"\n") if b"\r" in text else text).split(b"\n")
         del text
@@ -62,16 +67,17 @@ def runs_of_lines(path: str) -> Generator[tuple[list[bytes], int], None, None]:
 
 def _whole_lines(path: str) -> Iterator[bytes]:
     started: list[bytes] = []
-    started_bytes = 0
-    for block in _blocks(path):
+    started_bytes, first = 0, True
+    for block in _unpacked_blocks(path):
         if end := block.rfind(b"\n") + 1:
             started.append(block[:end])
             yield _take(started)
-            started_bytes = 0
+            started_bytes, first = 0, False
         started.append(block[end:])
         started_bytes += len(block) - end
         if started_bytes > MAX_CONTENT_BYTES + len(codecs.BOM_UTF8 + b"\r"):
-            raise BadLineError(_TOO_LONG)
+            cr_alone = first and any(b"\r" in piece for piece in started[:-1])
+            raise BadLineError(_CR_ALONE if cr_alone else _TOO_LONG)
     yield _take(started)
 
 
@@ -79,6 +85,19 @@ def _take(pieces: list[bytes]) -> bytes:
     whole = b"".join(pieces)
     pieces.clear()
     return whole
+
+
+def _unpacked_blocks(path: str) -> Iterator[bytes]:
+    if not (kind := compression_of(path)):
+        yield from _blocks(path)
+        return
+    # A checksum comes after the lines that it covers, and a stored line cannot be taken back.
+    if os.path.isfile(path):
+        for _ in unpack(_blocks(path), kind, _BLOCK_BYTES):
+            stopping.check()
+    for block in unpack(_blocks(path), kind, _BLOCK_BYTES):
+        yield block
+        stopping.check()
 
 
 def _blocks(path: str) -> Iterator[bytes]:

@@ -1,4 +1,6 @@
 import codecs
+import json
+import math
 import re
 import resource
 import signal
@@ -173,7 +175,9 @@ def test_json_lines_with_a_mark_crlf_and_blank_lines(cli, folder, file_of):
         (b'{"id": 1', "not one whole JSON object"),
         (b'{"id": 1} {"id": 2}', "not one whole JSON object"),
         (b"[" * 100_000, "not one whole JSON object"),
-        (b'{"id": 1, "n": NaN}', "near ': NaN}'"),
+        (b'{"id": 1, "n": NaN, "m": nan}', "near ' nan}'"),
+        (b'{"id": NaN}', "'id' is NaN"),
+        (rb'{"id": "\ud800"}', "half of a surrogate pair"),
         (b'{"id": 1}\r{"id": 2}', r"near '\r{"),
         (b"[1]", "not an object"),
         (b'{"ID": 1}', "no field 'id' (it has 'ID')"),
@@ -209,3 +213,42 @@ def test_progress_shows_on_a_terminal(spawn, folder, terminal):
     process.stdin.close()
     terminal.wait_for(b"stored 3 messages in 'log'")
     assert process.wait(60) == 0
+
+
+def test_other_fields_may_hold_whatever_pythons_json_writes(cli, folder, file_of):
+    values = math.nan, math.inf, -math.inf, "\ud800", 10**30
+    sent = [json.dumps({"x": [value], "id": "é"}).encode() for value in values]
+    cli("append", folder, "log", file_of(b"\n".join(sent)), "--key-field", "id")
+    assert [(m.key, m.content) for m in messages_in(folder)] == [("é".encode(), s) for s in sent]
+
+
+@pytest.mark.parametrize("data", [b"a\rb\r", b"a\rb", b"ab\r" * 2000])
+def test_lines_that_end_in_cr_alone_are_refused_by_name(cli, folder, file_of, monkeypatch, data):
+    monkeypatch.setattr(lines, "_BLOCK_BYTES", 100)
+    monkeypatch.setattr(lines, "MAX_CONTENT_BYTES", 1000)
+    assert "end in CR alone" in cli("append", folder, "log", file_of(data), status=1).complaint
+    assert stored(folder) == []
+
+
+@pytest.mark.parametrize(
+    ("data", "status", "says"),
+    [
+        (b"", 0, "'log' was not created"),
+        (b"\n \n", 0, "'log' was not created"),
+        (b'\n\n{"ID": 1}\n{"id": 1}\n', 1, "line 3 of"),
+        ("a\n".encode("utf-16"), 1, "line 1 of"),
+    ],
+)
+def test_storing_nothing_leaves_no_log(cli, shared_location, file_of, data, status, says):
+    append = "append", shared_location, "log", "--key-field", "id", "--partitions"
+    assert says in cli(*append, 2, file_of(data), status=status).complaint
+    cli(*append, 3, file_of(b'\n{"id": 1}\n'))
+    assert stored(shared_location) == [b'{"id": 1}']
+
+
+def test_options_are_checked_without_any_input(cli, folder, file_of):
+    append = "append", folder, "log", file_of(b""), "--partitions"
+    assert "partitions must be from 1" in cli(*append, 0, status=1).complaint
+    fill(folder, [], partitions=2)
+    assert "has partitions=2, not 3" in cli(*append, 3, status=1).complaint
+    assert cli(*append, 2).err == ""
