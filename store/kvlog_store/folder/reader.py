@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from kvlog_store.errors import CorruptionError
 from kvlog_store.folder.lane_files import Ends, LaneFiles, PageFile, RemovedError, page_reader
@@ -13,11 +13,16 @@ from kvlog_store.fs import disk
 from kvlog_store.fs.faults import translated
 from kvlog_store.records import LaneInfo, Segment
 
+if TYPE_CHECKING:
+    from kvlog_store.folder.file_index import FileIndex
+
 _READ_BYTES = 64 * 1024  # more would leave the cache before it is decoded
 _T = TypeVar("_T")
 
 Passed = Callable[[int, int], bool]
 """Given a position and the running maximum of timestamps there: is the goal here or later?"""
+Place = tuple[int, int, int]
+"""The page, slot and position at which a frame ends, or a file starts."""
 
 
 def _last_match(
@@ -52,6 +57,7 @@ class LaneReader:
         self._live = live
         self._recover = recover
         self._surveyed: tuple[PageFile, PageFile] | None = None
+        self._index: FileIndex | None = None
 
     def look(self, number: int) -> PageFile:
         return self._believable(self.files.look(number))
@@ -64,6 +70,13 @@ class LaneReader:
 
     def _believable(self, file: PageFile) -> PageFile:
         while not (file.state.sealed or self._live.vouches_for(file.state.generation)):
+            if file.header.number < self.files.ends().newest:
+                file = self.files.look(file.header.number)  # a writer may just have sealed it
+                if not file.state.sealed:
+                    raise CorruptionError(
+                        "the file has a successor but is not sealed", file.path, 0
+                    )
+                break
             if self._recover:
                 self._recover()
                 return self.files.look(file.header.number)
@@ -128,22 +141,44 @@ class LaneReader:
 
     def find_file(self, ends: Ends, passed: Passed) -> PageFile:
         """The last file that starts at or before the goal, or else the oldest."""
+        if ends.newest <= ends.oldest:
+            return self.look(ends.oldest)
+        from kvlog_store.folder.file_index import FileIndex  # keeps `import kvlog` short
 
+        every = range(ends.oldest, ends.newest + 1)
+        index = self._index = self._index or FileIndex()
+        try:
+            numbers = index.narrow(ends.oldest, ends.newest, passed)
+            with contextlib.suppress(CorruptionError):
+                file = self._search(numbers, passed, index)
+                header, end = file.header, file.watermark
+                if (numbers[0] == every[0] or passed(header.position, header.newest_us)) and (
+                    numbers[-1] == every[-1] or not passed(end.position, end.newest_us)
+                ):
+                    return file
+        except BaseException:
+            self._index = None  # a signal may have interrupted a change to it
+            raise
+        index = self._index = FileIndex()  # damage or a repair has outdated it
+        return self._search(every, passed, index)
+
+    def _search(self, numbers: range, passed: Passed, index: "FileIndex") -> PageFile:
         def probe(number: int, _: int) -> tuple[int, int] | None:
             header = self.files.look(number).header
+            index.add(header)
             return (number, number) if passed(header.position, header.newest_us) else None
 
-        return self.look(_last_match(ends.oldest + 1, ends.newest, probe) or ends.oldest)
+        return self.look(_last_match(numbers[0] + 1, numbers[-1], probe) or numbers[0])
 
-    def find_place(self, file: PageFile, passed: Passed) -> tuple[int, int, int]:
-        """The page, slot and position of a frame's end, at most about a page before the goal."""
+    def find_place(self, file: PageFile, passed: Passed) -> Place:
+        """At most about a page before the goal."""
         watermark, header = file.watermark, file.header
         if passed(watermark.position, watermark.newest_us):
             return watermark.page, watermark.slots, watermark.position
         if not passed(header.position + 1, header.newest_us):
             return 1, 0, header.position
 
-        def probe(first_page: int, high: int) -> tuple[int, tuple[int, int, int]] | None:
+        def probe(first_page: int, high: int) -> tuple[int, Place] | None:
             for frame, newest_us, page, slot, *_ in file.walk(first_page, 0, None, high):
                 if not passed(frame.end, newest_us):
                     break
@@ -154,65 +189,111 @@ class LaneReader:
 
 
 class LaneCursor:
+    """Its state changes only when a step is complete, so an exception anywhere skips no frame."""
+
     def __init__(self, reader: LaneReader, position: int) -> None:
         self._reader = reader
         self.path = reader.path
         self.position = position
         self._read_bytes = 1  # grows, so that a look at one frame stays cheap
         self._file: PageFile | None = None
-        self._found: Iterator[fragments.Found] = iter(())
-        """The frames that are left up to `_file`'s watermark."""
+        """None until `position` has been looked up."""
+        self._place: Place = (1, 0, 0)
+        self._walk: Iterator[fragments.Found] | None = None
+        """One that goes on from `_place`, with the pages that it has read ahead."""
 
     @translated
     def read(self) -> list[Frame]:
-        frames: list[Frame] = []
-        try:
-            while not frames:
-                try:
-                    self._take(frames)
-                    if not frames and not self._advance():
-                        break
-                except (RemovedError, FileNotFoundError):
-                    self.close()  # finding the position again tells retention from damage
-        except (CorruptionError, OSError):
-            self.close()
-            if not frames:
-                raise
-        return frames
+        return self._next(self._take) or []
 
-    def _take(self, frames: list[Frame]) -> None:
+    @translated
+    def peek(self) -> tuple[int, int] | None:
+        return self._next(self._peek)
+
+    def close(self) -> None:
+        self._walk, self._read_bytes = None, 1
+
+    def _next(self, step: Callable[[PageFile], _T]) -> _T | None:
+        """Repeat `step` until it gives something, or the lane ends."""
+        remembered = self._file is not None
+        while True:
+            file = self._file
+            unread = file is not None and self._place[2] != file.watermark.position
+            try:
+                if file and unread:
+                    if result := step(file):
+                        return result
+                elif not self._advance():
+                    return None
+            except (RemovedError, FileNotFoundError):
+                self._file = None  # finding the position again tells retention from damage
+            except CorruptionError:
+                self._file = None
+                if not (remembered and unread):
+                    raise
+                remembered = False  # a repair may have moved the frames within their file
+
+    def _take(self, file: PageFile) -> list[Frame]:
+        walk, self._walk = self._walk or file.walk(*self._place), None
         room = self._read_bytes
         self._read_bytes = min(room * 64, _READ_BYTES)
-        for found in self._found:
-            frame = found[0]
-            end = frame.position + frame.span
-            if end > self.position:
-                self.position = end
-                if size := len(frame.body):
+        frames: list[Frame] = []
+        position, found = self.position, None
+        try:
+            for found in walk:
+                frame = found[0]
+                if frame.position + frame.span > position and (size := len(frame.body)):
                     frames.append(frame)
                     room -= size
                     if room <= 0:
-                        return
+                        break
+        except (CorruptionError, OSError):
+            if found is None:
+                raise
+            room = 1  # the walk is over, and the next one meets this error first
+        if found is None:
+            raise CorruptionError(f"position {position} is missing", file.path, self._place[0])
+        self._pass(found)
+        if room <= 0 and self._place[2] != file.watermark.position:
+            self._walk = walk
+        return frames
+
+    def _peek(self, file: PageFile) -> tuple[int, int] | None:
+        self._walk = None
+        large = fragments.unfinished_frame(page_reader(file.path), *self._place, file.watermark)
+        if large and large.end > self.position:
+            return large.position, large.timestamp_us
+        found = next(file.walk(*self._place))
+        frame = found[0]
+        if frame.body and frame.end > self.position:
+            return frame.position, frame.timestamp_us
+        self._pass(found)
+        return None
+
+    def _pass(self, found: fragments.Found) -> None:
+        frame, _, page, slot, _, _ = found
+        end = frame.position + frame.span
+        self._place, self.position = (page, slot, end), max(self.position, end)
 
     def _advance(self) -> bool:
         """Find more to walk through. False at the lane's end."""
         reader, seen = self._reader, self._file
+        self._walk = None
         if seen is None:
             return self._locate()
         if not seen.state.sealed:
             file = reader.look(seen.header.number)
             if file.watermark.position == seen.watermark.position and not file.state.sealed:
                 return False
-            place = seen.watermark.page, seen.watermark.slots, seen.watermark.position
-        else:
-            number = seen.header.number + 1
-            if reader.files.ends().newest < number and not self._exists(number):
-                return False
-            file = reader.look(number)
-            place = 1, 0, seen.watermark.position
-            if file.header.position != seen.watermark.position:
-                raise self._break_before(file)
-        self._file, self._found = file, file.walk(*place)
+            self._file = file
+            return True
+        number = seen.header.number + 1
+        if reader.files.ends().newest < number and not self._exists(number):
+            return False
+        file = reader.look(number)
+        if file.header.position != seen.watermark.position:
+            raise self._break_before(file)
+        self._file, self._place = file, (1, 0, file.header.position)
         return True
 
     def _exists(self, number: int) -> bool:
@@ -233,8 +314,5 @@ class LaneCursor:
             return position <= self.position
 
         file = self._reader.find_file(ends, passed)
-        self._file, self._found = file, file.walk(*self._reader.find_place(file, passed))
+        self._file, self._place = file, self._reader.find_place(file, passed)
         return True
-
-    def close(self) -> None:
-        self._file, self._found = None, iter(())

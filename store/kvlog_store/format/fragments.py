@@ -5,6 +5,7 @@ the frame's envelope, which is never split. The rest of each fragment is a piece
 frame with an empty body is a gap: it takes up positions and holds no message.
 """
 
+import io
 import struct
 from collections.abc import Callable, Iterator, Sequence
 
@@ -21,6 +22,7 @@ from kvlog_store.format.pages import (
     MAX_RECORD_BYTES,
     PAGE_BYTES,
     SLOT,
+    slot_offset,
 )
 
 WHOLE, FIRST, MIDDLE, LAST = 1, 2, 3, 4
@@ -41,6 +43,7 @@ _MIDDLE_COLUMNS = [
 ]
 _MAX_SLOTS = (COUNT_OFFSET - 1) // (SLOT.size + 1)
 _LONGEST_READ_PAGES = 64
+_SPILL_PIECES = 256
 
 _hash = xxhash.xxh3_64_intdigest
 _new_watermark = tuple.__new__  # half the cost of Watermark(...), which each append pays
@@ -141,6 +144,8 @@ def walk(
     """
     last_page = 2**62 if end is None else end.page
     pieces: list[memoryview] = []
+    spilled: io.BytesIO | None = None  # a large body's earlier pieces, so that their pages can go
+    ready: list[Frame] = []  # a frame is yielded from here, so that a paused walk does not keep it
     checksum = first_page = walked = 0
     fields = b""
     span = 2  # grows, so that a seek or a reader at the lane's end reads little
@@ -151,8 +156,12 @@ def walk(
         span = min(span * 4, _LONGEST_READ_PAGES)
         if len(chunk) < PAGE_BYTES:
             raise CorruptionError("the file is cut short", path, page)
-        if len(pieces) * _PIECE_BYTES > MAX_BODY_BYTES + PAGE_BYTES:
-            raise CorruptionError("a frame never ends", path, first_page)
+        if len(pieces) > _SPILL_PIECES:
+            spilled = spilled or io.BytesIO()
+            spilled.writelines(pieces[:-1])
+            del pieces[:-1]
+            if spilled.tell() > MAX_BODY_BYTES:
+                raise CorruptionError("a frame never ends", path, first_page)
         view = memoryview(chunk)
         base = 0
         while base + PAGE_BYTES <= len(chunk):
@@ -188,7 +197,11 @@ def walk(
                         continue
                 elif kind == LAST and pieces:
                     pieces.append(view[at + 1 : at + size])
-                    body = b"".join(pieces)
+                    if spilled:
+                        spilled.writelines(pieces)
+                        body, spilled = spilled.getvalue(), None  # this makes no copy
+                    else:
+                        body = b"".join(pieces)
                     pieces = []
                 elif position is None and kind in (MIDDLE, LAST) and not pieces:
                     continue
@@ -201,11 +214,28 @@ def walk(
                 if found_at != position and position is not None:
                     raise CorruptionError(f"position {position} is missing", path, first_page)
                 position = found_at + count
-                frame = Frame(count, timestamp_us, body, found_at)
-                yield frame, newest_us, page, slot, used, walked
+                ready.append(Frame(count, timestamp_us, body, found_at))
+                del body
+                yield ready.pop(), newest_us, page, slot, used, walked
             base, page, slot = base + PAGE_BYTES, page + 1, 0
     if end and (pieces or position not in (None, end.position)):
         raise CorruptionError(f"position {position} is missing", path, end.page)
+
+
+def unfinished_frame(
+    read_pages: Callable[[int, int], bytes], page: int, slot: int, position: int, end: Watermark
+) -> Frame | None:
+    """The next frame, unchecked and without its body, if it runs on past the page it starts in."""
+    data = read_pages(page, 2).ljust(2 * PAGE_BYTES, b"\0")
+    if page < end.page and slot >= COUNT.unpack_from(data, COUNT_OFFSET)[0]:
+        data, slot = data[PAGE_BYTES:], 0
+    offset, _ = SLOT.unpack_from(data, slot_offset(slot))
+    if offset + _HEAD_BYTES < COUNT_OFFSET:
+        kind, _, fields = _HEAD.unpack_from(data, offset)
+        found_at, span, timestamp_us, _ = _FIELDS.unpack(fields)
+        if kind == FIRST and found_at == position:
+            return Frame(span, timestamp_us, b"", position)
+    return None
 
 
 def _middle_pages(chunk: bytes, base: int) -> int:
