@@ -27,6 +27,9 @@ class LaneCopy:
         self._held = destination.lane_info(lane)
         self.behind = self._held.end < self._goal.end
         self.wanted = self._goal.count_from(self._held.end)
+        self.empty = self._held.end == 0
+        self.shares_a_frame = False
+        """Whether `diverges` has found one on both sides."""
         self._copied = 0
 
     def diverges(self) -> bool:
@@ -45,6 +48,7 @@ class LaneCopy:
         while start > floor:  # further and further back, until it is past any gaps
             start, step = max(floor, start - step), step * 2
             if (same := self._compare(start, end)) is not None:
+                self.shares_a_frame = same
                 return not same
         # Retention has left them nothing in common. At least the times must be in order.
         last = _first(self._destination, self._lane, end - 1, end) if end else None

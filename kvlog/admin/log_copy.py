@@ -6,6 +6,7 @@ Rules:
   a second run needs, and each append names the end that it expects.
 - Markers are read before the messages and written after them, so none is ever ahead of the copy.
   That holds across a log and its dead-letter logs, since messages pass between them.
+- The destination gets the source's format and id before any message, so cursors hold in both.
 - The destination removes nothing from its first change until the last marker is in place.
 """
 
@@ -15,15 +16,21 @@ from collections.abc import Callable, Iterator
 
 import attrs
 
+from kvlog.admin.family import family, heads
 from kvlog.admin.lane_copy import LaneCopy
-from kvlog.dead_letters import dead_letter_log
 from kvlog.manager import check_log_name
-from kvlog_store.errors import ConfigError, IncompatibleMarkerError, LogNotFoundError
+from kvlog_store.diagnostics import logger
+from kvlog_store.errors import (
+    ConfigError,
+    IncompatibleMarkerError,
+    LogNotFoundError,
+    UnsupportedFormatError,
+)
 from kvlog_store.locations import open_store
 from kvlog_store.protocol import LogStore, Store
-from kvlog_store.records import Progress, StoredOptions
+from kvlog_store.records import LogIdentity, Progress, StoredOptions
 
-_SHAPE = ("partitions", "buckets", "timeslice")
+_SHAPE = ("partitions", "buckets", "timeslice", "partitioner")
 
 
 @attrs.frozen(kw_only=True)
@@ -44,6 +51,10 @@ class CopiedLog:
     """Those that now stand where the source's stood."""
     notes: tuple[str, ...] = ()
     """Where the copy differs from the source, and what it overwrote, a sentence each."""
+    keeps_cursors: bool = True
+    """False if the destination was open, and so could not be given the source's format and id."""
+    unsupported: str | None = None
+    """What a newer kvlog has stored, because of which this log was left out."""
 
 
 @attrs.frozen(kw_only=True)
@@ -76,29 +87,41 @@ def copy(
     ):
         if origin.location == target.location:
             raise ConfigError(f"the source and the destination are both {origin.location}")
-        # A log's name is shorter than its dead-letter logs', so it comes first.
-        names = sorted(origin.log_names(), key=len) if log is None else list(_family(origin, log))
+        names = sorted(heads(origin.log_names()), key=len) if log is None else [log]
         if not names:
             raise LogNotFoundError(f"there are no logs in {origin.location}")
-        for name in names:
-            _LogCopy(origin, target, name).check()  # a refusal comes before any change
         copied: dict[str, CopiedLog] = {}
+
+        @contextlib.contextmanager
+        def unless_newer(name: str) -> Iterator[None]:
+            try:
+                yield
+            except UnsupportedFormatError as error:
+                copied[name] = CopiedLog(name=name, messages=0, unsupported=str(error))
+
         for name in names:
-            if name not in copied:
-                family = [_LogCopy(origin, target, member) for member in _family(origin, name)]
-                for member in family:
-                    member.copy_messages(progress or (lambda _: None))
-                copied.update((member.name, member.finish()) for member in family)
-        return CopyReport(logs=tuple(copied[name] for name in sorted(copied)))
+            with unless_newer(name):
+                for member in family(name, origin.log_names):
+                    _LogCopy(origin, target, member).check()  # a refusal comes before any change
+        for name in [name for name in names if name not in copied]:
+            with unless_newer(name):
+                steps = [_LogCopy(origin, target, n) for n in family(name, origin.log_names)]
+                for step in steps:
+                    step.copy_messages(progress or (lambda _: None))
+                copied.update((step.name, step.finish()) for step in steps)
+    left_out = {name: found.unsupported for name, found in copied.items() if found.unsupported}
+    if len(left_out) == len(names):
+        raise UnsupportedFormatError("; ".join(left_out.values()))
+    for name, reason in left_out.items():
+        logger.warning("log %r was not copied: %s", name, reason)
+    return CopyReport(logs=tuple(copied[name] for name in sorted(copied)))
 
 
-def _family(store: Store, name: str) -> Iterator[str]:
-    """A log, and then its dead-letter logs, which are listed only once it has been taken."""
-    yield name
-    prefix = dead_letter_log(name, "").removesuffix(".dead")
-    for other in store.log_names():
-        if other.startswith(prefix) and other.endswith(".dead") and other.count(".") == 2:
-            yield from _family(store, other)
+def _identity_of_copy(source: LogIdentity, held: LogIdentity, *, empty: bool) -> LogIdentity:
+    """The source's, unless that would undo an upgrade or lower the format under messages."""
+    if source.format >= held.format or (empty and not held.upgraded):
+        return source
+    return attrs.evolve(held, upgraded=True)  # the source's cursors have no id
 
 
 def _keeping_all(options: StoredOptions) -> StoredOptions:
@@ -114,6 +137,7 @@ class _LogCopy:
         self._origin = origin
         self._target = target
         self._messages = 0
+        self._keeps_cursors = True
         self._notes: list[str] = []
         self._markers: dict[str, list[Progress]] = {}
         with self._open(origin) as source:
@@ -134,10 +158,8 @@ class _LogCopy:
                 self._plan(source, destination)
 
     def copy_messages(self, report: Callable[[CopyProgress], object]) -> None:
-        with (
-            self._open(self._origin) as source,
-            self._open(self._target, _keeping_all(self._options)) as destination,
-        ):
+        self._carry_identity()
+        with self._open(self._origin) as source, self._open(self._target) as destination:
             lanes = self._plan(source, destination)
             own = destination.options()
             if own not in (self._options, _keeping_all(self._options)):
@@ -154,6 +176,30 @@ class _LogCopy:
             if self._messages != total:  # the source's retention got to some of them first
                 report(CopyProgress(log=self.name, done=self._messages, total=self._messages))
 
+    def _carry_identity(self) -> None:
+        """Create the destination, or change its identity, which needs it closed."""
+        with self._open(self._origin) as source:
+            options, timeouts = _keeping_all(self._options), self._target.timeouts
+            with contextlib.closing(
+                self._target.open_log(self.name, options, timeouts, source.identity)
+            ) as destination:
+                held = destination.identity
+                if held == source.identity:
+                    return
+                empty = all(lane.empty for lane in self._plan(source, destination))
+            wanted = _identity_of_copy(source.identity, held, empty=empty)
+        try:
+            self._target.change_identity(self.name, lambda now: wanted if now == held else now)
+        except ConfigError:  # it is open, which does not stop a copy
+            self._keeps_cursors = False
+            return
+        if wanted.format > source.identity.format:
+            self._notes.append(f"the destination keeps format {wanted.format}")
+        elif wanted.format > held.format:
+            self._notes.append(f"the destination was upgraded to format {wanted.format}")
+        elif wanted.id != held.id and not empty:
+            self._notes.append("the destination now has the source's id; its own cursors are void")
+
     def finish(self) -> CopiedLog:
         with self._open(self._target) as destination:
             ends = [destination.lane_info(lane).end for lane in range(self._options.lanes)]
@@ -165,13 +211,15 @@ class _LogCopy:
             ]
             _set_options(destination, self._options)
         return CopiedLog(
-            name=self.name, messages=self._messages, markers=tuple(placed), notes=tuple(self._notes)
+            name=self.name,
+            messages=self._messages,
+            markers=tuple(placed),
+            notes=tuple(self._notes),
+            keeps_cursors=self._keeps_cursors,
         )
 
-    def _open(
-        self, store: Store, create: StoredOptions | None = None
-    ) -> contextlib.closing[LogStore]:
-        return contextlib.closing(store.open_log(self.name, create, store.timeouts))
+    def _open(self, store: Store) -> contextlib.closing[LogStore]:
+        return contextlib.closing(store.open_log(self.name, None, store.timeouts))
 
     def _plan(self, source: LogStore, destination: LogStore) -> list[LaneCopy]:
         where = f"log {self.name!r} in {self._target.location}"
@@ -179,7 +227,7 @@ class _LogCopy:
             wanted, found = getattr(self._options, option), getattr(destination.options(), option)
             if found != wanted:
                 raise ConfigError(
-                    f"{where} has {option}={found}, and the source has {wanted}; "
+                    f"{where} has {option}={found!r}, and the source has {wanted!r}; "
                     "a copy keeps a log's shape"
                 )
         lanes = [LaneCopy(source, destination, n) for n in range(self._options.lanes)]
@@ -189,6 +237,17 @@ class _LogCopy:
                     f"{where} holds other messages than the source ({lane.name}); "
                     "delete it there, or copy to another location"
                 )
+        identities = source.identity, destination.identity
+        if not (
+            source.identity.id == destination.identity.id
+            or all(identity.upgraded or identity.id is None for identity in identities)
+            or all(lane.empty for lane in lanes)
+            or any(lane.shares_a_frame for lane in lanes)
+        ):
+            raise ConfigError(
+                f"{where} is another log of that name: it has another id, and no message of the "
+                "source; delete it there, or copy to another location"
+            )
         return lanes
 
     def _note_options(self, own: StoredOptions) -> None:

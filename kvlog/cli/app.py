@@ -23,6 +23,7 @@ app.command()(upkeep.trim)
 app.command()(damage.verify)
 app.command()(damage.repair)
 app.command()(copy.copy)
+app.command()(upkeep.upgrade)
 app.command()(relay.relay)
 
 

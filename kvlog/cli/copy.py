@@ -31,7 +31,14 @@ def copy(
         complain(f"{stop}; run it again to finish the copy")
         raise
     for copied in report.logs:
+        if copied.unsupported:
+            say(f"{copied.name}: NOT COPIED")  # the warning has said why
+            continue
         markers = counted(len(copied.markers), "marker")
         say(f"{copied.name}: copied {counted(copied.messages, 'message')} and {markers}")
         for note in copied.notes:
             say(f"  {note}")
+        if not copied.keeps_cursors:
+            say("  the source's cursors will hold there once you close the log and copy again")
+    if any(copied.unsupported for copied in report.logs):
+        raise typer.Exit(1)

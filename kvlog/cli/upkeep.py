@@ -1,6 +1,11 @@
-"""`kvlog redrive` and `kvlog trim`."""
+"""`kvlog redrive`, `kvlog trim` and `kvlog upgrade`."""
 
-from kvlog import LogManager
+from collections.abc import Callable
+
+import typer
+
+from kvlog import KvlogError, LogManager
+from kvlog.admin.family import heads
 from kvlog.cli.arguments import (
     AnyLog,
     Location,
@@ -10,7 +15,8 @@ from kvlog.cli.arguments import (
     existing,
     existing_log,
 )
-from kvlog.cli.terminal import counted, say
+from kvlog.cli.terminal import complain, counted, say
+from kvlog_store.records import FORMAT_VERSION
 
 
 def redrive(location: Location, log: LogName, marker: MarkerName) -> None:
@@ -22,16 +28,45 @@ def redrive(location: Location, log: LogName, marker: MarkerName) -> None:
 
 def trim(location: Location, log: AnyLog = None) -> None:
     """Apply the logs' retention options now."""
+    _for_each(location, log, list, _trim)
+
+
+def _trim(manager: LogManager, name: str) -> str:
+    with manager.open_log(name, create=False) as opened:
+        trimmed = opened.trim()
+        options = opened.status().options
+    if options.ttl or options.max_bytes or options.delete_when_read:
+        return f"removed {counted(trimmed.messages, 'message')}, {counted(trimmed.bytes, 'byte')}"
+    return "has no retention options, so all is kept"
+
+
+def upgrade(location: Location, log: AnyLog = None) -> None:
+    """Bring closed logs and their dead-letter logs to the newest format."""
+    _for_each(location, log, heads, _upgrade)
+
+
+def _upgrade(manager: LogManager, name: str) -> str:
+    outcome = "upgraded to" if manager.upgrade_log(name) else "already has"
+    return f"{outcome} format {FORMAT_VERSION}"
+
+
+def _for_each(
+    location: str,
+    log: str | None,
+    choose: Callable[[list[str]], list[str]],
+    work: Callable[[LogManager, str], str],
+) -> None:
+    """Say how `work` ends for each log. One that fails does not stop the others."""
+    failed = False
     with LogManager(existing(location)) as manager:
-        names = chosen_logs(manager, log)
+        names = choose(chosen_logs(manager, log))
         for name in names:
-            with manager.open_log(name, create=False) as opened:
-                trimmed = opened.trim()
-                options = opened.status().options
-            if options.ttl or options.max_bytes or options.delete_when_read:
-                freed = counted(trimmed.bytes, "byte")
-                say(f"{name}: removed {counted(trimmed.messages, 'message')}, {freed}")
-            else:
-                say(f"{name}: has no retention options, so all is kept")
+            try:
+                say(f"{name}: {work(manager, name)}")
+            except KvlogError as error:
+                complain(str(error))
+                failed = True
     if not names:
         say("There are no logs.")
+    if failed:
+        raise typer.Exit(1)

@@ -48,7 +48,9 @@ class FolderStore:
             log = FolderLog(self._require(name), timeouts, read_only=self._read_only)
             try:
                 if log.live.alone and not self._read_only:
-                    disk.sync_folder(self.path)  # its creator may have died just before this step
+                    # Whoever created or upgraded it may have died just before this step.
+                    for renamed_in in (self.path, folder):
+                        disk.sync_folder(renamed_in)
             except BaseException:
                 log.close()
                 raise
@@ -97,11 +99,14 @@ class FolderStore:
     @translated
     def change_identity(self, name: str, change: Callable[[LogIdentity], LogIdentity]) -> None:
         folder = self._require(name)
-        if change(found := read_settings(folder).identity) != found:
-            with alone_with(folder, self.timeouts.write):
-                old = read_settings(folder)
-                data = encode_settings(old.name, old.options, change(old.identity))
-                disk.replace_file(os.path.join(folder, layout.SETTINGS), data)
+        if change(found := read_settings(folder).identity) == found:
+            disk.sync_folder(folder)  # whoever changed it may have died just before this step
+            return
+        with alone_with(folder, self.timeouts.write):
+            old = read_settings(folder)
+            data = encode_settings(old.name, old.options, change(old.identity))
+            disk.remove_temporaries(folder)
+            disk.replace_file(os.path.join(folder, layout.SETTINGS), data)
 
     @translated
     def verify(self, name: str | None) -> list[VerifiedLog]:
