@@ -28,6 +28,7 @@ from kvlog.producer.batch import MESSAGE_OVERHEAD_BYTES
 from kvlog.validation import MAX_KEY_BYTES, check_key
 
 _FIELDS_SHOWN = 10
+_ARRAY_HINT = "; jq -c '.[]' turns an array into JSON Lines"
 
 
 def append(
@@ -186,6 +187,8 @@ def _parse_like_python(line: bytes) -> object:
     try:
         return json.loads(line.decode())
     except json.JSONDecodeError as error:
+        if error.doc.strip() == "[":
+            raise BadLineError(f"it starts an array{_ARRAY_HINT}") from None
         near = error.doc[max(0, error.pos - 1) :][:20]
         raise BadLineError(f"it is not one whole JSON object, near {near!r}: {error.msg}") from None
     except UnicodeDecodeError as error:
@@ -202,7 +205,8 @@ def _key_of(line: bytes, field: str) -> bytes:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         record = _parse_like_python(line)
     if type(record) is not dict:
-        raise BadLineError("it is JSON, but not an object")
+        hint = _ARRAY_HINT if type(record) is list else ""
+        raise BadLineError(f"it is JSON, but not an object{hint}")
     if field not in record:
         names = ", ".join(repr(name[:40]) for name in list(record)[:_FIELDS_SHOWN]) or "none"
         raise BadLineError(f"it has no field {field!r} (it has {names})")

@@ -2,6 +2,7 @@ import contextlib
 import os
 import re
 import signal
+import socket
 import sqlite3
 import subprocess
 
@@ -9,8 +10,10 @@ import psycopg
 import pytest
 
 from kvlog import LogManager, Outbox
+from kvlog.cli.databases import find_database
 from tests.cli.verbs import COMMAND, fill, stop, stored
 from tests.support.nats_cluster import NatsCluster
+from tests.support.postgres import postgres as postgres
 from tests.support.postgres import running_postgres
 from tests.support.waiting import wait_for
 
@@ -151,14 +154,28 @@ def test_it_waits_for_a_busy_database_and_repeats_nothing(spawn, folder, databas
     assert stored(folder)[1:] == [b"a" * 60_000]
 
 
-def test_missing_privileges_end_it(cli, folder):
+def test_missing_privileges_end_it(cli, folder, postgres):
     fill(folder, [])
-    with running_postgres() as server, psycopg.connect(server.url) as admin:
+    with psycopg.connect(postgres.url, autocommit=True) as admin:
         admin.execute("CREATE ROLE guest LOGIN")
-        stage(admin, b"a")
-        relay = "relay", folder, "log", server.url.replace("kvlog@", "guest@")
+        admin.execute("CREATE DATABASE shop")
+        url = postgres.url.removesuffix("postgres") + "shop"
+        with psycopg.connect(url) as connection:
+            stage(connection, b"a")
+        relay = "relay", folder, "log", url.replace("kvlog@", "guest@")
         assert "the database: permission denied for table" in cli(*relay, status=1).err
-        admin.execute("REVOKE CONNECT ON DATABASE postgres FROM PUBLIC")
-        admin.commit()
-        said = cli(*relay, status=1).err  # the server writes there too
+        admin.execute("REVOKE CONNECT ON DATABASE shop FROM PUBLIC")
+        said = cli(*relay, status=1).err  # the server may write there too
         assert re.search("kvlog: the database: .*permission denied for database", said)
+
+
+@pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="the option is Linux's")
+@pytest.mark.parametrize(
+    ("query", "milliseconds"), [("", 25_000), ("?tcp_user_timeout=70000", 70_000)]
+)
+def test_an_unacknowledged_query_has_a_time_limit(postgres, query, milliseconds):
+    with (
+        find_database(postgres.url + query).connect() as connection,
+        socket.socket(fileno=os.dup(connection.fileno())) as link,
+    ):
+        assert link.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT) == milliseconds
