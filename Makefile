@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo cluster-demo test lint install-check torture bench nats-server clean
+.PHONY: demo cluster-demo test lint install-check hosts torture bench nats-server clean
 
 demo: .venv/.core
 	$(BIN)/python -m demo $(FILES)
@@ -21,6 +21,9 @@ lint: .venv/.dev
 
 install-check:
 	PYTHON=$(PYTHON) scripts/check-install.sh
+
+hosts: .venv/.core nats-server
+	$(BIN)/python -m tests.hosts $(ARGS)
 
 torture: .venv/.dev
 	$(BIN)/python -m tests.simulator.torture $(ARGS)

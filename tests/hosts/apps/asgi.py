@@ -1,0 +1,27 @@
+"""The same for ASGI: kvlog.aio for the adds that are awaited, a module-level log for the rest."""
+
+import os
+
+import kvlog
+
+log = kvlog.LogManager(os.environ["LOCATION"]).open_log("log", partitions=2, send_delay=600)
+
+
+async def application(scope, receive, send):
+    if scope["type"] == "lifespan":
+        await receive()
+        async with kvlog.aio.LogManager(os.environ["LOCATION"]) as manager:
+            scope["state"]["log"] = await manager.open_log("log")
+            await send({"type": "lifespan.startup.complete"})
+            await receive()
+        await send({"type": "lifespan.shutdown.complete"})
+        return
+    _, verb, content = scope["path"].split("/")
+    reply = str(os.getpid())
+    if verb == "wait":
+        message = await scope["state"]["log"].add(content.encode(), key=content)
+        reply += f" {message.sender_id} {message.id}"
+    elif verb == "forget":
+        log.add(content.encode(), key=content)
+    await send({"type": "http.response.start", "status": 200})
+    await send({"type": "http.response.body", "body": reply.encode()})

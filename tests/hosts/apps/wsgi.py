@@ -1,0 +1,23 @@
+"""A WSGI application with a module-level log."""
+
+import os
+
+import kvlog
+
+# With so long a delay, a message that nobody waits for is only stored by its worker's exit.
+log = kvlog.LogManager(os.environ["LOCATION"]).open_log("log", partitions=2, send_delay=600)
+if os.environ.get("ADD_AT_IMPORT"):
+    log.add(b"import: confirmed in %d" % os.getpid()).result()
+    log.add(b"import: buffered in %d" % os.getpid())
+
+
+def application(environ, start_response):
+    _, verb, content = environ["PATH_INFO"].split("/")
+    reply = str(os.getpid())
+    if verb == "wait":
+        message = log.add(content.encode(), key=content).result()
+        reply += f" {message.sender_id} {message.id}"
+    elif verb == "forget":
+        log.add(content.encode(), key=content)
+    start_response("200 OK", [("Content-Length", str(len(reply)))])
+    return [reply.encode()]

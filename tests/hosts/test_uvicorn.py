@@ -1,0 +1,12 @@
+import pytest
+
+from tests.hosts.checks import check_replies, serve_requests
+
+UVICORN = (
+    "asgi:application --port {port} --workers 2 --no-access-log --timeout-worker-healthcheck 60"
+)
+
+
+@pytest.mark.parametrize("verb", ["wait", "forget"])
+def test_workers_lose_nothing(location, verb):
+    check_replies(location, serve_requests("uvicorn", UVICORN, verb, location))

@@ -1,0 +1,41 @@
+"""uWSGI loads the application once, and forks its workers in C, without Python's hooks."""
+
+import signal
+import sys
+
+import pytest
+
+from tests.hosts.checks import check_replies, serve_requests
+
+UWSGI = (
+    "--master --processes 2 --http-socket 127.0.0.1:{port} --module wsgi --need-app "
+    "--disable-logging"
+)
+RESPAWN = "--max-requests 60 --min-worker-lifetime 0"
+
+
+def serve(options, verb, location, **variables):
+    # SIGHUP is uWSGI's graceful reload, and --exit-on-reload makes that its graceful stop.
+    options = f"{UWSGI} --exit-on-reload {options}"
+    settings = {"stop": signal.SIGHUP, "UWSGI_VIRTUALENV": sys.prefix, **variables}
+    return serve_requests("uwsgi", options, verb, location, **settings)
+
+
+@pytest.mark.parametrize("options", ["", "--threads 4", "--lazy-apps", "--py-call-uwsgi-fork-hooks"])
+def test_each_confirmed_add_is_stored(location, options):
+    check_replies(location, serve(options, "wait", location))
+
+
+def test_workers_of_a_master_that_has_written_repeat_none_of_its_messages(location):
+    replies = serve("", "wait", location, ADD_AT_IMPORT=1)
+    assert len(check_replies(location, replies)) == len(replies) + 2
+
+
+@pytest.mark.parametrize("verb", ["wait", "forget"])
+def test_workers_that_are_replaced_lose_nothing(location, verb):
+    check_replies(location, serve(RESPAWN, verb, location, ADD_AT_IMPORT=1), workers=5)
+
+
+@pytest.mark.parametrize("options", ["", "--threads 4"])
+def test_a_worker_that_is_stopped_stores_what_nobody_waited_for(location, options):
+    check_replies(location, serve(options, "forget", location))
