@@ -20,10 +20,10 @@ class Survey:
 
     def since(self, before: "Survey") -> "Survey":
         seconds = self.taken_at - before.taken_at
-        old = before._counts()
+        old = before.counts()
         rates = {
             key: max(0, count - old[key]) / seconds  # a reset marker goes backwards
-            for key, count in self._counts().items()
+            for key, count in self.counts().items()
             if key in old
         }
         return attrs.evolve(self, rates=rates)
@@ -39,7 +39,7 @@ class Survey:
         ]
         return {"markers": markers, "errors": self.errors}
 
-    def _counts(self) -> dict[tuple[str, str | None], int]:
+    def counts(self) -> dict[tuple[str, str | None], int]:
         counts: dict[tuple[str, str | None], int] = {}
         for log in self.logs.values():
             counts[log.name, None] = log.appended
