@@ -76,6 +76,15 @@ class Frame(msgspec.Struct, gc=False):
         return self.position + self.span
 
     @property
+    def needs_format_2(self) -> bool:
+        return len(self.body) > _PREFIX.size and self.body[0] == _FLAGGED
+
+    @property
+    def count(self) -> int:
+        """How many messages it holds."""
+        return _PREFIX.unpack_from(self.body)[2] if self.needs_format_2 else self.span
+
+    @property
     def weight(self) -> int:
         """About how many bytes it takes in a store."""
         return len(self.body) + _FRAME_OVERHEAD_BYTES

@@ -177,6 +177,10 @@ class _Cursor:
         frames, self.position = self._log.read(self._lane, self.position)
         return frames
 
+    def peek(self) -> tuple[int, int] | None:
+        frames, _ = self._log.read(self._lane, self.position)
+        return (frames[0].position, frames[0].timestamp_us) if frames else None
+
     def close(self) -> None:
         """It holds nothing."""
 
