@@ -33,9 +33,9 @@ class Child:
 
 
 @contextlib.contextmanager
-def child(role: Callable[..., None], *arguments: object) -> Iterator[Child]:
+def child(role: Callable[..., None], *arguments: object, fork: bool = False) -> Iterator[Child]:
     """Run `role(pipe, *arguments)`. If the block raises, the process is killed."""
-    context = multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("fork") if fork else multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=_run, args=(role, theirs, *arguments))
     process.start()

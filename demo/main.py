@@ -2,12 +2,14 @@
 
 import argparse
 import contextlib
+import itertools
 import os
 import secrets
 import signal
 import sys
 import tempfile
 import time
+from concurrent.futures import Future
 from pathlib import Path
 
 from demo import files, roles
@@ -21,8 +23,9 @@ PARTITIONS, BUCKETS = 4, 2
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="python -m demo",
-        description="Four processes append the lines of files to a log. A reader is killed "
-        "partway, and resumes. What arrived is compared with the files; exits 1 if they differ.",
+        description="A process appends the lines of files to a log, and meanwhile forks three "
+        "more that append through the same log. A reader is killed partway, and resumes. What "
+        "arrived is compared with the files; exits 1 if they differ.",
     )
     parser.add_argument(
         "files", nargs="*", type=Path, metavar="FILE", help="by default, Python's own sources"
@@ -88,7 +91,7 @@ def _run(job: Job, log: Log[bytes], scratch: Path) -> bool:
         f"file{'s' * (len(job.paths) != 1)} to a log of {PARTITIONS} partitions and "
         f"{BUCKETS} buckets."
     )
-    sent, write_seconds = _produce(job)
+    sent, write_seconds = _produce(job, log)
     before, read_seconds = _read_until_killed(job, scratch / "before")
     unread = log.status().markers[MARKER].lag
     _say(f"  Its marker had passed {sent - unread:,}. A new reader resumes from there.")
@@ -113,15 +116,23 @@ def _run(job: Job, log: Log[bytes], scratch: Path) -> bool:
     return False
 
 
-def _produce(job: Job) -> tuple[int, float]:
+def _produce(job: Job, log: Log[bytes]) -> tuple[int, float]:
+    own, *others = [
+        list(files.share(job.paths, min(500, job.batch_size), producer, PRODUCERS))
+        for producer in range(PRODUCERS)
+    ]
+    _say(f"  The first has the log open, and forks the other {len(others)} while it writes.")
+    started = time.perf_counter()
+    adding = (log.add_many(messages, key) for key, messages in own)
     with contextlib.ExitStack() as running:
-        producers = [running.enter_context(child(roles.produce, job, n)) for n in range(PRODUCERS)]
-        for producer in producers:
-            producer.report()
-        started = time.perf_counter()
-        for producer in producers:
-            producer.pipe.send("go")
-        counts = [producer.report() for producer in producers]
+        confirmations: list[Future[int]] = []
+        producers = []
+        for blocks in others:
+            confirmations += itertools.islice(adding, 1)  # not waited for: the fork may cut in
+            producers.append(running.enter_context(child(roles.produce, log, blocks, fork=True)))
+        confirmations += adding
+        counts = [sum(confirmation.result() for confirmation in confirmations)]
+        counts += [producer.report() for producer in producers]
         seconds = time.perf_counter() - started
     _say(f"  Confirmed: {' + '.join(f'{count:,}' for count in counts)}.")
     return sum(counts), seconds

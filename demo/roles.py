@@ -6,8 +6,7 @@ from typing import BinaryIO
 
 import attrs
 
-from demo import files
-from kvlog import Batch, LogManager, ReadMarker
+from kvlog import Batch, Log, LogManager, ReadMarker
 
 PRODUCERS = 4
 MARKER = "demo"
@@ -26,14 +25,10 @@ class Job:
         return max(1, min(5000, self.lines // 50))
 
 
-def produce(parent: Connection, job: Job, producer: int) -> None:
-    blocks = list(files.share(job.paths, min(500, job.batch_size), producer, PRODUCERS))
-    with LogManager(job.location) as manager:
-        log = manager.open_log(job.log, create=False)
-        parent.send("ready")
-        parent.recv()
-        confirmations = [log.add_many(messages, key) for key, messages in blocks]
-        parent.send(sum(confirmation.result() for confirmation in confirmations))
+def produce(parent: Connection, log: Log[bytes], blocks: list[tuple[str, list[bytes]]]) -> None:
+    """In a forked child, with its parent's log."""
+    confirmations = [log.add_many(messages, key) for key, messages in blocks]
+    parent.send(sum(confirmation.result() for confirmation in confirmations))
 
 
 class _Recorder:

@@ -26,6 +26,7 @@ def test_odd_files_arrive_whole_and_nothing_is_left_behind(tmp_path):
         env={**os.environ, "TMPDIR": str(scratch)},
         text=True,
     )
+    assert "forks the other 3 while it writes" in output
     assert "Confirmed: 7 + 6 + 6 + 6." in output
     assert "killed with SIGKILL after 12 messages" in output
     assert counted(output) == {"sent": 25, "lost": 0, "wrong": 0}
