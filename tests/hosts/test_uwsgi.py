@@ -21,7 +21,9 @@ def serve(options, verb, location, **variables):
     return serve_requests("uwsgi", options, verb, location, **settings)
 
 
-@pytest.mark.parametrize("options", ["", "--threads 4", "--lazy-apps", "--py-call-uwsgi-fork-hooks"])
+@pytest.mark.parametrize(
+    "options", ["", "--threads 4", "--lazy-apps", "--py-call-uwsgi-fork-hooks"]
+)
 def test_each_confirmed_add_is_stored(location, options):
     check_replies(location, serve(options, "wait", location))
 

@@ -14,6 +14,7 @@ async def application(scope, receive, send):
             scope["state"]["log"] = await manager.open_log("log")
             await send({"type": "lifespan.startup.complete"})
             await receive()
+        log.close()  # uvicorn ends a worker by raising SIGTERM again, so no exit handler runs
         await send({"type": "lifespan.shutdown.complete"})
         return
     _, verb, content = scope["path"].split("/")
