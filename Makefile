@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo cluster-demo test lint install-check hosts torture bench nats-server clean
+.PHONY: demo cluster-demo test lint install-check hosts torture soak bench nats-server clean
 
 demo: .venv/.core
 	$(BIN)/python -m demo $(FILES)
@@ -27,6 +27,10 @@ hosts: .venv/.core nats-server
 
 torture: .venv/.dev
 	$(BIN)/python -m tests.simulator.torture $(ARGS)
+	$(if $(ARGS),,$(MAKE) soak)
+
+soak: .venv/.dev nats-server
+	$(BIN)/python -m tests.soak $(ARGS)
 
 bench: .venv/.bench nats-server
 	$(BIN)/python -m benchmarks $(ARGS)

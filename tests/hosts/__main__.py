@@ -1,6 +1,7 @@
 """Runs the built wheel in the hosts where Python programs really run."""
 
 import argparse
+import subprocess
 import sys
 import tempfile
 import time
@@ -36,6 +37,8 @@ def main():
                 verdict = "ok" if passed else "FAILED"
             except MissingError as error:
                 verdict, summary = "FAILED" if options.hosts else "skipped", str(error)
+            except subprocess.CalledProcessError:
+                verdict, summary = "FAILED", "kvlog cannot be installed there"
             failed |= verdict == "FAILED"
             lines.append(f"{name:<12} {verdict:<8} {time.monotonic() - started:4.0f} s  {summary}")
     print("", *lines, sep="\n")

@@ -20,6 +20,7 @@ _PROCESSES = [
     "hosts/test_signals.py",
     "kvlog/test_forks.py",
     "kvlog/test_processes.py",
+    "soak/test_soak.py",
 ]
 _SERVER = ["hosts/test_nats.py"]
 

@@ -1,0 +1,113 @@
+"""kvlog's promises, as checks of a ledger. To add one, mark a generator of faults `@check`."""
+
+import collections
+import functools
+
+from tests.soak.user import LOGS
+
+CHECKS = []
+Row = collections.namedtuple("Row", "name sender id lane")
+
+
+class History:
+    """A ledger's entries, with the indexes that several checks need."""
+
+    def __init__(self, entries):
+        self.entries = entries
+        self.offers = {name: entry for entry in entries["offered"] for name in entry.names}
+        self.confirmed_at = {name: e.at for e in entries["confirmed"] for name in e.names}
+        self.sightings = [(entry, Row(*row)) for entry in entries["seen"] for row in entry.rows]
+
+    @functools.cached_property
+    def deliveries(self):
+        """For each log and marker: each message's first delivery by name, in the ledger's order."""
+        first = collections.defaultdict(dict)
+        for entry, row in self.sightings:
+            if entry.marker is not None and row.name in self.offers:
+                first[entry.log, entry.marker].setdefault(row.name, (entry.at, row))
+        return first
+
+
+def check(function):
+    CHECKS.append(function)
+    return function
+
+
+def faults(entries):
+    """The faults that each check finds, for those that find any."""
+    history = History(entries)
+    return {each.__name__: found for each in CHECKS if (found := list(each(history)))}
+
+
+@check
+def nothing_fails(history):
+    yield from (entry.why for entry in history.entries["failed"])
+
+
+@check
+def only_what_was_added_is_read(history):
+    for entry, row in history.sightings:
+        if row.name not in history.offers or history.offers[row.name].log != entry.log:
+            yield f"log {entry.log} has {row}, which nobody added to it"
+
+
+@check
+def markers_get_what_is_confirmed(history):
+    """All that was added after a marker existed; from a log that removes nothing, all."""
+    created = {(entry.log, entry.marker): entry.at for entry in history.entries["marker"]}
+    began = {entry.id: entry.at for entry in history.entries["catching_up"]}
+    last = {(entry.log, entry.marker): entry for entry in history.entries["caught_up"]}
+    for (log, marker), caught_up in last.items():
+        if LOGS[log].get("when_full") == "drop_oldest":
+            continue
+        since = created.get((log, marker), caught_up.at) if "delete_when_read" in LOGS[log] else 0
+        delivered, until = history.deliveries[log, marker], began[caught_up.id]
+        for name, confirmed_at in history.confirmed_at.items():
+            offer = history.offers[name]
+            owed = offer.log == log and since < offer.at and confirmed_at < until
+            if owed and name not in delivered:
+                yield f"marker {marker} of log {log} never got {name}"
+
+
+@check
+def an_identity_names_one_message(history):
+    names = {}
+    for entry, row in history.sightings:
+        if (other := names.setdefault((entry.log, row.sender, row.id), row.name)) != row.name:
+            yield f"{row.sender} {row.id} in log {entry.log} names both {other} and {row.name}"
+
+
+@check
+def a_message_looks_the_same_to_all(history):
+    """To its producer and to each reader. So it is also stored only once."""
+    rows = {}
+    for entry, row in history.sightings:
+        if (other := rows.setdefault(row.name, row)) != row:
+            yield f"log {entry.log} showed {other}, and then {row}"
+
+
+@check
+def a_lane_keeps_its_order(history):
+    """A message comes after those that were confirmed, or added by the same call, before it."""
+    for (log, marker), delivered in history.deliveries.items():
+        newest, last_of_call = {}, {}
+        for name, (_, row) in delivered.items():
+            offer = history.offers[name]
+            ahead = newest.get(row.lane, (0, None))
+            if history.confirmed_at.get(name, ahead[0]) < ahead[0]:
+                yield f"marker {marker} of log {log} got {ahead[1]} before the older {name}"
+            newest[row.lane] = max(ahead, (offer.at, name))
+            place = offer.names.index(name)
+            if last_of_call.get((offer.at, row.lane), -1) > place:
+                yield f"marker {marker} of log {log} got {name} after a later one of its call"
+            last_of_call[offer.at, row.lane] = place
+
+
+@check
+def a_transaction_is_whole_or_absent(history):
+    for offer in history.entries["offered"]:
+        if offer.atomic and offer.log == "kept":
+            delivered = history.deliveries["kept", "latecomer"]
+            lanes = {delivered[name][1].lane if name in delivered else None for name in offer.names}
+            if len(lanes) > 1:
+                yield f"the transaction {offer.names} is in the lanes {lanes}"

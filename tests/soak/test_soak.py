@@ -1,0 +1,68 @@
+"""A short soak, and that each of its checks can fail."""
+
+import contextlib
+
+import pytest
+
+from tests.soak.checks import CHECKS, faults
+from tests.soak.ledger import Ledger, read_ledger
+from tests.soak.supervisor import run_round
+
+
+@pytest.mark.timeout(400)
+def test_a_few_seconds_of_everything_at_once(tmp_path, folder):
+    counts, found = run_round(tmp_path, str(folder), seed=0, seconds=4)
+    errors = (tmp_path / "stderr").read_text()[-5000:]
+    assert {check: each[:3] for check, each in found.items()} == {}, errors
+    assert 0 < counts["messages confirmed"] <= counts["messages delivered"]
+
+
+def seen(*rows, marker="latecomer", log="kept"):
+    return {"kind": "seen", "log": log, "marker": marker, "rows": list(rows)}
+
+
+def offered(*names, log="kept", atomic=False):
+    return {"kind": "offered", "log": log, "names": names, "atomic": atomic}
+
+
+def confirmed(*names):
+    return {"kind": "confirmed", "names": names}
+
+
+def caught_up(marker="latecomer", log="kept"):
+    return [
+        {"kind": "catching_up", "id": marker},
+        {"kind": "caught_up", "id": marker, "log": log, "marker": marker},
+    ]
+
+
+A, B = ["a", "sender", 0, "0/0"], ["b", "sender", 1, "0/0"]
+ADDED = [offered("a"), confirmed("a"), offered("b"), confirmed("b")]
+CREATED = {"kind": "marker", "log": "queue", "marker": "new"}
+QUEUED = [offered("a", log="queue"), confirmed("a")]
+CASES = [
+    (None, [*ADDED, seen(A), seen(A, B), *caught_up()]),
+    (None, [*QUEUED, CREATED, *caught_up("new", "queue")]),
+    ("markers_get_what_is_confirmed", [CREATED, *QUEUED, *caught_up("new", "queue")]),
+    ("markers_get_what_is_confirmed", [*ADDED, seen(A), *caught_up()]),
+    ("nothing_fails", [{"kind": "failed", "why": "stuck"}]),
+    ("only_what_was_added_is_read", [seen(A)]),
+    ("an_identity_names_one_message", [*ADDED, seen(A, [*B[:2], *A[2:]])]),
+    ("a_message_looks_the_same_to_all", [*ADDED, seen(A, [*A[:2], *B[2:]], marker=None)]),
+    ("a_lane_keeps_its_order", [*ADDED, seen(B, A)]),
+    ("a_lane_keeps_its_order", [offered("a", "b"), seen(B, A)]),
+    ("a_transaction_is_whole_or_absent", [offered("a", "b", atomic=True), seen(A)]),
+]
+
+
+@pytest.mark.parametrize(("check", "entries"), CASES)
+def test_a_check_finds_its_fault(tmp_path, check, entries):
+    with contextlib.closing(Ledger(tmp_path / "ledger")) as ledger:
+        for entry in entries:
+            ledger.record(**entry)
+    found = faults(read_ledger(tmp_path / "ledger"))
+    assert check in found if check else found == {}
+
+
+def test_each_check_has_a_case():
+    assert {each.__name__ for each in CHECKS} <= {check for check, _ in CASES}

@@ -1,0 +1,202 @@
+"""What actors do to the logs, each step with its entry in the ledger.
+
+| Entry | Says |
+|---|---|
+| offered | These messages are about to be added, in this order. |
+| confirmed | kvlog has said that they are stored. |
+| seen | A confirmed add, or a reader, showed these messages. |
+| marker | This marker exists now. |
+| caught_up | The marker has passed all that was stored at the entry `catching_up` of that id. |
+| did | Something happened that the report counts. |
+| failed | Something happened that must not. |
+
+A message's content starts with its name, which no other message has.
+"""
+
+import contextlib
+import itertools
+import os
+import random
+import threading
+import time
+import traceback
+
+import kvlog
+
+SHARED = {
+    "kept": {"partitions": 2, "buckets": 2, "timeslice": 0.5},
+    "queue": {"partitions": 2, "delete_when_read": True, "timeslice": 0.05},
+    "refusing": {"delete_when_read": True, "max_bytes": 64_000},
+    "blocking": {"delete_when_read": True, "max_bytes": 256_000, "when_full": "block"},
+    "dropping": {"partitions": 2, "max_bytes": 128_000, "when_full": "drop_oldest"},
+}
+LOGS = {**SHARED, "quiet": {"delete_when_read": True}}
+"""An actor opens the shared logs with `open_all`, and one of the others by its name."""
+GROUP = "group"
+"""A marker that each log has from the start."""
+PATIENCE = 60
+"""Seconds after which something counts as stuck, even on a busy machine."""
+
+_numbers = itertools.count()
+
+
+def unique():
+    return f"{os.getpid()}.{next(_numbers)}"
+
+
+def marker_named(name):
+    return kvlog.ReadMarker.from_identifier_or_start(name)
+
+
+class User:
+    """One process's use of the logs. `name` is the same for an actor and its replacements."""
+
+    def __init__(self, location, ledger, name, seed):
+        self.name = name
+        self.random = random.Random(seed)
+        self.record = ledger.record
+        self.stopping = False
+        self._parent = os.getppid()
+        self._unwaited = []
+        self.manager = kvlog.LogManager(location)
+
+    def open(self, name, **options):
+        patience = {"max_write_time": PATIENCE, "max_read_time": PATIENCE}
+        return self.manager.open_log(name, **LOGS[name], **patience, **options)
+
+    def open_all(self, **options):
+        return [self.open(name, **options) for name in SHARED]
+
+    def did(self, what):
+        self.record("did", what=what)
+
+    def steps(self, longest_pause):
+        """Yields after short pauses, until the process is told to stop or the soak is gone."""
+        while not self.stopping and os.getppid() == self._parent:
+            yield
+            self.pause(longest_pause)
+
+    def pause(self, longest):
+        time.sleep(self.random.uniform(0, longest))
+
+    @contextlib.contextmanager
+    def reporting(self):
+        try:
+            yield
+        except Exception:
+            self.record(
+                "failed", why=f"{self.name}, process {os.getpid()}: {traceback.format_exc()}"
+            )
+
+    def in_thread(self, function, *arguments):
+        def run():
+            with self.reporting():
+                try:
+                    function(*arguments)
+                except kvlog.LogClosedError:
+                    if not self.stopping:
+                        raise
+
+        threading.Thread(target=run).start()
+
+    def after_fork(self, seed):
+        self.random, self._parent, self._unwaited = random.Random(seed), os.getppid(), []
+
+    def close(self):
+        """Close while other threads still add. What was accepted must be settled by then."""
+        self.stopping = True
+        with contextlib.suppress(kvlog.LogFullError):
+            self.manager.close()
+        for log, names, future in list(self._unwaited):
+            with self._refusable(log):
+                future.result(0)
+                self.record("confirmed", names=names)
+
+    # Writing
+
+    def offer(self, log, count=1, *, atomic=False):
+        """The names and contents of new messages."""
+        names = [unique() for _ in range(count)]
+        self.record("offered", log=log.name, names=names, atomic=atomic)
+        sizes = self.random.choices([0, 100, 5000], [20, 20, 1], k=count)
+        return names, [name.encode().ljust(size) for name, size in zip(names, sizes, strict=True)]
+
+    def key(self):
+        return self.random.choice([None, "a", "b", "c", "d"])
+
+    def add(self, log):
+        names, [content] = self.offer(log)
+        with self._refusable(log):
+            message = log.add(content, self.key()).result()
+            self.record("confirmed", names=names)
+            self.saw(log, [message])
+
+    def add_and_go_on(self, log):
+        names, [content] = self.offer(log)
+        with self._refusable(log):
+            self._unwaited.append((log, names, log.add(content, self.key())))
+
+    def add_and_flush(self, log):
+        names, contents = self.offer(log, self.random.randint(1, 5))
+        with self._refusable(log):
+            for content in contents:
+                log.add(content, self.key())
+            log.flush()
+            self.record("confirmed", names=names)
+
+    def add_many(self, log):
+        names, contents = self.offer(log, self.random.randint(1, 40))
+        with self._refusable(log):
+            log.add_many(contents, self.key()).result()
+            self.record("confirmed", names=names)
+
+    def transact(self, log):
+        names, contents = self.offer(log, self.random.randint(2, 5), atomic=True)
+        with self._refusable(log):
+            with log.transaction(self.key()) as transaction:
+                for content in contents:
+                    transaction.add(content)
+            self.record("confirmed", names=names)
+
+    def write(self, log):
+        ways = [self.add, self.add_and_go_on, self.add_and_flush, self.add_many, self.transact]
+        self.random.choice(ways)(log)
+
+    @contextlib.contextmanager
+    def _refusable(self, log):
+        try:
+            yield
+        except kvlog.LogFullError:
+            when_full = LOGS[log.name].get("when_full", "refuse")
+            gives_up = when_full == "refuse" or (when_full == "block" and self.stopping)
+            if not ("max_bytes" in LOGS[log.name] and gives_up):
+                raise
+            self.did("adds refused by a full log")
+
+    # Reading
+
+    def saw(self, log, messages, marker=None):
+        rows = [
+            [m.content.rstrip().decode(), m.sender_id, m.id, f"{m.partition}/{m.bucket}"]
+            for m in messages
+        ]
+        self.record("seen", log=log.name, marker=marker, rows=rows)
+
+    def reader(self, log, marker):
+        saw = self.saw
+
+        class Reader:
+            def read_batch(self, messages):
+                saw(log, messages, marker)
+
+        return Reader()
+
+    def create_marker(self, log, marker):
+        self.catch_up(log, marker)
+        self.record("marker", log=log.name, marker=marker)
+
+    def catch_up(self, log, marker):
+        attempt = unique()
+        self.record("catching_up", id=attempt)
+        log.drain(marker_named(marker), self.reader(log, marker))
+        self.record("caught_up", id=attempt, log=log.name, marker=marker)
