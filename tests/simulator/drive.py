@@ -3,6 +3,7 @@
 Nothing is certain until it is synced. Each 512-byte sector then holds any one of the contents it
 had since, each file has any one of its sizes, and each change to a folder has landed or not, all
 independently. A sync of a file says nothing about its name, nor one of a folder about its files.
+As on macOS, a sync passes by what was stored into a mapping, unless `msync` came in between.
 
 An image is a dict from names to bytes or to further dicts. Events name files by inode number.
 """
@@ -24,6 +25,18 @@ class Wrote(NamedTuple):
     inode: int
     offset: int
     data: bytes
+
+
+class Stored(NamedTuple):
+    """A write through a mapping."""
+
+    inode: int
+    offset: int
+    data: bytes
+
+
+class Msynced(NamedTuple):
+    inode: int
 
 
 class Resized(NamedTuple):
@@ -48,7 +61,7 @@ class SyncFailed(NamedTuple):
     inode: int
 
 
-EVENTS = (Found, Wrote, Resized, Named, Synced, SyncFailed)
+EVENTS = (Found, Wrote, Stored, Msynced, Resized, Named, Synced, SyncFailed)
 
 
 class _File:
@@ -58,12 +71,18 @@ class _File:
         self.sizes = [len(content)]
         self.versions = {}  # for each sector, the contents it has had since it was safe
         self.dirty_pages = set()
+        self.stored_pages = set()
 
-    def write(self, offset, data):
+    def msync(self):
+        self.dirty_pages |= self.stored_pages
+        self.stored_pages.clear()
+
+    def write(self, offset, data, mapped=False):
         end = offset + len(data)
         if end > len(self.cache):
             self.resize(end)
-        self.dirty_pages.update(range(offset // PAGE, -(-end // PAGE)))
+        pages = self.stored_pages if mapped else self.dirty_pages
+        pages.update(range(offset // PAGE, -(-end // PAGE)))
         if self.cache[offset:end] == data:
             return
         first = offset - offset % SECTOR
@@ -129,6 +148,10 @@ class Drive:
                 self._root = self._root or self._nodes[inode]
             case Wrote(inode, offset, data):
                 self._nodes[inode].write(offset, data)
+            case Stored(inode, offset, data):
+                self._nodes[inode].write(offset, data, mapped=True)
+            case Msynced(inode):
+                self._nodes[inode].msync()
             case Resized(inode, size):
                 self._nodes[inode].resize(size)
             case Named(inode, entries):

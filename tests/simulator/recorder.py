@@ -16,7 +16,17 @@ import threading
 import traceback
 
 from kvlog_store.fs import disk
-from tests.simulator.drive import SECTOR, Found, Named, Resized, Synced, SyncFailed, Wrote
+from tests.simulator.drive import (
+    SECTOR,
+    Found,
+    Msynced,
+    Named,
+    Resized,
+    Stored,
+    Synced,
+    SyncFailed,
+    Wrote,
+)
 from tests.simulator.faults import FAULTS, STORE
 from tests.simulator.sites import sync_site
 
@@ -77,7 +87,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def installed(self):
-        names = ["open_file", "pread", "pwrite", "size", "truncate", "map_file", "sync"]
+        names = ["open_file", "pread", "pwrite", "size", "truncate", "map_file", "msync", "sync"]
         names += ["sync_folder", "rename", "link", "unlink", "mkdir", "rmdir", "listdir"]
         try:
             with _replaced({name: self._exclusive(getattr(self, f"_{name}")) for name in names}):
@@ -125,7 +135,7 @@ class Recorder:
             mmap.mmap.__setitem__(mapping, where, value)
             if mapping.inode in self._mapped:
                 span = where if isinstance(where, slice) else slice(where, where + 1)
-                self._wrote(mapping.inode, span.indices(len(mapping))[0], mapping[span])
+                self._wrote(Stored(mapping.inode, span.indices(len(mapping))[0], mapping[span]))
 
     def _die(self, failure=None):
         try:
@@ -183,11 +193,11 @@ class Recorder:
             if now != seen:
                 for start in range(0, len(now), SECTOR):
                     if now[start : start + SECTOR] != seen[start : start + SECTOR]:
-                        self.trace.append(Wrote(inode, start, now[start : start + SECTOR]))
+                        self.trace.append(Stored(inode, start, now[start : start + SECTOR]))
 
-    def _wrote(self, inode, offset, data):
-        self.trace.append(Wrote(inode, offset, data))
-        if entry := self._mapped.get(inode):
+    def _wrote(self, event):
+        self.trace.append(event)
+        if entry := self._mapped.get(event.inode):
             entry[1] = os.pread(entry[0], len(entry[1]), 0)
 
     def _name(self, changes):
@@ -231,7 +241,7 @@ class Recorder:
             size += -size % SECTOR  # a table's row: see the assumptions in docs/durability.md
         part = data[:size]
         assert os.pwrite(fd, part, offset) == len(part)
-        self._wrote(os.fstat(fd).st_ino, offset, part)
+        self._wrote(Wrote(os.fstat(fd).st_ino, offset, part))
         if hit and self.fault.kind != "short write":
             raise self._error()  # as `write_all` sees a short write and then an error
         return len(part)
@@ -249,10 +259,14 @@ class Recorder:
             self._mapped[mapping.inode] = [os.dup(fd), mapping[:]]
         return mapping
 
+    def _msync(self, mapping):
+        self._look_at_mappings()
+        self._synced(Msynced(mapping.inode), "msync")
+
     def _sync(self, fd):
         inode = os.fstat(fd).st_ino
         if not self._begin("sync"):
-            self._synced(inode, "sync")
+            self._synced(Synced(inode), "sync")
             return
         self.trace.append(SyncFailed(inode))
         if self.fault.kind == "failed sync, then death":
@@ -263,15 +277,15 @@ class Recorder:
         self._begin("sync_folder")
         inode = os.stat(path).st_ino
         if path.startswith(self._root):
-            self._synced(inode, "sync_folder")
+            self._synced(Synced(inode), "sync_folder")
 
-    def _synced(self, inode, primitive):
+    def _synced(self, event, primitive):
         site = sync_site(sys._getframe(3), primitive)
         self.sites.add(site)
         if site == self.without:
             self.left_out_at.append(len(self.trace))
         else:
-            self.trace.append(Synced(inode))
+            self.trace.append(event)
 
     def _rename(self, old, new):
         self._begin("rename")

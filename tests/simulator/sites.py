@@ -18,9 +18,11 @@ def sync_site(frame, primitive):
             helper = frame.f_code.co_name
         frame = frame.f_back
     caller = frame.f_code.co_qualname
-    if helper:
+    if primitive == "msync":
+        return f"{caller.partition('.')[0]} > msync"
+    if helper and helper != "sync_mapped":
         return f"{caller} > {helper} > {primitive}"
-    number = _lines_of_syncs(frame.f_code, primitive).index(frame.f_lineno)
+    number = _lines_of_syncs(frame.f_code, helper or primitive).index(frame.f_lineno)
     return f"{caller} > {primitive}" + (f" {number + 1}" if number else "")
 
 

@@ -8,7 +8,17 @@ import pytest
 
 from kvlog_store.folder.tail import Tail
 from tests.simulator import torture
-from tests.simulator.drive import Drive, Found, Luck, Named, Synced, SyncFailed, Wrote
+from tests.simulator.drive import (
+    Drive,
+    Found,
+    Luck,
+    Msynced,
+    Named,
+    Stored,
+    Synced,
+    SyncFailed,
+    Wrote,
+)
 from tests.simulator.engine import Scenario, Simulator
 from tests.simulator.faults import DEATHS
 from tests.simulator.kills import kill_round
@@ -83,6 +93,12 @@ def test_sectors_sizes_and_names_land_each_by_itself():
     assert images_after(write) == {b"aa", b"ab", b"aa\0", b"ab\0", b"aab", b"abb"}
     assert images_after(write, Synced(2)) == {b"abb"}
     assert images_after(Named(1, {"file": None}), Synced(2)) == {b"aa", b""}
+
+
+def test_a_sync_passes_by_mapped_writes_without_msync():
+    store = Stored(2, 0, b"b" * 512)
+    assert images_after(store, Synced(2)) == images_after(store, Msynced(2)) == {b"aa", b"ba"}
+    assert images_after(store, Msynced(2), Synced(2)) == {b"ba"}
 
 
 def test_a_sync_passes_by_what_a_failed_one_dropped():

@@ -1,10 +1,12 @@
 """The simulator can fail: without any one kind of sync, it finds a loss."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 
 from kvlog_store.errors import CorruptionError, StoreError
+from kvlog_store.fs import disk
 from tests.simulator.engine import Scenario, Simulator
 from tests.simulator.faults import DEATHS
 from tests.simulator.ledger import BrokenPromise, DamageReported
@@ -15,6 +17,8 @@ DEATH, FAILURE = DEATHS
 # For each kind of sync, a plan that needs it, and the fault without which it does not.
 NEEDED = {
     "DurableFile._checkpoint > sync": ("queue:queue-turn", None),
+    "DurableFile > msync": ("queue:queue-turn", None),
+    "Tail > msync": ("api:roll", None),
     "DurableFile.sync > sync_folder": ("queue:queue-create", None),
     "create_if_missing > make_folders > sync_folder": ("queue:queue-create", None),
     "create_if_missing > write_file > sync": ("queue:queue-create", None),
@@ -34,11 +38,11 @@ NEEDED = {
     "Tail._sync_again > sync": ("store:unsure-roll", FAILURE),
     "LaneWriter._catch_up > sync_folder": ("store:roll", DEATH),
     "LaneWriter._sync_in_turn > sync": ("api:lax-drain", None),
-    "LaneWriter.drop_before > save_ends > sync": ("api:trim", None),
-    "LaneWriter.skip_to > save_ends > sync": ("store:skip", None),
-    "LaneWriter.skip_to > save_gaps > sync": ("store:skip", None),
-    "LaneWriter.skip_to > save_gaps > sync_folder": ("store:skip", None),
-    "LaneWriter.sync_ends > save_ends > sync": ("store:skip", DEATH),
+    "LaneWriter._drop_before > save_ends > sync": ("api:trim", None),
+    "LaneWriter._skip_to > save_ends > sync": ("store:skip", None),
+    "LaneWriter._skip_to > save_gaps > sync": ("store:skip", None),
+    "LaneWriter._skip_to > save_gaps > sync_folder": ("store:skip", None),
+    "LaneWriter._sync_ends > save_ends > sync": ("store:skip", DEATH),
     "LaneReader._survey > sync": ("api:append-alone", DEATH),
     "FolderMarkers.create > write_file > sync": ("store:new-marker", None),
     "FolderMarkers.create > sync_folder": ("store:new-marker", None),
@@ -59,6 +63,7 @@ NEEDED_FOR_DAMAGE = [
 ]
 
 STAYING = {
+    "LaneWriter > msync": "for the write page, which only disk-queue readers use",
     "FolderStore._create > building > sync_folder": "open_log repeats it; the helper is shared",
     "DurableFile.sync > sync": "for a closed file that another program wrote or copied",
 }
@@ -101,6 +106,31 @@ def test_a_missing_file_goes_unnoticed_only_without(without):
         scenarios = [Scenario("store:roll"), *deaths]
         with pytest.raises(BrokenPromise) if without else contextlib.nullcontext():
             run_all(simulator, scenarios)
+
+
+class DroppingMappedWrites(Simulator):
+    """A system that ignores `msync`. Files then look damaged, but never merely shorter."""
+
+    def check(self, *arguments):
+        try:
+            super().check(*arguments)
+        except (CorruptionError, DamageReported) as error:
+            self.counts["unsealed"] += "not sealed" in str(error)
+
+
+@pytest.mark.parametrize("plan", ["api:roll", "store:roll", "api:trim"])
+def test_dropped_mapped_writes_never_make_a_silent_loss(plan):
+    with DroppingMappedWrites("full", "Tail > msync") as simulator:
+        simulator.run(Scenario(plan))
+    assert simulator.counts["unsealed"]
+
+
+@pytest.mark.parametrize(("platform", "calls"), [("darwin", 1), ("linux", 0)])
+def test_msync_is_left_out_only_on_linux(monkeypatch, platform, calls):
+    mapping = mock.Mock()
+    monkeypatch.setattr(disk, "sys", mock.Mock(platform=platform))
+    disk.msync(mapping)
+    assert mapping.flush.call_count == calls
 
 
 def test_every_kind_of_sync_is_listed():

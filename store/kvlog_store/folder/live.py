@@ -1,82 +1,152 @@
 """What the processes that have a log open share: one small mapped file, never synced.
 
-A *generation* lasts while any process has the log open for writing. Each holds a shared lock on the
-log's folder, and one that finds itself alone draws a new number. A power cut always ends a
-generation, so a file's state that bears the present number can be believed without a scan.
+A *generation* lasts while any process has the log open for writing, and one that finds itself alone
+draws a new number. A power cut always ends a generation, so a file's state that bears the present
+number can be believed without a scan.
 
 The other words are hints: a count of option changes, which is odd during one so that a death there
 hides nothing, and each lane's end and size.
+
+The file also tells a log from a later one of its name, since its inode is not used again while it
+is mapped. All other files are found by path. So an opening calls `check` before it changes one, and
+after it has read one. Within a generation a lane's end never goes back, unless files were restored.
 """
 
 import array
 import contextlib
-import fcntl
-import mmap
+import functools
 import os
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
-from kvlog_store.clock import steady
-from kvlog_store.errors import ConfigError
-from kvlog_store.folder import layout
+from kvlog_store.errors import LogNotFoundError, StoreError
+from kvlog_store.folder import layout, presence
+from kvlog_store.folder.presence import alone_with as alone_with
 from kvlog_store.fs import disk
-from kvlog_store.fs.locks import FileLock, locked
+from kvlog_store.fs.faults import store_error
+from kvlog_store.fs.locks import ByteLock, FileLock, inherited
 
 GENERATION, OPTION_CHANGES, ENDS = 0, 1, 2
 _WORD_BYTES = 8
-_SHORTEST_PAUSE = 0.0005
+_REPLACED = "was deleted or replaced"
+_RESTORED = "was replaced by an older state"
+
+
+class LogReplacedError(LogNotFoundError, StoreError):
+    """The log that was opened is no longer there. For a writer, the store has failed."""
 
 
 def live_bytes(lanes: int) -> int:
     return (ENDS + 2 * lanes) * _WORD_BYTES
 
 
-@contextlib.contextmanager
-def alone_with(log_folder: str, timeout: float) -> Iterator[None]:
-    """Make sure that nobody has a log open for writing, and keep it so."""
-    with (
-        locked(os.path.dirname(log_folder), timeout),
-        contextlib.closing(FileLock(log_folder)) as presence,
-    ):
-        if not presence.try_lock():
-            raise ConfigError(f"the log in {log_folder} is open elsewhere; close it there first")
-        yield
+def _new_generation() -> int:
+    return int.from_bytes(os.urandom(8)) // 2 + 1
 
 
 class Live:
     """Made under the location's lock, so that nobody comes or probes in the meantime."""
 
-    def __init__(self, log_folder: str, lanes: int, *, read_only: bool) -> None:
+    def __init__(
+        self, log_folder: str, lanes: int, *, read_only: bool, log_format: int = 1
+    ) -> None:
         self.lanes = lanes
         self.sizes_at = ENDS + lanes
-        self.watchers: list[Watcher] = []
-        self._ended_generation = 0
-        path = os.path.join(log_folder, layout.LIVE)
-        size = live_bytes(lanes)
-        self.words = memoryview(bytearray(size)).cast("Q")
-        self._presence = FileLock(log_folder)
-        try:
-            self.alone = self._presence.try_lock()
-            if read_only:
-                self._presence.close()
-                with contextlib.suppress(FileNotFoundError), disk.opened(path) as fd:
-                    if disk.size(fd) >= size:
-                        mapped = mmap.mmap(fd, size, access=mmap.ACCESS_READ)
-                        self.words = memoryview(mapped).cast("Q")
-                self._ended_generation = self.words[GENERATION] if self.alone else 0
-                return
-            with disk.opened(path, os.O_RDWR | os.O_CREAT) as fd:
-                if self.alone or disk.size(fd) < size:
-                    generation = array.array(
-                        "Q", [int.from_bytes(os.urandom(8)) // 2 + 1]
-                    ).tobytes()
-                    disk.write_all(fd, generation.ljust(size, b"\0"), 0)
-                self.words = memoryview(disk.map_file(fd, size)).cast("Q")
-            self.end_option_change()
-            self._presence.lock(0, fcntl.LOCK_SH)
-        except BaseException:
-            self._presence.close()
-            raise
+        self.on_append: Callable[[int], None] | None = None
+        """What to call with a lane that this opening has appended to."""
+        self.reached = [0] * lanes
+        """The furthest end that this opening has seen in each lane."""
+        self.pid = os.getpid()
+        self._folder = log_folder
+        self._path = os.path.join(log_folder, layout.LIVE)
+        self._size = live_bytes(lanes)
+        self._read_only = read_only
+        self._fate: str | None = None
+        self._lock: FileLock | ByteLock | None = None
+        self.words = self.hints = memoryview(bytearray(self._size)).cast("Q")
+        self.alone = not presence.is_anyone_present(log_folder)
+        if not read_only:
+            self._map_for_writing()
+            self._lock = presence.enter(log_folder, log_format)
+        elif not self._map_for_reading():
+            self._lock = FileLock(log_folder)  # only to keep its inode
+            self._known_by = log_folder, disk.identity(self._lock.fd)
+        self._generation = self.words[GENERATION]
+        self._generations = {self._generation}  # those that this opening can go on in
+        self._ended_generation = self._generation if read_only and self.alone else 0
+
+    def _map_for_writing(self) -> None:
+        with disk.opened(self._path, os.O_RDWR | os.O_CREAT) as fd:
+            if self.alone or disk.size(fd) < self._size:
+                generation = array.array("Q", [_new_generation()]).tobytes()
+                disk.write_all(fd, generation.ljust(self._size, b"\0"), 0)
+            self._known_by = self._path, disk.identity(fd)
+            self.words = self.hints = memoryview(disk.map_file(fd, self._size)).cast("Q")
+        self.end_option_change()
+
+    def _map_for_reading(self) -> bool:
+        """False if there is no such file yet, as in some copies of a log."""
+        with contextlib.suppress(FileNotFoundError), disk.opened(self._path) as fd:
+            if disk.size(fd) >= self._size:
+                words, identity = disk.view_file(fd, self._size).cast("Q"), disk.identity(fd)
+                if not self._lock or disk.is_at(*self._known_by):
+                    self.words, self._known_by = words, (self._path, identity)
+                    return True
+        return False
+
+    def check(self) -> None:
+        """Raise unless the files under the log's path are still those that were opened."""
+        if self._fate is None:
+            try:
+                if not disk.is_at(*self._known_by):
+                    self._fate = _REPLACED
+                elif self._read_only:
+                    if self._known_by[0] != self._path:
+                        self._map_for_reading()
+                elif (generation := self.words[GENERATION]) not in self._generations:
+                    self._fate = _RESTORED if any(self.reached) else None
+                    self._generations.add(generation)
+            except OSError as error:
+                raise store_error(error, self._folder) from error
+        if self._fate:
+            raise LogReplacedError(
+                f"the log in {self._folder} {self._fate} while it was open; "
+                "close it, and open it again"
+            )
+
+    def check_before_change(self) -> None:
+        if os.getpid() != self.pid:
+            raise inherited(self._folder)
+        self.check()
+
+    def is_replaced(self) -> bool:
+        with contextlib.suppress(StoreError):
+            self.check()
+        return self._fate is not None
+
+    def saw(self, lane: int, end: int) -> None:
+        if end > self.reached[lane]:
+            self.reached[lane] = end
+
+    def end_known(self, lane: int) -> int:
+        """What the lane's end is at least, unless its files were restored."""
+        return max(self.reached[lane], self.words[ENDS + lane])
+
+    def check_end(self, lane: int, end: int) -> None:
+        """Deal with a lane that has gone back. The caller holds the lane's lock.
+
+        An opening that knew the lost messages cannot go on. Any other starts a generation, which
+        stops those, and has every lane recovered and its markers moved back before it is used.
+        """
+        if end < self.reached[lane]:
+            self._fate = _RESTORED
+        elif end < self.words[ENDS + lane]:
+            self._generations.add(generation := _new_generation())
+            self.hints[GENERATION] = generation
+            for index in range(ENDS, self.sizes_at):
+                self.hints[index] = 0
+        self.check()
+        self.reached[lane] = end
 
     def vouches_for(self, generation: int) -> bool:
         return generation == self.words[GENERATION] and generation not in (
@@ -86,54 +156,54 @@ class Live:
 
     def end_option_change(self) -> None:
         """The caller holds the location's lock."""
-        self.words[OPTION_CHANGES] += self.words[OPTION_CHANGES] % 2
+        if self.words[OPTION_CHANGES] % 2 and os.getpid() == self.pid:
+            self.hints[OPTION_CHANGES] += 1
 
     def ends(self) -> list[int]:
-        return self.words[ENDS : self.sizes_at].tolist()
+        """Each lane's end, as a hint. All change with the generation, and when the log goes."""
+        words = self.words
+        ends = words[ENDS : self.sizes_at].tolist()
+        if words[GENERATION] == self._generation and not self._fate:
+            return ends
+        shift = 2**64 if self._fate else words[GENERATION]
+        return [end + shift for end in ends]
 
     def announce(self, lane: int, end: int) -> None:
-        self.words[ENDS + lane] = end
-        for watcher in self.watchers:
-            watcher.notice(lane, end)
+        self.hints[ENDS + lane] = self.reached[lane] = end
+        if on_append := self.on_append:
+            on_append(lane)
 
     def close(self) -> None:
-        self._presence.close()
+        if self._lock:
+            self._lock.close()
         # The mapping goes with its last view; a thread that is still here sees a copy.
-        self.words = memoryview(bytearray(self.words)).cast("Q")
+        self.words = self.hints = memoryview(bytearray(self.words)).cast("Q")
 
 
-class Watcher:
-    """One thread that polls all lanes' ends, so that their own threads can sleep."""
+class _OfALog(Protocol):
+    path: str
+    live: Live
 
-    def __init__(self, live: Live, wake: Callable[[int], None], interval: float) -> None:
-        self._live = live
-        self._wake = wake
-        self._interval = interval
-        self._seen = live.ends()
-        self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._poll, name="kvlog-watcher", daemon=True)
-        self._thread.start()
-        live.watchers.append(self)
 
-    def notice(self, lane: int, end: int) -> None:
-        self._seen[lane] = end
-        self._wake(lane)
+_S = TypeVar("_S", bound=_OfALog)
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
-    def _poll(self) -> None:
-        pause = _SHORTEST_PAUSE
-        active_at = steady()
-        while not self._closed.wait(pause):
-            ends = self._live.ends()
-            if ends != self._seen:
-                active_at = steady()
-                for lane, end in enumerate(ends):
-                    if end != self._seen[lane]:
-                        self.notice(lane, end)
-            # A busy log is polled often, and a quiet one ever less so.
-            pause = min(self._interval, max(_SHORTEST_PAUSE, (steady() - active_at) / 8))
 
-    def close(self) -> None:
-        if not self._closed.is_set():
-            self._closed.set()
-            self._live.watchers.remove(self)
-        self._thread.join()
+def checked(method: Callable[Concatenate[_S, _P], _R]) -> Callable[Concatenate[_S, _P], _R]:
+    """Let no result or error come from the files of another log, and translate `OSError`."""
+
+    @functools.wraps(method)
+    def wrapper(self: _S, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        try:
+            result = method(self, *args, **kwargs)
+        except Exception as error:
+            if self.live.is_replaced():
+                self.live.check()
+            if isinstance(error, OSError):
+                raise store_error(error, self.path) from error
+            raise
+        self.live.check()
+        return result
+
+    return wrapper

@@ -3,15 +3,20 @@
 import contextlib
 import os
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
+from kvlog_store.clock import steady
 from kvlog_store.errors import CorruptionError, KvlogError
 from kvlog_store.folder import layout
 from kvlog_store.folder.lane_files import LaneFiles
-from kvlog_store.folder.live import OPTION_CHANGES, Live, Watcher
+from kvlog_store.folder.lane_lock import LaneLock
+from kvlog_store.folder.live import OPTION_CHANGES, Live, checked
 from kvlog_store.folder.markers import FolderMarkers
 from kvlog_store.folder.reader import LaneCursor, LaneReader
 from kvlog_store.folder.settings import encode_settings, read_settings
-from kvlog_store.folder.writer import LaneWriter, file_limit_pages
+from kvlog_store.folder.watcher import Watch
+from kvlog_store.folder.writer import LaneWriter
+from kvlog_store.format.frames import Frame
 from kvlog_store.fs import disk
 from kvlog_store.fs.faults import translated
 from kvlog_store.fs.locks import locked
@@ -24,6 +29,10 @@ from kvlog_store.records import (
     Timeouts,
 )
 
+_CHECK_SECONDS = 0.9
+_IDLE_SIZE_CHECK_SECONDS = 10.0
+_T = TypeVar("_T")
+
 
 class FolderLog:
     """Made under the location's lock."""
@@ -34,23 +43,28 @@ class FolderLog:
         self._read_only = read_only
         settings = read_settings(path)
         options, self.identity = settings.options, settings.identity
-        self.live = Live(path, options.lanes, read_only=read_only)
-        self._adopt(options, self.live.words[OPTION_CHANGES])
-        self.markers = FolderMarkers(path, self, options.lanes, timeouts.write, read_only=read_only)
+        self.live = Live(path, options.lanes, read_only=read_only, log_format=self.identity.format)
+        self.markers = FolderMarkers(self, timeouts.write, read_only=read_only)
         lanes = [LaneFiles(path, lane, options.buckets) for lane in range(options.lanes)]
+        self._keeping: set[LaneLock] = set()
+        self._locks = [LaneLock(files.path, self.live, self._keeping) for files in lanes]
         self._writers = [
-            LaneWriter(files, self.live, timeouts.write, self.markers.rewind) for files in lanes
+            LaneWriter(files, self.live, lock, timeouts.write, self.markers.rewind)
+            for files, lock in zip(lanes, self._locks, strict=True)
         ]
         self.readers = [
             LaneReader(files, self.live, None if read_only else writer.recover)
             for files, writer in zip(lanes, self._writers, strict=True)
         ]
         self._synced = [0] * options.lanes
-        self._sizes_checked = False
+        self._sizes_checked_at: bytes | None = None
+        self._check_at = 0.0
+        self._adopt(options, self.live.words[OPTION_CHANGES])
 
     def _adopt(self, options: StoredOptions, changes: int) -> None:
         self._options = options
-        self._limit = file_limit_pages(options)
+        for writer in self._writers:
+            writer.set_options(options)
         self._changes = -1 if changes % 2 else changes  # amid a change, look again each time
 
     def options(self) -> StoredOptions:
@@ -58,18 +72,19 @@ class FolderLog:
             self._reload()
         return self._options
 
-    @translated
+    @checked
     def _reload(self) -> None:
         changes = self.live.words[OPTION_CHANGES]
         self._adopt(read_settings(self.path).options, changes)
 
-    @translated
+    @checked
     def configure(self, change: Callable[[StoredOptions], StoredOptions]) -> None:
         with locked(os.path.dirname(self.path), self._timeout):
+            self.live.check_before_change()
             settings = read_settings(self.path)
             options = change(settings.options)
             try:
-                self.live.words[OPTION_CHANGES] |= 1
+                self.live.hints[OPTION_CHANGES] |= 1
                 path = os.path.join(self.path, layout.SETTINGS)
                 disk.replace_file(path, encode_settings(settings.name, options, settings.identity))
             finally:
@@ -79,18 +94,20 @@ class FolderLog:
                 self.sync_through(lane, self.lane_info(lane).end)
 
     def append(self, requests: Sequence[AppendRequest]) -> list[AppendResult]:
-        try:
-            options = self.options()
-        except KvlogError as error:
-            return [AppendResult([], error) for _ in requests]
+        if self.live.words[OPTION_CHANGES] != self._changes:
+            try:
+                self._reload()
+            except KvlogError as error:
+                return [AppendResult([], error) for _ in requests]
         results = []
         for request in requests:
-            results.append(self._writers[request.lane].append(request, options, self._limit))
+            results.append(self._writers[request.lane].append(request))
         return results
 
-    @translated
+    @checked
     def skip_to(self, lane: int, position: int) -> None:
-        self._writers[lane].skip_to(position, self.options(), self._limit)
+        self.options()
+        self._writers[lane].skip_to(position)
 
     def sync_through(self, lane: int, position: int) -> None:
         if position > self._synced[lane]:
@@ -104,59 +121,82 @@ class FolderLog:
                 self._writers[lane].sync_ends()
                 self._synced[lane] = position
 
-    def cursor(self, lane: int, position: int) -> LaneCursor:
-        return LaneCursor(self.readers[lane], position)
+    def cursor(self, lane: int, position: int) -> "_Cursor":
+        return _Cursor(self.readers[lane], position, self.live)
 
-    def watch(self, wake: Callable[[int], None], interval: float) -> Watcher:
-        return Watcher(self.live, wake, interval)
+    def watch(self, wake: Callable[[int], None], interval: float) -> Watch:
+        return Watch(self.live, wake, interval)
 
     def known_ends(self) -> list[int]:
+        if self._read_only and (now := steady()) > self._check_at:
+            self._check_at = now + _CHECK_SECONDS
+            self.live.is_replaced()  # nothing keeps it from being deleted, which changes its ends
         return self.live.ends()
 
-    @translated
+    @checked
     def lane_info(self, lane: int) -> LaneInfo:
-        return self.readers[lane].info()
+        known = self.live.end_known(lane)
+        info = self.readers[lane].info()
+        if info.end < known and not self._read_only:
+            self._writers[lane].recover()  # its files were restored
+            info = self.readers[lane].info()
+        self.live.saw(lane, info.end)
+        return info
 
-    @translated
+    @checked
     def seek_time(self, lane: int, timestamp_us: int) -> int:
         return self.readers[lane].seek_time(timestamp_us)
 
     def size(self) -> int:
         if self._read_only:
             return sum(self.lane_info(lane).bytes for lane in range(self.live.lanes))
-        if not self._sizes_checked:
+        if self._sizes_checked_at is None:
             self._check_sizes()
         return sum(self.live.words[self.live.sizes_at :])
 
-    @translated
+    @checked
     def _check_sizes(self) -> None:
         """The hints start a generation at zero, and a writer that dies can leave one behind."""
+        words = self.live.words.tobytes()
         for lane, writer in enumerate(self._writers):
             with contextlib.suppress(CorruptionError):  # that lane's own users are told
                 if self.readers[lane].info().bytes != self.live.words[self.live.sizes_at + lane]:
                     writer.correct_size()
-        self._sizes_checked = True
+        self._sizes_checked_at = words
 
-    @translated
+    @checked
     def oldest_segment(self, lane: int) -> Segment | None:
         return self.readers[lane].oldest_segment()
 
-    @translated
+    @checked
     def drop_before(self, lane: int, position: int) -> None:
         oldest = self.oldest_segment(lane)
         if oldest and oldest.end <= position:
             self.markers.sync(lane)
             self._writers[lane].drop_before(position)
 
-    @translated
     def tidy(self) -> None:
-        for writer in self._writers:
-            writer.release_sealed()
-        if self._sizes_checked:
+        if self._keeping:
+            self._release_lanes()
+        if self._sizes_checked_at is not None:
+            self._tidy_sizes()
+
+    @translated
+    def _release_lanes(self) -> None:
+        for lock in self._keeping.copy():
+            lock.release(wait=False)
+
+    def _tidy_sizes(self) -> None:
+        """While the hints change, and seldom otherwise: a death may leave no trace in them."""
+        if self.live.words.tobytes() != self._sizes_checked_at or steady() > self._check_at:
+            self._check_at = steady() + _IDLE_SIZE_CHECK_SECONDS
             self._check_sizes()
 
     @translated
     def close(self) -> None:
+        if os.getpid() != self.live.pid:
+            self.abandon()
+            return
         with contextlib.ExitStack() as closing:
             closing.callback(self.live.close)
             for writer in self._writers:
@@ -164,6 +204,38 @@ class FolderLog:
 
     def abandon(self) -> None:
         """Free the descriptors that a forked child inherited, and touch no file."""
-        for writer in self._writers:
-            writer.abandon()
+        for lock in self._locks:
+            lock.close()
         self.live.close()
+
+
+class _Cursor:
+    """A lane's cursor that never goes on in a later log of the same name."""
+
+    def __init__(self, reader: LaneReader, position: int, live: Live) -> None:
+        self.path = reader.path
+        self.position = position
+        self.live = live
+        self._reader = reader
+        self._cursor = LaneCursor(reader, position)
+
+    def read(self) -> list[Frame]:
+        frames = self._step(LaneCursor.read)
+        self.position = self._cursor.position
+        if frames:
+            self.live.saw(self._reader.files.lane, self.position)
+        return frames
+
+    def peek(self) -> tuple[int, int] | None:
+        found = self._step(LaneCursor.peek)
+        self.position = self._cursor.position
+        return found
+
+    def close(self) -> None:
+        self._cursor.close()
+
+    @checked
+    def _step(self, step: Callable[[LaneCursor], _T]) -> _T:
+        if self._cursor.position != self.position:  # the last step's result never came out
+            self._cursor = LaneCursor(self._reader, self.position)
+        return step(self._cursor)

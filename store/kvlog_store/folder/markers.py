@@ -5,8 +5,9 @@ Rules:
 - A marker's folder appears whole. If its positions are damaged or missing it starts again from
   each lane's oldest message: repeats, never skips.
 - A position is saved only after the lane is synced that far.
-- Owning a lane is holding its lock file, and being a member is holding a member file. Both are
-  empty, so that readers can drain a full disk.
+- Owning a lane is holding a lock: on the first byte of its row, or in format 1 on a file of its
+  own. Being a member is holding a member file.
+- A forked child leaves its parent's memberships and leases alone.
 - Creating, joining, resetting, deleting and `sync` hold the lock on the `markers` folder.
 """
 
@@ -25,11 +26,12 @@ from kvlog_store.errors import (
     marker_in_use,
     marker_not_found,
 )
-from kvlog_store.folder import layout, tables
-from kvlog_store.fs import disk
+from kvlog_store.folder import layout, presence, tables
+from kvlog_store.folder.live import Live, checked
+from kvlog_store.fs import descriptors, disk
 from kvlog_store.fs.faults import store_error, translated
-from kvlog_store.fs.locks import FileLock, locked
-from kvlog_store.records import LaneInfo, MarkerRecord, Member, Progress
+from kvlog_store.fs.locks import ByteLock, FileLock, locked
+from kvlog_store.records import LaneInfo, LogIdentity, MarkerRecord, Member, Progress
 from kvlog_store.threads import is_held_here, new_lock
 
 NAME = "name"
@@ -40,6 +42,10 @@ DAMAGED = "the saved position was damaged; reading starts again from the oldest 
 
 
 class Lanes(Protocol):
+    path: str
+    live: Live
+    identity: LogIdentity
+
     def lane_info(self, lane: int) -> LaneInfo: ...
 
     def sync_through(self, lane: int, position: int) -> None: ...
@@ -58,18 +64,17 @@ def stored_name(marker_folder: str) -> str | None:
 
 
 class FolderMarkers:
-    def __init__(
-        self, log_folder: str, lanes: Lanes, count: int, timeout: float, *, read_only: bool
-    ) -> None:
-        self.path = os.path.join(log_folder, layout.MARKERS)
+    def __init__(self, lanes: Lanes, timeout: float, *, read_only: bool) -> None:
+        self.path = os.path.join(lanes.path, layout.MARKERS)
+        self.live = lanes.live
         self._lanes = lanes
-        self._count = count
         self._timeout = timeout
         self._read_only = read_only
         self._mutex = new_lock()
 
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
+        self.live.check_before_change()
         if is_held_here(self._mutex):
             yield
             return
@@ -83,7 +88,7 @@ class FolderMarkers:
         entries = disk.listdir(self.path)
         return [os.path.join(self.path, entry) for entry in entries if not entry.startswith(".")]
 
-    @translated
+    @checked
     def names(self) -> list[str]:
         names = []
         for folder in self.folders():
@@ -93,14 +98,14 @@ class FolderMarkers:
                 raise CorruptionError("the marker's name is lost", os.path.join(folder, NAME))
         return sorted(names)
 
-    @translated
+    @checked
     def load(self, name: str) -> list[MarkerRecord] | None:
         folder = self._folder(name)
         if not disk.exists(folder):
             return None
-        return [self._record(folder, lane) for lane in range(self._count)]
+        return [self._record(folder, lane) for lane in range(self.live.lanes)]
 
-    @translated
+    @checked
     def create(self, name: str, lanes: Sequence[Progress]) -> None:
         folder = self._folder(name)
         table = self._encode(lanes)
@@ -116,13 +121,13 @@ class FolderMarkers:
                 disk.write_file(os.path.join(temporary, POSITIONS), table)
                 disk.sync_folder(temporary)
 
-    @translated
+    @checked
     def reset(self, name: str, lanes: Sequence[Progress]) -> None:
         table = self._encode(lanes)
         with self.exclusive():
             disk.replace_file(os.path.join(self._unused(name), POSITIONS), table)
 
-    @translated
+    @checked
     def delete(self, name: str) -> None:
         with self.exclusive():
             disk.discard_folder(self._unused(name))
@@ -142,7 +147,7 @@ class FolderMarkers:
             disk.remove_temporaries(members)
             return _Membership(members, member)
 
-    @translated
+    @checked
     def members(self, name: str) -> list[Member]:
         folder = os.path.join(self._folder(name), _MEMBERS)
         members = []
@@ -155,12 +160,16 @@ class FolderMarkers:
 
     @translated
     def claim(self, name: str, lane: int, member_id: str) -> "_Lease | None":
+        self.live.check_before_change()
         folder = self._folder(name)
-        lock = FileLock(_lane_lock(folder, lane), create=True)
+        if self._lanes.identity.format == 1 and not descriptors.room_for_lock():
+            raise presence.too_many_locks("lane that a named reader owns", self._lanes.path, 1)
+        lock = self._lane_lock(folder, lane, os.O_CREAT)
         try:
             if lock.try_lock():
-                self._lanes.lane_info(lane)  # recovery may move the marker back
-                found = self._record(folder, lane)
+                end = self._lanes.lane_info(lane).end  # recovery may move the marker back
+                if (found := self._record(folder, lane)).progress.position > end:
+                    found = _move_back(folder, lane, found, end)
                 if found.progress.last_error == DAMAGED:
                     logger.error("%s, lane %d: %s", folder, lane, DAMAGED)
                 return _Lease(lock, positions_table(folder), self._lanes, lane, found, member_id)
@@ -170,12 +179,17 @@ class FolderMarkers:
         lock.close()
         return None
 
+    def _lane_lock(self, folder: str, lane: int, flags: int = 0) -> FileLock | ByteLock:
+        if self._lanes.identity.format == 1:
+            return FileLock(os.path.join(folder, f"{lane}.lock"), os.O_RDONLY | flags)
+        return ByteLock(os.path.join(folder, POSITIONS), lane * tables.ROW_BYTES, os.O_RDWR | flags)
+
     def rewind(self, lane: int, end: int) -> None:
-        """Move back each marker that is past `end`, because the last commit was dropped."""
-        for table in map(positions_table, self.folders()):
-            record = table.read(lane)
+        """Move back each marker that is past `end`, before the lane grows past it again."""
+        for folder in self.folders():
+            record = positions_table(folder).read(lane)
             if record and record.progress.position > end:
-                table.write(lane, attrs.evolve(record, progress=record.progress.at_most(end)))
+                _move_back(folder, lane, record, end)
 
     def sync(self, lane: int) -> None:
         """Finish the saves that were written and not synced, before files go because of them."""
@@ -187,7 +201,7 @@ class FolderMarkers:
     def _sync_row(self, folder: str, lane: int) -> None:
         table = positions_table(folder)
         # After a failed sync only a new write reaches the disk. A living owner makes its own.
-        with contextlib.closing(FileLock(_lane_lock(folder, lane))) as lock:
+        with contextlib.closing(self._lane_lock(folder, lane)) as lock:
             if lock.try_lock() and (record := table.read(lane)):
                 table.write(lane, record, sync=False)
         with disk.opened(table.path) as fd:
@@ -226,8 +240,18 @@ class FolderMarkers:
         return False
 
 
-def _lane_lock(marker_folder: str, lane: int) -> str:
-    return os.path.join(marker_folder, f"{lane}.lock")
+def _move_back(folder: str, lane: int, record: MarkerRecord, end: int) -> MarkerRecord:
+    moved = attrs.evolve(record, progress=record.progress.at_most(end))
+    positions_table(folder).write(lane, moved)
+    logger.warning(
+        "%s was at %d in lane %d, which now ends at %d, so it goes on from there; "
+        "the lane was restored to an older state, or has lost its end",
+        folder,
+        record.progress.position,
+        lane,
+        end,
+    )
+    return moved
 
 
 def _member_of(entry: str) -> Member | None:
@@ -245,7 +269,7 @@ class _Membership:
         bits = sum(1 << partition for partition in member.partitions)
         self.path = os.path.join(folder, f"{member.id}.{bits:x}")
         # It gets its name once it is locked: an unlocked member file is a dead member's.
-        self._lock = FileLock(disk.temporary_path(folder), create=True)
+        self._lock = FileLock(disk.temporary_path(folder), os.O_RDONLY | os.O_CREAT)
         try:
             self._lock.lock(0)
             disk.rename(self._lock.path, self.path)
@@ -254,15 +278,17 @@ class _Membership:
             raise
 
     def close(self) -> None:
+        own = self._lock.is_open()
         self._lock.close()
-        with contextlib.suppress(OSError):
-            disk.unlink(self.path)
+        if own:
+            with contextlib.suppress(OSError):
+                disk.unlink(self.path)
 
 
 class _Lease:
     def __init__(
         self,
-        lock: FileLock,
+        lock: FileLock | ByteLock,
         table: tables.Table[MarkerRecord],
         lanes: Lanes,
         lane: int,
@@ -279,19 +305,20 @@ class _Lease:
         table.write(lane, self._record, sync=False)
 
     def held(self) -> bool:
-        return self._lock.fd >= 0
+        return self._lock.is_open()
 
     @translated
     def save(self, progress: Progress) -> None:
         if not self.held():
             raise LaneLostError("the lane is no longer this reader's")
+        self._lanes.live.check()
         self._lanes.sync_through(self._lane, progress.position)
         self._record = attrs.evolve(self._record, progress=progress)
         self._table.write(self._lane, self._record)
 
     def close(self) -> None:
         try:
-            if self.held():
+            if self.held() and not self._lanes.live.is_replaced():
                 with contextlib.suppress(OSError):  # the next owner then takes it for a crash
                     self._table.write(
                         self._lane, attrs.evolve(self._record, owner=None), sync=False

@@ -52,7 +52,10 @@ from kvlog_store.fs import disk
 
 _COPY_PAGES = 256
 _FILL_BYTES = 256 * 1024
-_QUEUE_METADATA_BYTES = METADATA.size
+_QUEUE_METADATA = slice(METADATA.size)
+_STATE = slice(STATE_AT, SPARE_STATE_AT)
+_SPARE_STATE = slice(SPARE_STATE_AT, METADATA_BYTES)
+_WRITE_PAGE = slice(WRITE_PAGE_OFFSET, MAPPED_BYTES)
 
 
 def create_file(path: str, header: Header, generation: int) -> None:
@@ -65,7 +68,7 @@ class Tail:
         self.path = file.path
         self.header = file.header
         self.watermark, self.synced, _, self.sealed = file.state
-        self._generation = generation
+        self.generation = generation
         self._page = bytearray()
         self._known = b""
         self._filled = 0
@@ -74,6 +77,7 @@ class Tail:
             size = disk.size(self.fd)
             if size < self.synced.file_bytes:
                 raise CorruptionError("the file is cut short", self.path, size // PAGE_BYTES - 1)
+            self.identity = disk.identity(self.fd)
             self._map = disk.map_file(self.fd, MAPPED_BYTES)
         except BaseException:
             disk.close(self.fd)
@@ -87,7 +91,7 @@ class Tail:
 
     def is_current(self) -> bool:
         """Whether the file is as this object left it."""
-        return self._map[STATE_AT:SPARE_STATE_AT] == self._known and not self._map[ACTIVITY_AT]
+        return self._map[_STATE] == self._known and not self._map[ACTIVITY_AT]
 
     def peek(self) -> State:
         return decode_state(self._map[:METADATA_BYTES], self.path)
@@ -95,7 +99,7 @@ class Tail:
     def refresh(self) -> bool:
         """Take in what other processes did. False if the file needs `recover` instead."""
         state = self.peek()
-        if self._map[ACTIVITY_AT] or state.generation != self._generation:
+        if self._map[ACTIVITY_AT] or state.generation != self.generation:
             return False
         self._page = self._page_at(state.watermark)
         self.watermark, self.synced, _, self.sealed = state
@@ -107,11 +111,13 @@ class Tail:
         old = self.watermark
         try:
             data, watermark = fragments.pack(self._page, old, frames)
-            disk.write_all(self.fd, data, (old.page + 1) * PAGE_BYTES)
+            offset = (old.page + 1) * PAGE_BYTES
+            if (done := disk.pwrite(self.fd, data, offset)) < len(data):
+                disk.write_all(self.fd, data[done:], offset + done)
             if durable:
                 if watermark.file_bytes > self._filled:
                     self._fill_ahead(watermark, len(data))
-                disk.sync(self.fd)
+                disk.sync_mapped(self.fd, self._map)
                 if self._map[UNSURE_AT] and self.synced != old:
                     self._sync_again(watermark)
         except OSError:
@@ -134,13 +140,13 @@ class Tail:
         """Make the file final, on disk. This may be done again."""
         self._map[ACTIVITY_AT] = SYNCING
         if self.synced != self.watermark:
-            disk.sync(self.fd)
+            disk.sync_mapped(self.fd, self._map)
             if self._map[UNSURE_AT]:
                 self._sync_again(self.watermark)
         self.trim()
         self.sealed = True
         self._publish(self.watermark, self.watermark)
-        disk.sync(self.fd)
+        disk.sync_mapped(self.fd, self._map)
         self._map[ACTIVITY_AT] = IDLE
 
     def trim(self) -> None:
@@ -160,7 +166,7 @@ class Tail:
     def survey(self) -> tuple[Watermark, Watermark]:
         """The last watermark that can be believed, and the end of the intact frames after it."""
         state = self.peek()
-        same_generation = state.generation == self._generation
+        same_generation = state.generation == self.generation
         known = (
             state.watermark
             if same_generation and self._map[ACTIVITY_AT] == WRITING
@@ -209,7 +215,7 @@ class Tail:
         self.trim()
         self._write_again(known.page, watermark.page)
         disk.write_all(self.fd, self._page, page_offset(watermark.page))
-        disk.sync(self.fd)
+        disk.sync_mapped(self.fd, self._map)
         if self._map[UNSURE_AT] and self.synced.page < known.page:
             self._sync_again(known)
         self._publish(watermark, watermark)
@@ -218,7 +224,7 @@ class Tail:
     def _sync_again(self, watermark: Watermark) -> None:
         """A sync outside the lock is under way or has failed, so ours may have passed pages by."""
         self._write_again(self.synced.page, watermark.page + 1)
-        disk.sync(self.fd)
+        disk.sync_mapped(self.fd, self._map)
 
     def _write_again(self, first: int, end: int) -> None:
         for page in range(first, end, _COPY_PAGES):
@@ -229,12 +235,12 @@ class Tail:
         self._known = b""
         self.watermark = watermark
         self.synced = synced
-        state = encode_state(watermark, synced, self._generation, self.sealed)
+        state = encode_state(watermark, synced, self.generation, self.sealed)
         mapped = self._map
-        mapped[WRITE_PAGE_OFFSET:] = self._page
-        mapped[:_QUEUE_METADATA_BYTES] = encode_queue_metadata(watermark)
-        mapped[STATE_AT:SPARE_STATE_AT] = state
-        mapped[SPARE_STATE_AT:METADATA_BYTES] = state
+        mapped[_WRITE_PAGE] = self._page
+        mapped[_QUEUE_METADATA] = encode_queue_metadata(watermark)
+        mapped[_STATE] = state
+        mapped[_SPARE_STATE] = state
         self._known = state
 
     def _read_pages(self, first: int, count: int) -> bytes:

@@ -5,33 +5,29 @@ Rules:
 - A file is synced and sealed before its successor exists.
 - A new file has its name on disk, and is in the `lanes` table, before it takes a frame.
 - The table gives up a file before the file is removed.
-- After a power cut, markers are moved back to the lane's end before the lane is used.
+- After a power cut or a restore, markers are moved back to the lane's end before the lane is used.
 """
 
 import contextlib
-import fcntl
 import os
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 
-import attrs
 import msgspec
 
 from kvlog_store.errors import CorruptionError, KvlogError, StoreBusyError, StoreError
 from kvlog_store.folder import layout
 from kvlog_store.folder.lane_files import Ends, LaneFiles, PageFile, ends_after
+from kvlog_store.folder.lane_lock import LaneLock
 from kvlog_store.folder.live import GENERATION, Live
 from kvlog_store.folder.tail import Tail, create_file
 from kvlog_store.format.frames import Frame
 from kvlog_store.format.metadata import SYNCING, UNSURE_AT, Header
-from kvlog_store.format.pages import PAGE_BYTES
+from kvlog_store.format.pages import MAPPED_BYTES, PAGE_BYTES
 from kvlog_store.fs import disk
-from kvlog_store.fs.faults import store_error
-from kvlog_store.fs.locks import FileLock, locked
+from kvlog_store.fs.locks import locked
 from kvlog_store.records import AppendRequest, AppendResult, StoredOptions
 
 MAX_FILE_BYTES = 256 * 1024 * 1024
-_LOCK_NOW = fcntl.LOCK_EX | fcntl.LOCK_NB
 _SHORT_WAIT = 0.02
 
 
@@ -41,95 +37,101 @@ def file_limit_pages(options: StoredOptions) -> int:
     return max(2, min(share, MAX_FILE_BYTES) // PAGE_BYTES - 2)
 
 
+def _split(frames: Sequence[Frame], slice_end_us: int) -> tuple[Sequence[Frame], Sequence[Frame]]:
+    """The leading frames that lie in a timeslice, as the first does, and the rest."""
+    count = 1
+    while count < len(frames) and frames[count].timestamp_us < slice_end_us:
+        count += 1
+    return frames[:count], frames[count:]
+
+
 class LaneWriter:
     def __init__(
-        self, files: LaneFiles, live: Live, timeout: float, rewind: Callable[[int, int], None]
+        self,
+        files: LaneFiles,
+        live: Live,
+        lock: LaneLock,
+        timeout: float,
+        rewind: Callable[[int, int], None],
     ) -> None:
-        """`rewind(lane, end)` moves back the markers that are past `end`."""
+        """`rewind(lane, end)` moves back the markers that are past `end`. `set_options` follows."""
         self._files = files
         self._live = live
+        self._lock = lock
         self._timeout = timeout
         self._rewind = rewind
         self._size_at = live.sizes_at + files.lane
-        self._mutex = threading.Lock()
-        self._lock: FileLock | None = None
-        self._tail: Tail | None = None
-        self._appends = False
+        self._appended = False
 
-    def append(self, request: AppendRequest, options: StoredOptions, limit: int) -> AppendResult:
-        result = AppendResult([])
+    def set_options(self, options: StoredOptions) -> None:
+        self._options, self._limit = options, file_limit_pages(options)
+
+    def append(self, request: AppendRequest) -> AppendResult:
+        offsets: list[int] = []
         try:
-            # This repeats `_locked`, which would add a fifth to the cost of a small append.
-            with self._mutex:
-                lock = self._lock or self._open_lock()
-                try:
-                    try:
-                        fcntl.flock(lock.fd, _LOCK_NOW)
-                    except BlockingIOError:
-                        lock.lock(self._timeout)
-                    self._appends = True
-                    self._append(request, options, limit, result.offsets)
-                except OSError as error:
-                    raise store_error(error, self._files.path) from error
-                finally:
-                    fcntl.flock(lock.fd, fcntl.LOCK_UN)
+            self._lock.run_with(self._append, request, offsets, self._timeout, True)
         except KvlogError as error:
-            result.error = error
-        return result
+            return AppendResult(offsets, error)
+        return AppendResult(offsets)
 
-    def _append(
-        self, request: AppendRequest, options: StoredOptions, limit: int, offsets: list[int]
-    ) -> None:
-        frames, expected_end = request.frames, request.expected_end
-        tail = self._catch_up()
-        if expected_end is not None and expected_end != (end := self._end(tail)):
-            raise StoreError(f"{self._files.path} ends at {end}, not at {expected_end}")
+    def _append(self, request: AppendRequest, offsets: list[int], durable: bool = False) -> None:
+        frames = request.frames
+        tail = self._lock.tail
+        if tail is None or tail.sealed or not tail.is_current():
+            tail = self._catch_up()
+        if request.expected_end is not None and request.expected_end != (end := self._end(tail)):
+            raise StoreError(f"{self._files.path} ends at {end}, not at {request.expected_end}")
         while frames:
             timestamp_us = frames[0].timestamp_us
             if (
                 tail is None
                 or tail.sealed
-                or tail.watermark.page >= limit
+                or tail.watermark.page >= self._limit
                 or timestamp_us >= tail.header.slice_end_us
             ):
-                tail = self._roll(tail, timestamp_us, options)
-            count = 1
-            while count < len(frames) and frames[count].timestamp_us < tail.header.slice_end_us:
-                count += 1
-            page, position = tail.watermark.page, tail.watermark.position
-            stored = frames[:count]
-            tail.append(stored, options.durable)
+                tail = self._roll(tail, timestamp_us)
+            stored, frames = frames, ()
+            if len(stored) > 1:
+                stored, frames = _split(stored, tail.header.slice_end_us)
+            before = tail.watermark
+            position = before.position
+            self._appended = True
+            tail.append(stored, durable or self._options.durable)
             for frame in stored:
                 offsets.append(position)
                 position += frame.span
-            if tail.watermark.page != page:
-                self._live.words[self._size_at] += (tail.watermark.page - page) * PAGE_BYTES
-            self._live.announce(self._files.lane, tail.watermark.position)
-            frames = frames[count:]
+            if pages := tail.watermark.page - before.page:
+                self._live.hints[self._size_at] += pages * PAGE_BYTES
+            self._live.announce(self._files.lane, position)
 
-    def skip_to(self, position: int, options: StoredOptions, limit: int) -> None:
-        with self._locked(self._timeout):
-            tail = self._catch_up()
-            end = self._end(tail)
-            if position <= end:
-                return
-            if tail is None:
-                ends = self._files.ends()
-                self._files.save_ends(msgspec.structs.replace(ends, position=position))
-                return
-            self._appends = True
-            gap = Frame(position - end, tail.watermark.newest_us, b"")
-            # Durably, or a power cut could leave it in the list and give its place to messages.
-            request = AppendRequest(self._files.lane, [gap])
-            self._append(request, attrs.evolve(options, durable=True), limit, [])
-            self._files.save_gaps((*self._files.gaps(), (end, position)))
+    def skip_to(self, position: int) -> None:
+        self._lock.run(lambda: self._skip_to(position), self._timeout)
+
+    def _skip_to(self, position: int) -> None:
+        tail = self._catch_up()
+        end = self._end(tail)
+        if position <= end:
+            return
+        if tail is None:
+            self._rewind(self._files.lane, end)
+            self._files.save_ends(msgspec.structs.replace(self._files.ends(), position=position))
+            self._live.announce(self._files.lane, position)
+            return
+        gap = Frame(position - end, tail.watermark.newest_us, b"")
+        # Durably, or a power cut could leave it in the list and give its place to messages.
+        self._append(AppendRequest(self._files.lane, [gap]), [], durable=True)
+        self._files.save_gaps((*self._files.gaps(), (end, position)))
 
     def recover(self) -> None:
-        with self._locked(self._timeout):
-            self._catch_up()
+        self._lock.run(self._catch_up, self._timeout)
 
     def sync(self, file: PageFile) -> None:
         """Put on disk what `file` held, and advance its mark. Writers go on in the meantime."""
+
+        def mark() -> None:
+            if (tail := self._catch_up()) and tail.path == file.path:
+                tail.mark_synced(file.watermark)
+
         try:
             self._sync_in_turn(file.path)
         except FileNotFoundError:
@@ -139,118 +141,84 @@ class LaneWriter:
         activities = (file.activity, newest and newest.activity)
         doubtful = file.state.synced != file.watermark and SYNCING in activities
         try:
-            with self._locked(self._timeout if doubtful else 0):
-                tail = self._catch_up()
-                if tail and tail.path == file.path:
-                    tail.mark_synced(file.watermark)
+            self._lock.run(mark, self._timeout if doubtful else 0)
         except StoreBusyError:
             if doubtful:
                 raise
 
     def _sync_in_turn(self, path: str) -> None:
         """Callers take turns, so that each knows how the sync before its own has ended."""
+
+        def write_again() -> None:
+            if (tail := self._catch_up()) and tail.path == path:
+                tail.distrust()
+                self._catch_up()
+
         with locked(path, self._timeout), disk.opened(path, os.O_RDWR) as fd:
             if disk.pread(fd, 1, UNSURE_AT) == b"\0":
                 disk.write_all(fd, b"\1", UNSURE_AT)
-                disk.sync(fd)
+                with disk.map_file(fd, min(disk.size(fd), MAPPED_BYTES)) as mapping:
+                    disk.sync_mapped(fd, mapping)
             else:
-                with self._locked(self._timeout):
-                    if (tail := self._catch_up()) and tail.path == path:
-                        tail.distrust()
-                        self._catch_up()
+                self._lock.run(write_again, self._timeout)
             disk.write_all(fd, b"\0", UNSURE_AT)
 
     def sync_ends(self) -> None:
         """Write the lane's row again: whoever wrote it may have failed to sync it."""
-        with self._locked(self._timeout):
-            self._files.save_ends(self._files.ends())
+        self._lock.run(self._sync_ends, self._timeout)
+
+    def _sync_ends(self) -> None:
+        self._files.save_ends(self._files.ends())
 
     def drop_before(self, position: int) -> None:
-        with self._locked(self._timeout):
-            tail = self._catch_up()
-            ends = kept = self._files.ends()
-            for number in range(ends.oldest, ends.newest + 1):
-                file = self._files.look(number)
-                if file.watermark.position > position:
-                    break
-                if tail and number == ends.newest:
-                    tail.seal()
-                    self._close_tail()
-                after = ends_after(file.header, file.watermark)
-                kept = msgspec.structs.replace(after, newest=ends.newest)
-            if kept == ends:
-                return
-            self._files.save_ends(kept)
-            self._measure()
-            for entry in disk.listdir(self._files.path):  # also what an earlier crash left
-                found = layout.page_file_number(entry)
-                if found is not None and found < kept.oldest:
-                    disk.unlink(self._files.file_path(found))
+        self._lock.run(lambda: self._drop_before(position), self._timeout)
+
+    def _drop_before(self, position: int) -> None:
+        tail = self._catch_up()
+        ends = kept = self._files.ends()
+        for number in range(ends.oldest, ends.newest + 1):
+            file = self._files.look(number)
+            if not file.state.sealed and number < ends.newest:
+                raise CorruptionError("the file has a successor but is not sealed", file.path, 0)
+            if file.watermark.position > position:
+                break
+            if tail and number == ends.newest:
+                tail.seal()
+                self._lock.close_tail()
+            after = ends_after(file.header, file.watermark)
+            kept = msgspec.structs.replace(after, newest=ends.newest)
+        if kept == ends:
+            return
+        self._files.save_ends(kept)
+        self._measure()
+        for entry in disk.listdir(self._files.path):  # also what an earlier crash left
+            found = layout.page_file_number(entry)
+            if found is not None and found < kept.oldest:
+                disk.unlink(self._files.file_path(found))
 
     def correct_size(self) -> None:
         """Set the lane's size hint, unless a writer is at work and keeps it anyway."""
-        with contextlib.suppress(StoreBusyError), self._locked(_SHORT_WAIT):
-            self._measure()
-
-    def release_sealed(self) -> None:
-        if self._tail and self._mutex.acquire(blocking=False):
-            try:
-                if self._tail and self._tail.peek().sealed:
-                    self._close_tail()
-            finally:
-                self._mutex.release()
+        with contextlib.suppress(StoreBusyError):
+            self._lock.run(self._measure, _SHORT_WAIT)
 
     def close(self) -> None:
+        def trim() -> None:
+            if tail := self._catch_up():
+                tail.trim()
+
         try:
-            if self._tail and self._appends:
+            if self._appended and not self._live.is_replaced():
+                self._appended = False
                 _, file = self._files.newest()
                 if file and file.state.synced != file.watermark:
                     self.sync(file)
-                with contextlib.suppress(StoreBusyError), self._locked(_SHORT_WAIT):
-                    if tail := self._catch_up():
-                        tail.trim()
+                with contextlib.suppress(StoreBusyError):
+                    self._lock.run(trim, _SHORT_WAIT)
                 _, file = self._files.newest()
                 if file:
                     self.sync(file)  # this time for the mark itself
         finally:
-            with self._mutex:
-                self.abandon()
-
-    def abandon(self) -> None:
-        self._close_tail()
-        lock, self._lock = self._lock, None
-        if lock:
-            lock.close()
-
-    @contextlib.contextmanager
-    def _locked(self, timeout: float) -> Iterator[None]:
-        if not self._mutex.acquire(timeout=timeout):
-            raise StoreBusyError(f"{self._files.path} stayed locked for {timeout:g} s")
-        try:
-            lock = self._lock or self._open_lock()
-            try:
-                lock.lock(timeout)
-                yield
-            finally:
-                fcntl.flock(lock.fd, fcntl.LOCK_UN)
-                if not self._appends:
-                    self.abandon()  # a reader of many lanes needs no descriptors for them
-        finally:
-            self._mutex.release()
-
-    def _open_lock(self) -> FileLock:
-        try:
-            self._lock = FileLock(self._files.path)
-        except FileNotFoundError:
-            raise CorruptionError("the lane's folder is missing", self._files.path) from None
-        except OSError as error:
-            raise store_error(error, self._files.path) from error
-        return self._lock
-
-    def _close_tail(self) -> None:
-        tail, self._tail = self._tail, None
-        if tail:
-            tail.close()
+            self._lock.release(wait=True)
 
     def _end(self, tail: Tail | None) -> int:
         return tail.watermark.position if tail else self._files.ends().position
@@ -258,39 +226,53 @@ class LaneWriter:
     def _measure(self) -> None:
         ends, file = self._files.newest()
         total = file.header.bytes_before + file.watermark.file_bytes if file else ends.bytes_before
-        self._live.words[self._size_at] = total - ends.bytes_before
+        self._live.hints[self._size_at] = total - ends.bytes_before
 
     def _catch_up(self) -> Tail | None:
         """The lane's newest file, recovered if need be, or None if it has no file."""
-        tail = self._tail
-        if tail and (tail.is_current() or tail.refresh()) and not tail.sealed:
+        tail, lane, live = self._lock.tail, self._files.lane, self._live
+        if (
+            tail
+            and (tail.is_current() or tail.refresh())
+            and not tail.sealed
+            and tail.watermark.position >= live.end_known(lane)
+        ):
             return tail
-        self._close_tail()
+        self._lock.close_tail()
+        live.check()
         ends, file = self._files.newest()
         if file is None:
+            live.check_end(lane, ends.position)
             return None
+        if live.vouches_for(file.state.generation):
+            live.check_end(lane, file.watermark.position)
         if file.header.number != ends.newest:
             disk.sync_folder(self._files.path)
             self._files.save_ends(msgspec.structs.replace(ends, newest=file.header.number))
-        tail = self._tail = Tail(file, self._live.words[GENERATION])
+        tail = self._lock.tail = Tail(file, live.words[GENERATION])
         if not tail.refresh():
             known, watermark = tail.survey()
-            if not self._live.vouches_for(file.state.generation):
-                self._rewind(self._files.lane, watermark.position)
+            if not live.vouches_for(file.state.generation):
+                live.check_end(lane, watermark.position)
+                tail.generation = live.words[GENERATION]
+                self._rewind(lane, watermark.position)
             tail.recover(known, watermark)
             self._measure()
-            self._live.announce(self._files.lane, watermark.position)
+            live.announce(lane, watermark.position)
         return tail
 
-    def _roll(self, tail: Tail | None, timestamp_us: int, options: StoredOptions) -> Tail:
+    def _roll(self, tail: Tail | None, timestamp_us: int) -> Tail:
+        self._live.check()
         ends = self._files.ends()
         before: Ends = ends
         if tail:
             tail.seal()
             sealed = self._files.look(tail.header.number)
             before = ends_after(sealed.header, sealed.watermark)
-        self._close_tail()
-        slice_us = round(options.timeslice * 1e6)
+        else:
+            self._rewind(self._files.lane, ends.position)
+        self._lock.close_tail()
+        slice_us = round(self._options.timeslice * 1e6)
         header = Header(
             self._files.lane,
             before.oldest,

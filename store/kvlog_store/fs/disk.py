@@ -12,6 +12,11 @@ import os
 import sys
 from collections.abc import Iterator
 
+from kvlog_store.fs import libc, ownership
+
+Identity = tuple[int, int]
+"""A file's device and inode. No other file has them while this one is open or mapped."""
+
 # Primitives.
 
 close = os.close
@@ -21,13 +26,18 @@ truncate = os.ftruncate
 rename = os.rename
 link = os.link
 unlink = os.unlink
-mkdir = os.mkdir
+mkdir = ownership.create_folder
 rmdir = os.rmdir
 listdir = os.listdir
 
 
 def open_file(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o666)
+    return ownership.create_file(path, flags) if flags & os.O_CREAT else os.open(path, flags)
+
+
+def identity(file: str | int) -> Identity:
+    status = os.stat(file)
+    return status.st_dev, status.st_ino
 
 
 def size(fd: int) -> int:
@@ -37,7 +47,18 @@ def size(fd: int) -> int:
 
 def map_file(fd: int, length: int) -> mmap.mmap:
     """Map the start of a file for writing. It must hold no hole: on a full disk, that kills."""
-    return mmap.mmap(fd, length)
+    return libc.map_shared(mmap.mmap, fd, length, writable=True)
+
+
+def view_file(fd: int, length: int) -> memoryview:
+    """Map the start of a file for reading."""
+    return memoryview(libc.map_shared(mmap.mmap, fd, length, writable=False)).toreadonly()
+
+
+def msync(mapping: mmap.mmap) -> None:
+    """Make the next `sync` of a file cover what was written to its mapped pages."""
+    if sys.platform != "linux":  # there it does anyway, and this would be a second sync
+        mapping.flush()
 
 
 def _flush(fd: int, *, folder: bool) -> None:
@@ -50,7 +71,7 @@ def _flush(fd: int, *, folder: bool) -> None:
 
 
 def sync(fd: int) -> None:
-    """Put a file's bytes and size on disk, those written through a mapping too."""
+    """Put a file's bytes and size on disk. Mapped pages need `msync` first."""
     _flush(fd, folder=False)
 
 
@@ -76,12 +97,25 @@ def opened(path: str, flags: int = os.O_RDONLY) -> Iterator[int]:
         close(fd)
 
 
+def sync_mapped(fd: int, mapping: mmap.mmap) -> None:
+    msync(mapping)
+    sync(fd)
+
+
 def exists(path: str) -> bool:
     try:
         close(open_file(path, os.O_RDONLY))
     except FileNotFoundError:
         return False
     return True
+
+
+def is_at(path: str, expected: Identity) -> bool:
+    """Whether `path` still names that file."""
+    try:
+        return identity(path) == expected
+    except (FileNotFoundError, NotADirectoryError):
+        return False
 
 
 def write_all(fd: int, data: bytes | bytearray | memoryview, offset: int) -> None:
@@ -128,13 +162,14 @@ def temporary_path(folder: str) -> str:
 def building(path: str) -> Iterator[str]:
     """Yield a temporary path. What is built and synced there then gets `path`, durably."""
     folder = os.path.dirname(path)
-    temporary = temporary_path(folder)
+    temporary, pid = temporary_path(folder), os.getpid()
     try:
         yield temporary
         rename(temporary, path)
     except BaseException:
-        with contextlib.suppress(OSError):
-            remove_tree(temporary)
+        if os.getpid() == pid:  # a forked child may be on its way out
+            with contextlib.suppress(OSError):
+                remove_tree(temporary)
         raise
     sync_folder(folder)
 

@@ -1,38 +1,56 @@
-"""Locks between processes, on `flock`.
+"""Locks between processes: `flock`, and locks on single bytes.
 
-The kernel frees such a lock when its holder dies, and never before. But a forked child shares it,
-and would keep a dead parent's lock alive: so a child closes every lock's descriptor at once, and a
-descriptor that carries a lock is never mapped. Only the process that opened it ever unlocks it.
+Both kinds belong to an open file. The kernel frees one when its holder dies, and never before. But
+a forked child shares it, and would keep a dead parent's lock alive: so a child closes every lock's
+descriptor as soon as it notices the fork, and a descriptor that carries a lock is never mapped.
+Only the process that opened it ever locks or unlocks it.
 """
 
+import collections
 import contextlib
 import fcntl
 import os
+import struct
+import sys
 import time
 from collections.abc import Iterator
+from typing import cast
 
 from kvlog_store import process
 from kvlog_store.backoff import Backoff
 from kvlog_store.clock import Deadline
-from kvlog_store.errors import StoreBusyError
-from kvlog_store.fs import disk
+from kvlog_store.errors import StoreBusyError, StoreError
+from kvlog_store.fs import descriptors, disk
 from kvlog_store.threads import new_lock
 
-_open_locks: set["FileLock"] = set()
+# Linux's and macOS's numbers, which a Python that was built on an older system does not name.
+_OFD_GETLK, _OFD_SETLK = (92, 90) if sys.platform == "darwin" else (36, 37)
+
 _no_fork = new_lock()
+
+
+def inherited(path: str) -> StoreError:
+    return StoreError(f"{path} was opened before a fork, and the parent process goes on with it")
 
 
 class FileLock:
     """A lock on a file or folder. Threads that share one object must exclude each other."""
 
-    def __init__(self, path: str, *, create: bool = False) -> None:
+    def __init__(self, path: str, flags: int = os.O_RDONLY) -> None:
+        process.check_fork()
         self.path = path
         self._pid = os.getpid()
         with _no_fork:
-            self.fd = disk.open_file(path, os.O_RDONLY | (os.O_CREAT if create else 0))
-            _open_locks.add(self)
+            self.fd = disk.open_file(path, flags)
+            descriptors.locks.add(self)
+
+    def is_open(self) -> bool:
+        """False after `close`, and in a forked child."""
+        return self.fd >= 0 and self._pid == os.getpid()
 
     def try_lock(self, kind: int = fcntl.LOCK_EX) -> bool:
+        if self._pid != os.getpid():
+            raise inherited(self.path)
         try:
             fcntl.flock(self.fd, kind | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -62,7 +80,7 @@ class FileLock:
                     if own:
                         fcntl.flock(fd, fcntl.LOCK_UN)
                 finally:
-                    _open_locks.discard(self)
+                    descriptors.locks.discard(self)
                     disk.close(fd)
 
 
@@ -73,12 +91,84 @@ def locked(path: str, timeout: float) -> Iterator[None]:
         yield
 
 
+_shared_files: dict[disk.Identity, tuple[FileLock, collections.Counter[int]]] = {}
+"""For each file with a `ByteLock`: its descriptor, and how many locks each of its bytes has."""
+
+
+class ByteLock:
+    """A lock on one byte of a file. A process's locks on one file take one descriptor in all."""
+
+    def __init__(self, path: str, offset: int, flags: int) -> None:
+        """It is exclusive if `flags` open the file for writing, and otherwise shared."""
+        self._path, self._offset, self._flags = path, offset, flags
+        self._file: FileLock | None = None
+
+    def is_open(self) -> bool:
+        """Whether this process has it."""
+        return self._file is not None and self._file.is_open()
+
+    def try_lock(self) -> bool:
+        kind = fcntl.F_WRLCK if self._flags & os.O_RDWR else fcntl.F_RDLCK
+        opened = FileLock(self._path, self._flags)
+        with _no_fork:
+            try:
+                self._identity = disk.identity(opened.fd)
+                file, counts = _shared_files.get(self._identity) or (opened, collections.Counter())
+                if kind == fcntl.F_WRLCK and counts[self._offset]:
+                    return False
+                fcntl.fcntl(file.fd, _OFD_SETLK, _byte(kind, self._offset))
+                counts[self._offset] += 1
+                self._file, _shared_files[self._identity] = file, (file, counts)
+                return True
+            except (BlockingIOError, PermissionError):
+                return False
+            finally:
+                if self._file is not opened:
+                    opened.close()
+
+    def close(self) -> None:
+        if not self.is_open():
+            return
+        with _no_fork:
+            file, self._file = self._file, None
+            if file is None:
+                return
+            counts = _shared_files[self._identity][1]
+            counts[self._offset] -= 1
+            if not counts[self._offset]:
+                del counts[self._offset]
+                fcntl.fcntl(file.fd, _OFD_SETLK, _byte(fcntl.F_UNLCK, self._offset))
+            if not counts:
+                del _shared_files[self._identity]
+                file.close()
+
+
+def is_byte_locked(path: str, offset: int) -> bool:
+    question = _byte(fcntl.F_WRLCK, offset)
+    with disk.opened(path) as fd:
+        answer = fcntl.fcntl(fd, _OFD_GETLK, question)
+    return answer != _byte(fcntl.F_UNLCK, offset)  # if it is free, only the kind is changed
+
+
+def _byte(kind: int, offset: int) -> bytes:
+    """A `struct flock`."""
+    if sys.platform == "darwin":
+        return struct.pack("qqihh", offset, 1, 0, kind, os.SEEK_SET)
+    return struct.pack("hhqqi0q", kind, os.SEEK_SET, offset, 1, 0)
+
+
+def _before_fork() -> None:
+    process.check_fork()  # this process may itself come from a fork without hooks
+    _no_fork.acquire()
+
+
 def _let_go_in_child() -> None:
     global _no_fork
     _no_fork = new_lock()
-    for lock in list(_open_locks):
-        lock.close()
+    _shared_files.clear()
+    for lock in list(descriptors.locks):
+        cast(FileLock, lock).close()
 
 
 process.on_fork(_let_go_in_child)
-os.register_at_fork(before=lambda: _no_fork.acquire(), after_in_parent=lambda: _no_fork.release())
+os.register_at_fork(before=_before_fork, after_in_parent=lambda: _no_fork.release())

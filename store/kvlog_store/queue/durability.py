@@ -47,13 +47,15 @@ def create_if_missing(path: str) -> None:
     disk.make_folders(folder)
     # Not the store's kind of temporary name: a store in the same folder would clear that away.
     temporary = os.path.join(folder, f".kvlog-queue-{secrets.token_hex(8)}")
+    pid = os.getpid()
     try:
         disk.write_file(temporary, NEW_FILE)
         with contextlib.suppress(FileExistsError):
             disk.link(temporary, path)
     finally:
-        with contextlib.suppress(OSError):
-            disk.unlink(temporary)
+        if os.getpid() == pid:  # a forked child may be on its way out
+            with contextlib.suppress(OSError):
+                disk.unlink(temporary)
 
 
 class DurableFile:
@@ -108,7 +110,7 @@ class DurableFile:
                 disk.sync_folder(os.path.dirname(self.path))
             self._name_synced = True
         if self.map[PHASE] == CLOSED:
-            disk.sync(self.fd)  # it may be a fresh copy, or the crate's
+            disk.sync_mapped(self.fd, self.map)  # it may be a fresh copy, or the crate's
             return
         self._checkpoint()
 
@@ -125,7 +127,7 @@ class DurableFile:
 
     def _checkpoint(self) -> None:
         self.map[PHASE] = SYNCING
-        disk.sync(self.fd)
+        disk.sync_mapped(self.fd, self.map)
         self.map[PHASE] = SYNCED
         self.map[CHECKPOINT] = self.map[CURRENT]
         self.map[PHASE] = READY

@@ -2,7 +2,6 @@
 
 import operator
 import os
-import threading
 import weakref
 from collections.abc import Callable, Iterable
 from fcntl import LOCK_EX, LOCK_NB, LOCK_UN, flock
@@ -10,6 +9,7 @@ from typing import Annotated, Self, TypeVar
 
 import msgspec
 
+from kvlog_store import process
 from kvlog_store.errors import (
     ConfigError,
     LogClosedError,
@@ -22,6 +22,7 @@ from kvlog_store.fs import disk
 from kvlog_store.fs.locks import FileLock
 from kvlog_store.queue.durability import create_if_missing
 from kvlog_store.queue.fifo import Fifo, open_fifo
+from kvlog_store.threads import new_lock
 
 _LOCK_TIMEOUT_SECONDS = 10.0
 _TRY_LOCK = LOCK_EX | LOCK_NB
@@ -66,7 +67,8 @@ class DiskQueue:
         self._path = os.path.realpath(name)
         if os.path.exists(self._path) and not os.path.isfile(self._path):
             raise ConfigError(f"a queue is one ordinary file, and {self._path} is not")
-        self._mutex = threading.RLock()
+        self._mutex = new_lock()
+        self._pid = os.getpid()
         self._in_use = self._closing = self._closed = False
         self._descriptors = _Descriptors()
         weakref.finalize(self, self._descriptors.release).atexit = False
@@ -83,7 +85,6 @@ class DiskQueue:
         except BaseException:
             self._descriptors.release()
             raise
-        _queues.add(self)
 
     def enqueue(self, record: _Record) -> None:
         """Add a record at the end."""
@@ -138,6 +139,8 @@ class DiskQueue:
 
     def close(self) -> None:
         """Sync, and let go of the file. The queue is closed even if the sync raises."""
+        if os.getpid() != self._pid:
+            self._after_fork()
         with self._mutex:
             if self._in_use:
                 self._closing = True  # in a signal handler: a later close completes this one
@@ -164,6 +167,8 @@ class DiskQueue:
     ) -> _Result:
         # No context manager of our own: it would double the time of a call, and KeyboardInterrupt
         # could come between its steps and leave the file locked.
+        if (pid := os.getpid()) != self._pid:
+            self._after_fork()
         with self._mutex:
             if self._closing:
                 raise LogClosedError(f"the queue {self._path} is closed")
@@ -179,13 +184,25 @@ class DiskQueue:
                     flock(fd, _TRY_LOCK)
                 except BlockingIOError:
                     self._lock.lock(_LOCK_TIMEOUT_SECONDS)
-                return operation(self._fifo, argument)
-            except OSError as error:
-                raise StoreError(f"cannot use the queue {self._path}: {error}") from error
+                result = operation(self._fifo, argument)
+                flock(fd, LOCK_UN)
+                return result
+            except BaseException as error:
+                if fd >= 0 and os.getpid() == pid:  # a forked child may be on its way out
+                    flock(fd, LOCK_UN)
+                if isinstance(error, OSError):
+                    raise StoreError(f"cannot use the queue {self._path}: {error}") from error
+                raise
             finally:
                 self._in_use = False
-                if fd >= 0:
-                    flock(fd, LOCK_UN)
+
+    def _after_fork(self) -> None:
+        """Forget the parent's threads. Its lock is closed, so the next call opens another."""
+        process.check_fork()
+        with _adopting:
+            if self._pid != os.getpid():
+                self._mutex, self._in_use = new_lock(), False
+                self._pid = os.getpid()
 
     def _open_lock(self) -> FileLock:
         lock = self._descriptors.lock = FileLock(self._path)
@@ -209,13 +226,12 @@ def _too_large(size: int) -> MessageTooLargeError:
     )
 
 
-_queues: "weakref.WeakSet[DiskQueue]" = weakref.WeakSet()
+_adopting = new_lock()
 
 
-def _forget_other_threads() -> None:
-    for queue in _queues:
-        queue._mutex = threading.RLock()
-        queue._in_use = False
+def _renew_lock() -> None:
+    global _adopting
+    _adopting = new_lock()
 
 
-os.register_at_fork(after_in_child=_forget_other_threads)
+process.on_fork(_renew_lock)

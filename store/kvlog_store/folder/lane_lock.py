@@ -1,0 +1,136 @@
+"""A lane's lock, among threads and processes, and the descriptors that go with it.
+
+Rules:
+
+- A signal handler cannot take the lock whose holder it has interrupted.
+- A forked child neither takes nor frees its parent's lock.
+- The lock's descriptor and the newest file's are closed after each use, except that a lane which
+  is appended to keeps them while the process has room. `release` ends that.
+- What is kept open may be unlinked in the meantime, so it is compared with its path twice a second.
+"""
+
+import math
+import os
+from collections.abc import Callable
+from fcntl import LOCK_EX, LOCK_NB, LOCK_UN, flock
+from typing import TypeVar
+
+from kvlog_store.clock import steady
+from kvlog_store.errors import CorruptionError, StoreBusyError
+from kvlog_store.folder.live import Live
+from kvlog_store.folder.tail import Tail
+from kvlog_store.fs import descriptors, disk
+from kvlog_store.fs.faults import store_error
+from kvlog_store.fs.locks import FileLock, inherited
+from kvlog_store.threads import is_held_here, new_lock
+
+TRUST_SECONDS = 0.5
+_TRY_LOCK = LOCK_EX | LOCK_NB
+_A = TypeVar("_A")
+_B = TypeVar("_B")
+
+
+class LaneLock:
+    def __init__(self, path: str, live: Live, keeping: set["LaneLock"]) -> None:
+        """It is in `keeping` while it keeps descriptors."""
+        self.tail: Tail | None = None
+        """The newest file, for the lock's holder."""
+        self._path = path
+        self._live = live
+        self._keeping = keeping
+        self._mutex = new_lock()
+        self._lock: FileLock | None = None
+        self._kept = False
+        self._trusted_until = -math.inf
+
+    def run(self, operation: Callable[[], object], timeout: float) -> None:
+        """Call `operation` under the lock."""
+        self.run_with(lambda *_: operation(), None, None, timeout, False)
+
+    def run_with(
+        self, operation: Callable[[_A, _B], object], a: _A, b: _B, timeout: float, appends: bool
+    ) -> None:
+        """`run`, with no closure to build. An append waits for other threads without a limit."""
+        # No context manager: a signal could come between its steps and leave the lane locked.
+        mutex = self._mutex
+        if os.getpid() != self._live.pid:
+            raise inherited(self._path)
+        if is_held_here(mutex):
+            raise StoreBusyError(f"a signal handler interrupted a change to {self._path}")
+        lock = None
+        try:
+            if not (mutex.acquire() if appends else mutex.acquire(timeout=timeout)):
+                raise StoreBusyError(f"{self._path} stayed locked for {timeout:g} s")
+            lock = self._lock
+            if lock is None or not appends or steady() > self._trusted_until:
+                lock = self._open(appends)
+            try:
+                flock(lock.fd, _TRY_LOCK)
+            except BlockingIOError:
+                lock.lock(timeout)
+            operation(a, b)
+            if self._kept:
+                flock(lock.fd, LOCK_UN)
+            else:
+                self.close()
+        except BaseException as error:
+            if lock and lock.is_open():
+                flock(lock.fd, LOCK_UN)
+            if not self._kept and is_held_here(mutex):
+                self.close()
+            if isinstance(error, OSError):
+                raise store_error(error, self._path) from error
+            raise
+        finally:
+            try:  # noqa: SIM105 - `suppress` is a call, at which a signal could come
+                mutex.release()
+            except RuntimeError:  # it was never taken
+                pass
+
+    def _open(self, keep: bool) -> FileLock:
+        """The lock, and the newest file only if that is still in its place."""
+        self._trusted_until = -math.inf
+        self._live.check()
+        if self.tail and not disk.is_at(self.tail.path, self.tail.identity):
+            self.close_tail()
+        if self._lock and not disk.is_at(self._path, disk.identity(self._lock.fd)):
+            self.close()
+        if self._lock is None:
+            try:
+                self._lock = FileLock(self._path)
+            except FileNotFoundError:
+                raise CorruptionError("the lane's folder is missing", self._path) from None
+        if keep and not self._kept:
+            self._keeping.add(self)
+            self._kept = descriptors.keep(self)
+        self._trusted_until = steady() + TRUST_SECONDS
+        return self._lock
+
+    def release(self, *, wait: bool) -> None:
+        """Close what is kept, unless the lane is in use and the caller will not `wait`."""
+        if not is_held_here(self._mutex):
+            try:
+                if self._mutex.acquire(wait):
+                    self.close()
+            finally:
+                try:  # noqa: SIM105
+                    self._mutex.release()
+                except RuntimeError:
+                    pass
+
+    def close(self) -> None:
+        """For the lock's holder, or a forked child."""
+        lock, self._kept, self._trusted_until = self._lock, False, -math.inf
+        try:
+            self.close_tail()
+        finally:
+            self._lock = None
+            if lock:
+                lock.close()
+            descriptors.give_back(self)
+            self._keeping.discard(self)
+
+    def close_tail(self) -> None:
+        tail, self.tail = self.tail, None
+        if tail:
+            tail.close()

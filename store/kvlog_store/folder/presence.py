@@ -1,0 +1,76 @@
+"""Who has a log open for writing. The caller holds the location's lock.
+
+An opening shows itself with a shared `flock` on the log's folder, which takes a descriptor. So
+where the format and the system allow it, only a process's first few do that. The rest each lock one
+byte of the location's folder, and have one descriptor between them.
+"""
+
+import contextlib
+import fcntl
+import os
+import sys
+from collections.abc import Iterator
+
+import xxhash
+
+from kvlog_store.errors import ConfigError
+from kvlog_store.folder import layout
+from kvlog_store.fs import descriptors, disk
+from kvlog_store.fs.locks import ByteLock, FileLock, is_byte_locked, locked
+
+_FEW_LOCKS = 16
+_HAS_BYTE_LOCKS = sys.platform == "linux"  # on macOS they would conflict with the location's lock
+
+
+def too_many_locks(what: str, log_folder: str, log_format: int) -> ConfigError:
+    upgrade = ", or bring the log to format 2 with `kvlog upgrade`" if log_format == 1 else ""
+    return ConfigError(
+        f"{log_folder} takes a descriptor for each {what}, and this process is near its limit of "
+        f"{descriptors.limit()}; raise that with `ulimit -n`{upgrade}"
+    )
+
+
+def enter(log_folder: str, log_format: int) -> FileLock | ByteLock:
+    """Be present until the result is closed. The caller has mapped the `live` file."""
+    if log_format > 1 and _HAS_BYTE_LOCKS and len(descriptors.locks) >= _FEW_LOCKS:
+        byte = ByteLock(*_byte_of(log_folder), os.O_RDONLY)
+        if byte.try_lock():
+            return byte
+    if not descriptors.room_for_lock():
+        raise too_many_locks("opening", log_folder, log_format)
+    lock = FileLock(log_folder)
+    try:
+        lock.lock(0, fcntl.LOCK_SH)
+    except BaseException:
+        lock.close()
+        raise
+    return lock
+
+
+def is_anyone_present(log_folder: str) -> bool:
+    with contextlib.closing(FileLock(log_folder)) as lock:
+        if not lock.try_lock():
+            return True
+    try:
+        return _HAS_BYTE_LOCKS and is_byte_locked(*_byte_of(log_folder))
+    except FileNotFoundError:
+        return False
+
+
+@contextlib.contextmanager
+def alone_with(log_folder: str, timeout: float) -> Iterator[None]:
+    """Take the location's lock, and make sure that nobody has a log open for writing."""
+    with (
+        locked(os.path.dirname(log_folder), timeout),
+        contextlib.closing(FileLock(log_folder)) as own,
+    ):
+        if is_anyone_present(log_folder) or not own.try_lock():
+            raise ConfigError(f"the log in {log_folder} is open elsewhere; close it there first")
+        yield
+
+
+def _byte_of(log_folder: str) -> tuple[str, int]:
+    """The inode tells a log from a removed one of its name, which someone may still have open."""
+    location, entry = os.path.split(os.path.realpath(log_folder))
+    _, inode = disk.identity(os.path.join(log_folder, layout.LIVE))
+    return location, xxhash.xxh3_64_intdigest(os.fsencode(entry), inode) >> 2

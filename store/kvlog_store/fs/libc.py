@@ -1,0 +1,64 @@
+"""The system calls that Python's library lacks. Without `ctypes`, kvlog does without them."""
+
+import mmap
+import os
+import sys
+from typing import Any, TypeVar
+
+_libc: Any = None
+try:
+    import ctypes
+except ImportError:
+    pass
+else:
+    if sys.maxsize > 2**32:  # the sizes below are those of 64-bit systems
+        _libc = ctypes.CDLL(None, use_errno=True)
+        _libc.mmap.restype = ctypes.c_ssize_t
+        _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+
+_MAP_FIXED = 0x10
+_STATFS_BYTES = 4096
+_DARWIN_TYPE_NAME = slice(72, 88)
+_LINUX_TYPES = {
+    0x9123683E: "btrfs",
+    0x2FC12FC1: "zfs",
+    0xCA451A4E: "bcachefs",
+    0x6969: "nfs",
+    0x517B: "smbfs",
+    0xFF534D42: "smbfs",
+    0xFE534D42: "smbfs",
+}
+
+_M = TypeVar("_M", bound=mmap.mmap)
+
+
+def file_system(fd: int) -> str | None:
+    """The name of a file's file system, at least if kvlog treats that one specially."""
+    if _libc is None:
+        return None
+    statfs = ctypes.create_string_buffer(_STATFS_BYTES)
+    name = None
+    if sys.platform == "darwin":
+        call = getattr(_libc, "fstatfs$INODE64", None) or _libc.fstatfs  # Intel has an older twin
+        if call(fd, statfs) == 0:
+            name = statfs.raw[_DARWIN_TYPE_NAME].partition(b"\0")[0].decode()
+    elif sys.platform == "linux" and _libc.fstatfs(fd, statfs) == 0:
+        name = _LINUX_TYPES.get(ctypes.c_uint32.from_buffer(statfs).value)
+    return name
+
+
+def map_shared(kind: type[_M], fd: int, length: int, *, writable: bool) -> _M:
+    """Map the start of a file, without the copy of `fd` that `mmap.mmap` would keep open."""
+    protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+    if sys.version_info >= (3, 13):
+        return kind(fd, length, prot=protection, trackfd=False)
+    if _libc is None:
+        return kind(fd, length, prot=protection)
+    # An anonymous mapping has no descriptor, and the file takes its place.
+    mapping = kind(-1, length, mmap.MAP_PRIVATE)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+    if _libc.mmap(address, length, protection, mmap.MAP_SHARED | _MAP_FIXED, fd, 0) == -1:
+        number = ctypes.get_errno()
+        mapping.close()
+        raise OSError(number, os.strerror(number))
+    return mapping

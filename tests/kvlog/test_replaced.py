@@ -1,0 +1,188 @@
+"""A folder that is restored, removed or replaced: before a program starts, or under it."""
+
+import contextlib
+import os
+import shutil
+import signal
+
+import pytest
+
+import kvlog
+from kvlog import LogManager
+from kvlog_store.folder.store import FolderStore
+from kvlog_store.records import LogIdentity, StoredOptions, Timeouts
+from tests.support.logs import contents, drained, numbered
+from tests.support.processes import run, running
+
+FORMATS = pytest.mark.parametrize("identity", [LogIdentity, LogIdentity.new], ids=["1", "2"])
+
+
+def create(folder, identity):
+    store = FolderStore(str(folder), read_only=False)
+    store.open_log("log", StoredOptions(), Timeouts(), identity()).close()
+
+
+def add(folder, messages):
+    with LogManager(folder) as manager:
+        manager.open_log("log").add_many(messages).result()
+
+
+def restore_data(backup, log_folder):
+    shutil.rmtree(log_folder / "0-0")
+    shutil.copytree(backup / "0-0", log_folder / "0-0")
+    shutil.copy(backup / "lanes", log_folder / "lanes")
+
+
+@pytest.mark.parametrize("kept", [0, 40])
+@pytest.mark.parametrize("count", [10, 150])
+@pytest.mark.parametrize("reader_first", [True, False])
+@pytest.mark.parametrize("open_elsewhere", [False, True])
+def test_a_marker_past_restored_data_misses_nothing(
+    tmp_path, folder, kept, count, reader_first, open_elsewhere
+):
+    code = """
+        count, reader_first, got = int(sys.argv[2]), sys.argv[3] == "True", []
+        marker = ReadMarker.from_identifier_or_start("m")
+        with LogManager(sys.argv[1]) as manager, LogManager(sys.argv[1]) as producer:
+            log = manager.open_log("log")
+            if reader_first:
+                subscription = log.register_reader(marker, got.append)
+                subscription.wait_until_caught_up(30)
+            producer.open_log("log").add_many(b"new %d" % n for n in range(count)).result()
+            if not reader_first:
+                subscription = log.register_reader(marker, got.append)
+            subscription.wait_until_caught_up(30)
+        assert [m.content for m in got] == [b"new %d" % n for n in range(count)], len(got)
+    """
+    with LogManager(folder) as bystander:
+        if open_elsewhere:
+            bystander.open_log("log")
+        add(folder, numbered(kept))
+        shutil.copytree(folder / "log.kvlog", tmp_path / "backup")
+        add(folder, numbered(100 - kept, kept))
+        with LogManager(folder) as manager:
+            assert len(drained(manager.open_log("log"))) == 100
+        restore_data(tmp_path / "backup", folder / "log.kvlog")
+        warnings = run(code, folder, count, reader_first).stderr
+    assert f"was at 100 in lane 0, which now ends at {kept}" in warnings
+    assert kvlog.verify(folder).ok
+
+
+def test_a_reader_that_runs_through_a_restore_stops_and_then_misses_nothing(tmp_path, folder):
+    code = """
+        log = LogManager(sys.argv[1]).open_log("log")
+        subscription = log.register_reader(ReadMarker.from_identifier_or_start("m"), id)
+        subscription.wait_until_caught_up(30)
+        print("caught up", flush=True)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        try:
+            subscription.wait()
+        except LogNotFoundError as error:
+            print(error)
+    """
+    add(folder, [])
+    shutil.copytree(folder / "log.kvlog", tmp_path / "backup")
+    add(folder, numbered(100))
+    with LogManager(folder) as manager:
+        drained(manager.open_log("log"))
+    with running(code, folder) as reader:
+        os.waitpid(reader.pid, os.WUNTRACED)
+        restore_data(tmp_path / "backup", folder / "log.kvlog")
+        add(folder, numbered(150, 1000))
+        reader.send_signal(signal.SIGCONT)
+        assert "replaced by an older state" in reader.communicate(timeout=60)[0]
+    with LogManager(folder) as manager:
+        assert drained(manager.open_log("log")) == numbered(150, 1000)
+
+
+CHANGES = {
+    "location removed": "shutil.rmtree(data)",
+    "location restored": "shutil.rmtree(data); shutil.copytree(backup, data)",
+    "log removed": "shutil.rmtree(data / LOG)",
+    "log moved away": "os.rename(data / LOG, backup / 'moved')",
+    "log restored": "shutil.rmtree(data / LOG); shutil.copytree(backup / LOG, data / LOG)",
+    "log overwritten": "shutil.copytree(backup, data, dirs_exist_ok=True)",
+    "lane restored": "shutil.rmtree(data / LANE); shutil.copytree(backup / LANE, data / LANE)",
+    "file removed": "os.unlink(data / FILE)",
+    "file restored": "os.rename(backup / FILE, data / FILE)",
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_producer_notices(tmp_path, change):
+    code = f"""
+        import contextlib, pathlib, shutil
+        LOG, LANE, FILE = "log.kvlog", "log.kvlog/0-0", "log.kvlog/0-0/000000000001.dq"
+        data, backup = pathlib.Path(sys.argv[1], "data"), pathlib.Path(sys.argv[1], "backup")
+        log = LogManager(data).open_log("log", send_delay=0, durable=False)
+        log.add(b"old").result()
+        shutil.copytree(data, backup)
+        log.add(b"lost").result()
+        {CHANGES[change]}
+        late = time.monotonic() + 1
+        with contextlib.suppress(KvlogError):
+            while True:
+                started = time.monotonic()
+                log.add(b"unlinked").result()
+                assert started < late
+        try:
+            log.add(b"again").result()
+        except KvlogError as error:
+            print(error, flush=True)
+        os._exit(0)
+    """
+    error = run(code, tmp_path).stdout
+    assert ("is missing" if change == "file removed" else "replaced") in error
+    if "restored" in change or "overwritten" in change:
+        with LogManager(tmp_path / "data") as manager:
+            assert contents(manager.open_log("log").read()) == [b"old"]
+
+
+FOLLOWERS = {
+    "subscription": """
+        subscription = log.register_reader(ReadMarker.from_start(), got.append)
+        subscription.wait_until_caught_up(30)
+        follow = subscription.wait
+    """,
+    "iterator": """
+        messages = log.read()
+        got.append(next(messages))
+        follow = lambda: got.extend(messages)
+    """,
+    "status": """
+        follow = log.status
+    """,
+}
+
+
+@FORMATS
+@pytest.mark.parametrize("follower", FOLLOWERS)
+@pytest.mark.parametrize("again", [True, False], ids=["created again", "only deleted"])
+def test_a_read_only_follower_of_a_deleted_log_gets_an_error(folder, identity, follower, again):
+    code = f"""
+        log, got = LogManager(sys.argv[1], read_only=True).open_log("log"), []
+        {FOLLOWERS[follower]}
+        print("following", flush=True)
+        input()
+        try:
+            follow()
+        except LogNotFoundError as error:
+            print(error)
+        assert all(message.content.startswith(b"old") for message in got)
+    """
+
+    def fill(word, count):
+        create(folder, identity)
+        with LogManager(folder) as manager:
+            log = manager.open_log("log", send_delay=0)
+            for _ in range(count):
+                log.add(word.ljust(50_000))
+
+    fill(b"old", 30)
+    with running(code, folder) as process, contextlib.closing(LogManager(folder)) as manager:
+        process.stdout.readline()
+        manager.delete_log("log")
+        if again:
+            fill(b"new", 40)
+        assert "was deleted or replaced" in process.communicate("\n", timeout=60)[0]
+        assert process.returncode == 0

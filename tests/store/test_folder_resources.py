@@ -1,0 +1,183 @@
+"""Threads, descriptors and idle work do not follow the number of watchers, lanes or logs."""
+
+import contextlib
+import os
+import shutil
+import sys
+import threading
+
+import pytest
+
+from kvlog import ConfigError, LogManager
+from kvlog_store.folder import live
+from kvlog_store.folder.store import FolderStore
+from kvlog_store.format.frames import Body, encode_frame
+from kvlog_store.fs import disk
+from kvlog_store.records import LogIdentity, StoredOptions, Timeouts
+from tests.support.processes import run, running
+from tests.support.stores import append_to
+from tests.support.waiting import wait_for
+
+FRAME = encode_frame(Body("s", 0, [b"a"]), 0)
+
+LIMITED = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        os.fsync = os.fdatasync = id  # thousands of syncs would only slow this down
+
+        def open_files(count):
+            for fd in [os.open(os.devnull, os.O_RDONLY) for _ in range(count)]:
+                os.close(fd)
+"""
+
+
+@pytest.fixture
+def opening(folder):
+    with contextlib.ExitStack() as stack:
+
+        def open_log(name="log", *, read_only=False, identity=None, **options):
+            store = FolderStore(str(folder), read_only=read_only)
+            log = store.open_log(name, StoredOptions(**options), Timeouts(), identity)
+            return stack.enter_context(contextlib.closing(log))
+
+        yield open_log
+
+
+def watcher_threads():
+    return [thread for thread in threading.enumerate() if thread.name == "kvlog-watcher"]
+
+
+def test_one_thread_serves_every_watch_of_every_log(opening):
+    woken = set()
+    logs = {name: opening(name, partitions=2) for name in "abc"}
+    watches = [
+        log.watch(lambda lane, key=(name, n): woken.add((*key, lane)), 0.01)
+        for name, log in logs.items()
+        for n in range(20)
+    ]
+    assert len(watcher_threads()) == 1
+    watches[20].close()
+    append_to(opening("b"), 1, [FRAME])
+    wait_for(lambda: woken == {("b", n, 1) for n in range(1, 20)})
+    for watch in watches:
+        watch.close()
+    wait_for(lambda: not watcher_threads())
+    with contextlib.closing(logs["a"].watch(woken.add, 0.01)):
+        append_to(opening("a"), 0, [FRAME])
+        wait_for(lambda: 0 in woken)
+
+
+def test_a_log_is_polled_once_however_many_watch_it(opening, monkeypatch):
+    polls, ends = [], live.Live.ends
+    crowded, lonely = opening("crowded"), opening("lonely")
+    with contextlib.ExitStack() as stack:
+        for log in [crowded] * 200 + [lonely]:
+            stack.callback(log.watch(id, 0.005).close)
+        monkeypatch.setattr(live.Live, "ends", lambda self: polls.append(self) or ends(self))
+        wait_for(lambda: polls.count(lonely.live) >= 10)
+        seen = polls.copy()
+    assert seen.count(crowded.live) <= seen.count(lonely.live) + 2
+
+
+def test_a_wake_that_raises_stops_no_other(opening, caplog):
+    log, woken = opening(), []
+    with (
+        contextlib.closing(log.watch(lambda _: 1 / 0, 0.01)),
+        contextlib.closing(log.watch(woken.append, 0.01)),
+    ):
+        append_to(opening(), 0, [FRAME])
+        wait_for(lambda: woken)
+    assert "ZeroDivisionError" in caplog.text
+
+
+@pytest.mark.parametrize("has_live", [True, False])
+def test_a_read_only_opening_knows_of_appends_and_new_generations(folder, opening, has_live):
+    opening().close()
+    if not has_live:
+        (folder / "log.kvlog" / "live").unlink()
+    follower = opening(read_only=True)
+    for change in (opening, lambda: append_to(opening(), 0, [FRAME])):
+        before = follower.known_ends()
+        change()
+        wait_for(lambda before=before: follower.known_ends() != before)
+
+
+def test_idle_calls_touch_no_file(opening, monkeypatch):
+    log = opening(partitions=8, max_bytes=10**8)
+    append_to(log, 0, [FRAME])
+    assert log.size()
+    log.tidy()
+    for name in ("open_file", "identity", "listdir"):
+        monkeypatch.delattr(disk, name)
+    log.tidy()
+    assert log.known_ends() == [1, 0, 0, 0, 0, 0, 0, 0]
+    monkeypatch.undo()
+
+
+def test_512_lanes_under_a_limit_of_256(folder):
+    code = """
+        import threading
+        with LogManager(sys.argv[1]) as manager:
+            log = manager.open_log("log", partitions=64, buckets=8)
+            for future in [log.add(b"%d" % n, str(n)) for n in range(8000)]:
+                future.result()
+            assert all(lane.messages for lane in log.status().lanes)
+            open_files(150)
+            got = []
+            subscription = log.register_reader(ReadMarker.from_identifier_or_start("a"), got.append)
+            subscription.wait_until_caught_up(90)
+            open_files(100)
+            assert log.drain(ReadMarker.from_identifier_or_start("b"), id) == 8000
+            assert len(got) == len(list(log.read())) == 8000
+    """
+    assert run(LIMITED + code, folder).stderr == ""
+
+
+def test_format_1_refuses_before_it_runs_out(folder, opening):
+    code = """
+        from kvlog_store.folder.store import FolderStore
+        from kvlog_store.records import Progress, Timeouts
+
+        store = FolderStore(sys.argv[1], read_only=False)
+        markers = store.open_log("log", None, Timeouts()).markers
+        markers.create("m", [Progress()] * 512)
+        leases = []
+        try:
+            leases.extend(markers.claim("m", lane, "me") for lane in range(512))
+        except ConfigError as error:
+            open_files(50)
+            print(len(leases), error)
+    """
+    opening(partitions=512, identity=LogIdentity())
+    claimed, advice = run(LIMITED + code, folder).stdout.split(maxsplit=1)
+    assert int(claimed) >= 128
+    assert "limit of 256" in advice
+    assert "kvlog upgrade" in advice
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere each open log takes a descriptor")
+def test_300_written_logs_under_a_limit_of_256(folder):
+    code = """
+        manager = LogManager(sys.argv[1])
+        for n in range(300):
+            manager.open_log(f"log-{n}").add(b"a").result()
+        open_files(150)
+        while len(os.listdir("/proc/self/fd")) > 30:
+            time.sleep(0.05)
+        manager.open_log("log-298").close()
+        print("idle", flush=True)
+        input()
+    """
+    with running(LIMITED + code, folder) as process, LogManager(folder) as manager:
+        assert process.stdout.readline() == "idle\n"
+        manager.delete_log("log-298")
+        for name in ("log-0", "log-297", "log-299"):
+            with pytest.raises(ConfigError, match="open elsewhere"):
+                manager.delete_log(name)
+        shutil.rmtree(folder / "log-299.kvlog")
+        manager.open_log("log-299")
+        manager.delete_log("log-299")  # the new log is not the one that is open over there
+        process.kill()
+        process.wait()
+        manager.delete_log("log-297")
+    assert len([entry for entry in os.listdir(folder) if entry.startswith("log")]) == 297
