@@ -6,6 +6,7 @@ import pytest
 import kvlog
 from kvlog import LogManager
 from tests.cli.verbs import fill, finish, flip, messages_in, snapshot, stored
+from tests.support.formats import create_format_1, edit_settings, identity_of, opened
 from tests.support.logs import drained, named, numbered
 from tests.support.waiting import wait_for
 
@@ -137,3 +138,30 @@ def test_an_interrupted_copy_is_finished_by_the_next(cli, folder, tmp_path, monk
         assert "run it again" in cli("copy", folder, tmp_path / "copy", status=143).complaint
     assert "copied 5 messages" in cli("copy", folder, tmp_path / "copy").text
     assert stored(tmp_path / "copy") == numbered(10)
+
+
+def test_upgrade_goes_on_past_an_open_log_and_spares_its_dead_letters(cli, location):
+    names = "busy", kvlog.dead_letter_log("busy", "m"), "idle"
+    for name in names:
+        create_format_1(location, name)
+    with opened(location, "busy"):
+        done = cli("upgrade", location, status=1)
+    assert done.text == "idle: upgraded to format 2\n"
+    assert "open elsewhere" in done.complaint
+    assert [identity_of(location, name).format for name in names] == [1, 1, 2]
+    assert cli("upgrade", location, "busy").text == "busy: upgraded to format 2\n"
+    again = cli("upgrade", location).text
+    assert again == "busy: already has format 2\nidle: already has format 2\n"
+    assert "'busy'" in cli("upgrade", location, "nope", status=1).complaint
+
+
+@pytest.mark.parametrize("command", ["status", "verify", "repair", "trim", "upgrade", "copy"])
+def test_a_newer_log_is_not_called_damaged_and_hides_no_other(cli, folder, tmp_path, command):
+    for name in ("Newer", "plain"):
+        fill(folder, [b"a"], name)
+    edit_settings(next(folder.glob("newer*")), {"encryption": "aes"})
+    done = cli(command, folder, *[tmp_path / "copy"] * (command == "copy"), status=1)
+    assert "plain" in done.text
+    assert "the option 'encryption'" in done.text + done.err
+    assert "DAMAGED" not in done.text
+    assert "kvlog repair" not in done.text

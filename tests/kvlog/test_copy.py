@@ -6,7 +6,9 @@ import pytest
 import kvlog
 from kvlog import ConfigError, CorruptionError, LogManager, LogNotFoundError, dead_letter_log
 from kvlog_store.format.frames import hash_key
+from kvlog_store.records import LogIdentity, StoredOptions
 from tests.support.damage import PER_FILE, Victim, at, flip, snapshot, zero
+from tests.support.formats import create_format_1, identity_of, opened
 from tests.support.logs import drained, named, numbered
 from tests.support.processes import run, running
 
@@ -221,6 +223,74 @@ def test_another_shape_is_refused(source, backup, shape):
     add(source, numbered(3))
     add(backup, [], **shape)
     with pytest.raises(ConfigError, match=f"has {next(iter(shape))}="):
+        kvlog.copy(source, backup)
+
+
+def upgrade(location):
+    with LogManager(location) as manager:
+        manager.upgrade_log("log")
+
+
+@pytest.mark.parametrize("held", [None, LogIdentity(), LogIdentity.new()], ids=["no", "1", "2"])
+@pytest.mark.parametrize("identity", [LogIdentity(), LogIdentity.new()], ids=["1", "2"])
+def test_a_missing_or_empty_destination_gets_the_format_and_id(source, location, identity, held):
+    for place, given in ((source, identity), (location, held)):
+        if given:
+            with opened(place, create=StoredOptions(), identity=given):
+                pass
+    add(source, numbered(3))
+    assert kvlog.copy(source, location).logs[0].keeps_cursors
+    assert (identity_of(location), stored(location)) == (identity, stored(source))
+
+
+def test_a_source_that_was_upgraded_between_two_runs_upgrades_its_copy(source, location):
+    create_format_1(source)
+    add(source, numbered(3))
+    kvlog.copy(source, location)
+    upgrade(source)
+    assert notes(kvlog.copy(source, location)) == "the destination was upgraded to format 2"
+    assert identity_of(location) == identity_of(source)
+
+
+def test_a_copy_that_was_upgraded_by_itself_keeps_its_id_until_the_source_has_one(source, location):
+    create_format_1(source)
+    add(source, numbered(3))
+    kvlog.copy(source, location)
+    upgrade(location)
+    own = identity_of(location)
+    add(source, [b"more"])
+    assert notes(kvlog.copy(source, location)) == "the destination keeps format 2"
+    assert (identity_of(location), stored(location)) == (own, stored(source))
+    upgrade(source)
+    assert "its own cursors" in notes(kvlog.copy(source, location))
+    assert identity_of(location) == identity_of(source)
+
+
+def test_an_open_destination_gets_the_id_at_a_later_run(source, location):
+    add(source, numbered(3))
+    with opened(location, create=StoredOptions()):
+        (copied,) = kvlog.copy(source, location).logs
+    assert (copied.messages, copied.keeps_cursors) == (3, False)
+    assert kvlog.copy(source, location).logs[0].keeps_cursors
+    assert identity_of(location) == identity_of(source)
+
+
+def test_an_earlier_log_of_the_name_is_refused_though_no_frame_can_tell(source, backup):
+    add(backup, numbered(3))
+    with opened(source, create=StoredOptions()) as log:
+        log.skip_to(0, 10)
+    add(source, [b"new"])
+    with pytest.raises(ConfigError, match="another log of that name"):
+        kvlog.copy(source, backup)
+
+
+def test_the_partitioner_comes_along_and_is_part_of_the_shape(source, location, backup):
+    with opened(source, create=StoredOptions(partitioner="murmur2")):
+        pass
+    kvlog.copy(source, location)
+    assert status(location).options.partitioner == "murmur2"
+    add(backup, [])
+    with pytest.raises(ConfigError, match="partitioner='xxh3', and the source has 'murmur2'"):
         kvlog.copy(source, backup)
 
 

@@ -9,7 +9,9 @@ import pytest
 import kvlog
 from kvlog import ConfigError, LogManager, Loss, ReadMarker, StoreError
 from kvlog_store.clock import from_us
+from kvlog_store.format.frames import ExtendedBody, encode_frame
 from kvlog_store.fs import disk
+from kvlog_store.records import LogIdentity
 from tests.support.damage import (
     MINUTE_US,
     PAGE,
@@ -24,7 +26,9 @@ from tests.support.damage import (
     snapshot,
     zero,
 )
+from tests.support.formats import identity_of, opened
 from tests.support.logs import contents, drained, numbered
+from tests.support.stores import append_to
 
 SECOND_US = START_US + MINUTE_US
 
@@ -202,6 +206,38 @@ def test_lost_settings_are_inferred_and_retention_is_reset(tmp_path):
     assert "retention" in action
     options = status(victim).options
     assert (options.partitions, options.timeslice, options.max_bytes) == (2, 60, None)
+
+
+def test_remains_of_the_settings_keep_the_id_and_the_partitioner(tmp_path):
+    victim = Victim(tmp_path, partitioner="crc32")
+    identity, path = identity_of(tmp_path), victim.folder / "log.json"
+    cut(path, path.read_bytes().index(b"checksum"))
+    assert f"keeps format 2 and the id {identity.id}" in victim.repair().actions[1]
+    assert (identity_of(tmp_path), status(victim).options.partitioner) == (identity, "crc32")
+
+
+def test_a_lost_id_is_replaced_and_reported(victim):
+    old, path = identity_of(victim.location), victim.folder / "log.json"
+    zero(path, path.read_bytes().index(old.id.encode()), 8)
+    assert "a new id" in victim.repair().actions[1]
+    new = identity_of(victim.location)
+    assert (new.format, new.upgraded, new.id == old.id) == (2, False, False)
+
+
+@pytest.mark.parametrize(("kept", "said"), [(30, "keeps format 1"), (0, "format is lost")])
+def test_a_repair_does_not_upgrade(tmp_path, kept, said):
+    victim = Victim(tmp_path, identity=LogIdentity())
+    cut(victim.folder / "log.json", kept)
+    assert said in victim.repair().actions[1]
+    assert identity_of(tmp_path) == LogIdentity()
+
+
+def test_frames_show_the_format_of_a_log_without_settings(victim):
+    with opened(victim.location) as log:
+        append_to(log, 1, [encode_frame(ExtendedBody("s", 0, [b""], tombstones=[True]), 0)])
+    (victim.folder / "log.json").unlink()
+    assert "format 2 and a new id" in kvlog.repair(victim.location).logs[0].actions[1]
+    assert identity_of(victim.location).format == 2
 
 
 def test_a_timeslice_written_by_hand_is_taken_if_the_files_agree(victim):

@@ -1,5 +1,6 @@
 import os
 import shutil
+from unittest import mock
 
 import pytest
 
@@ -174,3 +175,15 @@ def test_it_is_safe_beside_writers_readers_and_retention_and_after_their_death(t
             assert process.poll() is None
             seen.add(min(os.listdir(tmp_path / "log.kvlog/0-0"), default=None))
     assert kvlog.verify(tmp_path).damage == ()
+
+
+def test_an_interrupted_repair_is_noted_until_one_finishes(victim, monkeypatch):
+    victim.file(2).unlink()
+    with monkeypatch.context() as patch:
+        patch.setattr(disk, "link", mock.Mock(side_effect=KeyboardInterrupt))
+        (victim.folder / "lanes").write_bytes(b"")
+        with pytest.raises(KeyboardInterrupt):
+            kvlog.repair(victim.location)
+    assert "did not finish" in victim.verify().notes[0].problem
+    victim.repair()
+    assert victim.verify().notes == ()

@@ -18,6 +18,9 @@ from kvlog_store.fs import disk
 from kvlog_store.fs.locks import locked
 from kvlog_store.records import LogIdentity, MarkerRecord, StoredOptions
 
+REPAIRING = "repairing"
+"""An empty file in the log's folder, from a repair's first change until after its last."""
+
 
 @attrs.define
 class MarkerCheck(Findings):
@@ -36,6 +39,7 @@ class LogCheck(Findings):
     identity: LogIdentity
     rewrite_settings: dict[str, str] = attrs.Factory(dict)
     """What to tell the user about each part, if the settings must be written again."""
+    interrupted_repair: bool = False
     rows: list[Ends | None] = attrs.Factory(list)
     table_damaged: bool = False
     lanes: list[LaneCheck] = attrs.Factory(list)
@@ -82,6 +86,9 @@ def _any_name(folder: str) -> str:
 
 def check_log(folder: str, name: str | None, writers: Writers) -> LogCheck:
     log = _check_settings(folder, name)
+    if disk.exists(flag := os.path.join(folder, REPAIRING)):
+        log.interrupted_repair = True
+        log.notes.append(Finding(problem="a repair did not finish; run it again", file=flag))
     # Markers come first: one that is read after its lane may have passed the end that was seen.
     _check_markers(log, writers)
     table = os.path.join(folder, layout.LANES)

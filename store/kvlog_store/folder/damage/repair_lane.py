@@ -51,7 +51,9 @@ class LaneRepair:
         for number, file in checked.items():
             header, watermark = file.header, file.watermark
             if header and watermark and not file.damage and continues(header, before):
-                header = self._correct_size(file.path, header, before.bytes_before)
+                if header.bytes_before != before.bytes_before:  # the files before it have changed
+                    header = header._replace(bytes_before=before.bytes_before)
+                    write_header(file.path, header)
             else:
                 header, watermark = self._rebuild(file, before, checked.get(number + 1))
             before = ends_after(header, watermark)
@@ -74,19 +76,6 @@ class LaneRepair:
             if file.header:
                 yield file.header.position
             yield from (saved.frame.position for saved in _salvaged(file, 0, None))
-
-    def _correct_size(self, path: str, header: Header, bytes_before: int) -> Header:
-        """The files before it have changed in size. One sector is written, whole or not at all."""
-        if header.bytes_before != bytes_before:
-            header = header._replace(bytes_before=bytes_before)
-            page = metadata.encode_metadata_page(
-                header, State(header.start, header.start, 0, False)
-            )
-            with disk.opened(path, os.O_WRONLY) as fd:
-                at = metadata.HEADER_AT
-                disk.write_all(fd, page[at : metadata.ACTIVITY_AT], at)
-                disk.sync(fd)
-        return header
 
     def _rebuild(
         self, file: FileCheck, before: Ends, successor: FileCheck | None
@@ -132,6 +121,14 @@ class LaneRepair:
             self.end_unknown = not (successor or saw_end)
         if end > position:
             yield Frame(end - position, newest_us, b"")
+
+
+def write_header(path: str, header: Header) -> None:
+    """In place. One sector is written, whole or not at all."""
+    page = metadata.encode_metadata_page(header, State(header.start, header.start, 0, False))
+    with disk.opened(path, os.O_WRONLY) as fd:
+        disk.write_all(fd, page[metadata.HEADER_AT : metadata.UNSURE_AT], metadata.HEADER_AT)
+        disk.sync(fd)
 
 
 def _salvaged(file: FileCheck, start: int, end: int | None) -> Iterator[Saved]:

@@ -2,9 +2,13 @@
 
 Each step is atomic, and rests only on those before it. The gap lists come last, so a gap that is
 not listed is a loss that has not been reported yet, whichever run of the repair made it.
+
+A run that died or failed may have left a step that can be seen but is not on disk. The next run
+knows that by the file `repairing`, and first puts all such steps there.
 """
 
 import array
+import contextlib
 import datetime
 import os
 
@@ -15,10 +19,16 @@ from kvlog_store.findings import Loss, RepairedLog
 from kvlog_store.folder import layout, live, markers, tables
 from kvlog_store.folder.damage import inference
 from kvlog_store.folder.damage.check_lane import LaneCheck, check_lane, unlisted
-from kvlog_store.folder.damage.check_log import LogCheck, MarkerCheck, check_log, verify_log
+from kvlog_store.folder.damage.check_log import (
+    REPAIRING,
+    LogCheck,
+    MarkerCheck,
+    check_log,
+    verify_log,
+)
 from kvlog_store.folder.damage.observation import Writers
 from kvlog_store.folder.damage.originals import Originals
-from kvlog_store.folder.damage.repair_lane import LaneRepair
+from kvlog_store.folder.damage.repair_lane import LaneRepair, write_header
 from kvlog_store.folder.lane_files import Ends
 from kvlog_store.folder.live import alone_with
 from kvlog_store.folder.settings import encode_settings
@@ -34,7 +44,26 @@ def repair_log(folder: str, name: str | None, timeout: float) -> RepairedLog:
     if not (found.damage or found.notes):
         return RepairedLog(name=found.name, messages=found.messages, unsupported=found.unsupported)
     with alone_with(folder, timeout):
-        return _LogRepair(check_log(folder, name, Writers())).run()
+        log = check_log(folder, name, Writers())
+        flag = os.path.join(folder, REPAIRING)
+        if log.interrupted_repair:
+            _sync_earlier_steps(log)
+        else:
+            disk.replace_file(flag, b"")
+        repaired = _LogRepair(log).run()
+        with contextlib.suppress(OSError):  # the losses are reported only this once
+            disk.remove_temporaries(folder)
+            disk.unlink(flag)
+        return repaired
+
+
+def _sync_earlier_steps(log: LogCheck) -> None:
+    for folder, _, _ in os.walk(log.folder):
+        disk.sync_folder(folder)
+    for lane in log.lanes:
+        for file in lane.files.values():
+            if file.header and not file.damage:
+                write_header(file.path, file.header)  # a failed sync is not just retried
 
 
 def _time(timestamp_us: int | None) -> datetime.datetime | None:

@@ -1,0 +1,36 @@
+"""The short run of power cuts in upgrades and repairs. `torture` has every job and fault."""
+
+import pytest
+
+from tests.simulator.ledger import BrokenPromise
+from tests.simulator.upkeep import simulate
+
+SYNCS = {"sync", "sync_folder"}
+
+
+def test_an_upgrade_survives_a_cut_or_a_fault_at_every_operation():
+    counts = simulate("upgrade")
+    assert all(counts[f"faults: {kind}"] for kind in ("death", "EIO", "ENOSPC"))
+
+
+def test_a_repair_survives_a_cut_at_every_operation():
+    assert simulate("repair:everything", kinds=(), images=2)["images: repair"] > 20
+
+
+def test_a_second_repair_puts_on_disk_what_the_first_left():
+    assert simulate("repair:missing_files", ["death", "EIO"], SYNCS, images=1)["faults: death"]
+
+
+@pytest.mark.parametrize(
+    ("job", "sync"),
+    [
+        ("upgrade", "FolderStore.change_identity > replace_file > sync_folder"),
+        ("upgrade", "FolderStore.change_identity > sync_folder"),
+        ("upgrade", "FolderStore.open_log > sync_folder"),
+        ("repair:tables", "_sync_earlier_steps > sync_folder"),
+        ("repair:missing_files", "write_header > sync"),
+    ],
+)
+def test_a_loss_is_found_without(job, sync):
+    with pytest.raises(BrokenPromise):
+        simulate(job, ["death"], SYNCS, images=1, without=sync)

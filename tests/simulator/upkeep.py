@@ -1,0 +1,270 @@
+"""Power cuts at every operation of an upgrade and of a repair.
+
+The job runs once undisturbed, and once for each operation at which it can die or fail. Then other
+processes carry on with what it left, and the power is cut at every later point too.
+"""
+
+import collections
+import contextlib
+import logging
+import os
+import pathlib
+import random
+import shutil
+import tempfile
+from unittest import mock
+
+import kvlog
+from kvlog import CorruptionError, LogManager, StoreError
+from kvlog_store.folder.settings import read_settings
+from kvlog_store.format.frames import Body, ExtendedBody, encode_frame
+from kvlog_store.records import LogIdentity
+from tests.simulator.drive import EVENTS, Drive, Luck
+from tests.simulator.engine import Fact
+from tests.simulator.faults import FAULTS, Fault
+from tests.simulator.ledger import require
+from tests.simulator.recorder import Recorder, no_syncs, write_image
+from tests.support.damage import MINUTE_US, START_US, Victim, at, cut, flip, zero
+from tests.support.formats import create_format_1, identity_of, opened
+from tests.support.logs import drained
+from tests.support.stores import append_to
+
+DEAD = kvlog.dead_letter_log("log", "m")
+LAST_MINUTE_US = START_US + 2 * MINUTE_US
+
+
+def read_image(folder):
+    return {p.name: read_image(p) if p.is_dir() else p.read_bytes() for p in folder.iterdir()}
+
+
+def read_all(location):
+    with LogManager(location) as manager:
+        batches = manager.open_log("log", create=False).read_batches()
+        return [content for batch in batches for content in batch.contents]
+
+
+def write(location, tell):
+    """Append a message, with a column of format 2 if the log has that."""
+    with opened(location) as log:
+        body = Body("later", 0, [b"later"])
+        if log.identity.format == 2:
+            body = ExtendedBody("later", 0, [b"later"], event_times=[1])
+        append_to(log, 0, [encode_frame(body, LAST_MINUTE_US)])
+        tell("written", log.identity)
+
+
+def write_if_possible(location, tell):
+    with contextlib.suppress(CorruptionError, StoreError):
+        write(location, tell)
+
+
+def check_messages(location, expected, facts):
+    found = read_all(location)
+    require([m for m in found if m != b"later"] == expected, "the log's messages have changed")
+    if "written" in facts:
+        require(b"later" in found, "a confirmed message is lost")
+        require(identity_of(location) == facts["written"], "a writer's log has another identity")
+
+
+def check_sound(location):
+    damage = kvlog.verify(location).damage
+    require(not damage, f"verify found {damage}")
+
+
+class Upgrade:
+    def __init__(self, location):
+        self.messages = Victim(location, identity=LogIdentity()).messages
+        create_format_1(location, DEAD)
+        self.sequels = [[write], [self.run]]
+
+    def run(self, location, tell):
+        with LogManager(location) as manager:
+            manager.upgrade_log("log")
+        tell("done", [identity_of(location, name) for name in ("log", DEAD)])
+
+    def check(self, location, facts):
+        check_sound(location)
+        found = [identity_of(location, name) for name in ("log", DEAD)]
+        require(found == facts.get("done", found), "a finished upgrade is undone")
+        require(found[0].format >= found[1].format, "the dead-letter log was upgraded first")
+        check_messages(location, self.messages, facts)
+        after = {}
+        self.run(location, after.__setitem__)
+        for old, new in zip(found, after["done"], strict=True):
+            require(new.upgraded and old in (new, LogIdentity()), f"{old} became {new}")
+
+
+def _frame(victim):
+    flip(victim.file(1), at(2, 200))
+
+
+def _newest_file(victim):
+    cut(victim.file(3), at(3))
+    zero(victim.file(3), at(0))
+
+
+def _missing_files(victim):
+    victim.file(1).unlink()
+    victim.file(2).unlink()
+
+
+def _lane_folder(victim):
+    shutil.rmtree(victim.folder / "0-0")
+
+
+def _tables(victim):
+    (victim.folder / "lanes").unlink()
+    zero(victim.folder / "markers/m/positions", 0, 1024)
+    (victim.folder / "markers/notes.txt").write_text("mine")
+
+
+def _settings(victim):
+    cut(victim.folder / "log.json", 200)
+
+
+def _everything(victim):
+    for hurt in (_frame, _newest_file, _tables, _settings):
+        hurt(victim)
+    victim.file(2).unlink()
+
+
+INJURIES = {
+    hurt.__name__.strip("_"): hurt
+    for hurt in (
+        _frame,
+        _newest_file,
+        _missing_files,
+        _lane_folder,
+        _tables,
+        _settings,
+        _everything,
+    )
+}
+
+
+class Repair:
+    def __init__(self, location, injury):
+        victim = Victim(location)
+        self.identity = read_settings(victim.folder).identity
+        INJURIES[injury](victim)
+        self.sequels = [[self.run, write], [write_if_possible]]
+        with tempfile.TemporaryDirectory(dir=location.parent) as scratch:
+            undisturbed = shutil.copytree(location, pathlib.Path(scratch, "data"))
+            kvlog.repair(undisturbed)
+            self.originals = self._originals(undisturbed)
+            self.messages = read_all(undisturbed)
+            self.unread = self._unread(undisturbed)
+
+    def run(self, location, tell):
+        kvlog.repair(location)
+        tell("done", True)
+
+    def check(self, location, facts):
+        if "done" not in facts:
+            with contextlib.suppress(CorruptionError, StoreError), self._spare(location) as spare:
+                check_messages(spare, self.messages, facts)  # an error, or all that is intact
+            kvlog.repair(location)
+        check_sound(location)
+        check_messages(location, self.messages, facts)
+        require(identity_of(location) == self.identity, "the log has another identity")
+        require(self._unread(location) >= self.unread, "a marker skips messages")
+        require(self._originals(location) >= self.originals, "an original was not kept")
+
+    @contextlib.contextmanager
+    def _spare(self, location):
+        with tempfile.TemporaryDirectory(dir=location.parent) as scratch:
+            yield shutil.copytree(location, pathlib.Path(scratch, "data"))
+
+    def _originals(self, location):
+        return {path.read_bytes() for path in location.glob("*/damaged/**/*.damaged")}
+
+    def _unread(self, location):
+        with LogManager(location) as manager:
+            return set(drained(manager.open_log("log")))
+
+
+JOBS = ["upgrade", *(f"repair:{injury}" for injury in INJURIES)]
+
+
+def simulate(job_name, kinds=("death", "EIO", "ENOSPC"), only=None, images=3, without=None):
+    """Returns counts, or raises what broke. Faults of `kinds` hit all changes, or `only` those.
+
+    Each cut gets up to `images`. `without` takes away one kind of sync.
+    """
+    memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+    with (
+        tempfile.TemporaryDirectory("-kvlog", dir=memory) as scratch,
+        no_syncs(),
+        mock.patch.object(logging.getLogger("kvlog"), "disabled", True),
+    ):
+        simulation = _Simulation(pathlib.Path(scratch).resolve(), job_name, images, without)
+        operations = simulation.run(None, [])
+        for kind in kinds:
+            for index, operation in enumerate(operations):
+                if operation in FAULTS[kind] & (only or FAULTS["death"]):
+                    for sequel in simulation.job.sequels:
+                        simulation.run(Fault(kind, index), sequel)
+        return simulation.counts
+
+
+class _Simulation:
+    def __init__(self, scratch, job_name, images, without):
+        self._location = scratch / "data"
+        self._name, self._images, self._without = job_name, images, without
+        kind, _, injury = job_name.partition(":")
+        self.job = Repair(self._location, injury) if injury else Upgrade(self._location)
+        self._start = read_image(self._location)
+        self._counter = f"images: {kind}"
+        self.counts = collections.Counter()
+
+    def run(self, fault, sequel):
+        """Returns the operations so far."""
+        self._restore(self._start)
+        recorder = Recorder(str(self._location), self._without)
+        recorder.fault = fault
+
+        def tell(name, value):
+            recorder.note([Fact(name, value)])
+
+        try:
+            with recorder.installed():
+                if fault and fault.kind == "death":
+                    recorder.in_child(lambda: self.job.run(self._location, tell))
+                else:
+                    with contextlib.suppress(*[StoreError] if fault else []):
+                        self.job.run(self._location, tell)
+                recorder.fault = None
+                for step in sequel:
+                    step(self._location, tell)
+            self._cut(recorder, random.Random(f"{self._name} {fault}"))
+        except Exception as error:
+            error.add_note(f"in {self._name}, with {fault} and then {[s.__name__ for s in sequel]}")
+            raise
+        self.counts[f"faults: {fault.kind}" if fault else "plans"] += 1
+        return recorder.operations
+
+    def _cut(self, recorder, chance):
+        """After a fault, only just after each call has returned: then the most is promised."""
+        drive, facts, seen = Drive(), {}, []
+        for index, item in enumerate(recorder.trace):
+            if isinstance(item, EVENTS):
+                drive.apply(item)
+            else:
+                facts[item.name] = item.arguments
+            if index < recorder.start - 1 or (recorder.hit_at and isinstance(item, EVENTS)):
+                continue
+            others = chance.sample(Luck.STYLES[1:], self._images - 1)
+            for style in ("none", *others):
+                if (key := (len(facts), drive.image(Luck(style, chance)))) not in seen:
+                    seen.append(key)
+                    self._restore(key[1])
+                    try:
+                        self.job.check(self._location, facts)
+                    except Exception as error:
+                        error.add_note(f"power cut after event {index}, with {style!r} landed")
+                        raise
+                    self.counts[self._counter] += 1
+
+    def _restore(self, image):
+        shutil.rmtree(self._location)
+        write_image(self._location, image)
