@@ -257,7 +257,8 @@ class _LogCopy:
 
     def _place(self, destination: LogStore, marker: str, wanted: list[Progress]) -> bool:
         """Move a marker forward. True if it then stands where it is wanted."""
-        records = destination.markers.load(marker)
+        markers = destination.markers
+        records = markers.load(marker)
         found = [record.progress for record in records or ()]
         merged = wanted
         if found:
@@ -266,7 +267,8 @@ class _LogCopy:
         if merged != found:
             _set_options(destination, _keeping_all(self._options))
             try:
-                (destination.markers.reset if found else destination.markers.create)(marker, merged)
+                with markers.exclusive():
+                    (markers.reset if found else markers.create)(marker, merged)
             except IncompatibleMarkerError:
                 self._notes.append(f"marker {marker!r} is in use in the destination; it stays")
                 return False

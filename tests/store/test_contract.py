@@ -1,8 +1,11 @@
 """What every back end does alike."""
 
 import concurrent.futures
+import contextlib
+import itertools
 import random
 import threading
+import time
 
 import attrs
 import pytest
@@ -16,7 +19,14 @@ from kvlog_store.errors import (
 )
 from kvlog_store.format.frames import Frame
 from kvlog_store.locations import open_store
-from kvlog_store.records import MAX_ERROR_BYTES, Member, Progress, StoredOptions
+from kvlog_store.records import (
+    MAX_ERROR_BYTES,
+    AppendRequest,
+    LogIdentity,
+    Member,
+    Progress,
+    StoredOptions,
+)
 from tests.support.stores import append_to
 from tests.support.waiting import wait_for
 
@@ -128,6 +138,47 @@ def test_an_append_can_require_the_end(log):
     assert bodies(log) == [b"a", b"c"]
 
 
+def test_a_commit_gives_each_request_the_offsets_of_its_frames(log):
+    append_to(log, 2, [frame(b"before", 5)])
+    requests = [
+        AppendRequest(2, [frame(b"a", 2), frame(b"b", 3, at=5 * SECOND), frame(b"c")]),
+        AppendRequest(0, [frame(b"d")]),
+        AppendRequest(3, []),
+    ]
+    results = log.append(requests)
+    assert [(r.offsets, r.error) for r in results] == [([5, 7, 10], None), ([0], None), ([], None)]
+    assert [position for position, *_ in read(log, 2)] == [0, 5, 7, 10]
+    assert (bodies(log, 0), bodies(log, 3), log.append([])) == ([b"d"], [], [])
+
+
+def test_a_request_that_fails_its_condition_fails_alone(log):
+    results = log.append([AppendRequest(lane, [frame(b"a")], lane % 2) for lane in range(4)])
+    assert [result.offsets for result in results] == [[0], [], [0], []]
+    assert [isinstance(result.error, StoreError) for result in results] == [False, True] * 2
+    assert [bodies(log, lane) for lane in range(4)] == [[b"a"], [], [b"a"], []]
+
+
+def test_offsets_are_right_and_one_condition_holds_when_openings_race(opening):
+    logs, barrier = [opening() for _ in range(3)], threading.Barrier(3)
+
+    def produce(sender):
+        barrier.wait()
+        [first] = logs[sender].append([AppendRequest(3, [frame(b"%d" % sender)], 0)])
+        placed = []
+        for n in range(15):
+            body = b"%d %d" % (sender, n)
+            results = logs[sender].append([AppendRequest(k, [frame(body, 2)]) for k in range(2)])
+            placed += [(lane, *result.confirmed(), body) for lane, result in enumerate(results)]
+        return first.offsets, placed
+
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        firsts, placed = zip(*pool.map(produce, range(3)), strict=True)
+    assert sorted(firsts) == [[], [], [0]]
+    assert bodies(logs[0], 3) == [b"%d" % firsts.index([0])]
+    stored = [(lane, at, body) for lane in range(2) for at, *_, body in read(logs[0], lane)]
+    assert sorted(itertools.chain(*placed)) == stored
+
+
 def test_skipping_leaves_a_gap(log):
     log.skip_to(0, 10)
     append_to(log, 0, [frame(b"a", 2)])
@@ -175,6 +226,57 @@ def test_a_watcher_hears_of_other_openings(log, opening):
     append_to(opening(), 3, [frame(b"a")])
     wait_for(lambda: 3 in woken)
     watching.close()
+
+
+def test_known_ends_follow_other_openings(log, opening):
+    before = log.known_ends()
+    assert len(before) == SHAPE.lanes
+    append_to(opening(), 3, [frame(b"a", 2)])
+    wait_for(lambda: log.known_ends()[3] != before[3])
+    assert log.known_ends()[:3] == before[:3]
+
+
+def identity_of(store, name="log", create=None, identity=None):
+    with contextlib.closing(store.open_log(name, create, store.timeouts, identity)) as log:
+        return log.identity
+
+
+def test_each_new_log_has_an_id_of_its_own(store):
+    first = identity_of(store, create=SHAPE)
+    assert (first.format, len(first.id), first.upgraded) == (2, 32, False)
+    assert identity_of(store) == first
+    store.delete_log("log")
+    assert identity_of(store, create=SHAPE).id != first.id
+
+
+@pytest.mark.parametrize("given", [LogIdentity(), LogIdentity.new(upgraded=True)], ids=["1", "2"])
+def test_the_first_creator_fixes_the_identity(store, given):
+    assert identity_of(store, create=SHAPE, identity=given) == given
+    assert identity_of(store, create=SHAPE, identity=LogIdentity.new()) == given
+
+
+def test_an_identity_changes_only_while_the_log_is_closed(store):
+    new = LogIdentity.new(upgraded=True)
+    with contextlib.closing(store.open_log("log", SHAPE, store.timeouts, LogIdentity())) as log:
+        append_to(log, 0, [frame(b"a")])
+        log.markers.create("m", [Progress(position=1), *[Progress()] * 3])
+        store.change_identity("log", lambda same: same)
+        with pytest.raises(ConfigError, match="open elsewhere"):
+            store.change_identity("log", lambda _: new)
+    assert identity_of(store) == LogIdentity()
+    store.change_identity("log", lambda _: new)
+    with contextlib.closing(store.open_log("log", None, store.timeouts)) as log:
+        assert (log.options(), bodies(log)) == (SHAPE, [b"a"])
+        assert log.markers.load("m")[0].progress.position == 1
+        log.configure(lambda options: attrs.evolve(options, ttl=5.0))
+    assert identity_of(store) == new
+    with pytest.raises(LogNotFoundError):
+        store.change_identity("nope", lambda _: new)
+
+
+def test_the_partitioner_is_stored(opening):
+    opening("log", StoredOptions(partitioner="murmur2"))
+    assert opening("log", None).options().partitioner == "murmur2"
 
 
 def test_the_first_creator_fixes_the_options(opening):
@@ -230,6 +332,31 @@ def test_a_marker_is_created_once(log):
     log.markers.create("m", [Progress(position=2), *[Progress()] * 3])
     log.markers.create("m", [Progress()] * 4)
     assert [record.progress.position for record in log.markers.load("m")] == [2, 0, 0, 0]
+
+
+def test_markers_are_created_and_frames_dropped_inside_an_exclusive_block(log):
+    append_to(log, 0, [frame(b"a")])
+    with log.markers.exclusive():
+        log.markers.create("m", [Progress()] * 4)
+        log.markers.reset("m", [Progress(position=1), *[Progress()] * 3])
+        log.drop_before(0, log.markers.load("m")[0].progress.position)
+    assert log.lane_info(0).start == 1
+
+
+@pytest.mark.parametrize("location", ["folder", "memory"], indirect=True)  # a cluster has no lock
+def test_exclusive_blocks_do_not_overlap(opening):
+    logs, inside = [opening(), opening()], []
+
+    def enter(log):
+        for _ in range(20):
+            with log.markers.exclusive():
+                inside.append(log)
+                time.sleep(0.0005)  # gives the others their chance
+                assert len(inside) == 1
+                inside.pop()
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        list(pool.map(enter, logs * 2))
 
 
 def test_a_lane_has_one_owner(log, opening):

@@ -5,18 +5,20 @@ import struct
 import tempfile
 
 import msgspec
+import pytest
 import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvlog_store.errors import CorruptionError
+from kvlog_store.errors import CorruptionError, UnsupportedFormatError
 from kvlog_store.folder import tables
 from kvlog_store.folder.damage.salvage import Salvage
 from kvlog_store.format import fragments, metadata
-from kvlog_store.format.frames import Body, Frame, decode_body, encode_frame
+from kvlog_store.format.frames import Body, ExtendedBody, Frame, decode_body, encode_frame
 from kvlog_store.format.metadata import Header, State
+from kvlog_store.format.options import decode_options, encode_options
 from kvlog_store.format.pages import EMPTY_PAGE, PAGE_BYTES
-from kvlog_store.records import MarkerRecord, Progress
+from kvlog_store.records import MarkerRecord, Progress, StoredOptions
 
 HEADER = Header(0, 1, 10**6, 5, 0, 0, 0)
 
@@ -125,8 +127,91 @@ def test_a_metadata_page_is_right_or_refused(marks, length):
 @given(packed | st.tuples(st.text(), values, st.lists(st.binary()), values), st.integers(1, 3))
 def test_any_body_decodes_to_its_count_or_is_refused(body, count):
     data = body if isinstance(body, bytes) else msgspec.msgpack.encode(body)
-    with contextlib.suppress(CorruptionError):
+    with contextlib.suppress(CorruptionError, UnsupportedFormatError):
         assert len(decode_body(Frame(count, 0, data)).contents) == count
+
+
+COLUMNS = {
+    "raw_headers": st.none() | st.lists(st.tuples(st.text(), st.none() | st.binary()), max_size=2),
+    "event_times": st.none() | st.integers(-(2**62), 2**62),
+    "tombstones": st.booleans(),
+    "offsets": st.integers(0, 1000),
+    "idempotency_keys": st.none() | st.text(),
+}
+
+
+@st.composite
+def extended_bodies(draw):
+    count, columns = draw(st.integers(1, 3)), {}
+    for name in sorted(draw(st.sets(st.sampled_from(list(COLUMNS)), min_size=1))):
+        sized = {"min_size": count, "max_size": count, "unique": name == "offsets"}
+        columns[name] = draw(st.lists(COLUMNS[name], **sized))
+    columns.get("offsets", []).sort()
+    return ExtendedBody("s", 0, [b"content"] * count, **columns)
+
+
+def with_prefix(frame, flags=None, count=None):
+    _, old_flags, old_count = struct.unpack_from("<BII", frame.body)
+    prefix = struct.pack("<BII", 0xC1, old_flags ^ (flags or 0), count or old_count)
+    return Frame(frame.span, 0, prefix + frame.body[9:])
+
+
+@given(extended_bodies())
+def test_an_extended_body_comes_back_and_has_a_flag_for_each_column(body):
+    frame = encode_frame(body, 0)
+    flags = sum(1 << bit for bit, name in enumerate(COLUMNS) if getattr(body, name) is not None)
+    assert struct.unpack_from("<BII", frame.body) == (0xC1, flags, len(body.contents))
+    assert frame.span == (body.offsets[-1] + 1 if body.offsets else len(body.contents))
+    assert decode_body(frame) == body
+
+
+@given(extended_bodies(), st.integers(0, 31))
+def test_an_unknown_flag_is_unsupported_and_a_wrong_one_is_damage(body, bit):
+    with pytest.raises(CorruptionError if bit < len(COLUMNS) else UnsupportedFormatError):
+        decode_body(with_prefix(encode_frame(body, 0), flags=1 << bit))
+
+
+@given(extended_bodies(), st.sampled_from(["ids", "keys", "headers", *COLUMNS]))
+def test_a_column_or_a_count_that_does_not_fit_is_damage(body, name):
+    count = len(body.contents)
+    with pytest.raises(CorruptionError):
+        decode_body(with_prefix(encode_frame(body, 0), count=count + 1))
+    filler = {"ids": range(count + 1), "offsets": range(count + 1), "tombstones": [True] * 4}
+    setattr(body, name, list(filler.get(name, [None] * 4)))
+    with pytest.raises(CorruptionError):
+        decode_body(encode_frame(body, 0))
+
+
+@pytest.mark.parametrize(("offsets", "span"), [([1, 1], 2), ([2, 1], 3), ([-1, 0], 1), ([0, 2], 2)])
+def test_offsets_must_rise_within_the_span(offsets, span):
+    frame = encode_frame(ExtendedBody("s", 0, [b"a", b"b"], offsets=offsets), 0)
+    with pytest.raises(CorruptionError):
+        decode_body(Frame(span, 0, frame.body))
+
+
+@given(extended_bodies(), values)
+def test_a_further_column_is_unsupported(body, column):
+    frame = encode_frame(body, 0)
+    longer = msgspec.msgpack.encode([*msgspec.msgpack.decode(frame.body[9:]), column])
+    with pytest.raises(UnsupportedFormatError):
+        decode_body(Frame(frame.span, 0, frame.body[:9] + longer))
+
+
+@given(extended_bodies(), scribbles, st.none() | st.integers(1, 60))
+def test_any_extended_body_decodes_to_even_columns_or_is_refused(body, marks, length):
+    frame = encode_frame(body, 0)
+    with contextlib.suppress(CorruptionError, UnsupportedFormatError):
+        found = decode_body(Frame(frame.span, 0, scribbled(frame.body, marks)[:length]))
+        columns = [c for c in msgspec.structs.astuple(found) if isinstance(c, list)]
+        assert {len(column) for column in columns} == {len(found.contents)}
+        assert 0 < len(found.contents) <= frame.span
+
+
+@given(st.sampled_from([*encode_options(StoredOptions(), 1), "partitioner", "newer"]), values)
+def test_any_option_comes_back_as_it_was_or_is_unsupported(name, value):
+    with contextlib.suppress(UnsupportedFormatError):
+        found = getattr(decode_options({name: value}, "log"), name)
+        assert found == (float(value) if isinstance(found, float) else value)
 
 
 @given(st.integers(0, 2**63), st.none() | st.text(max_size=60), scribbles)
