@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
+from kvlog_store.errors import ConfigError
 from kvlog_store.format.frames import Frame
 from kvlog_store.protocol import LogStore
 from kvlog_store.records import AppendRequest, lane_name
@@ -77,13 +78,18 @@ class LaneCopy:
         """Bring the destination to the source's end, yielding the messages in each append."""
         end = self._held.end
         for run in self._runs():
+            if self._destination.identity.format == 1 and any(f.needs_format_2 for f in run):
+                raise ConfigError(
+                    f"the source has messages that need format 2 ({self.name}), and the "
+                    "destination has format 1; close the log there, and copy again"
+                )
             if run[0].position > end:
                 self._destination.skip_to(self._lane, run[0].position)
             [result] = self._destination.append([AppendRequest(self._lane, run, run[0].position)])
             result.confirmed()
             end = run[-1].end
             self._copied += end - run[0].position
-            yield end - run[0].position
+            yield sum(frame.count for frame in run)
         if end < self._goal.end:
             self._destination.skip_to(self._lane, self._goal.end)
 

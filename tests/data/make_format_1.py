@@ -10,7 +10,7 @@ from pathlib import Path
 
 from kvlog_store.folder.store import FolderStore
 from kvlog_store.format.frames import Body, encode_frame
-from kvlog_store.records import Progress, StoredOptions
+from kvlog_store.records import LogIdentity, Progress, StoredOptions
 from tests.support.stores import append_to
 
 MINUTE_US = 60_000_000
@@ -23,7 +23,7 @@ OPTIONS = StoredOptions(
 def write(location):
     """Returns [partition, bucket, time, sender, id, key, headers, content] for each message."""
     store = FolderStore(str(location), read_only=False)
-    log = store.open_log("Orders/Zürich", OPTIONS, store.timeouts)
+    log = store.open_log("Orders/Zürich", OPTIONS, store.timeouts, LogIdentity())
     expected = []
 
     def append(lane, after_us, body, ids, keys=None):

@@ -5,6 +5,7 @@ import pytest
 
 import kvlog
 from kvlog import ConfigError, CorruptionError, LogManager, LogNotFoundError, dead_letter_log
+from kvlog.admin.lane_copy import LaneCopy
 from kvlog_store.format.frames import hash_key
 from kvlog_store.records import LogIdentity, StoredOptions
 from tests.support.damage import PER_FILE, Victim, at, flip, snapshot, zero
@@ -273,6 +274,38 @@ def test_an_open_destination_gets_the_id_at_a_later_run(source, location):
     assert (copied.messages, copied.keeps_cursors) == (3, False)
     assert kvlog.copy(source, location).logs[0].keeps_cursors
     assert identity_of(location) == identity_of(source)
+
+
+def add_sparse(location):
+    with opened(location) as log:
+        append_to(log, 0, [encode_frame(ExtendedBody("s", 0, [b"a", b"b"], offsets=[0, 9]), 0)])
+
+
+def test_no_frame_of_format_2_lands_in_an_open_destination_of_format_1(source, location):
+    add(source, [])
+    add_sparse(source)
+    create_format_1(location)
+    with opened(location) as log:
+        with pytest.raises(ConfigError, match=r"need format 2.*close the log there"):
+            kvlog.copy(source, location)
+        assert log.lane_info(0).end == 0
+    report = kvlog.copy(source, location)
+    assert (report.messages, notes(report)) == (2, "the destination was upgraded to format 2")
+
+
+def test_nor_does_one_from_a_source_that_is_upgraded_during_the_run(source, backup, monkeypatch):
+    def upgrading(*arguments):
+        upgrade(source)
+        add_sparse(source)
+        return LaneCopy(*arguments)
+
+    create_format_1(source)
+    with monkeypatch.context() as patch:
+        patch.setattr("kvlog.admin.log_copy.LaneCopy", upgrading)
+        with pytest.raises(ConfigError, match="need format 2"):
+            kvlog.copy(source, backup)
+    assert kvlog.copy(source, backup).messages == 2
+    assert identity_of(backup) == identity_of(source)
 
 
 def test_an_earlier_log_of_the_name_is_refused_though_no_frame_can_tell(source, backup):

@@ -1,4 +1,4 @@
-"""A log that format version 1 stored opens whole, in this release and in every later one."""
+"""A stored sample of each format opens whole, in this release and in every later one."""
 
 import json
 import re
@@ -10,17 +10,31 @@ import pytest
 import kvlog
 from kvlog import LogManager
 from kvlog_store.clock import to_us
+from kvlog_store.folder.settings import read_settings
+from kvlog_store.format.frames import decode_body
+from kvlog_store.scan import frames_between
+from tests.data.make_format_2 import BODIES, IDENTITY, OPTIONS
+from tests.support.formats import opened
 from tests.support.logs import drained
 
 ROOT = Path(__file__).parents[2]
 NAME = "Orders/Zürich"
 
 
+def unpack(version, folder):
+    with tarfile.open(ROOT / f"tests/data/format-{version}.tar.gz") as tar:
+        tar.extractall(folder, filter="data")
+    return folder / "data"
+
+
 @pytest.fixture
 def stored(tmp_path):
-    with tarfile.open(ROOT / "tests/data/format-1.tar.gz") as tar:
-        tar.extractall(tmp_path, filter="data")
-    return tmp_path / "data"
+    return unpack(1, tmp_path)
+
+
+@pytest.fixture
+def stored_2(tmp_path):
+    return unpack(2, tmp_path)
 
 
 @pytest.fixture
@@ -43,8 +57,11 @@ def test_its_messages_and_options_are_all_there(stored, expected):
         assert sorted(map(row, log.read()), key=lambda found: found[:2]) == expected
 
 
-def test_its_markers_resume_and_it_takes_more(stored):
+@pytest.mark.parametrize("upgrade", [False, True])
+def test_its_markers_resume_and_it_takes_more(stored, upgrade):
     with LogManager(stored) as manager:
+        if upgrade:
+            assert manager.upgrade_log(NAME)
         log = manager.open_log(NAME)
         assert log.marker_names() == ["Billing", "audit"]
         billing = log.status().markers["Billing"]
@@ -57,11 +74,36 @@ def test_its_markers_resume_and_it_takes_more(stored):
     assert kvlog.verify(stored).ok
 
 
-def test_the_reader_on_the_format_page_reads_it(stored, expected):
+def on_the_format_page(language):
     page = (ROOT / "docs/format.md").read_text()
+    return re.findall(rf"^```{language}\n(.*?)^```", page, re.M | re.S)[0]
+
+
+def read_as_the_format_page_does(location):
     names = {}
-    exec(re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)[0], names)
-    (folder,) = stored.iterdir()
-    contents = [content.decode() for content in names["read_log"](folder)]
+    exec(on_the_format_page("python"), names)
+    (folder,) = location.iterdir()
+    return list(names["read_log"](folder))
+
+
+def test_the_reader_on_the_format_page_reads_it(stored, expected):
+    contents = [content.decode() for _, content in read_as_the_format_page_does(stored)]
     contents.remove("redriven")
     assert contents == [message[-1] for message in expected]
+
+
+def test_the_settings_on_the_format_page_are_valid(tmp_path):
+    (tmp_path / "log.json").write_text(on_the_format_page("json"))
+    assert read_settings(str(tmp_path)).options == OPTIONS
+
+
+OFFSETS_2 = [0, 1, 2, 3, 4, 6, 9, 10, 11]
+
+
+def test_the_sample_of_format_2_has_its_id_options_and_columns(stored_2):
+    assert kvlog.verify(stored_2).logs == (kvlog.VerifiedLog(name=NAME, messages=9),)
+    with opened(stored_2, NAME) as log:
+        assert (log.identity, log.options()) == (IDENTITY, OPTIONS)
+        assert list(map(decode_body, frames_between(log, 0, 0, 12))) == BODIES
+    contents = [content for body in BODIES for content in body.contents]
+    assert read_as_the_format_page_does(stored_2) == list(zip(OFFSETS_2, contents, strict=True))

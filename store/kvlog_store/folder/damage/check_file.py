@@ -16,7 +16,7 @@ from kvlog_store.findings import Finding, finding_of
 from kvlog_store.folder.damage.observation import Findings, Writers
 from kvlog_store.folder.damage.salvage import METADATA_PAGE, WRITE_PAGE, Salvage, read_pages
 from kvlog_store.format import fragments, metadata
-from kvlog_store.format.frames import ExtendedBody, Frame, decode_body
+from kvlog_store.format.frames import Frame, decode_body
 from kvlog_store.format.metadata import SYNCING, Header, State, Watermark
 from kvlog_store.format.pages import EMPTY_PAGE, METADATA, PAGE_BYTES
 from kvlog_store.fs import disk
@@ -60,12 +60,10 @@ class Tally:
 
     def _decode(self, frame: Frame) -> None:
         try:
-            body = decode_body(frame)
+            self.messages += len(decode_body(frame).contents)
         except UnsupportedFormatError as error:
             self.unsupported = self.unsupported or str(error)
-        else:
-            self.messages += len(body.contents)
-            self.needs_format_2 |= isinstance(body, ExtendedBody)
+        self.needs_format_2 |= frame.needs_format_2
 
 
 @attrs.define
