@@ -8,8 +8,9 @@ from kvlog_store.errors import ConfigError, log_not_found
 from kvlog_store.findings import RepairedLog, VerifiedLog
 from kvlog_store.folder import layout, tables
 from kvlog_store.folder.lane_files import Ends
-from kvlog_store.folder.live import alone_with, live_bytes
+from kvlog_store.folder.live import live_bytes
 from kvlog_store.folder.log import FolderLog
+from kvlog_store.folder.presence import alone_with
 from kvlog_store.folder.settings import encode_settings, listed_name, read_settings
 from kvlog_store.fs import disk
 from kvlog_store.fs.faults import translated

@@ -30,7 +30,7 @@ from kvlog_store.folder.damage.observation import Writers
 from kvlog_store.folder.damage.originals import Originals
 from kvlog_store.folder.damage.repair_lane import LaneRepair, write_header
 from kvlog_store.folder.lane_files import Ends
-from kvlog_store.folder.live import alone_with
+from kvlog_store.folder.presence import alone_with
 from kvlog_store.folder.settings import encode_settings
 from kvlog_store.fs import disk
 from kvlog_store.records import MarkerRecord, Progress, lane_name
