@@ -39,6 +39,7 @@ HOSTS = {
     "full-disks": Host(tests=["hosts/test_full_disks.py"]),
     "floors": Host(
         floors=True,
+        packages=["mypy"],
         tests=["cli", "kvlog/test_codecs.py", "kvlog/test_prometheus.py", "store/test_contract.py"],
     ),
 }

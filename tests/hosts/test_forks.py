@@ -8,11 +8,12 @@ from kvlog import ConfigError, LogManager
 from tests.hosts.checks import stored
 from tests.support.processes import run, running
 
-pytestmark = pytest.mark.parametrize(
+FORKS = pytest.mark.parametrize(
     "fork", ["os.fork", "ctypes.PyDLL(None).fork"], ids=["hooks", "no hooks"]
 )
 
 
+@FORKS
 def test_a_child_that_just_exits_leaves_its_parents_locks(folder, fork):
     code = f"""
         import ctypes
@@ -29,6 +30,7 @@ def test_a_child_that_just_exits_leaves_its_parents_locks(folder, fork):
             manager.delete_log("log")
 
 
+@FORKS
 def test_a_parent_and_its_children_write_one_lane(location, fork):
     code = f"""
         import ctypes
@@ -58,19 +60,19 @@ def test_a_parent_and_its_children_write_one_lane(location, fork):
     assert len({m.sender_id for m in messages}) == 4
 
 
-def test_three_writers_of_which_one_keeps_forking(folder, fork):
-    code = f"""
-        import ctypes
+def test_three_writers_of_which_one_keeps_forking(folder):
+    code = """
         log = LogManager(sys.argv[1]).open_log("log", send_delay=0)
         print("ready", flush=True)
         input()
-        for number in range(300):
+        children = []
+        for number in range(600):
             log.add(b"%d" % number, sys.argv[2])
-            if sys.argv[2] == "0" and number % 30 == 0:
-                if (pid := {fork}()) == 0:
-                    signal.alarm(60)
-                    sys.exit()
-                assert os.waitpid(pid, 0)[1] == 0
+            if sys.argv[2] == "0" and number % 2:
+                if (pid := os.fork()) == 0:
+                    os._exit(0)
+                children.append(pid)
+        assert not any(os.waitpid(pid, 0)[1] for pid in children)
     """
     with contextlib.ExitStack() as stack:
         writers = [stack.enter_context(running(code, folder, n)) for n in range(3)]
@@ -81,4 +83,4 @@ def test_three_writers_of_which_one_keeps_forking(folder, fork):
         assert [writer.wait(100) for writer in writers] == [0, 0, 0]
     messages = stored(folder)
     for writer in range(3):
-        assert [int(m.content) for m in messages if m.key == b"%d" % writer] == list(range(300))
+        assert [int(m.content) for m in messages if m.key == b"%d" % writer] == list(range(600))

@@ -49,7 +49,7 @@ def test_one_ctrl_c_in_an_add_loop_then_close(folder):
     """
     done = run(ROUNDS + code, folder)
     *counts, statuses = map(json.loads, done.stdout.splitlines())
-    assert statuses == [0] * 100, done.stderr
+    assert statuses == [0] * 100, done.stderr[-3000:]
     with LogManager(folder) as manager:
         for name, accepted in enumerate(counts):
             with manager.open_log(str(name), create=False) as log:
@@ -71,4 +71,4 @@ def test_sigterm_just_as_a_subscription_begins_to_wait(folder):
     print(json.dumps(outcomes(300, child, signal.SIGTERM, 0.0001)))
     """
     done = run(ROUNDS + code, folder)
-    assert json.loads(done.stdout) == [0] * 300, done.stderr
+    assert json.loads(done.stdout) == [0] * 300, done.stderr[-3000:]
