@@ -48,7 +48,7 @@ def repair_log(folder: str, name: str | None, timeout: float) -> RepairedLog:
         flag = os.path.join(folder, REPAIRING)
         if log.interrupted_repair:
             _sync_earlier_steps(log)
-        else:
+        elif log.damage or any(lane.needs_repair for lane in log.lanes):
             disk.replace_file(flag, b"")
         repaired = _LogRepair(log).run()
         with contextlib.suppress(OSError):  # the losses are reported only this once
