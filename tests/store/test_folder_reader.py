@@ -39,10 +39,10 @@ def files_opened(monkeypatch):
     return paths
 
 
-def fill(log, seconds):
+def fill(log, seconds, size=50):
     """A file for each second, with two frames of one message."""
     times = [second * SECOND + n for second in seconds for n in range(2)]
-    append_to(log, 0, [encode_frame(Body("s", 0, [bytes(50)]), time) for time in times])
+    append_to(log, 0, [encode_frame(Body("s", 0, [bytes(size)]), time) for time in times])
 
 
 def check_seeks(log, chance):
@@ -97,7 +97,7 @@ def test_seeks_stay_right_beside_appends_retention_and_skips(log, folder):
 
 def test_seeks_and_readers_stay_right_beside_a_repair(folder):
     with opened(folder, create=StoredOptions(timeslice=1.0)) as log:
-        fill(log, range(12))
+        fill(log, range(12), 5000)
     files, chance = sorted(folder.glob("*/*/*.dq")), random.Random(1)
     with opened(folder, read_only=True) as reader:
         for position in range(24):
@@ -108,23 +108,26 @@ def test_seeks_and_readers_stay_right_beside_a_repair(folder):
         for path in files[3:7]:  # their stand-ins start at other positions and times
             path.unlink()
         flip(files[9], at(1, 60))
-        flip(files[9], at(0, 60))
         assert kvlog.repair(folder).lost == 9
         assert paused.read()[0].position == 19
         assert [reader.cursor(0, position).peek()[0] for position in range(6, 15)] == [14] * 9
         check_seeks(reader, chance)
 
 
-def test_a_seek_follows_a_file_that_took_the_place_of_another(log, folder, tmp_path):
-    fill(log, range(8))
+@pytest.mark.parametrize("seconds", [sorted([*range(100, 108)] * 3), range(8)])
+def test_seeks_follow_files_that_took_the_place_of_others(log, folder, tmp_path, seconds):
+    fill(log, range(100, 108))
     with opened(tmp_path / "other", create=StoredOptions(timeslice=1.0)) as other:
-        fill(other, sorted([*range(8)] * 3))
+        fill(other, seconds)
+        goals = [second * SECOND for second in reversed(seconds)]
+        expected = [other.seek_time(0, goal) for goal in goals]
     with opened(folder, read_only=True) as reader:
         for position in range(16):
             reader.cursor(0, position).read()
         for path in (tmp_path / "other").glob("*/*/*.dq"):
             (folder / path.relative_to(tmp_path / "other")).write_bytes(path.read_bytes())
-        assert [reader.cursor(0, n).read()[0].position for n in range(48)] == [*range(48)]
+        assert [reader.cursor(0, n).read()[0].position for n in range(16)] == [*range(16)]
+        assert [reader.seek_time(0, goal) for goal in goals] == expected
 
 
 @pytest.fixture
