@@ -62,17 +62,19 @@ def test_a_parent_and_its_children_write_one_lane(location, fork):
 
 def test_three_writers_of_which_one_keeps_forking(folder):
     code = """
+        import threading
         log = LogManager(sys.argv[1]).open_log("log", send_delay=0)
         print("ready", flush=True)
         input()
-        children = []
-        for number in range(600):
-            log.add(b"%d" % number, sys.argv[2])
-            if sys.argv[2] == "0" and number % 2:
-                if (pid := os.fork()) == 0:
-                    os._exit(0)
-                children.append(pid)
-        assert not any(os.waitpid(pid, 0)[1] for pid in children)
+        def write():
+            for number in range(600):
+                log.add(b"%-20000d" % number, sys.argv[2])
+        writing = threading.Thread(target=write)
+        writing.start()
+        while sys.argv[2] == "0" and writing.is_alive():
+            if (pid := os.fork()) == 0:
+                os._exit(0)
+            os.waitpid(pid, 0)
     """
     with contextlib.ExitStack() as stack:
         writers = [stack.enter_context(running(code, folder, n)) for n in range(3)]
