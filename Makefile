@@ -2,7 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo cluster-demo test lint install-check hosts torture soak bench nats-server clean
+.PHONY: demo cluster-demo test lint install-check hosts torture soak bench nats-server \
+	first-release clean
 
 demo: .venv/.core
 	$(BIN)/python -m demo $(FILES)
@@ -10,7 +11,7 @@ demo: .venv/.core
 cluster-demo: .venv/.nats nats-server
 	$(BIN)/python -m demo --cluster $(FILES)
 
-test: .venv/.dev nats-server
+test: .venv/.dev nats-server first-release
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: .venv/.dev
@@ -25,9 +26,13 @@ install-check:
 hosts: .venv/.core nats-server
 	$(BIN)/python -m tests.hosts $(ARGS)
 
+# ARGS are the simulator's, and leave out the soak.
 torture: .venv/.dev
 	$(BIN)/python -m tests.simulator.torture $(ARGS)
-	$(if $(ARGS),,$(MAKE) soak)
+ifndef ARGS
+	$(MAKE) soak
+	$(MAKE) soak ARGS='--nats 1 --seconds 60'
+endif
 
 soak: .venv/.dev nats-server
 	$(BIN)/python -m tests.soak $(ARGS)
@@ -38,6 +43,9 @@ bench: .venv/.bench nats-server
 # Where there is none to be had, whatever needs it is skipped with that reason.
 nats-server:
 	-@[ -n "$$NATS_SERVER" ] || scripts/get-nats-server.sh
+
+first-release: .venv/.dev
+	-@scripts/get-first-release.sh
 
 clean:
 	rm -rf .venv .tools dist
