@@ -12,14 +12,17 @@ from kvlog.producer.bulk import Transaction
 from kvlog.retention import Trimmed
 from kvlog.status import LaneStatus, LogStatus, MarkerLaneStatus, MarkerStatus
 from kvlog_readers.callbacks import BatchReader, MessageReader
+from kvlog_readers.cursors import Cursor
 from kvlog_readers.markers import ReadMarker
 from kvlog_readers.messages import Batch, Codec, Message
+from kvlog_readers.polling import Consumer
 from kvlog_readers.subscription import Subscription
 from kvlog_store.errors import (
     ConfigError,
     CorruptionError,
     IncompatibleMarkerError,
     KvlogError,
+    LaneLostError,
     LogClosedError,
     LogFullError,
     LogNotFoundError,
@@ -33,16 +36,19 @@ __all__ = [
     "BatchReader",
     "Codec",
     "ConfigError",
+    "Consumer",
     "CopiedLog",
     "CopyProgress",
     "CopyReport",
     "CorruptionError",
+    "Cursor",
     "DiskQueue",
     "ExternalPersistor",
     "Finding",
     "IncompatibleMarkerError",
     "JsonCodec",
     "KvlogError",
+    "LaneLostError",
     "LaneStatus",
     "Log",
     "LogClosedError",

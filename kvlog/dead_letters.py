@@ -1,34 +1,30 @@
 """Messages that keep failing: putting them aside, and handing them back."""
 
 import contextlib
-import itertools
-import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 
 from kvlog.options import LocalOptions
-from kvlog.producer.identified import Identified, store_identified
+from kvlog.producer.bulk import Prepared, store_prepared
 from kvlog.producer.sender import Sender
 from kvlog.retention import Retention
+from kvlog.validation import details_of
 from kvlog_readers.callbacks import Callback
 from kvlog_readers.drain import Drain
-from kvlog_readers.fetcher import Source
 from kvlog_readers.markers import ReadMarker
-from kvlog_readers.messages import Batch, Message
-from kvlog_store.clock import Deadline
+from kvlog_readers.messages import Batch, Message, given_event_time_us
+from kvlog_readers.source import Source
+from kvlog_store.clock import NEVER, Deadline
 from kvlog_store.diagnostics import logger
 from kvlog_store.errors import LogNotFoundError, marker_not_found
-from kvlog_store.protocol import LogStore
-from kvlog_store.records import StoredOptions
-
-if TYPE_CHECKING:
-    from kvlog.runtime.open_log import OpenLog
+from kvlog_store.format.frames import RawHeaders
+from kvlog_store.protocol import LogStore, Store
+from kvlog_store.records import LogIdentity, StoredOptions, Timeouts
+from kvlog_store.threads import new_lock
 
 MAX_ERROR_CHARACTERS = 4000
 REDRIVE_MARKER = "redrive"
-_ORIGIN = "kvlog."
 _FIELDS = (
     "log",
     "marker",
@@ -39,9 +35,9 @@ _FIELDS = (
     "timestamp",
     "attempts",
     "error",
+    "log_id",
 )
-
-OpenStore = Callable[[str, StoredOptions | None], LogStore]
+_HEADERS = tuple(f"kvlog.{field}" for field in _FIELDS)
 
 
 def dead_letter_log(log: str, marker: str) -> str:
@@ -50,22 +46,24 @@ def dead_letter_log(log: str, marker: str) -> str:
     return "{}.{}.dead".format(*escaped)
 
 
-class DeadLetterWriter:
-    """A subscription's way into its dead-letter log, which is created at the first burial."""
+class DeadLetters:
+    """One log's way into its dead-letter logs. Each is created at its first letter."""
 
     def __init__(
-        self, log: str, marker: str, label: str, open_log: OpenStore, options: LocalOptions
+        self, source: Source, location: Store, timeouts: Timeouts, options: LocalOptions
     ) -> None:
-        self._origin = log, marker
-        self._name = dead_letter_log(log, marker)
-        self._label = label
-        self._open_log = open_log
-        self._options = attrs.evolve(options, send_delay=0, codec=None)
-        self._lock = threading.Lock()
+        self._source = source
+        self._identity = source.store.identity
+        self._location = location
+        self._timeouts = timeouts
+        self._options = options
+        self._lock = new_lock()
 
-    def bury(self, message: Message[Any], attempts: int, error: str) -> None:
+    def store(self, marker: str, message: Message[Any], attempts: int, error: str) -> None:
+        name = dead_letter_log(self._source.name, marker)
         values = (
-            *self._origin,
+            self._source.name,
+            marker,
             message.partition,
             message.bucket,
             message.sender_id,
@@ -73,68 +71,97 @@ class DeadLetterWriter:
             message.timestamp.isoformat(),
             attempts,
             error[:MAX_ERROR_CHARACTERS],
+            self._identity.id,
         )
-        headers = dict(message.headers)
-        headers.update((_ORIGIN + f, str(v)) for f, v in zip(_FIELDS, values, strict=True))
-        # Opened for each burial, so that it can be deleted or repaired while workers run.
-        with self._lock, contextlib.closing(self._open_log(self._name, StoredOptions())) as store:
-            retention = Retention(self._name, store)
-            retention.give_up = Deadline(self._options.max_write_time)
-            sender = Sender(self._name, self._label, store, retention, self._options)
-            sender.accept(message.content, message.key, headers, len(message.content)).result()
+        origin: RawHeaders = [
+            (h, str(v).encode()) for h, v in zip(_HEADERS, values, strict=True) if v is not None
+        ]
+        # The first release must be able to open the dead letters of a log that it can open.
+        identity = None if self._identity.id else LogIdentity()
+        options = attrs.evolve(self._options, send_delay=0, codec=None)
+        # Opened for each letter, so that it can be deleted or repaired while workers run.
+        with (
+            self._lock,
+            contextlib.closing(
+                self._location.open_log(name, StoredOptions(), self._timeouts, identity)
+            ) as store,
+        ):
+            retention = Retention(name, store)
+            retention.give_up = Deadline(options.max_write_time)
+            sender = Sender(self._source_of(name, store), retention, options)
+            try:
+                store_prepared(sender, [_copy_of(message, origin)])
+            finally:
+                sender.close(NEVER)
         logger.error(
-            "message (%s, %d) is now a dead letter in log %r",
-            message.sender_id,
-            message.id,
-            self._name,
+            "message (%s, %d) is now a dead letter in log %r", message.sender_id, message.id, name
         )
 
-
-def redrive(opening: "OpenLog", marker: str) -> int:
-    """Append a marker's dead letters to their lanes again, addressed to that marker alone."""
-    if marker not in (names := opening.store.markers.names()):
-        raise marker_not_found(marker, names)
-    name = dead_letter_log(opening.name, marker)
-    try:
-        store = opening.open_sibling(name, None)
-    except LogNotFoundError:
-        return 0
-    shape = opening.store.options()
-
-    def lane_of(letter: Message[Any]) -> int | None:
-        headers = letter.headers
+    def redrive(self, marker: str, sender: Sender) -> int:
+        """Append a marker's dead letters to their lanes again, addressed to that marker alone."""
+        if marker not in (names := self._source.store.markers.names()):
+            raise marker_not_found(marker, names)
+        name = dead_letter_log(self._source.name, marker)
         try:
-            lane = int(headers["kvlog.partition"]) * shape.buckets + int(headers["kvlog.bucket"])
-        except (KeyError, ValueError):
-            return None  # someone added it to the dead-letter log by hand
-        return lane if 0 <= lane < shape.lanes else None
+            store = self._location.open_log(name, None, self._timeouts)
+        except LogNotFoundError:
+            return 0
+        count = 0
 
-    def hand_back(letters: Batch[Any]) -> None:
-        for lane, group in itertools.groupby(letters, lane_of):
-            store_identified(opening.sender, map(_original, group), lane=lane, audience=marker)
+        def hand_back(letters: Batch[Any]) -> None:
+            nonlocal count
+            originals = [
+                self._original(letter, marker) for letter in letters if self._is_ours(letter)
+            ]
+            store_prepared(sender, originals)
+            count += len(originals)
 
-    with contextlib.closing(store):
-        source: Source = attrs.evolve(
-            opening.source,
-            name=name,
-            store=store,
-            partitions=frozenset(range(store.options().partitions)),
-            codec=None,
-            read_lag_time=0,
+        with contextlib.closing(store):
+            start = ReadMarker.from_identifier_or_start(REDRIVE_MARKER)
+            callback = Callback(hand_back, hand_back, batched=True, update_state=None)
+            if foreign := Drain(self._source_of(name, store), start, callback).run() - count:
+                logger.warning(
+                    "%d dead letters in log %r are of an earlier log named %r, and were left there",
+                    foreign,
+                    name,
+                    self._source.name,
+                )
+        return count
+
+    def _source_of(self, name: str, store: LogStore) -> Source:
+        return Source(
+            name,
+            store,
+            label=self._source.label,
+            read_interval=self._source.read_interval,
+            read_batch_size=self._source.read_batch_size,
         )
-        start = ReadMarker.from_identifier_or_start(REDRIVE_MARKER)
-        callback = Callback(hand_back, hand_back, batched=True, update_state=None)
-        return Drain(source, start, callback, opening.label).run()
+
+    def _is_ours(self, letter: Message[Any]) -> bool:
+        headers, identity = letter.headers, self._identity
+        if "kvlog.log_id" in headers:
+            return headers["kvlog.log_id"] == identity.id
+        by_hand = "kvlog.sender_id" not in headers
+        return by_hand or identity.id is None or identity.upgraded
+
+    def _original(self, letter: Message[Any], marker: str) -> Prepared:
+        original, headers = _copy_of(letter, []), letter.headers
+        details = original.details
+        details.identity, details.audience = (letter.sender_id, letter.id), marker
+        # Someone may have added the letter by hand, with none of these headers.
+        with contextlib.suppress(KeyError, ValueError):
+            if headers["kvlog.sender_id"] and 0 <= (number := int(headers["kvlog.id"])) < 2**63:
+                details.identity = headers["kvlog.sender_id"], number
+        with contextlib.suppress(KeyError, ValueError):
+            buckets = self._source.buckets
+            lane = int(headers["kvlog.partition"]) * buckets + int(headers["kvlog.bucket"])
+            if lane in self._source.all_lanes:
+                details.partition, details.bucket = divmod(lane, buckets)
+        return original
 
 
-def _original(letter: Message[Any]) -> Identified:
-    headers = dict(letter.headers)
-    origin = {field: headers.pop(_ORIGIN + field, "") for field in _FIELDS}
-    known = origin["sender_id"] and origin["id"].isdecimal()
-    return Identified(
-        sender_id=origin["sender_id"] if known else letter.sender_id,
-        id=int(origin["id"]) if known else letter.id,
-        content=letter.content,
-        key=letter.key,
-        headers=headers,
-    )
+def _copy_of(message: Message[Any], origin: RawHeaders) -> Prepared:
+    """With `origin` in place of any headers that say where a dead letter came from."""
+    details = details_of([pair for pair in message.raw_headers if pair[0] not in _HEADERS] + origin)
+    details.event_time_us, details.deleted = given_event_time_us(message), message.deleted
+    return Prepared(message.content, message.key, details)

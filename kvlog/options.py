@@ -7,10 +7,10 @@ from typing import Any, TypedDict, get_args
 
 import attrs
 
-from kvlog_readers.durations import Duration, check_duration
 from kvlog_readers.messages import Codec
+from kvlog_readers.validation import Duration, check_count, check_duration
 from kvlog_store.errors import ConfigError
-from kvlog_store.records import StoredOptions, WhenFull
+from kvlog_store.records import Partitioner, StoredOptions, WhenFull
 
 MAX_LANES = 512
 MIN_BYTES_A_LANE = 32 * 1024
@@ -29,6 +29,7 @@ class LogOptions(ChangeableOptions, total=False):
     partitions: int
     buckets: int
     timeslice: Duration
+    partitioner: Partitioner
     send_delay: Duration
     send_batch_size: int
     max_write_time: Duration
@@ -36,6 +37,13 @@ class LogOptions(ChangeableOptions, total=False):
     read_interval: Duration
     read_batch_size: int
     read_lag_time: Duration
+
+
+@attrs.frozen(kw_only=True)
+class ManagerOptions:
+    label: str
+    read_partitions: frozenset[int] | None
+    read_only: bool
 
 
 @attrs.frozen(kw_only=True)
@@ -52,25 +60,17 @@ class LocalOptions:
     codec: Codec[Any] | None = None
 
 
-def check_count(value: object, what: str, *, least: int = 1, most: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int):
-        raise TypeError(f"{what} is an int, not {type(value).__name__}")
-    if not least <= value <= most:
-        raise ConfigError(f"{what} must be from {least} to {most}, not {value}")
-    return value
-
-
 def check_flag(value: object, what: str) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{what} is True or False, not {type(value).__name__}")
     return value
 
 
-def _check_when_full(value: object, what: str) -> object:
+def _check_choice(kind: object, value: object, what: str) -> object:
     if not isinstance(value, str):
         raise TypeError(f"{what} is a str, not {type(value).__name__}")
-    if value not in get_args(WhenFull):
-        choices = ", ".join(map(repr, get_args(WhenFull)))
+    if value not in get_args(kind):
+        choices = ", ".join(map(repr, get_args(kind)))
         raise ConfigError(f"{what} is one of {choices}, not {value!r}")
     return value
 
@@ -91,7 +91,8 @@ _CHECKS: dict[str, _Check] = {
     "durable": check_flag,
     "ttl": _positive_duration,
     "max_bytes": functools.partial(check_count, least=MIN_BYTES_A_LANE, most=2**62),
-    "when_full": _check_when_full,
+    "when_full": functools.partial(_check_choice, WhenFull),
+    "partitioner": functools.partial(_check_choice, Partitioner),
     "delete_when_read": check_flag,
     "send_delay": check_duration,
     "send_batch_size": functools.partial(check_count, most=MAX_BATCH_SIZE),

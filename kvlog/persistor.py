@@ -1,7 +1,15 @@
 """Storing a message inside a transaction of the caller's own."""
 
+import inspect
 from collections.abc import Mapping
-from typing import Protocol
+from typing import Any, Protocol
+
+from kvlog.producer.partitioners import HASHES
+from kvlog.producer.sender import Sender
+from kvlog.validation import Details
+from kvlog_readers.messages import Message, single_message
+from kvlog_store.clock import now_us
+from kvlog_store.errors import ConfigError
 
 
 class ExternalPersistor(Protocol):
@@ -14,3 +22,33 @@ class ExternalPersistor(Protocol):
 
         It is called in the thread that called `add`, and its exception passes through `add`.
         """
+
+
+def check_stageable(persistor: object, details: Details | None, *, awaited: bool) -> dict[str, str]:
+    """The headers for `stage`."""
+    stage = getattr(persistor, "stage", None)
+    if not callable(stage):
+        raise TypeError(f"a persistor has a stage method; {type(persistor).__name__} has none")
+    if inspect.iscoroutinefunction(stage) and not awaited:
+        raise TypeError("an async persistor would never be awaited here; use kvlog.aio")
+    if details and (details.needs_format_2 or details.partition is not None):
+        raise ConfigError(
+            "a persistor keeps a message's content, key and text headers; "
+            "it cannot take event_time, partition, or repeated or binary headers"
+        )
+    return (details and details.headers) or {}
+
+
+def staged_message(
+    sender: Sender,
+    content: bytes,
+    key: bytes | None,
+    headers: dict[str, str],
+    identity: tuple[str, int],
+) -> Message[Any]:
+    shape = sender.shape
+    partition = 0 if key is None else HASHES[shape.partitioner](key) % shape.partitions
+    lane = partition * shape.buckets
+    return single_message(
+        content, key, headers, *identity, now_us(), partition, 0, sender.codec, lane
+    )

@@ -3,9 +3,10 @@
 import os
 from collections.abc import Iterable, Iterator
 
-from kvlog.manager import LogManager, check_log_name
+from kvlog.manager import LogManager
 from kvlog.options import check_flag
 from kvlog.status import LogStatus
+from kvlog.validation import check_log_name
 from kvlog_store.diagnostics import logger
 from kvlog_store.errors import KvlogError
 

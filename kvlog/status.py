@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 import attrs
 
+from kvlog_readers.source import valid_progress
 from kvlog_store.clock import from_us, now_us, to_us
 from kvlog_store.errors import CorruptionError
 from kvlog_store.protocol import LogStore
@@ -63,13 +64,16 @@ class LogStatus:
     bytes: int
     lanes: tuple[LaneStatus, ...]
     markers: Mapping[str, MarkerStatus]
+    stopped: tuple[str, ...] = ()
+    """The errors that have stopped subscriptions of this `Log`."""
 
 
-def log_status(name: str, store: LogStore) -> LogStatus:
+def log_status(name: str, store: LogStore, stopped: list[tuple[str | None, str]]) -> LogStatus:
+    """`stopped` has the marker and the error of each subscription that stopped here."""
     options = store.options()
     infos = [store.lane_info(lane) for lane in range(options.lanes)]
     markers = {
-        marker: _marker_status(store, marker, records, infos)
+        marker: _marker_status(store, marker, records, infos, dict(stopped).get(marker))
         for marker in store.markers.names()
         if (records := store.markers.load(marker)) is not None
     }
@@ -90,17 +94,24 @@ def log_status(name: str, store: LogStore) -> LogStatus:
         bytes=sum(lane.bytes for lane in lanes),
         lanes=lanes,
         markers=types.MappingProxyType(markers),
+        stopped=tuple(error for _, error in stopped),
     )
 
 
 def _marker_status(
-    store: LogStore, name: str, records: list[MarkerRecord], infos: list[LaneInfo]
+    store: LogStore,
+    name: str,
+    records: list[MarkerRecord],
+    infos: list[LaneInfo],
+    stopped_by: str | None,
 ) -> MarkerStatus:
     living = {member.id for member in store.markers.members(name)}
     buckets = store.options().buckets
     lanes = []
     for lane, (record, info) in enumerate(zip(records, infos, strict=True)):
         progress = record.progress
+        if progress.position > info.end:
+            progress = valid_progress(store, lane, progress)
         lag = info.count_from(progress.position)
         lanes.append(
             MarkerLaneStatus(
@@ -124,7 +135,7 @@ def _marker_status(
         oldest_unread_age=None if oldest is None else max(0, now_us() - to_us(oldest)) / 1e6,
         owners=tuple(sorted({lane.owner for lane in lanes if lane.owner})),
         attempts=worst.attempts,
-        last_error=worst.last_error,
+        last_error=worst.last_error or (None if living else stopped_by),
         lanes=tuple(lanes),
     )
 

@@ -1,15 +1,61 @@
 """Checks a message before it is accepted, since msgspec would encode anything."""
 
-from collections.abc import Mapping
+import contextlib
+import datetime
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+import msgspec
+
+from kvlog.options import MAX_LANES
+from kvlog_readers.messages import Codec
+from kvlog_readers.validation import check_count, check_name, check_time
+from kvlog_store.clock import to_us
 from kvlog_store.errors import ConfigError, MessageTooLargeError
+from kvlog_store.format.frames import RawHeaders
 
+MAX_LOG_NAME_BYTES = 255
+MAX_DEAD_LOG_NAME_BYTES = 1536
+"""A log's and a marker's longest names, escaped and joined."""
 MAX_CONTENT_BYTES = 64 * 1024 * 1024
 MAX_KEY_BYTES = 64 * 1024
 MAX_HEADER_BYTES = 64 * 1024
+MAX_HEADER_PAIRS = 65_536
+_PAIR_OVERHEAD_BYTES = 8
+_EVENT_TIME_BYTES = 9
+_TIMES_US = range(
+    to_us(datetime.datetime.min.replace(tzinfo=datetime.UTC)),
+    to_us(datetime.datetime.max.replace(tzinfo=datetime.UTC)) + 1,
+)
 
 BytesLike = bytes | bytearray | memoryview
 Key = str | BytesLike
+Headers = Mapping[str, str] | Sequence[tuple[str, str | BytesLike | None]]
+
+
+class Details(msgspec.Struct, gc=False):
+    """What a message may have besides its content and key. Messages may share one."""
+
+    size: int = 0
+    """About how many bytes these take."""
+    headers: dict[str, str] | None = None
+    raw_headers: RawHeaders | None = None
+    event_time_us: int | None = None
+    deleted: bool = False
+    partition: int | None = None
+    bucket: int | None = None
+    identity: tuple[str, int] | None = None
+    """The sender and id of a message that is relayed or redriven."""
+    audience: str | None = None
+
+    @property
+    def needs_format_2(self) -> bool:
+        return self.deleted or self.event_time_us is not None or self.raw_headers is not None
+
+
+def check_log_name(name: str) -> str:
+    dead = isinstance(name, str) and name.endswith(".dead")
+    return check_name(name, "a log's name", MAX_DEAD_LOG_NAME_BYTES if dead else MAX_LOG_NAME_BYTES)
 
 
 def _frozen(value: object, what: str, limit: int, expected: str) -> bytes:
@@ -30,7 +76,10 @@ def _utf8(text: str, what: str) -> bytes:
         raise ConfigError(f"{what} is not valid Unicode: {error.reason}") from None
 
 
-def check_content(content: object) -> bytes:
+def encode_content(value: object, codec: Codec[Any] | None) -> bytes:
+    content = value if codec is None else codec.encode(value)
+    if type(content) is bytes and len(content) <= MAX_CONTENT_BYTES:
+        return content
     if isinstance(content, str):
         raise TypeError("content is bytes, not str; encode it, or open the log with a TextCodec")
     return _frozen(content, "content", MAX_CONTENT_BYTES, "bytes-like")
@@ -46,21 +95,87 @@ def check_key(key: object) -> bytes | None:
     return _frozen(key, "the key", MAX_KEY_BYTES, "str or bytes")
 
 
-def check_headers(headers: object) -> tuple[dict[str, str] | None, int]:
-    """A private copy, or None for no headers, and about how many bytes they take."""
-    if headers is None:
-        return None, 0
-    if not isinstance(headers, Mapping):
-        raise TypeError(f"headers are a mapping of str to str, not {type(headers).__name__}")
+def check_details(headers: object, event_time: object, partition: object) -> Details | None:
+    """A private copy of these, or None if there is nothing to keep."""
+    if headers is None and event_time is None and partition is None:
+        return None
+    details = Details()
+    if type(headers) is dict or isinstance(headers, Mapping):
+        _take_mapping(details, headers)
+    elif isinstance(headers, list | tuple):
+        _take_pairs(details, headers)
+    elif headers is not None:
+        raise TypeError(
+            f"headers are a mapping of str to str, or a list of pairs, not {type(headers).__name__}"
+        )
+    if event_time is not None:
+        details.event_time_us = to_us(check_time(event_time))  # type: ignore[arg-type]
+        details.size += _EVENT_TIME_BYTES
+        if details.event_time_us not in _TIMES_US:
+            raise ConfigError(f"event_time {event_time} is outside the years 1 to 9999 in UTC")
+    if partition is not None:
+        details.partition = check_count(partition, "partition", least=0, most=MAX_LANES - 1)
+    return details if details.size or partition is not None else None
+
+
+def check_tombstone(
+    key: object, headers: object, event_time: object, partition: object
+) -> tuple[bytes, Details]:
+    if (checked := check_key(key)) is None:
+        raise TypeError("a tombstone needs a key")
+    details = check_details(headers, event_time, partition) or Details()
+    details.deleted = True
+    return checked, details
+
+
+def _take_mapping(details: Details, headers: Mapping[object, object]) -> None:
     copy = {}
     size = 0
     for name, value in headers.items():
         if not (isinstance(name, str) and isinstance(value, str)):
             kinds = f"{type(name).__name__} to {type(value).__name__}"
-            raise TypeError(f"headers map str to str, not {kinds}")
+            raise TypeError(f"headers map str to str, not {kinds}; for bytes, give a list of pairs")
         encoded_name, encoded = _utf8(name, "a header's name"), _utf8(value, "a header")
-        size += len(encoded_name) + len(encoded)
-        if size > MAX_HEADER_BYTES:
-            raise MessageTooLargeError(f"the headers have more than {MAX_HEADER_BYTES} bytes")
+        size = _within_limit(size + len(encoded_name) + len(encoded))
         copy[encoded_name.decode()] = encoded.decode()  # plain str, whatever subclass it was
-    return copy or None, size + 6 * len(copy)
+    details.headers, details.size = copy or None, size + _PAIR_OVERHEAD_BYTES * len(copy)
+
+
+def _take_pairs(details: Details, headers: Sequence[object], *, limited: bool = True) -> None:
+    if limited and len(headers) > MAX_HEADER_PAIRS:
+        raise MessageTooLargeError(f"there are more than {MAX_HEADER_PAIRS} headers")
+    pairs: RawHeaders = []
+    size = 0
+    for pair in headers:
+        if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
+            raise TypeError("a list of headers holds pairs of a str and a str, bytes or None")
+        name, value = _utf8(pair[0], "a header's name"), pair[1]
+        if isinstance(value, str):
+            value = _utf8(value, "a header")
+        elif value is not None:
+            value = _frozen(value, "a header", MAX_HEADER_BYTES, "str, bytes or None")
+        size += len(name) + len(value or b"")
+        if limited:
+            _within_limit(size)
+        pairs.append((name.decode(), value))
+    details.size = size + _PAIR_OVERHEAD_BYTES * len(pairs)
+    # What a mapping can hold is stored as one, which every format has.
+    with contextlib.suppress(UnicodeDecodeError):
+        mapping = {name: value.decode() for name, value in pairs if value is not None}
+        if len(mapping) == len(pairs):
+            details.headers = mapping or None
+            return
+    details.raw_headers = pairs
+
+
+def _within_limit(size: int) -> int:
+    if size > MAX_HEADER_BYTES:
+        raise MessageTooLargeError(f"the headers have more than {MAX_HEADER_BYTES} bytes")
+    return size
+
+
+def details_of(pairs: RawHeaders) -> Details:
+    """For headers that come from a stored message, and may have grown past the limit here."""
+    details = Details()
+    _take_pairs(details, pairs, limited=False)
+    return details

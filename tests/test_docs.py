@@ -43,6 +43,17 @@ def test_links_lead_to_files(page):
 
 def test_the_api_page_names_everything_public():
     text = (ROOT / "docs" / "api.md").read_text()
-    methods = [*vars(kvlog.Log), *vars(kvlog.LogManager), *vars(kvlog.Subscription)]
+    methods = [
+        name
+        for kind in (
+            kvlog.Log,
+            kvlog.LogManager,
+            kvlog.Subscription,
+            kvlog.Consumer,
+            kvlog.Cursor,
+            kvlog.ReadMarker,
+        )
+        for name in dir(kind)
+    ]
     names = [name for name in (*kvlog.__all__, *methods) if not name.startswith("_")]
     assert [name for name in names if not re.search(rf"\b{name}\b", text)] == []

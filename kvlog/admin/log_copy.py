@@ -18,7 +18,7 @@ import attrs
 
 from kvlog.admin.family import family, heads
 from kvlog.admin.lane_copy import LaneCopy
-from kvlog.manager import check_log_name
+from kvlog.validation import check_log_name
 from kvlog_store.diagnostics import logger
 from kvlog_store.errors import (
     ConfigError,

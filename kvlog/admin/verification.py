@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import attrs
 
-from kvlog.manager import check_log_name
+from kvlog.validation import check_log_name
 from kvlog_store.errors import ConfigError, LogNotFoundError, UnsupportedFormatError
 from kvlog_store.findings import Finding, RepairedLog, VerifiedLog
 from kvlog_store.locations import open_store

@@ -8,15 +8,23 @@ from concurrent.futures import Future
 
 from kvlog.aio.readers import current_reader
 from kvlog.aio.threads import finished, perform
-from kvlog_readers.durations import Duration, check_timeout
+from kvlog.runtime.log_handle import LogHandle
+from kvlog_readers.validation import Duration, check_timeout
 from kvlog_store.clock import Deadline
 
 _Attempt = tuple[Future[None], threading.Thread]
 
 
 class Closer:
-    def __init__(self, begin: Callable[[], None], finish: Callable[[Deadline], None]) -> None:
-        """`begin` does not block. Both may be called again."""
+    def __init__(
+        self,
+        begin: Callable[[], None],
+        finish: Callable[[Deadline], None],
+        owns: Callable[[LogHandle], bool],
+    ) -> None:
+        """`begin` does not block. Both may be called again. A callback of a log that it `owns`
+        cannot wait for it."""
+        self._owns = owns
         self._begin = begin
         self._finish = finish
         self._unreported: _Attempt | None = None
@@ -48,7 +56,7 @@ class Closer:
         seconds = check_timeout(timeout)
         earlier = self._unreported
         attempt = self.start(seconds)
-        if current_reader():
+        if (reader := current_reader()) and self._owns(reader.log):
             return
         job, thread = attempt
         try:

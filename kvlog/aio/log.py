@@ -3,34 +3,32 @@
 import asyncio
 import datetime
 import inspect
-import types
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Iterable, Mapping
-from typing import Any, Generic, Literal, Protocol, Self, Unpack, overload
+import threading
+from collections.abc import AsyncIterable, Awaitable, Iterable, Mapping
+from typing import Any, NamedTuple, Protocol, Self, Unpack, overload
 
 import kvlog.log
-from kvlog.aio import subscription
 from kvlog.aio.closing import Closer
-from kvlog.aio.readers import LoopReader, current_reader
-from kvlog.aio.replay import Replay
-from kvlog.aio.subscription import Subscription
-from kvlog.aio.threads import ThreadPool
+from kvlog.aio.reading import Reading
 from kvlog.aio.writing import Transaction, Writer
 from kvlog.options import ChangeableOptions
-from kvlog.persistor import ExternalPersistor
+from kvlog.persistor import ExternalPersistor, check_stageable, staged_message
 from kvlog.retention import Trimmed
-from kvlog.runtime.open_log import BLOCKED_POLL, NEVER
+from kvlog.runtime.log_handle import LogHandle
 from kvlog.status import LogStatus
-from kvlog.validation import BytesLike, Key, check_headers, check_key
-from kvlog_readers.callbacks import Callback, Reader
-from kvlog_readers.durations import Duration
-from kvlog_readers.markers import ReadMarker, check_time
-from kvlog_readers.messages import Batch, Message, T
-from kvlog_readers.subscription import Engine
+from kvlog.validation import (
+    BytesLike,
+    Headers,
+    Key,
+    check_details,
+    check_key,
+    check_tombstone,
+    encode_content,
+)
+from kvlog_readers.markers import Start
+from kvlog_readers.messages import Message, T
+from kvlog_readers.validation import Duration, check_timeout
 from kvlog_store.clock import Deadline
-
-_THREADS = 8
-_MESSAGE_BYTES = 256
-"""What a message weighs in a replay's chunk, beyond its content."""
 
 
 class AsyncPersistor(Protocol):
@@ -39,16 +37,15 @@ class AsyncPersistor(Protocol):
     ) -> Awaitable[tuple[str, int]]: ...
 
 
-class Log(Generic[T]):
+class Log(Reading[T]):
     """An open log. Get one from `LogManager.open_log`. Its methods are those of `kvlog.Log`."""
 
     def __init__(self, log: kvlog.log.Log[T]) -> None:
-        self._log = log
-        self._writer = Writer(log)
-        self._pool = ThreadPool(_THREADS)
-        # Apart, so that calls which wait for a full log cannot hold up the ones that make room.
-        self._flushes = ThreadPool(1)
-        self._closer = Closer(log._begin_closing, self._finish_closing)
+        super().__init__(log)
+        self._codec = self._handle.options.codec
+        self._closer = Closer(
+            self._handle.begin_closing, self._finish_closing, lambda other: other is self._handle
+        )
 
     @property
     def name(self) -> str:
@@ -62,8 +59,10 @@ class Log(Generic[T]):
         content: BytesLike,
         key: Key | None = None,
         *,
-        headers: Mapping[str, str] | None = None,
+        headers: Headers | None = None,
         persistor: ExternalPersistor | AsyncPersistor | None = None,
+        event_time: datetime.datetime | None = None,
+        partition: int | None = None,
     ) -> Message[bytes]: ...
 
     @overload
@@ -72,133 +71,79 @@ class Log(Generic[T]):
         content: T,
         key: Key | None = None,
         *,
-        headers: Mapping[str, str] | None = None,
+        headers: Headers | None = None,
         persistor: ExternalPersistor | AsyncPersistor | None = None,
+        event_time: datetime.datetime | None = None,
+        partition: int | None = None,
     ) -> Message[T]: ...
 
     async def add(
-        self, content: Any, key: Any = None, *, headers: Any = None, persistor: Any = None
+        self,
+        content: Any,
+        key: Any = None,
+        *,
+        headers: Any = None,
+        persistor: Any = None,
+        event_time: Any = None,
+        partition: Any = None,
     ) -> Message[Any]:
         """Append a message, and return it once it is confirmed. Cancelling ends only the wait."""
-        content, key = self._log._encode(content), check_key(key)
-        headers, size = check_headers(headers)
-        if persistor is not None:
-            return await self._stage(persistor, content, key, headers)
-        size += len(content) + len(key or b"")
-        receipt = await self._writer.accept(content, key, headers, size)
-        await self._writer.stored(receipt)
-        return receipt.result()
+        content, key = encode_content(content, self._codec), check_key(key)
+        details = check_details(headers, event_time, partition)
+        writer = self._writer
+        if persistor is None:
+            return await writer.result(
+                await writer.accept(content, key, details, threading.get_ident())
+            )
+        sender = await writer.sender()
+        text_headers = check_stageable(persistor, details, awaited=True)
+        identity = persistor.stage(self.name, content, key, text_headers)
+        if inspect.isawaitable(identity):
+            identity = await identity
+        return staged_message(sender, content, key, text_headers, identity)
 
-    async def _stage(
-        self, persistor: Any, content: bytes, key: bytes | None, headers: dict[str, str] | None
-    ) -> Message[Any]:
-        if self._log._sender is None:
-            await self._pool.run(self._log._writable)
-        if inspect.iscoroutinefunction(getattr(persistor, "stage", None)):
-            identity = await persistor.stage(self.name, content, key, headers or {})
-            persistor = types.SimpleNamespace(stage=lambda *message: identity)
-        return self._log._stage(persistor, content, key, headers).result()
+    async def delete(
+        self,
+        key: Key,
+        *,
+        headers: Headers | None = None,
+        event_time: datetime.datetime | None = None,
+        partition: int | None = None,
+    ) -> Message[T]:
+        """Append a tombstone, which tells readers that `key` is gone. It removes nothing."""
+        checked, details = check_tombstone(key, headers, event_time, partition)
+        writer = self._writer
+        return await writer.result(
+            await writer.accept(b"", checked, details, threading.get_ident())
+        )
 
     async def add_many(
-        self, contents: Iterable[T] | AsyncIterable[T], key: Key | None = None
+        self,
+        contents: Iterable[T] | AsyncIterable[T],
+        key: Key | None = None,
+        *,
+        headers: Headers | None = None,
+        event_time: datetime.datetime | None = None,
+        partition: int | None = None,
     ) -> int:
         """Append each of `contents`, in order but not atomically, and return their count."""
-        return await self._writer.add_many(contents, check_key(key))
+        details = check_details(headers, event_time, partition)
+        return await self._writer.add_many(contents, check_key(key), details)
 
-    def transaction(self, key: Key | None = None) -> Transaction[T]:
+    def transaction(
+        self, key: Key | None = None, *, partition: int | None = None
+    ) -> Transaction[T]:
         """An `async with` block whose messages go to one lane, all or none."""
-        return Transaction(self._log, self._writer, check_key(key))
+        return Transaction(self._writer, self._codec, check_key(key), partition)
 
-    async def flush(self) -> None:
+    async def flush(self, timeout: Duration | None = None) -> None:
         """Wait until all that was added is done, and raise an error that no `add` has shown."""
-        await self._settle()
-        self._log._use().sender.raise_unseen()  # here, where a cancellation cannot swallow it
-
-    async def _settle(self) -> None:
-        await self._writer.accepted()
-        await self._flushes.run(lambda: self._log._use().sender.settle(NEVER))
-
-    async def _settle_for_reading(self) -> None:
-        """`_settle`, unless that waits for the room that a reader will make."""
-        settling = asyncio.ensure_future(self._settle())
         try:
-            while not (await asyncio.wait([settling], timeout=BLOCKED_POLL))[0]:
-                if (opening := self._log._opening) and opening.retention.blocked:
-                    return
-            settling.result()
-        finally:
-            settling.cancel()
-
-    # Reading.
-
-    async def register_reader(
-        self,
-        marker: ReadMarker,
-        *readers: Reader[T],
-        concurrency: int = 1,
-        max_attempts: int | None = None,
-    ) -> Subscription:
-        """Have `readers` called, on this event loop, with every message from `marker` on."""
-        return await self.register_readers(
-            marker, readers, concurrency=concurrency, max_attempts=max_attempts
-        )
-
-    async def register_readers(
-        self,
-        marker: ReadMarker,
-        readers: Iterable[Reader[T]],
-        *,
-        concurrency: int = 1,
-        max_attempts: int | None = None,
-    ) -> Subscription:
-        """`register_reader`, with the readers in an iterable."""
-
-        def start(callbacks: list[Callback]) -> Engine:
-            return self._log._subscribe(marker, callbacks, concurrency, max_attempts)._engine
-
-        on_loop = [LoopReader(reader) for reader in readers]
-        await self._settle_for_reading()
-        return Subscription(await subscription.subscribe(self._pool, on_loop, start))
-
-    async def unregister_reader(self, reader: Reader[T]) -> bool:
-        """Stop calling `reader`, and say whether it was registered. Its marker stays."""
-        patient = current_reader() is None
-        # A thread of its own, since it waits for callbacks that may need the others.
-        return await ThreadPool(1).run(
-            lambda: self._log._use().unsubscribe(reader, patient=patient)
-        )
-
-    async def drain(self, marker: ReadMarker, reader: Reader[T]) -> int:
-        """Give `reader` what is stored now, save the marker, and return how many messages."""
-        on_loop = LoopReader(reader)
-        await self._settle_for_reading()
-        return await subscription.drain(
-            on_loop, lambda callback, on_start: self._log._use().drain(marker, callback, on_start)
-        )
-
-    def read(
-        self, since: datetime.datetime | None = None, until: datetime.datetime | None = None
-    ) -> AsyncIterator[Message[T]]:
-        """What is stored when the iteration starts, with the lanes merged by time."""
-        _check_times(since, until)
-        return Replay(
-            self._pool,
-            self._settle_for_reading,
-            lambda: self._log.read(since, until),
-            lambda message: len(message.content) + _MESSAGE_BYTES,
-        )
-
-    def read_batches(
-        self, since: datetime.datetime | None = None, until: datetime.datetime | None = None
-    ) -> AsyncIterator[Batch[T]]:
-        """`read`, in batches, and in any order across lanes."""
-        _check_times(since, until)
-        return Replay(
-            self._pool,
-            self._settle_for_reading,
-            lambda: self._log.read_batches(since, until),
-            lambda batch: sum(map(len, batch.contents)) + _MESSAGE_BYTES * len(batch),
-        )
+            async with asyncio.timeout(check_timeout(timeout)):
+                await self._flush()
+        except TimeoutError:
+            raise TimeoutError(f"log {self.name!r} is still storing what it has accepted") from None
+        self._handle.use().sender.raise_unseen()  # here, where a cancellation cannot swallow it
 
     # Looking after it.
 
@@ -217,11 +162,9 @@ class Log(Generic[T]):
     async def marker_names(self) -> list[str]:
         return await self._pool.run(self._log.marker_names)
 
-    async def reset_marker(
-        self, name: str, to: Literal["start", "end"] | datetime.datetime
-    ) -> None:
+    async def reset_marker(self, name: str, to: Start) -> None:
         """Move a marker. Raises `IncompatibleMarkerError` while it has readers."""
-        await self._settle_for_reading()
+        await self._flush_for_reading()
         await self._pool.run(self._log.reset_marker, name, to)
 
     async def delete_marker(self, name: str) -> None:
@@ -243,11 +186,8 @@ class Log(Generic[T]):
         await self._closer.close(timeout)
 
     def _finish_closing(self, deadline: Deadline) -> None:
-        self._empty_line(deadline)
-        self._log._close(deadline)
-
-    def _empty_line(self, deadline: Deadline) -> None:
-        self._writer.join(self._log._time_to_store(deadline.left()))
+        parts_of(self).empty_line(deadline)
+        self._handle.finish_closing(deadline)
 
     async def __aenter__(self) -> Self:
         return self
@@ -259,7 +199,16 @@ class Log(Generic[T]):
         return repr(self._log).replace("<", "<aio.", 1)
 
 
-def _check_times(*times: datetime.datetime | None) -> None:
-    for moment in times:
-        if moment is not None:
-            check_time(moment)
+class Parts(NamedTuple):
+    """What the manager and the outbox need of a `Log`."""
+
+    handle: LogHandle
+    writer: Writer
+    closer: Closer
+
+    def empty_line(self, deadline: Deadline) -> None:
+        self.writer.join(self.handle.time_to_store(deadline.left()))
+
+
+def parts_of(log: Log[Any]) -> Parts:
+    return Parts(log._handle, log._writer, log._closer)  # noqa: SLF001

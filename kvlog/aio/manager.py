@@ -3,21 +3,23 @@
 import asyncio
 import functools
 import os
-import threading
 from collections.abc import Iterable
 from typing import Any, Self, TypeVar, Unpack, overload
 
 import kvlog.log
 import kvlog.manager
 from kvlog.aio.closing import Closer
-from kvlog.aio.log import Log
+from kvlog.aio.log import Log, parts_of
 from kvlog.aio.threads import ThreadPool
-from kvlog.manager import check_log_name
 from kvlog.options import LogOptions
-from kvlog_readers.durations import Duration
+from kvlog.runtime.lifecycle import State
+from kvlog.runtime.log_handle import LogHandle
+from kvlog.validation import check_log_name
 from kvlog_readers.messages import Codec
+from kvlog_readers.validation import Duration
 from kvlog_store.clock import Deadline
 from kvlog_store.errors import LogClosedError
+from kvlog_store.threads import new_lock
 
 _THREADS = 4
 
@@ -48,11 +50,12 @@ class LogManager:
             read_only=read_only,
         )
         self._manager: kvlog.manager.LogManager | None = None
-        self._making = threading.Lock()
-        self._logs: dict[kvlog.log.Log[Any], Log[Any]] = {}
+        self._making = new_lock()
+        self._logs: dict[LogHandle, Log[Any]] = {}
         self._pool = ThreadPool(_THREADS)
         self._closing = False
-        self._closer = Closer(self._begin_closing, self._finish_closing)
+        self._closer = Closer(self._begin_closing, self._finish_closing, self._owns)
+        self._read_only = read_only
 
     @overload
     async def open_log(
@@ -67,10 +70,10 @@ class LogManager:
     async def open_log(self, name: str, *, create: bool = True, **options: Any) -> Log[Any]:
         """Open a log, creating it unless `create` is False. While open, it is the same object."""
         log = await self._pool.run(lambda: self._opened().open_log(name, create=create, **options))
-        if log not in self._logs:
-            still_open = {old: ours for old, ours in self._logs.items() if not old._closed}
-            self._logs = {**still_open, log: Log(log)}
-        return self._logs[log]
+        if (handle := kvlog.log.handle_of(log)) not in self._logs:
+            kept = {old: ours for old, ours in self._logs.items() if old.state is not State.CLOSED}
+            self._logs = {**kept, handle: Log(log)}
+        return self._logs[handle]
 
     async def log_names(self) -> list[str]:
         return await self._pool.run(lambda: self._opened().log_names())
@@ -80,7 +83,7 @@ class LogManager:
         check_log_name(name)
         manager = await self._pool.run(self._opened)
         for log in self._logs.values():
-            if log.name == name and not manager._read_only:
+            if log.name == name and not self._read_only:
                 await log.close()
         await self._pool.run(manager.delete_log, name)
 
@@ -115,17 +118,20 @@ class LogManager:
             raise LogClosedError("the manager is closed")
         return self._manager
 
+    def _owns(self, log: LogHandle) -> bool:
+        return log in self._logs
+
     def _begin_closing(self) -> None:
         self._closing = True
         for log in self._logs:
-            log._begin_closing()
+            log.begin_closing()
 
     def _finish_closing(self, deadline: Deadline) -> None:
         with self._making:
             manager = self._manager
         if manager:
             for log in self._logs.values():
-                log._empty_line(deadline)
+                parts_of(log).empty_line(deadline)
             manager.close(deadline.left())
             for log in self._logs.values():
-                log._closer.raise_unreported(deadline)
+                parts_of(log).closer.raise_unreported(deadline)

@@ -5,12 +5,12 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from kvlog.aio.log import Log
+from kvlog.aio.log import Log, parts_of
 from kvlog.aio.threads import ThreadPool
 from kvlog.outbox.outbox import DEFAULT_TABLE, IN_TRANSACTION, check_durable, check_table, type_name
 from kvlog.outbox.rows import BATCH_ROWS, fitting, new_row, to_message
 from kvlog.outbox.undeleted import Undeleted
-from kvlog.producer.identified import store_identified
+from kvlog.producer.bulk import store_prepared
 from kvlog_store.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -62,9 +62,9 @@ class Outbox:
         """
         if not isinstance(log, Log):
             raise TypeError(f"relay takes a kvlog.aio.Log, not {type_name(log)}")
-        pool, sql = ThreadPool(1), self._postgres
-        sender = (await pool.run(log._log._writable)).sender
-        check_durable(log._log)
+        pool, sql, handle = ThreadPool(1), self._postgres, parts_of(log).handle
+        sender = (await pool.run(handle.writable)).sender
+        check_durable(handle)
         if sql.in_transaction(self._connection):
             raise ConfigError(IN_TRANSACTION)
         last = None
@@ -86,8 +86,8 @@ class Outbox:
                     batch = sql.to_batch(taken, positions, self._name)
                     rows = undeleted.not_yet_stored(batch)
                     messages = (to_message(row, self._name) for row in rows)
-                    await pool.run(store_identified, sender, await pool.run(list, messages))
-                    check_durable(log._log)
+                    await pool.run(store_prepared, sender, await pool.run(list, messages))
+                    check_durable(handle)
                     undeleted.confirm(batch)
             count += len(batch)
         return count

@@ -12,49 +12,53 @@ import asyncio
 import contextvars
 import functools
 import inspect
-import threading
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from kvlog.aio.threads import tell
-from kvlog_readers.callbacks import Callback, ReaderGone
+from kvlog.runtime.log_handle import LogHandle
+from kvlog_readers.callbacks import Callback, ReaderGone, Round
 from kvlog_readers.messages import Batch
-from kvlog_readers.subscription import Engine
+from kvlog_readers.subscription import Coordinator
 from kvlog_store.clock import steady
+from kvlog_store.threads import Flag
 
-LONGEST_TURN = 0.002
+LONGEST_SLICE = 0.002
 """How long kvlog keeps the loop before it lets other tasks run."""
 _POLL_INTERVAL = 0.1
 
 
-class _Trip:
+class _Visit:
     """One visit of a lane's thread to the loop."""
 
     def __init__(self, reader: "LoopReader") -> None:
         self.reader = reader
-        self.over = threading.Event()
+        self.over = Flag()
         self.task: asyncio.Task[None] | None = None
         self.error: BaseException | None = ReaderGone("the reader's task was cancelled")
 
 
-_trip: contextvars.ContextVar[_Trip | None] = contextvars.ContextVar("kvlog_trip", default=None)
+_current: contextvars.ContextVar[_Visit | None] = contextvars.ContextVar(
+    "kvlog_visit", default=None
+)
 
 
 def current_reader() -> "LoopReader | None":
     """The reader whose running callback is, or has started, the current task."""
-    trip = _trip.get()
-    return trip.reader if trip and not trip.over.is_set() else None
+    visit = _current.get()
+    return visit.reader if visit and not visit.over.is_set else None
 
 
 class LoopReader:
-    def __init__(self, reader: object) -> None:
+    def __init__(self, reader: object, log: LogHandle) -> None:
+        self.log = log
         self._parts = parts = Callback.of(reader)
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.copy_context()
         self._tasks: set[asyncio.Task[None]] = set()
         self.leaving: Callable[[], bool] = bool
         """Whether it is too late for more messages. `update_state` is still called."""
-        self.engine: Engine | None = None
+        self.coordinator: Coordinator | None = None
         self.callback = Callback(
             reader,
             self._call,
@@ -82,46 +86,44 @@ class LoopReader:
         if (error := self._visit(once)) is not None:
             raise error
 
-    def _call_each(
-        self, messages: Batch[Any], interrupted: Callable[[], bool]
-    ) -> tuple[int, BaseException | None]:
-        done = 0
-
+    def _call_each(self, current: Round, messages: Batch[Any]) -> None:
         async def each() -> None:
-            nonlocal done
-            turn_ends = steady() + LONGEST_TURN
+            yield_at = steady() + LONGEST_SLICE
             for message in messages:
+                current.message = message
+                if steady() > yield_at:  # a callback need not ever suspend
+                    await asyncio.sleep(0)
+                    yield_at = steady() + LONGEST_SLICE
+                if current.decode:
+                    message.value  # noqa: B018 - a refusal is a failure, and spares the reader
                 if (result := self._give(message)) is not None and inspect.isawaitable(result):
                     await result
-                done += 1
-                if interrupted():
+                if current.interrupted:
                     return
-                if steady() > turn_ends:  # a callback need not ever suspend
-                    await asyncio.sleep(0)
-                    turn_ends = steady() + LONGEST_TURN
 
-        error = self._visit(each)
-        return done, error
+        if (error := self._visit(each)) is not None:
+            raise error
 
     def _visit(self, work: Callable[[], Awaitable[None]]) -> BaseException | None:
-        trip = _Trip(self)
-        tell(self._loop, self._start, trip, work)
+        visit = _Visit(self)
+        tell(self._loop, self._start, visit, work)
         while not self._is_gone():
-            if trip.over.wait(_POLL_INTERVAL):
-                return trip.error
-        if trip.over.is_set():
-            return trip.error
-        trip.over.set()
-        tell(self._loop, lambda: trip.task and trip.task.cancel())
+            if visit.over.wait(_POLL_INTERVAL):
+                return visit.error
+        if visit.over.is_set:
+            return visit.error
+        visit.over.set()
+        tell(self._loop, lambda: visit.task and visit.task.cancel())
         return ReaderGone("the reader's event loop ended, or closing timed out")
 
     def _is_gone(self) -> bool:
         if self._loop.is_closed():
             return True
-        engine = self.engine
-        # An engine ends under a running call only when closing has given up on that call.
+        coordinator = self.coordinator
+        # A subscription ends under a running call only when closing has given up on that call.
         return bool(
-            engine and (engine.ended.is_set() or (engine.stopping and not self._loop.is_running()))
+            coordinator
+            and (coordinator.ended.is_set or (coordinator.stopping and not self._loop.is_running()))
         )
 
     # On the loop.
@@ -131,29 +133,29 @@ class LoopReader:
             raise ReaderGone("the reader's task was cancelled")
         return self._parts.call(given)
 
-    def _start(self, trip: _Trip, work: Callable[[], Awaitable[None]]) -> None:
+    def _start(self, visit: _Visit, work: Callable[[], Awaitable[None]]) -> None:
         def end(task: asyncio.Task[None]) -> None:
             self._tasks.discard(task)
-            trip.over.set()
+            visit.over.set()
 
-        if not trip.over.is_set():
-            trip.task = self._loop.create_task(
-                self._run(trip, work), name="kvlog-reader", context=self._context.copy()
+        if not visit.over.is_set:
+            visit.task = self._loop.create_task(
+                self._run(visit, work), name="kvlog-reader", context=self._context.copy()
             )
-            self._tasks.add(trip.task)
-            trip.task.add_done_callback(end)
+            self._tasks.add(visit.task)
+            visit.task.add_done_callback(end)
 
-    async def _run(self, trip: _Trip, work: Callable[[], Awaitable[None]]) -> None:
-        _trip.set(trip)
+    async def _run(self, visit: _Visit, work: Callable[[], Awaitable[None]]) -> None:
+        _current.set(visit)
         try:
             await work()
         except asyncio.CancelledError as cause:
             if not self.leaving():  # the callback's own affair, such as awaiting a cancelled task
-                trip.error = RuntimeError("the callback raised CancelledError")
-                trip.error.__cause__ = cause
+                visit.error = RuntimeError("the callback raised CancelledError")
+                visit.error.__cause__ = cause
         except (KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:
-            trip.error = error
+            visit.error = error
         else:
-            trip.error = None
+            visit.error = None

@@ -10,11 +10,14 @@ from typing import Self
 from kvlog.aio.closing import Closer
 from kvlog.aio.readers import LoopReader, current_reader
 from kvlog.aio.threads import ThreadPool, finished, tell, wake
-from kvlog.runtime.lifetime import EXIT_WAIT
+from kvlog.runtime.log_handle import LogHandle
+from kvlog.runtime.manager_handle import EXIT_WAIT
 from kvlog_readers.callbacks import Callback
 from kvlog_readers.drain import Drain
-from kvlog_readers.durations import Duration, check_timeout
-from kvlog_readers.subscription import Engine
+from kvlog_readers.markers import ReadMarker
+from kvlog_readers.subscription import Coordinator
+from kvlog_readers.validation import Duration, check_timeout
+from kvlog_store import process
 from kvlog_store.clock import Deadline
 from kvlog_store.errors import ConfigError
 
@@ -34,10 +37,10 @@ class _CuttableDeadline(Deadline):
 class Subscription:
     """Readers that run under one marker. `Log.register_reader` returns it."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, coordinator: Coordinator, log: LogHandle) -> None:
+        self._coordinator = coordinator
         self._waits = ThreadPool(_WAITING_THREADS)
-        self._closer = Closer(engine.stop, self._finish_closing)
+        self._closer = Closer(coordinator.stop, self._finish_closing, lambda other: other is log)
 
     async def wait_until_caught_up(self, timeout: Duration | None = None) -> None:
         """Wait until the marker has passed the log's present end, whoever owns the lanes."""
@@ -47,7 +50,7 @@ class Subscription:
         try:
             # The thread's own timeout says how far behind it is, but it may not get a turn.
             async with asyncio.timeout(None if seconds is None else seconds + _QUEUED_GRACE):
-                await self._waits.run(self._engine.wait_until_caught_up, deadline)
+                await self._waits.run(self._coordinator.wait_until_caught_up, deadline)
         finally:
             deadline.cut = True
 
@@ -57,10 +60,10 @@ class Subscription:
         self._refuse_own_callback()
         try:
             async with asyncio.timeout(seconds):
-                await _ended(self._engine)
+                await _ended(self._coordinator)
         except TimeoutError:
             raise TimeoutError("the subscription is still running") from None
-        self._engine.raise_error()
+        self._coordinator.raise_error()
 
     async def close(self, timeout: Duration | None = None) -> None:
         """Let running callbacks return, save the marker and stop.
@@ -68,12 +71,12 @@ class Subscription:
         From a callback it only asks for that. After `timeout`, a stuck callback is cancelled.
         """
         await self._closer.close(timeout)
-        if self._engine.ended.is_set() and not self._engine.forgettable:
-            self._engine.raise_error()  # here, where a cancellation cannot swallow it
+        if self._coordinator.ended.is_set and not self._coordinator.forgettable:
+            self._coordinator.raise_error()  # here, where a cancellation cannot swallow it
 
     def _finish_closing(self, deadline: Deadline) -> None:
-        if not self._engine.ended.wait(deadline.left()):
-            self._engine.join(deadline)
+        if not self._coordinator.ended.wait(deadline.left()):
+            self._coordinator.join(deadline)
 
     async def __aenter__(self) -> Self:
         return self
@@ -82,20 +85,21 @@ class Subscription:
         await self.close()
 
     def _refuse_own_callback(self) -> None:
-        if (reader := current_reader()) and reader.callback in self._engine.callbacks:
+        process.check_fork()
+        if (reader := current_reader()) and reader.callback in self._coordinator.callbacks:
             raise ConfigError("a callback cannot wait for its own subscription")
 
 
 async def subscribe(
-    pool: ThreadPool, readers: list[LoopReader], start: Callable[[list[Callback]], Engine]
-) -> Engine:
+    pool: ThreadPool, readers: list[LoopReader], start: Callable[[list[Callback]], Coordinator]
+) -> Coordinator:
     """Run `start` in a thread. If this is cancelled, or the loop ends, the readers are removed."""
 
-    def begin() -> Engine:
-        engine = start([reader.callback for reader in readers])
+    def begin() -> Coordinator:
+        coordinator = start([reader.callback for reader in readers])
         for reader in readers:
-            reader.engine = engine
-        return engine
+            reader.coordinator = coordinator
+        return coordinator
 
     job = pool.submit(begin)
     guard = asyncio.create_task(_guard(job, readers), name="kvlog-subscription")
@@ -111,20 +115,20 @@ async def subscribe(
     return job.result()
 
 
-def _remove(job: Future[Engine], readers: list[LoopReader]) -> Engine | None:
-    """Returns the engine if it has no other readers, and so is stopping."""
+def _remove(job: Future[Coordinator], readers: list[LoopReader]) -> Coordinator | None:
+    """Returns the coordinator if it has no other readers, and so is stopping."""
     if job.exception():
         return None
-    engine = job.result()
+    coordinator = job.result()
     ours = [reader.callback for reader in readers]
-    if rest := [callback for callback in engine.callbacks if callback not in ours]:
-        engine.set_callbacks(rest)
+    if rest := [callback for callback in coordinator.callbacks if callback not in ours]:
+        coordinator.set_callbacks(rest)
         return None
-    engine.stop()
-    return engine
+    coordinator.stop()
+    return coordinator
 
 
-async def _guard(job: Future[Engine], readers: list[LoopReader]) -> None:
+async def _guard(job: Future[Coordinator], readers: list[LoopReader]) -> None:
     """An ending loop cancels its tasks and waits for them. This one has the marker saved then."""
     try:
         await finished(job)
@@ -134,24 +138,24 @@ async def _guard(job: Future[Engine], readers: list[LoopReader]) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(EXIT_WAIT):
                 await finished(job)
-                if engine := _remove(job, readers):
-                    await _ended(engine)
+                if coordinator := _remove(job, readers):
+                    await _ended(coordinator)
         raise
 
 
-async def _ended(engine: Engine) -> None:
+async def _ended(coordinator: Coordinator) -> None:
     loop = asyncio.get_running_loop()
     waiter = loop.create_future()
     listener = functools.partial(tell, loop, wake, waiter)
-    engine.on_ended.add(listener)
+    coordinator.on_ended.add(listener)
     try:
-        if not engine.ended.is_set():
+        if not coordinator.ended.is_set:
             await waiter
     finally:
-        engine.on_ended.discard(listener)
+        coordinator.on_ended.discard(listener)
 
 
-async def drain(reader: LoopReader, run: Callable[[Callback, Callable[[Drain], None]], int]) -> int:
+async def drain(reader: LoopReader, marker: ReadMarker) -> int:
     """Cancelling cancels the running callback, and waits until the marker is saved and free."""
     task = asyncio.current_task()
     assert task is not None
@@ -159,12 +163,14 @@ async def drain(reader: LoopReader, run: Callable[[Callback, Callable[[Drain], N
     reader.leaving = lambda: task.cancelling() > earlier
     started: list[Drain] = []
 
-    def on_start(running: Drain) -> None:
-        started.append(running)
+    def run() -> int:
+        opened = reader.log.use()
+        started.append(running := opened.new_drain(marker, reader.callback))
         if reader.leaving():
             running.stop()
+        return opened.readers.drain(running)
 
-    job = ThreadPool(1).submit(functools.partial(run, reader.callback, on_start))
+    job = ThreadPool(1).submit(run)
     try:
         await finished(job)
     except asyncio.CancelledError:

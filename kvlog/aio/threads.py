@@ -8,12 +8,14 @@ import asyncio
 import collections
 import contextlib
 import functools
-import os
 import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
+
+from kvlog_store import process
+from kvlog_store.threads import new_lock
 
 _T = TypeVar("_T")
 
@@ -49,16 +51,17 @@ class ThreadPool:
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._reset()
+        self.reset()
         _pools.add(self)
 
-    def _reset(self) -> None:
-        self._lock = threading.Lock()
+    def reset(self) -> None:
+        self._lock = new_lock()
         self._jobs = collections.OrderedDict[Future[Any], Callable[[], Any]]()
         self.threads = 0
         """Zero only when every call has been made."""
 
     def submit(self, call: Callable[[], _T]) -> Future[_T]:
+        process.check_fork()
         job: Future[_T] = Future()
         with self._lock:
             if self.threads < self._size:
@@ -97,7 +100,7 @@ _pools: weakref.WeakSet[ThreadPool] = weakref.WeakSet()
 
 def _after_fork() -> None:
     for pool in _pools:
-        pool._reset()
+        pool.reset()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+process.on_fork(_after_fork)

@@ -23,6 +23,7 @@ from kvlog.cli.compression import UnpackError
 from kvlog.cli.lines import STDIN, BadLineError
 from kvlog.cli.progress import progress_bar
 from kvlog.cli.terminal import counted
+from kvlog.log import handle_of
 from kvlog.options import MAX_BATCH_SIZE, LogOptions
 from kvlog.producer.batch import MESSAGE_OVERHEAD_BYTES
 from kvlog.validation import MAX_KEY_BYTES, check_key
@@ -142,7 +143,7 @@ class _Job:
         # where an earlier one failed. A key is never longer than the line that it came from.
         cost = sum(map(len, run)) * (1 if self._key_field is None else 2)
         cost += len(run) * (MESSAGE_OVERHEAD_BYTES + len(self._key or b""))
-        if len(run) > 1 and cost > self._log._writable().sender.room:
+        if len(run) > 1 and cost > handle_of(self._log).writing().room:
             self._store_run(run[: len(run) // 2])
             self._store_run(run[len(run) // 2 :])
         elif self._key_field is None:

@@ -94,7 +94,21 @@ def _record(message: Message[bytes]) -> dict[str, object]:
         "id": message.id,
         "partition": message.partition,
         "bucket": message.bucket,
+        "lane": message.lane,
+        "offset": message.offset,
+        "event_time": message.event_time,
+        "deleted": message.deleted,
+        **_raw_headers(message),
     }
+
+
+def _raw_headers(message: Message[bytes]) -> dict[str, object]:
+    """Only where `headers` does not say it all."""
+    pairs = message.raw_headers
+    if pairs == [(name, value.encode()) for name, value in message.headers.items()]:
+        return {}
+    listed = [dict([("name", name), _text_or_base64("value", value)]) for name, value in pairs]
+    return {"raw_headers": listed}
 
 
 def _text_or_base64(field: str, value: bytes | None) -> tuple[str, str | None]:

@@ -4,7 +4,6 @@ import contextlib
 import datetime
 from typing import Annotated
 
-import attrs
 import typer
 
 from kvlog import Batch, Log, ReadMarker
@@ -12,10 +11,8 @@ from kvlog.cli import stopping, terminal
 from kvlog.cli.arguments import Location, LogName, existing_log
 from kvlog.cli.printer import Printer
 from kvlog.cli.times import parse_time
+from kvlog.log import handle_of
 from kvlog_readers.callbacks import Callback
-from kvlog_readers.drain import Drain
-from kvlog_readers.fetcher import Source
-from kvlog_store.clock import to_us
 
 _OUTPUT_CHECK_SECONDS = 0.2
 
@@ -61,7 +58,7 @@ def read(
             _follow(opened, start, printer)
         elif marker is not None:
             _drain(opened, start, until, printer)
-        elif opened._use().store.options().lanes > 1:
+        elif len(handle_of(opened).use().source.lanes) > 1:
             printer.read_all(opened.read(since, until))
         else:
             for batch in opened.read_batches(since, until):
@@ -76,16 +73,6 @@ def _start(marker: str | None, since: datetime.datetime | None) -> ReadMarker:
     return ReadMarker.from_identifier_or_start(marker)
 
 
-@attrs.frozen(kw_only=True)
-class _SourceUntil(Source):
-    """The log as it was at a time, so that a marker stops there too."""
-
-    until_us: int
-
-    def ends(self) -> dict[int, int]:
-        return {lane: self.store.seek_time(lane, self.until_us) for lane in self.lanes()}
-
-
 def _drain(
     log: Log[bytes], marker: ReadMarker, until: datetime.datetime | None, printer: Printer
 ) -> None:
@@ -93,19 +80,18 @@ def _drain(
         stopping.check()  # between batches, so that the next run repeats nothing
         printer.read_batch(messages)
 
-    opening = log._use()
-    source = opening.readable()
-    if until:
-        source = _SourceUntil(**attrs.asdict(source, recurse=False), until_us=to_us(until))
+    opened = handle_of(log).use()
     callback = Callback(printer, print_batch, batched=True, update_state=printer.sync)
+    drain = opened.new_drain(marker, callback)
+    ends = None if until is None else dict(enumerate(log.cursor(until).offsets))
     with stopping.deferred():
-        Drain(source, marker, callback, opening.label).run()
+        opened.readers.drain(drain, ends)
 
 
 def _follow(log: Log[bytes], marker: ReadMarker, printer: Printer) -> None:
     sync = printer.sync if marker.identifier else None
     callback = Callback(printer, printer.read_batch, batched=True, update_state=sync)
-    subscription = log._subscribe(marker, [callback], concurrency=1, max_attempts=None)
+    subscription = handle_of(log).use().subscribe(marker, [callback], 1, None).subscription
     try:
         while True:
             with contextlib.suppress(TimeoutError):

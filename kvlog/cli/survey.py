@@ -49,7 +49,7 @@ class Survey:
 
     def _log_json(self, log: LogStatus) -> dict[str, object]:
         markers = {name: self._marker_json(log, marker) for name, marker in log.markers.items()}
-        fields = attrs.asdict(log, recurse=False)
+        fields = attrs.asdict(log, recurse=False, filter=attrs.filters.exclude("stopped"))
         return {**fields, "markers": markers, **self._rate_json(log.name, None)}
 
     def _marker_json(self, log: LogStatus, marker: MarkerStatus) -> dict[str, object]:

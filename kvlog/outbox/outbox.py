@@ -5,10 +5,11 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from kvlog.log import Log
+from kvlog.log import Log, handle_of
 from kvlog.outbox.rows import Table, new_row, to_message
 from kvlog.outbox.undeleted import Undeleted
-from kvlog.producer.identified import store_identified
+from kvlog.producer.bulk import store_prepared
+from kvlog.runtime.log_handle import LogHandle
 from kvlog_store.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -58,8 +59,9 @@ class Outbox:
         """
         if not isinstance(log, Log):
             raise TypeError(f"relay takes a kvlog.Log, not {type_name(log)}")
-        sender = log._writable().sender
-        check_durable(log)
+        handle = handle_of(log)
+        sender = handle.writable().sender
+        check_durable(handle)
         if self._table.in_transaction():
             raise ConfigError(IN_TRANSACTION)
         # Only an end, so that busy writers cannot keep this call going. Each batch starts from the
@@ -74,8 +76,8 @@ class Outbox:
                 if not batch:
                     return count
                 rows = undeleted.not_yet_stored(batch)
-                store_identified(sender, [to_message(row, self._name) for row in rows])
-                check_durable(log)
+                store_prepared(sender, [to_message(row, self._name) for row in rows])
+                check_durable(handle)
                 undeleted.confirm(batch)
             count += len(batch)
 
@@ -94,8 +96,8 @@ def check_table(table: str) -> str:
     return table
 
 
-def check_durable(log: Log[Any]) -> None:
-    if not log._use().store.options().durable:
+def check_durable(log: LogHandle) -> None:
+    if not log.use().store.options().durable:
         raise ConfigError(
             f"log {log.name!r} has durable=False, so a power cut could take messages whose rows "
             "were deleted; call configure(durable=True) before relaying to it"

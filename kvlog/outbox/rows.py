@@ -13,7 +13,8 @@ from typing import NamedTuple, Protocol
 import msgspec
 
 from kvlog.producer.batch import MESSAGE_OVERHEAD_BYTES
-from kvlog.producer.identified import Identified
+from kvlog.producer.bulk import Prepared
+from kvlog.validation import Details
 from kvlog_store import process
 from kvlog_store.errors import ConfigError, CorruptionError
 
@@ -92,7 +93,7 @@ def delete_ignored(table: str) -> ConfigError:
     )
 
 
-def to_message(row: Row, table: str) -> Identified:
+def to_message(row: Row, table: str) -> Prepared:
     if row.format != FORMAT:
         raise ConfigError(
             f"table {table} has a row of format {row.format}, and this release of kvlog reads "
@@ -101,13 +102,9 @@ def to_message(row: Row, table: str) -> Identified:
     try:
         # SQLite takes any type in any column, and a frame with a wrong one could not be read.
         row = msgspec.convert(tuple(row), Row, builtin_types=(bytes,))
-        return Identified(
-            sender_id=row.sender_id.decode(),
-            id=row.id,
-            content=row.content,
-            key=row.key,
-            headers=None if row.headers is None else _decode_headers(row.headers),
-        )
+        details = Details(len(row.headers or b""), identity=(row.sender_id.decode(), row.id))
+        details.headers = None if row.headers is None else _decode_headers(row.headers) or None
+        return Prepared(row.content, row.key, details)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise CorruptionError(
             f"table {table} has an invalid row ({row.sender_id!r}, id {row.id!r}): {error}"

@@ -1,24 +1,25 @@
-"""`add_many` and transactions."""
+"""Calls that add many messages: `add_many`, transactions, relays and redrives."""
 
+import datetime
 import operator
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from types import TracebackType
-from typing import Any, Generic, Self
+from typing import Any, Generic, NamedTuple, Self
 
-from kvlog.producer.batch import MESSAGE_OVERHEAD_BYTES, PendingBatch
-from kvlog.producer.futures import CountReceipt
+from kvlog.producer.batch import MESSAGE_OVERHEAD_BYTES, PendingBatch, Request
+from kvlog.producer.failures import say_accepted
+from kvlog.producer.futures import RequestFuture
 from kvlog.producer.sender import Sender
-from kvlog.validation import MAX_CONTENT_BYTES
+from kvlog.validation import MAX_CONTENT_BYTES, Details, Headers, check_details, encode_content
 from kvlog_readers.messages import T
-from kvlog_store.errors import KvlogError, LogClosedError, MessageTooLargeError
+from kvlog_store.errors import LogClosedError, MessageTooLargeError
 from kvlog_store.format.frames import encode_small
 
 MAX_TRANSACTION_MESSAGES = 4_000_000
 _CHUNK_MESSAGES = 4096
 _NOT_MANY = (str, bytes, bytearray, memoryview)
-
-Encode = Callable[[Any], bytes]
 
 
 def check_many(contents: object) -> None:
@@ -27,109 +28,167 @@ def check_many(contents: object) -> None:
 
 
 def add_many(
-    sender: Sender, contents: Iterable[object], key: bytes | None, encode: Encode
+    sender: Sender, contents: Iterable[object], key: bytes | None, details: Details | None
 ) -> Future[int]:
     check_many(contents)
     sender.check_open()
-    batchs: list[PendingBatch] = []
-    count = 0
+    request = Request(threading.get_ident())
+    last, count = None, 0
     try:
-        for batch, accepted in _accept(sender, contents, key, encode):
+        for last, accepted in _accept(sender, contents, key, details, request):  # noqa: B007
             count += accepted
-            if not batchs:
-                batchs = [batch]
-            elif batchs[-1] is not batch:
-                batchs = [*(p for p in batchs if p.error or not p.done), batch]
-                if error := batchs[0].error:
-                    say_accepted(error, count)
-                    break
+            if request.error:
+                break
     except BaseException as error:
-        say_accepted(error, count)
-        if batchs and sender.immediate:
-            sender.wait(batchs[-1], None)
+        if last and sender.immediate:
+            sender.wait(last, None)
+        say_accepted(error, request.stored if request.error else count)
         raise
-    if not batchs:
+    if last is None:
         nothing: Future[int] = Future()
         nothing.set_result(0)
         return nothing
-    receipt = CountReceipt.of(batchs, count)
+    future = RequestFuture.of(request, last, count)
     if sender.immediate:
-        receipt.result()
-    return receipt
+        sender.confirm(future)
+    return future
 
 
 def _accept(
-    sender: Sender, contents: Iterable[object], key: bytes | None, encode: Encode
+    sender: Sender,
+    contents: Iterable[object],
+    key: bytes | None,
+    details: Details | None,
+    request: Request,
 ) -> Iterator[tuple[PendingBatch, int]]:
+    extra = len(key or b"") + (details.size if details else 0)
+
+    def each(values: Iterable[object]) -> Iterator[tuple[PendingBatch, int]]:
+        for value in values:
+            content = encode_content(value, sender.codec)
+            yield sender.accept(content, key, details, len(content) + extra, request).batch, 1
+
     # Any other iterable may be slow, or reuse one buffer, so each item is taken as it comes.
     if sender.codec is not None or type(contents) not in (list, tuple):
-        yield from _accept_each(sender, contents, key, encode)
+        yield from each(contents)
         return
     items: list[Any] = contents  # type: ignore[assignment]
-    overhead = MESSAGE_OVERHEAD_BYTES + len(key or b"")
-    room = sender.room
-    step = _CHUNK_MESSAGES
+    room, step = sender.room, _CHUNK_MESSAGES
     for at in range(0, len(items), step):
         chunk = items if len(items) <= step else items[at : at + step]
-        data = None
+        count, data = len(chunk), None
         if small := encode_small(chunk):
             chunk, data = small
             size = len(data)
-        elif operator.countOf(map(type, chunk), bytes) == len(chunk):
+        elif operator.countOf(map(type, chunk), bytes) == count:
             size = sum(map(len, chunk))
         else:
             size = room
-        if size + overhead * len(chunk) <= room:
-            yield sender.accept_many(chunk, key, size, encoded=data), len(chunk)
+        if size + (MESSAGE_OVERHEAD_BYTES + extra) * count > room:
+            yield from each(chunk)
+        elif details:
+            shared = dict.fromkeys(range(count), details)
+            yield (
+                sender.accept_many(chunk, key, shared, size + details.size * count, request),
+                count,
+            )
         else:
-            yield from _accept_each(sender, chunk, key, encode)
+            yield sender.accept_many(chunk, key, None, size, request, data), count
 
 
-def _accept_each(
-    sender: Sender, contents: Iterable[object], key: bytes | None, encode: Encode
-) -> Iterator[tuple[PendingBatch, int]]:
-    key_size = len(key or b"")
-    for value in contents:
-        content = encode(value)
-        yield sender.accept(content, key, None, len(content) + key_size)._batch, 1
+class Prepared(NamedTuple):
+    """A message that needs no encoding or checking, as relays and redrives have them."""
+
+    content: bytes
+    key: bytes | None
+    details: Details
 
 
-def say_accepted(error: BaseException, count: int) -> None:
-    said = f"add_many had accepted {count} messages"
-    if isinstance(error, KvlogError | TypeError) and len(error.args) == 1:
-        error.args = (f"{error.args[0]} ({said})",)
-    else:
-        error.add_note(said)
-    vars(error)["accepted"] = count
+def store_prepared(sender: Sender, messages: Iterable[Prepared]) -> None:
+    """Return once all are confirmed. After an error, a leading part may be stored in each lane."""
+    request, last = Request(threading.get_ident(), counts=False), None
+    for content, key, details in messages:
+        sender.checked(details)
+        size = len(content) + len(key or b"") + details.size
+        last = sender.accept(content, key, details, size, request).batch
+        if request.error:
+            break
+    if last:
+        RequestFuture.of(request, last, 0).result()
 
 
-class Transaction(Generic[T]):
-    """Messages that go to one lane together, or not at all. `Log.transaction` returns it."""
+class PendingTransaction:
+    """What a transaction has gathered."""
 
-    def __init__(self, sender: Callable[[], Sender], key: bytes | None, encode: Encode) -> None:
-        self._sender = sender
+    def __init__(self, key: bytes | None, partition: int | None) -> None:
         self._key = key
-        self._encode = encode
-        self._contents: list[bytes] | None = None
-        self._size = 0
+        self._partition = partition
+        self.contents: list[bytes] = []
+        self.size = 0
+        self._details: dict[int, Details] = {}
 
-    def add(self, content: T) -> None:
-        if self._contents is None:
-            raise LogClosedError("a transaction takes messages only inside its `with` block")
-        encoded = self._encode(content)
-        if self._size + len(encoded) > MAX_CONTENT_BYTES:
+    def add(self, content: bytes, headers: Headers | None, event_time: object) -> None:
+        first = not self.contents
+        details = check_details(headers, event_time, self._partition if first else None)
+        size = self.size + len(content) + (details.size if details else 0)
+        if size > MAX_CONTENT_BYTES:
             raise MessageTooLargeError(f"a transaction holds at most {MAX_CONTENT_BYTES} bytes")
-        if len(self._contents) == MAX_TRANSACTION_MESSAGES:
+        if len(self.contents) == MAX_TRANSACTION_MESSAGES:
             raise MessageTooLargeError(
                 f"a transaction holds at most {MAX_TRANSACTION_MESSAGES} messages"
             )
-        self._contents.append(encoded)
-        self._size += len(encoded)
+        if details:
+            self._details[len(self.contents)] = details
+        self.contents.append(content)
+        self.size = size
+
+    def accept(self, sender: Sender) -> RequestFuture:
+        for details in self._details.values():
+            sender.checked(details)
+        request = Request(threading.get_ident(), atomic=True, counts=False)
+        batch = sender.accept_many(self.contents, self._key, self._details, self.size, request)
+        return RequestFuture.of(request, batch, len(self.contents))
+
+
+class TransactionBase(Generic[T]):
+    def __init__(self, codec: Any, key: bytes | None, partition: int | None) -> None:
+        self._codec = codec
+        self._place = key, partition
+        self._pending: PendingTransaction | None = None
+
+    def add(
+        self,
+        content: T,
+        *,
+        headers: Headers | None = None,
+        event_time: datetime.datetime | None = None,
+    ) -> None:
+        """Keep a message until the block ends. This never waits."""
+        if self._pending is None:
+            raise LogClosedError("a transaction takes messages only inside its `with` block")
+        self._pending.add(encode_content(content, self._codec), headers, event_time)
+
+    def _begin(self) -> Self:
+        self._pending = self._pending or PendingTransaction(*self._place)
+        return self
+
+    def _end(self, error: BaseException | None) -> PendingTransaction | None:
+        """What there is to store."""
+        pending, self._pending = self._pending, None
+        return pending if pending and pending.contents and error is None else None
+
+
+class Transaction(TransactionBase[T]):
+    """Messages that go to one lane together, or not at all. `Log.transaction` returns it."""
+
+    def __init__(
+        self, sender: Callable[[], Sender], codec: Any, key: bytes | None, partition: int | None
+    ) -> None:
+        super().__init__(codec, key, partition)
+        self._sender = sender
 
     def __enter__(self) -> Self:
-        if self._contents is None:
-            self._contents, self._size = [], 0
-        return self
+        return self._begin()
 
     def __exit__(
         self,
@@ -137,7 +196,5 @@ class Transaction(Generic[T]):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        contents, self._contents = self._contents, None
-        if contents and kind is None:
-            sender = self._sender()
-            sender.confirm(sender.accept_many(contents, self._key, self._size, whole=True))
+        if pending := self._end(error):
+            pending.accept(self._sender()).result()

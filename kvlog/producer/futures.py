@@ -1,53 +1,60 @@
 """The futures that `add` and `add_many` return.
 
-Making a `Future` costs more than all the rest of an `add`. A receipt is only a pointer into its
+Making a `Future` costs more than all the rest of an `add`. These are only pointers into their
 batch, until something reaches for a `Future`'s private state, as `add_done_callback`, `wait` and
-`as_completed` do. Then it becomes an ordinary future with a condition of its own; one condition
+`as_completed` do. Then one becomes an ordinary future with a condition of its own; one condition
 shared among futures could deadlock two calls of `wait`.
 """
 
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from kvlog.producer.batch import PendingBatch
-from kvlog_readers.messages import Message, single_message
+from kvlog.producer.batch import PendingBatch, Request, thread_of
+from kvlog.producer.encoding import make_body
+from kvlog_readers.messages import Message, Origin
+from kvlog_store import process
 from kvlog_store.errors import KvlogError
 
 _T = TypeVar("_T")
 
 
-class Receipt(Future[_T]):
-    __slots__ = ("_batch", "_index")
-    _batch: PendingBatch
-    _index: int
+class BatchFuture(Future[_T]):
+    __slots__ = ("batch", "index")
+    batch: PendingBatch
+    index: int
     if not TYPE_CHECKING:
         __init__ = object.__init__
 
-    def _value(self) -> _T:
+    def value(self) -> _T:
         raise NotImplementedError
 
-    def _failed(self) -> list[PendingBatch]:
-        return [self._batch] if self._batch.error else []
+    def error(self) -> KvlogError | None:
+        """Once it is done. Unlike `exception`, this does not count as having seen the error."""
+        raise NotImplementedError
+
+    def mark_seen(self) -> None:
+        raise NotImplementedError
 
     def result(self, timeout: float | None = None) -> _T:
         if error := self.exception(timeout):
             raise error
-        return self._value()
+        return self.value()
 
     def exception(self, timeout: float | None = None) -> KvlogError | None:
-        batch = self._batch
+        batch = self.batch
         if not (batch.done or batch.sender.wait(batch, timeout)):
             raise TimeoutError("the message is not confirmed yet")
-        failed = self._failed()
-        for batch in failed:
-            batch.error_seen = True
-        return failed[0].error if failed else None
+        if error := self.error():
+            self.mark_seen()
+        return error
 
     def done(self) -> bool:
-        return self._batch.done
+        if not (self.batch.done or process.unforked[0]):
+            process.check_fork()
+        return self.batch.done
 
     def running(self) -> bool:
-        return not self._batch.done
+        return not self.done()
 
     def cancel(self) -> bool:
         return False
@@ -57,17 +64,18 @@ class Receipt(Future[_T]):
 
     def hurry(self) -> None:
         """Send the batch at once, without waiting for it."""
-        self._batch.sender.hurry(self._batch)
+        self.batch.sender.hurry(self.batch)
 
     def resolve(self, future: Future[_T]) -> None:
         """Give `future` the outcome, once the batch is done."""
-        if failed := self._failed():
-            future.set_exception(failed[0].error)
+        if error := self.error():
+            future.set_exception(error)
         else:
-            future.set_result(self._value())
+            future.set_result(self.value())
 
-    def _future_state(self, name: str) -> Any:
-        batch = self._batch
+    def future_state(self, name: str) -> Any:
+        process.check_fork()
+        batch = self.batch
         with batch.sender.lock:
             if name not in vars(self):
                 ordinary: Future[_T] = Future()
@@ -76,7 +84,7 @@ class Receipt(Future[_T]):
                     self.resolve(ordinary)
                 else:
                     batch.followers = batch.followers or []
-                    batch.followers.append(self)  # type: ignore[arg-type]
+                    batch.followers.append(self)
                 vars(self).update(vars(ordinary))
         return vars(self)[name]
 
@@ -87,59 +95,48 @@ class _OnFirstUse:
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def __get__(self, receipt: Receipt[Any] | None, owner: type) -> Any:
-        return self if receipt is None else receipt._future_state(self._name)
+    def __get__(self, future: BatchFuture[Any] | None, owner: type) -> Any:
+        return self if future is None else future.future_state(self._name)
 
 
 for _name in vars(Future()):
-    setattr(Receipt, _name, _OnFirstUse(_name))
+    setattr(BatchFuture, _name, _OnFirstUse(_name))
 
 
-class MessageReceipt(Receipt[Message[Any]]):
+class MessageFuture(BatchFuture[Message[Any]]):
     __slots__ = ()
 
-    def _value(self) -> Message[Any]:
-        batch, index = self._batch, self._index
-        sender = batch.sender
-        assert isinstance(batch.ids, int)
-        partition, bucket = divmod(batch.lane_of(index), sender.buckets)
-        return single_message(
-            batch.contents[index],
-            batch.key_of(index),
-            batch.headers.get(index) if batch.headers else None,
-            sender.id,
-            batch.ids + index,
-            batch.timestamp_us,
-            partition,
-            bucket,
-            sender.codec,
-        )
+    def value(self) -> Message[Any]:
+        batch, index = self.batch, self.index
+        lane, offset = batch.place_of(index)  # type: ignore[misc]
+        body = make_body(batch, range(index, index + 1), batch.sender.id, one_key=True)
+        origin = Origin(body, batch.timestamp_us, offset, batch.sender.context(lane))
+        return Message(batch.contents[index], origin, offset)
+
+    def error(self) -> KvlogError | None:
+        return self.batch.error and self.batch.error_of(self.index)
+
+    def mark_seen(self) -> None:
+        self.batch.sender.mark_seen(self.batch, thread_of(self.batch.caller_of(self.index)))
 
 
-class StoredReceipt(Receipt[Message[Any]]):
-    """For a message that was stored without a batch. `_batch` is just one that is done."""
+class RequestFuture(BatchFuture[int]):
+    """`batch` holds the request's last message, and `index` is how many it has."""
 
-    __slots__ = ("_message",)
-    _message: Message[Any]
-
-    def _value(self) -> Message[Any]:
-        return self._message
-
-
-class CountReceipt(Receipt[int]):
-    """For messages in several batchs. `_batch` is the last of them, and `_index` their count."""
-
-    __slots__ = ("_batchs",)
-    _batchs: list[PendingBatch]
+    __slots__ = ("request",)
+    request: Request
 
     @classmethod
-    def of(cls, batchs: list[PendingBatch], count: int) -> "CountReceipt":
-        receipt = cls()
-        receipt._batchs, receipt._batch, receipt._index = batchs, batchs[-1], count
-        return receipt
+    def of(cls, request: Request, last: PendingBatch, count: int) -> "RequestFuture":
+        future = cls()
+        future.request, future.batch, future.index = request, last, count
+        return future
 
-    def _value(self) -> int:
-        return self._index
+    def value(self) -> int:
+        return self.index
 
-    def _failed(self) -> list[PendingBatch]:
-        return [batch for batch in self._batchs if batch.error]
+    def error(self) -> KvlogError | None:
+        return self.request.error
+
+    def mark_seen(self) -> None:
+        self.batch.sender.mark_seen(self.request.failed_in, self.request.thread)

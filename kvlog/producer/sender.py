@@ -1,152 +1,130 @@
-"""Accepts messages into batchs, and has them stored.
+"""Accepts messages into batches, and has them stored. Every message of a log comes this way.
 
 Rules:
 
-- There is at most one open batch and one flying batch, so batchs are stored in order.
-- Whoever holds the turn stores the flying batch. A caller that waits does so itself, which saves
-  two thread switches; the sender's own thread does it for batchs that nobody waits for.
+- There is at most one open batch and one in flight, so batches are stored in order.
+- Whoever holds the commit lock stores the batch in flight. A caller that waits does so itself,
+  which saves two thread switches; the scheduler does it for batches that nobody waits for.
 - Callers that arrive in the meantime fill the open batch and share its commit.
 - CPython runs signal handlers only at calls and loops. There are none between the steps that
   change a batch, so neither KeyboardInterrupt nor a handler's `add` can find it half changed.
-- An interrupted flying batch stays where it is, and the next holder of the turn finishes it.
+- An interrupted batch stays in flight, and the next holder of the commit lock finishes it.
 """
 
 import collections
+import functools
 import os
 import threading
 from typing import Any
 
 from kvlog.options import LocalOptions
-from kvlog.producer.batch import MESSAGE_OVERHEAD_BYTES, PendingBatch
+from kvlog.producer.batch import MESSAGE_OVERHEAD_BYTES, Caller, PendingBatch, Request
 from kvlog.producer.committer import Committer
-from kvlog.producer.futures import MessageReceipt, Receipt, StoredReceipt
+from kvlog.producer.failures import Failures
+from kvlog.producer.futures import BatchFuture, MessageFuture
 from kvlog.retention import Retention
-from kvlog_readers.messages import Message
-from kvlog_readers.threads import Wakeup
+from kvlog.scheduler import Task
+from kvlog.validation import Details
+from kvlog_readers.source import Source
+from kvlog_store import diagnostics, process
 from kvlog_store.clock import Deadline, steady
-from kvlog_store.diagnostics import RAISED, logger
 from kvlog_store.errors import ConfigError, KvlogError, LogClosedError, StoreError
-from kvlog_store.format.frames import Body
-from kvlog_store.protocol import LogStore
+from kvlog_store.records import FORMAT_VERSION
+from kvlog_store.threads import SIGNAL_CHECK_SECONDS, Flag, is_held_here, new_lock
 
 BUFFER_BYTES = 8 * 1024 * 1024
 
 
 class Sender:
-    def __init__(
-        self, name: str, label: str, store: LogStore, retention: Retention, options: LocalOptions
-    ) -> None:
-        self.id = f"{label}-{os.urandom(8).hex()}"
+    def __init__(self, source: Source, retention: Retention, options: LocalOptions) -> None:
+        self.id = f"{source.label}-{os.urandom(8).hex()}"
+        self.name = source.name
         self.codec = options.codec
-        self.buckets = store.options().buckets
+        self.context = functools.cache(source.context)
         self.immediate = options.send_delay == 0
-        self.committer = Committer(store, retention)
-        self.lock = threading.RLock()
-        self.turn = threading.RLock()
-        self._name = name
-        self._store = store
+        self.shape = source.store.options()
+        self._committer = Committer(self.id, source.store, retention)
+        self.lock = new_lock()
+        self.commit_lock = new_lock()
+        self._store = source.store
         self._delay = options.send_delay
         self._batch_size = options.send_batch_size
         self._open: PendingBatch | None = None
-        self._flying: PendingBatch | None = None
-        self._storing_now = False
-        self._landed = PendingBatch(self, None)
-        self._landed.done = True
+        self._in_flight: PendingBatch | None = None
         self._room = BUFFER_BYTES
         self._next_id = 0
-        self._followers: collections.deque[Receipt[Any]] = collections.deque()
-        self._failures: collections.deque[PendingBatch] = collections.deque()
-        self._closed = False
-        self._wakeup = Wakeup()
-        self._parked = True
-        self._thread: threading.Thread | None = None
+        self._followers: collections.deque[BatchFuture[Any]] = collections.deque()
+        self._failures = Failures(source.name)
+        self._to_wake: Flag | None = None
+        self._closed = self._scheduled = False
+        self._task = Task(self._send_when_due)
+        diagnostics.postpone_under(self.commit_lock)
 
     # Accepting.
 
     def accept(
-        self, content: bytes, key: bytes | None, headers: dict[str, str] | None, size: int
-    ) -> MessageReceipt:
-        """`size` covers all three. Blocks while the buffer is full."""
-        receipt = MessageReceipt()
+        self, content: bytes, key: bytes | None, details: Details | None, size: int, caller: Caller
+    ) -> MessageFuture:
+        """`size` covers the first three. Blocks while the buffer is full."""
+        future = MessageFuture()
         size += MESSAGE_OVERHEAD_BYTES
         while True:
             with self.lock:
                 batch = self._open or self._open_batch(key)
-                if batch.size + size <= self._room or not batch.count or self._stuck_in_turn():
+                if batch.size + size <= self._room or not batch.count or self._must_not_wait():
                     if key != batch.key:
                         keys = batch.keys or batch.mix_keys()
                         keys += (key,)
-                    receipt._batch = batch
-                    receipt._index = index = batch.count
-                    if headers:
-                        batch.headers = batch.headers or {}
-                        batch.headers[index] = headers
+                    future.batch = batch
+                    future.index = index = batch.count
+                    if caller != batch.caller:
+                        batch.callers += ((index, caller),)
+                        batch.caller = caller
+                        batch.has_requests |= caller.__class__ is Request
+                    if details is not None:
+                        if batch.details is None:
+                            batch.details = {}
+                        batch.details[index] = details
                     batch.contents += (content,)
                     batch.size += size
                     batch.count = index + 1
                     if batch.count == self._batch_size and not self.immediate:
                         self.hurry(batch)
-                    return receipt
+                    return future
             self.wait(batch, None)
-
-    def store_now(
-        self, content: bytes, key: bytes | None, headers: dict[str, str] | None, size: int
-    ) -> Receipt[Message[Any]]:
-        """Immediate mode's `add`. With nobody to share a commit with, a batch doubles the cost."""
-        if not (self._open or self._flying or self._storing_now or self._interrupted()):
-            try:
-                with self.turn:
-                    if not (self._open or self._flying or self._closed):
-                        try:
-                            self._storing_now = True
-                            self._next_id += 1
-                            body = Body(self.id, self._next_id - 1, [content], key)
-                            body.headers = [headers] if headers else None
-                            stored = StoredReceipt()
-                            stored._batch = self._landed
-                            stored._message = self.committer.ship_one(body, self.codec)
-                            return stored
-                        finally:
-                            self._storing_now = False
-            except KvlogError as error:
-                logger.error(
-                    "log %r: a message failed: %s", self._name, error, extra={RAISED: True}
-                )
-                raise
-        receipt = self.accept(content, key, headers, size)
-        if self._interrupted():
-            receipt.hurry()
-        else:
-            self.confirm(receipt._batch)
-        return receipt
 
     def accept_many(
         self,
         contents: list[bytes],
         key: bytes | None,
+        details: dict[int, Details] | None,
         size: int,
-        *,
-        whole: bool = False,
+        request: Request,
         encoded: bytes | None = None,
     ) -> PendingBatch:
-        """`size` covers the contents. With `whole` they are a transaction.
+        """All go into one batch. `details` are by index, and `size` covers them and the contents.
 
-        `encoded` is what `encode_small` made of them. The list then becomes the sender's own.
+        `encoded` is what `encode_small` made of the contents. The list then becomes the sender's.
         """
         count = len(contents)
-        size += count * MESSAGE_OVERHEAD_BYTES + len(key or b"") * (1 if whole else count)
+        size += count * MESSAGE_OVERHEAD_BYTES + len(key or b"") * (1 if request.atomic else count)
         while True:
             with self.lock:
                 batch = self._open or self._open_batch(key)
-                if batch.size + size <= self._room or not batch.count or self._stuck_in_turn():
-                    span = range(batch.count, batch.count + count)
-                    if key != batch.key:
-                        keys = batch.keys or batch.mix_keys()
+                first = batch.count
+                if batch.size + size <= self._room or not first or self._must_not_wait():
+                    placed = details and {first + index: each for index, each in details.items()}
+                    keys = (batch.keys or batch.mix_keys()) if key != batch.key else None
+                    if first != batch.count:  # a signal handler has added in the meantime
+                        continue
+                    if keys is not None:
                         keys += [key] * count
-                    if whole:
-                        batch.transactions = batch.transactions or []
-                        batch.transactions += (span,)
-                    if encoded and not batch.count:
+                    if placed:
+                        batch.details = batch.details or {}
+                        batch.details |= placed
+                    batch.callers += ((first, request),)
+                    batch.caller, batch.has_requests = request, True
+                    if encoded and not first:
                         batch.contents, batch.encoded = contents, (count, encoded)
                     else:
                         batch.contents += contents
@@ -170,16 +148,33 @@ class Sender:
 
     def check_open(self) -> None:
         if self._closed:
-            raise LogClosedError(f"log {self._name!r} is closed")
+            raise LogClosedError(f"log {self.name!r} is closed")
+
+    def checked(self, details: Details | None) -> Details | None:
+        """Refuse what this log cannot store."""
+        if details is None:
+            return None
+        if details.partition is not None and details.partition >= (count := self.shape.partitions):
+            raise ConfigError(
+                f"log {self.name!r} has the partitions 0 to {count - 1}, and no {details.partition}"
+            )
+        if details.needs_format_2 and self._store.identity.format < FORMAT_VERSION:
+            raise ConfigError(
+                f"log {self.name!r} is of format 1, which has no event times, tombstones or raw "
+                "headers; close it everywhere, and run `kvlog upgrade LOCATION [LOG]`"
+            )
+        return details
 
     def _open_batch(self, key: bytes | None) -> PendingBatch:
-        self.check_open()
+        if self._closed:
+            self.check_open()
         self._room = self.room
         batch = PendingBatch(self, key)
         if not self.immediate:
             batch.due = steady() + self._delay
-            if self._parked:
-                self._wake()
+            # While one run is pending there is no other: waking a thread for each batch would slow
+            # down a caller that sends its batches itself.
+            self._scheduled = self._scheduled or self._task.run_at(batch.due)
         self._open = self._open or batch
         return self._open
 
@@ -187,185 +182,182 @@ class Sender:
 
     def wait(self, batch: PendingBatch, timeout: float | None) -> bool:
         """Send the batch at once. False if it is not done in time."""
-        if self._interrupted():
+        if not process.unforked[0]:
+            process.check_fork()
+        if is_held_here(self.lock) or is_held_here(self.commit_lock):
             self.hurry(batch)
             raise ConfigError("a signal handler that interrupted this log cannot wait for it")
+        return self._wait(batch, timeout)
+
+    def _wait(self, batch: PendingBatch, timeout: float | None) -> bool:
         me = threading.get_ident()
-        own_thread = self._thread is not None and self._thread.ident == me
-        if timeout is not None and not own_thread and self.hurry(batch):
-            if batch.gate.acquire(timeout=min(max(0, timeout), threading.TIMEOUT_MAX)):
-                batch.gate.release()
-        elif batch.leader not in (None, me) and not own_thread:
-            # Only one waiter queues for the turn. If all did, the first to return would be back
-            # with a batch of one message before the rest had left the queue.
-            with batch.gate:
-                pass
-        else:
-            try:
-                batch.leader = me
-                self._send(batch)
-            except BaseException:
-                batch.leader, batch.due = None, 0.0
-                self._wake()  # for the batch, or for done-callbacks that have not run
-                raise
-        return batch.done
+        # Only one waiter queues for the commit lock. If all did, the first to return would be back
+        # with a batch of one message before the rest had left the queue.
+        follows = batch.leader not in (None, me) if timeout is None else self.hurry(batch)
+        if follows and self._task.thread != me:
+            with self.lock:
+                finished = batch.finished = batch.finished or Flag()
+            if not batch.done:
+                finished.wait(None if timeout is None else min(timeout, threading.TIMEOUT_MAX))
+            return batch.done
+        try:
+            batch.leader = me
+            self._send(batch)
+        except BaseException:
+            batch.leader, batch.due = None, 0.0
+            self._task.run_at(0.0)  # for the batch, or for done-callbacks that have not run
+            raise
+        return True
 
-    def confirm(self, batch: PendingBatch) -> None:
-        """Return once the batch is stored, or raise its error."""
-        self.wait(batch, None)
-        if batch.error:
-            batch.error_seen = True
-            raise batch.error
+    def confirm(self, future: BatchFuture[Any]) -> None:
+        """Immediate mode's wait. A handler that kvlog called or that interrupted it cannot."""
+        batch = future.batch
+        if is_held_here(self.lock) or self._must_not_wait():
+            self.hurry(batch)
+            return
+        self._wait(batch, None)
+        if error := future.error():
+            future.mark_seen()
+            raise error
 
-    def _interrupted(self) -> bool:
-        """Whether this is a signal handler that interrupted the sender. It must not wait."""
-        return bool(self.lock._is_owned() or self.turn._is_owned())  # type: ignore[attr-defined]
-
-    def _stuck_in_turn(self) -> bool:
-        return self.turn._is_owned()  # type: ignore[attr-defined,no-any-return]
+    def _must_not_wait(self) -> bool:
+        emitting = diagnostics.emitting
+        return is_held_here(self.commit_lock) or bool(
+            emitting and threading.get_ident() in emitting
+        )
 
     def hurry(self, batch: PendingBatch) -> bool:
-        """Have the sender's thread send the batch now. False if there can be no such thread."""
-        batch.due = 0.0
-        return batch.done or self._wake()
+        """Have the scheduler send the batch now. False if it can have no thread."""
+        with self.lock:
+            batch.due = 0.0
+            return batch.done or self._task.run_at(0.0)
 
-    def settle(self, deadline: Deadline) -> bool:
+    def flush(self, deadline: Deadline) -> bool:
         """Wait until everything accepted so far is done."""
         with self.lock:
-            batch = self._open or self._flying
+            batch = self._open or self._in_flight
         done = batch is None or self.wait(batch, deadline.left())
         self._notify()
         return done
 
+    # Errors.
+
+    def mark_seen(self, batch: PendingBatch | None, thread: int) -> None:
+        if batch and batch.unseen:
+            with self.lock:
+                self._failures.seen(batch, thread)
+
+    def mark_abandoned(self, future: BatchFuture[Any]) -> None:
+        """Nobody will look at this future, which is done, so the next `flush` raises its error."""
+        if error := future.error():
+            with self.lock:
+                self._failures.abandoned(error)
+
     def raise_unseen(self) -> None:
-        """Raise the first error that no future has shown, and forget the others."""
         with self.lock:
-            unseen = [batch for batch in self._failures if not batch.error_seen]
-            self._failures.clear()
-        if unseen and (error := unseen[0].error):
+            error = self._failures.take(threading.get_ident())
+        if error:
             raise error
 
     # Sending.
 
     def _send(self, batch: PendingBatch) -> None:
-        failed = []
-        with self.turn:
+        failed, error, lock = 0, None, self.commit_lock
+        try:
+            while not lock.acquire(True, SIGNAL_CHECK_SECONDS):
+                pass
             while not batch.done:
-                flying = self._flying or self._take_off()
-                error = self.committer.ship(flying, self.id)
-                self._land(flying, error)
-                if error:
-                    failed.append(flying)
-        for flying in failed:
-            logger.error(
-                "log %r: %d messages failed: %s",
-                self._name,
-                flying.count,
-                flying.error,
-                extra={RAISED: True},
-            )
+                current = self._in_flight or self._close_batch()
+                failed += self._finish(current, self._committer.commit(current))
+                error = error or current.error
+        finally:
+            try:  # noqa: SIM105 - no call may come before this one
+                lock.release()
+            except RuntimeError:  # the wait for it was interrupted
+                pass
+        if diagnostics.postponed:
+            diagnostics.emit_postponed()
+        if failed:
+            self._failures.log(failed, error)
         if self._followers:
             self._notify()
 
-    def _take_off(self) -> PendingBatch:
+    def _close_batch(self) -> PendingBatch:
         with self.lock:
             batch = self._open
             assert batch is not None
-            batch.ids = self._next_id
+            batch.first_id = self._next_id
             self._next_id += batch.count
-            self._flying, self._open = batch, None
+            self._in_flight, self._open = batch, None
         return batch
 
-    def _land(self, batch: PendingBatch, error: KvlogError | None) -> None:
+    def _finish(self, batch: PendingBatch, error: KvlogError | None) -> int:
         with self.lock:
-            if error:
-                self._remember(batch)
-            batch.error = error
-            self._followers += batch.followers or ()
-            self._flying = batch.followers = batch.encoded = None
+            failed = self._failures.record(batch, error) if error or batch.has_requests else 0
+            if batch.followers:
+                self._followers += batch.followers
+            self._in_flight = batch.followers = batch.encoded = None
             batch.done = True
-            batch.gate.release()
-
-    def _remember(self, batch: PendingBatch) -> None:
-        batch.contents, batch.keys, batch.headers, batch.unsent = [], None, None, None
-        failures = self._failures
-        while failures and failures[-1].error_seen:
-            failures.pop()
-        if len(failures) < 1000:  # enough to outlast any that callers will still look at
-            failures.append(batch)
+            if batch.finished:
+                self._to_wake = batch.finished
+        if batch.finished:
+            batch.finished.set()
+        return failed
 
     def _notify(self) -> None:
-        """Resolve the receipts that became ordinary futures, which runs their callbacks."""
+        """Resolve the futures that became ordinary ones, which runs their callbacks."""
         while True:
             try:
-                receipt = self._followers.popleft()
+                future = self._followers.popleft()
             except IndexError:
                 return
-            receipt.resolve(receipt)
+            future.resolve(future)
 
-    # The sender's own thread.
-
-    def _wake(self) -> bool:
+    def _send_when_due(self) -> None:
+        if self._to_wake:
+            self._to_wake.set()  # again, in case an interrupt cut that short
+        self._notify()
         with self.lock:
-            if self._thread is None:
-                thread = threading.Thread(target=self._run, name="kvlog-sender", daemon=True)
-                try:
-                    thread.start()
-                except RuntimeError:  # the interpreter is ending, and will flush
-                    return False
-                self._thread = thread
-        self._wakeup.set()
-        return True
-
-    def _run(self) -> None:
-        sent = -1
-        while not (self._closed and not self._flying and not self._open):
+            batch = self._in_flight or self._open
+            due = batch is not None and batch.due <= steady()
+            self._scheduled = batch is not None and (due or self._task.run_at(batch.due))
+        if batch and due:
             try:
-                self._notify()
-                with self.lock:
-                    batch = self._flying or self._open
-                    self._parked = batch is None and (self.immediate or sent == self._next_id)
-                if batch is None:
-                    # After recent work, look again instead of parking: waking this thread for each
-                    # batch would slow down a caller that sends its batchs itself.
-                    sent = self._next_id
-                    self._wakeup.wait(None if self._parked else self._delay)
-                elif (left := batch.due - steady()) > 0:
-                    self._wakeup.wait(min(left, self._delay))
-                else:
-                    self._send(batch)
-            except BaseException:
-                logger.exception("log %r: a done-callback ended abruptly", self._name)
+                self._send(batch)
+            finally:
+                self._task.run_at(0.0)  # for the batch that has opened since
 
     # Ending.
 
     def close(self, deadline: Deadline) -> bool:
         """Refuse further messages, and store the rest. False if that outlasts the deadline."""
-        if not self.settle(deadline):  # first with the door open, for done-callbacks that add
+        if not self.flush(deadline):  # first with the door open, for done-callbacks that add
             self._closed = True
             return False
         while True:
             with self.lock:
                 self._closed = True
-                if not (self._open or self._flying):
+                if not (self._open or self._in_flight):
                     break
-            if not self.settle(deadline):
+            if not self.flush(deadline):
                 return False
-        self._wakeup.set()
-        if self._thread:
-            self._thread.join(deadline.left())
-        return not (self._thread and self._thread.is_alive())
+        if self._to_wake:
+            self._to_wake.set()
+        return self._task.cancel(deadline)
 
     def after_fork(self) -> None:
         """The parent stores what is buffered. Here, those futures fail without their callbacks."""
-        self.lock, self.turn, self._closed = threading.RLock(), threading.RLock(), True
-        receipts = list(self._followers)
-        for batch in filter(None, (self._flying, self._open)):
-            batch.error = StoreError("added before a fork; only the parent learns the outcome")
-            batch.done = True
-            receipts += batch.followers or ()
-        for receipt in receipts:
-            vars(receipt).clear()
-        self._flying = self._open = self._thread = None
+        self.lock, self.commit_lock, self._closed = new_lock(), new_lock(), True
+        futures = list(self._followers)
+        error = StoreError("added before a fork; only the parent learns the outcome")
+        for batch in filter(None, (self._in_flight, self._open)):
+            batch.error, batch.results, batch.done = error, [], True
+            futures += batch.followers or ()
+            for _, caller in batch.callers:
+                if isinstance(caller, Request):
+                    caller.error = error
+        for future in futures:
+            vars(future).clear()
+        self._in_flight = self._open = None
         self._followers.clear()
-        self._failures.clear()
+        self._failures = Failures(self.name)

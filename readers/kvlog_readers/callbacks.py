@@ -1,7 +1,8 @@
 """The kinds of reader that users may register, behind one shape."""
 
 import inspect
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import attrs
@@ -24,9 +25,16 @@ class BatchReader(Protocol[T]):
 
 
 Reader = Callable[[Message[T]], object] | MessageReader[T] | BatchReader[T]
-CallEach = Callable[[Batch[Any], Callable[[], bool]], tuple[int, BaseException | None]]
-"""Calls a reader with each message, until one fails or the test says to stop after one.
-Returns how many calls returned, and the error."""
+
+
+class UnawaitedError(TypeError):
+    """A reader returned a coroutine. Trying again cannot help."""
+
+
+def refuse_coroutine(result: object) -> None:
+    if isinstance(result, types.CoroutineType):
+        result.close()
+        raise UnawaitedError(ASYNC_REFUSAL)
 
 
 class ReaderGone(BaseException):
@@ -39,7 +47,7 @@ class Callback:
     call: Callable[[Any], object]
     batched: bool
     update_state: Callable[[], object] | None
-    call_each: CallEach | None = None
+    call_each: "Callable[[Round, Batch[Any]], None] | None" = None
     """For a reader on another thread, where a trip for each message would be slow."""
 
     @classmethod
@@ -69,3 +77,55 @@ class Callback:
     def is_for(self, reader: object) -> bool:
         # Each mention of `items.append` makes a new object, equal to the others.
         return self.reader is reader or (inspect.isroutine(reader) and self.reader == reader)
+
+
+class Round:
+    """Gives a run of messages to readers of single messages, until it is interrupted."""
+
+    __slots__ = ("decode", "interrupted", "message", "readers", "turn")
+
+    def __init__(self, readers: Sequence[Callback], decode: bool) -> None:
+        self.readers = readers
+        self.decode = decode
+        self.interrupted = False
+        self.message: Message[Any] | None = None
+        """The one in hand. Every reader has returned from those before it."""
+        self.turn = 0
+        """The index of the reader that has it."""
+
+    @property
+    def offset(self) -> int | None:
+        message = self.message
+        return None if message is None else message.offset
+
+    def run(self, batches: list[Batch[Any]]) -> BaseException | None:
+        """Each reader has a batch of its own. Returns the error that ended the round."""
+        first = self.readers[0]
+        try:
+            if len(batches) > 1 or (self.decode and not first.call_each):
+                self._give_in_turn(batches)
+            elif first.call_each:
+                first.call_each(self, batches[0])
+            else:  # the usual case, and twice as fast without the inner loop
+                call = first.call
+                for message in batches[0]:
+                    self.message = message
+                    if (result := call(message)) is not None:
+                        refuse_coroutine(result)
+                    if self.interrupted:
+                        break
+        except BaseException as error:
+            return error
+        return None
+
+    def _give_in_turn(self, batches: list[Batch[Any]]) -> None:
+        calls = [reader.call for reader in self.readers]
+        for copies in zip(*batches, strict=True):
+            self.turn, self.message = 0, copies[0]
+            for self.turn, message in enumerate(copies):
+                if self.decode:
+                    message.value  # noqa: B018 - a refusal is a failure, and the reader is spared it
+                if (result := calls[self.turn](message)) is not None:
+                    refuse_coroutine(result)
+            if self.interrupted:
+                break

@@ -2,21 +2,26 @@
 
 Rules:
 
-- `position` passes a message only when every reader has returned from it, or it is a dead letter.
+- The lane's position passes a message only when every reader has returned from it, or it is a dead
+  letter.
 - A reader that has returned from a message does not get it again from this object.
-- No threads, waits or saves here: the caller decides on those between rounds.
+- Each delivery to each reader decodes the value anew, so none sees what another did to it.
+- No threads, waits or retries here: the caller decides on those between rounds.
 """
 
-import types
-from collections.abc import Sequence
+import bisect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
 
-from kvlog_readers.callbacks import ASYNC_REFUSAL, Callback
-from kvlog_readers.fetcher import Fetcher
-from kvlog_readers.messages import Batch, Message
+from kvlog_readers.callbacks import Callback, Round, refuse_coroutine
+from kvlog_readers.consumer import LaneConsumer
+from kvlog_readers.messages import Batch, undecoded
+from kvlog_store.clock import steady
 from kvlog_store.records import MAX_ERROR_BYTES, Progress
+
+SAVE_INTERVAL = 0.2
 
 
 @attrs.frozen
@@ -27,10 +32,6 @@ class Failure:
     error: BaseException
 
 
-class UnawaitedError(TypeError):
-    """A reader returned a coroutine. Trying again cannot help."""
-
-
 def describe(error: BaseException) -> str:
     try:
         text = f"{type(error).__name__}: {error}".removesuffix(": ")
@@ -39,73 +40,60 @@ def describe(error: BaseException) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def refuse_coroutine(result: object) -> None:
-    if isinstance(result, types.CoroutineType):
-        result.close()
-        raise UnawaitedError(ASYNC_REFUSAL)
+def shortened(text: str) -> str:
+    return text.encode()[:MAX_ERROR_BYTES].decode(errors="ignore")
 
 
 class Dispatcher:
-    def __init__(self, fetcher: Fetcher, progress: Progress, *, decode: bool) -> None:
-        self.fetcher = fetcher
-        self.position = progress.position
-        self.interrupt = False
-        """Set from any thread, to end the round after the message in hand."""
-        self._decode = decode
-        self._missed_before = progress.missed
-        self._batch: Batch[Any] | None = None
+    def __init__(self, lane: LaneConsumer, attempts: int) -> None:
+        self.lane = lane
+        self.delivered = 0
+        """How many messages all readers have returned from."""
+        self._decode = lane.source.codec is not None
+        self._round = Round((), self._decode)
+        self._stopping = False
         self._ahead: dict[Callback, int] = {}
-        self._failed_at = progress.position
-        self._attempts = progress.attempts
-        self._last_error = progress.last_error
+        self._served: set[Callback] = set()
+        self._failed_at = lane.position
+        self._attempts = attempts
+        self._last_error = lane.start.last_error
 
-    def progress(self) -> Progress:
-        failing = self._failed_at == self.position
-        return Progress(
-            position=self.position,
-            attempts=self._attempts if failing else 0,
-            last_error=self._last_error if failing else None,
-            missed=self._missed_before + self.fetcher.missed,
-        )
+    def interrupt(self, *, for_good: bool = False) -> None:
+        """From any thread: end the round after the message in hand."""
+        self._stopping |= for_good
+        self._round.interrupted = True
 
-    def fetch(self) -> bool:
-        """Whether there is a message to deliver."""
-        if not self._batch or self.position >= self._batch._positions.stop:
-            self._batch = self.fetcher.next()
-            self.position = self._batch._positions.start if self._batch else self.fetcher.position
-        return self._batch is not None
+    # Delivering.
 
-    def head(self) -> Message[Any]:
-        return self._span(1)[0]
-
-    def is_level(self, callbacks: Sequence[Callback]) -> bool:
-        return all(self._done(callback) == self.position for callback in callbacks)
-
-    def deliver(self, callbacks: Sequence[Callback], limit: int) -> Failure | None:
-        """One round of at most `limit` messages, after `fetch` has said yes."""
+    def deliver(self, callbacks: Sequence[Callback], limit: int) -> Failure | bool:
+        """One round of at most `limit` messages. False if there is none, True if all went well."""
+        lane = self.lane
         self._advance(callbacks)
-        lead = max(map(self._done, callbacks))
-        if lead > self.position:
-            turn = [min(callbacks, key=self._done)]
-            limit = min(limit, lead - self.position)
+        if (messages := lane.peek(limit)) is None:
+            return False
+        offsets = messages.offsets
+        if (lead := max(map(self._done, callbacks))) > lane.position:
+            readers = [min(callbacks, key=self._done)]
+            messages = messages[: bisect.bisect_left(offsets, lead)]
         else:
             # Readers of single messages set the pace, since they can be interrupted.
-            turn = [callback for callback in callbacks if not callback.batched] or [callbacks[0]]
-        messages = self._span(limit)
-        failure = None
-        if self._decode:
-            messages, failure = _decodable(messages, turn[0])
-        if messages:
-            failure = (self._give_batch if turn[0].batched else self._give_each)(turn, messages)
+            readers = [callback for callback in callbacks if not callback.batched] or [callbacks[0]]
+        self._served.update(readers)
+        failure = (self._give_batch if readers[0].batched else self._give_each)(readers, messages)
         self._advance(callbacks)
-        return failure
+        self.delivered += bisect.bisect_left(offsets, lane.position)
+        lane.forget_passed()
+        return failure or True
+
+    def is_level(self, callbacks: Sequence[Callback]) -> bool:
+        return all(self._done(callback) == self.lane.position for callback in callbacks)
 
     def note(self, position: int, error: str, *, attempt: bool) -> int:
         """Record an error at a message, and return how often that message has failed."""
         if position != self._failed_at:
             self._failed_at, self._attempts = position, 0
         self._attempts += attempt
-        self._last_error = error.encode()[:MAX_ERROR_BYTES].decode(errors="ignore")
+        self._last_error = shortened(error)
         return self._attempts
 
     def excuse(
@@ -117,63 +105,90 @@ class Dispatcher:
         self._advance(callbacks)
 
     def _done(self, callback: Callback) -> int:
-        return max(self._ahead.get(callback, 0), self.position)
+        return max(self._ahead.get(callback, 0), self.lane.position)
 
     def _advance(self, callbacks: Sequence[Callback]) -> None:
-        self.position = min(map(self._done, callbacks))
-        self._ahead = {key: done for key, done in self._ahead.items() if done > self.position}
+        position = self.lane.position = min(map(self._done, callbacks))
+        self._ahead = {key: done for key, done in self._ahead.items() if done > position}
 
-    def _span(self, limit: int) -> Batch[Any]:
-        assert self._batch is not None
-        first = self.position - self._batch._positions.start
-        return self._batch[first : first + limit]  # a copy, which a reader may change
+    def _fresh(self, messages: Batch[Any]) -> Batch[Any]:
+        return undecoded(messages) if self._decode else messages
 
-    def _give_batch(self, turn: list[Callback], messages: Batch[Any]) -> Failure | None:
+    def _give_batch(self, readers: list[Callback], messages: Batch[Any]) -> Failure | None:
+        [callback], given = readers, self._fresh(messages[:])
+        for index, message in enumerate(given) if self._decode else ():
+            try:
+                message.value  # noqa: B018 - decodes it, and keeps the value
+            except Exception as error:
+                if not index:
+                    return Failure(callback, messages[:1], error)
+                given = given[:index]
+                break
+        count = len(given)
         try:
-            refuse_coroutine(turn[0].call(messages))
+            refuse_coroutine(callback.call(given))
         except BaseException as error:
-            return Failure(turn[0], self._span(len(messages)), error)
-        self._ahead[turn[0]] = messages._positions.stop
+            return Failure(callback, messages[:count], error)
+        self._ahead[callback] = messages.offsets[count - 1] + 1
         return None
 
-    def _give_each(self, turn: list[Callback], messages: Batch[Any]) -> Failure | None:
-        message = messages[0]
-        callback = turn[0]
-        if callback.call_each and len(turn) == 1:
-            done, problem = callback.call_each(messages, lambda: self.interrupt)
-            self._ahead[callback] = message._position + done
-            if problem is None:
-                return None
-            return Failure(callback, messages[done : done + 1], problem)
-        try:
-            if len(turn) == 1:  # the usual case, and twice as fast without the inner loop
-                call = callback.call
-                for message in messages:
-                    if (result := call(message)) is not None:
-                        refuse_coroutine(result)
-                    if self.interrupt:
-                        break
-            else:
-                for message in messages:
-                    callback = turn[0]
-                    for callback in turn:
-                        refuse_coroutine(callback.call(message))
-                    if self.interrupt:
-                        break
-        except BaseException as error:
-            self._ahead.update(dict.fromkeys(turn, message._position))
-            self._ahead.update(dict.fromkeys(turn[: turn.index(callback)], message._position + 1))
-            index = message._position - messages._positions.start
-            return Failure(callback, messages[index : index + 1], error)
-        self._ahead.update(dict.fromkeys(turn, message._position + 1))
-        return None
+    def _give_each(self, readers: list[Callback], messages: Batch[Any]) -> Failure | None:
+        current = self._round = Round(readers, self._decode)
+        current.interrupted |= self._stopping
+        error = current.run([self._fresh(messages) for _ in readers])
+        offset = current.offset
+        if offset is None:
+            offset = messages.offsets[0]
+        finished = readers if error is None else readers[: current.turn]
+        self._ahead.update(dict.fromkeys(readers, offset))
+        self._ahead.update(dict.fromkeys(finished, offset + 1))
+        current.message = None
+        if error is None:
+            return None
+        at = bisect.bisect_left(messages.offsets, offset)
+        return Failure(readers[current.turn], messages[at : at + 1], error)
 
+    # Saving.
 
-def _decodable(messages: Batch[Any], callback: Callback) -> tuple[Batch[Any], Failure | None]:
-    """The messages before the first that the codec refuses, and that refusal."""
-    for index, message in enumerate(messages):
-        try:
-            message.value  # noqa: B018 - decodes it, and keeps the value
-        except Exception as error:
-            return messages[:index], Failure(callback, messages[index : index + 1], error)
-    return messages, None
+    def progress(self) -> Progress:
+        position = self.lane.position
+        failing = self._failed_at == position
+        return Progress(
+            position=position,
+            attempts=self._attempts if failing else 0,
+            last_error=self._last_error if failing else None,
+            missed=self.lane.missed(position),
+        )
+
+    def finished_so_far(self, callbacks: Sequence[Callback]) -> Progress:
+        """From any thread: the progress up to the message in hand."""
+        current = self._round
+        in_hand = current.offset or 0
+        position = min(
+            max(self._done(callback), in_hand if callback in current.readers else 0)
+            for callback in callbacks
+        )
+        if position == self.lane.position:
+            return self.progress()
+        return Progress(position=position, missed=self.lane.missed(position))
+
+    def room(self) -> int:
+        """How many more messages may be delivered before the next save."""
+        lane = self.lane
+        return max(1, lane.source.read_batch_size - (lane.position - lane.saved.position))
+
+    def save_is_due(self) -> bool:
+        lane = self.lane
+        unsaved = lane.position - lane.saved.position
+        late = steady() - lane.saved_at >= SAVE_INTERVAL
+        return unsaved > 0 and (late or unsaved >= lane.source.read_batch_size)
+
+    def state_hooks(self, callbacks: Sequence[Callback]) -> list[Callable[[], object]]:
+        """What must succeed before a save. Readers that have left since they were served count."""
+        every = dict.fromkeys((*callbacks, *self._served.copy()))
+        return [callback.update_state for callback in every if callback.update_state]
+
+    def update_states(self, callbacks: Sequence[Callback]) -> None:
+        for update_state in self.state_hooks(callbacks):
+            refuse_coroutine(update_state())
+        self._served.clear()

@@ -2,111 +2,80 @@
 
 import contextlib
 import time
-from collections.abc import Callable
 
 from kvlog_readers.callbacks import Callback
-from kvlog_readers.dispatcher import Dispatcher, describe, refuse_coroutine
-from kvlog_readers.fetcher import Fetcher, Source
-from kvlog_readers.group import new_member
-from kvlog_readers.markers import ReadMarker, starting_progress
-from kvlog_readers.worker import SAVE_INTERVAL
-from kvlog_store.clock import steady
+from kvlog_readers.consumer import GroupConsumer, LaneConsumer
+from kvlog_readers.dispatcher import Dispatcher, Failure, describe
+from kvlog_readers.markers import ReadMarker
+from kvlog_readers.source import Source
+from kvlog_store import process
 from kvlog_store.diagnostics import logger
-from kvlog_store.protocol import Lease
-from kvlog_store.records import Progress
 
 
 class Drain:
-    def __init__(self, source: Source, marker: ReadMarker, callback: Callback, label: str) -> None:
+    def __init__(self, source: Source, marker: ReadMarker, callback: Callback) -> None:
+        self.source = source
         self.name = marker.identifier
-        self.stopping = False
-        self._source = source
         self._marker = marker
-        self._callback = callback
-        self._label = label
+        self._callbacks = [callback]
+        self._stopping = False
         self._dispatcher: Dispatcher | None = None
-        self._count = 0
 
     def stop(self) -> None:
-        self.stopping = True
+        self._stopping = True
         if dispatcher := self._dispatcher:
-            dispatcher.interrupt = True
+            dispatcher.interrupt(for_good=True)
 
-    def run(self) -> int:
-        start = starting_progress(self._source.store, self._marker)
-        ends = {
-            lane: end for lane, end in self._source.ends().items() if start[lane].position < end
-        }
-        if self.name:
-            self._run_named(self.name, ends)
-        else:
-            for lane, end in ends.items():
-                self._run_lane(lane, end, start[lane], None)
-        return self._count
+    def after_fork(self) -> None:
+        """A child that unwinds through it saves nothing."""
+        self.stop()
+        if self._dispatcher:
+            self._dispatcher.lane.released = True
 
-    def _run_named(self, name: str, ends: dict[int, int]) -> None:
-        markers = self._source.store.markers
-        member = new_member(self._label, frozenset())  # it takes no share from a group
-        warned = False
-        with contextlib.closing(markers.join(name, member)):
+    def run(self, ends: dict[int, int] | None = None) -> int:
+        """Up to `ends`, or else the lanes' present ends. Returns how many messages it handled."""
+        count, warned = 0, False
+        with contextlib.closing(GroupConsumer(self.source, self._marker, None)) as group:
+            ends = self.source.ends() if ends is None else ends
             while True:
-                for lane in list(ends):
-                    if not self.stopping and (lease := markers.claim(name, lane, member.id)):
-                        with contextlib.closing(lease):
-                            self._run_lane(lane, ends.pop(lane), lease.found.progress, lease)
-                records = markers.load(name) if ends else None
-                if self.stopping or records is None:
-                    return
-                ends = {lane: e for lane, e in ends.items() if records[lane].progress.position < e}
-                if ends and not warned:
-                    logger.warning("marker %r has other readers; waiting for them", name)
+                ends = {n: ends[n] for n, at in group.positions(ends).items() if at < ends[n]}
+                for number in list(ends):
+                    if not self._stopping and (lane := group.claim(number)):
+                        with contextlib.closing(lane):
+                            count += self._run_lane(lane, ends.pop(number))
+                if self._stopping or not ends:
+                    return count
+                if not warned:
+                    logger.warning("marker %r has other readers; waiting for them", self.name)
                     warned = True
-                time.sleep(self._source.read_interval)
+                time.sleep(self.source.read_interval)
 
-    def _run_lane(self, lane: int, end: int, saved: Progress, lease: Lease | None) -> None:
-        source = self._source
-        fetcher = Fetcher(
-            source, lane, saved.position, marker=self.name, end=end, lag=source.read_lag_time
-        )
-        dispatcher = self._dispatcher = Dispatcher(fetcher, saved, decode=source.codec is not None)
-        saved_at = steady()
+    def _run_lane(self, lane: LaneConsumer, end: int) -> int:
+        lane.fetcher.end = end
+        dispatcher = self._dispatcher = Dispatcher(lane, lane.start.attempts)
+        tried = lane.saved
 
         def save() -> None:
-            nonlocal saved, saved_at
-            progress = dispatcher.progress()
-            if progress != saved:
-                # Set first: after a failed `update_state`, a second one must not pass for it.
-                saved, saved_at = progress, steady()
-                if self._callback.update_state:
-                    refuse_coroutine(self._callback.update_state())
-                if lease:
-                    lease.save(progress)
+            nonlocal tried
+            process.check_fork()
+            if (progress := dispatcher.progress()) != tried and not lane.released:
+                tried = progress  # after a failed `update_state`, a second must not pass for it
+                dispatcher.update_states(self._callbacks)
+                lane.save(progress)
 
-        def room() -> int:
-            if steady() - saved_at >= SAVE_INTERVAL:
-                save()
-            if dispatcher.position - saved.position >= source.read_batch_size:
-                save()
-            return source.read_batch_size - (dispatcher.position - saved.position)
-
-        with contextlib.closing(fetcher):
-            try:
-                self._deliver(dispatcher, end, room)
-            finally:
-                save()
-
-    def _deliver(self, dispatcher: Dispatcher, end: int, room: Callable[[], int]) -> None:
-        while not self.stopping and dispatcher.position < end:
-            limit = room()
-            if not dispatcher.fetch():
-                if not dispatcher.fetcher.holding:
-                    return
-                time.sleep(self._source.read_interval)
-                continue
-            before = dispatcher.position
-            failure = dispatcher.deliver([self._callback], limit)
-            self._count += dispatcher.position - before
-            if failure:
-                if isinstance(failure.error, Exception):
-                    dispatcher.note(dispatcher.position, describe(failure.error), attempt=True)
-                raise failure.error
+        try:
+            while not self._stopping and lane.position < end:
+                if dispatcher.save_is_due():
+                    save()
+                outcome = dispatcher.deliver(self._callbacks, dispatcher.room())
+                if isinstance(outcome, Failure):
+                    if isinstance(outcome.error, Exception):
+                        dispatcher.note(lane.position, describe(outcome.error), attempt=True)
+                    raise outcome.error
+                if not outcome:
+                    if not lane.fetcher.holding:
+                        break
+                    time.sleep(self.source.read_interval)
+        finally:
+            save()
+        return dispatcher.delivered

@@ -1,49 +1,21 @@
 """Turns a lane's frames into batches."""
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import attrs
-
-from kvlog_readers.messages import Batch, Codec, Origin
+from kvlog_readers.messages import Batch, Origin
+from kvlog_readers.source import Source
 from kvlog_store.clock import now_us, steady
 from kvlog_store.diagnostics import logger
 from kvlog_store.errors import KvlogError
-from kvlog_store.format.frames import Frame, decode_body
-from kvlog_store.protocol import LogStore
-from kvlog_store.records import lane_name
+from kvlog_store.format.frames import Body, ExtendedBody, Frame, decode_body
 
-_ENOUGH_MESSAGES = 512
+_JOINED_MESSAGES = 512
+_JOINED_BYTES = 256 * 1024
 """Smaller frames are joined into one batch. Joining larger ones would only cost a copy."""
-
-
-@attrs.frozen(kw_only=True)
-class Source:
-    """An open log, as its readers see it."""
-
-    name: str
-    store: LogStore
-    partitions: frozenset[int]
-    """Those that may be read."""
-    codec: Codec[Any] | None
-    read_interval: float
-    read_batch_size: int
-    read_lag_time: float
-
-    @property
-    def buckets(self) -> int:
-        return self.store.options().buckets
-
-    def lanes(self) -> list[int]:
-        lanes = range(self.store.options().lanes)
-        return [lane for lane in lanes if lane // self.buckets in self.partitions]
-
-    def ends(self) -> dict[int, int]:
-        return {lane: self.store.lane_info(lane).end for lane in self.lanes()}
-
-    def describe(self, lane: int) -> str:
-        return f"log {self.name!r}, {lane_name(lane, self.buckets)}"
+_READ_AHEAD_BYTES = 32 * 1024 * 1024
+"""What one reader's fetchers keep between calls, for all lanes together."""
 
 
 class Fetcher:
@@ -59,104 +31,132 @@ class Fetcher:
         wanted: Callable[[Frame], bool] | None = None,
     ) -> None:
         """It passes over frames that are not `wanted`, or that are meant for another marker."""
+        self.source = source
         self.position = position
         """After the last batch, and after whatever has been passed over since."""
-        self.missed = 0
-        """Messages before `position` that were gone."""
+        self.losses: list[range] = []
+        """The offsets before `position` whose messages were gone."""
+        self.batch_bytes = 0
+        """Of the frames that the last batch came from."""
+        self.share_bytes = _READ_AHEAD_BYTES // len(source.lanes)
         self.end = end
-        self._source = source
+        self.holding = False
+        """Whether `next` has just held a message back because it is too young."""
         self._lane = lane
-        self._partition, self._bucket = divmod(lane, source.buckets)
+        self._context = source.context(lane)
         self._marker = marker
         self._lag = lag
         self._wanted = wanted
-        self._cursor = source.store.cursor(lane, position)
+        self._reader = source.store.cursor(lane, position)
         self._frames: collections.deque[Frame] = collections.deque()
+        self._too_many = False
         self._aged_end = 0
         self._aging: tuple[float, int] | None = None
 
-    @property
-    def holding(self) -> bool:
-        """Whether `next` has just held a message back because it is too young."""
-        return bool(self._frames)
-
     def next(self) -> Batch[Any] | None:
         """The next messages, or None if there are none for now."""
-        contents: list[bytes] = []
-        origins: list[Origin] = []
-        while len(contents) < _ENOUGH_MESSAGES:
-            try:
-                taken = self._take(joining=bool(contents))
-            except KvlogError:
-                if not contents:
-                    raise
-                break  # what came before the fault goes out first
-            if taken is None:
-                break
-            more, origin = taken
-            if contents:
-                contents += more
-                origins += [origin] * len(more)
-            else:
-                contents, origins = more, [origin] * len(more)
-        if not contents:
-            return None
-        return Batch(contents, origins, range(self.position - len(contents), self.position))
+        self.batch_bytes, self.holding = 0, False
+        try:
+            return self._join_frames()
+        finally:
+            if self._too_many:
+                self._limit_read_ahead()
 
-    def _take(self, *, joining: bool) -> tuple[list[bytes], Origin] | None:
-        """The next frame's messages. When `joining`, only if they follow directly."""
+    def seek(self, position: int) -> None:
+        """Let go of all that was read, and go on from `position`."""
+        self._frames.clear()
+        self._reopen(position)
+        self.position = position
+
+    def close(self) -> None:
+        self._frames.clear()
+        self._reader.close()
+
+    def _join_frames(self) -> Batch[Any] | None:
+        if (taken := self._take(joining=False)) is None:
+            return None
+        contents, origin, offsets = taken
+        origins = [origin] * len(contents)
+        if not isinstance(offsets, range):
+            return Batch(contents, origins, offsets)
+        try:
+            while len(contents) < _JOINED_MESSAGES and (taken := self._take(joining=True)):
+                contents += taken[0]
+                origins += [taken[1]] * len(taken[0])
+        except KvlogError:
+            pass  # what came before the fault goes out first, and the next call meets it again
+        return Batch(contents, origins, range(offsets.start, self.position))
+
+    def _take(self, *, joining: bool) -> tuple[list[bytes], Origin, Sequence[int]] | None:
+        """The next frame's messages. When `joining`, only if they follow without a hole."""
         frames = self._frames
         while self.end is None or self.position < self.end:
             if not frames and (joining or not self._refill()):
                 return None
             frame = frames[0]
-            if frame.position > self.position:
-                if joining:
-                    return None
-                self._miss(frame.position)
+            start, size = self.position, self.batch_bytes + len(frame.body)
+            if joining and (frame.position > start or size > _JOINED_BYTES):
+                return None
+            if frame.position > start:
+                self._lose(frame.position)
                 continue
             if self._lag and self._too_young(frame):
+                self.holding = True
                 return None
             body = decode_body(frame) if not self._wanted or self._wanted(frame) else None
-            if body is not None and body.audience not in (None, self._marker):
+            if body is not None and body.audience is not None and body.audience != self._marker:
                 body = None
-            if body is None and joining:
+            sparse = type(body) is not Body and isinstance(body, ExtendedBody) and body.offsets
+            if joining and (body is None or sparse):
                 return None
             frames.popleft()
-            seen, self.position = self.position - frame.position, frame.position + frame.span
-            if body is not None:
-                del body.contents[:seen]
-                return body.contents, Origin(
-                    body.sender,
-                    body.ids,
-                    body.id_step,
-                    body.keys,
-                    body.headers,
-                    frame.timestamp_us,
-                    self._partition,
-                    self._bucket,
-                    frame.position,
-                    self._source.codec,
+            self.position = frame.position + frame.span
+            if body is None:
+                continue
+            offsets: Sequence[int] = range(start, self.position)
+            if sparse:
+                offsets = [frame.position + at for at in sparse if frame.position + at >= start]
+            contents, body.contents = body.contents, _NO_CONTENTS
+            if start > frame.position:
+                del contents[: len(contents) - len(offsets)]
+            if contents:
+                self.batch_bytes = size
+                return (
+                    contents,
+                    Origin(body, frame.timestamp_us, frame.position, self._context),
+                    offsets,
                 )
         return None
 
-    def close(self) -> None:
-        self._cursor.close()
-
     def _refill(self) -> bool:
-        self._frames.extend(self._cursor.read())
-        if not self._frames and self._cursor.position > self.position:
-            self._miss(self._cursor.position)
-        return bool(self._frames)
+        frames = self._reader.read()
+        self._frames += frames
+        if len(frames) > 1:
+            self._too_many = sum([len(frame.body) for frame in frames]) > self.share_bytes
+        elif not frames and self._reader.position > self.position:
+            self._lose(self._reader.position)
+        return bool(frames)
 
-    def _miss(self, position: int) -> None:
+    def _limit_read_ahead(self) -> None:
+        self._too_many = False
+        excess = sum(len(frame.body) for frame in self._frames) - self.share_bytes
+        if excess > 0:
+            while excess > 0:
+                excess -= len(self._frames.pop().body)
+            self._reopen(self._frames[-1].end if self._frames else self.position)
+
+    def _reopen(self, position: int) -> None:
+        self._reader.close()
+        self._reader = self.source.store.cursor(self._lane, position)
+
+    def _lose(self, position: int) -> None:
         logger.warning(
             "%s: %d messages were removed before %s read them",
-            self._source.describe(self._lane),
+            self.source.describe(self._lane),
             position - self.position,
             "a reader" if self._marker is None else f"marker {self._marker!r}",
         )
-        self.missed += position - self.position
+        self.losses.append(range(self.position, position))
         self.position = position
 
     def _too_young(self, frame: Frame) -> bool:
@@ -164,8 +164,11 @@ class Fetcher:
             return False
         # The wall clock may have jumped back. What was there `lag` ago is old enough all the same.
         if self._aging is None or self._aging[1] <= frame.position:
-            self._aging = steady(), self._source.store.lane_info(self._lane).end
+            self._aging = steady(), self.source.store.lane_info(self._lane).end
         if steady() - self._aging[0] < self._lag:
             return True
         self._aged_end = self._aging[1]
         return False
+
+
+_NO_CONTENTS: list[bytes] = []

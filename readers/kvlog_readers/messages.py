@@ -1,12 +1,15 @@
 """Messages and batches: thin views on the frames that they came from."""
 
+import bisect
 import datetime
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, overload
 
 import msgspec
 
 from kvlog_store.clock import from_us
+from kvlog_store.format.frames import Body, ExtendedBody, RawHeaders
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -26,21 +29,34 @@ class Codec(Protocol[T]):
     def decode(self, content: bytes, /) -> T: ...
 
 
-class Origin(msgspec.Struct, gc=False):
-    """What a frame's messages share. It leaves out their contents, so one message that is kept
-    does not keep the others."""
+class LogTag(msgspec.Struct, frozen=True, gc=False):
+    """Says which log a message or cursor belongs to."""
 
-    sender: str
-    ids: int | list[int]
-    id_step: int
-    keys: bytes | list[bytes | None] | None
-    headers: list[dict[str, str] | None] | None
-    timestamp_us: int
+    shape: int
+    """A hash of the log's name, partitions and buckets."""
+    id: bytes | None
+    """The start of the log's id. A log of format 1 has none."""
+
+
+class LaneContext(msgspec.Struct, frozen=True, gc=False):
+    """What a lane's messages share."""
+
+    log: LogTag | None
+    lane: int
     partition: int
     bucket: int
-    position: int
     codec: Codec[Any] | None
-    values: dict[int, Any] | None = None
+
+
+class Origin(msgspec.Struct, gc=False):
+    """What a frame's messages share."""
+
+    body: Body
+    """Without its contents, so that one message that is kept does not keep the others."""
+    timestamp_us: int
+    position: int
+    context: LaneContext
+    values: dict[int | None, Any] | None = None
 
 
 class Message(msgspec.Struct, Generic[T], frozen=True, eq=False, gc=False):
@@ -48,30 +64,44 @@ class Message(msgspec.Struct, Generic[T], frozen=True, eq=False, gc=False):
 
     content: bytes
     _origin: Origin
-    _position: int
+    offset: int | None
+    """Its place in its lane, or None for a message that is only staged in an outbox."""
 
     @property
     def value(self) -> T:
-        """The content as the log's codec decodes it; with no codec, the content itself."""
+        """The content as the log's codec decodes it, or else itself. None for a tombstone."""
         origin = self._origin
-        if origin.codec is None:
+        if type(origin.body) is not Body and self.deleted:
+            return None  # type: ignore[return-value]
+        if (codec := origin.context.codec) is None:
             return self.content  # type: ignore[return-value]
         if origin.values is None:
             origin.values = {}
-        if self._position not in origin.values:
-            origin.values[self._position] = origin.codec.decode(self.content)
-        value: T = origin.values[self._position]
+        if self.offset not in origin.values:
+            origin.values[self.offset] = codec.decode(self.content)
+        value: T = origin.values[self.offset]
         return value
 
     @property
     def key(self) -> bytes | None:
-        keys = self._origin.keys
-        return keys[self._position - self._origin.position] if isinstance(keys, list) else keys
+        keys = self._origin.body.keys
+        return keys[self._index()] if isinstance(keys, list) else keys
 
     @property
     def headers(self) -> Mapping[str, str]:
-        headers = self._origin.headers
-        return dict((headers and headers[self._position - self._origin.position]) or {})
+        """Of raw headers: each name's last value as UTF-8, and nothing for a value of None."""
+        if (pairs := self._extra("raw_headers")) is not None:
+            last = dict(pairs).items()
+            return {name: raw.decode(errors="replace") for name, raw in last if raw is not None}
+        column = self._origin.body.headers
+        return dict((column and column[self._index()]) or {})
+
+    @property
+    def raw_headers(self) -> RawHeaders:
+        """The headers in order, with repeats, and their values as bytes or None."""
+        if (pairs := self._extra("raw_headers")) is not None:
+            return list(pairs)
+        return [(name, value.encode()) for name, value in self.headers.items()]
 
     @property
     def timestamp(self) -> datetime.datetime:
@@ -79,29 +109,55 @@ class Message(msgspec.Struct, Generic[T], frozen=True, eq=False, gc=False):
         return from_us(self._origin.timestamp_us)
 
     @property
+    def event_time(self) -> datetime.datetime:
+        """The time that its sender gave it, or else `timestamp`."""
+        given = self._extra("event_times")
+        return from_us(self._origin.timestamp_us if given is None else given)
+
+    @property
+    def deleted(self) -> bool:
+        """Whether it is a tombstone, which says that its key is gone."""
+        return bool(self._extra("tombstones"))
+
+    @property
     def sender_id(self) -> str:
-        return self._origin.sender
+        return self._origin.body.sender
 
     @property
     def id(self) -> int:
         """With `sender_id`, this names the message for good."""
-        origin = self._origin
-        index = self._position - origin.position
-        ids = origin.ids
-        return ids[index] if isinstance(ids, list) else ids + index * origin.id_step
+        body = self._origin.body
+        ids = body.ids
+        return ids[self._index()] if isinstance(ids, list) else ids + self._index() * body.id_step
+
+    @property
+    def lane(self) -> int:
+        """`partition * buckets + bucket`."""
+        return self._origin.context.lane
 
     @property
     def partition(self) -> int:
-        return self._origin.partition
+        return self._origin.context.partition
 
     @property
     def bucket(self) -> int:
-        return self._origin.bucket
+        return self._origin.context.bucket
+
+    def _index(self) -> int:
+        origin = self._origin
+        distance = (self.offset or 0) - origin.position
+        if isinstance(body := origin.body, ExtendedBody) and body.offsets:
+            return bisect.bisect_left(body.offsets, distance)
+        return distance
+
+    def _extra(self, column: str) -> Any:
+        values = getattr(self._origin.body, column, None)
+        return None if values is None else values[self._index()]
 
     def _fields(self) -> tuple[Any, ...]:
-        origin = self._origin
-        where = origin.timestamp_us, origin.partition, origin.bucket
-        return self.content, self.key, self.headers, origin.sender, self.id, *where
+        identity = self.sender_id, self.id, self._origin.timestamp_us, self.lane, self.offset
+        headers = self._extra("raw_headers") or self.headers
+        return self.content, self.key, headers, self.event_time, self.deleted, *identity
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Message):
@@ -115,15 +171,25 @@ class Message(msgspec.Struct, Generic[T], frozen=True, eq=False, gc=False):
         return hash((self.sender_id, self.id))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return single_message, (*self._fields(), self._origin.codec)
+        origin, at = self._origin, self._index()
+        columns: list[Any] = [
+            c[at : at + 1] if type(c) is list else c for c in msgspec.structs.astuple(origin.body)
+        ]
+        body = type(origin.body)(*columns)
+        body.ids = self.id
+        if isinstance(body, ExtendedBody):
+            body.offsets = None
+        alone = Origin(body, origin.timestamp_us, self.offset or 0, origin.context)
+        return Message, (self.content, alone, self.offset)
 
     def __repr__(self) -> str:
         more = f"... ({len(self.content)} bytes)" if len(self.content) > _SHOWN_BYTES else ""
-        headers = f", headers={self.headers!r}" if self.headers else ""
+        extras = f", headers={self.headers!r}" if self.headers else ""
+        extras += ", deleted=True" if self.deleted else ""
         return (
-            f"Message({self.content[:_SHOWN_BYTES]!r}{more}, key={self.key!r}{headers}, "
+            f"Message({self.content[:_SHOWN_BYTES]!r}{more}, key={self.key!r}{extras}, "
             f"timestamp={self.timestamp.isoformat()}, sender_id={self.sender_id!r}, "
-            f"id={self.id}, partition={self.partition}, bucket={self.bucket})"
+            f"id={self.id}, partition={self.partition}, bucket={self.bucket}, offset={self.offset})"
         )
 
     __rich_repr__ = None  # type: ignore[assignment]  # a Struct's would show the private fields
@@ -139,29 +205,32 @@ def single_message(
     partition: int,
     bucket: int,
     codec: Codec[Any] | None,
+    lane: int = 0,
 ) -> Message[Any]:
-    origin = Origin(
-        sender, message_id, 1, key, [headers], timestamp_us, partition, bucket, 0, codec
-    )
-    return Message(content, origin, 0)
+    """A message without an offset. Pickles of the first release call this by name."""
+    body = Body(sender, message_id, [], key, headers=[headers])
+    context = LaneContext(None, lane, partition, bucket, codec)
+    return Message(content, Origin(body, timestamp_us, 0, context), None)
 
 
 class Batch(Sequence[Message[T]]):
     """Messages that follow each other in one lane."""
 
-    __slots__ = ("_origins", "_positions", "contents")
+    __slots__ = ("_origins", "contents", "offsets")
 
-    def __init__(self, contents: list[bytes], origins: list[Origin], positions: range) -> None:
+    def __init__(
+        self, contents: list[bytes], origins: list[Origin], offsets: Sequence[int]
+    ) -> None:
         self.contents = contents
         """The messages' contents. Using only this builds no `Message`."""
+        self.offsets = offsets
         self._origins = origins
-        self._positions = positions
 
     def __len__(self) -> int:
-        return len(self._positions)
+        return len(self.offsets)
 
     def __iter__(self) -> Iterator[Message[T]]:
-        return map(Message, self.contents, self._origins, self._positions)
+        return map(Message, self.contents, self._origins, self.offsets)
 
     @overload
     def __getitem__(self, index: int) -> Message[T]: ...
@@ -171,8 +240,28 @@ class Batch(Sequence[Message[T]]):
 
     def __getitem__(self, index: int | slice) -> "Message[T] | Batch[T]":
         if isinstance(index, slice):
-            return Batch(self.contents[index], self._origins[index], self._positions[index])
-        return Message(self.contents[index], self._origins[index], self._positions[index])
+            return Batch(self.contents[index], self._origins[index], self.offsets[index])
+        return Message(self.contents[index], self._origins[index], self.offsets[index])
 
     def __repr__(self) -> str:
         return f"<Batch of {len(self)} messages>"
+
+
+# For kvlog's other modules. Methods for these would be public.
+
+
+def origin_of(message: Message[Any]) -> Origin:
+    return message._origin  # noqa: SLF001
+
+
+def given_event_time_us(message: Message[Any]) -> int | None:
+    return message._extra("event_times")  # type: ignore[no-any-return]  # noqa: SLF001
+
+
+def undecoded(batch: Batch[Any]) -> Batch[Any]:
+    """The same messages, whose values will be decoded anew."""
+    origins: list[Origin] = []
+    for _, run in itertools.groupby(batch._origins, id):  # noqa: SLF001
+        same = list(run)
+        origins += [msgspec.structs.replace(same[0], values=None)] * len(same)
+    return Batch(batch.contents, origins, batch.offsets)

@@ -11,16 +11,18 @@ from collections.abc import Callable, Sequence
 from typing import Self
 
 from kvlog_readers.callbacks import Callback, ReaderGone
-from kvlog_readers.durations import Duration, check_timeout
-from kvlog_readers.fetcher import Source
-from kvlog_readers.group import new_member, share_lanes
-from kvlog_readers.markers import ReadMarker, starting_progress
-from kvlog_readers.threads import Slots, Wakeup, called_back
-from kvlog_readers.worker import SAVE_INTERVAL, Bury, Team, Worker
+from kvlog_readers.consumer import REBALANCE_INTERVAL, GroupConsumer
+from kvlog_readers.dispatcher import describe
+from kvlog_readers.markers import ReadMarker
+from kvlog_readers.source import Source
+from kvlog_readers.threads import Slots
+from kvlog_readers.validation import Duration, check_timeout
+from kvlog_readers.worker import SetAside, Shared, Worker
+from kvlog_store import process
 from kvlog_store.clock import Deadline
 from kvlog_store.diagnostics import RAISED, logger
 from kvlog_store.errors import ConfigError, LogClosedError, StoreBusyError
-from kvlog_store.records import Member
+from kvlog_store.threads import Flag, Wakeup
 
 _OTHERS_POLL_INTERVAL = 0.05
 _REVOKE_WAIT = 2.0
@@ -29,29 +31,27 @@ _REVOKE_WAIT = 2.0
 class Subscription:
     """Readers that run under one marker. `Log.register_reader` returns it."""
 
-    def __init__(self, engine: "Engine") -> None:
-        self._engine = engine
+    def __init__(self, coordinator: "Coordinator") -> None:
+        self._coordinator = coordinator
 
     def wait_until_caught_up(self, timeout: Duration | None = None) -> None:
         """Wait until the marker has passed the log's present end, whoever owns the lanes."""
-        self._engine.wait_until_caught_up(Deadline(check_timeout(timeout)))
+        self._coordinator.wait_until_caught_up(Deadline(check_timeout(timeout)))
 
     def wait(self, timeout: Duration | None = None) -> None:
         """Block until the subscription is closed, or raise the error that stopped it."""
-        self._engine.refuse_own_callback()
-        if not self._engine.ended.wait(check_timeout(timeout)):
-            raise TimeoutError("the subscription is still running")
-        self._engine.raise_error()
+        self._coordinator.wait(check_timeout(timeout))
 
     def close(self, timeout: Duration | None = None) -> None:
         """Let running callbacks return, save the marker and stop.
 
-        From a callback, or a signal handler that interrupted kvlog, it only asks for that.
+        From a callback of this log, or a signal handler that interrupted it, it only asks for that.
         """
         deadline = Deadline(check_timeout(timeout))
-        self._engine.stop()
-        if not called_back():
-            self._engine.join(deadline)
+        process.check_fork()
+        self._coordinator.stop()
+        if not self._coordinator.log_is_calling():
+            self._coordinator.join(deadline)
 
     def __enter__(self) -> Self:
         return self
@@ -60,73 +60,65 @@ class Subscription:
         self.close()
 
 
-class Engine:
+class Coordinator:
     def __init__(
         self,
         source: Source,
         marker: ReadMarker,
         callbacks: Sequence[Callback],
         *,
-        label: str,
         concurrency: int,
         max_attempts: int | None,
-        bury: Bury | None,
-        settle: Callable[[Deadline], bool],
+        set_aside: SetAside | None,
+        flush: Callable[[Deadline], bool],
+        log_is_calling: Callable[[], bool],
     ) -> None:
-        """`settle` waits until what the log has accepted is stored."""
+        """`flush` waits until what the log has accepted is stored."""
         self.subscription = Subscription(self)
+        self.source = source
         self.name = marker.identifier
         self.options = concurrency, max_attempts
+        self.log_is_calling = log_is_calling
         self.stopping = False
-        self.ended = threading.Event()
+        self.error: BaseException | None = None
+        self.ended = Flag()
         self.on_ended: set[Callable[[], None]] = set()
         """Called once `ended` is set, for waiters that have no thread to block."""
-        self._source = source
-        self._settle = settle
-        self._team = Team(
-            source=source,
+        self._flush = flush
+        self._shared = Shared(
             marker=self.name,
             callbacks=tuple(callbacks),
             slots=Slots(concurrency),
+            large_slots=Slots(concurrency),
             max_attempts=max_attempts,
-            bury=bury,
+            set_aside=set_aside,
             on_saved=self._on_saved,
             on_error=self._on_error,
         )
-        self._start = starting_progress(source.store, marker)
-        self._passed = {lane: progress.position for lane, progress in enumerate(self._start)}
+        self._passed: dict[int, int] = {}
         self._workers: dict[int, Worker] = {}
         self._waiters: list[Wakeup] = []
-        self._error: BaseException | None = None
         self._error_raised = self._abandoned = False
         self._wakeup = Wakeup()
-        self._member = new_member(label, source.partitions)
-        self._members: list[Member] = []
-        self._share: set[int] = set() if self.name else set(source.lanes())
-        with contextlib.ExitStack() as held:
-            if self.name:
-                held.callback(source.store.markers.join(self.name, self._member).close)
-            held.callback(source.store.watch(self._wake, source.read_interval).close)
-            self._held = held.pop_all()
-        self._thread = threading.Thread(target=self._run, name="kvlog-subscription", daemon=True)
+        self._group = GroupConsumer(source, marker, self._wake)
 
     def start(self) -> None:
         try:
-            self._thread.start()
+            threading.Thread(target=self._run, name="kvlog-subscription", daemon=True).start()
         except RuntimeError:
             self.stopping = True
             self.ended.set()
-            self._held.close()
+            self._group.close()
             raise
 
     @property
     def callbacks(self) -> tuple[Callback, ...]:
-        return self._team.callbacks
+        return self._shared.callbacks
 
     def set_callbacks(self, callbacks: Sequence[Callback]) -> Callable[[], None]:
         """Returns a function that waits until the former callbacks are out of use."""
-        self._team.callbacks = tuple(callbacks)
-        answered = [worker.ask_to_save() for worker in list(self._workers.values())]
+        self._shared.callbacks = tuple(callbacks)
+        answered = [worker.ask_to_save() for worker in self._workers.copy().values()]
 
         def wait() -> None:
             while not all(test() for test in answered):
@@ -136,7 +128,7 @@ class Engine:
 
     def stop(self) -> None:
         self.stopping = True
-        for worker in list(self._workers.values()):
+        for worker in self._workers.copy().values():
             worker.stop()
         self._wakeup.set()
 
@@ -145,69 +137,76 @@ class Engine:
         try:
             self.ended.wait(deadline.left())
         finally:  # also on KeyboardInterrupt, after which the store is closed
-            if not self.ended.is_set():
+            if not self.ended.is_set:
                 workers = self._workers.copy()
                 stuck = [lane for lane, worker in workers.items() if worker.thread.is_alive()]
                 self._abandoned = True
                 self.ended.wait(_REVOKE_WAIT)
         if stuck:
-            lanes = "; ".join(map(self._source.describe, stuck))
+            lanes = "; ".join(map(self.source.describe, stuck))
             raise TimeoutError(f"a callback is stuck in {lanes}; its message will come again")
         if not self._error_raised:
             self.raise_error()
 
     def raise_error(self) -> None:
-        if self._error is not None:
+        if self.error is not None:
             self._error_raised = True
-            raise self._error
+            raise self.error
 
     @property
     def forgettable(self) -> bool:
-        return self.ended.is_set() and (self._error is None or self._error_raised)
+        return self.ended.is_set and (self.error is None or self._error_raised)
 
     def after_fork(self) -> None:
         """The readers stay with the parent; in the child this is a closed subscription."""
-        self.stopping = self._error_raised = True
+        for worker in self._workers.values():
+            worker.after_fork()
+        self.stopping = self._error_raised = self.ended.is_set = True
         self._workers = {}
-        self.ended = threading.Event()
-        self.ended.set()
 
-    def refuse_own_callback(self) -> None:
-        if any(w.thread is threading.current_thread() for w in list(self._workers.values())):
+    def _refuse_own_callback(self) -> None:
+        process.check_fork()
+        if any(w.thread is threading.current_thread() for w in self._workers.copy().values()):
             raise ConfigError("a callback cannot wait for its own subscription")
 
+    def wait(self, timeout: float | None) -> None:
+        self._refuse_own_callback()
+        if not self.ended.wait(timeout):
+            raise TimeoutError("the subscription is still running")
+        self.raise_error()
+
     def wait_until_caught_up(self, deadline: Deadline) -> None:
-        self.refuse_own_callback()
+        self._refuse_own_callback()
         self._check_running()
-        if not self._settle(deadline):
+        if not self._flush(deadline):
             raise TimeoutError("the log is still storing what it has accepted")
-        behind = self._source.ends()
+        behind = self.source.ends()
         wakeup = Wakeup()
         self._waiters.append(wakeup)
         try:
             while behind := self._still_behind(behind):
                 self._check_running()
                 if deadline.passed():
-                    unread = sum(end - self._passed[lane] for lane, end in behind.items())
+                    unread = sum(end - self._passed.get(lane, 0) for lane, end in behind.items())
                     raise TimeoutError(f"the marker is still {unread} messages behind")
                 wakeup.wait(deadline.left_up_to(_OTHERS_POLL_INTERVAL))
         finally:
             self._waiters.remove(wakeup)
 
     def _check_running(self) -> None:
-        if self.ended.is_set():
+        if self.ended.is_set:
             self.raise_error()
             raise LogClosedError("the subscription is closed")
 
     def _still_behind(self, ends: dict[int, int]) -> dict[int, int]:
-        if self.name and not self.ended.is_set() and ends.keys() - self._workers.copy().keys():
+        if not self.ended.is_set and (others := ends.keys() - self._workers.copy().keys()):
             with contextlib.suppress(StoreBusyError):
-                for lane, record in enumerate(self._source.store.markers.load(self.name) or ()):
-                    self._passed[lane] = max(self._passed[lane], record.progress.position)
-        behind = {lane: end for lane, end in ends.items() if self._passed[lane] < end}
+                for lane, position in self._group.positions(others).items():
+                    self._passed[lane] = max(self._passed.get(lane, 0), position)
+        behind = {lane: end for lane, end in ends.items() if self._passed.get(lane, 0) < end}
         for lane, end in behind.items():
-            if self._team.goals.get(lane, 0) < end:
-                self._team.goals[lane] = end
+            if self._shared.goals.get(lane, 0) < end:
+                self._shared.goals[lane] = end
                 self._wake(lane)
         return behind
 
@@ -221,21 +220,20 @@ class Engine:
             wakeup.set()
 
     def _on_error(self, error: BaseException) -> None:
-        if self._error is None and not isinstance(error, ReaderGone):
-            self._error = error
-            logger.error(
-                "log %r: a subscription stopped",
-                self._source.name,
-                exc_info=error,
-                extra={RAISED: True},
-            )
+        if self.error is None and not isinstance(error, ReaderGone):
+            self.error = error
+            what = "log %r: a subscription stopped"
+            logger.error(what, self.source.name, exc_info=error, extra={RAISED: True})
         self.stop()
 
     def _run(self) -> None:
         try:
-            with self._held:
+            with contextlib.closing(self._group):
                 try:
                     self._lead()
+                except BaseException as error:
+                    self._shared.stopped_by = describe(error)
+                    raise
                 finally:
                     self._join_workers()
         except BaseException as error:
@@ -246,44 +244,44 @@ class Engine:
                 tell()
 
     def _lead(self) -> None:
+        complaint = None
         while not self.stopping:
+            for worker in self._workers.values():
+                worker.dispatcher.interrupt()  # so that slow callbacks save, and take turns
             try:
                 self._rebalance()
+                complaint = None
             except StoreBusyError as error:
-                logger.warning("log %r: %s; trying again", self._source.name, error)
-            self._wakeup.wait(SAVE_INTERVAL)
+                if complaint != str(error):
+                    logger.warning("log %r: %s; trying again", self.source.name, error)
+                complaint = str(error)
+            self._wakeup.wait(REBALANCE_INTERVAL)
 
     def _rebalance(self) -> None:
-        store = self._source.store
-        if self.name and (members := store.markers.members(self.name)) != self._members:
-            owners = share_lanes(members, store.options())
-            self._share = {lane for lane, owner in owners.items() if owner == self._member.id}
-            self._members = members
-        for lane, worker in list(self._workers.items()):
-            worker.dispatcher.interrupt = True  # so that slow callbacks save, and take turns
-            if lane not in self._share:
+        share = self._group.share()
+        for lane, worker in self._workers.copy().items():
+            if lane not in share:
                 worker.stop()
             if not worker.thread.is_alive():
                 del self._workers[lane]
-        for lane in sorted(self._share - self._workers.keys()):
+        for lane in sorted(share - self._workers.keys()):
             if not self.stopping:
                 self._start_worker(lane)
 
-    def _start_worker(self, lane: int) -> None:
-        lease, progress = None, self._start[lane]
-        if self.name:
-            lease = self._source.store.markers.claim(self.name, lane, self._member.id)
-            if lease is None:
-                return
-            progress = lease.found.progress
-            self._on_saved(lane, progress.position)
+    def _start_worker(self, number: int) -> None:
+        if (lane := self._group.claim(number)) is None:
+            return
         try:
-            worker = self._workers[lane] = Worker(self._team, lane, progress, lease)
-            worker.stopping = self.stopping
-            worker.thread.start()
+            self._on_saved(number, lane.position)
+            worker = self._workers[number] = Worker(self._shared, lane)
+            if self.stopping:
+                worker.stop()
+            try:
+                worker.thread.start()
+            except RuntimeError as error:
+                raise StoreBusyError(f"cannot start a thread for a lane: {error}") from error
         except BaseException:
-            if lease:
-                lease.close()
+            lane.close()
             raise
 
     def _join_workers(self) -> None:

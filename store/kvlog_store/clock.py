@@ -48,3 +48,6 @@ class Deadline:
 
     def passed(self) -> bool:
         return self.left() == 0
+
+
+NEVER = Deadline(None)

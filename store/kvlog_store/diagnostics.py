@@ -1,27 +1,83 @@
-"""kvlog's own log records. A user's handler may add them to a log, and so come back into kvlog."""
+"""kvlog's own log records. A user's handler may add them to a log, and so come back into kvlog.
 
+Rules:
+
+- A record that arises while this thread's handler has another is dropped, or there would be no end.
+- Handlers have a lock, and one may wait for a commit while it holds that. So whoever a commit
+  depends on never calls them: its records wait for the commit's end, or go to another thread.
+"""
+
+import collections
+import contextlib
 import logging
 import threading
+import weakref
 from typing import Any
+
+from kvlog_store import process
+from kvlog_store.threads import Lock, is_held_here
 
 RAISED = "kvlog_raised"
 """Marks a record, through `extra`, whose error a caller also gets as an exception."""
 
 emitting: set[int] = set()
 """The threads that are inside a handler for one of these records. They may hold any lock."""
+commit_locks: dict[weakref.ref[Lock], None] = {}
+postponed: collections.deque[logging.LogRecord] = collections.deque(maxlen=1000)
+
+
+def postpone_under(lock: Lock) -> None:
+    """Keep back the records of whoever holds `lock`. It calls `emit_postponed` afterwards."""
+    commit_locks[weakref.ref(lock, commit_locks.pop)] = None
+
+
+def emit_postponed() -> None:
+    while postponed:
+        with contextlib.suppress(IndexError):  # another thread took the last
+            _emit(postponed.popleft())
+
+
+def _emit(record: logging.LogRecord) -> None:
+    thread = threading.get_ident()
+    if thread not in emitting:
+        try:
+            emitting.add(thread)
+            logging.getLogger(record.name).handle(record)
+        finally:
+            emitting.discard(thread)
 
 
 class _Logger(logging.LoggerAdapter[logging.Logger]):
     def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
-        """A record that arises while a handler has another is dropped, or there would be no end."""
-        thread = threading.get_ident()
-        if thread not in emitting:
-            try:
-                emitting.add(thread)
-                self.logger.log(level, msg, *args, stacklevel=2, **kwargs)
-            finally:
-                emitting.discard(thread)
+        if not self.isEnabledFor(level) or threading.get_ident() in emitting:
+            return
+        path, line, function, _ = self.logger.findCaller(stacklevel=2)
+        error = kwargs.get("exc_info")
+        cause = (type(error), error, error.__traceback__) if error else None
+        self._dispatch(
+            self.logger.makeRecord(
+                self.name, level, path, line, msg, args, cause, function, kwargs.get("extra")
+            )
+        )
+
+    def _dispatch(self, record: logging.LogRecord) -> None:
+        if any((lock := ref()) and is_held_here(lock) for ref in commit_locks.copy()):
+            postponed.append(record)
+        else:
+            _emit(record)
+
+
+class _LoopLogger(_Logger):
+    """For an event loop on which commits run."""
+
+    def _dispatch(self, record: logging.LogRecord) -> None:
+        postponed.append(record)
+        with contextlib.suppress(RuntimeError):  # the interpreter is ending
+            threading.Thread(target=emit_postponed, name="kvlog-logging", daemon=True).start()
 
 
 logger = _Logger(logging.getLogger("kvlog"))
-nats_logger = _Logger(logging.getLogger("kvlog.nats"))
+"""Its `exc_info` is an exception, never True."""
+nats_logger = _LoopLogger(logging.getLogger("kvlog.nats"))
+
+process.on_fork(postponed.clear)

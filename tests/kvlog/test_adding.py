@@ -182,9 +182,9 @@ def test_a_full_buffer_blocks_the_caller(folder):
             accepted.extend(log.add(bytes(MIB)) for _ in range(40))
 
         producer = threading.Thread(target=produce)
-        with log._sender.turn:  # as while a commit is slow
+        with log._handle.sender.commit_lock:  # as while a commit is slow
             producer.start()
-            wait_for(lambda: accepted and accepted[0]._batch.leader)
+            wait_for(lambda: accepted and accepted[0].batch.leader)
             assert len(accepted) <= 8
         producer.join()
         assert sum(1 for _ in log.read()) == 40

@@ -18,6 +18,7 @@ from tests.support.aio import Gate, in_loop, new_threads, replayed, until
 from tests.support.logs import contents, named, numbered
 from tests.support.postgres import postgres  # noqa: F401
 from tests.support.processes import run
+from tests.support.stores import store_of
 
 MIB = bytes(2**20)
 both_modes = pytest.mark.parametrize("delay", [0, 3600])
@@ -37,12 +38,14 @@ def stored(path):
         return contents(manager.open_log("a").read())
 
 
-@pytest.mark.parametrize("name", ["LogManager", "Log", "Subscription", "Transaction", "Outbox"])
+@pytest.mark.parametrize(
+    "name", ["LogManager", "Log", "Consumer", "Subscription", "Transaction", "Outbox"]
+)
 def test_it_mirrors_the_threaded_api(name):
     def shape(kind):
         return {
             name: list(inspect.signature(member).parameters) if callable(member) else None
-            for name, member in vars(kind).items()
+            for name, member in inspect.getmembers(kind)
             if not name.startswith("_")
         }
 
@@ -99,7 +102,7 @@ async def test_the_store_is_never_touched_on_the_loop(location, monkeypatch):
     async with aio.LogManager(location) as manager:
         log = await manager.open_log("a", send_delay=0)
         for name in "append", "cursor", "lane_info", "close":
-            spy(log._log._use().store, name)
+            spy(store_of(log), name)
         await log.add(b"a")
         await log.add_many(iter([b"b"]))
         await replayed(log)

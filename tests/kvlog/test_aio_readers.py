@@ -228,8 +228,9 @@ async def test_waits_use_no_executor_and_leave_no_thread(tmp_path):
 async def test_a_cancelled_registration_leaves_no_reader(tmp_path):
     async with aio.LogManager(tmp_path) as manager:
         log = await manager.open_log("a")
-        entered, go_on, subscribe = threading.Event(), threading.Event(), log._log._subscribe
-        log._log._subscribe = lambda *args: (entered.set(), go_on.wait(), subscribe(*args))[2]
+        opened = log._handle.use()
+        entered, go_on, subscribe = threading.Event(), threading.Event(), opened.subscribe
+        opened.subscribe = lambda *args: (entered.set(), go_on.wait(), subscribe(*args))[2]
         threads = new_threads()
         registering = asyncio.create_task(log.register_reader(named(), print))
         await until(entered.is_set)

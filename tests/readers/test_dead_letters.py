@@ -4,6 +4,7 @@ import kvlog
 from kvlog import LogManager, ReadMarker, dead_letter_log
 from tests.support.logs import contents, drained, named, numbered
 from tests.support.processes import running
+from tests.support.stores import store_of
 from tests.support.waiting import wait_for
 
 
@@ -56,6 +57,7 @@ def test_a_message_that_keeps_failing_is_put_aside(manager, log):
         "kvlog.timestamp": sent.timestamp.isoformat(),
         "kvlog.attempts": "3",
         "kvlog.error": "ValueError: bad 1",
+        "kvlog.log_id": store_of(log).identity.id,
     }
 
 

@@ -11,4 +11,4 @@ def append_to(log, lane, frames, expected_end=None):
 
 def store_of(log):
     """The `LogStore` behind a `Log` of either API."""
-    return getattr(log, "_log", log)._use().store
+    return log._handle.use().store

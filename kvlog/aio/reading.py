@@ -1,0 +1,140 @@
+"""The methods of the asyncio `Log` that read."""
+
+import asyncio
+import datetime
+from collections.abc import AsyncIterator, Iterable
+from typing import Generic
+
+import kvlog.log
+from kvlog.aio import subscription
+from kvlog.aio.consumer import Consumer
+from kvlog.aio.readers import LoopReader, current_reader
+from kvlog.aio.replay import Replay
+from kvlog.aio.subscription import Subscription
+from kvlog.aio.threads import ThreadPool
+from kvlog.aio.writing import Writer
+from kvlog.reading import Place
+from kvlog.runtime.open_log import BLOCKED_POLL
+from kvlog_readers.callbacks import Callback, Reader
+from kvlog_readers.cursors import Cursor
+from kvlog_readers.markers import ReadMarker
+from kvlog_readers.messages import Batch, Message, T
+from kvlog_readers.replay import Bounds
+from kvlog_readers.subscription import Coordinator
+from kvlog_store.clock import NEVER
+
+_THREADS = 8
+_MESSAGE_BYTES = 256
+"""What a message weighs in a replay's chunk, beyond its content."""
+
+
+class Reading(Generic[T]):
+    def __init__(self, log: kvlog.log.Log[T]) -> None:
+        self._log = log
+        self._handle = kvlog.log.handle_of(log)
+        self._writer = Writer(self._handle)
+        self._pool = ThreadPool(_THREADS)
+        # Apart, so that calls which wait for a full log cannot hold up the ones that make room.
+        self._flushes = ThreadPool(1)
+
+    async def register_reader(
+        self,
+        marker: ReadMarker,
+        *readers: Reader[T],
+        concurrency: int = 1,
+        max_attempts: int | None = None,
+    ) -> Subscription:
+        """Have `readers` called, on this event loop, with every message from `marker` on."""
+        return await self.register_readers(
+            marker, readers, concurrency=concurrency, max_attempts=max_attempts
+        )
+
+    async def register_readers(
+        self,
+        marker: ReadMarker,
+        readers: Iterable[Reader[T]],
+        *,
+        concurrency: int = 1,
+        max_attempts: int | None = None,
+    ) -> Subscription:
+        """`register_reader`, with the readers in an iterable."""
+
+        def start(callbacks: list[Callback]) -> Coordinator:
+            return self._handle.use().subscribe(marker, callbacks, concurrency, max_attempts)
+
+        on_loop = [LoopReader(reader, self._handle) for reader in readers]
+        await self._flush_for_reading()
+        return Subscription(await subscription.subscribe(self._pool, on_loop, start), self._handle)
+
+    async def unregister_reader(self, reader: Reader[T]) -> bool:
+        """Stop calling `reader`, and say whether it was registered. Its marker stays."""
+        patient = not ((caller := current_reader()) and caller.log is self._handle)
+        # A thread of its own, since it waits for callbacks that may need the others.
+        return await ThreadPool(1).run(
+            lambda: self._handle.use().readers.unsubscribe(reader, patient=patient)
+        )
+
+    def consumer(self, marker: ReadMarker) -> Consumer[T]:
+        """Read from `marker` on by `poll` and `commit`. Use it with `async with`, or await it."""
+        return Consumer(
+            self._pool, self._flush_for_reading, lambda: self._handle.use().poller(marker)
+        )
+
+    async def cursor(self, at: Place) -> Cursor:
+        """The place at "start", "end", a time, or the given offsets of some lanes."""
+        await self._flush_for_reading()
+        return await self._pool.run(self._log.cursor, at)
+
+    async def drain(self, marker: ReadMarker, reader: Reader[T]) -> int:
+        """Give `reader` what is stored now, save the marker, and return how many messages."""
+        on_loop = LoopReader(reader, self._handle)
+        await self._flush_for_reading()
+        return await subscription.drain(on_loop, marker)
+
+    def read(
+        self,
+        since: datetime.datetime | None = None,
+        until: datetime.datetime | None = None,
+        *,
+        after: Cursor | None = None,
+        last: int | None = None,
+    ) -> AsyncIterator[Message[T]]:
+        """What is stored when the iteration starts, with the lanes merged by time."""
+        Bounds.checked(since, until, after, last)
+        return Replay(
+            self._pool,
+            self._flush_for_reading,
+            lambda: self._log.read(since, until, after=after, last=last),
+            lambda message: len(message.content) + _MESSAGE_BYTES,
+        )
+
+    def read_batches(
+        self,
+        since: datetime.datetime | None = None,
+        until: datetime.datetime | None = None,
+        *,
+        after: Cursor | None = None,
+    ) -> AsyncIterator[Batch[T]]:
+        """`read`, in batches, and in any order across lanes."""
+        Bounds.checked(since, until, after, None)
+        return Replay(
+            self._pool,
+            self._flush_for_reading,
+            lambda: self._log.read_batches(since, until, after=after),
+            lambda batch: sum(map(len, batch.contents)) + _MESSAGE_BYTES * len(batch),
+        )
+
+    async def _flush(self) -> None:
+        await self._writer.accepted()
+        await self._flushes.run(lambda: self._handle.use().sender.flush(NEVER))
+
+    async def _flush_for_reading(self) -> None:
+        """`_flush`, unless that waits for the room that a reader will make."""
+        flushing = asyncio.ensure_future(self._flush())
+        try:
+            while not (await asyncio.wait([flushing], timeout=BLOCKED_POLL))[0]:
+                if (opened := self._handle.opened) and opened.retention.blocked:
+                    return
+            flushing.result()
+        finally:
+            flushing.cancel()

@@ -1,0 +1,101 @@
+"""Turns a routed batch into frames. Nothing else in kvlog builds one from messages."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import msgspec
+
+from kvlog.producer.batch import Indexes, PendingBatch
+from kvlog.producer.routing import Route
+from kvlog.validation import Details
+from kvlog_store.format.frames import Body, ExtendedBody, Frame, encode_frame
+from kvlog_store.records import AppendRequest
+
+_FRAME_BYTES = 256 * 1024
+_FRAME_MESSAGES = 4096
+_NO_DETAILS = Details()
+
+_T = TypeVar("_T")
+
+
+def encode_batch(
+    batch: PendingBatch, routes: list[Route], sender_id: str
+) -> tuple[list[AppendRequest], list[list[Indexes]]]:
+    """A request for each lane, and for each of them the messages in each of its frames."""
+    requests: list[AppendRequest] = []
+    framed: list[list[Indexes]] = []
+    lanes: dict[int, tuple[list[Frame], list[Indexes]]] = {}
+    plain = batch.size <= _FRAME_BYTES and batch.count <= _FRAME_MESSAGES and not batch.details
+    for lane, indexes, atomic in routes:
+        if lane in lanes:
+            frames, members = lanes[lane]
+        else:
+            frames, members = lanes[lane] = [], []
+            requests.append(AppendRequest(lane, frames))
+            framed.append(members)
+        for part in (indexes,) if plain or atomic else _split(batch, indexes):
+            encoded = (
+                batch.encoded[1]
+                if batch.encoded and batch.encoded[0] == len(part) == batch.count
+                else None
+            )
+            body = make_body(batch, part, sender_id, one_key=atomic)
+            frames.append(encode_frame(body, batch.timestamp_us, encoded))
+            members.append(part)
+    return requests, framed
+
+
+def _split(batch: PendingBatch, indexes: Indexes) -> list[Indexes]:
+    """Frames are of a moderate size, and have one sender and one audience."""
+    runs: Iterable[Indexes] = [indexes]
+    if (details := batch.details) and any(d.identity for d in _pick_details(details, indexes)):
+
+        def origin(index: int) -> tuple[str | None, str | None]:
+            each = details.get(index, _NO_DETAILS)
+            return each.identity and each.identity[0], each.audience
+
+        runs = (list(run) for _, run in itertools.groupby(indexes, origin))
+    step = max(1, min(_FRAME_MESSAGES, _FRAME_BYTES * batch.count // batch.size))
+    return [run[at : at + step] for run in runs for at in range(0, len(run), step)]
+
+
+def make_body(batch: PendingBatch, indexes: Indexes, sender_id: str, *, one_key: bool) -> Body:
+    contents = batch.contents if len(indexes) == batch.count else _pick(batch.contents, indexes)
+    keys: Any = batch.key
+    if batch.keys is not None:
+        keys = batch.keys[indexes[0]] if one_key else _pick(batch.keys, indexes)
+    first = batch.first_id
+    if isinstance(indexes, range):
+        body = Body(sender_id, first + indexes.start, contents, keys, indexes.step)
+    else:
+        body = Body(sender_id, [first + index for index in indexes], contents, keys)
+    return _with_details(body, _pick_details(batch.details, indexes)) if batch.details else body
+
+
+def _with_details(body: Body, details: list[Details]) -> Body:
+    body.headers = _column([each.headers for each in details])
+    if identity := details[0].identity:
+        body.sender, body.id_step, body.audience = identity[0], 1, details[0].audience
+        body.ids = [each.identity[1] for each in details if each.identity]
+    if not any([each.needs_format_2 for each in details]):  # noqa: C419 - a list is faster
+        return body
+    extended = ExtendedBody(*msgspec.structs.astuple(body))
+    extended.raw_headers = _column([each.raw_headers for each in details])
+    extended.event_times = _column([each.event_time_us for each in details])
+    extended.tombstones = _column([each.deleted for each in details], False)
+    return extended
+
+
+def _column(values: list[_T], absent: object = None) -> list[_T] | None:
+    return None if values.count(absent) == len(values) else values  # type: ignore[arg-type]
+
+
+def _pick_details(details: dict[int, Details], indexes: Indexes) -> list[Details]:
+    return list(map(details.get, indexes, itertools.repeat(_NO_DETAILS)))
+
+
+def _pick(column: list[_T], indexes: Indexes) -> list[_T]:
+    if isinstance(indexes, range):
+        return column[indexes.start : indexes.stop : indexes.step]
+    return [column[index] for index in indexes]

@@ -1,0 +1,112 @@
+"""Makes sure that someone learns of each failed batch, and keeps the records of them few.
+
+A thread has seen a batch's error once a future of one of its messages there has shown it, or its
+`flush` has raised. Until then its `flush` raises. While nobody has seen it, so does anyone's.
+"""
+
+import copy
+
+import attrs
+
+from kvlog.producer.batch import PendingBatch, Request, thread_of
+from kvlog_store.clock import steady
+from kvlog_store.diagnostics import RAISED, logger
+from kvlog_store.errors import KvlogError
+
+_ANYONE = 0
+_QUIET_SECONDS = 1.0
+
+
+@attrs.define(eq=False)
+class _Tally:
+    error: KvlogError
+    batches: int = 0
+
+
+class Failures:
+    """Its caller holds the sender's lock, except in `log`."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._unseen: dict[int, _Tally] = {}
+        self._logged_at = -_QUIET_SECONDS
+        self._unlogged = 0
+
+    def record(self, batch: PendingBatch, error: KvlogError | None) -> int:
+        """Give a finished batch and its requests their outcomes. Returns how many messages failed.
+
+        After an interrupt it is called again, which at worst reports an error once too often.
+        """
+        runs = batch.runs()
+        for caller, _ in runs:
+            if error is None and isinstance(caller, Request):
+                error = caller.error
+        batch.error, count = error, 0
+        for caller, span in runs:
+            failed = [index for index in span if not batch.place_of(index)] if error else None
+            count += len(failed or ())
+            if isinstance(caller, Request):
+                if caller.error:
+                    continue  # its first failure stands for these
+                caller.count(
+                    batch.first_id + span.start, (failed[0] if failed else span.stop) - span.start
+                )
+            if failed and (cause := batch.error_of(failed[0])):
+                self._tally(batch, thread_of(caller), cause)
+                self._tally(batch, _ANYONE, cause)
+                if isinstance(caller, Request):
+                    caller.error, caller.failed_in = _own_copy(cause, caller), batch
+        return count
+
+    def _tally(self, batch: PendingBatch, who: int, error: KvlogError) -> None:
+        batch.unseen = batch.unseen or {}
+        if who not in batch.unseen:
+            tally = self._unseen.setdefault(who, _Tally(error))
+            tally.batches += 1
+            batch.unseen[who] = tally
+
+    def seen(self, batch: PendingBatch, thread: int) -> None:
+        for who in (thread, _ANYONE):
+            if batch.unseen and (tally := batch.unseen.pop(who, None)):
+                tally.batches -= 1
+                if not tally.batches and self._unseen.get(who) is tally:
+                    del self._unseen[who]
+
+    def abandoned(self, error: KvlogError) -> None:
+        """The one who would have seen this error has stopped waiting."""
+        self._unseen.setdefault(_ANYONE, _Tally(error)).batches += 1
+
+    def take(self, thread: int) -> KvlogError | None:
+        """What this thread's `flush` must raise."""
+        own, anyones = self._unseen.pop(thread, None), self._unseen.pop(_ANYONE, None)
+        tally = own or anyones
+        return tally.error if tally else None
+
+    def log(self, count: int, error: KvlogError | None) -> None:
+        """At most once a second: a logging handler may be adding these records to this log."""
+        self._unlogged += count
+        if steady() - self._logged_at >= _QUIET_SECONDS:
+            count, self._unlogged, self._logged_at = self._unlogged, 0, steady()
+            logger.error(
+                "log %r: %d messages failed: %s", self._name, count, error, extra={RAISED: True}
+            )
+            self._logged_at = steady()
+
+
+def say_accepted(error: BaseException, count: int) -> None:
+    said = f"add_many had accepted {count} messages"
+    if isinstance(error, KvlogError | TypeError) and len(error.args) == 1:
+        error.args = (f"{error.args[0]} ({said})",)
+    else:
+        error.add_note(said)
+    vars(error)["accepted"] = count
+
+
+def _own_copy(error: KvlogError, request: Request) -> KvlogError:
+    """Other calls share the batch's error, and each has its own count of what is stored."""
+    if not request.counts:
+        return error
+    own = copy.copy(error)
+    own.__cause__ = error.__cause__
+    say_accepted(own, request.stored)
+    return own

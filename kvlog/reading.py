@@ -1,0 +1,107 @@
+"""The methods of `Log` that read."""
+
+import datetime
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Generic, Literal
+
+from kvlog.runtime.log_handle import LogHandle
+from kvlog_readers.callbacks import Callback, Reader
+from kvlog_readers.cursors import Cursor
+from kvlog_readers.markers import ReadMarker, check_start
+from kvlog_readers.messages import Batch, Message, T
+from kvlog_readers.polling import Consumer
+from kvlog_readers.replay import Bounds, Replay
+from kvlog_readers.subscription import Subscription
+from kvlog_readers.validation import check_count
+
+Place = Literal["start", "end"] | datetime.datetime | Mapping[int, int]
+
+
+class Reading(Generic[T]):
+    _handle: LogHandle
+
+    def register_reader(
+        self,
+        marker: ReadMarker,
+        *readers: Reader[T],
+        concurrency: int = 1,
+        max_attempts: int | None = None,
+    ) -> Subscription:
+        """Have `readers` called, on background threads, with every message from `marker` on."""
+        return self.register_readers(
+            marker, readers, concurrency=concurrency, max_attempts=max_attempts
+        )
+
+    def register_readers(
+        self,
+        marker: ReadMarker,
+        readers: Iterable[Reader[T]],
+        *,
+        concurrency: int = 1,
+        max_attempts: int | None = None,
+    ) -> Subscription:
+        """`register_reader`, with the readers in an iterable."""
+        callbacks = [Callback.threaded(reader) for reader in readers]
+        return (
+            self._handle.use().subscribe(marker, callbacks, concurrency, max_attempts).subscription
+        )
+
+    def unregister_reader(self, reader: Reader[T]) -> bool:
+        """Stop calling `reader`, and say whether it was registered. Its marker stays."""
+        return self._handle.use().readers.unsubscribe(reader)
+
+    def consumer(self, marker: ReadMarker) -> Consumer[T]:
+        """Read from `marker` on by `poll` and `commit`, in your own thread."""
+        return Consumer(self._handle.use().poller(marker))
+
+    def drain(self, marker: ReadMarker, reader: Reader[T]) -> int:
+        """Give `reader` what is stored now, in this thread, and return how many messages."""
+        opened = self._handle.use()
+        return opened.readers.drain(opened.new_drain(marker, Callback.threaded(reader)))
+
+    def read(
+        self,
+        since: datetime.datetime | None = None,
+        until: datetime.datetime | None = None,
+        *,
+        after: Cursor | None = None,
+        last: int | None = None,
+    ) -> Iterator[Message[T]]:
+        """What is stored now, with the lanes merged by time.
+
+        It starts at `since` and at `after`, and ends before `until`. `last` keeps only that many.
+        """
+        return self._replay(Bounds.checked(since, until, after, last)).merged()
+
+    def read_batches(
+        self,
+        since: datetime.datetime | None = None,
+        until: datetime.datetime | None = None,
+        *,
+        after: Cursor | None = None,
+    ) -> Iterator[Batch[T]]:
+        """`read`, in batches, and in any order across lanes."""
+        return self._replay(Bounds.checked(since, until, after, None)).batches()
+
+    def cursor(self, at: Place) -> Cursor:
+        """The place at "start", "end", a time, or the given offsets of some lanes.
+
+        Lanes that the mapping leaves out are at their end.
+        """
+        if isinstance(at, Mapping):
+            at = {
+                check_count(lane, "a lane", least=0, most=2**63): check_count(
+                    offset, "an offset", least=0, most=2**63
+                )
+                for lane, offset in at.items()
+            }
+        else:
+            check_start(at)
+        opened = self._handle.use()
+        opened.flush_for_reading()
+        return Cursor(opened.source.tag, tuple(opened.source.offsets_at(at)))
+
+    def _replay(self, bounds: Bounds) -> Replay:
+        opened = self._handle.use()
+
+        return Replay(opened.readable(), bounds, lambda: self._handle.use().source)

@@ -1,0 +1,145 @@
+"""What stands behind a `Log`, across forks and until it is closed.
+
+This, with the `OpenLog` that it gives, is the one internal interface that asyncio, the outbox and
+the command line may use beside the public API.
+"""
+
+import contextlib
+from collections.abc import Callable
+
+from kvlog.options import LocalOptions, ManagerOptions
+from kvlog.producer.sender import Sender
+from kvlog.runtime.lifecycle import Lifecycle, State
+from kvlog.runtime.open_log import OpenLog
+from kvlog_readers.threads import running_in
+from kvlog_store import process
+from kvlog_store.clock import NEVER, Deadline
+from kvlog_store.errors import ConfigError, LogClosedError
+from kvlog_store.protocol import Store
+from kvlog_store.records import StoredOptions
+
+
+class LogHandle(Lifecycle):
+    def __init__(
+        self,
+        location: Store,
+        name: str,
+        create: StoredOptions | None,
+        options: LocalOptions,
+        manager: ManagerOptions,
+        on_opened: Callable[[OpenLog], None],
+        on_closed: Callable[["LogHandle"], None],
+    ) -> None:
+        super().__init__(f"log {name!r}")
+        self.name = name
+        self.options = options
+        self.opened: OpenLog | None = None
+        self.sender: Sender | None = None
+        """Set while messages can be added with no further step, if no fork has come in between."""
+        self._location = location
+        self._manager = manager
+        self._on_opened = on_opened
+        self._on_closed = on_closed
+        self._open(create)
+
+    def use(self) -> OpenLog:
+        """Callbacks may go on using a log while it is closing."""
+        process.check_fork()
+        with self._lock:
+            if self.state is State.INHERITED:
+                self._open(None)
+            if self.state is State.CLOSED or self.opened is None:
+                raise LogClosedError(f"log {self.name!r} is closed")
+            return self.opened
+
+    def writable(self) -> OpenLog:
+        opened = self.use()
+        if self._manager.read_only:
+            raise ConfigError(f"log {self.name!r} was opened by a read-only manager")
+        return opened
+
+    def ready_sender(self) -> Sender | None:
+        """The sender, unless getting it would wait or fail."""
+        process.check_fork()
+        return self.sender
+
+    def writing(self) -> Sender:
+        return (
+            (process.unforked[0] and self.sender) or self.ready_sender() or self.writable().sender
+        )
+
+    def _open(self, create: StoredOptions | None) -> None:
+        opened = OpenLog(
+            self._location, self.name, create, self.options, self._manager, self.is_calling
+        )
+        self._on_opened(opened)
+        self.opened, self.sender = opened, None if self._manager.read_only else opened.sender
+        if self.state is State.INHERITED:
+            self.state = State.OPEN
+
+    def stop_readers(self) -> None:
+        if opened := self.opened:
+            if opened.retention.give_up is NEVER:
+                opened.retention.give_up = Deadline(self.options.max_write_time)
+            opened.readers.stop()
+
+    def join_readers(self, deadline: Deadline) -> None:
+        if opened := self.opened:
+            self.stop_readers()
+            opened.readers.join(deadline)
+
+    def time_to_store(self, left: float | None) -> Deadline:
+        """Closing stores what was added also after a stuck callback, when no time is `left`."""
+        return Deadline(None if left is None else max(left, self.options.max_write_time))
+
+    def finish_closing(self, deadline: Deadline) -> None:
+        try:
+            super().finish_closing(deadline)
+        finally:
+            if (
+                self.state is State.CLOSED and not self.is_calling()
+            ):  # or its error is still to come
+                self._on_closed(self)
+
+    def _finish_for_later(self) -> None:
+        super()._finish_for_later()
+        if self.state is State.CLOSED and self.late_error is None:
+            self._on_closed(self)
+
+    def _release(self, deadline: Deadline) -> None:
+        left = deadline.left()
+        with self._lock:  # a reopening that is under way ends first
+            opened = self.opened
+        if opened is None:
+            self.state = State.CLOSED
+            return
+        try:
+            self.join_readers(deadline)
+        finally:
+            if not opened.sender.close(self.time_to_store(left)):
+                raise TimeoutError(f"log {self.name!r} is still storing, or in a done-callback")
+            self.state, self.sender, self.opened = State.CLOSED, None, None
+            opened.close_store()
+            opened.sender.raise_unseen()
+
+    def _runs_here(self) -> bool:
+        opened = self.opened
+        return opened is not None and running_in(opened.includes)
+
+    def wind_down(self, deadline: Deadline) -> None:
+        """At exit. The log stays usable, since other exit handlers may still add to it."""
+        if self.closing:
+            self.finish_closing(deadline)
+        elif opened := self.opened:
+            opened.sender.immediate = True
+            with contextlib.ExitStack() as steps:
+                steps.callback(opened.sender.raise_unseen)
+                steps.callback(opened.sender.flush, NEVER)
+                self.join_readers(deadline)
+
+    def after_fork(self) -> None:
+        super().after_fork()
+        opened, self.opened, self.sender = self.opened, None, None
+        if opened:
+            opened.sender.after_fork()
+            opened.readers.after_fork()

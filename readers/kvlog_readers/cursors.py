@@ -1,0 +1,82 @@
+"""`Cursor`: a place in a log, which users may keep as text."""
+
+import base64
+import binascii
+from typing import Annotated, Any
+
+import attrs
+import msgspec
+import xxhash
+
+from kvlog_readers.messages import LogTag, Message, origin_of
+from kvlog_store.errors import ConfigError
+from kvlog_store.records import LogIdentity, StoredOptions
+
+_VERSION = 1
+_ID_BYTES = 8
+_CHECKSUM_BYTES = 4
+_LONGEST_TEXT = 8192
+
+_Fields = tuple[int, int, bytes | None, tuple[Annotated[int, msgspec.Meta(ge=0)], ...]]
+"""The version, the two parts of the log's tag, and the offsets."""
+
+
+def log_tag(name: str, shape: StoredOptions, identity: LogIdentity) -> LogTag:
+    digest = xxhash.xxh32_intdigest(f"{shape.partitions} {shape.buckets} {name}".encode())
+    return LogTag(digest, bytes.fromhex(identity.id)[:_ID_BYTES] if identity.id else None)
+
+
+@attrs.frozen(repr=False)
+class Cursor:
+    """A place in one log. Get one from `Log.cursor`, `Consumer.cursor` or `Cursor.parse`."""
+
+    _log: LogTag
+    offsets: tuple[int, ...]
+    """The next offset of each lane."""
+
+    @classmethod
+    def parse(cls, text: str) -> "Cursor":
+        """Read what `str(cursor)` gave, or raise `ConfigError`."""
+        if not isinstance(text, str):
+            raise TypeError(f"a cursor's text is a str, not {type(text).__name__}")
+        bare = text.strip()
+        try:
+            data = base64.urlsafe_b64decode(bare[:_LONGEST_TEXT] + "==")
+            _, shape, log_id, offsets = msgspec.msgpack.decode(
+                data[:-_CHECKSUM_BYTES], type=_Fields
+            )
+            if str(cursor := cls(LogTag(shape, log_id), offsets)) == bare:
+                return cursor
+        except (ValueError, binascii.Error, msgspec.DecodeError):
+            pass
+        raise ConfigError(f"{text[:60]!r} is not a cursor; it may have been cut short or changed")
+
+    def after(self, message: Message[Any]) -> "Cursor":
+        """This cursor, with the message's lane just past that message."""
+        if not isinstance(message, Message):
+            raise TypeError(f"after takes a Message, not {type(message).__name__}")
+        log, lane = origin_of(message).context.log, message.lane
+        if message.offset is None or log is None:
+            raise ConfigError("the message is only staged, so it has no offset yet")
+        if log.shape != self._log.shape or (log.id and self._log.id not in (None, log.id)):
+            raise ConfigError("the message is of another log than the cursor")
+        offsets = (*self.offsets[:lane], message.offset + 1, *self.offsets[lane + 1 :])
+        return Cursor(self._log, offsets)
+
+    def __str__(self) -> str:
+        data = msgspec.msgpack.encode((_VERSION, self._log.shape, self._log.id, self.offsets))
+        return base64.urlsafe_b64encode(data + xxhash.xxh32_digest(data)).rstrip(b"=").decode()
+
+    def __repr__(self) -> str:
+        return f"Cursor.parse({str(self)!r})"
+
+
+def check_cursor(cursor: Cursor) -> Cursor:
+    if not isinstance(cursor, Cursor):
+        hint = "; read its text with Cursor.parse" if isinstance(cursor, str) else ""
+        raise TypeError(f"a cursor is a Cursor, not {type(cursor).__name__}{hint}")
+    return cursor
+
+
+def tag_of(cursor: Cursor) -> LogTag:
+    return cursor._log  # noqa: SLF001

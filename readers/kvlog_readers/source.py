@@ -1,0 +1,100 @@
+"""An open log as its readers see it, and the places at which they can start."""
+
+import datetime
+from collections.abc import Mapping
+from typing import Any
+
+from kvlog_readers.cursors import Cursor, log_tag, tag_of
+from kvlog_readers.markers import Start
+from kvlog_readers.messages import Codec, LaneContext
+from kvlog_store.clock import to_us
+from kvlog_store.errors import ConfigError
+from kvlog_store.protocol import LogStore
+from kvlog_store.records import Progress, lane_name
+
+
+class Source:
+    def __init__(
+        self,
+        name: str,
+        store: LogStore,
+        *,
+        label: str,
+        read_interval: float,
+        read_batch_size: int,
+        read_lag_time: float = 0.0,
+        partitions: frozenset[int] | None = None,
+        codec: Codec[Any] | None = None,
+    ) -> None:
+        shape = store.options()
+        every = frozenset(range(shape.partitions))
+        self.name = name
+        self.store = store
+        self.label = label
+        self.codec = codec
+        self.read_interval = read_interval
+        self.read_batch_size = read_batch_size
+        self.read_lag_time = read_lag_time
+        self.tag = log_tag(name, shape, store.identity)
+        self.buckets = shape.buckets
+        self.all_lanes = range(shape.lanes)
+        self.partitions = every if partitions is None else partitions & every
+        self.lanes = [lane for lane in self.all_lanes if lane // shape.buckets in self.partitions]
+        """Those that may be read."""
+
+    def context(self, lane: int) -> LaneContext:
+        return LaneContext(self.tag, lane, lane // self.buckets, lane % self.buckets, self.codec)
+
+    def describe(self, lane: int) -> str:
+        return f"log {self.name!r}, {lane_name(lane, self.buckets)}"
+
+    def ends(self) -> dict[int, int]:
+        return {lane: self.store.lane_info(lane).end for lane in self.lanes}
+
+    def offsets_at(self, start: Start | Mapping[int, int]) -> list[int]:
+        """Each lane's offset there. Raises `ConfigError` for a place that this log never had."""
+        store = self.store
+        if isinstance(start, datetime.datetime):
+            return [store.seek_time(lane, to_us(start)) for lane in self.all_lanes]
+        if start == "start":
+            return [store.lane_info(lane).start for lane in self.all_lanes]
+        if isinstance(start, Cursor):
+            start = self._offsets_of(start)
+        offsets = [store.lane_info(lane).end for lane in self.all_lanes]
+        for lane, offset in () if isinstance(start, str) else start.items():
+            if lane not in self.all_lanes:
+                last = self.all_lanes[-1]
+                raise ConfigError(
+                    f"log {self.name!r} has the lanes 0 to {last}, and no lane {lane}"
+                )
+            if offset > offsets[lane]:
+                raise ConfigError(
+                    f"offset {offset} is past the end of lane {lane} of log {self.name!r}, "
+                    f"which is at {offsets[lane]}"
+                )
+            offsets[lane] = offset
+        return offsets
+
+    def progress_at(self, start: Start) -> list[Progress]:
+        return [Progress(position=offset) for offset in self.offsets_at(start)]
+
+    def _offsets_of(self, cursor: Cursor) -> dict[int, int]:
+        tag = tag_of(cursor)
+        if tag.shape != self.tag.shape or len(cursor.offsets) != len(self.all_lanes):
+            raise ConfigError(f"the cursor is of another log than {self.name!r}")
+        if tag.id != self.tag.id and not (tag.id is None and self.store.identity.upgraded):
+            raise ConfigError(
+                f"the cursor is of another log named {self.name!r}: "
+                "one that was deleted, or is in another location"
+            )
+        return dict(enumerate(cursor.offsets))
+
+
+def valid_progress(store: LogStore, lane: int, saved: Progress) -> Progress:
+    """Where a marker goes on from. Call it after reading `saved`.
+
+    A marker can only be past its lane's end if the lane was restored from an older state. Nothing
+    tells which of the messages there it has had, so it starts again from the oldest.
+    """
+    info = store.lane_info(lane)
+    return saved if saved.position <= info.end else Progress(position=info.start)
