@@ -51,6 +51,9 @@ def test_json_has_every_field(cli, folder, buckets):
     text, binary, empty = cli("read", folder, "log", "--json").records
     message = messages_in(folder)[0]
     assert datetime.datetime.fromisoformat(text.pop("timestamp")) == message.timestamp
+    assert text.pop("event_time") == text["timestamp"]
+    assert (text.pop("lane"), text.pop("offset")) == (text["partition"], 0)
+    assert text.pop("deleted") is False
     assert text == {
         "content": "é\n",
         "key": "k",

@@ -281,8 +281,8 @@ def test_a_loop_that_ends_stops_its_readers_before_the_unfinished_message(
 @pytest.mark.parametrize("ending", ["pass", "loop.close()"])
 def test_a_loop_that_just_stops_does_not_hold_up_the_exit(tmp_path, ending):
     code = f"""
-        import asyncio, kvlog, kvlog.runtime.lifetime
-        kvlog.runtime.lifetime.EXIT_WAIT = 1000
+        import asyncio, kvlog, kvlog.runtime.manager_handle
+        kvlog.runtime.manager_handle.EXIT_WAIT = 1000
         async def main():
             log = await kvlog.aio.LogManager(sys.argv[1]).open_log("a")
             await log.add_many([b"0", b"1", b"2"])
