@@ -72,7 +72,7 @@ def _identity(folder: str, data: bytes, options: StoredOptions) -> tuple[LogIden
     version = _stated(data, b"format")
     if version and version > FORMAT_VERSION:
         raise newer_version(folder, int(version))
-    new = LogIdentity.new(upgraded=b'"upgraded": false' not in data)
+    new = LogIdentity.new(upgraded=not re.search(rb'"upgraded": *false', data))
     for id in filter(_ID.fullmatch, _texts(data, b"id")):
         return attrs.evolve(new, id=id), f"the log keeps format 2 and the id {id}"
     if version == 2 or b'"upgraded"' in data or options.partitioner != StoredOptions().partitioner:
