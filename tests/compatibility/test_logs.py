@@ -102,6 +102,36 @@ manager.close()
     assert len(places) == 6
 
 
+def test_dead_letters_of_one_are_redriven_by_the_other(both, location):
+    create_format_1(location)
+    bury = f"""{OPEN}
+log.add(b"poison", headers={{"a": "b"}}).result()
+log.register_reader(marker, lambda m: int(m.content), max_attempts=1).wait_until_caught_up(30)
+manager.close()
+"""
+    redrive = (
+        f"{OPEN}log.redrive('m'); log.drain(marker, lambda m: print(m.content, dict(m.headers)))"
+    )
+    both[0].run(bury, location)
+    assert both[1].run(redrive, location) == ["b'poison' {'a': 'b'}"]
+
+
+def test_a_consumer_and_a_cursor_work_on_what_the_first_release_stores(old, new, location):
+    add = "LogManager(sys.argv[1]).open_log('log').add_many([b'a', b'b', b'c']).result()"
+    consume = f"""{OPEN}
+with log.consumer(marker) as consumer:
+    first, *_ = consumer.poll(timeout=30)
+    consumer.commit(first)
+print(log.cursor("end"))
+"""
+    resume = f"{OPEN}print(*(m.offset for m in log.read(after=Cursor.parse(sys.argv[2]))))"
+    old.run(add, location)
+    [cursor] = new.run(consume, location)
+    assert old.run(f"{OPEN}print(log.drain(marker, lambda message: None))", location) == ["2"]
+    old.run(add, location)
+    assert new.run(resume, location, cursor) == ["3 4 5"]
+
+
 def test_the_settings_of_format_1_stay_byte_for_byte_the_same(old, new, tmp_path):
     create = "LogManager(sys.argv[1]).open_log('Zürich', partitions=2, timeslice=60, ttl=5)"
     change = "LogManager(sys.argv[1]).open_log('Zürich').configure(max_bytes=10**6, ttl=None)"

@@ -13,7 +13,7 @@ from kvlog_store.clock import to_us
 from kvlog_store.folder.settings import read_settings
 from kvlog_store.format.frames import decode_body
 from kvlog_store.scan import frames_between
-from tests.data.make_format_2 import BODIES, IDENTITY, OPTIONS
+from tests.data.make_format_2 import BODIES, IDENTITY, OPTIONS, RAW
 from tests.support.formats import opened
 from tests.support.logs import drained
 
@@ -107,3 +107,27 @@ def test_the_sample_of_format_2_has_its_id_options_and_columns(stored_2):
         assert list(map(decode_body, frames_between(log, 0, 0, 12))) == BODIES
     contents = [content for body in BODIES for content in body.contents]
     assert read_as_the_format_page_does(stored_2) == list(zip(OFFSETS_2, contents, strict=True))
+
+
+def test_the_sample_of_format_2_reads_and_resumes_through_the_api(stored_2):
+    with LogManager(stored_2) as manager:
+        log = manager.open_log(NAME, partitioner="murmur2")
+        messages = list(log.read())
+        assert [message.offset for message in messages] == OFFSETS_2
+        assert (messages[0].headers, messages[1].raw_headers) == ({"trace": "é"}, RAW)
+        assert [to_us(m.event_time) for m in messages[3:5]] == [1, to_us(messages[4].timestamp)]
+        assert [message.offset for message in messages if message.deleted] == [11]
+        assert drained(log, "Billing") == [b"x" * 9000, b"once", b""]
+        assert log.add(b"more", key="a").result().offset == 12
+
+
+@pytest.mark.parametrize("partitioner", ["xxh3", "murmur2", "crc32"])
+def test_keys_go_where_the_format_page_says(partitioner):
+    page = (ROOT / "docs/format.md").read_text().replace("(empty)", "``")
+    rows = re.findall(r"^\| `(.*?)` " + r"\| `0x\w+`, (\d) " * 3, page, re.M)
+    column = ["xxh3", "murmur2", "crc32"].index(partitioner)
+    assert len(rows) == 3
+    with LogManager("memory://") as manager:
+        log = manager.open_log("log", partitions=4, partitioner=partitioner)
+        for key, *partitions in rows:
+            assert log.add(b"", key=key).result().partition == int(partitions[column])
