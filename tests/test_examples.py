@@ -1,0 +1,202 @@
+"""The examples of cursors and consumers, on real processes and servers."""
+
+import collections
+import contextlib
+import http.server
+import itertools
+import json
+import os
+import random
+import sqlite3
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import httpx
+import pytest
+
+from kvlog import JsonCodec
+from tests.support.nats_cluster import free_ports
+from tests.support.processes import running
+from tests.support.servers import host, wait_until_listening
+from tests.support.waiting import wait_for
+
+EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
+
+
+@pytest.fixture
+def location(folder):
+    """The examples' "./data"."""
+    return str(folder)
+
+
+@contextlib.contextmanager
+def in_background(function):
+    thread = threading.Thread(target=function, daemon=True)
+    thread.start()
+    yield
+    thread.join()
+
+
+def events(client, last_id, count):
+    """The ids and values of one connection's first events."""
+    with client.stream("GET", "/events", headers={"Last-Event-ID": last_id}) as reply:
+        assert reply.status_code == 200
+        lines = (line.partition(": ")[2] for line in reply.iter_lines() if line)
+        return [(next(lines), json.loads(next(lines))) for _ in range(count)]
+
+
+def test_a_client_that_keeps_reconnecting_gets_each_event_once(manager, tmp_path):
+    log = manager.open_log("news", partitions=4, codec=JsonCodec())
+    choices, got, last_id = random.Random(0), [], ""
+
+    def publish():
+        for number in range(300):
+            future = log.add(number, key=f"topic-{number % 10}")
+            if number % 7 == 0:  # the messages of one commit share their timestamp
+                future.result()
+                time.sleep(0.01)
+
+    [port] = free_ports(1)
+    options = f"--port {port} --workers 2 --no-access-log --timeout-worker-healthcheck 60".split()
+    with (
+        host(
+            "uvicorn", "event_stream:app", "--app-dir", EXAMPLES, *options, cwd=tmp_path
+        ) as server,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as client,
+    ):
+        wait_until_listening(server, port)
+        for wrong in ("nonsense", str(manager.open_log("other", partitions=4).cursor("end"))):
+            assert client.get("/events", headers={"Last-Event-ID": wrong}).status_code == 400
+        with in_background(publish):
+            while len(got) < 300:
+                received = events(client, last_id, min(choices.randint(1, 15), 300 - len(got)))
+                last_id = received[-1][0]
+                got += [value for _, value in received]
+        log.add("last").result()
+        assert events(client, last_id, 1)[0][1] == "last"
+    assert sorted(got) == list(range(300))
+    assert len({message.lane for message in log.read()}) == 4
+    for topic in range(10):
+        assert [number for number in got if number % 10 == topic] == list(range(topic, 300, 10))
+
+
+class FlakyServer(http.server.HTTPServer):
+    """Refuses a request, takes one but hangs up without a reply, takes one, and so on."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), FlakyHandler)
+        self.moods = itertools.cycle(["refuse", "hang up", "accept"])
+        self.taken, self.accepted = {}, []
+
+
+class FlakyHandler(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        records = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if (mood := next(self.server.moods)) == "refuse":
+            self.send_error(503)
+            return
+        self.server.taken |= {record["id"]: record["value"] for record in records}
+        if mood == "accept":
+            self.server.accepted.append(len(records))
+            self.send_response(204)
+            self.end_headers()
+
+
+@contextlib.contextmanager
+def uploader(server, folder):
+    command = [sys.executable, EXAMPLES / "uploader.py", f"http://127.0.0.1:{server.server_port}"]
+    with subprocess.Popen(command, cwd=folder, env={**os.environ, "no_proxy": "*"}) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+def test_the_uploader_sends_100_messages_or_2_seconds_worth(manager, tmp_path):
+    log = manager.open_log("readings", partitions=4, codec=JsonCodec())
+    log.add_many(range(250)).result()
+
+    def wait_until_uploaded():
+        wait_for(lambda: (marker := log.status().markers.get("uploader")) and not marker.lag)
+
+    with FlakyServer() as server, in_background(server.serve_forever):
+        with uploader(server, tmp_path):
+            wait_until_uploaded()
+        assert server.accepted == [100, 100, 50]
+
+        log.add_many(range(250, 350)).result()
+        refusals = iter(["refuse"] * 2)
+        server.moods = itertools.chain(refusals, itertools.repeat("refuse"))
+        with uploader(server, tmp_path):  # killed with these 100 in hand
+            wait_for(lambda: not refusals.__length_hint__())
+
+        server.moods = itertools.repeat("accept")
+        with uploader(server, tmp_path):
+            wait_until_uploaded()
+            started = time.monotonic()
+            for number in range(350, 380):
+                log.add(number).result()
+            wait_until_uploaded()
+            periods = (time.monotonic() - started) / 2
+        server.shutdown()
+    assert server.accepted[3] == 100
+    assert len(server.accepted[4:]) <= periods + 1  # not a request for each message
+    assert sorted(server.taken.values()) == list(range(380))
+
+
+def test_the_projection_is_exact_after_50_sigkills(manager, tmp_path):
+    # Each run is forked from one interpreter, which saves 50 imports.
+    code = """
+        import runpy, sqlite3
+        os.chdir(sys.argv[1])
+        for _ in sys.stdin:
+            if (pid := os.fork()) == 0:
+                signal.alarm(100)
+                sys.argv.append("--follow")
+                runpy.run_path(sys.argv[2], run_name="__main__")
+            input()
+            os.kill(pid, signal.SIGKILL)
+            print(os.waitpid(pid, 0)[1], flush=True)
+    """
+    log = manager.open_log("payments", partitions=4, codec=JsonCodec())
+    choices, expected = random.Random(0), collections.Counter()
+
+    def pay():
+        for _ in range(20):
+            account, cents = f"account-{choices.randrange(10)}", choices.randint(1, 10_000)
+            log.add(cents, key=account)
+            expected[account] += cents
+        log.flush()
+
+    def run_to_the_end():
+        command = [sys.executable, EXAMPLES / "projection.py"]
+        lines = subprocess.check_output(command, cwd=tmp_path, text=True).splitlines()
+        return {account: int(cents) for account, cents in map(str.split, lines)}
+
+    pay()
+    assert run_to_the_end() == expected
+    with (
+        contextlib.closing(sqlite3.connect(tmp_path / "balances.db", timeout=60)) as database,
+        running(code, tmp_path, EXAMPLES / "projection.py") as parent,
+    ):
+
+        def query(sql):
+            return database.execute(sql).fetchall()
+
+        for _ in range(50):
+            before = query("SELECT * FROM cursors")
+            print("start", file=parent.stdin, flush=True)
+            pay()
+            wait_for(lambda before=before: query("SELECT * FROM cursors") != before)
+            for _ in range(choices.randint(1, 3)):
+                pay()
+            time.sleep(choices.uniform(0, 0.01))
+            print("kill", file=parent.stdin, flush=True)
+            assert parent.stdout.readline() == "9\n"
+        assert run_to_the_end() == expected
+        tables = [name for [name] in query("SELECT name FROM sqlite_master WHERE type = 'table'")]
+        sizes = {name: len(query(f"SELECT * FROM {name}")) for name in tables}
+    assert sizes == {"balances": 10, "cursors": 1}
