@@ -1,4 +1,5 @@
 import contextlib
+import os
 
 import pytest
 
@@ -21,6 +22,12 @@ def own_server(nats_program, tmp_path, cleanup):
         return cleanup.enter_context(NatsCluster(tmp_path / "nats", nodes, **settings))
 
     return start
+
+
+@pytest.fixture
+def nodes():
+    """For tests that hold on one server and on a cluster, which is much slower."""
+    return int(os.environ.get("KVLOG_TEST_NATS_NODES", "1"))
 
 
 @pytest.fixture

@@ -41,6 +41,7 @@ def test_a_full_url():
         ("a?replicas=6", "1 to 5"),
         ("a?prefix=a.b", "letters, digits or hyphens"),
         ("a?tls=no", "only be 'true'"),
+        ("a?tls_handshake_first=1", "only be 'true'"),
         ("a?tls_key=key.pem", "needs tls_cert"),
         ("a?tls_ca=missing.pem", "missing.pem"),
         ("a?creds=missing.creds", "missing.creds"),

@@ -100,11 +100,28 @@ def test_a_credentials_file(own_server, open_at, tmp_path):
         open_at(url_with(Key("U")))
 
 
-def test_tls_with_a_client_certificate(own_server, open_at, tmp_path):
+@pytest.fixture
+def certificate(tmp_path):
     cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
     request = "openssl req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=test"
     options = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", cert]
     subprocess.run([*request.split(), *options], check=True, capture_output=True)
+    return cert, key
+
+
+def test_tls_before_the_servers_greeting(own_server, nats_location, open_at, certificate):
+    cert, key = certificate
+    files = f'cert_file: "{cert}", key_file: "{key}"'
+    url = own_server(config=f"tls {{ {files}, handshake_first: true, timeout: 10 }}").url
+    assert works(open_at(f"{url}?tls_ca={cert}&tls_handshake_first=true"))
+    with pytest.raises(StoreBusyError, match="needs tls_handshake_first=true"):
+        open_at(f"{url}?tls_ca={cert}")
+    with pytest.raises(ConfigError, match=r"TLS with .* failed.*tls_handshake_first"):
+        open_at(f"{nats_location}&tls_handshake_first=true")
+
+
+def test_tls_with_a_client_certificate(own_server, open_at, certificate):
+    cert, key = certificate
     files = f'cert_file: "{cert}", key_file: "{key}", ca_file: "{cert}"'
     server = own_server(config=f"tls {{ {files}, verify: true, timeout: 10 }}")
     assert works(open_at(f"{server.url}?tls_ca={cert}&tls_cert={cert}&tls_key={key}"))
@@ -172,8 +189,17 @@ def test_the_permissions_in_the_manual_are_enough(own_server, open_at):
     assert works(open_at(signed_in(server.url, "me:pw")))
 
 
-def test_a_small_max_payload_is_respected(own_server, open_at):
-    log, body = open_at(own_server(config="max_payload: 65536").url), os.urandom(300_000)
+@pytest.mark.parametrize(
+    "config",
+    [
+        "max_payload: 65536",
+        "accounts { A { jetstream: enabled, limits { max_payload: 65536 }, users: [{user: me}] } }"
+        "\nno_auth_user: me",
+    ],
+    ids=["server", "account"],
+)
+def test_a_small_max_payload_is_respected(own_server, open_at, config):
+    log, body = open_at(own_server(config=config).url), os.urandom(300_000)
     append(log, body)
     assert bodies(log) == [body]
 

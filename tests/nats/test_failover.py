@@ -6,12 +6,10 @@ KVLOG_FAILOVER_ROUNDS=N repeats the failures N times, and also freezes each node
 import collections
 import os
 import signal
-import warnings
 
 import pytest
 
 from kvlog import LogManager, StoreError
-from kvlog_store.clock import Deadline
 from tests.support.processes import running
 from tests.support.waiting import wait_for
 
@@ -32,8 +30,9 @@ PRODUCER = """
                 try:
                     future.result()
                     print(f"{name}:{number}", file=confirmed)
-                except StoreError:
-                    pass
+                except StoreError as error:
+                    with open(report + ".errors", "a") as errors:
+                        print(f"{name}:{number} {error}", file=errors)
 """
 
 WORKER = """
@@ -75,15 +74,8 @@ def wait_for_flow(reports):
 
 
 def lose_a_node(cluster, node):
-    """Now and then two servers of 2.10.27 do not hear each other's votes, until they restart."""
     cluster.kill(node)
-    deadline = Deadline(30)
-    wait_for(lambda: cluster.has_leader() or deadline.passed(), 60)
-    if not cluster.has_leader():
-        warnings.warn("the servers elected no leader, and were restarted", stacklevel=1)
-        cluster.kill()
-        cluster.start()
-        cluster.kill(node)
+    wait_for(cluster.has_leader, 60)
 
 
 def lines(reports):
@@ -148,7 +140,9 @@ def test_nothing_is_lost_doubled_or_reordered(own_server, cleanup, tmp_path):
         sender, number = stored[-1].split(":")
         by_sender_and_lane[sender, message.partition, message.bucket].append(int(number))
     assert len(stored) == len(set(stored)) == log.status().messages
-    assert lines(confirmed) <= set(stored) == lines(handled)
+    # Every outage here is shorter than `max_write_time`.
+    assert lines(tmp_path.glob("*.errors")) == set()
+    assert lines(confirmed) == set(stored) == lines(handled)
     assert len(by_sender_and_lane) == 4 * 6
     assert all(numbers == sorted(numbers) for numbers in by_sender_and_lane.values())
     assert [message.content for message in hasty.read()] == [b"back"] * ROUNDS
@@ -158,4 +152,4 @@ def test_nothing_is_lost_doubled_or_reordered(own_server, cleanup, tmp_path):
         return str([s["state"] for name, s in streams if name[-1].isdigit()])
 
     wait_for(lambda: len(set(map(lane_states, cluster.nodes))) == 1)
-    print(f"{len(stored)} stored, {len(lines(confirmed))} confirmed")
+    print(f"{len(stored)} stored")

@@ -1,16 +1,22 @@
 """What version 1 stores, written here by hand. It must open in every later release."""
 
+import base64
 import hashlib
 import json
+import os
 
+import attrs
 import pytest
 import xxhash
 
-from kvlog_store.errors import ConfigError
+from kvlog import LogManager
+from kvlog_store.errors import ConfigError, UnsupportedFormatError
 from kvlog_store.format.frames import Frame
-from kvlog_store.records import LaneInfo, MarkerRecord, Member, Progress, StoredOptions
+from kvlog_store.records import LaneInfo, LogIdentity, MarkerRecord, Member, Progress, StoredOptions
 from tests.nats.verbs import Operator, bodies
+from tests.support.processes import running
 from tests.support.stores import append_to
+from tests.support.waiting import wait_for
 
 OPTIONS = {
     "partitions": 1,
@@ -40,7 +46,7 @@ def key(name):
     return hashlib.sha256(name.encode()).hexdigest()[:32]
 
 
-def write_by_hand(location, entry_format=1, lane_format=1, marker_format=1):
+def write_by_hand(location, entry_format=1, lane_format=1, marker_format=1, **entry):
     operator = Operator(location)
     prefix = operator.prefix
 
@@ -54,7 +60,7 @@ def write_by_hand(location, entry_format=1, lane_format=1, marker_format=1):
     stream("logs", "logs.*")
     stream("1d_0", "1d.lane.0")
     stream("1d_markers", "1d.marker.*", "1d.progress.*.*")
-    entry = {"name": "log", "id": "1d", "state": "ready", "options": OPTIONS}
+    entry = {"name": "log", "id": "1d", "state": "ready", "options": OPTIONS, **entry}
     record(f"logs.{key('log')}", format=entry_format, **entry)
     for seq, (head, payload) in enumerate(LANE, 1):
         own = {"seq": seq, "token": "t", "checksum": xxhash.xxh3_64_intdigest(payload)}
@@ -95,3 +101,78 @@ def test_a_newer_version_is_refused_by_name(nats_location, open_at, newer):
     write_by_hand(nats_location, **{newer: 3})
     with pytest.raises(ConfigError, match=r"format version 3.*upgrade kvlog"):
         use()
+
+
+def stored_entry(location):
+    operator = Operator(location)
+    subject = f"{operator.prefix}.logs.{key('log')}"
+    message = operator.api(f"MSG.GET.{operator.prefix}_logs", last_by_subj=subject)["message"]
+    return json.loads(base64.b64decode(message["data"]))
+
+
+@pytest.mark.parametrize(
+    ("newer", "named"),
+    [
+        ({"entry_format": 3, "options": ["of another kind"]}, "format version 3"),
+        ({"entry_format": 2, "options": {**OPTIONS, "colour": "red"}}, "the option 'colour'"),
+        ({"entry_format": 2, "options": {**OPTIONS, "when_full": "spill"}}, "when_full='spill'"),
+        ({"entry_format": 2, "tier": "cold"}, "the setting 'tier'"),
+    ],
+)
+def test_a_newer_log_is_refused_alone_and_left_as_it_is(nats_location, newer, named):
+    write_by_hand(nats_location, **newer)
+    before = stored_entry(nats_location)
+    with LogManager(nats_location) as manager:
+        for use in (manager.open_log, manager.upgrade_log, manager.delete_log):
+            with pytest.raises(UnsupportedFormatError, match=f"log 'log' has {named}"):
+                use("log")
+        manager.open_log("other").add(b"a").result()
+        assert manager.log_names() == ["log", "other"]
+    assert stored_entry(nats_location) == before
+
+
+def test_an_option_that_a_newer_kvlog_sets_stops_an_open_log(nats_location, open_at):
+    log, operator = open_at(nats_location), Operator(nats_location)
+    entry = stored_entry(nats_location)
+    entry["options"]["colour"] = "red"
+    operator.request(f"{operator.prefix}.logs.{key('log')}", json.dumps(entry).encode())
+    with pytest.raises(UnsupportedFormatError, match="colour"):
+        log.configure(lambda options: attrs.evolve(options, ttl=1.0))
+    assert stored_entry(nats_location) == entry
+    with pytest.raises(UnsupportedFormatError, match="colour"):
+        wait_for(lambda: not append_to(log, 0, [Frame(1, 0, b"a")]))
+
+
+def test_an_entry_of_format_1_keeps_the_first_releases_fields(nats_location, open_at):
+    write_by_hand(nats_location)
+    before = stored_entry(nats_location)
+    open_at(nats_location).configure(lambda options: attrs.evolve(options, ttl=1.0))
+    assert stored_entry(nats_location) == {**before, "options": {**OPTIONS, "ttl": 1.0}}
+
+
+def test_a_deleted_log_leaves_nothing_that_the_first_release_refuses(nats_location):
+    with LogManager(nats_location) as manager:
+        manager.open_log("log").close()
+        assert stored_entry(nats_location)["format"] == 2
+        manager.delete_log("log")
+    entry = stored_entry(nats_location)
+    assert (entry["format"], entry["options"].keys()) == (1, OPTIONS.keys())
+    assert entry.keys() == {"format", "name", "id", "state", "options"}
+
+
+def test_an_upgrade_waits_for_a_process_that_is_only_paused(nats_location, connect):
+    write_by_hand(nats_location)
+    store, new = connect(nats_location), LogIdentity.new(upgraded=True)
+    follower = connect(nats_location, read_only=True).open_log("log", None, store.timeouts)
+    code = """
+        log = LogManager(sys.argv[1]).open_log("log")
+        os.kill(os.getpid(), signal.SIGSTOP)
+    """
+    with running(code, nats_location) as paused:
+        os.waitpid(paused.pid, os.WUNTRACED)
+        with pytest.raises(ConfigError, match="open elsewhere"):
+            store.change_identity("log", lambda _: new)
+    assert stored_entry(nats_location)["format"] == 1
+    store.change_identity("log", lambda _: new)
+    wait_for(lambda: follower.identity == new)
+    assert stored_entry(nats_location)["options"] == OPTIONS

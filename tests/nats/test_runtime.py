@@ -1,5 +1,8 @@
 """The event loop's thread among forks, exits and frozen clocks."""
 
+import subprocess
+import sys
+import textwrap
 import threading
 
 import freezegun
@@ -80,3 +83,134 @@ def test_closing_leaves_no_thread_or_connection(own_server):
         manager.open_log("log").add(b"a")
     assert set(threading.enumerate()) <= before
     wait_for(lambda: server.connections() == 0)
+
+
+def test_a_child_of_a_fork_without_hooks_has_its_own_connection(nats_location):
+    code = """
+        import ctypes
+        from kvlog_store.nats.store import NatsStore
+        from kvlog_store.records import StoredOptions
+        from tests.nats.verbs import append, bodies
+        store = NatsStore(sys.argv[1])
+        inherited = store.open_log("log", StoredOptions(), store.timeouts)
+        append(inherited, b"before")
+        sys.setswitchinterval(100)  # or the child might wait for a thread that it does not have
+        if (child := ctypes.PyDLL(None).fork()) == 0:
+            try:
+                append(inherited, b"never")
+            except StoreError:
+                store.after_fork()
+                append(store.open_log("log", None, store.timeouts), b"child")
+                store.close()
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+        append(inherited, b"parent")
+        print(*bodies(inherited))
+    """
+    assert run(code, nats_location).stdout == "b'before' b'child' b'parent'\n"
+
+
+def test_interrupts_at_any_moment_leave_the_connection_usable(nats_location):
+    code = """
+        import gc, random
+        from kvlog_store.nats.store import NatsStore
+        from kvlog_store.records import StoredOptions
+        store = NatsStore(sys.argv[1])
+        log = store.open_log("log", StoredOptions(), store.timeouts)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        random.seed(1)
+        gc.disable()  # a collection may run any callback in this thread, and swallow the interrupt
+        for _ in range(500):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(0.00001, 0.001))
+                for _ in range(1000):
+                    log.lane_info(0)
+                sys.exit("the interrupt was swallowed")
+            except KeyboardInterrupt:
+                pass
+        print(log.lane_info(0).end)
+        store.close()
+    """
+    assert run(code, nats_location).stdout == "0\n"
+
+
+def test_a_signal_to_another_thread_reaches_a_waiting_call(own_server):
+    server = own_server()
+    code = """
+        import threading
+        manager = LogManager(sys.argv[1])
+        print(manager.log_names(), flush=True)
+        sys.stdin.readline()
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(7))
+        threading.Timer(0.2, signal.raise_signal, [signal.SIGTERM]).start()
+        manager.log_names()
+    """
+    with running(code, server.url) as program:
+        program.stdout.readline()
+        server.pause(0)
+        print(file=program.stdin, flush=True)
+        assert program.wait(20) == 7  # the call itself would take 30 s
+
+
+def under_gevent(code, *args):
+    pytest.importorskip("gevent")
+    start = "from gevent import monkey; monkey.patch_all()\nimport os, sys\nfrom kvlog import *\n"
+    command = [sys.executable, "-c", start + textwrap.dedent(code), *args]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
+def test_several_managers_work_under_gevent_and_beside_asyncio(nats_location):
+    code = """
+        import asyncio, gevent
+
+        def use(name):
+            with LogManager(sys.argv[1]) as manager:
+                log = manager.open_log(name)
+                for n in range(20):
+                    log.add(b"a").result()
+                    assert asyncio._get_running_loop() is expected
+                return len(list(log.read()))
+
+        async def inside_a_loop():
+            global expected
+            expected = asyncio.get_running_loop()
+            return use("d")
+
+        expected = None
+        first = LogManager(sys.argv[1]).open_log("first")
+        print([job.get() for job in [gevent.spawn(use, name) for name in "abc"]])
+        print(asyncio.run(inside_a_loop()), first.add(b"a").result().content)
+    """
+    by_name = nats_location.replace("127.0.0.1", "localhost")
+    assert under_gevent(code, by_name) == "[20, 20, 20]\n20 b'a'\n"
+
+
+def test_a_childs_copy_of_the_loop_stays_still_under_gevent(own_server):
+    code = """
+        import time
+        from kvlog_store.nats.connection import Connection
+        log = LogManager(sys.argv[1]).open_log("log")
+        if (child := os.fork()) == 0:
+            Connection.request = lambda *_: os._exit(1)
+            time.sleep(1.5)  # long enough for the parent's refresher
+            os._exit(0)
+        print(os.waitpid(child, 0)[1], log.add(b"a").result().content)
+    """
+    assert under_gevent(code, own_server().url) == "0 b'a'\n"
+
+
+def test_a_loop_that_dies_is_an_error_and_not_a_hang(nats_location):
+    code = """
+        import selectors
+        manager = LogManager(sys.argv[1])
+        manager.log_names()
+        selectors.PollSelector.select = lambda *_: 1 / 0
+        for _ in range(2):
+            try:
+                manager.log_names()
+            except StoreError as error:
+                print(error)
+    """
+    assert run(code, nats_location).stdout.count("has ended: ZeroDivisionError") == 2

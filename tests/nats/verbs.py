@@ -1,6 +1,7 @@
 """What these tests do to a log, through the store and behind its back."""
 
 import asyncio
+import base64
 import json
 import re
 
@@ -25,12 +26,12 @@ class Operator:
 
     def __init__(self, location):
         self._server = location.partition("?")[0].partition(",")[0]
-        self.prefix = re.search(r"prefix=([\w-]+)", location)[1]
+        self.prefix = re.search(r"prefix=([\w-]+)", f"{location}&prefix=kvlog")[1]
 
-    def request(self, subject, payload=b"", headers=None):
+    def request(self, subject, payload=b"", headers=None, timeout=10):
         async def send():
             async with await nats.connect(self._server) as client:
-                return await client.request(subject, payload, timeout=10, headers=headers)
+                return await client.request(subject, payload, timeout, headers=headers)
 
         answer = json.loads(asyncio.run(send()).data)
         assert "error" not in answer, answer
@@ -49,6 +50,26 @@ class Operator:
     @property
     def lane_subject(self):
         return self.api(f"INFO.{self.lane_stream}")["config"]["subjects"][0]
+
+    def back_up_lane(self):
+        """Returns a function that puts lane 0's stream back as it is now."""
+        stream, subject = self.lane_stream, self.lane_subject
+        info = self.api(f"INFO.{stream}")
+        seqs = range(1, info["state"]["last_seq"] + 1)
+        messages = [self.api(f"MSG.GET.{stream}", seq=seq)["message"] for seq in seqs]
+
+        def restore():
+            self.api(f"DELETE.{stream}")
+            self.api(f"CREATE.{stream}", **info["config"])
+            for message in messages:
+                head = re.search(r"Kvlog-Head: (.*)\r", base64.b64decode(message["hdrs"]).decode())
+                self.request(subject, base64.b64decode(message["data"]), {"Kvlog-Head": head[1]})
+
+        return restore
+
+    def last_head(self):
+        answer = self.api(f"MSG.GET.{self.lane_stream}", last_by_subj=self.lane_subject)
+        return base64.b64decode(answer["message"]["hdrs"]).decode()
 
     def lane_state(self):
         return self.api(f"INFO.{self.lane_stream}")["state"]

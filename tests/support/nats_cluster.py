@@ -69,6 +69,14 @@ class NatsCluster:
     def __enter__(self):
         try:
             self.start()
+            retries = 3
+            while not self._has_all_peers():
+                if (retries := retries - 1) < 0:
+                    raise RuntimeError(f"the servers count {self.cluster_sizes()} peers")
+                self.kill()
+                for node in self.nodes:
+                    shutil.rmtree(self.folder / f"n{node}")
+                self.start()
         except BaseException:
             self.kill()
             raise
@@ -120,8 +128,27 @@ class NatsCluster:
         views = [self._monitor(node, "jsz").get("meta_cluster", {}) for node in self._processes]
         return all(view.get("leader") in running for view in views)
 
+    def cluster_sizes(self):
+        """How many servers each running node takes the cluster to have."""
+        views = [self._monitor(node, "jsz").get("meta_cluster", {}) for node in self._processes]
+        return [view.get("cluster_size") for view in views]
+
+    def requests(self):
+        """How many messages the running nodes' clients have sent."""
+        pages = [self._monitor(node, "connz") for node in self._processes]
+        return sum(client["in_msgs"] for page in pages for client in page["connections"])
+
     def connections(self):
         return sum(self._monitor(node, "connz")["total"] for node in self._processes)
+
+    def _has_all_peers(self):
+        """A new cluster of 2.10.27 sometimes records two peers only, and then cannot fail over."""
+        deadline = Deadline(5)
+        while len(self.nodes) > 1 and set(self.cluster_sizes()) != {len(self.nodes)}:
+            if deadline.passed():
+                return False
+            time.sleep(0.05)
+        return True
 
     def _wait_until(self, test, node):
         deadline = Deadline(90)

@@ -19,7 +19,9 @@ DEFAULT_PREFIX = "kvlog"
 # An election takes 4 to 9 s, and a split vote takes a second one.
 DEFAULT_LEASE_SECONDS = 20.0
 
-_OPTIONS = ("creds", "lease", "prefix", "replicas", "tls", "tls_ca", "tls_cert", "tls_key")
+_TLS_SWITCHES = ("tls", "tls_handshake_first")
+_TLS_FILES = ("tls_ca", "tls_cert", "tls_key")
+_OPTIONS = ("creds", "lease", "prefix", "replicas", *_TLS_SWITCHES, *_TLS_FILES)
 _SERVER = re.compile(r"(?:nats://)?(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_.-]+)(?::([0-9]{1,5}))?", re.I)
 _CREDENTIALS = re.compile(
     rb"BEGIN NATS USER JWT-+\s+([\w.=-]+)\s.*BEGIN USER NKEY SEED-+\s+(SU[A-Z2-7]{56})\s", re.S
@@ -35,6 +37,7 @@ class Address:
     password: str | None = attrs.field(default=None, repr=False)
     creds: str | None = None
     tls: ssl.SSLContext | None = None
+    tls_handshake_first: bool = False
     prefix: str = DEFAULT_PREFIX
     replicas: int | None = None
     lease: float = DEFAULT_LEASE_SECONDS
@@ -75,6 +78,7 @@ def parse_address(url: str) -> Address:
         password=unquote(password) if colon else None,
         creds=str(Path(options["creds"]).absolute()) if "creds" in options else None,
         tls=_tls(options),
+        tls_handshake_first="tls_handshake_first" in options,
         prefix=prefix,
         replicas=_replicas(options.get("replicas")),
         lease=_lease(options.get("lease")),
@@ -124,10 +128,11 @@ def _lease(text: str | None) -> float:
 
 
 def _tls(options: dict[str, str]) -> ssl.SSLContext | None:
-    files = {name: path for name, path in options.items() if name.startswith("tls_")}
-    if options.get("tls", "true") != "true":
-        raise ConfigError("tls can only be 'true'; leave it out to let the server decide")
-    if not files and "tls" not in options:
+    files = {name: path for name, path in options.items() if name in _TLS_FILES}
+    for switch in _TLS_SWITCHES:
+        if options.get(switch, "true") != "true":
+            raise ConfigError(f"{switch} can only be 'true'; leave it out otherwise")
+    if not any(name.startswith("tls") for name in options):
         return None
     if "tls_key" in files and "tls_cert" not in files:
         raise ConfigError("tls_key needs tls_cert")

@@ -1,7 +1,8 @@
 """The list of logs, and the making and removing of their streams.
 
 A log's entry goes from "creating" to "ready" to "deleting" to "deleted". The entry changes first
-and the streams follow, so whoever finds a step unfinished can finish it.
+and the streams follow, so whoever finds a step unfinished can finish it. Only in a full server do
+a log's streams go first; if that is interrupted, deleting the log again finishes it.
 """
 
 import asyncio
@@ -9,47 +10,38 @@ import contextlib
 import functools
 import secrets
 from collections.abc import Awaitable, Callable, Iterable
-from typing import ClassVar, Literal
-
-from msgspec.structs import replace
 
 from kvlog_store.errors import KvlogError, StoreBusyError
-from kvlog_store.nats.layout import CatalogLayout, LogLayout
+from kvlog_store.nats.entry import Entry, Listing, State
+from kvlog_store.nats.layout import (
+    DEFAULT_REPLICAS,
+    DESCRIBED_CHARACTERS,
+    CatalogLayout,
+    LogLayout,
+    marker_stream_description,
+)
+from kvlog_store.nats.reserve import Reserve
 from kvlog_store.nats.retry import NoStream, RetryBudget
-from kvlog_store.nats.streams import Streams, TooFewServers
-from kvlog_store.nats.table import Row, Table, Versioned
-from kvlog_store.records import FORMAT_VERSION, LogIdentity, StoredOptions
+from kvlog_store.nats.streams import ServerFullError, Streams, TooFewServers
+from kvlog_store.nats.table import Row, Table
+from kvlog_store.records import LogIdentity, StoredOptions
 
-_DEFAULT_REPLICAS = 3
 _STREAMS_AT_ONCE = 16
-
-State = Literal["creating", "ready", "deleting", "deleted"]
-
-
-class Entry(Versioned, frozen=True, kw_only=True):
-    newest: ClassVar[int] = FORMAT_VERSION
-    name: str
-    id: str
-    """Names its streams. A copy has another."""
-    state: State
-    options: StoredOptions
-    log_id: str | None = None
-    upgraded: bool = False
-
-    @property
-    def identity(self) -> LogIdentity:
-        return LogIdentity(format=self.format, id=self.log_id, upgraded=self.upgraded)
-
-    def with_identity(self, identity: LogIdentity) -> "Entry":
-        return replace(self, format=identity.format, log_id=identity.id, upgraded=identity.upgraded)
 
 
 class Catalog:
-    def __init__(self, streams: Streams) -> None:
+    def __init__(self, streams: Streams, reserve: Reserve) -> None:
         self._streams = streams
+        self._reserve = reserve
         self._address = streams.connection.address
         self._layout = CatalogLayout(self._address.prefix)
-        self._table = Table(streams, self._layout.stream, Entry)
+        self._table = Table(streams, reserve, self._layout.stream, Entry)
+        self._listings = Table(streams, reserve, self._layout.stream, Listing)
+        self._seen: tuple[str, int] | None = None
+        """When the stream was created, and its last sequence, as `changes` last found them."""
+
+    def subject_of(self, name: str) -> str:
+        return self._layout.log(name)
 
     def layout_of(self, entry: Entry) -> LogLayout:
         return LogLayout(self._address.prefix, entry.id)
@@ -57,8 +49,22 @@ class Catalog:
     async def names(self, budget: RetryBudget) -> list[str]:
         if not await self._exists(budget):
             return []
-        entries = await self._table.scan(self._layout.all_logs, budget)
+        entries = await self._listings.scan(self._layout.all_logs, budget)
         return sorted(entry.name for entry in entries if entry.state == "ready")
+
+    async def changes(self, budget: RetryBudget) -> set[str] | None:
+        """The subjects of the entries that have changed since the last call, or None for any."""
+        info = await budget.retry(lambda: self._streams.info(self._layout.stream, budget))
+        seen, seq = self._seen, info.state.last_seq
+        changed: set[str] | None = None
+        if seen is not None and seen[0] == info.created and seen[1] <= seq:
+            changed = set()
+            if seen[1] < seq:
+                changed.update(
+                    await self._table.changed_since(seen[1], self._layout.all_logs, budget)
+                )
+        self._seen = info.created, seq
+        return changed
 
     async def find(self, name: str, budget: RetryBudget) -> Entry | None:
         """In any state."""
@@ -72,6 +78,11 @@ class Catalog:
 
         return await budget.retry(step)
 
+    async def read(self, name: str, budget: RetryBudget) -> Entry | None:
+        """As `find`, for a log that was there. So a missing catalog is an error."""
+        row = await self._table.read(self._layout.log(name), budget)
+        return None if row is None else row.value
+
     async def create(
         self, name: str, options: StoredOptions, identity: LogIdentity, budget: RetryBudget
     ) -> Entry:
@@ -82,9 +93,7 @@ class Catalog:
         def begin(row: Row[Entry] | None) -> Entry | None:
             if row is not None and row.value.state != "deleted":
                 return None
-            id = secrets.token_hex(8)
-            entry = Entry(format=0, name=name, id=id, state="creating", options=options)
-            return entry.with_identity(identity)
+            return Entry.new(name, secrets.token_hex(8), options, identity)
 
         while True:
             row = await self._table.update(self._layout.log(name), begin, budget)
@@ -101,36 +110,75 @@ class Catalog:
         self, entry: Entry, change: Callable[[StoredOptions], StoredOptions], budget: RetryBudget
     ) -> Entry:
         return await self._change(
-            entry, ["ready"], lambda now: replace(now, options=change(now.options)), budget
+            entry, ["ready"], lambda now: now.changed(change(now.options), now.identity), budget
         )
 
     async def change_identity(
         self, entry: Entry, change: Callable[[LogIdentity], LogIdentity], budget: RetryBudget
-    ) -> None:
-        await self._change(
-            entry, ["ready"], lambda now: now.with_identity(change(now.identity)), budget
+    ) -> Entry:
+        return await self._change(
+            entry, ["ready"], lambda now: now.changed(now.options, change(now.identity)), budget
         )
 
     async def delete(self, entry: Entry, budget: RetryBudget) -> None:
-        await self._move(entry, ["creating", "ready"], "deleting", budget)
+        with contextlib.suppress(ServerFullError):
+            await self._move(entry, ["creating", "ready"], "deleting", budget)
         await self._delete_streams(entry, budget)
+
+    async def layouts_by_description(self, name: str, budget: RetryBudget) -> list[LogLayout]:
+        """Find a log in a cluster so full that no stream has a leader, not even the catalog."""
+        prefix, layouts = self._address.prefix, []
+        if len(name) >= DESCRIBED_CHARACTERS:
+            return []
+        for stream in await self._stream_names(
+            LogLayout(prefix, "*").subject("marker", "*"), budget
+        ):
+            ask = functools.partial(self._streams.info, stream, budget, stale=True)
+            if (await budget.retry(ask)).config.get("description") == marker_stream_description(
+                name
+            ):
+                layouts.append(LogLayout(prefix, stream.split("_")[1]))
+            budget.progressed()
+        return layouts
+
+    async def delete_by_layout(self, layout: LogLayout, budget: RetryBudget) -> None:
+        """The marker stream goes last, since the log is found by it."""
+        names = await self._stream_names(layout.subject("lane", "*"), budget)
+        await self._delete_all(names, budget)
+        await self._delete_all([layout.marker_stream], budget)
+
+    async def _stream_names(self, subjects: str, budget: RetryBudget) -> list[str]:
+        return await budget.retry(lambda: self._streams.names(subjects, budget))
+
+    async def _delete_all(self, names: list[str], budget: RetryBudget) -> None:
+        delete = self._streams.delete
+        await _run_all([functools.partial(delete, name, budget) for name in names], budget)
+        self._reserve.note_freed()
 
     async def _delete_streams(self, entry: Entry, budget: RetryBudget) -> None:
         configs = self.layout_of(entry).configs(entry.name, entry.options.lanes)
-        delete = self._streams.delete
-        await _run_all(
-            [functools.partial(delete, config["name"], budget) for config in configs], budget
-        )
-        await self._move(entry, ["deleting"], "deleted", budget)
+        await self._delete_all([config["name"] for config in configs], budget)
+        try:
+            await self._move(entry, ["creating", "ready", "deleting"], "deleted", budget)
+        except ServerFullError:
+            await self._erase(entry, budget)
+
+    async def _erase(self, entry: Entry, budget: RetryBudget) -> None:
+        """Remove the entry, for a server that is too full even to mark it as deleted."""
+        stream, subject = self._layout.stream, self._layout.log(entry.name)
+        row = await self._table.read(subject, budget)
+        if row is not None and row.value.id == entry.id:
+            seq = row.seq
+            await budget.retry(lambda: self._streams.purge_subject(stream, subject, seq, budget))
 
     async def _finish_creating(self, entry: Entry, budget: RetryBudget) -> None:
         configs = self.layout_of(entry).configs(entry.name, entry.options.lanes)
         try:
             steps = [functools.partial(self._create_stream, config, budget) for config in configs]
             await _run_all(steps, budget)
-        except StoreBusyError:
-            raise
-        except KvlogError:
+        except KvlogError as error:
+            if isinstance(error, StoreBusyError) and not isinstance(error, ServerFullError):
+                raise
             # The cluster will not hold this log. Leave the name free for one that it will.
             with contextlib.suppress(KvlogError):
                 await self._abandon(entry, budget)
@@ -146,7 +194,7 @@ class Catalog:
 
     async def _create_stream(self, config: dict[str, object], budget: RetryBudget) -> None:
         try:
-            await self._streams.create(config, self._address.replicas or _DEFAULT_REPLICAS, budget)
+            await self._streams.create(config, self._address.replicas or DEFAULT_REPLICAS, budget)
         except TooFewServers as error:
             if self._address.replicas is not None or error.clustered:
                 raise
@@ -155,7 +203,7 @@ class Catalog:
     async def _create_own_stream(self, budget: RetryBudget) -> None:
         """Every log needs this stream, so a first log with few replicas does not weaken it."""
         config = self._layout.config()
-        replicas = max(self._address.replicas or 0, _DEFAULT_REPLICAS)
+        replicas = max(self._address.replicas or 0, DEFAULT_REPLICAS)
         try:
             await budget.retry(lambda: self._streams.create(config, replicas, budget))
         except TooFewServers:
@@ -173,7 +221,7 @@ class Catalog:
         return await budget.retry(step)
 
     async def _move(self, entry: Entry, old: list[State], new: State, budget: RetryBudget) -> Entry:
-        return await self._change(entry, old, lambda now: replace(now, state=new), budget)
+        return await self._change(entry, old, lambda now: now.in_state(new), budget)
 
     async def _change(
         self,
@@ -190,15 +238,15 @@ class Catalog:
             return change(row.value)
 
         row = await self._table.update(self._layout.log(entry.name), apply, budget)
-        return replace(entry, state="deleted") if row is None else row.value
+        return entry.in_state("deleted") if row is None else row.value
 
 
-async def _run_all(steps: Iterable[Callable[[], Awaitable[None]]], budget: RetryBudget) -> None:
+async def _run_all(steps: Iterable[Callable[[], Awaitable[object]]], budget: RetryBudget) -> None:
     """Retry each step, several at a time. Nothing is still running when this raises."""
     slots = asyncio.Semaphore(_STREAMS_AT_ONCE)
     errors: list[KvlogError] = []
 
-    async def run(step: Callable[[], Awaitable[None]]) -> None:
+    async def run(step: Callable[[], Awaitable[object]]) -> None:
         async with slots:
             try:
                 if not errors:

@@ -66,6 +66,11 @@ class Head(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fal
         """Where the batch that will hold position `end` may begin."""
         return self.first_part_seq if self.unfinished else self.seq + 1
 
+    def continues(self, before: "Head") -> bool:
+        """Whether this message was made for the lane as `before` left it."""
+        found = self.position, self.bytes_before, self.newest_before_us
+        return found == (before.end, before.bytes, before.newest_us)
+
     def reaches(self, timestamp_us: int) -> bool:
         return self.newest_us is not None and self.newest_us >= timestamp_us
 
@@ -167,6 +172,10 @@ def batches(frames: Sequence[Frame], limit_bytes: int, slice_us: int) -> Iterato
 def encode_batch(frames: Sequence[Frame], part_bytes: int) -> list[bytes]:
     whole = _encode_batch([(frame.span, frame.timestamp_us, frame.body) for frame in frames])
     return [whole[at : at + part_bytes] for at in range(0, len(whole), part_bytes)]
+
+
+def holds_one_frame(first_part: bytes) -> bool:
+    return first_part.startswith(b"\x91")
 
 
 def decode_batch(last: Head, payload: bytes, where: str) -> list[Frame]:

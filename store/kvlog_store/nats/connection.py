@@ -9,6 +9,7 @@ import contextlib
 import random
 import ssl
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 import nats.errors
 from nats.aio.client import Client
@@ -19,7 +20,7 @@ from kvlog_store.diagnostics import nats_logger as logger
 from kvlog_store.errors import ConfigError, StoreBusyError
 from kvlog_store.nats.address import Address
 from kvlog_store.nats.loop import LoopThread
-from kvlog_store.nats.retry import RetryBudget, Unavailable
+from kvlog_store.nats.retry import NoResponders, RetryBudget, Unavailable
 
 # Earlier servers let several writers win one compare-and-set.
 OLDEST_SERVER = (2, 10, 27)
@@ -27,7 +28,22 @@ LEAST_MAX_PAYLOAD_BYTES = 64 * 1024
 
 _RECONNECT_PAUSE_SECONDS = 0.2
 _CLOSE_SECONDS = 1
+_CONNECT_SECONDS = 2
+_STALL_SECONDS = 10
 _CLIENT_ERRORS = (OSError, nats.errors.Error)
+
+
+class _Client(Client):
+    """nats-py keeps only the server's first INFO. An account's `max_payload` is in a later one."""
+
+    payload_limit = 0
+    clustered = False
+
+    async def _process_info(self, info: dict[str, Any], initial_connection: bool = False) -> None:
+        if info.get("max_payload", 0) > 0:
+            self.payload_limit = info["max_payload"]
+        self.clustered |= "cluster" in info
+        await super()._process_info(info, initial_connection)
 
 
 class Listener:
@@ -56,15 +72,25 @@ class Connection:
         """Until JetStream has answered the URL is in doubt, and its absence is not waited out."""
         self.connections = 0
         self.max_payload = LEAST_MAX_PAYLOAD_BYTES
-        self._client: Client | None = None
+        self.clustered = False
+        self.on_stall: Callable[[], None] = lambda: None
+        """Called while a request has been failing for longer than an election takes."""
+        self._client: _Client | None = None
         self._connecting: asyncio.Task[None] | None = None
         self._failure: Exception = Unavailable("not connected yet")
         self._complaint = ""
         self._listeners: set[Listener] = set()
         self._awaited: set[asyncio.Timeout] = set()
 
-    def budget(self, seconds: float) -> RetryBudget:
-        return RetryBudget(seconds, self.address.location)
+    def budget(self, seconds: float, check: Callable[[], None] = lambda: None) -> RetryBudget:
+        """`check` raises if there is no point in another try."""
+
+        def before_retry(failing_seconds: float) -> None:
+            check()
+            if failing_seconds > _STALL_SECONDS:
+                self.on_stall()
+
+        return RetryBudget(seconds, self.address.location, before_retry)
 
     async def request(
         self, subject: str, payload: bytes, timeout: float, headers: dict[str, str] | None = None
@@ -81,7 +107,7 @@ class Connection:
         except nats.errors.NoRespondersError as error:
             if not self.answered:
                 raise ConfigError(f"JetStream is not enabled on {self.address.location}") from None
-            raise Unavailable("the stream has no leader") from error
+            raise NoResponders("the stream has no leader") from error
         except TimeoutError as error:
             denials = (f'publish to "{subject.lower()}"', 'subscription to "_inbox.')
             if any(denial in self._complaint for denial in denials):
@@ -149,7 +175,8 @@ class Connection:
             except _CLIENT_ERRORS as error:
                 reasons[server] = str(error) or "no answer"
             else:
-                self._client, self.max_payload = client, client.max_payload
+                self._client, self.max_payload = client, client.payload_limit
+                self.clustered = client.clustered
                 self.connections += 1
                 for listener in list(self._listeners):
                     await listener.attach(client)
@@ -161,10 +188,12 @@ class Connection:
             self._failure = Unavailable(f"no server can be reached ({why})")
             await asyncio.sleep(_RECONNECT_PAUSE_SECONDS)
         else:
+            if "no answer" in why and not self.address.tls_handshake_first:
+                why += "; a server that waits for TLS needs tls_handshake_first=true"
             self._failure = StoreBusyError(f"cannot reach {self.address.location} ({why})")
 
-    async def _connect_to(self, server: str) -> Client:
-        client = Client()
+    async def _connect_to(self, server: str) -> _Client:
+        client = _Client()
         heard: list[Exception] = []
 
         async def on_error(error: Exception) -> None:
@@ -194,9 +223,12 @@ class Connection:
                 max_outstanding_pings=2,
                 # Otherwise a large publish waits for the socket, and ignores its timeout.
                 pending_size=0,
+                connect_timeout=_CONNECT_SECONDS,
                 tls=self.address.tls,
+                tls_handshake_first=self.address.tls_handshake_first,
                 **self.address.sign_in(),
             )
+            await client.flush(_CONNECT_SECONDS)  # the second INFO follows the first PONG
             _check_server(client, server)
         except BaseException as error:
             await _discard(client)
@@ -214,11 +246,12 @@ def _refusal(error: Exception, server: str) -> ConfigError | None:
     if isinstance(error, nats.errors.SecureConnWantedError):
         return ConfigError(f"the URL asks for TLS, which {server} does not offer")
     if isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError):
-        return ConfigError(f"TLS with {server} failed; check tls_ca, tls_cert, tls_key: {error}")
+        options = "tls_ca, tls_cert, tls_key and tls_handshake_first"
+        return ConfigError(f"TLS with {server} failed; check {options}: {error}")
     return None
 
 
-def _check_server(client: Client, server: str) -> None:
+def _check_server(client: _Client, server: str) -> None:
     version = client.connected_server_version
     try:
         found = (version.major, version.minor, version.patch)
@@ -227,9 +260,9 @@ def _check_server(client: Client, server: str) -> None:
     if found < OLDEST_SERVER:
         has, needs = (".".join(map(str, numbers)) for numbers in (found, OLDEST_SERVER))
         raise ConfigError(f"{server} runs nats-server {has}; kvlog needs {needs} or newer")
-    if client.max_payload < LEAST_MAX_PAYLOAD_BYTES:
+    if client.payload_limit < LEAST_MAX_PAYLOAD_BYTES:
         raise ConfigError(
-            f"{server} has a max_payload of {client.max_payload} bytes; "
+            f"{server} gives this user a max_payload of {client.payload_limit} bytes; "
             f"kvlog needs at least {LEAST_MAX_PAYLOAD_BYTES}"
         )
 

@@ -1,4 +1,7 @@
-"""Reads a lane in order. Each batch must begin where the one before it ended."""
+"""Reads a lane in order. Each batch must continue the one before it.
+
+Between calls it keeps its place and no payload. What was fetched and not returned is fetched again.
+"""
 
 import asyncio
 import collections
@@ -13,77 +16,104 @@ from kvlog_store.nats.retry import RetryBudget
 from kvlog_store.nats.streams import Stored
 
 _READ_BYTES = 1024 * 1024
-_FETCH_BYTES = 2 * 1024 * 1024
 _MOST_FETCHES = 32
+_PARTS_AT_ONCE = 4
 
 
 class NatsCursor:
     def __init__(self, lane: Lane, position: int, new_budget: Callable[[], RetryBudget]) -> None:
         self.position = position
         self._lane = lane
-        self._connection = lane.streams.connection
-        self._new_effort = new_budget
+        self._run = lane.streams.connection.thread.run
+        self._new_budget = new_budget
+        self._passed: Head | None = None
+        """The last batch's, if `position` is its end or later."""
+        self._resume_seq: int | None = None
+        """Where the next call begins to fetch; None until `position` has been looked up."""
         self._next_seq: int | None = None
-        """The message to fetch next; None until `position` has been looked up."""
         self._fetches = 2
         self._fetched: collections.deque[Stored] = collections.deque()
-        self._parts: list[bytes] = []
 
     def read(self) -> list[Frame]:
         frames: list[Frame] = []
         size = 0
-        while size < _READ_BYTES:
-            if not self._fetched and (frames or not self._connection.thread.run(self._fetch())):
-                break
-            stored = self._fetched[0]
-            try:
-                head = self._lane.head_of(stored)
-                self._lane.check_payload(head, stored)
-                batch = self._take(head, stored.data)
-            except KvlogError:
-                if frames:
-                    break
+        try:
+            while size < _READ_BYTES and (batch := self._batch(0 if frames else self._fetches)):
+                head, more = batch
+                size += head.bytes - head.bytes_before
+                frames += more
+                self._pass(head)
+        except KvlogError:
+            if not frames:
                 raise
-            if batch is None:
-                if frames:
-                    break
-                self._connection.thread.run(self._pass_retention(head))
-                continue
-            self._fetched.popleft()
-            frames += batch
-            size += sum(len(frame.body) for frame in batch)
+        finally:
+            self.close()
         return frames
+
+    def peek(self) -> tuple[int, int] | None:
+        try:
+            batch = self._batch(1, bodies=False)
+        finally:
+            self.close()
+        return None if batch is None else (batch[1][0].position, batch[1][0].timestamp_us)
 
     def close(self) -> None:
         self._fetched.clear()
-        self._parts = []
+        self._next_seq = self._resume_seq
 
-    def _take(self, head: Head, payload: bytes) -> list[Frame] | None:
-        """The frames that this message completes, or None if something before it is missing."""
-        if head.position > self.position:
-            return None
-        parts = [*self._parts, payload] if head.part else [payload]
-        if head.unfinished or head.end <= self.position:
-            self._parts = parts if head.unfinished else []
-            return []
-        if len(parts) != head.parts:
-            return None
-        where = self._lane.where(head.seq)
-        batch = chain.decode_batch(head, b"".join(parts), where) if payload else []
-        frames = [frame for frame in batch if frame.end > self.position]
-        self.position, self._parts = head.end, []
-        return frames
+    def _batch(self, fetches: int, *, bodies: bool = True) -> tuple[Head, list[Frame]] | None:
+        """The next frames, fetching that many messages at a time. It passes what has none."""
+        lane, may_fetch = self._lane, fetches > 0
+        parts: list[bytes] = []
+        while self._fetched or (may_fetch and self._run(self._fetch(fetches))):
+            stored = self._fetched.popleft()
+            head = lane.head_of(stored)
+            lane.check_payload(head, stored)
+            if self._passed and head.position <= self._passed.end:
+                lane.check_continues(head, self._passed)
+            parts = [*parts, stored.data] if head.part else [stored.data]
+            wanted = head.end > self.position and not head.unfinished
+            if head.position > self.position or (wanted and len(parts) != head.parts):
+                if not may_fetch:
+                    break
+                self._run(self._pass_retention(head))
+            elif head.unfinished:
+                if not bodies and (outline := self._outline(head, stored)):
+                    return outline
+                fetches = min(_PARTS_AT_ONCE, head.parts - head.part - 1)
+            elif wanted and stored.data:
+                frames = chain.decode_batch(head, b"".join(parts), lane.where(head.seq))
+                return head, [frame for frame in frames if frame.end > self.position]
+            else:
+                self._pass(head)
+        return None
 
-    async def _fetch(self) -> bool:
-        """False at the lane's end."""
+    def _outline(self, first: Head, stored: Stored) -> tuple[Head, list[Frame]] | None:
+        """A large frame without its body, if the head of its last part tells its time."""
+        if first.part or not chain.holds_one_frame(stored.data):
+            return None
+        last = self._run(self._lane.head_from(first.seq + first.parts - 1, self._new_budget()))
+        if last is None or last.token != first.token or last.unfinished:
+            return None
+        if last.end <= self.position or last.newest_us in (None, last.newest_before_us):
+            return None
+        return last, [Frame(last.end - last.position, last.newest_us or 0, b"", last.position)]
+
+    def _pass(self, head: Head) -> None:
+        self.position = max(self.position, head.end)
+        self._passed, self._resume_seq = head, head.seq + 1
+
+    async def _fetch(self, fetches: int) -> bool:
+        """False at the lane's end. A batch that is still being written is left alone."""
         lane = self._lane
-        budget = self._new_effort()
-        if self._next_seq is None or self._next_seq > lane.head.seq:
+        budget = self._new_budget()
+        lane.check_intact()
+        if self._next_seq is None or self._next_seq >= lane.head.resume_seq:
             await lane.refresh(budget)
         top = lane.head
         if self._next_seq is None or self.position < top.start:
-            self._next_seq = await self._locate(top, budget)
-        seqs = range(self._next_seq, min(self._next_seq + self._fetches, top.seq + 1))
+            self._next_seq = self._resume_seq = await self._locate(top, budget)
+        seqs = range(self._next_seq, min(self._next_seq + fetches, top.resume_seq))
         answers = await asyncio.gather(
             *(lane.fetch(seq, budget) for seq in seqs), return_exceptions=True
         )
@@ -98,19 +128,22 @@ class NatsCursor:
                 self._fetched.append(answer)
                 self._next_seq = answer.seq + 1
                 largest = max(largest, len(answer.data))
-        self._fetches = max(1, min(self._fetches * 2, _FETCH_BYTES // largest, _MOST_FETCHES))
+        self._fetches = max(1, min(self._fetches * 2, _READ_BYTES // largest, _MOST_FETCHES))
         return bool(self._fetched)
 
     async def _locate(self, top: Head, budget: RetryBudget) -> int:
-        self._parts = []
+        self._passed = None
         if self.position <= top.start:
             self.position = top.start
             return top.start_seq
         holder = await self._lane.holder(top, self.position, budget)
+        if holder is None and not top.unfinished:
+            self._passed = top
         return top.resume_seq if holder is None else holder.first_part_seq
 
     async def _pass_retention(self, after_hole: Head) -> None:
-        top = await self._lane.refresh(self._new_effort())
+        self._lane.doubt()
+        top = await self._lane.refresh(self._new_budget())
         if top.start <= self.position:
             resumes = after_hole.position if after_hole.position > self.position else after_hole.end
             raise CorruptionError(
@@ -118,4 +151,4 @@ class NatsCursor:
                 self._lane.where(after_hole.seq),
             )
         self._fetched.clear()
-        self._next_seq = None
+        self._next_seq = self._resume_seq = None

@@ -1,36 +1,59 @@
-"""What this process knows of one lane, and the searches that find out more."""
+"""What this process knows of one lane, and the searches that find out more.
+
+Rules:
+
+- What is known never goes back, even if a stale leader answers. A stream that really has gone back,
+  as after a restore, makes every later use of this `Lane` an error.
+- A full server takes no head with a new start. The start is then in the stream's metadata, and
+  `head` includes it.
+"""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 
-from kvlog_store.clock import steady
-from kvlog_store.errors import CorruptionError
+import msgspec
+
+from kvlog_store.clock import Deadline, steady
+from kvlog_store.errors import CorruptionError, StoreError
 from kvlog_store.nats import chain
 from kvlog_store.nats.chain import Head
 from kvlog_store.nats.layout import LogLayout
 from kvlog_store.nats.retry import RetryBudget, Unavailable
-from kvlog_store.nats.streams import Stored, Streams
+from kvlog_store.nats.streams import Stored, StreamInfo, Streams
 from kvlog_store.records import Segment
 
 _REMEMBERED_HEADS = 128
+_INSPECT_SECONDS = 1.0
+_START_KEY = "kvlog_start"
+
+Start = tuple[int, int, int]
+"""A head's `start`, `start_bytes` and `start_seq`."""
+Anchor = tuple[int, str]
+"""A message's sequence and token. While it is stored, so is the history that led to it."""
 
 
 class Lane:
     def __init__(
-        self, streams: Streams, layout: LogLayout, number: int, on_growth: Callable[[int], None]
+        self, streams: Streams, layout: LogLayout, number: int, on_change: Callable[[int], None]
     ) -> None:
         self.streams = streams
         self.stream = layout.lane_stream(number)
         self.subject = layout.subject("lane", number)
-        self.head = Head()
-        """The newest one seen. It never goes back, even if a stale leader answers."""
+        self.stored_head = Head()
+        """The newest one seen."""
+        self.head = self.stored_head
         self.head_seen_at = 0.0
         self.loaded = False
         self.sent_seq = 0
         """The highest that this process has written for. Whose head won it is not forgotten."""
         self._number = number
-        self._on_growth = on_growth
+        self._on_change = on_change
         self._heads: dict[int, Head] = {}
+        self._annotated: Start = (0, 0, 1)
+        self._inspection_due = Deadline(0)
+        self._expected_end = 0
+        self._went_back = False
         self._oldest = Head()
         self._closed_segment: tuple[tuple[int, int], Segment] | None = None
 
@@ -39,14 +62,68 @@ class Lane:
 
     def observe(self, head: Head) -> None:
         """Take note of a head that is known to be stored."""
+        if self._heads.get(head.seq, head) != head:
+            self._note_gone_back()
+        if before := self._heads.get(head.seq - 1):
+            self.check_continues(head, before)
+        self.check_intact()
         self._heads[head.seq] = head
         if len(self._heads) > _REMEMBERED_HEADS:
-            del self._heads[next(seq for seq in self._heads if seq != self.sent_seq)]
+            kept = self.sent_seq, self.head.seq
+            del self._heads[next(seq for seq in self._heads if seq not in kept)]
         if head.seq > self.head.seq:
             grew = head.end > self.head.end
-            self.head, self.head_seen_at = head, steady()
+            self.stored_head, self.head_seen_at = head, steady()
+            self._update_head()
             if grew:
-                self._on_growth(self._number)
+                self._on_change(self._number)
+
+    def observe_notice(self, head: Head) -> None:
+        """One that is not news has come late, or from a stream that has gone back."""
+        if head.seq < self.head.seq and head.seq not in self._heads:
+            self.doubt()
+            self._on_change(self._number)
+        else:
+            self.observe(head)
+
+    def doubt(self) -> None:
+        """Have the next refresh look at the stream's state and metadata."""
+        self._inspection_due = Deadline(0)
+
+    def expect(self, position: int) -> None:
+        """Somebody has seen this end. The next refresh makes sure before it reports a lower one."""
+        self._expected_end = max(self._expected_end, position)
+
+    def check_continues(self, head: Head, before: Head) -> None:
+        if not head.continues(before):
+            self._note_gone_back()
+        self.check_intact()
+
+    def check_intact(self) -> None:
+        if self._went_back:
+            raise StoreError(
+                f"stream {self.stream} no longer has messages that it had, as after a restore from "
+                "a backup; close the log and open it again"
+            )
+
+    def anchor(self, position: int) -> Anchor | None:
+        """The earliest known message by which the lane had reached `position`."""
+        heads = (head for head in self._heads.values() if not head.unfinished)
+        return min(((h.seq, h.token) for h in heads if h.end >= position > 0), default=None)
+
+    async def holds(self, anchor: Anchor, budget: RetryBudget) -> bool:
+        """Whether that message is stored, or was until retention removed it."""
+        seq, token = anchor
+        stored = await budget.retry(lambda: self._next(seq, budget))
+        if stored is None:
+            await self.streams.catch_up(self.stream, budget)
+            stored = await budget.retry(lambda: self._next(seq, budget))
+        if stored is None or stored.seq > seq:
+            return stored is not None
+        try:
+            return self.head_of(stored).token == token
+        except CorruptionError:
+            return True  # whoever reads the message will report it
 
     def head_of(self, stored: Stored) -> Head:
         return chain.head_in(stored.hdrs, stored.seq, self.where(stored.seq))
@@ -57,14 +134,49 @@ class Lane:
 
     async def refresh(self, budget: RetryBudget) -> Head:
         """The lane's last head."""
-        # Asking for a successor first spares an idle lane from sending its last payload again.
-        if self.loaded and await self.fetch(self.head.seq + 1, budget) is None:
-            return self.head
-        last = await budget.retry(lambda: self._last(budget))
-        if last is not None:
-            self.observe(self.head_of(last))
-        self.loaded = True
+        self.check_intact()
+        expected_end = self._expected_end
+        if self._inspection_due.passed():
+            await self.inspect(budget)
+        await self._load(budget)
+        if self.head.end < expected_end:
+            await self.streams.catch_up(self.stream, budget)
+            await self._load(budget)
+        if self._expected_end == expected_end:
+            self._expected_end = 0
         return self.head
+
+    async def inspect(self, budget: RetryBudget) -> StreamInfo:
+        """Learn a start from the stream's metadata, and check that the stream has not gone back."""
+
+        async def step() -> StreamInfo:
+            async with self.streams.lane_reads.taken(budget):
+                return await self.streams.info(self.stream, budget)
+
+        known, due = self.head, self._inspection_due
+        info = await budget.retry(step)
+        if info.state.last_seq < known.seq and not await self.holds(
+            (known.seq, known.token), budget
+        ):
+            self._note_gone_back()
+        self.check_intact()
+        self._annotated = max(self._annotated, self._start_in(info))
+        self._update_head()
+        if self._inspection_due is due:
+            self._inspection_due = Deadline(_INSPECT_SECONDS)
+        return info
+
+    async def annotate_start(self, start: Start, budget: RetryBudget) -> None:
+        """Move the lane's start without a publish."""
+
+        async def step() -> None:
+            if self._start_in(info := await self.inspect(budget)) < start:
+                text = msgspec.json.encode(start).decode()
+                await self.streams.annotate(info, _START_KEY, text, budget)
+
+        await budget.retry(step)
+        self._annotated = max(self._annotated, start)
+        self._update_head()
 
     async def fetch(self, seq: int, budget: RetryBudget) -> Stored | None:
         """The first message at or after `seq`. None only past the known head."""
@@ -73,7 +185,7 @@ class Lane:
         async def step() -> Stored | None:
             stored = await self._next(seq, budget)
             if stored is None and seq <= known_seq:
-                if await self.streams.last_seq(self.stream, budget) < known_seq:
+                if (await self.inspect(budget)).state.last_seq < known_seq:
                     raise Unavailable(f"the leader of stream {self.stream} is behind")
                 # Two more answers from a leader that has the message's place, and still none.
                 stored = await self._next(seq, budget) or await self._next(seq, budget)
@@ -163,20 +275,50 @@ class Lane:
         return segment
 
     async def check_not_emptied(self, budget: RetryBudget) -> None:
+        await self.inspect(budget)
         await budget.retry(lambda: self._last(budget))
 
     def removed(self, seq: int) -> CorruptionError:
         return CorruptionError("it is gone, and kvlog did not remove it", self.where(seq))
 
+    def _start_in(self, info: StreamInfo) -> Start:
+        try:
+            return msgspec.json.decode(info.metadata.get(_START_KEY, "[0,0,1]"), type=Start)
+        except msgspec.DecodeError as error:
+            raise CorruptionError(
+                f"its {_START_KEY} is damaged", f"stream {self.stream}"
+            ) from error
+
+    def _update_head(self) -> None:
+        head = self.stored_head
+        moved = head.start < self._annotated[0] <= head.end
+        self.head = chain.with_start(head, *self._annotated) if moved else head
+
+    def _note_gone_back(self) -> None:
+        self._went_back = True
+        self._on_change(self._number)
+
+    async def _load(self, budget: RetryBudget) -> None:
+        # Asking for a successor first spares an idle lane from sending its last payload again.
+        if self.loaded:
+            if (successor := await self.fetch(self.head.seq + 1, budget)) is None:
+                return
+            with contextlib.suppress(CorruptionError):  # the last head may be sound all the same
+                self.observe(self.head_of(successor))
+        last = await budget.retry(lambda: self._last(budget))
+        if last is not None:
+            self.observe(self.head_of(last))
+        self.loaded = True
+
     async def _next(self, seq: int, budget: RetryBudget) -> Stored | None:
-        async with self.streams.large_read(budget):
+        async with self.streams.lane_reads.taken(budget):
             return await self.streams.next(self.stream, self.subject, seq, budget)
 
     async def _last(self, budget: RetryBudget) -> Stored | None:
         """None if nothing was ever stored. An emptied stream must not pass for a new lane."""
 
         async def ask() -> Stored | None:
-            async with self.streams.large_read(budget):
+            async with self.streams.lane_reads.taken(budget):
                 return await self.streams.last(self.stream, self.subject, budget)
 
         if (stored := await ask()) is not None:

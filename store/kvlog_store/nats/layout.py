@@ -8,18 +8,18 @@ from typing import Any
 
 import attrs
 
-from kvlog_store.errors import UnsupportedFormatError
+from kvlog_store.errors import unsupported
 
 RECORD_VERSION = 1
 """That of heads and markers, which are the same in logs of format 1 and 2."""
+DESCRIBED_CHARACTERS = 200
+"""How much of a log's name is in its streams' descriptions."""
+DEFAULT_REPLICAS = 3
 
 
 def check_format(version: int, where: str, newest: int = RECORD_VERSION) -> None:
     if version > newest:
-        raise UnsupportedFormatError(
-            f"{where} has format version {version}, and this kvlog reads up to version "
-            f"{newest}; upgrade kvlog"
-        )
+        raise unsupported(where, f"format version {version}")
 
 
 def _key(name: str) -> str:
@@ -51,6 +51,29 @@ class CatalogLayout:
 
 
 @attrs.frozen
+class ReserveLayout:
+    prefix: str
+
+    @property
+    def stream(self) -> str:
+        return f"{self.prefix}_reserve"
+
+    def subject(self, topic: str) -> str:
+        return f"{self.prefix}.reserve.{topic}"
+
+    def config(self) -> dict[str, Any]:
+        return {
+            "name": self.stream,
+            "description": "kvlog: padding, which is deleted to make room in a full server",
+            "subjects": [self.subject("padding")],
+        }
+
+
+def marker_stream_description(name: str) -> str:
+    return f"kvlog: markers of {name[:DESCRIBED_CHARACTERS]!a}"
+
+
+@attrs.frozen
 class LogLayout:
     prefix: str
     id: str
@@ -73,10 +96,10 @@ class LogLayout:
         return self.subject("progress", _key(name), lane)
 
     def configs(self, name: str, lanes: int) -> list[dict[str, Any]]:
-        log = ascii(name[:200])
+        log = ascii(name[:DESCRIBED_CHARACTERS])
         markers = {
             "name": self.marker_stream,
-            "description": f"kvlog: markers of {log}",
+            "description": marker_stream_description(name),
             "subjects": [self.subject("marker", "*"), self.subject("progress", "*", "*")],
             "max_msgs_per_subject": 1,
         }

@@ -1,5 +1,6 @@
 """The record of one lane of one marker, and its ownership."""
 
+import asyncio
 import contextlib
 import secrets
 from collections.abc import Awaitable, Callable
@@ -7,9 +8,10 @@ from collections.abc import Awaitable, Callable
 import attrs
 from msgspec.structs import replace
 
+from kvlog_store.diagnostics import nats_logger as logger
 from kvlog_store.errors import KvlogError, LaneLostError, StoreBusyError
-from kvlog_store.nats.connection import Connection
 from kvlog_store.nats.group import Marker, Membership
+from kvlog_store.nats.lane import Anchor, Lane
 from kvlog_store.nats.layout import RECORD_VERSION
 from kvlog_store.nats.retry import RetryBudget
 from kvlog_store.nats.table import Row, Table, Versioned
@@ -17,13 +19,16 @@ from kvlog_store.records import MarkerRecord, Progress
 
 # How long closing waits for a cluster in trouble.
 PARTING_SECONDS = 1.0
+_RETRY_SECONDS = 0.25
 
 
-class LaneRecord(Versioned, frozen=True, kw_only=True):
+class LaneRecord(Versioned, frozen=True, kw_only=True, omit_defaults=True):
     generation: str
     claim: str
     """Random for each claim, and empty once that is released."""
     record: MarkerRecord
+    anchor: Anchor | None = None
+    """If the lane lacks this message, it is not the lane in which the progress was made."""
 
 
 def record_of(marker: Marker, lane: int, row: Row[LaneRecord] | None) -> MarkerRecord:
@@ -35,20 +40,21 @@ def record_of(marker: Marker, lane: int, row: Row[LaneRecord] | None) -> MarkerR
 class NatsLease:
     def __init__(
         self,
-        connection: Connection,
+        lane: Lane,
         table: Table[LaneRecord],
         subject: str,
         membership: Membership,
         generation_now: Callable[[RetryBudget], Awaitable[str | None]],
-        timeouts: float,
+        new_budget: Callable[[], RetryBudget],
     ) -> None:
         self.found = MarkerRecord()
-        self._connection = connection
+        self._lane = lane
+        self._connection = lane.streams.connection
         self._table = table
         self._subject = subject
         self._membership = membership
         self._generation_now = generation_now
-        self._timeouts = timeouts
+        self._new_budget = new_budget
         self._term = membership.term
         self._claim = secrets.token_hex(8)
         self._row: Row[LaneRecord] | None = None
@@ -74,10 +80,16 @@ class NatsLease:
     ) -> bool:
         """Claim the lane, unless its record has changed since it was `seen` to be free."""
         self.found = record_of(marker, lane, seen)
+        anchor = seen.value.anchor if seen and seen.value.generation == marker.generation else None
+        if anchor and not await self._lane.holds(anchor, budget):
+            anchor = None
+            await self._start_again(marker.name, budget)
+        self._lane.expect(self.found.progress.position)
         mine = LaneRecord(
             format=RECORD_VERSION,
             generation=marker.generation,
             claim=self._claim,
+            anchor=anchor,
             record=attrs.evolve(
                 self.found, owner=self._membership.member.id, epoch=self.found.epoch + 1
             ),
@@ -101,17 +113,32 @@ class NatsLease:
             raise
         return self._is_mine(self._row)
 
+    async def _start_again(self, marker: str, budget: RetryBudget) -> None:
+        self._lane.doubt()
+        start = (await self._lane.refresh(budget)).start
+        logger.warning(
+            "stream %s no longer has what marker %r had read, as after a restore from a backup; "
+            "the marker starts again from the oldest message",
+            self._lane.stream,
+            marker,
+        )
+        progress = Progress(position=start, missed=self.found.progress.missed)
+        self.found = attrs.evolve(self.found, progress=progress)
+
     def _is_mine(self, row: Row[LaneRecord] | None) -> bool:
         return row is not None and row.value.claim == self._claim
 
     async def _save(self, progress: Progress) -> None:
-        budget = self._connection.budget(self._timeouts)
+        budget = self._new_budget()
 
         def change(row: Row[LaneRecord] | None) -> LaneRecord:
             if row is None or not self._is_mine(row):
                 self._lost = True
                 raise LaneLostError("the lane is no longer this reader's")
-            return replace(row.value, record=attrs.evolve(row.value.record, progress=progress))
+            record, anchor = row.value.record, row.value.anchor
+            if anchor is None or progress.position != record.progress.position:
+                anchor = self._lane.anchor(progress.position)
+            return replace(row.value, record=attrs.evolve(record, progress=progress), anchor=anchor)
 
         # Past its lease an owner may still save what it has done, if nobody has come after it.
         assert self._row is not None
@@ -141,3 +168,4 @@ class NatsLease:
                     budget = self._connection.budget(PARTING_SECONDS)
                     await self._table.update(self._subject, change, budget)
                     return
+                await asyncio.sleep(_RETRY_SECONDS)

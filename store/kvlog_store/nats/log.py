@@ -1,25 +1,31 @@
 """One opening of a log on NATS.
 
 The server repeats each stored message's head to whoever listens. That wakes readers, keeps
-`size()` current and spares writers a read. Notices can be missed, so `options()` is at most about
-`_OPTIONS_SECONDS` old and `size()` `_HEADS_SECONDS`, for as long as the cluster answers.
+`size()` current and spares writers a read. The `Refresher` makes up for notices that are lost.
 """
 
 import asyncio
 import contextlib
+import copy
 from collections.abc import Callable, Sequence
 
 from nats.aio.msg import Msg
 
-from kvlog_store.clock import Deadline
-from kvlog_store.diagnostics import nats_logger as logger
-from kvlog_store.errors import KvlogError, LogNotFoundError
+from kvlog_store.errors import (
+    CorruptionError,
+    KvlogError,
+    LogNotFoundError,
+    UnsupportedFormatError,
+)
 from kvlog_store.nats import chain
-from kvlog_store.nats.catalog import Catalog, Entry
+from kvlog_store.nats.catalog import Catalog
 from kvlog_store.nats.connection import Listener
 from kvlog_store.nats.cursor import NatsCursor
+from kvlog_store.nats.entry import Entry
 from kvlog_store.nats.lane import Lane, refresh_all
 from kvlog_store.nats.markers import NatsMarkers
+from kvlog_store.nats.refresher import Refresher
+from kvlog_store.nats.reserve import Reserve
 from kvlog_store.nats.retry import RetryBudget
 from kvlog_store.nats.streams import Streams
 from kvlog_store.nats.writer import Writer
@@ -33,33 +39,47 @@ from kvlog_store.records import (
     Timeouts,
 )
 
-_OPTIONS_SECONDS = 1.0
-_HEADS_SECONDS = 5.0
 _SEGMENT_BYTES = 64 * 1024 * 1024
 
 
 class NatsLog:
     def __init__(
-        self, streams: Streams, catalog: Catalog, entry: Entry, timeouts: Timeouts
+        self,
+        streams: Streams,
+        reserve: Reserve,
+        catalog: Catalog,
+        refresher: Refresher,
+        entry: Entry,
+        timeouts: Timeouts,
     ) -> None:
         self._connection = streams.connection
         self._run = streams.connection.thread.run
         self._catalog = catalog
+        self._refresher = refresher
+        self.catalog_subject = catalog.subject_of(entry.name)
         self._entry = entry
+        self._options = entry.options
         self.identity = entry.identity
         self._configured = 0
-        self._deleted = False
+        self._failure: KvlogError | None = None
+        """Why the log cannot be used: it has been deleted, or its entry cannot be read."""
         self._timeouts = timeouts
         self._layout = layout = catalog.layout_of(entry)
-        self._slice_us = max(1, round(entry.options.timeslice * 1e6))
-        numbers = range(entry.options.lanes)
-        self._lanes = [Lane(streams, layout, number, self._wake) for number in numbers]
-        self._writers = [Writer(self._lanes[n], layout.subject("turn", n)) for n in numbers]
+        self._slice_us = max(1, round(self._options.timeslice * 1e6))
+        self._lanes = [Lane(streams, layout, n, self._wake) for n in range(self._options.lanes)]
+        self._writers = [
+            Writer(lane, layout.subject("turn", number), reserve, lambda: self._committed_bytes)
+            for number, lane in enumerate(self._lanes)
+        ]
+        self._commits: set[asyncio.Task[object]] = set()
+        self._committed_bytes = 0
+        """The log's size, as far as it was known when the latest commit began."""
         self._watchers: list[Callable[[int], None]] = []
         self._listeners: dict[str, Listener | None] = {}
-        self._sized = False
-        self._upkeep: asyncio.Task[None] | None = None
-        self.markers = NatsMarkers(streams, layout, timeouts)
+        self._followed = self._sized = False
+        self.markers = NatsMarkers(
+            streams, reserve, layout, self._lanes, self._reading, self._writing
+        )
 
     async def start(self, *, read_only: bool) -> None:
         async def confirm(message: Msg) -> None:
@@ -71,10 +91,20 @@ class NatsLog:
                 self._layout.subject("open"), confirm
             )
             await self._connection.flush()
-        self._upkeep = self._connection.thread.spawn(self._keep_fresh())
+        self._refresher.add(self)
+
+    async def reload(self) -> None:
+        configured, budget = self._configured, self._connection.budget(0)
+        try:
+            entry = await self._catalog.read(self._entry.name, budget)
+        except (UnsupportedFormatError, CorruptionError) as error:
+            self._fail(error)
+        else:
+            if configured == self._configured:
+                self._adopt(entry)
 
     def options(self) -> StoredOptions:
-        return self._entry.options
+        return self._options
 
     def configure(self, change: Callable[[StoredOptions], StoredOptions]) -> None:
         async def work(budget: RetryBudget) -> None:
@@ -83,29 +113,45 @@ class NatsLog:
             self._adopt(entry)
 
         self._run(work(self._writing()))
-        self._check_exists()
+        self._check_usable()
 
     def append(self, requests: Sequence[AppendRequest]) -> list[AppendResult]:
         results = [AppendResult([]) for _ in requests]
 
-        async def store(request: AppendRequest, result: AppendResult) -> None:
+        async def store(
+            request: AppendRequest, result: AppendResult, earlier: set[asyncio.Task[object]]
+        ) -> None:
             writer, limit_bytes = self._writers[request.lane], self._segment_bytes()
+            if earlier and not request.frames:
+                # An interrupted commit may not have noticed yet, or not have reached this lane.
+                await asyncio.wait(earlier)
             try:
                 budget = self._writing()
                 await writer.append(request, result.offsets, limit_bytes, self._slice_us, budget)
             except KvlogError as error:
                 result.error = error
 
-        async def work() -> None:
+        async def commit() -> None:
+            earlier, task = set(self._commits), asyncio.current_task()
+            assert task is not None
+            self._commits.add(task)
+            task.add_done_callback(self._commits.discard)
             await self._listen("stored", self._on_stored)
             await self._listen("turn", self._on_turn)
-            await asyncio.gather(*map(store, requests, results))
+            self._committed_bytes = self._known_bytes()
+            if len(requests) == 1:
+                await store(requests[0], results[0], earlier)
+                return
+            async with asyncio.TaskGroup() as lanes:
+                for request, result in zip(requests, results, strict=True):
+                    lanes.create_task(store(request, result, earlier))
 
         try:
-            self._run(work())
+            self._run(commit())
         except KvlogError as error:
-            for result in results:
-                result.error = error
+            for request, result in zip(requests, results, strict=True):
+                if not request.frames or len(result.offsets) < len(request.frames):
+                    result.error = result.error or error
         return results
 
     def skip_to(self, lane: int, position: int) -> None:
@@ -115,18 +161,19 @@ class NatsLog:
         return NatsCursor(self._lanes[lane], position, self._reading)
 
     def watch(self, wake: Callable[[int], None], interval: float) -> Closable:
-        async def work() -> None:
-            await self._listen("stored", self._on_stored)
-            await self._connection.flush()
-
-        self._run(work())
+        if not self._followed:
+            self._run(self._follow())
         self._watchers.append(wake)
         watching = contextlib.ExitStack()
         watching.callback(self._watchers.remove, wake)
         return watching
 
-    def lane_info(self, lane: int) -> LaneInfo:
-        head = self._run(self._lanes[lane].refresh(self._reading()))
+    def lane_info(self, lane: int, reaching: int = 0) -> LaneInfo:
+        async def work(budget: RetryBudget) -> chain.Head:
+            self._lanes[lane].expect(reaching)
+            return await self._lanes[lane].refresh(budget)
+
+        head = self._run(work(self._reading()))
         return LaneInfo(
             start=head.start,
             end=head.end,
@@ -139,20 +186,12 @@ class NatsLog:
         return self._run(self._lanes[lane].seek_time(timestamp_us, self._reading()))
 
     def known_ends(self) -> list[int]:
-        return [head.end for head in self._heads()]
+        self._load_heads()
+        return [lane.head.end for lane in self._lanes]
 
     def size(self) -> int:
-        return sum(head.bytes - head.start_bytes for head in self._heads())
-
-    def _heads(self) -> list[chain.Head]:
-        async def load(budget: RetryBudget) -> None:
-            await self._listen("stored", self._on_stored)
-            await refresh_all(self._lanes, budget)
-            self._sized = True
-
-        if not self._sized:
-            self._run(load(self._reading()))
-        return [lane.head for lane in self._lanes]
+        self._load_heads()
+        return self._known_bytes()
 
     def oldest_segment(self, lane: int) -> Segment | None:
         limit_bytes, budget = self._segment_bytes(), self._reading()
@@ -166,9 +205,7 @@ class NatsLog:
 
     def close(self) -> None:
         async def work() -> None:
-            if self._upkeep is not None:
-                self._upkeep.cancel()
-                self._upkeep = None
+            self._refresher.remove(self, self._lanes)
             await self.markers.leave_all()
             for listener in filter(None, list(self._listeners.values())):
                 await self._connection.ignore(listener)
@@ -178,29 +215,56 @@ class NatsLog:
             self._run(work())
 
     def _reading(self) -> RetryBudget:
-        self._check_exists()
-        return self._connection.budget(self._timeouts.read)
+        self._check_usable()
+        return self._connection.budget(self._timeouts.read, self._check_usable)
 
     def _writing(self) -> RetryBudget:
-        self._check_exists()
-        return self._connection.budget(self._timeouts.write)
+        self._check_usable()
+        return self._connection.budget(self._timeouts.write, self._check_usable)
 
-    def _check_exists(self) -> None:
-        if self._deleted:
-            location = self._connection.address.location
-            raise LogNotFoundError(f"log {self._entry.name!r} has been deleted from {location}")
+    def _check_usable(self) -> None:
+        if self._failure is not None:
+            raise copy.copy(self._failure)
+
+    def _known_bytes(self) -> int:
+        return sum(lane.head.bytes - lane.head.start_bytes for lane in self._lanes)
+
+    def _load_heads(self) -> None:
+        async def work(budget: RetryBudget) -> None:
+            await self._follow()
+            await refresh_all(self._lanes, budget)
+            self._sized = True
+
+        if not self._sized:
+            self._run(work(self._reading()))
+
+    async def _follow(self) -> None:
+        """Keep every lane's head current from now on."""
+        if not self._followed:
+            await self._listen("stored", self._on_stored)
+            await self._connection.flush()
+            self._refresher.follow(self._lanes)
+            self._followed = True
 
     def _segment_bytes(self) -> int:
-        options = self._entry.options
+        options = self._options
         if options.max_bytes is None:
             return _SEGMENT_BYTES
         return max(1, min(_SEGMENT_BYTES, options.max_bytes // options.lanes // 8))
 
-    def _adopt(self, entry: Entry) -> None:
-        if entry.id == self._entry.id and entry.state == "ready":
-            self._entry = entry
+    def _adopt(self, entry: Entry | None) -> None:
+        if entry is not None and entry.id == self._entry.id and entry.state == "ready":
+            self._entry, self._options, self.identity = entry, entry.options, entry.identity
+            self._failure = None
         else:
-            self._deleted = True
+            name, location = self._entry.name, self._connection.address.location
+            self._fail(LogNotFoundError(f"log {name!r} has been deleted from {location}"))
+            self._refresher.remove(self, self._lanes)
+
+    def _fail(self, failure: KvlogError) -> None:
+        self._failure = failure
+        for lane in range(len(self._lanes)):
+            self._wake(lane)
 
     def _wake(self, lane: int) -> None:
         for wake in tuple(self._watchers):
@@ -224,33 +288,11 @@ class NatsLog:
         headers = notice.headers or {}
         try:
             head = chain.decode_head(headers.get(chain.HEADER, "").encode(), notice.subject)
+            if str(head.seq) == headers.get("Nats-Sequence"):
+                self._lanes[lane].observe_notice(head)
         except KvlogError:
-            # Whoever reads the message will report it.
+            # Whoever reads the lane will report it.
             self._wake(lane)
-            return
-        if str(head.seq) == headers.get("Nats-Sequence"):
-            self._lanes[lane].observe(head)
 
     def _on_turn(self, lane: int, message: Msg) -> None:
         self._writers[lane].write_queue.hear(message.data)
-
-    async def _keep_fresh(self) -> None:
-        connections = self._connection.connections
-        heads_due = Deadline(_HEADS_SECONDS)
-        while not self._deleted:
-            await asyncio.sleep(_OPTIONS_SECONDS)
-            if self._upkeep is None:
-                return
-            try:
-                configured = self._configured
-                entry = await self._catalog.find(self._entry.name, self._connection.budget(0))
-                if entry is not None and configured == self._configured:
-                    self._adopt(entry)
-                missed_some = heads_due.passed() or connections != self._connection.connections
-                if missed_some and (self._sized or self._watchers):
-                    connections = self._connection.connections
-                    await refresh_all(self._lanes, self._connection.budget(_OPTIONS_SECONDS))
-                    heads_due = Deadline(_HEADS_SECONDS)
-            except KvlogError as error:
-                # Callers meet the same fault in their own calls.
-                logger.debug("could not refresh log %r: %s", self._entry.name, error)

@@ -1,24 +1,60 @@
-"""The thread that runs a store's event loop, since nats-py needs one."""
+"""The thread that runs a store's event loop, since nats-py needs one.
 
+Rules:
+
+- A call never waits on a loop that cannot answer: one that has ended, a parent's, or its own.
+- Callers wait with `threads.Flag` only. `concurrent.futures` is not safe beside signals.
+- Under gevent this thread is a greenlet, and asyncio allows one running loop for all of them. So
+  the loop counts as running only between its waits, and nothing on it starts a `threading.Thread`.
+"""
+
+import _thread
 import asyncio
-import concurrent.futures
+import contextlib
+import os
 import selectors
 import socket
+import sys
 import threading
 import weakref
 from collections.abc import Coroutine
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from kvlog_store.clock import steady
-from kvlog_store.errors import StoreError
+from kvlog_store.errors import StoreBusyError, StoreError
+from kvlog_store.threads import Flag, new_lock
 
 T = TypeVar("T")
+
+_get_running_loop = asyncio._get_running_loop  # noqa: SLF001 - for authors of event loops
+_set_running_loop = asyncio._set_running_loop  # noqa: SLF001
+
+
+# Not epoll: a forked child shares that, and could unregister its parent's sockets.
+class _Selector(selectors.PollSelector):
+    def __init__(self) -> None:
+        super().__init__()
+        self.other_loop: asyncio.AbstractEventLoop | None = None
+        """The running loop of the other greenlets."""
+        self._pid = os.getpid()
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        own_loop = _get_running_loop()
+        _set_running_loop(self.other_loop)
+        try:
+            return super().select(timeout)
+        finally:
+            if os.getpid() != self._pid:
+                # A greenlet outlives a fork. It must not act for the parent, or clean up after it.
+                Flag().wait()
+            self.other_loop = _get_running_loop()
+            _set_running_loop(own_loop)
 
 
 class _Loop(asyncio.SelectorEventLoop):
     def __init__(self) -> None:
-        # Not epoll: a forked child shares that, and could unregister its parent's sockets.
-        super().__init__(selectors.PollSelector())
+        self.selector = _Selector()
+        super().__init__(self.selector)
         self.sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
     def time(self) -> float:
@@ -29,46 +65,100 @@ class _Loop(asyncio.SelectorEventLoop):
         await super().sock_connect(sock, address)
 
     async def getaddrinfo(self, host: Any, port: Any, **hints: Any) -> Any:
+        answer: asyncio.Future[Any] = self.create_future()
+
+        def deliver(outcome: object) -> None:
+            if not answer.done():
+                answer.set_result(outcome)
+
+        def look_up() -> None:
+            outcome: object
+            try:
+                outcome = socket.getaddrinfo(host, port, **hints)
+            except (OSError, UnicodeError) as error:
+                outcome = OSError(str(error))
+            with contextlib.suppress(RuntimeError):  # the loop has been closed
+                self.call_soon_threadsafe(deliver, outcome)
+
         try:
-            return await super().getaddrinfo(host, port, **hints)
-        except RuntimeError:
-            # Executors take no work once the program is exiting, and the last flush comes later.
-            return socket.getaddrinfo(host, port, **hints)
+            _thread.start_new_thread(look_up, ())
+        except RuntimeError:  # the program is exiting, and its last flush still has to connect
+            look_up()
+        if isinstance(outcome := await answer, OSError):
+            raise outcome
+        return outcome
+
+
+class _Call(Generic[T]):
+    """Its task stays on the loop's thread. Freeing one runs a callback, which would swallow the
+    exception of a signal's handler."""
+
+    def __init__(self, work: Coroutine[Any, Any, T]) -> None:
+        self.work = work
+        self.started = False
+        self.results: list[T] = []
+        self.error: BaseException | None = None
+        self.done = Flag()
+        self._task: asyncio.Task[T] | None = None
+
+    def start(self) -> None:
+        self.started = True
+        self._task = asyncio.create_task(self.work)
+        self._task.add_done_callback(self._finish)
+
+    def cancel(self) -> None:
+        if self._task is not None:
+            self._task.cancel()
+        elif not self.started:
+            self.work.close()
+
+    def _finish(self, task: asyncio.Task[T]) -> None:
+        self._task = None
+        if not task.cancelled():
+            self.error = task.exception()
+            if self.error is None:
+                self.results.append(task.result())
+        self.done.set()
 
 
 class LoopThread:
     """Starts with its first use."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self._pid = os.getpid()
+        self._lock = new_lock()
         self._running: tuple[_Loop, threading.Thread] | None = None
         self._stopped = False
+        self._ended = Flag()
+        self._failure: BaseException | None = None
+        self._calls: set[_Call[Any]] = set()
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
     def running(self) -> bool:
-        return self._running is not None and not self._stopped
+        return self._running is not None and not self._stopped and self._pid == os.getpid()
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Run `work` on the loop, and wait for it. An interrupt cancels it."""
-        with self._lock:
-            if self._stopped:
-                work.close()
-                raise StoreError("the connection to NATS has been closed")
-            if self._running is None:
-                loop = _Loop()
-                thread = threading.Thread(
-                    target=_serve, args=[loop], name="kvlog-nats", daemon=True
-                )
-                thread.start()
-                self._running = loop, thread
-            future = asyncio.run_coroutine_threadsafe(work, self._running[0])
+        call, loop = _Call(work), None
         try:
-            return future.result()
-        except concurrent.futures.CancelledError:
-            raise StoreError("the connection to NATS has been closed") from None
+            self._calls.add(call)
+            loop = self._loop()
+            with contextlib.suppress(RuntimeError):  # it has ended, and that finishes the call
+                loop.call_soon_threadsafe(call.start)
+            call.done.wait()
         finally:
-            future.cancel()
+            self._calls.discard(call)
+            if loop is None:
+                work.close()
+            elif not call.done.is_set:
+                with contextlib.suppress(RuntimeError):
+                    loop.call_soon_threadsafe(call.cancel)
+        if call.results:
+            return call.results.pop()
+        if not call.started:
+            work.close()
+        raise call.error or self._closed()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """From the loop, start work that `stop` ends at the latest."""
@@ -78,26 +168,85 @@ class LoopThread:
         return task
 
     def stop(self) -> None:
+        if self._pid != os.getpid():
+            return
         with self._lock:
             was_running, self._stopped = self.running, True
         if was_running and self._running is not None:
             loop, thread = self._running
-            loop.call_soon_threadsafe(loop.stop)
-            thread.join()
+            with contextlib.suppress(RuntimeError):
+                loop.call_soon_threadsafe(loop.stop)
+            if thread.ident != threading.get_ident():
+                self._ended.wait()
+                thread.join()
 
     def abandon(self) -> None:
-        """In a forked child: drop its copies of the sockets, which would outlive the parent."""
-        self._lock = threading.RLock()
-        self._stopped = True
+        """Close the sockets of a loop that does not run: a dead one, or a forked child's copy."""
         if self._running is not None:
             for sock in list(self._running[0].sockets):
                 sock.close()
 
+    def _loop(self) -> _Loop:
+        if self._pid != os.getpid():
+            raise StoreError(
+                "this connection to NATS is a parent's; use the log again to reconnect"
+            )
+        with self._lock:
+            if self._stopped:
+                raise self._closed()
+            if self._running is None:
+                self._running = self._start()
+            loop, thread = self._running
+        if thread.ident == threading.get_ident():
+            raise StoreError("a logging handler cannot wait for the NATS connection that called it")
+        return loop
 
-def _serve(loop: _Loop) -> None:
-    loop.run_forever()
-    loop.run_until_complete(_cancel_the_rest())
-    loop.close()
+    def _start(self) -> tuple[_Loop, threading.Thread]:
+        try:
+            loop = _Loop()
+        except OSError as error:
+            raise StoreBusyError(f"cannot start the connection to NATS: {error}") from error
+        thread = threading.Thread(target=self._serve, args=[loop], name="kvlog-nats", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError as error:
+            loop.close()
+            raise StoreError(f"cannot start the connection to NATS: {error}") from error
+        return loop, thread
+
+    def _serve(self, loop: _Loop) -> None:
+        loop.selector.other_loop = _get_running_loop()
+        _set_running_loop(None)
+        try:
+            _run_until_stopped(loop)
+            loop.run_until_complete(_cancel_the_rest())
+            loop.close()
+        except BaseException as error:
+            self._failure = error
+            self.abandon()
+        finally:
+            _set_running_loop(loop.selector.other_loop)
+            self._stopped = True
+            for call in tuple(self._calls):
+                call.done.set()
+            self._ended.set()
+
+    def _closed(self) -> StoreError:
+        if self._failure is None:
+            return StoreError("the connection to NATS has been closed")
+        return StoreError(f"the thread of the connection to NATS has ended: {self._failure!r}")
+
+
+def _run_until_stopped(loop: _Loop) -> None:
+    while True:
+        try:
+            return loop.run_forever()
+        except (KeyboardInterrupt, SystemExit) as error:
+            # Under gevent a signal's handler runs in any greenlet. This was meant for the main one.
+            if (gevent := sys.modules.get("gevent")) is None:
+                raise
+            hub = gevent.get_hub()
+            hub.loop.run_callback(hub.parent.throw, error)
 
 
 async def _cancel_the_rest() -> None:

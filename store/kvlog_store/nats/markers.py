@@ -9,30 +9,51 @@ from msgspec.structs import replace
 
 from kvlog_store.errors import KvlogError, StoreError, marker_in_use, marker_not_found
 from kvlog_store.nats.group import Marker, MarkerGone, Membership, Seat, living
+from kvlog_store.nats.lane import Lane
 from kvlog_store.nats.layout import RECORD_VERSION, LogLayout
 from kvlog_store.nats.lease import PARTING_SECONDS, LaneRecord, NatsLease, record_of
+from kvlog_store.nats.reserve import Reserve
 from kvlog_store.nats.retry import RetryBudget
 from kvlog_store.nats.streams import Streams
 from kvlog_store.nats.table import Row, Table
 from kvlog_store.protocol import Closable
-from kvlog_store.records import MarkerRecord, Member, Progress, Timeouts
+from kvlog_store.records import MarkerRecord, Member, Progress
 
 
 class NatsMarkers:
-    def __init__(self, streams: Streams, layout: LogLayout, timeouts: Timeouts) -> None:
+    def __init__(
+        self,
+        streams: Streams,
+        reserve: Reserve,
+        layout: LogLayout,
+        lanes: list[Lane],
+        reading: Callable[[], RetryBudget],
+        writing: Callable[[], RetryBudget],
+    ) -> None:
         self._streams = streams
         self._connection = streams.connection
         self._run = streams.connection.thread.run
         self._layout = layout
-        self._timeouts = timeouts
-        self._markers = Table(streams, layout.marker_stream, Marker)
-        self._lanes = Table(streams, layout.marker_stream, LaneRecord)
+        self._lanes = lanes
+        self._reading = reading
+        self._writing = writing
+        self._markers = Table(streams, reserve, layout.marker_stream, Marker)
+        self._records = Table(streams, reserve, layout.marker_stream, LaneRecord)
         self._memberships: dict[tuple[str, str], Membership] = {}
+        self._listed_after = 0
 
     def names(self) -> list[str]:
-        markers = self._run(
-            self._markers.scan(self._layout.subject("marker", "*"), self._reading())
-        )
+        """With every marker that is older than a message which this opening has seen."""
+
+        async def work(budget: RetryBudget) -> list[Marker]:
+            seen = sum(lane.head.end for lane in self._lanes)
+            if seen != self._listed_after:
+                await self._streams.catch_up(self._layout.marker_stream, budget)
+            markers = await self._markers.scan(self._layout.subject("marker", "*"), budget)
+            self._listed_after = seen
+            return markers
+
+        markers = self._run(work(self._reading()))
         return sorted(marker.name for marker in markers if not marker.deleted)
 
     def load(self, name: str) -> list[MarkerRecord] | None:
@@ -103,12 +124,6 @@ class NatsMarkers:
     async def leave_all(self) -> None:
         await asyncio.gather(*(self._leave(*key) for key in self._memberships))
 
-    def _reading(self) -> RetryBudget:
-        return self._connection.budget(self._timeouts.read)
-
-    def _writing(self) -> RetryBudget:
-        return self._connection.budget(self._timeouts.write)
-
     async def _find(self, name: str, budget: RetryBudget) -> Row[Marker] | None:
         row = await self._markers.read(self._layout.marker(name), budget)
         return None if row is None or row.value.deleted else row
@@ -118,9 +133,12 @@ class NatsMarkers:
             return None
         lanes = range(len(found.value.lanes))
         rows = await asyncio.gather(
-            *(self._lanes.read(self._layout.progress(name, lane), budget) for lane in lanes)
+            *(self._records.read(self._layout.progress(name, lane), budget) for lane in lanes)
         )
-        return [record_of(found.value, lane, rows[lane]) for lane in lanes]
+        records = [record_of(found.value, lane, rows[lane]) for lane in lanes]
+        for known, record in zip(self._lanes, records, strict=False):
+            known.expect(record.progress.position)
+        return records
 
     async def _now_us(self, budget: RetryBudget) -> int:
         return await budget.retry(lambda: self._streams.now_us(self._layout.marker_stream, budget))
@@ -147,7 +165,7 @@ class NatsMarkers:
 
         subject = self._layout.progress(name, lane)
         # In this order: an owner has its seat before it has the lane.
-        seen = await self._lanes.read(subject, budget)
+        seen = await self._records.read(subject, budget)
         if (marker := await self._find(name, budget)) is None:
             raise MarkerGone
         if (membership := self._memberships.get((name, member_id))) is None:
@@ -157,9 +175,8 @@ class NatsMarkers:
             return None
         if member_id not in seats or not membership.trusted():
             return None
-        timeouts = self._timeouts.write
         lease = NatsLease(
-            self._connection, self._lanes, subject, membership, generation_now, timeouts
+            self._lanes[lane], self._records, subject, membership, generation_now, self._writing
         )
         return lease if await lease.take(marker.value, lane, seen, budget) else None
 

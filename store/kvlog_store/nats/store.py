@@ -1,20 +1,24 @@
 """A NATS location: the logs under one prefix in one account."""
 
-import contextlib
 from collections.abc import Callable
 
-from kvlog_store.errors import ConfigError, log_not_found
+from kvlog_store.errors import ConfigError, StoreBusyError, StoreError, log_not_found
 from kvlog_store.nats.address import parse_address
-from kvlog_store.nats.catalog import Catalog, Entry
+from kvlog_store.nats.catalog import Catalog
 from kvlog_store.nats.connection import Connection
+from kvlog_store.nats.layout import LogLayout
 from kvlog_store.nats.log import NatsLog
-from kvlog_store.nats.retry import Unavailable
+from kvlog_store.nats.refresher import Refresher
+from kvlog_store.nats.reserve import Reserve
+from kvlog_store.nats.retry import NoResponders, RetryBudget, Unavailable
 from kvlog_store.nats.streams import Streams
 from kvlog_store.records import LogIdentity, StoredOptions, Timeouts
 
-_OPENINGS_ANSWER_SECONDS = 0.5
+_OPENINGS_SECONDS = 0.5
+_OPENINGS_TRIES = 3
+_DESCRIPTION_SECONDS = 5.0
 
-# A forked child keeps its parent's links for ever, so that no finalizer of theirs runs.
+# A forked child keeps its parent's connections for ever, so that no finalizer of theirs runs.
 _inherited: list[Connection] = []
 
 
@@ -49,7 +53,9 @@ class NatsStore:
                 entry = await self._catalog.create(
                     name, create, identity or LogIdentity.new(), budget
                 )
-            log = NatsLog(self._streams, self._catalog, entry, timeouts)
+            log = NatsLog(
+                self._streams, self._reserve, self._catalog, self._refresher, entry, timeouts
+            )
             await log.start(read_only=self._read_only)
             return log
 
@@ -63,14 +69,21 @@ class NatsStore:
         )
 
     def delete_log(self, name: str) -> None:
-        async def work() -> bool:
-            budget = self._connection.budget(self.timeouts.write)
-            entry = await self._catalog.find(name, budget)
+        async def delete() -> bool:
+            entry = await self._catalog.find(name, self._writing())
             if entry is None or entry.state == "deleted":
                 return False
-            if await self._is_open(entry):
-                raise ConfigError(f"log {name!r} is open elsewhere; close it there first")
-            await self._catalog.delete(entry, budget)
+            await self._check_closed(name, self._catalog.layout_of(entry))
+            await self._catalog.delete(entry, self._writing())
+            return True
+
+        async def work() -> bool:
+            try:
+                return await delete()
+            except StoreBusyError:
+                if not await self._delete_without_catalog(name):
+                    raise
+            await delete()
             return True
 
         if not self._connection.thread.run(work()):
@@ -78,15 +91,14 @@ class NatsStore:
 
     def change_identity(self, name: str, change: Callable[[LogIdentity], LogIdentity]) -> None:
         async def work() -> bool:
-            budget = self._connection.budget(self.timeouts.write)
-            entry = await self._catalog.find(name, budget)
+            entry = await self._catalog.find(name, self._writing())
             if entry is None or entry.state != "ready":
                 return False
-            if change(entry.identity) != entry.identity:
-                if await self._is_open(entry):
-                    raise ConfigError(f"log {name!r} is open elsewhere; close it there first")
-                await self._catalog.change_identity(entry, change, budget)
-            return True
+            if change(entry.identity) == entry.identity:
+                return True
+            await self._check_closed(name, self._catalog.layout_of(entry), surely=True)
+            now = await self._catalog.change_identity(entry, change, self._writing())
+            return now.id == entry.id and now.state == "ready"
 
         if not self._connection.thread.run(work()):
             raise log_not_found(name, self.location, self.log_names())
@@ -108,11 +120,41 @@ class NatsStore:
     def _use(self, connection: Connection) -> None:
         self._connection = connection
         self._streams = Streams(connection)
-        self._catalog = Catalog(self._streams)
+        self._reserve = Reserve(self._streams)
+        self._catalog = Catalog(self._streams, self._reserve)
+        self._refresher = Refresher(connection, self._catalog)
+        if not self._read_only:
+            connection.on_stall = self._reserve.rescue
 
-    async def _is_open(self, entry: Entry) -> bool:
-        subject = self._catalog.layout_of(entry).subject("open")
-        with contextlib.suppress(Unavailable):
-            await self._connection.request(subject, b"", _OPENINGS_ANSWER_SECONDS)
-            return True
-        return False
+    def _writing(self) -> RetryBudget:
+        return self._connection.budget(self.timeouts.write)
+
+    async def _delete_without_catalog(self, name: str) -> bool:
+        """Whether a log's streams were deleted, to bring a full cluster back."""
+        if not self._connection.clustered:
+            return False
+        try:
+            budget = self._connection.budget(_DESCRIPTION_SECONDS)
+            layouts = await self._catalog.layouts_by_description(name, budget)
+        except StoreError:
+            return False
+        for layout in layouts:
+            await self._check_closed(name, layout)
+            await self._catalog.delete_by_layout(layout, self._writing())
+        return bool(layouts)
+
+    async def _check_closed(self, name: str, layout: LogLayout, *, surely: bool = False) -> None:
+        """With `surely`, a listener that does not answer counts too: it may only be paused."""
+        for _ in range(_OPENINGS_TRIES if surely else 1):
+            try:
+                await self._connection.request(layout.subject("open"), b"", _OPENINGS_SECONDS)
+            except NoResponders:
+                return
+            except Unavailable:
+                continue
+            raise ConfigError(f"log {name!r} is open elsewhere; close it there first")
+        if surely:
+            raise ConfigError(
+                f"log {name!r} may be open elsewhere: a client listens to "
+                f"{layout.subject('open')} and does not answer"
+            )

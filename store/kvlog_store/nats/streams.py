@@ -7,15 +7,16 @@ over purged messages in silence. Direct gets are not used: any replica may answe
 import asyncio
 import contextlib
 import datetime
+import math
 from collections.abc import AsyncIterator
 from typing import Any
 
 import msgspec
 
-from kvlog_store.clock import to_us
-from kvlog_store.errors import ConfigError, StoreError
+from kvlog_store.clock import steady, to_us
+from kvlog_store.errors import ConfigError, StoreBusyError, StoreError
 from kvlog_store.nats.connection import Connection
-from kvlog_store.nats.retry import NoStream, RetryBudget, Unavailable
+from kvlog_store.nats.retry import Deferred, NoStream, RetryBudget, ServerOffline, Unavailable
 
 # The server's error codes, from its errors.json.
 _NO_PEERS = 10005
@@ -24,13 +25,25 @@ _NAME_IN_USE = 10058
 _NO_STREAM = 10059
 _WRONG_LAST_SEQUENCE = 10071
 _NOT_CLUSTERED = 10074
-_NOT_LEADER = 10009
-_OFFLINE = 10118
 _NO_JETSTREAM = 10039
-_NO_ROOM = (10002, 10023, 10028, 10047)
+_NOT_REMOVED = (10043, 10057)
+_STORE_FAILED = 10077
+_SERVER_FULL = 10023
+# The account's limit, the server's, and no memory or storage for a new stream.
+_NO_ROOM = (10002, _SERVER_FULL, 10028, 10047)
+# Another publish to the subject is being replicated (two codes), or the stream's queue is full.
+_DEFERRED = (10163, 10164, 10167)
+# Not assigned to this server, not its leader, a Raft failure, and offline (two codes). Every
+# error with the status 503 or 429 may pass too.
+_MAY_PASS = (10007, 10009, 10041, 10118, 10194)
 
 # Bounds the answers that wait for this client, which the server cuts off at 64 MiB.
 _CONCURRENT_READS = 32
+# These bound what waits in the socket before a ping or a lease's renewal, to about 3 MiB.
+_CONCURRENT_LARGE_WRITES = 4
+_CONCURRENT_SMALL_WRITES = 64
+_SMALL_BYTES = 16 * 1024
+_MORE_THAN_ANY_STREAM_HOLDS = 2**53
 
 
 class Stored(msgspec.Struct, gc=False):
@@ -54,20 +67,54 @@ class _Error(msgspec.Struct):
 
 
 class _State(msgspec.Struct):
+    first_seq: int = 0
     last_seq: int = 0
+    bytes: int = 0
 
 
 class _Cluster(msgspec.Struct):
     leader: str = ""
 
 
-class _Answer(msgspec.Struct):
+class StreamInfo(msgspec.Struct):
+    state: _State = msgspec.field(default_factory=_State)
+    config: dict[str, Any] = {}
+    cluster: _Cluster | None = None
+    created: str = ""
+    ts: str = ""
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return self.config.get("metadata") or {}
+
+
+class _Limits(msgspec.Struct):
+    max_storage: int = -1
+
+
+class _Tier(msgspec.Struct):
+    storage: int = 0
+    limits: _Limits = msgspec.field(default_factory=_Limits)
+
+
+class _Account(_Tier):
+    error: _Error | None = None
+    tiers: dict[str, _Tier] = {}
+
+
+class _Answer(StreamInfo):
     error: _Error | None = None
     message: Stored | None = None
     seq: int = 0
-    state: _State = msgspec.field(default_factory=_State)
-    cluster: _Cluster | None = None
-    ts: str = ""
+    streams: list[str] | None = None
+    total: int = 0
+
+
+class ServerFullError(StoreBusyError):
+    """The server or the account has no room. It is raised without a wait."""
+
+    stops_leaders = False
+    """Whether a cluster's server is past its own limit. It leads no stream until it has room."""
 
 
 class TooFewServers(ConfigError):
@@ -79,24 +126,32 @@ class TooFewServers(ConfigError):
 _decode = msgspec.json.Decoder(_Answer).decode
 
 
+class _Slots:
+    """Bounds the requests in flight. Waiting costs budget only while none of them is answered."""
+
+    def __init__(self, count: int) -> None:
+        self._free = asyncio.Semaphore(count)
+        self._answered_at = 0.0
+
+    @contextlib.asynccontextmanager
+    async def taken(self, budget: RetryBudget) -> AsyncIterator[None]:
+        waited, began = self._free.locked(), steady()
+        async with self._free:
+            if waited and self._answered_at > began:
+                budget.extend(self._answered_at - began)
+            elif waited:
+                budget.check(Unavailable("earlier requests have had no answer"))
+            yield
+            self._answered_at = steady()
+
+
 class Streams:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self._has_worked = False
-        self._read_slots = asyncio.Semaphore(_CONCURRENT_READS)
-
-    @contextlib.asynccontextmanager
-    async def large_read(self, budget: RetryBudget) -> AsyncIterator[None]:
-        """Surrounds a request whose answer may be large."""
-        try:
-            async with asyncio.timeout(budget.timeout()):
-                await self._read_slots.acquire()
-        except TimeoutError:
-            raise Unavailable("earlier reads have had no answer") from None
-        try:
-            yield
-        finally:
-            self._read_slots.release()
+        self.lane_reads = _Slots(_CONCURRENT_READS)
+        self._large_writes = _Slots(_CONCURRENT_LARGE_WRITES)
+        self._small_writes = _Slots(_CONCURRENT_SMALL_WRITES)
 
     async def create(self, config: dict[str, Any], replicas: int, budget: RetryBudget) -> None:
         """Does nothing if a stream of that name exists."""
@@ -108,20 +163,68 @@ class Streams:
             return
         problem = f"cannot place {replicas} replicas of stream {name}: {error.description}"
         if "offline" in error.description:
-            raise Unavailable(problem)
+            raise ServerOffline(problem)
         refusal = TooFewServers(f"{problem}; replicas= in the URL sets their number")
         refusal.clustered = error.err_code != _NOT_CLUSTERED
         raise refusal
 
-    async def delete(self, stream: str, budget: RetryBudget) -> None:
-        await self._call("DELETE", stream, None, budget, _NO_STREAM)
+    async def delete(self, stream: str, budget: RetryBudget) -> bool:
+        """Whether there was such a stream."""
+        return (await self._call("DELETE", stream, None, budget, _NO_STREAM)).error is None
+
+    async def room(self, replicas: int, budget: RetryBudget) -> float:
+        """How many more bytes the account allows in a stream with that many replicas."""
+        raw = await self.connection.request("$JS.API.INFO", b"", budget.timeout())
+        try:
+            account = msgspec.json.decode(raw, type=_Account)
+        except msgspec.DecodeError as error:
+            raise Unavailable("the account's limits cannot be read") from error
+        if account.error is not None:
+            raise Unavailable(account.error.description)
+        # Use counts every replica. So does an account's limit, but a tier's counts one.
+        if tier := account.tiers.get(f"R{replicas}"):
+            limit, used = float(tier.limits.max_storage), tier.storage
+        else:
+            limit, used = account.limits.max_storage / replicas, account.storage
+        return limit - used / replicas if limit > 0 else math.inf
+
+    async def names(self, subjects: str, budget: RetryBudget) -> list[str]:
+        """Of the streams that take any of these subjects. No stream's leader is needed."""
+        names: list[str] = []
+        while True:
+            request = {"subject": subjects, "offset": len(names)}
+            answer = await self._call("NAMES", "", request, budget)
+            names += answer.streams or []
+            if not answer.streams or len(names) >= answer.total:
+                return names
+
+    async def info(self, stream: str, budget: RetryBudget, *, stale: bool = False) -> StreamInfo:
+        answer = await self._call("INFO", stream, None, budget)
+        # While there is no leader, any replica answers this request.
+        if answer.cluster is not None and not answer.cluster.leader and not stale:
+            raise Unavailable(f"stream {stream} has no leader")
+        return answer
+
+    async def annotate(self, old: StreamInfo, key: str, value: str, budget: RetryBudget) -> None:
+        """Set an item of the stream's metadata. That needs no room, but has no compare-and-set."""
+        config = {**old.config, "metadata": {**old.metadata, key: value}}
+        await self._call("UPDATE", config["name"], config, budget)
+
+    async def catch_up(self, stream: str, budget: RetryBudget) -> None:
+        """Return once the leader has a quorum, and has applied all that was confirmed before.
+
+        A purge that keeps everything goes through the stream's Raft log, and needs no room.
+        """
+        if self.connection.clustered:
+            request = {"keep": _MORE_THAN_ANY_STREAM_HOLDS}
+            await budget.retry(lambda: self._call("PURGE", stream, request, budget))
 
     async def last_seq(self, stream: str, budget: RetryBudget) -> int:
-        return (await self._info(stream, budget)).state.last_seq
+        return (await self.info(stream, budget)).state.last_seq
 
     async def now_us(self, stream: str, budget: RetryBudget) -> int:
         """By the clock that stamps the stream's messages."""
-        return to_us(datetime.datetime.fromisoformat((await self._info(stream, budget)).ts))
+        return to_us(datetime.datetime.fromisoformat((await self.info(stream, budget)).ts))
 
     async def last(self, stream: str, subject: str, budget: RetryBudget) -> Stored | None:
         request = {"last_by_subj": subject}
@@ -142,7 +245,9 @@ class Streams:
     ) -> int | None:
         """Store a message if the subject's last sequence is `after`, and return its own."""
         headers = {"Nats-Expected-Last-Subject-Sequence": str(after), **(headers or {})}
-        raw = await self.connection.request(subject, payload, budget.timeout(), headers)
+        slots = self._large_writes if len(payload) > _SMALL_BYTES else self._small_writes
+        async with slots.taken(budget):
+            raw = await self.connection.request(subject, payload, budget.timeout(), headers)
         answer = self._checked(raw, subject, (_WRONG_LAST_SEQUENCE,))
         return None if answer.error else answer.seq
 
@@ -151,23 +256,21 @@ class Streams:
         if seq > 1:
             await self._call("PURGE", stream, {"seq": seq}, budget)
 
-    async def remove(self, stream: str, seq: int, budget: RetryBudget) -> None:
-        await self._call("MSG.DELETE", stream, {"seq": seq, "no_erase": True}, budget)
+    async def purge_subject(self, stream: str, subject: str, seq: int, budget: RetryBudget) -> None:
+        """Remove the subject's messages up to `seq`."""
+        await self._call("PURGE", stream, {"filter": subject, "seq": seq + 1}, budget)
 
-    async def _info(self, stream: str, budget: RetryBudget) -> _Answer:
-        answer = await self._call("INFO", stream, None, budget)
-        # While there is no leader, any replica answers this request.
-        if answer.cluster is not None and not answer.cluster.leader:
-            raise Unavailable(f"stream {stream} has no leader")
-        return answer
+    async def remove(self, stream: str, seq: int, budget: RetryBudget) -> None:
+        await self._call(
+            "MSG.DELETE", stream, {"seq": seq, "no_erase": True}, budget, *_NOT_REMOVED
+        )
 
     async def _call(
         self, verb: str, stream: str, request: object, budget: RetryBudget, *expected: int
     ) -> _Answer:
         payload = b"" if request is None else msgspec.json.encode(request)
-        raw = await self.connection.request(
-            f"$JS.API.STREAM.{verb}.{stream}", payload, budget.timeout()
-        )
+        subject = f"$JS.API.STREAM.{verb}.{stream}".removesuffix(".")
+        raw = await self.connection.request(subject, payload, budget.timeout())
         return self._checked(raw, f"stream {stream}", expected)
 
     def _checked(self, raw: bytes, about: str, expected: tuple[int, ...]) -> _Answer:
@@ -186,8 +289,14 @@ class Streams:
         # A server that is shutting down says this too.
         if failure.err_code == _NO_JETSTREAM and not self._has_worked:
             raise ConfigError(f"{location}: {failure.description}")
-        if failure.err_code in (_NOT_LEADER, _OFFLINE) or (
-            failure.code == 503 and failure.err_code not in _NO_ROOM
+        if failure.err_code in _NO_ROOM or (
+            failure.err_code == _STORE_FAILED and failure.description.startswith("maximum ")
         ):
+            full = ServerFullError(f"{location} is full: {problem}")
+            full.stops_leaders = self.connection.clustered and failure.err_code == _SERVER_FULL
+            raise full
+        if failure.err_code in _DEFERRED:
+            raise Deferred(problem)
+        if failure.err_code in _MAY_PASS or failure.code in (429, 503):
             raise Unavailable(problem)
         raise StoreError(f"{location}, {problem}")

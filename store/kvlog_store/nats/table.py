@@ -1,5 +1,9 @@
-"""JSON records in a stream that keeps the last message of each subject. No record is removed: the
-server's compare-and-set lets any writer win on a subject that has become empty."""
+"""JSON records in a stream that keeps the last message of each subject. A record is replaced, not
+removed: the server's compare-and-set can let any writer win on a subject that has become empty.
+
+A leader that is new or deposed may answer with an older record than this process has seen. Such an
+answer is believed only after `Streams.catch_up`; the stream has then been restored.
+"""
 
 from collections.abc import Callable
 from typing import ClassVar, Generic, TypeVar
@@ -9,6 +13,7 @@ import msgspec
 
 from kvlog_store.errors import ConfigError, CorruptionError
 from kvlog_store.nats.layout import RECORD_VERSION, check_format
+from kvlog_store.nats.reserve import Reserve
 from kvlog_store.nats.retry import RetryBudget, Unavailable
 from kvlog_store.nats.streams import Stored, Streams
 
@@ -18,6 +23,10 @@ _HEADER_ROOM_BYTES = 256
 class Versioned(msgspec.Struct, frozen=True, kw_only=True):
     newest: ClassVar[int] = RECORD_VERSION
     format: int
+
+    @classmethod
+    def check_readable(cls, data: bytes, where: str) -> None:
+        check_format(msgspec.json.decode(data, type=Versioned).format, where, cls.newest)
 
 
 V = TypeVar("V", bound=Versioned)
@@ -32,8 +41,9 @@ class Row(Generic[V]):
 
 
 class Table(Generic[V]):
-    def __init__(self, streams: Streams, stream: str, kind: type[V]) -> None:
+    def __init__(self, streams: Streams, reserve: Reserve, stream: str, kind: type[V]) -> None:
         self._streams = streams
+        self._reserve = reserve
         self._stream = stream
         self._kind = kind
         self._newest_seen: dict[str, int] = {}
@@ -41,27 +51,37 @@ class Table(Generic[V]):
     async def read_once(self, subject: str, budget: RetryBudget) -> Row[V] | None:
         floor = self._newest_seen.get(subject, 0)
         stored = await self._streams.last(self._stream, subject, budget)
-        # A new leader answers before it has applied what the former one confirmed.
         if (stored.seq if stored else 0) < floor:
-            raise Unavailable(f"the leader of stream {self._stream} is behind")
+            await self._streams.catch_up(self._stream, budget)
+            self._newest_seen.pop(subject, None)
+            stored = await self._streams.last(self._stream, subject, budget)
         return None if stored is None else self._decode(stored)
 
     async def read(self, subject: str, budget: RetryBudget) -> Row[V] | None:
         return await budget.retry(lambda: self.read_once(subject, budget))
 
     async def scan(self, subjects: str, budget: RetryBudget) -> list[V]:
-        """A record that changes meanwhile moves ahead of the scan, so none is missed."""
-        values: dict[str, V] = {}
-        seq = 1
+        """`subjects` covers the table. A record that changes meanwhile moves ahead of the scan."""
+        floors = dict(self._newest_seen)
+        found = await self.changed_since(0, subjects, budget)
+        if any(subject not in found or found[subject].seq < seq for subject, seq in floors.items()):
+            await self._streams.catch_up(self._stream, budget)
+            self._newest_seen.clear()
+            found = await self.changed_since(0, subjects, budget)
+        return [self._decode(stored).value for stored in found.values()]
+
+    async def changed_since(
+        self, seq: int, subjects: str, budget: RetryBudget
+    ) -> dict[str, Stored]:
+        found: dict[str, Stored] = {}
 
         async def step() -> Stored | None:
-            return await self._streams.next(self._stream, subjects, seq, budget)
+            return await self._streams.next(self._stream, subjects, seq + 1, budget)
 
         while (stored := await budget.retry(step)) is not None:
-            values[stored.subject] = self._decode(stored).value
-            seq = stored.seq + 1
+            found[stored.subject], seq = stored, stored.seq
             budget.progressed()
-        return list(values.values())
+        return found
 
     async def update(
         self,
@@ -82,7 +102,7 @@ class Table(Generic[V]):
             after = row.seq if row else 0
             fault = Unavailable(f"other writers keep changing stream {self._stream}")
             try:
-                if seq := await self._streams.publish(subject, payload, after, budget):
+                if seq := await self._reserve.publish_record(subject, payload, after, budget):
                     self._saw(subject, seq)
                     return Row(seq, value)
             except Unavailable as error:
@@ -97,9 +117,7 @@ class Table(Generic[V]):
     def _decode(self, stored: Stored) -> Row[V]:
         where = f"stream {self._stream}, message {stored.seq}"
         try:
-            check_format(
-                msgspec.json.decode(stored.data, type=Versioned).format, where, self._kind.newest
-            )
+            self._kind.check_readable(stored.data, where)
             value = msgspec.json.decode(stored.data, type=self._kind)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise CorruptionError(f"not a kvlog record: {error}", where) from error

@@ -8,7 +8,6 @@ Only once another has won is the batch tried at a later sequence.
 the retry of a refused message as a duplicate, without having stored it.
 """
 
-import asyncio
 import contextlib
 import secrets
 from collections.abc import Callable
@@ -18,8 +17,10 @@ from msgspec.structs import replace
 from kvlog_store.errors import CorruptionError, StoreError
 from kvlog_store.nats import chain
 from kvlog_store.nats.chain import Head
-from kvlog_store.nats.lane import Lane
-from kvlog_store.nats.retry import RetryBudget, Unavailable
+from kvlog_store.nats.lane import Lane, Start
+from kvlog_store.nats.reserve import Reserve
+from kvlog_store.nats.retry import Deferred, RetryBudget, Unavailable
+from kvlog_store.nats.streams import ServerFullError
 from kvlog_store.nats.write_queue import WriteQueue
 from kvlog_store.records import AppendRequest
 
@@ -30,11 +31,14 @@ Plan = Callable[[Head], Head | None]
 
 
 class Writer:
-    def __init__(self, lane: Lane, turn_subject: str) -> None:
+    def __init__(
+        self, lane: Lane, turn_subject: str, reserve: Reserve, log_bytes: Callable[[], int]
+    ) -> None:
         self._lane = lane
+        self._reserve = reserve
+        self._log_bytes = log_bytes
         self._streams = lane.streams
         self.write_queue = WriteQueue(lane, turn_subject)
-        self._appending: set[asyncio.Task[object]] = set()
 
     async def append(
         self,
@@ -57,11 +61,9 @@ class Writer:
             position = head.end
             return chain.with_frames(head, batch)
 
+        self._lane.check_intact()
         if not frames:
             await self._settle(budget)
-        elif (task := asyncio.current_task()) is not None:
-            self._appending.add(task)
-            task.add_done_callback(self._appending.discard)
         if not self._lane.loaded or expected_end not in (None, self._lane.head.end):
             check_end(await self._lane.refresh(budget))
         part_bytes = min(
@@ -84,28 +86,43 @@ class Writer:
 
     async def drop_before(self, position: int, budget: RetryBudget) -> None:
         """The new start is stored before the purge, so readers can tell retention from loss."""
-        top = await self._lane.refresh(budget)
-        if position <= top.start:
-            return
-        kept = await self._lane.holder(top, position, budget)
-        if kept is None:
-            start = top.end, top.bytes, top.resume_seq
-        else:
-            start = kept.position, kept.bytes_before, kept.first_part_seq
-        if not top.start < start[0] <= position:
+        lane = self._lane
+        start = await self._start_for(position, budget)
+        if start[0] <= lane.stored_head.start:
             return
 
         def plan(head: Head) -> Head | None:
-            return chain.with_start(head, *start) if start[0] > head.start else None
+            return chain.with_start(head, *start) if start[0] > lane.stored_head.start else None
 
-        await self._commit(plan, [b""], budget)
-        seq = self._lane.head.start_seq
+        try:
+            await self._commit(plan, [b""], budget)
+        except ServerFullError:
+            await lane.annotate_start(start, budget)
+            await self._purge(budget)
+            # The first release knows only the start in a head, so one follows as soon as it can.
+            with contextlib.suppress(ServerFullError):
+                await self._commit(plan, [b""], budget)
+        await self._purge(budget)
+
+    async def _start_for(self, position: int, budget: RetryBudget) -> Start:
+        """The latest start that keeps `position`, and is not before the present one."""
+        top = await self._lane.refresh(budget)
+        start = present = top.start, top.start_bytes, top.start_seq
+        if position > top.start:
+            kept = await self._lane.holder(top, position, budget)
+            if kept is None:
+                start = top.end, top.bytes, top.resume_seq
+            else:
+                start = kept.position, kept.bytes_before, kept.first_part_seq
+        return start if top.start < start[0] <= position else present
+
+    async def _purge(self, budget: RetryBudget) -> None:
+        seq = min(self._lane.head.start_seq, self._lane.head.seq)
         await budget.retry(lambda: self._streams.purge_before(self._lane.stream, seq, budget))
+        self._reserve.note_freed()
 
     async def _settle(self, budget: RetryBudget) -> None:
         """Take the sequence of a message that may still be on its way, so that it cannot land."""
-        if self._appending:
-            await asyncio.wait(self._appending)
         seq = self._lane.sent_seq
         await self._commit(lambda head: head if head.seq <= seq else None, [b""], budget)
 
@@ -132,7 +149,7 @@ class Writer:
                     if not won:
                         break
                     if index == 0 and base.unfinished:
-                        await self._remove_orphans(base)
+                        await self._remove(range(base.first_part_seq, base.seq + 1))
                 else:
                     return
                 self.write_queue.announce(token, ticket)
@@ -143,16 +160,23 @@ class Writer:
         lane = self._lane
         headers = {chain.HEADER: chain.encode_head(head)}
         in_doubt = False
-        lane.sent_seq = max(lane.sent_seq, head.seq)
+        earlier_seq, lane.sent_seq = lane.sent_seq, max(lane.sent_seq, head.seq)
         while True:
             try:
-                seq = await self._streams.publish(
-                    lane.subject, payload, head.seq - 1, budget, headers
-                )
+                seq = await self._send(head, payload, headers, budget)
             except Unavailable as fault:
-                in_doubt = True
+                in_doubt |= not isinstance(fault, Deferred)
                 await budget.pause(fault)
                 continue
+            except ServerFullError as full:
+                # In a cluster, other replicas may have had the room that the leader lacked.
+                refused = not (in_doubt or full.stops_leaders)
+                if refused and lane.sent_seq == head.seq:
+                    lane.sent_seq = earlier_seq
+                if (refused or head.unfinished) and not full.stops_leaders:
+                    # The batch will never be whole. The lane's last message has to stay.
+                    await self._remove(range(head.first_part_seq, head.seq - 1))
+                raise
             if seq == head.seq:
                 lane.observe(head)
                 return True
@@ -171,9 +195,17 @@ class Writer:
                 )
             return winner == head
 
-    async def _remove_orphans(self, last: Head) -> None:
-        """Remove the parts that this writer has just cut short. Retention gets any that stay."""
+    async def _send(
+        self, head: Head, payload: bytes, headers: dict[str, str], budget: RetryBudget
+    ) -> int | None:
+        request = self._lane.subject, payload, head.seq - 1, budget, headers
+        if payload:
+            return await self._reserve.publish_messages(*request, self._log_bytes())
+        return await self._reserve.publish_record(*request)
+
+    async def _remove(self, orphans: range) -> None:
+        """Remove parts of a batch that was cut short. Retention gets any that stay."""
         budget = self._streams.connection.budget(0)
         with contextlib.suppress(Unavailable, StoreError):
-            for seq in range(last.first_part_seq, last.seq + 1):
+            for seq in orphans:
                 await self._streams.remove(self._lane.stream, seq, budget)

@@ -1,0 +1,74 @@
+"""A log's record in the catalog. In format 1 it has exactly the fields of the first release."""
+
+import sys
+from typing import Any, ClassVar, Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from kvlog_store.errors import unsupported
+from kvlog_store.format.options import decode_options, encode_options
+from kvlog_store.nats.table import Versioned
+from kvlog_store.records import FORMAT_VERSION, LogIdentity, StoredOptions
+
+State = Literal["creating", "ready", "deleting", "deleted"]
+
+
+class Listing(Versioned, frozen=True, kw_only=True):
+    """What an entry of any version has."""
+
+    newest: ClassVar[int] = sys.maxsize
+    name: str
+    state: str
+
+
+class Entry(Versioned, frozen=True, kw_only=True, omit_defaults=True):
+    """One that could not be written back whole is not read at all."""
+
+    newest: ClassVar[int] = FORMAT_VERSION
+    name: str
+    id: str
+    """Names its streams. A copy has another."""
+    state: State
+    stored_options: dict[str, Any] = msgspec.field(name="options")
+    log_id: str | None = None
+    upgraded: bool = False
+
+    @classmethod
+    def new(cls, name: str, id: str, options: StoredOptions, identity: LogIdentity) -> "Entry":
+        blank = cls(format=0, name=name, id=id, state="creating", stored_options={})
+        return blank.changed(options, identity)
+
+    @classmethod
+    def check_readable(cls, data: bytes, where: str) -> None:
+        where = f"log {msgspec.json.decode(data, type=_Named).name!r}"
+        super().check_readable(data, where)
+        if unknown := msgspec.json.decode(data).keys() - cls.__struct_encode_fields__:
+            raise unsupported(where, f"the setting {min(unknown)!r}")
+        decode_options(msgspec.json.decode(data, type=cls).stored_options, where)
+
+    @property
+    def options(self) -> StoredOptions:
+        return decode_options(self.stored_options, f"log {self.name!r}")
+
+    @property
+    def identity(self) -> LogIdentity:
+        return LogIdentity(format=self.format, id=self.log_id, upgraded=self.upgraded)
+
+    def changed(self, options: StoredOptions, identity: LogIdentity) -> "Entry":
+        return replace(
+            self,
+            stored_options=encode_options(options, identity.format),
+            format=identity.format,
+            log_id=identity.id,
+            upgraded=identity.upgraded,
+        )
+
+    def in_state(self, state: State) -> "Entry":
+        """What is left of a deleted log is of format 1, so that any release can reuse its name."""
+        entry = self.changed(StoredOptions(), LogIdentity()) if state == "deleted" else self
+        return replace(entry, state=state)
+
+
+class _Named(msgspec.Struct):
+    name: str = ""
