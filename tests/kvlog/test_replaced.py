@@ -68,6 +68,18 @@ def test_a_marker_past_restored_data_misses_nothing(
     assert kvlog.verify(folder).ok
 
 
+def test_a_marker_that_no_writer_has_moved_starts_again(tmp_path, folder, caplog):
+    add(tmp_path / "other", numbered(100))
+    with LogManager(tmp_path / "other") as manager:
+        drained(manager.open_log("log"))
+    with LogManager(folder) as manager:
+        log = manager.open_log("log")
+        log.add_many(numbered(10)).result()
+        os.rename(tmp_path / "other/log.kvlog/markers/m", folder / "log.kvlog/markers/m")
+        assert drained(log) == numbered(10)
+    assert "which now ends at 10, so it goes on from 0" in caplog.text
+
+
 def test_a_reader_that_runs_through_a_restore_stops_and_then_misses_nothing(tmp_path, folder):
     code = """
         log = LogManager(sys.argv[1]).open_log("log")

@@ -16,7 +16,8 @@ from typing import NamedTuple
 from unittest import mock
 
 from kvlog_store.errors import StoreError
-from kvlog_store.folder import writer
+from kvlog_store.folder import reserve, writer
+from kvlog_store.fs import disk
 from tests.simulator.api_user import ApiUser
 from tests.simulator.drive import EVENTS, Drive, Luck, SyncFailed
 from tests.simulator.faults import DEATHS, FAULTS, Fault
@@ -129,9 +130,13 @@ class Life:
 
 
 class Simulator:
-    """A context manager. `without` takes away one kind of sync."""
+    """A context manager. `without` takes away one kind of sync.
 
-    def __init__(self, effort, without=None):
+    With `copy_on_write`, stores into mappings are writes that can fail, as they are on btrfs.
+    """
+
+    def __init__(self, effort, without=None, *, copy_on_write=False):
+        self._copying = copy_on_write
         self._effort = effort
         self.counts = collections.Counter()
         self.sites = set()
@@ -146,12 +151,17 @@ class Simulator:
             stack.enter_context(no_syncs())
             stack.enter_context(ApiUser.still_world())
             stack.enter_context(mock.patch.object(writer, "MAX_FILE_BYTES", 8 * 4096))
+            stack.enter_context(mock.patch.object(reserve, "PIECES", 0))  # it holds no data
+            stack.enter_context(mock.patch.object(disk, "copies_on_write", self._copies_on_write))
             stack.enter_context(mock.patch.object(logging.getLogger("kvlog"), "disabled", True))
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *_):
         self._stack.close()
+
+    def _copies_on_write(self, fd):
+        return self._copying
 
     def faults(self, plan_name, kinds=tuple(FAULTS), only=None):
         """A scenario for each operation of a plan, or `only` those, and each way it can fail."""
@@ -177,6 +187,7 @@ class Simulator:
                 self._cut(life, chance, effort, f"images: {scenario.plan.partition(':')[0]}")
         except Exception as error:
             options = f"--replay '{scenario}' --effort {self._effort}"
+            options += " --copy-on-write" * self._copying
             error.add_note(f"to see it again: python -m tests.simulator.torture {options}")
             raise
 

@@ -239,6 +239,11 @@ class Recorder:
         size = -(-len(data) * eighths // 8)
         if offset % SECTOR == 0 and len(data) in (SECTOR, 2 * SECTOR):
             size += -size % SECTOR  # a table's row: see the assumptions in docs/durability.md
+        elif offset % SECTOR + len(data) <= SECTOR and offset + len(data) <= os.fstat(fd).st_size:
+            # Any other overwrite within one sector is done, or fails and is not begun.
+            if hit and self.fault.kind != "short write":
+                raise self._error()
+            size = len(data)
         part = data[:size]
         assert os.pwrite(fd, part, offset) == len(part)
         self._wrote(Wrote(os.fstat(fd).st_ino, offset, part))
@@ -253,7 +258,8 @@ class Recorder:
 
     def _map_file(self, fd, length):
         self._begin("map")
-        mapping = _Mapping(fd, length)
+        mapping = (disk.WrittenThrough if disk.copies_on_write(fd) else _Mapping)(fd, length)
+        mapping.fd = fd
         mapping.recorder, mapping.inode = self, os.fstat(fd).st_ino
         if mapping.inode not in self._mapped:
             self._mapped[mapping.inode] = [os.dup(fd), mapping[:]]

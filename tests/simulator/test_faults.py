@@ -28,8 +28,8 @@ from tests.simulator.plans import written_plans
 SYNCS = {"sync", "sync_folder"}
 
 
-def run(scenarios_of):
-    with Simulator("quick") as simulator:
+def run(scenarios_of, **options):
+    with Simulator("quick", **options) as simulator:
         for scenario in scenarios_of(simulator):
             simulator.run(scenario)
     return simulator.counts
@@ -54,6 +54,14 @@ def test_a_power_cut_at_every_operation(user):
 def test_each_operation_fails_in_every_way(plan):
     counts = run(lambda simulator: simulator.faults(plan))
     assert all(counts[f"faults: {kind}"] for kind in ("ENOSPC", "EIO", "short write", *DEATHS))
+
+
+@pytest.mark.parametrize(
+    "plan", ["store:append", "store:lax-drain", "store:configure", "queue:queue-turn"]
+)
+def test_the_disk_fills_where_overwriting_takes_space(plan):
+    counts = run(lambda simulator: simulator.faults(plan, ["ENOSPC"]), copy_on_write=True)
+    assert counts["faults: ENOSPC"]
 
 
 @pytest.mark.parametrize("plan", list(written_plans(["api"])))

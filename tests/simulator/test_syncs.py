@@ -13,6 +13,7 @@ from tests.simulator.ledger import BrokenPromise, DamageReported
 from tests.simulator.plans import written_plans
 
 DEATH, FAILURE = DEATHS
+FULL = "ENOSPC"
 
 # For each kind of sync, a plan that needs it, and the fault without which it does not.
 NEEDED = {
@@ -27,8 +28,9 @@ NEEDED = {
     "FolderStore._create > sync_folder": ("api:create", None),
     "FolderStore._create > write_file > sync": ("api:create", None),
     "FolderStore.delete_log > discard_folder > sync_folder": ("store:forget", None),
-    "FolderLog.configure > replace_file > sync": ("api:configure", None),
-    "FolderLog.configure > replace_file > sync_folder": ("api:configure", None),
+    "FolderLog._save_settings > replace_file > sync": ("api:configure", None),
+    "FolderLog._save_settings > replace_file > sync_folder": ("api:configure", None),
+    "FolderLog._save_settings > overwrite_file > sync": ("store:configure", FULL),
     "create_file > replace_file > sync": ("api:create", None),
     "create_file > replace_file > sync_folder": ("api:create", None),
     "Tail.append > sync": ("api:append", None),
@@ -51,6 +53,7 @@ NEEDED = {
     "FolderMarkers.join > sync_folder 2": ("api:reset", DEATH),
     "FolderMarkers.reset > replace_file > sync": ("store:reset", None),
     "FolderMarkers.reset > replace_file > sync_folder": ("api:reset", None),
+    "FolderMarkers.reset > overwrite_file > sync": ("store:reset", FULL),
     "FolderMarkers.delete > discard_folder > sync_folder": ("store:forget", None),
     "FolderMarkers._sync_row > sync": ("api:trim", DEATH),
     "_Lease.save > write > sync": ("api:lax-drain", None),
@@ -63,6 +66,8 @@ NEEDED_FOR_DAMAGE = [
 ]
 
 STAYING = {
+    "FolderLog._save_settings > overwrite_file > sync_folder": "for a folder's sync that failed",
+    "FolderMarkers.reset > overwrite_file > sync_folder": "the same",
     "LaneWriter > msync": "for the write page, which only disk-queue readers use",
     "FolderStore._create > building > sync_folder": "open_log repeats it; the helper is shared",
     "DurableFile.sync > sync": "for a closed file that another program wrote or copied",
@@ -136,6 +141,6 @@ def test_msync_is_left_out_only_on_linux(monkeypatch, platform, calls):
 def test_every_kind_of_sync_is_listed():
     with Simulator("quick") as simulator:
         for plan in written_plans(["store"]):
-            for scenario in [Scenario(plan), *at_each_sync(simulator, plan, DEATHS)]:
+            for scenario in [Scenario(plan), *at_each_sync(simulator, plan, [*DEATHS, FULL])]:
                 simulator.rehearse(scenario)
     assert simulator.sites - STAYING.keys() == {*NEEDED, *NEEDED_FOR_DAMAGE}

@@ -11,6 +11,7 @@ import tempfile
 import traceback
 
 from kvlog_store.clock import steady
+from tests.simulator import upkeep
 from tests.simulator.engine import EFFORTS, Scenario, Simulator
 from tests.simulator.kills import kill_round
 from tests.simulator.plans import USERS, written_plans
@@ -19,8 +20,8 @@ _KILLS_A_LOG = 25
 _FAULTS_A_RANDOM_PLAN = 100
 
 
-def simulate(plan, most_faults=None):
-    with Simulator("full") as simulator:
+def simulate(plan, most_faults=None, copy_on_write=False):
+    with Simulator("full", copy_on_write=copy_on_write) as simulator:
         simulator.run(Scenario(plan))
         scenarios = list(simulator.faults(plan))
         for scenario in random.Random(plan).sample(scenarios, len(scenarios))[:most_faults]:
@@ -47,6 +48,8 @@ def jobs(options, counts):
         yield kill, options.seed + seed
     if not options.only_random:
         yield from ((simulate, plan) for plan in written_plans(["api", "store"]))
+        yield from ((simulate, plan, None, True) for plan in written_plans(["store"]))
+        yield from ((upkeep.simulate, job) for job in upkeep.JOBS)
     for seed in itertools.count(options.seed):
         if total(counts, "images") >= options.images:
             return
@@ -89,10 +92,11 @@ def main(arguments=None):
     parser.add_argument("--jobs", type=int, default=os.cpu_count() or 1, help="processes")
     parser.add_argument("--replay", type=Scenario.parse, help="run the scenario that failed")
     parser.add_argument("--effort", choices=EFFORTS, default="full", help="for --replay")
+    parser.add_argument("--copy-on-write", action="store_true", help="for --replay")
     options = parser.parse_args(arguments)
     if options.replay is None:
         return torture(options)
-    with Simulator(options.effort) as simulator:
+    with Simulator(options.effort, copy_on_write=options.copy_on_write) as simulator:
         simulator.run(options.replay)
     print(f"{options.replay} passed, with {total(simulator.counts, 'images'):,} images")
     return 0

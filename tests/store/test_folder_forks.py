@@ -130,12 +130,7 @@ def test_a_child_that_exits_from_a_callback_leaves_the_marker_alone(folder, fork
         with LogManager(sys.argv[1]) as manager:
             log = manager.open_log("log")
             log.add_many([b"a", b"b"]).result()
-            parent = os.getpid()
-            try:
-                assert log.drain(ReadMarker.from_identifier_or_start("m"), reader) == 2
-            finally:
-                if os.getpid() != parent:
-                    os._exit(0)
+            assert log.drain(ReadMarker.from_identifier_or_start("m"), reader) == 2
     """
     log = FolderStore(str(folder), read_only=False).open_log(
         "log", StoredOptions(), Timeouts(), identity

@@ -5,6 +5,7 @@ LOG.kvlog/lanes                     each lane's oldest and newest file
 LOG.kvlog/live                      what the processes that have the log open share
 LOG.kvlog/PARTITION-BUCKET/N.dq     a lane's page files, numbered from 1
 LOG.kvlog/markers/MARKER/           a marker's positions, lane locks and members
+.kvlog-reserve/                     space that is set aside for a full disk
 """
 
 import os
@@ -18,6 +19,7 @@ LANES = "lanes"
 LIVE = "live"
 MARKERS = "markers"
 GAPS = "gaps"
+RESERVE = ".kvlog-reserve"
 
 _PLAIN = re.compile(r"[a-z0-9_][a-z0-9_.-]{0,99}")
 _PAGE_FILE = re.compile(r"([0-9]{12})\.dq")

@@ -20,7 +20,7 @@ from collections.abc import Callable
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
 from kvlog_store.errors import LogNotFoundError, StoreError
-from kvlog_store.folder import layout, presence
+from kvlog_store.folder import layout, presence, reserve
 from kvlog_store.folder.presence import alone_with as alone_with
 from kvlog_store.fs import disk
 from kvlog_store.fs.faults import store_error
@@ -44,6 +44,25 @@ def _new_generation() -> int:
     return int.from_bytes(os.urandom(8)) // 2 + 1
 
 
+class _WrittenWords:
+    """The words, for changing them where a store into the mapping could kill."""
+
+    def __init__(self, live: "Live", path: str, identity: disk.Identity) -> None:
+        self._words, self._location = live.words, live.location
+        self._path, self._identity = path, identity
+
+    def __getitem__(self, index: int) -> int:
+        return self._words[index]
+
+    def __setitem__(self, index: int, value: int) -> None:
+        data = array.array("Q", [value]).tobytes()
+        with contextlib.suppress(FileNotFoundError), disk.opened(self._path, os.O_WRONLY) as fd:
+            if disk.identity(fd) == self._identity:  # otherwise the next check fails
+                reserve.drawing(
+                    self._location, lambda: disk.write_all(fd, data, index * _WORD_BYTES)
+                )
+
+
 class Live:
     """Made under the location's lock, so that nobody comes or probes in the meantime."""
 
@@ -57,16 +76,20 @@ class Live:
         self.reached = [0] * lanes
         """The furthest end that this opening has seen in each lane."""
         self.pid = os.getpid()
+        self.location = os.path.dirname(log_folder)
         self._folder = log_folder
         self._path = os.path.join(log_folder, layout.LIVE)
         self._size = live_bytes(lanes)
         self._read_only = read_only
         self._fate: str | None = None
         self._lock: FileLock | ByteLock | None = None
-        self.words = self.hints = memoryview(bytearray(self._size)).cast("Q")
+        self.words = memoryview(bytearray(self._size)).cast("Q")
+        self.hints: memoryview | _WrittenWords = self.words
+        """The same words, for changing them."""
         self.alone = not presence.is_anyone_present(log_folder)
         if not read_only:
-            self._map_for_writing()
+            reserve.prepare(self.location)
+            reserve.drawing(self.location, self._map_for_writing)
             self._lock = presence.enter(log_folder, log_format)
         elif not self._map_for_reading():
             self._lock = FileLock(log_folder)  # only to keep its inode
@@ -82,6 +105,8 @@ class Live:
                 disk.write_all(fd, generation.ljust(self._size, b"\0"), 0)
             self._known_by = self._path, disk.identity(fd)
             self.words = self.hints = memoryview(disk.map_file(fd, self._size)).cast("Q")
+            if disk.copies_on_write(fd):
+                self.hints = _WrittenWords(self, *self._known_by)
         self.end_option_change()
 
     def _map_for_reading(self) -> bool:
@@ -205,5 +230,15 @@ def checked(method: Callable[Concatenate[_S, _P], _R]) -> Callable[Concatenate[_
             raise
         self.live.check()
         return result
+
+    return wrapper
+
+
+def way_out(method: Callable[Concatenate[_S, _P], _R]) -> Callable[Concatenate[_S, _P], _R]:
+    """On a full disk, call the method again with the location's reserve."""
+
+    @functools.wraps(method)
+    def wrapper(self: _S, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        return reserve.drawing(self.live.location, lambda: method(self, *args, **kwargs))
 
     return wrapper

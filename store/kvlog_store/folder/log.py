@@ -5,12 +5,14 @@ import os
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+import msgspec
+
 from kvlog_store.clock import steady
 from kvlog_store.errors import CorruptionError, KvlogError
-from kvlog_store.folder import layout
+from kvlog_store.folder import layout, reserve
 from kvlog_store.folder.lane_files import LaneFiles
 from kvlog_store.folder.lane_lock import LaneLock
-from kvlog_store.folder.live import OPTION_CHANGES, Live, checked
+from kvlog_store.folder.live import OPTION_CHANGES, Live, checked, way_out
 from kvlog_store.folder.markers import FolderMarkers
 from kvlog_store.folder.reader import LaneCursor, LaneReader
 from kvlog_store.folder.settings import encode_settings, read_settings
@@ -18,7 +20,7 @@ from kvlog_store.folder.watcher import Watch
 from kvlog_store.folder.writer import LaneWriter
 from kvlog_store.format.frames import Frame
 from kvlog_store.fs import disk
-from kvlog_store.fs.faults import translated
+from kvlog_store.fs.faults import is_full, translated
 from kvlog_store.fs.locks import locked
 from kvlog_store.records import (
     AppendRequest,
@@ -59,6 +61,8 @@ class FolderLog:
         self._synced = [0] * options.lanes
         self._sizes_checked_at: bytes | None = None
         self._check_at = 0.0
+        self._grows_into_reserve = reserve.serves(settings.name)
+        self._met_full_disk = False
         self._adopt(options, self.live.words[OPTION_CHANGES])
 
     def _adopt(self, options: StoredOptions, changes: int) -> None:
@@ -75,7 +79,11 @@ class FolderLog:
     @checked
     def _reload(self) -> None:
         changes = self.live.words[OPTION_CHANGES]
-        self._adopt(read_settings(self.path).options, changes)
+        try:
+            settings = read_settings(self.path)
+        except CorruptionError:
+            settings = read_settings(self.path)  # it may have been torn by `_save_settings`
+        self._adopt(settings.options, changes)
 
     @checked
     def configure(self, change: Callable[[StoredOptions], StoredOptions]) -> None:
@@ -83,32 +91,76 @@ class FolderLog:
             self.live.check_before_change()
             settings = read_settings(self.path)
             options = change(settings.options)
+            data = encode_settings(settings.name, options, settings.identity)
             try:
                 self.live.hints[OPTION_CHANGES] |= 1
-                path = os.path.join(self.path, layout.SETTINGS)
-                disk.replace_file(path, encode_settings(settings.name, options, settings.identity))
+                self._save_settings(data)
             finally:
                 self.live.end_option_change()
         if options.durable:  # also if it was already: that change may have stopped short of this
             for lane in range(options.lanes):
                 self.sync_through(lane, self.lane_info(lane).end)
 
+    @way_out
+    def _save_settings(self, data: bytes) -> None:
+        path = os.path.join(self.path, layout.SETTINGS)
+        try:
+            disk.replace_file(path, data)
+        except OSError as error:
+            if not is_full(error):
+                raise
+            # Without its indentation it fits in place of the old, and one sector is atomic.
+            compact = msgspec.json.format(data, indent=-1)
+            size = len(disk.read_file(path, disk.SECTOR_BYTES + 1))
+            if not len(compact) <= size <= disk.SECTOR_BYTES:
+                raise
+            disk.overwrite_file(path, compact.ljust(size))
+
     def append(self, requests: Sequence[AppendRequest]) -> list[AppendResult]:
-        if self.live.words[OPTION_CHANGES] != self._changes:
+        if self.live.words[OPTION_CHANGES] != self._changes or self._met_full_disk:
             try:
-                self._reload()
+                self._prepare_append()
             except KvlogError as error:
                 return [AppendResult([], error) for _ in requests]
         results = []
         for request in requests:
-            results.append(self._writers[request.lane].append(request))
+            result = self._writers[request.lane].append(request)
+            results.append(self._after_failure(request, result) if result.error else result)
         return results
+
+    @translated
+    def _prepare_append(self) -> None:
+        self.options()
+        if self._met_full_disk:
+            reserve.refill(self.live.location)
+            self._met_full_disk = False
+
+    def _after_failure(self, request: AppendRequest, result: AppendResult) -> AppendResult:
+        if not is_full(result.error):
+            return result
+        if not self._grows_into_reserve:
+            self._met_full_disk = True
+        elif not result.offsets:
+            # Only if the lane still ends where it did, or the frames might be stored twice.
+            end = request.expected_end
+            again = AppendRequest(
+                request.lane,
+                request.frames,
+                self.live.reached[request.lane] if end is None else end,
+            )
+            writer = self._writers[request.lane]
+            with contextlib.suppress(KvlogError):
+                return AppendResult(
+                    reserve.drawing(self.live.location, lambda: writer.append(again).confirmed())
+                )
+        return result
 
     @checked
     def skip_to(self, lane: int, position: int) -> None:
         self.options()
         self._writers[lane].skip_to(position)
 
+    @way_out
     def sync_through(self, lane: int, position: int) -> None:
         if position > self._synced[lane]:
             _, file = self.readers[lane].newest()
@@ -169,6 +221,7 @@ class FolderLog:
         return self.readers[lane].oldest_segment()
 
     @checked
+    @way_out
     def drop_before(self, lane: int, position: int) -> None:
         oldest = self.oldest_segment(lane)
         if oldest and oldest.end <= position:
@@ -176,6 +229,8 @@ class FolderLog:
             self._writers[lane].drop_before(position)
 
     def tidy(self) -> None:
+        if not self._read_only:
+            reserve.prepare(self.live.location)
         if self._keeping:
             self._release_lanes()
         if self._sizes_checked_at is not None:
@@ -200,7 +255,7 @@ class FolderLog:
         with contextlib.ExitStack() as closing:
             closing.callback(self.live.close)
             for writer in self._writers:
-                closing.callback(writer.close)
+                closing.callback(reserve.drawing, self.live.location, writer.close)
 
     def abandon(self) -> None:
         """Free the descriptors that a forked child inherited, and touch no file."""

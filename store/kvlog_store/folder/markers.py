@@ -7,6 +7,8 @@ Rules:
 - A position is saved only after the lane is synced that far.
 - Owning a lane is holding a lock: on the first byte of its row, or in format 1 on a file of its
   own. Being a member is holding a member file.
+- A reader that finds no room for that file is *unlisted*: it holds a shared lock on `members`,
+  which keeps the marker in use, but other openings do not count it when they share out the lanes.
 - A forked child leaves its parent's memberships and leases alone.
 - Creating, joining, resetting, deleting and `sync` hold the lock on the `markers` folder.
 """
@@ -23,13 +25,14 @@ from kvlog_store.diagnostics import logger
 from kvlog_store.errors import (
     CorruptionError,
     LaneLostError,
+    StoreError,
     marker_in_use,
     marker_not_found,
 )
-from kvlog_store.folder import layout, presence, tables
-from kvlog_store.folder.live import Live, checked
+from kvlog_store.folder import layout, presence, reserve, tables
+from kvlog_store.folder.live import Live, checked, way_out
 from kvlog_store.fs import descriptors, disk
-from kvlog_store.fs.faults import store_error, translated
+from kvlog_store.fs.faults import is_full, store_error, translated
 from kvlog_store.fs.locks import ByteLock, FileLock, locked
 from kvlog_store.records import LaneInfo, LogIdentity, MarkerRecord, Member, Progress
 from kvlog_store.threads import is_held_here, new_lock
@@ -71,6 +74,7 @@ class FolderMarkers:
         self._timeout = timeout
         self._read_only = read_only
         self._mutex = new_lock()
+        self._unlisted: dict[tuple[str, Member], FileLock] = {}
 
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -106,6 +110,7 @@ class FolderMarkers:
         return [self._record(folder, lane) for lane in range(self.live.lanes)]
 
     @checked
+    @way_out
     def create(self, name: str, lanes: Sequence[Progress]) -> None:
         folder = self._folder(name)
         table = self._encode(lanes)
@@ -122,18 +127,26 @@ class FolderMarkers:
                 disk.sync_folder(temporary)
 
     @checked
+    @way_out
     def reset(self, name: str, lanes: Sequence[Progress]) -> None:
         table = self._encode(lanes)
         with self.exclusive():
-            disk.replace_file(os.path.join(self._unused(name), POSITIONS), table)
+            path = os.path.join(self._unused(name), POSITIONS)
+            try:
+                disk.replace_file(path, table)
+            except OSError as error:
+                if not (is_full(error) and disk.exists(path)):
+                    raise
+                disk.overwrite_file(path, table)  # a crash may then leave only some lanes reset
 
     @checked
+    @way_out
     def delete(self, name: str) -> None:
         with self.exclusive():
             disk.discard_folder(self._unused(name))
 
     @translated
-    def join(self, name: str, member: Member) -> "_Membership":
+    def join(self, name: str, member: Member) -> "_Membership | FileLock":
         with self.exclusive():
             folder = self._existing(name)
             # Whoever created it, or reset it, may have died just before these steps.
@@ -145,12 +158,24 @@ class FolderMarkers:
             with contextlib.suppress(FileExistsError):
                 disk.mkdir(members)
             disk.remove_temporaries(members)
-            return _Membership(members, member)
+            try:
+                return reserve.drawing(self.live.location, lambda: _Membership(members, member))
+            except OSError as error:
+                if not is_full(error):
+                    raise
+            lock = self._unlisted[name, member] = FileLock(members)
+            try:
+                lock.lock(self._timeout, fcntl.LOCK_SH)
+            except BaseException:
+                lock.close()
+                raise
+            return lock
 
     @checked
     def members(self, name: str) -> list[Member]:
         folder = os.path.join(self._folder(name), _MEMBERS)
-        members = []
+        unlisted = self._unlisted.copy().items()
+        members = [member for (of, member), lock in unlisted if of == name and lock.is_open()]
         with contextlib.suppress(FileNotFoundError):
             for entry in disk.listdir(folder):
                 member = _member_of(entry)
@@ -159,6 +184,7 @@ class FolderMarkers:
         return sorted(members, key=lambda member: member.id)
 
     @translated
+    @way_out
     def claim(self, name: str, lane: int, member_id: str) -> "_Lease | None":
         self.live.check_before_change()
         folder = self._folder(name)
@@ -167,9 +193,10 @@ class FolderMarkers:
         lock = self._lane_lock(folder, lane, os.O_CREAT)
         try:
             if lock.try_lock():
-                end = self._lanes.lane_info(lane).end  # recovery may move the marker back
-                if (found := self._record(folder, lane)).progress.position > end:
-                    found = _move_back(folder, lane, found, end)
+                info = self._lanes.lane_info(lane)  # recovery may move the marker back
+                if (found := self._record(folder, lane)).progress.position > info.end:
+                    # No writer has noticed, so any of the lane's messages may be new.
+                    found = _move_back(folder, lane, found, info.end, info.start)
                 if found.progress.last_error == DAMAGED:
                     logger.error("%s, lane %d: %s", folder, lane, DAMAGED)
                 return _Lease(lock, positions_table(folder), self._lanes, lane, found, member_id)
@@ -189,13 +216,14 @@ class FolderMarkers:
         for folder in self.folders():
             record = positions_table(folder).read(lane)
             if record and record.progress.position > end:
-                _move_back(folder, lane, record, end)
+                _move_back(folder, lane, record, end, end)
 
     def sync(self, lane: int) -> None:
         """Finish the saves that were written and not synced, before files go because of them."""
         with self.exclusive():
             for folder in self.folders():
-                with contextlib.suppress(FileNotFoundError):  # the lane was never claimed
+                # The lane was never claimed, or this is a stray file.
+                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                     self._sync_row(folder, lane)
 
     def _sync_row(self, folder: str, lane: int) -> None:
@@ -218,7 +246,14 @@ class FolderMarkers:
     def _unused(self, name: str) -> str:
         if members := self.members(name):
             raise marker_in_use(name, [member.id for member in members])
-        return self._existing(name)
+        folder = self._existing(name)
+        with (
+            contextlib.suppress(FileNotFoundError),
+            contextlib.closing(FileLock(os.path.join(folder, _MEMBERS))) as lock,
+        ):
+            if not lock.try_lock():
+                raise marker_in_use(name, ["a reader that joined on a full disk"])
+        return folder
 
     def _encode(self, lanes: Sequence[Progress]) -> bytes:
         for lane, progress in enumerate(lanes):
@@ -240,16 +275,17 @@ class FolderMarkers:
         return False
 
 
-def _move_back(folder: str, lane: int, record: MarkerRecord, end: int) -> MarkerRecord:
-    moved = attrs.evolve(record, progress=record.progress.at_most(end))
+def _move_back(folder: str, lane: int, record: MarkerRecord, end: int, to: int) -> MarkerRecord:
+    moved = attrs.evolve(record, progress=record.progress.at_most(to))
     positions_table(folder).write(lane, moved)
     logger.warning(
-        "%s was at %d in lane %d, which now ends at %d, so it goes on from there; "
+        "%s was at %d in lane %d, which now ends at %d, so it goes on from %d; "
         "the lane was restored to an older state, or has lost its end",
         folder,
         record.progress.position,
         lane,
         end,
+        to,
     )
     return moved
 
@@ -296,6 +332,7 @@ class _Lease:
         owner: str,
     ) -> None:
         self.path = table.path
+        self.live = lanes.live
         self.found = found
         self._lock = lock
         self._table = table
@@ -308,20 +345,25 @@ class _Lease:
         return self._lock.is_open()
 
     @translated
+    @way_out
     def save(self, progress: Progress) -> None:
         if not self.held():
             raise LaneLostError("the lane is no longer this reader's")
-        self._lanes.live.check()
+        self.live.check()
         self._lanes.sync_through(self._lane, progress.position)
         self._record = attrs.evolve(self._record, progress=progress)
         self._table.write(self._lane, self._record)
 
     def close(self) -> None:
         try:
-            if self.held() and not self._lanes.live.is_replaced():
-                with contextlib.suppress(OSError):  # the next owner then takes it for a crash
-                    self._table.write(
-                        self._lane, attrs.evolve(self._record, owner=None), sync=False
-                    )
+            if self.held() and not self.live.is_replaced():
+                with contextlib.suppress(
+                    OSError, StoreError
+                ):  # the next owner takes it for a crash
+                    self._clear_owner()
         finally:
             self._lock.close()
+
+    @way_out
+    def _clear_owner(self) -> None:
+        self._table.write(self._lane, attrs.evolve(self._record, owner=None), sync=False)

@@ -15,7 +15,7 @@ import xxhash
 
 from kvlog_store.fs import disk
 
-SECTOR_BYTES = 512
+SECTOR_BYTES = disk.SECTOR_BYTES
 ROW_BYTES = 2 * SECTOR_BYTES
 READ_ATTEMPTS = 3
 """A read beside a write can see both copies torn. Damage stays, and that does not."""
@@ -73,7 +73,7 @@ class Table(Generic[_T]):
                 time.sleep(0.0001)
             try:
                 data = disk.read_at(self.path, ROW_BYTES, row * ROW_BYTES)
-            except FileNotFoundError:
+            except (FileNotFoundError, NotADirectoryError):
                 return None
             if (value := decode_row(data, self._kind)) is not None:
                 return value

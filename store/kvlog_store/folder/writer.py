@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from kvlog_store.errors import CorruptionError, KvlogError, StoreBusyError, StoreError
-from kvlog_store.folder import layout
+from kvlog_store.folder import layout, reserve
 from kvlog_store.folder.lane_files import Ends, LaneFiles, PageFile, ends_after
 from kvlog_store.folder.lane_lock import LaneLock
 from kvlog_store.folder.live import GENERATION, Live
@@ -123,7 +123,7 @@ class LaneWriter:
         self._files.save_gaps((*self._files.gaps(), (end, position)))
 
     def recover(self) -> None:
-        self._lock.run(self._catch_up, self._timeout)
+        reserve.drawing(self._live.location, lambda: self._lock.run(self._catch_up, self._timeout))
 
     def sync(self, file: PageFile) -> None:
         """Put on disk what `file` held, and advance its mark. Writers go on in the meantime."""
@@ -208,7 +208,6 @@ class LaneWriter:
 
         try:
             if self._appended and not self._live.is_replaced():
-                self._appended = False
                 _, file = self._files.newest()
                 if file and file.state.synced != file.watermark:
                     self.sync(file)
@@ -217,6 +216,7 @@ class LaneWriter:
                 _, file = self._files.newest()
                 if file:
                     self.sync(file)  # this time for the mark itself
+                self._appended = False
         finally:
             self._lock.release(wait=True)
 

@@ -11,11 +11,16 @@ import mmap
 import os
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 from kvlog_store.fs import libc, ownership
 
 Identity = tuple[int, int]
 """A file's device and inode. No other file has them while this one is open or mapped."""
+
+SECTOR_BYTES = 512
+_COPY_ON_WRITE = ("btrfs", "zfs", "bcachefs")
+_MADV_POPULATE_WRITE = 23
 
 # Primitives.
 
@@ -29,6 +34,7 @@ unlink = os.unlink
 mkdir = ownership.create_folder
 rmdir = os.rmdir
 listdir = os.listdir
+room = os.statvfs
 
 
 def open_file(path: str, flags: int) -> int:
@@ -45,9 +51,40 @@ def size(fd: int) -> int:
     return os.lseek(fd, 0, os.SEEK_END)
 
 
+def copies_on_write(fd: int) -> bool:
+    """Whether even overwriting this file takes new space."""
+    return libc.file_system(fd) in _COPY_ON_WRITE
+
+
+class WrittenThrough(mmap.mmap):
+    """A mapping whose stores are writes to `fd`. On a full disk those fail, and do not kill."""
+
+    fd: int
+
+    def __setitem__(self, where: Any, value: Any) -> None:
+        offsets = range(len(self))[where]
+        if isinstance(offsets, int):
+            write_all(self.fd, bytes([value]), offsets)
+        else:
+            write_all(self.fd, value, offsets.start)
+
+
 def map_file(fd: int, length: int) -> mmap.mmap:
     """Map the start of a file for writing. It must hold no hole: on a full disk, that kills."""
-    return libc.map_shared(mmap.mmap, fd, length, writable=True)
+    file_system = libc.file_system(fd)
+    if file_system in _COPY_ON_WRITE:
+        written = libc.map_shared(WrittenThrough, fd, length, writable=True)
+        written.fd = fd
+        return written
+    mapping = libc.map_shared(mmap.mmap, fd, length, writable=True)
+    if file_system == "xfs":
+        try:
+            mapping.madvise(_MADV_POPULATE_WRITE)  # it may share its blocks with a copy
+        except OSError as error:
+            if error.errno == errno.EFAULT:  # a store would have killed; old kernels say EINVAL
+                mapping.close()
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
+    return mapping
 
 
 def view_file(fd: int, length: int) -> memoryview:
@@ -177,6 +214,14 @@ def building(path: str) -> Iterator[str]:
 def replace_file(path: str, data: bytes) -> None:
     with building(path) as temporary:
         write_file(temporary, data)
+
+
+def overwrite_file(path: str, data: bytes) -> None:
+    """Replace a file's content by as many bytes, with no new space. Only each sector is atomic."""
+    with opened(path, os.O_WRONLY) as fd:
+        write_all(fd, data, 0)
+        sync(fd)
+    sync_folder(os.path.dirname(path))  # it may just have got its name
 
 
 def make_folders(path: str) -> None:

@@ -14,6 +14,13 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
+def is_full(error: BaseException | None) -> bool:
+    """Whether this is, or was caused by, a lack of space or inodes."""
+    if isinstance(error, StoreError):
+        error = error.__cause__
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
 def store_error(error: OSError, path: str) -> StoreError:
     kind = StoreBusyError if error.errno in _PASSING else StoreError
     return kind(f"cannot use {error.filename or path}: {error.strerror or error}")

@@ -23,6 +23,7 @@ _LINUX_TYPES = {
     0x9123683E: "btrfs",
     0x2FC12FC1: "zfs",
     0xCA451A4E: "bcachefs",
+    0x58465342: "xfs",
     0x6969: "nfs",
     0x517B: "smbfs",
     0xFF534D42: "smbfs",

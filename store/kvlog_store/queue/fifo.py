@@ -217,6 +217,17 @@ class Fifo(DurableFile):
         return self.map[offset : offset + size]
 
 
+class WrittenFifo(Fifo):
+    """For a mapping whose stores are writes, each of which may fail."""
+
+    def enqueue(self, record: bytes) -> None:
+        self.enqueue_many([record])  # which stores through no buffer
+
+    def commit(self, state: bytes) -> None:
+        # In one write, so that a call which fails has had no effect.
+        self.map[: PHASE + 1] = state.ljust(PHASE, b"\0") + bytes([READY])
+
+
 class LogFileView(Fifo):
     """A page file of a log, which keeps its own state in the metadata page. It is never changed."""
 
@@ -239,4 +250,5 @@ class LogFileView(Fifo):
 
 def open_fifo(path: str, fd: int) -> Fifo:
     of_a_log = metadata.has_signature(disk.pread(fd, metadata.METADATA_BYTES, 0))
-    return LogFileView(path, fd) if of_a_log else Fifo(path, fd)
+    kind = LogFileView if of_a_log else WrittenFifo if disk.copies_on_write(fd) else Fifo
+    return kind(path, fd)
