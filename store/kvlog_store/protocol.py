@@ -2,8 +2,8 @@
 
 Rules for every back end:
 
-- A position counts the messages ever appended to a lane, from 0. Positions only hold no message
-  where retention, `skip_to` or a repair has left a gap.
+- A lane's frames take up its positions from 0, each as many as its span. Positions only hold no
+  frame where retention, `skip_to` or a repair has left a gap.
 - No saved marker is ever past messages that a crash could still take away.
 - Every method is safe to call from any thread. A cursor or a lease has one user at a time.
 - Failures are `KvlogError`s. A fault that may pass is waited out for the log's `Timeouts`, and
@@ -37,7 +37,7 @@ class Closable(Protocol):
 
 
 class FrameReader(Protocol):
-    """Reads one lane in order."""
+    """Reads one lane in order. It keeps no large frame that it has returned."""
 
     @property
     def position(self) -> int:
@@ -51,7 +51,15 @@ class FrameReader(Protocol):
         the call that would return the damaged one raises `CorruptionError`.
         """
 
-    def close(self) -> None: ...
+    def peek(self) -> tuple[int, int] | None:
+        """The position and timestamp of the next read's first frame, or None at the lane's end.
+
+        It holds no large body. It may jump over gaps and raise as `read` does, but may also leave
+        damage for the read to find.
+        """
+
+    def close(self) -> None:
+        """Drop all that it holds. It stays usable, and goes on from `position`."""
 
 
 class Lease(Protocol):
@@ -147,7 +155,9 @@ class LogStore(Protocol):
         This is a hint too. Its values may be wrong, but change soon after each append.
         """
 
-    def lane_info(self, lane: int) -> LaneInfo: ...
+    def lane_info(self, lane: int, reaching: int = 0) -> LaneInfo:
+        """`reaching` is an end that the caller expects. A lower one is returned only if it is
+        not stale, as the answer of a cluster's new leader can be."""
 
     def seek_time(self, lane: int, timestamp_us: int) -> int:
         """The position of the first kept frame at which the running maximum of the lane's

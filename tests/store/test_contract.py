@@ -116,6 +116,56 @@ def test_a_cursor_sees_what_another_opening_appends_later(log, opening):
     cursor.close()
 
 
+MIXED_SIZES = [10, 4000, 70, 9000, 20, 1_200_000, 4040, 4041, 30, 600_000, 600_000, 5]
+
+
+def test_a_closed_cursor_goes_on_from_its_position(log):
+    sent = [frame(bytes([n]) * size, 2, at=n * SECOND // 4) for n, size in enumerate(MIXED_SIZES)]
+    cursor, found = log.cursor(0, 0), []
+    for part in (sent[:7], sent[7:]):
+        cursor.close()
+        for each in part:
+            append_to(log, 0, [each])
+        while frames := cursor.read():
+            found += [bytes(f.body) for f in frames]
+            cursor.close()
+            assert cursor.position == frames[-1].end
+    assert found == [f.body for f in sent]
+
+
+def test_a_closed_cursor_passes_what_was_dropped_meanwhile(log):
+    for n in range(4):
+        append_to(log, 0, [frame(bytes(1_100_000), at=n * SECOND)])
+    cursor = log.cursor(0, 0)
+    assert [f.position for f in cursor.read()] == [0]
+    cursor.close()
+    log.drop_before(0, 3)
+    assert [f.position for f in cursor.read()] == [3]
+    cursor.close()
+
+
+def test_a_peek_tells_the_next_frame_and_takes_nothing(log):
+    assert log.cursor(0, 0).peek() is None
+    for n, size in enumerate(MIXED_SIZES):
+        append_to(log, 0, [frame(bytes(size), 2, at=n * SECOND // 4 - n % 3)])
+        log.skip_to(0, log.lane_info(0).end + (n % 5 == 1))
+    stored = [(position, at) for position, _, at, _ in read(log)]
+    for start in range(log.lane_info(0).end + 1):
+        cursor, found = log.cursor(0, start), []
+        while head := cursor.peek():
+            assert cursor.peek() == head
+            frames = [(f.position, f.timestamp_us) for f in cursor.read()]
+            assert frames[0] == head
+            found += frames
+        assert found == [(position, at) for position, at in stored if position + 2 > start]
+        cursor.close()
+
+
+def test_a_lanes_end_is_told_even_if_it_is_below_the_expected_one(log):
+    append_to(log, 0, [frame(b"a", 2)])
+    assert [log.lane_info(0, reaching).end for reaching in (1, 2, 50)] == [2, 2, 2]
+
+
 def test_openings_append_side_by_side(opening):
     logs = [opening() for _ in range(4)]
 

@@ -186,7 +186,7 @@ class FolderLog:
         return self.live.ends()
 
     @checked
-    def lane_info(self, lane: int) -> LaneInfo:
+    def lane_info(self, lane: int, reaching: int = 0) -> LaneInfo:
         known = self.live.end_known(lane)
         info = self.readers[lane].info()
         if info.end < known and not self._read_only:

@@ -131,7 +131,7 @@ class MemoryLog:
     def known_ends(self) -> list[int]:
         return [lane.info.end for lane in self._lanes]
 
-    def lane_info(self, lane: int) -> LaneInfo:
+    def lane_info(self, lane: int, reaching: int = 0) -> LaneInfo:
         return self._lanes[lane].info
 
     def seek_time(self, lane: int, timestamp_us: int) -> int:
