@@ -4,12 +4,12 @@ import inspect
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from kvlog.producer.partitioners import HASHES
 from kvlog.producer.sender import Sender
 from kvlog.validation import Details
 from kvlog_readers.messages import Message, single_message
 from kvlog_store.clock import now_us
 from kvlog_store.errors import ConfigError
+from kvlog_store.format.partitioners import HASHES
 
 
 class ExternalPersistor(Protocol):

@@ -12,7 +12,6 @@ import functools
 import heapq
 import math
 import operator
-import sys
 import time
 from collections.abc import Callable, Iterable
 
@@ -282,10 +281,7 @@ def _look_at_all() -> None:
 
 
 def _start_timer() -> None:
-    # uWSGI's master forks without Python's hooks, and a worker would hang for ever if a thread of
-    # the master had the interpreter's lock at that moment.
-    host = sys.modules.get("uwsgi")
-    if _open_logs and not (host and host.masterpid() == process.pid):
+    if _open_logs and not process.forks_without_hooks():
         _timer.run_at(steady() + _INTERVAL)
 
 

@@ -199,7 +199,7 @@ async def _each(items: Iterable[T]) -> AsyncIterator[T]:
 
 def _leave_to_flush(future: object) -> None:
     if isinstance(future, BatchFuture):
-        future.add_done_callback(future.batch.sender.mark_abandoned)
+        future.batch.sender.abandon(future)
 
 
 class Transaction(bulk.TransactionBase[T]):

@@ -69,6 +69,8 @@ class PendingBatch(msgspec.Struct, eq=False):
     finished: Flag | None = None
     followers: list[Any] | None = None
     """Its futures that have callbacks or waiters."""
+    abandoned: list[Any] | None = None
+    """Its futures that nobody will look at."""
 
     first_id: int = 0
     timestamp_us: int = 0

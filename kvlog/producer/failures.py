@@ -56,6 +56,9 @@ class Failures:
                 self._tally(batch, _ANYONE, cause)
                 if isinstance(caller, Request):
                     caller.error, caller.failed_in = _own_copy(cause, caller), batch
+        for future in (error and batch.abandoned) or ():
+            if cause := future.error():
+                self.abandoned(cause)
         return count
 
     def _tally(self, batch: PendingBatch, who: int, error: KvlogError) -> None:

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator
 
 from kvlog.producer.batch import Indexes, PendingBatch, Request
-from kvlog.producer.partitioners import HASHES
 from kvlog.validation import Details
+from kvlog_store.format.partitioners import HASHES
 from kvlog_store.records import StoredOptions
 
 _SHORTEST_RUN = 32

@@ -247,10 +247,13 @@ class Sender:
             with self.lock:
                 self._failures.seen(batch, thread)
 
-    def mark_abandoned(self, future: BatchFuture[Any]) -> None:
-        """Nobody will look at this future, which is done, so the next `flush` raises its error."""
-        if error := future.error():
-            with self.lock:
+    def abandon(self, future: BatchFuture[Any]) -> None:
+        """Nobody will look at this future, so the next `flush` raises its error."""
+        with self.lock:
+            if not future.batch.done:
+                future.batch.abandoned = future.batch.abandoned or []
+                future.batch.abandoned.append(future)
+            elif error := future.error():
                 self._failures.abandoned(error)
 
     def raise_unseen(self) -> None:

@@ -77,7 +77,7 @@ class ManagerHandle(Lifecycle):
             return made
 
     def _opened(self, log: OpenLog) -> None:
-        log.sender.immediate |= self._exiting
+        log.sender.immediate |= self._exiting or process.forks_without_hooks()
         if self.state is State.INHERITED:
             self.state = State.OPEN
         _hook_worker_exits()

@@ -93,6 +93,12 @@ class Poller:
         self._rebalanced_at = self._scanned_at = -POLL_INTERVAL
         self._backoff = Backoff(0.02, 2.0)
         self._group = GroupConsumer(source, marker, self._wake)
+        try:
+            with contextlib.suppress(StoreBusyError):  # the first poll tries again
+                self._rebalance(at_once=True)
+        except BaseException:
+            self.close()
+            raise
 
     # Polling.
 
@@ -105,7 +111,7 @@ class Poller:
             for lane in self._touched:
                 lane.forget_passed()
             try:
-                self._rebalance(poll)
+                self._rebalance(at_once=poll.thorough)
                 self._gather(poll)
             except StoreBusyError as error:
                 logger.warning("log %r: %s; trying again", self.source.name, error)
@@ -166,34 +172,41 @@ class Poller:
         if poll.version != self._version:
             poll.restart(self._version)
         self._find_ready(poll)
-        ready, error = self._ready, None
-        waiting = collections.deque(ready)
-        while waiting and not poll.full:
-            number = waiting.popleft()
-            lane = self._lanes[number]
-            room = poll.most - poll.count
-            share = -(-room // min(len(waiting) + 1, _MOST_LANES_A_ROUND))
-            try:
-                batch = lane.peek(room if lane.holds_large else share, poll.ahead.get(lane))
-            except KvlogError as problem:  # the other lanes' messages go out first
-                error = error or problem
-                continue
-            if batch is None:
-                if not (lane.fetcher.holding or lane in poll.ahead):
-                    del ready[number]
-                continue
-            poll.parts.append((lane, batch))
-            poll.ahead[lane] = batch.offsets[-1] + 1
-            poll.count += len(batch)
-            poll.bytes += sum(map(len, batch.contents))
-            # A large frame is finished first, so that only one lane at a time keeps one.
-            large = lane.holds_large and lane.fetcher.position > poll.ahead[lane]
-            ready.move_to_end(number, last=not large)
-            (waiting.appendleft if large else waiting.append)(number)
+        errors: dict[int, KvlogError] = {}
+        unfinished = list(self._ready)
+        while unfinished and not poll.full:
+            share = -(-(poll.most - poll.count) // min(len(unfinished), _MOST_LANES_A_ROUND))
+            lanes, unfinished = unfinished, []
+            for number in lanes:
+                try:
+                    if poll.full or self._gather_from(self._lanes[number], share, poll):
+                        unfinished.append(number)
+                except KvlogError as problem:  # the other lanes' messages go out first
+                    errors[number] = problem
+        error = next(iter(errors.values()), None)
         if error and (not poll.count or isinstance(error, StoreBusyError)):
             raise error
         if error:
             poll.least = 0
+
+    def _gather_from(self, lane: LaneConsumer, share: int, poll: Poll) -> bool:
+        """Whether the lane may have more. A large frame is finished first, whatever the share, so
+        that only one lane at a time keeps one."""
+        while True:
+            room = poll.most - poll.count
+            batch = lane.peek(min(room, share), poll.ahead.get(lane))
+            if batch is None:
+                if not (lane.fetcher.holding or lane in poll.ahead):
+                    del self._ready[lane.lane]
+                return False
+            poll.parts.append((lane, batch))
+            poll.ahead[lane] = batch.offsets[-1] + 1
+            poll.count += len(batch)
+            poll.bytes += sum(map(len, batch.contents))
+            large = lane.holds_large and lane.fetcher.position > poll.ahead[lane]
+            self._ready.move_to_end(lane.lane, last=not large)
+            if poll.full or not large:
+                return True
 
     def _find_ready(self, poll: Poll) -> None:
         ends = self.source.store.known_ends()
@@ -228,11 +241,11 @@ class Poller:
     def _rebalance_interval(self) -> float:
         return min(POLL_INTERVAL, max(REBALANCE_INTERVAL, (steady() - self._active_at) / 2))
 
-    def _rebalance(self, poll: Poll) -> None:
+    def _rebalance(self, *, at_once: bool) -> None:
         for lane in [lane for lane in self._lanes.values() if self.name and not lane.held()]:
             self._give_up(lane)
         now = steady()
-        if now - self._rebalanced_at < self._rebalance_interval() and not poll.thorough:
+        if now - self._rebalanced_at < self._rebalance_interval() and not at_once:
             return
         group, members = self._group, self._group.members
         share = group.share()

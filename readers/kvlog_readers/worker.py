@@ -166,10 +166,11 @@ class Worker:
         with shared.slots.holding(self._has_other_work, shared.slots.count if wary else 1) as got:
             if not got or self._stopping:
                 return True
-            if shared.max_attempts is None:
-                return self._deliver(dispatcher.room())
+            # First, so that a reader who came before these messages is among the callbacks.
             if (head := lane.peek(1)) is None:
                 return False
+            if shared.max_attempts is None:
+                return self._deliver(dispatcher.room())
             progress = dispatcher.progress()
             if progress.attempts >= shared.max_attempts:
                 return _Exhausted(shared.callbacks[0], head, Exception(progress.last_error or DIED))

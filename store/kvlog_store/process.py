@@ -54,4 +54,13 @@ def check_fork() -> None:
     unforked[0] = _page is not None
 
 
+def forks_without_hooks() -> bool:
+    """Whether this is uWSGI's master, in which kvlog starts no thread that it can do without.
+
+    Its workers would hang for ever if a thread wanted the interpreter's lock at the fork.
+    """
+    master = getattr(sys.modules.get("uwsgi"), "masterpid", None)
+    return master is not None and master() == os.getpid()
+
+
 os.register_at_fork(after_in_child=check_fork)

@@ -51,9 +51,7 @@ def test_json_has_every_field(cli, folder, buckets):
     text, binary, empty = cli("read", folder, "log", "--json").records
     message = messages_in(folder)[0]
     assert datetime.datetime.fromisoformat(text.pop("timestamp")) == message.timestamp
-    assert text.pop("event_time") == text["timestamp"]
-    assert (text.pop("lane"), text.pop("offset")) == (text["partition"], 0)
-    assert text.pop("deleted") is False
+    assert datetime.datetime.fromisoformat(text.pop("event_time")) == message.timestamp
     assert text == {
         "content": "é\n",
         "key": "k",
@@ -62,11 +60,28 @@ def test_json_has_every_field(cli, folder, buckets):
         "id": 0,
         "partition": 0,
         "bucket": 0,
+        "lane": 0,
+        "offset": 0,
+        "deleted": False,
     }
     assert base64.b64decode(binary["content_base64"]) == b"\xff\x00"
     assert base64.b64decode(binary["key_base64"]) == b"\xfe"
     assert not binary.keys() & {"content", "key"}
     assert (empty["content"], empty["key"]) == ("", None)
+
+
+def test_json_has_tombstones_event_times_and_raw_headers(cli, folder):
+    then = datetime.datetime(2001, 2, 3, tzinfo=datetime.UTC)
+    with LogManager(folder) as manager:
+        headers = [("a", "1"), ("a", b"\xff"), ("b", None)]
+        manager.open_log("log").delete("k", headers=headers, event_time=then)
+    [record] = cli("read", folder, "log", "--json").records
+    assert (record["deleted"], record["event_time"]) == (True, "2001-02-03T00:00:00Z")
+    assert record["raw_headers"] == [
+        {"name": "a", "value": "1"},
+        {"name": "a", "value_base64": "/w=="},
+        {"name": "b", "value": None},
+    ]
 
 
 @pytest.mark.parametrize("buckets", [1, 2])

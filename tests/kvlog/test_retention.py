@@ -1,6 +1,7 @@
 import asyncio
 import datetime
 import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import freezegun
 import pytest
@@ -9,6 +10,7 @@ import kvlog
 from kvlog import LogFullError, LogManager, ReadMarker
 from tests.support.logs import contents, drained, named
 from tests.support.processes import run, running
+from tests.support.stores import store_of
 from tests.support.waiting import wait_for
 
 LIMIT = 256 * 1024
@@ -196,3 +198,47 @@ def test_delete_when_read_waits_for_a_marker_that_lost_its_name(folder):
     with LogManager(folder) as manager:
         log = manager.open_log("log")
         assert (log.trim().messages, drained(log, "Slow One")) == (0, [b"a"])
+
+
+def test_damage_in_one_lane_does_not_stop_ttl_in_the_others(folder):
+    with LogManager(folder) as manager:
+        log = manager.open_log("log", buckets=3)
+        log.add_many([b"a"] * 3).result()
+        log.configure(ttl=0.001)
+        log.close()
+        [damaged] = folder.glob("log.kvlog/0-0/*.dq")
+        damaged.write_bytes(bytes(3 * 4096))
+        log = manager.open_log("log")
+        wait_for(lambda: list(folder.rglob("*.dq")) == [damaged])
+        with pytest.raises(kvlog.CorruptionError):
+            log.trim()
+
+
+@pytest.mark.parametrize("paused_after", ["lane_info", "names", "load"])
+def test_a_paused_trim_takes_nothing_from_a_new_marker(location, monkeypatch, paused_after):
+    monkeypatch.setattr(kvlog.retention, "_INTERVAL", 1e6)
+    with LogManager(location) as one, LogManager(location) as other, ThreadPoolExecutor() as pool:
+        trimming, log = (m.open_log("log", delete_when_read=True) for m in (one, other))
+        log.add(b"before")
+        drained(log, "old")
+        store = store_of(trimming)
+        owner = store if paused_after == "lane_info" else store.markers
+        real, joining = getattr(owner, paused_after), []
+
+        def join():
+            log.drain(ReadMarker.from_identifier_or_now("new"), id)
+            log.add(b"after")
+            drained(log, "old")
+
+        def paused(*arguments):
+            found = real(*arguments)
+            if not joining:
+                joining.append(pool.submit(join))
+                wait(joining, 0.3)  # it may have to wait for the trim instead
+            return found
+
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, paused_after, paused)
+            trimming.trim()
+        joining[0].result()
+        assert (drained(log, "new"), log.status().markers["new"].missed) == ([b"after"], 0)

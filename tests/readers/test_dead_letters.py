@@ -4,7 +4,7 @@ import kvlog
 from kvlog import LogManager, ReadMarker, dead_letter_log
 from tests.support.logs import contents, drained, named, numbered
 from tests.support.processes import running
-from tests.support.stores import store_of
+from tests.support.stores import create_format_1, store_of
 from tests.support.waiting import wait_for
 
 
@@ -140,3 +140,21 @@ def test_redrive_reaches_that_marker_alone(manager):
 def test_max_attempts_needs_a_name(log):
     with pytest.raises(kvlog.ConfigError, match="named marker"):
         log.register_reader(ReadMarker.from_start(), print, max_attempts=1)
+
+
+@pytest.mark.parametrize("old_format", [1, 2])
+def test_an_earlier_logs_letters_are_not_redriven_into_the_new_one(
+    manager, location, caplog, old_format
+):
+    if old_format == 1:
+        create_format_1(location, "log")
+    for content in (b"old", b"new"):
+        log = manager.open_log("log")
+        log.add(content)
+        with log.register_reader(named(), lambda m: 1 / 0, max_attempts=1) as subscription:
+            subscription.wait_until_caught_up(30)
+        if content == b"old":
+            manager.delete_log("log")
+    assert (log.redrive("m"), drained(log)) == (1, [b"new"])
+    assert contents(dead(manager)) == [b"old", b"new"]
+    assert "1 dead letters in log 'log.m.dead' are of an earlier log" in caplog.text

@@ -1,3 +1,4 @@
+import sys
 import threading
 import time
 
@@ -5,7 +6,9 @@ import pytest
 
 import kvlog
 from kvlog import LogManager, ReadMarker
+from kvlog_store.records import Progress
 from tests.support.logs import contents, drained, named, numbered
+from tests.support.stores import store_of
 from tests.support.waiting import wait_for
 
 
@@ -299,3 +302,88 @@ def test_read_partitions_limit_every_kind_of_reading(manager, location):
     assert len(drained(log)) == 100
     with LogManager(location, read_partitions=[3]) as wrong, pytest.raises(kvlog.ConfigError):
         wrong.open_log("log").read()
+
+
+def test_what_came_before_a_stuck_message_does_not_come_again(manager):
+    log, stuck, free = manager.open_log("log"), threading.Event(), threading.Event()
+    log.add_many(numbered(100))
+    log.register_reader(named(), lambda m: m.content == b"50" and (stuck.set(), free.wait()))
+    stuck.wait()
+    with pytest.raises(TimeoutError, match="stuck"):
+        log.close(timeout=0.05)
+    assert drained(manager.open_log("log")) == numbered(50, 50)
+    free.set()
+
+
+def test_a_stuck_reader_with_state_keeps_its_marker_at_its_last_save(manager):
+    log, stuck, free = manager.open_log("log"), threading.Event(), threading.Event()
+
+    class Reader(Collector):
+        def read(self, message):
+            super().read(message)
+            if message.content == b"50":
+                stuck.set()
+                free.wait()
+
+    log.add_many(numbered(100))
+    log.register_reader(named(), (reader := Reader()))
+    stuck.wait()
+    with pytest.raises(TimeoutError, match="stuck"):
+        log.close(timeout=0.05)
+    assert len(drained(manager.open_log("log"))) == 100 - max(reader.saved, default=0)
+    free.set()
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_each_delivery_gets_a_fresh_value(manager, count):
+    log, seen = manager.open_log("log", codec=kvlog.JsonCodec()), []
+
+    class Changing:
+        failed = False
+
+        def read(self, message):
+            seen.append(list(message.value))
+            message.value.append("changed")
+            assert message.value == ["changed"]
+            if not self.failed:
+                self.failed = True
+                raise ValueError("once")
+
+    class ChangingBatches(Changing):
+        def read_batch(self, messages):
+            self.read(*messages)
+
+    log.add([])
+    readers = [ChangingBatches(), Changing(), Changing()][-count:]
+    log.register_readers(named(), readers).wait_until_caught_up(30)
+    assert seen == [[]] * 2 * count
+
+
+def test_a_stopped_subscription_shows_in_status(log, monkeypatch):
+    def broken(name):
+        raise RuntimeError("no members")
+
+    log.add(b"a")
+    subscriptions = [
+        log.register_reader(named(), id),
+        log.register_reader(ReadMarker.from_start(), lambda message: sys.exit("gone")),
+    ]
+    subscriptions[0].wait_until_caught_up(30)
+    with monkeypatch.context() as patch:
+        patch.setattr(store_of(log).markers, "members", broken)
+        for subscription in subscriptions:
+            with pytest.raises((RuntimeError, SystemExit)):
+                subscription.wait(30)
+    assert log.status().stopped == ("RuntimeError: no members", "SystemExit: gone")
+    assert store_of(log).markers.load("m")[0].progress.last_error == "RuntimeError: no members"
+
+
+def test_a_marker_past_the_end_starts_again_with_a_warning(caplog):
+    with LogManager("memory://") as manager:
+        log, got = manager.open_log("log", delete_when_read=True), []
+        store_of(log).markers.create("m", [Progress(position=100)])
+        log.add_many(numbered(10)).result()
+        assert (log.trim().messages, log.status().markers["m"].lag) == (0, 10)
+        log.register_reader(named(), got.append).wait_until_caught_up(30)
+    assert contents(got) == numbered(10)
+    assert "past the lane's end" in caplog.text

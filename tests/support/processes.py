@@ -6,22 +6,33 @@ import textwrap
 PRELUDE = "import os, signal, sys, time\nfrom kvlog import *\n"
 
 
-def _command(code, args):
-    return [sys.executable, "-c", PRELUDE + textwrap.dedent(code), *map(str, args)]
+# As under uWSGI, kvlog then hears nothing of a fork. A real fork in C would do too, but it hangs
+# the child whenever another thread is waiting for the interpreter's lock at that moment.
+NO_FORK_HOOKS = """\
+import concurrent.futures.thread, logging, os, random, threading
+os.register_at_fork = lambda **hooks: None
+"""
 
 
-def run(code, *args, status=0):
+def _command(code, args, fork_hooks):
+    prelude = PRELUDE if fork_hooks else NO_FORK_HOOKS + PRELUDE
+    return [sys.executable, "-c", prelude + textwrap.dedent(code), *map(str, args)]
+
+
+def run(code, *args, status=0, fork_hooks=True):
     """Run `code` in a new interpreter that has kvlog's names, and return how that went."""
-    done = subprocess.run(_command(code, args), capture_output=True, text=True, timeout=100)
+    done = subprocess.run(
+        _command(code, args, fork_hooks), capture_output=True, text=True, timeout=100
+    )
     assert done.returncode == status, done.stderr
     return done
 
 
 @contextlib.contextmanager
-def running(code, *args):
+def running(code, *args, fork_hooks=True):
     """The same in the background, with pipes for its input and output. It is killed at the end."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(_command(code, args), **pipes) as process:
+    with subprocess.Popen(_command(code, args, fork_hooks), **pipes) as process:
         try:
             yield process
         finally:
