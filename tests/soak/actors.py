@@ -7,13 +7,19 @@ Either way its manager is then closed, and a new process takes its place.
 import contextlib
 import ctypes
 import faulthandler
+import functools
+import gc
+import operator
 import os
 import signal
 import sys
+import threading
+import time
 import warnings
 
 import attrs
 
+from kvlog import Cursor, LaneLostError, ReadMarker
 from tests.soak.ledger import Ledger
 from tests.soak.user import GROUP, PATIENCE, User, marker_named, unique
 
@@ -73,13 +79,32 @@ def forker(user):
 
 @actor(interval=3)
 def hookless_forker(user):
-    """Forks in C, as uWSGI does. Python survives that only while no other thread is busy."""
+    """Forks in C, as uWSGI does."""
+    faulthandler.register(signal.SIGALRM, all_threads=False, chain=True)  # the others are gone
     logs = user.open_all(send_delay=600)
     for _ in user.steps(0.2):
         user.add(user.random.choice(logs))
         user.add_and_go_on(logs[0])
-        fork_a_writer(user, logs, ctypes.PyDLL(None).fork)
+        fork_a_writer(user, logs, fork_without_hooks)
         user.did("forks without hooks")
+
+
+def fork_without_hooks():
+    """Python itself hangs in such a child if another thread wanted its lock at that instant.
+
+    So the child first tries threads without kvlog, under an alarm that is set before any bytecode.
+    """
+    libc = ctypes.PyDLL(None)
+    pid, _ = map(operator.call, [libc.fork, functools.partial(libc.alarm, 5)])
+    if pid == 0:
+        for _ in range(5):
+            thread = threading.Thread(target=time.sleep, args=[0])
+            thread.start()
+            sum(range(500_000))  # long enough that the thread must wait for the lock
+            thread.join()
+        gc.collect()
+    signal.alarm(0)
+    return pid
 
 
 def fork_a_writer(user, logs, fork):
@@ -87,6 +112,7 @@ def fork_a_writer(user, logs, fork):
     seed = user.random.random()
     last, [content] = user.offer(logs[0])
     writes = user.random.choice([0, 1, 5])
+    started = time.monotonic()
     if (pid := fork()) == 0:
         signal.alarm(PATIENCE)
         user.after_fork(seed)
@@ -96,7 +122,10 @@ def fork_a_writer(user, logs, fork):
             logs[0].add(content)
         sys.exit()
     user.write(user.random.choice(logs))
-    if status := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
+    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    if status == -signal.SIGALRM and time.monotonic() - started < PATIENCE:
+        user.did("forks without hooks that hung Python itself")
+    elif status:
         user.record("failed", why=f"{user.name}'s child {pid} ended with status {status}")
     elif writes:
         user.record("confirmed", names=last)
@@ -115,6 +144,43 @@ def subscriber(user):
         except TimeoutError:
             continue
         raise AssertionError("a subscription has ended by itself")
+
+
+@actor()
+def consumer(user):
+    """A member of the same groups, which commits all, a part or none of what it has polled."""
+    consumers = [(log, log.consumer(marker_named(GROUP))) for log in user.open_all()]
+    for _ in user.steps(0.02):
+        for log, member in consumers:
+            limit = user.random.choice([1, 20, 1000])
+            if not (messages := member.poll(limit, min_messages=min(5, limit), timeout=0.002)):
+                continue
+            user.saw(log, messages, GROUP)
+            user.did("polls of a group's consumer")
+            try:
+                if (choice := user.random.random()) < 0.6:
+                    member.commit()
+                elif choice < 0.8:
+                    member.commit(user.random.choice(messages))
+            except LaneLostError:
+                if user.in_folder:  # where lanes change hands only in a poll
+                    raise
+
+
+@actor(interval=3)
+def follower(user):
+    """Keeps its own place as a cursor's text, and goes on from there in each way."""
+    log, name = user.open("kept"), f"cursor-{unique()}"
+    text = str(log.cursor("start"))
+    for _ in user.steps(0.2):
+        with log.consumer(ReadMarker.from_cursor(Cursor.parse(text))) as member:
+            user.saw(log, member.poll(user.random.randint(1, 50), timeout=0.05), name)
+            cursor = member.cursor
+        with user.catching_up(log, name):
+            messages = list(log.read(after=cursor))
+            user.saw(log, messages, name)
+        text = str(functools.reduce(Cursor.after, messages, cursor))
+        user.did("resumptions from a cursor")
 
 
 @actor(processes=2, signals=("SIGSTOP",) * 50 + ("SIGKILL",), interval=0.01)

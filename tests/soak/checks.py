@@ -6,7 +6,7 @@ import functools
 from tests.soak.user import LOGS
 
 CHECKS = []
-Row = collections.namedtuple("Row", "name sender id lane")
+Row = collections.namedtuple("Row", "name sender id lane offset")
 
 
 class History:
@@ -79,7 +79,7 @@ def an_identity_names_one_message(history):
 
 @check
 def a_message_looks_the_same_to_all(history):
-    """To its producer and to each reader. So it is also stored only once."""
+    """Its producer and each reader see one identity, lane and offset. So it is stored once."""
     rows = {}
     for entry, row in history.sightings:
         if (other := rows.setdefault(row.name, row)) != row:
@@ -101,6 +101,34 @@ def a_lane_keeps_its_order(history):
             if last_of_call.get((offer.at, row.lane), -1) > place:
                 yield f"marker {marker} of log {log} got {name} after a later one of its call"
             last_of_call[offer.at, row.lane] = place
+
+
+@check
+def an_offset_names_one_message(history):
+    names = {}
+    for entry, row in history.sightings:
+        if (other := names.setdefault((entry.log, row.lane, row.offset), row.name)) != row.name:
+            yield f"log {entry.log} has {other} at the offset of {row}"
+
+
+@check
+def offsets_rise(history):
+    for (log, marker), delivered in history.deliveries.items():
+        last = {}
+        for _, row in delivered.values():
+            if row.offset <= last.get(row.lane, -1):
+                yield f"marker {marker} of log {log} first got {row} after offset {last[row.lane]}"
+            last[row.lane] = row.offset
+
+
+@check
+def a_cursor_repeats_nothing(history):
+    counts = collections.Counter(
+        (entry.marker, row.name)
+        for entry, row in history.sightings
+        if entry.marker and entry.marker.startswith("cursor")
+    )
+    yield from (f"{cursor} got {name} {n} times" for (cursor, name), n in counts.items() if n > 1)
 
 
 @check

@@ -106,7 +106,7 @@ def run_round(folder, location, seed, seconds, actors=ACTORS):
                 for marker in log.marker_names():
                     user.catch_up(log, marker)
             user.create_marker(user.open("kept"), "latecomer")
-        if os.path.isdir(location):
+        if user.in_folder:
             for finding in kvlog.verify(location).damage:
                 ledger.record("failed", why=f"verify found {finding}")
     entries = read_ledger(path)

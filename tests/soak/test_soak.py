@@ -36,7 +36,7 @@ def caught_up(marker="latecomer", log="kept"):
     ]
 
 
-A, B = ["a", "sender", 0, "0/0"], ["b", "sender", 1, "0/0"]
+A, B = ["a", "sender", 0, 0, 0], ["b", "sender", 1, 0, 1]
 ADDED = [offered("a"), confirmed("a"), offered("b"), confirmed("b")]
 CREATED = {"kind": "marker", "log": "queue", "marker": "new"}
 QUEUED = [offered("a", log="queue"), confirmed("a")]
@@ -51,6 +51,10 @@ CASES = [
     ("a_message_looks_the_same_to_all", [*ADDED, seen(A, [*A[:2], *B[2:]], marker=None)]),
     ("a_lane_keeps_its_order", [*ADDED, seen(B, A)]),
     ("a_lane_keeps_its_order", [offered("a", "b"), seen(B, A)]),
+    ("a_message_looks_the_same_to_all", [*ADDED, seen(A, marker=None), seen([*A[:4], 7])]),
+    ("an_offset_names_one_message", [*ADDED, seen(A, [*B[:4], 0], marker=None)]),
+    ("offsets_rise", [offered("a"), offered("b"), seen(B, A)]),
+    ("a_cursor_repeats_nothing", [*ADDED, seen(A, A, marker="cursor-1")]),
     ("a_transaction_is_whole_or_absent", [offered("a", "b", atomic=True), seen(A)]),
 ]
 

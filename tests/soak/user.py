@@ -55,6 +55,7 @@ class User:
         self.name = name
         self.random = random.Random(seed)
         self.record = ledger.record
+        self.in_folder = "://" not in location
         self.stopping = False
         self._parent = os.getppid()
         self._unwaited = []
@@ -177,8 +178,7 @@ class User:
 
     def saw(self, log, messages, marker=None):
         rows = [
-            [m.content.rstrip().decode(), m.sender_id, m.id, f"{m.partition}/{m.bucket}"]
-            for m in messages
+            [m.content.rstrip().decode(), m.sender_id, m.id, m.lane, m.offset] for m in messages
         ]
         self.record("seen", log=log.name, marker=marker, rows=rows)
 
@@ -196,7 +196,12 @@ class User:
         self.record("marker", log=log.name, marker=marker)
 
     def catch_up(self, log, marker):
+        with self.catching_up(log, marker):
+            log.drain(marker_named(marker), self.reader(log, marker))
+
+    @contextlib.contextmanager
+    def catching_up(self, log, marker):
         attempt = unique()
         self.record("catching_up", id=attempt)
-        log.drain(marker_named(marker), self.reader(log, marker))
+        yield
         self.record("caught_up", id=attempt, log=log.name, marker=marker)
