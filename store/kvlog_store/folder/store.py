@@ -1,12 +1,13 @@
 """A folder of logs. Creating, opening, configuring and deleting one hold the folder's lock."""
 
+import functools
 import os
 import weakref
 from collections.abc import Callable
 
 from kvlog_store.errors import ConfigError, log_not_found
 from kvlog_store.findings import RepairedLog, VerifiedLog
-from kvlog_store.folder import layout, tables
+from kvlog_store.folder import layout, reserve, tables
 from kvlog_store.folder.lane_files import Ends
 from kvlog_store.folder.live import live_bytes
 from kvlog_store.folder.log import FolderLog
@@ -45,7 +46,12 @@ class FolderStore:
             disk.make_folders(self.path)
         with locked(self.path, timeouts.write):
             if create is not None and not disk.exists(folder):
-                self._create(folder, name, create, identity or LogIdentity.new())
+                identity = identity or LogIdentity.new()
+                creating = functools.partial(self._create, folder, name, create, identity)
+                if reserve.serves(name):
+                    reserve.drawing(self.path, creating)
+                else:
+                    creating()
             log = FolderLog(self._require(name), timeouts, read_only=self._read_only)
             try:
                 if log.live.alone and not self._read_only:
