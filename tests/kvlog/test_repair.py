@@ -216,6 +216,29 @@ def test_remains_of_the_settings_keep_the_id_and_the_partitioner(tmp_path):
     assert (identity_of(tmp_path), status(victim).options.partitioner) == (identity, "crc32")
 
 
+@pytest.mark.parametrize(
+    ("partitioner", "keys", "found"),
+    [
+        ("xxh3", 30, "xxh3"),
+        ("murmur2", 30, "murmur2"),
+        ("crc32", 30, "crc32"),
+        ("crc32", 2, "xxh3"),
+    ],
+)
+def test_enough_keys_show_the_partitioner_of_a_log_without_settings(
+    folder, partitioner, keys, found
+):
+    with LogManager(folder) as manager:
+        log = manager.open_log("log", partitions=3, buckets=2, partitioner=partitioner)
+        for key in numbered(keys):
+            log.add(b"", key=key)
+    (folder / "log.kvlog/log.json").unlink()
+    assert f"partitions by {found}" in kvlog.repair(folder).logs[0].actions[0]
+    with opened(folder) as log:
+        assert log.options().partitioner == found
+        assert log.identity.format == (1 if found == "xxh3" else 2)
+
+
 def test_a_lost_id_is_replaced_and_reported(victim):
     old, path = identity_of(victim.location), victim.folder / "log.json"
     zero(path, path.read_bytes().index(old.id.encode()), 8)

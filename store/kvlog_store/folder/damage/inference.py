@@ -1,17 +1,20 @@
 """Works out what a damaged `log.json`, or a marker's damaged name, used to say."""
 
 import contextlib
+import itertools
 import math
 import os
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, get_args
+from typing import Any
 
 import attrs
 import msgspec
 
+from kvlog_store.errors import CorruptionError, UnsupportedFormatError
 from kvlog_store.folder import layout, markers, tables
 from kvlog_store.folder.damage.check_lane import file_numbers, header_of
+from kvlog_store.folder.damage.salvage import Salvage
 from kvlog_store.folder.settings import (
     Settings,
     decode_settings,
@@ -19,12 +22,17 @@ from kvlog_store.folder.settings import (
     newer_version,
     read_text,
 )
+from kvlog_store.format.frames import decode_body
+from kvlog_store.format.partitioners import HASHES
 from kvlog_store.fs import disk
 from kvlog_store.records import FORMAT_VERSION, LogIdentity, Partitioner, StoredOptions
 
 _LIMIT_BYTES = 4096
 _LANE_FOLDER = re.compile(r"([0-9]{1,3})-([0-9]{1,3})")
 _MOST_ROWS = 512
+_FILES_A_LANE, _KEYS_A_LANE = 16, 200
+_CONVINCING_BITS = 10
+"""A wrong partitioner explains that many keys' partitions by chance once in a thousand times."""
 _ID = re.compile("[0-9a-f]{32}")
 
 NEW_ID = "the log has format 2 and a new id, since the old one is lost; earlier cursors are refused"
@@ -60,9 +68,12 @@ def settings(folder: str, stem: str) -> tuple[Settings, dict[str, str]]:
         f"timeslice={timeslice:g}, as the files suggest; durable was reset to True and retention "
         "to keep everything, so set them again with configure()"
     }
-    options = StoredOptions(partitions=partitions, buckets=buckets, timeslice=timeslice)
-    for partitioner in set(_texts(data, b"partitioner")) & set(get_args(Partitioner)):
-        options = attrs.evolve(options, partitioner=partitioner)
+    partitioner = _partitioner(folder, data, partitions)
+    if partitions > 1:
+        account["options"] += f"; keys go to partitions by {partitioner}"
+    options = StoredOptions(
+        partitions=partitions, buckets=buckets, timeslice=timeslice, partitioner=partitioner
+    )
     identity, account["identity"] = _identity(folder, data, options)
     return Settings(_name_for(stem, _texts(data, b"name")) or stem, options, identity), account
 
@@ -83,6 +94,36 @@ def _identity(folder: str, data: bytes, options: StoredOptions) -> tuple[LogIden
         "the log's format is lost, and all that it holds fits format 1, which it now has; if it "
         "had format 2, run 'kvlog upgrade', and note that its id and earlier cursors are lost"
     )
+
+
+def _partitioner(folder: str, data: bytes, partitions: int) -> Partitioner:
+    """The one that the text names, or else the first that explains where recent keys are."""
+    stated = set(_texts(data, b"partitioner"))
+    for name in HASHES.keys() & stated:
+        return name
+    if partitions > 1 and _stated(data, b"format") != 1:
+        placed = {
+            (key, partition)
+            for lane, (partition, _) in _lane_folders(folder).items()
+            for key in itertools.islice(_newest_keys(lane), _KEYS_A_LANE)
+        }
+        if len(placed) * math.log2(partitions) >= _CONVINCING_BITS:
+            for name, hash_of in HASHES.items():
+                if all(hash_of(key) % partitions == partition for key, partition in placed):
+                    return name
+    return StoredOptions().partitioner
+
+
+def _newest_keys(lane: str) -> Iterator[bytes]:
+    for number in reversed(file_numbers(lane)[-_FILES_A_LANE:]):
+        with (
+            contextlib.suppress(FileNotFoundError),
+            disk.opened(layout.page_file(lane, number)) as fd,
+        ):
+            for saved in itertools.islice(Salvage(fd).frames(0, None), _KEYS_A_LANE):
+                with contextlib.suppress(CorruptionError, UnsupportedFormatError):
+                    keys = decode_body(saved.frame).keys
+                    yield from filter(None, keys if isinstance(keys, list) else [keys])
 
 
 def _texts(data: bytes, field: bytes) -> Iterator[Any]:
