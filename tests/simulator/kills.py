@@ -16,6 +16,7 @@ from tests.support.waiting import wait_for
 _FORK = multiprocessing.get_context("fork")
 _MARKER = ReadMarker.from_identifier_or_start("audit")
 _ROLES = ("producers", "producers", "readers", "readers")
+PATIENCE_SECONDS = 300  # only a hang takes this long, also on a busy machine
 _GROUP = 3  # messages in a transaction
 
 
@@ -43,6 +44,7 @@ class _Round:
             "delete_when_read": seed % 3 == 0,
             "read_interval": 0.002,
             "read_batch_size": 20,
+            "max_write_time": PATIENCE_SECONDS,
         }
         self.progress = _FORK.RawArray("q", kills + 2 * len(_ROLES))
         self.senders = []
@@ -118,7 +120,10 @@ def kill_round(folder, seed, kills):
             victim = chance.randrange(len(_ROLES))
             process, number = running[victim]
             if chance.random() < 0.8:  # otherwise it may die while it opens or recovers the log
-                wait_for(lambda p=process, n=number: round_.progress[n] or not p.is_alive())
+                wait_for(
+                    lambda p=process, n=number: round_.progress[n] or not p.is_alive(),
+                    PATIENCE_SECONDS,
+                )
             time.sleep(chance.uniform(0, 0.02))
             everyone = chance.random() < 0.1 or counts.total() >= kills - len(_ROLES)
             for place in list(running) if everyone else [victim]:
