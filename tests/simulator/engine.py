@@ -17,7 +17,7 @@ from unittest import mock
 
 from kvlog_store.errors import StoreError
 from kvlog_store.folder import reserve, writer
-from kvlog_store.fs import disk
+from kvlog_store.fs import descriptors, disk
 from tests.simulator.api_user import ApiUser
 from tests.simulator.drive import EVENTS, Drive, Luck, SyncFailed
 from tests.simulator.faults import DEATHS, FAULTS, Fault
@@ -151,6 +151,7 @@ class Simulator:
             stack.enter_context(no_syncs())
             stack.enter_context(ApiUser.still_world())
             stack.enter_context(mock.patch.object(writer, "MAX_FILE_BYTES", 8 * 4096))
+            stack.enter_context(mock.patch.object(descriptors, "keep", self._keep))
             stack.enter_context(mock.patch.object(reserve, "PIECES", 0))  # it holds no data
             stack.enter_context(mock.patch.object(disk, "copies_on_write", self._copies_on_write))
             stack.enter_context(mock.patch.object(logging.getLogger("kvlog"), "disabled", True))
@@ -159,6 +160,10 @@ class Simulator:
 
     def __exit__(self, *_):
         self._stack.close()
+
+    def _keep(self, holder):
+        """Whatever the machine's limit is, a log's first lane keeps descriptors, and no other."""
+        return holder.path.endswith("0-0")
 
     def _copies_on_write(self, fd):
         return self._copying

@@ -9,10 +9,10 @@ import threading
 import pytest
 
 from kvlog import ConfigError, LogManager
-from kvlog_store.folder import live
+from kvlog_store.folder import watcher
 from kvlog_store.folder.store import FolderStore
 from kvlog_store.format.frames import Body, encode_frame
-from kvlog_store.fs import disk
+from kvlog_store.fs import descriptors, disk
 from kvlog_store.records import LogIdentity, StoredOptions, Timeouts
 from tests.support.processes import run, running
 from tests.support.stores import append_to
@@ -68,12 +68,12 @@ def test_one_thread_serves_every_watch_of_every_log(opening):
 
 
 def test_a_log_is_polled_once_however_many_watch_it(opening, monkeypatch):
-    polls, ends = [], live.Live.ends
+    polls = []
     crowded, lonely = opening("crowded"), opening("lonely")
     with contextlib.ExitStack() as stack:
         for log in [crowded] * 200 + [lonely]:
             stack.callback(log.watch(id, 0.005).close)
-        monkeypatch.setattr(live.Live, "ends", lambda self: polls.append(self) or ends(self))
+        monkeypatch.setattr(watcher._WatchedLog, "poll", lambda self: polls.append(self.live))
         wait_for(lambda: polls.count(lonely.live) >= 10)
         seen = polls.copy()
     assert seen.count(crowded.live) <= seen.count(lonely.live) + 2
@@ -112,6 +112,25 @@ def test_idle_calls_touch_no_file(opening, monkeypatch):
     log.tidy()
     assert log.known_ends() == [1, 0, 0, 0, 0, 0, 0, 0]
     monkeypatch.undo()
+
+
+@pytest.mark.parametrize("change", ["none", "append", "replace"])
+def test_a_lane_without_room_for_descriptors_sees_what_others_did(
+    folder, opening, monkeypatch, change
+):
+    monkeypatch.setattr(descriptors, "keep", lambda holder: False)
+    log, other = opening(), opening()
+    before = len(os.listdir("/dev/fd"))
+    append_to(log, 0, [FRAME])
+    assert len(os.listdir("/dev/fd")) <= before
+    if change == "append":
+        append_to(other, 0, [FRAME])
+    elif change == "replace":
+        [path] = folder.rglob("*.dq")
+        os.rename(shutil.copy(path, folder / "copy"), path)
+    end = 2 if change == "append" else 1
+    assert append_to(log, 0, [FRAME]) == [end]
+    assert other.lane_info(0).end == end + 1
 
 
 def test_512_lanes_under_a_limit_of_256(folder):

@@ -5,7 +5,8 @@ Rules:
 - A signal handler cannot take the lock whose holder it has interrupted.
 - A forked child neither takes nor frees its parent's lock.
 - The lock's descriptor and the newest file's are closed after each use, except that a lane which
-  is appended to keeps them while the process has room. `release` ends that.
+  is appended to keeps them while the process has room, and the file's mapping in any
+  case. `release` ends that.
 - What is kept open may be unlinked in the meantime, so it is compared with its path twice a second.
 """
 
@@ -15,6 +16,7 @@ from collections.abc import Callable
 from fcntl import LOCK_EX, LOCK_NB, LOCK_UN, flock
 from typing import TypeVar
 
+from kvlog_store import process
 from kvlog_store.clock import steady
 from kvlog_store.errors import CorruptionError, StoreBusyError
 from kvlog_store.folder.live import Live
@@ -32,10 +34,10 @@ _B = TypeVar("_B")
 
 class LaneLock:
     def __init__(self, path: str, live: Live, keeping: set["LaneLock"]) -> None:
-        """It is in `keeping` while it keeps descriptors."""
+        """It is in `keeping` while it keeps anything."""
         self.tail: Tail | None = None
         """The newest file, for the lock's holder."""
-        self._path = path
+        self.path = path
         self._live = live
         self._keeping = keeping
         self._mutex = new_lock()
@@ -53,14 +55,14 @@ class LaneLock:
         """`run`, with no closure to build. An append waits for other threads without a limit."""
         # No context manager: a signal could come between its steps and leave the lane locked.
         mutex = self._mutex
-        if os.getpid() != self._live.pid:
-            raise inherited(self._path)
+        if (process.pid if process.unforked[0] else os.getpid()) != self._live.pid:
+            raise inherited(self.path)
         if is_held_here(mutex):
-            raise StoreBusyError(f"a signal handler interrupted a change to {self._path}")
+            raise StoreBusyError(f"a signal handler interrupted a change to {self.path}")
         lock = None
         try:
             if not (mutex.acquire() if appends else mutex.acquire(timeout=timeout)):
-                raise StoreBusyError(f"{self._path} stayed locked for {timeout:g} s")
+                raise StoreBusyError(f"{self.path} stayed locked for {timeout:g} s")
             lock = self._lock
             if lock is None or not appends or steady() > self._trusted_until:
                 lock = self._open(appends)
@@ -71,6 +73,8 @@ class LaneLock:
             operation(a, b)
             if self._kept:
                 flock(lock.fd, LOCK_UN)
+            elif appends:
+                self._close_descriptors()
             else:
                 self.close()
         except BaseException as error:
@@ -79,7 +83,7 @@ class LaneLock:
             if not self._kept and is_held_here(mutex):
                 self.close()
             if isinstance(error, OSError):
-                raise store_error(error, self._path) from error
+                raise store_error(error, self.path) from error
             raise
         finally:
             try:  # noqa: SIM105 - `suppress` is a call, at which a signal could come
@@ -91,15 +95,15 @@ class LaneLock:
         """The lock, and the newest file only if that is still in its place."""
         self._trusted_until = -math.inf
         self._live.check()
-        if self.tail and not disk.is_at(self.tail.path, self.tail.identity):
+        if self.tail and not self.tail.reopen():
             self.close_tail()
-        if self._lock and not disk.is_at(self._path, disk.identity(self._lock.fd)):
+        if self._lock and not disk.is_at(self.path, disk.identity(self._lock.fd)):
             self.close()
         if self._lock is None:
             try:
-                self._lock = FileLock(self._path)
+                self._lock = FileLock(self.path)
             except FileNotFoundError:
-                raise CorruptionError("the lane's folder is missing", self._path) from None
+                raise CorruptionError("the lane's folder is missing", self.path) from None
         if keep and not self._kept:
             self._keeping.add(self)
             self._kept = descriptors.keep(self)
@@ -120,15 +124,22 @@ class LaneLock:
 
     def close(self) -> None:
         """For the lock's holder, or a forked child."""
-        lock, self._kept, self._trusted_until = self._lock, False, -math.inf
+        self._kept, self._trusted_until = False, -math.inf
         try:
             self.close_tail()
         finally:
-            self._lock = None
-            if lock:
-                lock.close()
+            self._close_descriptors()
             descriptors.give_back(self)
             self._keeping.discard(self)
+
+    def _close_descriptors(self) -> None:
+        lock, self._lock = self._lock, None
+        try:
+            if self.tail:
+                self.tail.close_descriptor()
+        finally:
+            if lock:
+                lock.close()
 
     def close_tail(self) -> None:
         tail, self.tail = self.tail, None

@@ -21,7 +21,6 @@ from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
 from kvlog_store.errors import LogNotFoundError, StoreError
 from kvlog_store.folder import layout, presence, reserve
-from kvlog_store.folder.presence import alone_with as alone_with
 from kvlog_store.fs import disk
 from kvlog_store.fs.faults import store_error
 from kvlog_store.fs.locks import ByteLock, FileLock, inherited

@@ -77,17 +77,34 @@ class Tail:
             size = disk.size(self.fd)
             if size < self.synced.file_bytes:
                 raise CorruptionError("the file is cut short", self.path, size // PAGE_BYTES - 1)
-            self.identity = disk.identity(self.fd)
+            self._identity = disk.identity(self.fd)
             self._map = disk.map_file(self.fd, MAPPED_BYTES)
         except BaseException:
             disk.close(self.fd)
             raise
 
     def close(self) -> None:
-        fd, self.fd, self._known = self.fd, -1, b""
+        self._known = b""
+        self._map.close()
+        self.close_descriptor()
+
+    def close_descriptor(self) -> None:
+        """Keep only the mapping, until `reopen`."""
+        fd, self.fd = self.fd, -1
         if fd >= 0:
-            self._map.close()
             disk.close(fd)
+
+    def reopen(self) -> bool:
+        """False if another file, or none, has taken this one's place."""
+        if self.fd >= 0:
+            return disk.is_at(self.path, self._identity)
+        try:
+            self.fd = disk.open_file(self.path, os.O_RDWR)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        if isinstance(self._map, disk.WrittenThrough):
+            self._map.fd = self.fd
+        return disk.identity(self.fd) == self._identity
 
     def is_current(self) -> bool:
         """Whether the file is as this object left it."""

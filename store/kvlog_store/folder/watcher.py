@@ -34,13 +34,21 @@ class _WatchedLog:
     def __init__(self, live: Live) -> None:
         self.live = live
         self.watches: tuple[Watch, ...] = ()
+        self._words = b""
         self._seen = live.ends()
 
     def notice(self, lane: int) -> None:
         self._seen[lane] = self.live.reached[lane]
         self._wake(lane)
 
+    def check(self) -> None:
+        if self.live.is_replaced():
+            self._words = b""  # its ends have changed, though its words have not
+
     def poll(self) -> bool:
+        if (words := self.live.words.tobytes()) == self._words:
+            return False
+        self._words = words
         ends = self.live.ends()
         if ends == self._seen:
             return False
@@ -124,7 +132,7 @@ class _Poller:
                 if now >= check_at:
                     check_at = now + _CHECK_SECONDS
                     for log in logs:
-                        log.live.is_replaced()  # which changes its ends
+                        log.check()
             for log in logs:
                 if log.poll():
                     active_at[log] = now

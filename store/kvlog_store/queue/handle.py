@@ -167,7 +167,7 @@ class DiskQueue:
     ) -> _Result:
         # No context manager of our own: it would double the time of a call, and KeyboardInterrupt
         # could come between its steps and leave the file locked.
-        if (pid := os.getpid()) != self._pid:
+        if (pid := process.pid if process.unforked[0] else os.getpid()) != self._pid:
             self._after_fork()
         with self._mutex:
             if self._closing:
