@@ -17,7 +17,7 @@ def sync_site(frame, primitive):
         if frame.f_code.co_filename != contextlib.__file__:
             helper = frame.f_code.co_name
         frame = frame.f_back
-    caller = frame.f_code.co_qualname
+    caller = frame.f_code.co_qualname.removesuffix(".<locals>.<lambda>")
     if primitive == "msync":
         return f"{caller.partition('.')[0]} > msync"
     if helper and helper != "sync_mapped":

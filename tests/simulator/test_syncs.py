@@ -44,7 +44,7 @@ NEEDED = {
     "LaneWriter._skip_to > save_ends > sync": ("store:skip", None),
     "LaneWriter._skip_to > save_gaps > sync": ("store:skip", None),
     "LaneWriter._skip_to > save_gaps > sync_folder": ("store:skip", None),
-    "LaneWriter._sync_ends > save_ends > sync": ("store:skip", DEATH),
+    "LaneWriter.sync_ends > save_ends > sync": ("store:skip", DEATH),
     "LaneReader._survey > sync": ("api:append-alone", DEATH),
     "FolderMarkers.create > write_file > sync": ("store:new-marker", None),
     "FolderMarkers.create > sync_folder": ("store:new-marker", None),

@@ -11,11 +11,10 @@ from kvlog_store.records import LogIdentity, StoredOptions, Timeouts
 from tests.support.logs import contents
 from tests.support.processes import run, running
 
-FORKS = pytest.mark.parametrize("fork", ["os.fork", "ctypes.PyDLL(None).fork"])
+FORKS = pytest.mark.parametrize("hooks", [True, False], ids=["hooks", "no hooks"])
 
 # A signal handler forks inside the next call of one file operation, and the child exits from there.
 FORK_INSIDE = """
-        import ctypes
         from kvlog_store.fs import disk
 
         def fork_inside(name):
@@ -23,7 +22,7 @@ FORK_INSIDE = """
 
             def forking(*arguments):
                 setattr(disk, name, real)
-                if (pid := {fork}()) == 0:
+                if (pid := os.fork()) == 0:
                     sys.exit()
                 print(os.waitpid(pid, 0)[1], flush=True)
                 input()
@@ -50,13 +49,12 @@ def finish(process):
 
 
 @FORKS
-def test_children_share_an_inherited_queue(tmp_path, fork):
-    code = f"""
-        import ctypes
+def test_children_share_an_inherited_queue(tmp_path, hooks):
+    code = """
         queue, children = DiskQueue(sys.argv[1]), []
         queue.enqueue(b"first")
         for sender in range(3):
-            if (pid := {fork}()) == 0:
+            if (pid := os.fork()) == 0:
                 for n in range(20_000):
                     queue.enqueue(b"%d %d" % (sender, n))
                 queue.close()
@@ -64,21 +62,21 @@ def test_children_share_an_inherited_queue(tmp_path, fork):
             children.append(pid)
         assert [os.waitpid(pid, 0)[1] for pid in children] == [0, 0, 0]
     """
-    run(code, tmp_path / "q")
+    run(code, tmp_path / "q", fork_hooks=hooks)
     with DiskQueue(tmp_path / "q") as queue:
         records = queue.dequeue_many(99_999)
     assert len(records) == len(set(records)) == 60_001
 
 
 @FORKS
-def test_a_child_that_exits_from_a_queues_call_leaves_it_locked(tmp_path, fork):
+def test_a_child_that_exits_from_a_queues_call_leaves_it_locked(tmp_path, hooks):
     code = """
         queue = DiskQueue(sys.argv[1])
         queue.enqueue(b"a")
         fork_inside("sync")
         queue.sync()
     """
-    with running(FORK_INSIDE.format(fork=fork) + code, tmp_path / "q") as parent:
+    with running(FORK_INSIDE + code, tmp_path / "q", fork_hooks=hooks) as parent:
         assert parent.stdout.readline() == "0\n"
         assert is_locked(tmp_path / "q")
         finish(parent)
@@ -86,7 +84,7 @@ def test_a_child_that_exits_from_a_queues_call_leaves_it_locked(tmp_path, fork):
 
 @FORKS
 @pytest.mark.parametrize("operation", ["sync", "rename"], ids=["appending", "making a file"])
-def test_a_child_that_exits_from_an_append_leaves_the_lane_alone(folder, fork, operation):
+def test_a_child_that_exits_from_an_append_leaves_the_lane_alone(folder, hooks, operation):
     code = f"""
         from kvlog_store.folder.store import FolderStore
         from kvlog_store.format.frames import Body, encode_frame
@@ -105,7 +103,7 @@ def test_a_child_that_exits_from_an_append_leaves_the_lane_alone(folder, fork, o
         finally:
             log.close()
     """
-    with running(FORK_INSIDE.format(fork=fork) + code, folder) as parent:
+    with running(FORK_INSIDE + code, folder, fork_hooks=hooks) as parent:
         assert parent.stdout.readline() == "0\n"
         assert is_locked(folder / "log.kvlog" / "0-0")
         assert is_locked(folder / "log.kvlog")
@@ -116,13 +114,11 @@ def test_a_child_that_exits_from_an_append_leaves_the_lane_alone(folder, fork, o
 
 @FORKS
 @pytest.mark.parametrize("identity", [LogIdentity(), LogIdentity.new()], ids=["1", "2"])
-def test_a_child_that_exits_from_a_callback_leaves_the_marker_alone(folder, fork, identity):
-    code = f"""
-        import ctypes
-
+def test_a_child_that_exits_from_a_callback_leaves_the_marker_alone(folder, hooks, identity):
+    code = """
         def reader(message):
             if message.content == b"b":
-                if (pid := {fork}()) == 0:
+                if (pid := os.fork()) == 0:
                     sys.exit()
                 print(os.waitpid(pid, 0)[1], flush=True)
                 input()
@@ -135,7 +131,7 @@ def test_a_child_that_exits_from_a_callback_leaves_the_marker_alone(folder, fork
     log = FolderStore(str(folder), read_only=False).open_log(
         "log", StoredOptions(), Timeouts(), identity
     )
-    with running(code, folder) as parent:
+    with running(code, folder, fork_hooks=hooks) as parent:
         assert parent.stdout.readline() == "0\n"
         [member], [record] = log.markers.members("m"), log.markers.load("m")
         assert (record.owner, record.progress.position) == (member.id, 0)

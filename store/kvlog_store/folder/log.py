@@ -140,20 +140,21 @@ class FolderLog:
             return result
         if not self._grows_into_reserve:
             self._met_full_disk = True
-        elif not result.offsets:
-            # Only if the lane still ends where it did, or the frames might be stored twice.
-            end = request.expected_end
-            again = AppendRequest(
-                request.lane,
-                request.frames,
-                self.live.reached[request.lane] if end is None else end,
-            )
-            writer = self._writers[request.lane]
+        elif len(request.frames) == 1 and not result.offsets and request.expected_end is None:
             with contextlib.suppress(KvlogError):
-                return AppendResult(
-                    reserve.drawing(self.live.location, lambda: writer.append(again).confirmed())
-                )
+                end = self.live.reached[request.lane]
+                return AppendResult([self._append_again(request.lane, request.frames[0], end)])
         return result
+
+    @checked
+    @way_out
+    def _append_again(self, lane: int, frame: Frame, end: int) -> int:
+        """Store a frame at `end`, where the failed append may have left it already."""
+        self._writers[lane].recover()
+        found = LaneCursor(self.readers[lane], end).read()
+        if not (found and found[0].position == end and found[0].body == frame.body):
+            self._writers[lane].append(AppendRequest(lane, [frame], end)).confirmed()
+        return end
 
     @checked
     def skip_to(self, lane: int, position: int) -> None:

@@ -101,7 +101,7 @@ class FolderStore:
     def delete_log(self, name: str) -> None:
         folder = self._require(name)
         with alone_with(folder, self.timeouts.write):
-            disk.discard_folder(folder)
+            reserve.drawing(self.path, lambda: disk.discard_folder(folder))
 
     @translated
     def change_identity(self, name: str, change: Callable[[LogIdentity], LogIdentity]) -> None:

@@ -165,10 +165,7 @@ class LaneWriter:
 
     def sync_ends(self) -> None:
         """Write the lane's row again: whoever wrote it may have failed to sync it."""
-        self._lock.run(self._sync_ends, self._timeout)
-
-    def _sync_ends(self) -> None:
-        self._files.save_ends(self._files.ends())
+        self._lock.run(lambda: self._files.save_ends(self._files.ends()), self._timeout)
 
     def drop_before(self, position: int) -> None:
         self._lock.run(lambda: self._drop_before(position), self._timeout)
