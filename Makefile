@@ -2,8 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo cluster-demo test lint install-check hosts torture soak bench nats-server \
-	first-release clean
+.PHONY: demo cluster-demo test cluster-test lint install-check hosts torture soak bench \
+	nats-server first-release clean
 
 demo: .venv/.core
 	$(BIN)/python -m demo $(FILES)
@@ -13,6 +13,14 @@ cluster-demo: .venv/.nats nats-server
 
 test: .venv/.dev nats-server first-release
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+# On three nodes, of the oldest server and then of the newest.
+cluster-test: export KVLOG_TEST_NATS_NODES = 3
+cluster-test: TESTS = $(or $(ARGS),tests/nats tests/store/test_contract.py -k nats)
+cluster-test: .venv/.dev nats-server
+	scripts/get-nats-server.sh newest
+	$(BIN)/pytest $(TESTS)
+	NATS_SERVER='$(CURDIR)/.tools/nats-server-newest' $(BIN)/pytest $(TESTS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

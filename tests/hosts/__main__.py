@@ -1,6 +1,7 @@
 """Runs the built wheel in the hosts where Python programs really run."""
 
 import argparse
+import fcntl
 import subprocess
 import sys
 import tempfile
@@ -27,7 +28,8 @@ def main():
         parser.error(f"no such host: {', '.join(unknown)}. There are: {', '.join(HOSTS)}")
 
     lines, failed = [], False
-    with tempfile.TemporaryDirectory(prefix="kvlog-hosts-") as folder:
+    with tempfile.TemporaryDirectory(prefix="kvlog-hosts-") as folder, open(__file__) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # two runs would replace each other's wheel
         workspace = Workspace(Path(folder), options.source.resolve())
         for name in options.hosts or HOSTS:
             print(f"\n## {name}", flush=True)

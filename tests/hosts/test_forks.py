@@ -1,45 +1,50 @@
 """Forks beside other writers, with Python's hooks and, as in uWSGI, without them."""
 
 import contextlib
+import textwrap
 
 import pytest
 
 from kvlog import ConfigError, LogManager
 from tests.hosts.checks import stored
-from tests.support.processes import run, running
-
-FORKS = pytest.mark.parametrize(
-    "fork", ["os.fork", "ctypes.PyDLL(None).fork"], ids=["hooks", "no hooks"]
-)
+from tests.support.forks import FORKS
+from tests.support.processes import PRELUDE, run, running
 
 
-@FORKS
-def test_a_child_that_just_exits_leaves_its_parents_locks(folder, fork):
-    code = f"""
-        import ctypes
+@pytest.fixture(params=FORKS)
+def forking(request):
+    """Turns code into code that starts afresh, and forks in each way."""
+
+    def forking(code):
+        script = FORKS[request.param] + PRELUDE + textwrap.dedent(code)
+        return f"os.execv(sys.executable, [sys.executable, '-c', {script!r}, *sys.argv[1:]])"
+
+    return forking
+
+
+def test_a_child_that_just_exits_leaves_its_parents_locks(folder, forking):
+    code = """
         log = LogManager(sys.argv[1]).open_log("log")
         log.add(b"a").result()
-        if (pid := {fork}()) == 0:
+        if (pid := os.fork()) == 0:
             sys.exit()
         print(os.waitpid(pid, 0)[1], flush=True)
         input()
     """
-    with running(code, folder) as parent, LogManager(folder) as manager:
+    with running(forking(code), folder) as parent, LogManager(folder) as manager:
         assert parent.stdout.readline() == "0\n"
         with pytest.raises(ConfigError, match="open elsewhere"):
             manager.delete_log("log")
 
 
-@FORKS
-def test_a_parent_and_its_children_write_one_lane(location, fork):
-    code = f"""
-        import ctypes
+def test_a_parent_and_its_children_write_one_lane(location, forking):
+    code = """
         log = LogManager(sys.argv[1]).open_log("log", send_delay=600)
         log.add(b"confirmed").result()
         log.add(b"buffered")
         children = []
         for writer in range(3):
-            if (pid := {fork}()) == 0:
+            if (pid := os.fork()) == 0:
                 signal.alarm(60)
                 break
             children.append(pid)
@@ -51,7 +56,7 @@ def test_a_parent_and_its_children_write_one_lane(location, fork):
         if writer == 3:
             assert [os.waitpid(pid, 0)[1] for pid in children] == [0, 0, 0]
     """
-    run(code, location)
+    run(forking(code), location)
     messages = stored(location)
     assert [m.content for m in messages if m.key is None] == [b"confirmed", b"buffered"]
     for writer in range(4):

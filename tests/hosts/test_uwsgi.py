@@ -41,3 +41,8 @@ def test_workers_that_are_replaced_lose_nothing(location, verb):
 @pytest.mark.parametrize("options", ["", "--threads 4"])
 def test_a_worker_that_is_stopped_stores_what_nobody_waited_for(location, options):
     check_replies(location, serve(options, "forget", location))
+
+
+def test_the_master_has_no_other_thread(location):
+    # A worker hangs for ever if such a thread has the interpreter's lock at the fork.
+    assert set(serve("", "threads", location, ADD_AT_IMPORT=1)) == {"1"}

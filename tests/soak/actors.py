@@ -5,16 +5,11 @@ Either way its manager is then closed, and a new process takes its place.
 """
 
 import contextlib
-import ctypes
 import faulthandler
 import functools
-import gc
-import operator
 import os
 import signal
 import sys
-import threading
-import time
 import warnings
 
 import attrs
@@ -34,17 +29,23 @@ class Actor:
     """It gets one of these at random. SIGSTOP is followed by SIGCONT."""
     interval: float
     """The mean time between its signals, in seconds."""
+    forks: str
+    """How `os.fork` forks there: a key of `FORKS`."""
 
 
 ACTORS = {}
 
 
-def actor(processes=1, signals=EVERY_SIGNAL, interval=1.5):
+def actor(processes=1, signals=EVERY_SIGNAL, interval=1.5, forks="with hooks"):
     def register(function):
-        ACTORS[function.__name__] = Actor(function, processes, signals, interval)
+        ACTORS[function.__name__] = Actor(function, processes, signals, interval, forks)
         return function
 
     return register
+
+
+def actor_of(name):
+    return ACTORS[name.partition("#")[0]]
 
 
 def keep_writing(user, logs):
@@ -72,48 +73,33 @@ def forker(user):
     logs = user.open_all()
     logs[0].register_reader(marker_named(GROUP), user.reader(logs[0], GROUP))
     user.in_thread(keep_writing, user, logs)
-    for _ in user.steps(0.2):
-        fork_a_writer(user, logs, os.fork)
-        user.did("forks with hooks")
+    keep_forking(user, logs)
 
 
-@actor(interval=3)
-def hookless_forker(user):
-    """Forks in C, as uWSGI does."""
-    faulthandler.register(signal.SIGALRM, all_threads=False, chain=True)  # the others are gone
-    logs = user.open_all(send_delay=600)
+@actor(interval=3, forks="without kvlog's hooks")
+def silent_forker(user):
+    forker(user)
+
+
+@actor(interval=3, forks="in C")
+def master(user):
+    """Forks as uWSGI's master does."""
+    keep_forking(user, user.open_all())
+
+
+def keep_forking(user, logs):
     for _ in user.steps(0.2):
-        user.add(user.random.choice(logs))
         user.add_and_go_on(logs[0])
-        fork_a_writer(user, logs, fork_without_hooks)
-        user.did("forks without hooks")
+        fork_a_writer(user, logs)
+        user.did(f"forks {actor_of(user.name).forks}")
 
 
-def fork_without_hooks():
-    """Python itself hangs in such a child if another thread wanted its lock at that instant.
-
-    So the child first tries threads without kvlog, under an alarm that is set before any bytecode.
-    """
-    libc = ctypes.PyDLL(None)
-    pid, _ = map(operator.call, [libc.fork, functools.partial(libc.alarm, 5)])
-    if pid == 0:
-        for _ in range(5):
-            thread = threading.Thread(target=time.sleep, args=[0])
-            thread.start()
-            sum(range(500_000))  # long enough that the thread must wait for the lock
-            thread.join()
-        gc.collect()
-    signal.alarm(0)
-    return pid
-
-
-def fork_a_writer(user, logs, fork):
+def fork_a_writer(user, logs):
     """The child writes a little or nothing, and leaves its last message to its exit."""
     seed = user.random.random()
     last, [content] = user.offer(logs[0])
     writes = user.random.choice([0, 1, 5])
-    started = time.monotonic()
-    if (pid := fork()) == 0:
+    if (pid := os.fork()) == 0:
         signal.alarm(PATIENCE)
         user.after_fork(seed)
         for _ in range(writes):
@@ -122,10 +108,7 @@ def fork_a_writer(user, logs, fork):
             logs[0].add(content)
         sys.exit()
     user.write(user.random.choice(logs))
-    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    if status == -signal.SIGALRM and time.monotonic() - started < PATIENCE:
-        user.did("forks without hooks that hung Python itself")
-    elif status:
+    if status := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
         user.record("failed", why=f"{user.name}'s child {pid} ended with status {status}")
     elif writes:
         user.record("confirmed", names=last)
@@ -240,13 +223,9 @@ def main(location, ledger, name, seed):
     with user.reporting():
         try:
             os.write(1, b"ready\n")
-            ACTORS[name.partition("#")[0]].function(user)
+            actor_of(name).function(user)
             user.stopping = True
         except KeyboardInterrupt:
             user.did("interrupts caught")
     with user.reporting():
         user.close()
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

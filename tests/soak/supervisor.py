@@ -12,12 +12,14 @@ import time
 from pathlib import Path
 
 import kvlog
-from tests.soak.actors import ACTORS
+from tests.soak.actors import ACTORS, actor_of
 from tests.soak.checks import faults
 from tests.soak.ledger import Ledger, read_ledger
 from tests.soak.user import GROUP, LOGS, PATIENCE, User, marker_named
+from tests.support.forks import FORKS
 
 _LONGEST_PAUSE = 0.5
+_MAIN = "import sys, tests.soak.actors; tests.soak.actors.main(*sys.argv[1:])"
 
 
 class Slot:
@@ -127,7 +129,7 @@ def _play(folder, location, seed, seconds, actors, ledger):
         def launch(name, seed):
             arguments = [location, folder / "ledger", name, str(seed)]
             return subprocess.Popen(
-                [sys.executable, "-m", "tests.soak.actors", *arguments],
+                [sys.executable, "-c", FORKS[actor_of(name).forks] + _MAIN, *arguments],
                 cwd=Path(__file__).parents[2],
                 stdout=subprocess.PIPE,
                 stderr=errors,

@@ -1,6 +1,7 @@
 """A WSGI application with a module-level log."""
 
 import os
+import sys
 
 import kvlog
 
@@ -9,6 +10,7 @@ log = kvlog.LogManager(os.environ["LOCATION"]).open_log("log", partitions=2, sen
 if os.environ.get("ADD_AT_IMPORT"):
     log.add(b"import: confirmed in %d" % os.getpid()).result()
     log.add(b"import: buffered in %d" % os.getpid())
+THREADS_AT_IMPORT = len(sys._current_frames())
 
 
 def application(environ, start_response):
@@ -19,5 +21,7 @@ def application(environ, start_response):
         reply += f" {message.sender_id} {message.id}"
     elif verb == "forget":
         log.add(content.encode(), key=content)
+    elif verb == "threads":
+        reply = str(THREADS_AT_IMPORT)
     start_response("200 OK", [("Content-Length", str(len(reply)))])
     return [reply.encode()]
