@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from benchmarks import cluster, costs
+from benchmarks import cluster, consumers, costs
 from benchmarks.harness import MIB, Case
 from benchmarks.processes import delivery, producers
 from benchmarks.results import BARE, READS, WRITES, Target
@@ -59,6 +59,14 @@ def growth(name, title, contenders):
     targets += [Target(50, (), big, measure, under=True) for measure in costs.PAUSES]
     targets += [Target(100, (), big, "peak MB", under=True)]
     return Case(name, title, contenders, targets, rounds=5)
+
+
+def idle(name, title, arrange, count):
+    targets = [
+        Target(2, measure=consumers.IDLE_CORE, under=True),
+        Target(5, measure=consumers.THREADS, under=True),
+    ]
+    return Case(name, title, {"kvlog": consumers.idle(arrange, count)}, targets, rounds=1)
 
 
 CASES = [
@@ -138,6 +146,12 @@ CASES = [
         [Target(0.6, ("lmdb scan",))],
     ),
     Case(
+        "poll",
+        "`poll` and `commit`, durable marker",
+        {"kvlog, poll": consumers.polls(300 * K), "kvlog, callback": callbacks(300 * K)},
+        [Target(1, ("kvlog, callback",), "kvlog, poll")],
+    ),
+    Case(
         "queue",
         "`DiskQueue`, one record a call",
         each({"kvlog": KvlogQueue, "queuelib": Queuelib}, write_and_take, 50 * K),
@@ -186,6 +200,18 @@ CASES = [
         "An idle subscription of 64 lanes",
         {"kvlog": costs.idle},
         [Target(1, measure="% of a core", under=True)],
+        rounds=5,
+    ),
+    idle("idle-consumers", "200 idle consumers on 4 lanes", consumers.waiting_consumers, 200),
+    idle("idle-logs", "1,000 written logs with a `ttl`, idle", consumers.written_logs, K),
+    idle(
+        "idle-markers", "500 markers with `delete_when_read`, idle", consumers.unread_markers, 500
+    ),
+    Case(
+        "seek",
+        "Reading from a place in 10 million messages",
+        {"kvlog": consumers.seeks(10 * K)},
+        [Target(10, measure=measure, under=True) for measure in consumers.SEEKS],
         rounds=5,
     ),
     growth(

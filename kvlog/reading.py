@@ -104,4 +104,4 @@ class Reading(Generic[T]):
     def _replay(self, bounds: Bounds) -> Replay:
         opened = self._handle.use()
 
-        return Replay(opened.readable(), bounds, lambda: self._handle.use().source)
+        return Replay(opened.readable(), bounds, self._handle.source)

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from kvlog_store import process
 from kvlog_store.clock import Deadline, steady
 from kvlog_store.diagnostics import logger
-from kvlog_store.threads import Wakeup, new_lock
+from kvlog_store.threads import Wakeup, new_lock, new_thread
 
 _AT_ONCE = 4
 _STUCK_SECONDS = 0.05
@@ -84,9 +84,7 @@ class _Scheduler:
     def _start_thread(self) -> bool:
         started = Wakeup()
         try:
-            threading.Thread(
-                target=self._work, args=[started], name="kvlog-worker", daemon=True
-            ).start()
+            new_thread("kvlog-worker", lambda: self._work(started)).start()
         except RuntimeError:  # the interpreter is ending, or the process may have no more
             return False
         started.wait(_STUCK_SECONDS)

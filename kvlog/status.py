@@ -144,7 +144,7 @@ def _time_at(store: LogStore, lane: int, position: int) -> datetime.datetime | N
     # A status is most wanted when a reader is stuck at damage, which its last error then names.
     with contextlib.closing(store.cursor(lane, position)) as cursor:
         try:
-            frames = cursor.read()
+            found = cursor.peek()
         except CorruptionError:
             return None
-    return from_us(frames[0].timestamp_us) if frames else None
+    return from_us(found[1]) if found else None

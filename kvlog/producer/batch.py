@@ -4,8 +4,6 @@ import bisect
 import operator
 from typing import Any
 
-import msgspec
-
 from kvlog.validation import Details
 from kvlog_store.errors import KvlogError
 from kvlog_store.records import AppendRequest, AppendResult
@@ -19,23 +17,26 @@ MIXED = "mixed"
 Indexes = range | list[int]
 
 
-class Request(msgspec.Struct, eq=False):
+class Request:
     """One call that adds many messages, perhaps over several batches.
 
     Once one of them has failed, those in later batches are not stored. So each lane holds a prefix.
     """
 
-    thread: int
-    atomic: bool = False
-    """Whether its messages must share one frame."""
-    counts: bool = True
-    """Whether its error says how many were stored."""
-    stored: int = 0
-    """How many of its first messages are confirmed."""
-    counted_to: int = -1
-    """The id of the last run of messages in that count, so that none is counted twice."""
-    error: KvlogError | None = None
-    failed_in: "PendingBatch | None" = None
+    __slots__ = ("atomic", "counted_to", "counts", "error", "failed_in", "stored", "thread")
+
+    def __init__(self, thread: int, *, atomic: bool = False, counts: bool = True) -> None:
+        self.thread = thread
+        self.atomic = atomic
+        """Whether its messages must share one frame."""
+        self.counts = counts
+        """Whether its error says how many were stored."""
+        self.stored = 0
+        """How many of its first messages are confirmed."""
+        self.counted_to = -1
+        """The id of the last run of messages in that count, so that none is counted twice."""
+        self.error: KvlogError | None = None
+        self.failed_in: PendingBatch | None = None
 
     def count(self, first_id: int, confirmed: int) -> None:
         if first_id > self.counted_to:
@@ -46,44 +47,49 @@ Caller = int | Request
 """Who added a message: a thread, or a request that names its thread."""
 
 
-class PendingBatch(msgspec.Struct, eq=False):
-    """It is open, then in flight, then done. A Struct, since that is the fastest object to make."""
+class PendingBatch:
+    """It is open, then in flight, then done."""
 
-    sender: Any
-    key: bytes | str | None
-    caller: Caller | None = None
-    """That of the last message."""
-    callers: list[tuple[int, Caller]] = []
-    """The index at which each run of one caller's messages begins."""
-    contents: list[bytes] = []
-    count: int = 0
-    size: int = 0
-    encoded: tuple[int, bytes] | None = None
-    """A count, and that many of the first contents as `encode_small` gave them."""
-    keys: list[bytes | None] | None = None
-    details: dict[int, Details] | None = None
-    has_requests: bool = False
-    due: float = 0.0
-    leader: int | None = None
-    """The waiting thread that will see to storing it."""
-    finished: Flag | None = None
-    followers: list[Any] | None = None
-    """Its futures that have callbacks or waiters."""
-    abandoned: list[Any] | None = None
-    """Its futures that nobody will look at."""
+    # Slots, and no defaults on the class: with those, CPython does not speed up the accesses.
+    __slots__ = (
+        "caller", "callers", "contents", "count", "details", "done", "due", "encoded",
+        "error", "finished", "first_id", "followers", "framed", "has_requests", "key", "keys",
+        "leader", "places", "requests", "results", "sender", "size", "timestamp_us", "unseen",
+    )  # fmt: skip
 
-    first_id: int = 0
-    timestamp_us: int = 0
-    framed: list[list[Indexes]] | None = None
-    """For each request to the store, the messages in each of its frames."""
-    requests: list[AppendRequest] | None = None
-    results: list[AppendResult] | None = None
+    first_id: int
+    timestamp_us: int
+    framed: list[list[Indexes]]
+    """For each of `requests`, the messages in each of its frames."""
+    unseen: dict[int, Any]
+    """It is set together with `error`."""
 
-    done: bool = False
-    error: KvlogError | None = None
-    """The first, if any message failed."""
-    places: dict[int, tuple[int, int]] | None = None
-    unseen: dict[int, Any] | None = None
+    def __init__(self, sender: Any, key: bytes | None, caller: Caller) -> None:
+        self.sender = sender
+        self.key: bytes | str | None = key
+        self.caller = caller
+        """That of the last message."""
+        self.callers = [(0, caller)]
+        """The index at which each run of one caller's messages begins."""
+        self.has_requests = caller.__class__ is Request
+        self.contents: list[bytes] = []
+        self.count = self.size = 0
+        self.encoded: tuple[int, bytes] | None = None
+        """A count, and that many of the first contents as `encode_small` gave them."""
+        self.keys: list[bytes | None] | None = None
+        self.details: dict[int, Details] | None = None
+        self.due = 0.0
+        self.leader: int | None = None
+        """The waiting thread that will see to storing it."""
+        self.finished: Flag | None = None
+        self.followers: list[Any] | None = None
+        """Its futures that have callbacks or waiters."""
+        self.requests: list[AppendRequest] | None = None
+        self.results: list[AppendResult] | None = None
+        self.places: dict[int, tuple[int, int]] | None = None
+        self.done = False
+        self.error: KvlogError | None = None
+        """The first, if any message failed."""
 
     def mix_keys(self) -> list[bytes | None]:
         if self.keys is None:
@@ -94,21 +100,26 @@ class PendingBatch(msgspec.Struct, eq=False):
         return self.key if self.keys is None else self.keys[index]  # type: ignore[return-value]
 
     def runs(self) -> list[tuple[Caller, range]]:
-        ends = [start for start, _ in self.callers[1:]] + [self.count]
-        pairs = zip(self.callers, ends, strict=False)
-        return [(caller, range(start, end)) for (start, caller), end in pairs]
+        runs, end = [], self.count
+        for start, caller in reversed(self.callers):
+            if start < end:
+                runs.append((caller, range(start, end)))
+            end = start
+        return runs[::-1]
 
     def caller_of(self, index: int) -> Caller:
         return self.callers[bisect.bisect(self.callers, index, key=operator.itemgetter(0)) - 1][1]
 
     def place_of(self, index: int) -> tuple[int, int] | None:
         """Once it is done: a message's lane and offset, or None if the message failed."""
+        requests, results = self.requests, self.results
+        if not (requests and results):
+            return None
+        if self.error is None and len(self.framed[0][0]) == self.count:
+            return requests[0].lane, results[0].offsets[0] + index
         if self.places is None:
-            framed, results = self.framed or [], self.results or []
-            if self.error is None and len(framed) == 1 and framed[0] == [range(self.count)]:
-                return self.requests[0].lane, results[0].offsets[0] + index  # type: ignore[index]
             places = {}
-            for request, frames, result in zip(self.requests or (), framed, results, strict=False):
+            for request, frames, result in zip(requests, self.framed, results, strict=True):
                 for indexes, first in zip(frames, result.offsets, strict=False):
                     places.update({at: (request.lane, first + n) for n, at in enumerate(indexes)})
             self.places = places
@@ -117,8 +128,8 @@ class PendingBatch(msgspec.Struct, eq=False):
     def error_of(self, index: int) -> KvlogError | None:
         if self.error is None or self.place_of(index):
             return None
-        for frames, result in zip(self.framed or (), self.results or (), strict=False):
-            if result.error and any(index in indexes for indexes in frames):
+        for number, result in enumerate(self.results or ()):
+            if result.error and any(index in indexes for indexes in self.framed[number]):
                 return result.error
         return self.error
 

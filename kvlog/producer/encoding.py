@@ -23,27 +23,23 @@ def encode_batch(
     batch: PendingBatch, routes: list[Route], sender_id: str
 ) -> tuple[list[AppendRequest], list[list[Indexes]]]:
     """A request for each lane, and for each of them the messages in each of its frames."""
-    requests: list[AppendRequest] = []
-    framed: list[list[Indexes]] = []
-    lanes: dict[int, tuple[list[Frame], list[Indexes]]] = {}
-    plain = batch.size <= _FRAME_BYTES and batch.count <= _FRAME_MESSAGES and not batch.details
+    small = batch.size <= _FRAME_BYTES and batch.count <= _FRAME_MESSAGES and not batch.details
+    if small and len(routes) == 1:  # the same as below, without the bookkeeping
+        [(lane, indexes, atomic)] = routes
+        return [AppendRequest(lane, [_frame(batch, indexes, sender_id, atomic)])], [[indexes]]
+    frames: dict[int, list[Frame]] = {}
+    framed: dict[int, list[Indexes]] = {}
     for lane, indexes, atomic in routes:
-        if lane in lanes:
-            frames, members = lanes[lane]
-        else:
-            frames, members = lanes[lane] = [], []
-            requests.append(AppendRequest(lane, frames))
-            framed.append(members)
-        for part in (indexes,) if plain or atomic else _split(batch, indexes):
-            encoded = (
-                batch.encoded[1]
-                if batch.encoded and batch.encoded[0] == len(part) == batch.count
-                else None
-            )
-            body = make_body(batch, part, sender_id, one_key=atomic)
-            frames.append(encode_frame(body, batch.timestamp_us, encoded))
-            members.append(part)
-    return requests, framed
+        for part in [indexes] if small or atomic else _split(batch, indexes):
+            frames.setdefault(lane, []).append(_frame(batch, part, sender_id, atomic))
+            framed.setdefault(lane, []).append(part)
+    return list(itertools.starmap(AppendRequest, frames.items())), list(framed.values())
+
+
+def _frame(batch: PendingBatch, indexes: Indexes, sender_id: str, one_key: bool) -> Frame:
+    ready = batch.encoded
+    encoded = ready[1] if ready and ready[0] == len(indexes) == batch.count else None
+    return encode_frame(make_body(batch, indexes, sender_id, one_key), batch.timestamp_us, encoded)
 
 
 def _split(batch: PendingBatch, indexes: Indexes) -> list[Indexes]:
@@ -60,12 +56,13 @@ def _split(batch: PendingBatch, indexes: Indexes) -> list[Indexes]:
     return [run[at : at + step] for run in runs for at in range(0, len(run), step)]
 
 
-def make_body(batch: PendingBatch, indexes: Indexes, sender_id: str, *, one_key: bool) -> Body:
-    contents = batch.contents if len(indexes) == batch.count else _pick(batch.contents, indexes)
+def make_body(batch: PendingBatch, indexes: Indexes, sender_id: str, one_key: bool) -> Body:
+    contents, first = batch.contents, batch.first_id
     keys: Any = batch.key
+    if len(indexes) < batch.count:
+        contents = _pick(contents, indexes)
     if batch.keys is not None:
         keys = batch.keys[indexes[0]] if one_key else _pick(batch.keys, indexes)
-    first = batch.first_id
     if isinstance(indexes, range):
         body = Body(sender_id, first + indexes.start, contents, keys, indexes.step)
     else:

@@ -4,11 +4,14 @@ A thread has seen a batch's error once a future of one of its messages there has
 `flush` has raised. Until then its `flush` raises. While nobody has seen it, so does anyone's.
 """
 
+import collections
 import copy
+from typing import Any
 
 import attrs
 
 from kvlog.producer.batch import PendingBatch, Request, thread_of
+from kvlog.producer.futures import BatchFuture
 from kvlog_store.clock import steady
 from kvlog_store.diagnostics import RAISED, logger
 from kvlog_store.errors import KvlogError
@@ -29,6 +32,7 @@ class Failures:
     def __init__(self, name: str) -> None:
         self._name = name
         self._unseen: dict[int, _Tally] = {}
+        self._abandoned: collections.deque[BatchFuture[Any]] = collections.deque()
         self._logged_at = -_QUIET_SECONDS
         self._unlogged = 0
 
@@ -37,11 +41,15 @@ class Failures:
 
         After an interrupt it is called again, which at worst reports an error once too often.
         """
+        [(_, only), *others] = batch.callers
+        if not (error or others) and isinstance(only, Request) and not only.error:
+            only.count(batch.first_id, batch.count)  # the same as below, for the usual case
+            return 0
         runs = batch.runs()
         for caller, _ in runs:
             if error is None and isinstance(caller, Request):
                 error = caller.error
-        batch.error, count = error, 0
+        batch.unseen, batch.error, count = {}, error, 0
         for caller, span in runs:
             failed = [index for index in span if not batch.place_of(index)] if error else None
             count += len(failed or ())
@@ -56,13 +64,9 @@ class Failures:
                 self._tally(batch, _ANYONE, cause)
                 if isinstance(caller, Request):
                     caller.error, caller.failed_in = _own_copy(cause, caller), batch
-        for future in (error and batch.abandoned) or ():
-            if cause := future.error():
-                self.abandoned(cause)
         return count
 
     def _tally(self, batch: PendingBatch, who: int, error: KvlogError) -> None:
-        batch.unseen = batch.unseen or {}
         if who not in batch.unseen:
             tally = self._unseen.setdefault(who, _Tally(error))
             tally.batches += 1
@@ -70,17 +74,26 @@ class Failures:
 
     def seen(self, batch: PendingBatch, thread: int) -> None:
         for who in (thread, _ANYONE):
-            if batch.unseen and (tally := batch.unseen.pop(who, None)):
+            if tally := batch.unseen.pop(who, None):
                 tally.batches -= 1
                 if not tally.batches and self._unseen.get(who) is tally:
                     del self._unseen[who]
 
-    def abandoned(self, error: KvlogError) -> None:
-        """The one who would have seen this error has stopped waiting."""
-        self._unseen.setdefault(_ANYONE, _Tally(error)).batches += 1
+    def abandon(self, future: BatchFuture[Any]) -> None:
+        """Whoever would have seen this future's error has stopped waiting."""
+        self._abandoned.append(future)
+        self._check_abandoned()
+
+    def _check_abandoned(self) -> None:
+        while self._abandoned and self._abandoned[0].batch.done:
+            if error := self._abandoned.popleft().error():
+                self._unseen.setdefault(_ANYONE, _Tally(error)).batches += 1
 
     def take(self, thread: int) -> KvlogError | None:
         """What this thread's `flush` must raise."""
+        for _ in range(len(self._abandoned)):  # they need not be in the order of their batches
+            self._check_abandoned()
+            self._abandoned.rotate()
         own, anyones = self._unseen.pop(thread, None), self._unseen.pop(_ANYONE, None)
         tally = own or anyones
         return tally.error if tally else None

@@ -109,7 +109,7 @@ class MessageFuture(BatchFuture[Message[Any]]):
     def value(self) -> Message[Any]:
         batch, index = self.batch, self.index
         lane, offset = batch.place_of(index)  # type: ignore[misc]
-        body = make_body(batch, range(index, index + 1), batch.sender.id, one_key=True)
+        body = make_body(batch, range(index, index + 1), batch.sender.id, True)
         origin = Origin(body, batch.timestamp_us, offset, batch.sender.context(lane))
         return Message(batch.contents[index], origin, offset)
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 
-from kvlog.producer.batch import Indexes, PendingBatch, Request
+from kvlog.producer.batch import Caller, Indexes, PendingBatch, Request
 from kvlog.validation import Details
 from kvlog_store.format.partitioners import HASHES
 from kvlog_store.records import StoredOptions
@@ -30,19 +30,18 @@ class Router:
         """It leaves out the messages of requests that have failed in an earlier batch."""
         routes: list[Route] = []
         done = 0
-        for caller, span in batch.runs() if batch.has_requests else ():
-            if isinstance(caller, Request) and (caller.atomic or caller.error):
-                routes += self._spread(batch, range(done, span.start))
-                if not caller.error:
-                    routes.append((self._lane_of(batch, span.start), span, True))
-                done = span.stop
-        rest = range(done, batch.count)
-        if self._one_lane and rest:
-            routes.append((0, rest, False))
-        elif len(rest) == 1:
-            routes.append((self._lane_of(batch, done), rest, False))
-        else:
-            routes += self._spread(batch, rest)
+        if batch.has_requests and any(map(_stands_apart, batch.callers)):
+            for caller, span in batch.runs():
+                if isinstance(caller, Request) and (caller.atomic or caller.error):
+                    routes += self._spread(batch, range(done, span.start))
+                    if not caller.error:
+                        routes.append((self._lane_of(batch, span.start), span, True))
+                    done = span.stop
+        elif self._one_lane and batch.count:
+            return [(0, range(batch.count), False)]
+        elif batch.count == 1:
+            return [(self._lane_of(batch, 0), range(1), False)]
+        routes += self._spread(batch, range(done, batch.count))
         return routes
 
     def _partition_of(self, key: bytes | None) -> int:
@@ -92,3 +91,8 @@ class Router:
         for index, key in enumerate(batch.keys[span.start : span.stop], span.start):
             groups[keyless if key is None else hash_key(key) % count].append(index)
         return [(partition, group) for partition, group in enumerate(groups) if group]
+
+
+def _stands_apart(run: tuple[int, Caller]) -> bool:
+    caller = run[1]
+    return isinstance(caller, Request) and (caller.atomic or caller.error is not None)

@@ -28,9 +28,10 @@ from kvlog.validation import Details
 from kvlog_readers.source import Source
 from kvlog_store import diagnostics, process
 from kvlog_store.clock import Deadline, steady
+from kvlog_store.diagnostics import emitting, postponed
 from kvlog_store.errors import ConfigError, KvlogError, LogClosedError, StoreError
 from kvlog_store.records import FORMAT_VERSION
-from kvlog_store.threads import SIGNAL_CHECK_SECONDS, Flag, is_held_here, new_lock
+from kvlog_store.threads import SIGNAL_CHECK_SECONDS, Flag, held_here_test, new_lock
 
 BUFFER_BYTES = 8 * 1024 * 1024
 
@@ -44,8 +45,7 @@ class Sender:
         self.immediate = options.send_delay == 0
         self.shape = source.store.options()
         self._committer = Committer(self.id, source.store, retention)
-        self.lock = new_lock()
-        self.commit_lock = new_lock()
+        self._make_locks()
         self._store = source.store
         self._delay = options.send_delay
         self._batch_size = options.send_batch_size
@@ -58,6 +58,11 @@ class Sender:
         self._to_wake: Flag | None = None
         self._closed = self._scheduled = False
         self._task = Task(self._send_when_due)
+
+    def _make_locks(self) -> None:
+        self.lock, self.commit_lock = new_lock(), new_lock()
+        self._is_accepting = held_here_test(self.lock)
+        self._is_committing = held_here_test(self.commit_lock)
         diagnostics.postpone_under(self.commit_lock)
 
     # Accepting.
@@ -70,7 +75,7 @@ class Sender:
         size += MESSAGE_OVERHEAD_BYTES
         while True:
             with self.lock:
-                batch = self._open or self._open_batch(key)
+                batch = self._open or self._open_batch(key, caller)
                 if batch.size + size <= self._room or not batch.count or self._must_not_wait():
                     if key != batch.key:
                         keys = batch.keys or batch.mix_keys()
@@ -110,7 +115,7 @@ class Sender:
         size += count * MESSAGE_OVERHEAD_BYTES + len(key or b"") * (1 if request.atomic else count)
         while True:
             with self.lock:
-                batch = self._open or self._open_batch(key)
+                batch = self._open or self._open_batch(key, request)
                 first = batch.count
                 if batch.size + size <= self._room or not first or self._must_not_wait():
                     placed = details and {first + index: each for index, each in details.items()}
@@ -122,8 +127,9 @@ class Sender:
                     if placed:
                         batch.details = batch.details or {}
                         batch.details |= placed
-                    batch.callers += ((first, request),)
-                    batch.caller, batch.has_requests = request, True
+                    if request != batch.caller:
+                        batch.callers += ((first, request),)
+                        batch.caller, batch.has_requests = request, True
                     if encoded and not first:
                         batch.contents, batch.encoded = contents, (count, encoded)
                     else:
@@ -165,11 +171,11 @@ class Sender:
             )
         return details
 
-    def _open_batch(self, key: bytes | None) -> PendingBatch:
+    def _open_batch(self, key: bytes | None, caller: Caller) -> PendingBatch:
         if self._closed:
             self.check_open()
-        self._room = self.room
-        batch = PendingBatch(self, key)
+        self._room = BUFFER_BYTES if self._store.options().max_bytes is None else self.room
+        batch = PendingBatch(self, key, caller)
         if not self.immediate:
             batch.due = steady() + self._delay
             # While one run is pending there is no other: waking a thread for each batch would slow
@@ -184,12 +190,9 @@ class Sender:
         """Send the batch at once. False if it is not done in time."""
         if not process.unforked[0]:
             process.check_fork()
-        if is_held_here(self.lock) or is_held_here(self.commit_lock):
+        if self._is_accepting() or self._is_committing():
             self.hurry(batch)
             raise ConfigError("a signal handler that interrupted this log cannot wait for it")
-        return self._wait(batch, timeout)
-
-    def _wait(self, batch: PendingBatch, timeout: float | None) -> bool:
         me = threading.get_ident()
         # Only one waiter queues for the commit lock. If all did, the first to return would be back
         # with a batch of one message before the rest had left the queue.
@@ -200,31 +203,25 @@ class Sender:
             if not batch.done:
                 finished.wait(None if timeout is None else min(timeout, threading.TIMEOUT_MAX))
             return batch.done
-        try:
-            batch.leader = me
-            self._send(batch)
-        except BaseException:
-            batch.leader, batch.due = None, 0.0
-            self._task.run_at(0.0)  # for the batch, or for done-callbacks that have not run
-            raise
+        batch.leader = me
+        self._send(batch)
         return True
 
     def confirm(self, future: BatchFuture[Any]) -> None:
         """Immediate mode's wait. A handler that kvlog called or that interrupted it cannot."""
         batch = future.batch
-        if is_held_here(self.lock) or self._must_not_wait():
+        if self._is_accepting() or self._is_committing() or (emitting and self._must_not_wait()):
             self.hurry(batch)
             return
-        self._wait(batch, None)
-        if error := future.error():
-            future.mark_seen()
+        if batch.leader is None and not self._in_flight:
+            self._send(batch)
+        else:
+            self.wait(batch, None)
+        if batch.error and (error := future.exception()):
             raise error
 
     def _must_not_wait(self) -> bool:
-        emitting = diagnostics.emitting
-        return is_held_here(self.commit_lock) or bool(
-            emitting and threading.get_ident() in emitting
-        )
+        return self._is_committing() or threading.get_ident() in emitting
 
     def hurry(self, batch: PendingBatch) -> bool:
         """Have the scheduler send the batch now. False if it can have no thread."""
@@ -243,18 +240,14 @@ class Sender:
     # Errors.
 
     def mark_seen(self, batch: PendingBatch | None, thread: int) -> None:
-        if batch and batch.unseen:
+        if batch and batch.error:
             with self.lock:
                 self._failures.seen(batch, thread)
 
     def abandon(self, future: BatchFuture[Any]) -> None:
         """Nobody will look at this future, so the next `flush` raises its error."""
         with self.lock:
-            if not future.batch.done:
-                future.batch.abandoned = future.batch.abandoned or []
-                future.batch.abandoned.append(future)
-            elif error := future.error():
-                self._failures.abandoned(error)
+            self._failures.abandon(future)
 
     def raise_unseen(self) -> None:
         with self.lock:
@@ -267,32 +260,33 @@ class Sender:
     def _send(self, batch: PendingBatch) -> None:
         failed, error, lock = 0, None, self.commit_lock
         try:
-            while not lock.acquire(True, SIGNAL_CHECK_SECONDS):
-                pass
-            while not batch.done:
-                current = self._in_flight or self._close_batch()
-                failed += self._finish(current, self._committer.commit(current))
-                error = error or current.error
-        finally:
-            try:  # noqa: SIM105 - no call may come before this one
-                lock.release()
-            except RuntimeError:  # the wait for it was interrupted
-                pass
-        if diagnostics.postponed:
-            diagnostics.emit_postponed()
-        if failed:
-            self._failures.log(failed, error)
-        if self._followers:
-            self._notify()
-
-    def _close_batch(self) -> PendingBatch:
-        with self.lock:
-            batch = self._open
-            assert batch is not None
-            batch.first_id = self._next_id
-            self._next_id += batch.count
-            self._in_flight, self._open = batch, None
-        return batch
+            try:
+                while not lock.acquire(True, SIGNAL_CHECK_SECONDS):
+                    pass
+                while not batch.done:
+                    if (current := self._in_flight) is None:
+                        with self.lock:
+                            current = self._in_flight = batch
+                            self._open = None
+                            batch.first_id = self._next_id
+                            self._next_id += batch.count
+                    if count := self._finish(current, self._committer.commit(current)):
+                        failed, error = failed + count, error or current.error
+            finally:
+                try:  # noqa: SIM105 - no call may come before this one
+                    lock.release()
+                except RuntimeError:  # the wait for it was interrupted
+                    pass
+            if postponed:
+                diagnostics.emit_postponed()
+            if failed:
+                self._failures.log(failed, error)
+            if self._followers:
+                self._notify()
+        except BaseException:
+            batch.leader, batch.due = None, 0.0
+            self._task.run_at(0.0)  # for the batch, or for done-callbacks that have not run
+            raise
 
     def _finish(self, batch: PendingBatch, error: KvlogError | None) -> int:
         with self.lock:
@@ -350,11 +344,12 @@ class Sender:
 
     def after_fork(self) -> None:
         """The parent stores what is buffered. Here, those futures fail without their callbacks."""
-        self.lock, self.commit_lock, self._closed = new_lock(), new_lock(), True
+        self._make_locks()
+        self._closed = True
         futures = list(self._followers)
         error = StoreError("added before a fork; only the parent learns the outcome")
         for batch in filter(None, (self._in_flight, self._open)):
-            batch.error, batch.results, batch.done = error, [], True
+            batch.unseen, batch.error, batch.results, batch.done = {}, error, [], True
             futures += batch.followers or ()
             for _, caller in batch.callers:
                 if isinstance(caller, Request):

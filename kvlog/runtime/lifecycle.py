@@ -14,11 +14,10 @@ closing. Another thread then finishes it, and the next `close` raises that threa
 import abc
 import contextlib
 import enum
-import threading
 
 from kvlog_store import process
 from kvlog_store.clock import NEVER, Deadline
-from kvlog_store.threads import SIGNAL_CHECK_SECONDS, is_held_here, new_lock
+from kvlog_store.threads import SIGNAL_CHECK_SECONDS, is_held_here, new_lock, new_thread
 
 
 class State(enum.Enum):
@@ -47,9 +46,7 @@ class Lifecycle(abc.ABC):
             self.finish_closing(deadline)
             return
         with contextlib.suppress(RuntimeError):  # the interpreter is ending, and does it then
-            threading.Thread(
-                target=self._finish_for_later, name="kvlog-closer", daemon=True
-            ).start()
+            new_thread("kvlog-closer", self._finish_for_later).start()
 
     def begin_closing(self) -> None:
         process.check_fork()

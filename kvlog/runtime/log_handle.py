@@ -11,6 +11,7 @@ from kvlog.options import LocalOptions, ManagerOptions
 from kvlog.producer.sender import Sender
 from kvlog.runtime.lifecycle import Lifecycle, State
 from kvlog.runtime.open_log import OpenLog
+from kvlog_readers.source import Source
 from kvlog_readers.threads import running_in
 from kvlog_store import process
 from kvlog_store.clock import NEVER, Deadline
@@ -57,6 +58,10 @@ class LogHandle(Lifecycle):
         if self._manager.read_only:
             raise ConfigError(f"log {self.name!r} was opened by a read-only manager")
         return opened
+
+    def source(self) -> Source:
+        opened = self.opened
+        return opened.source if opened and process.unforked[0] else self.use().source
 
     def ready_sender(self) -> Sender | None:
         """The sender, unless getting it would wait or fail."""

@@ -60,8 +60,9 @@ class Source:
             return [store.lane_info(lane).start for lane in self.all_lanes]
         if isinstance(start, Cursor):
             start = self._offsets_of(start)
-        offsets = [store.lane_info(lane).end for lane in self.all_lanes]
-        for lane, offset in () if isinstance(start, str) else start.items():
+        given = {} if isinstance(start, str) else start
+        offsets = [store.lane_info(lane, given.get(lane, 0)).end for lane in self.all_lanes]
+        for lane, offset in given.items():
             if lane not in self.all_lanes:
                 last = self.all_lanes[-1]
                 raise ConfigError(
@@ -96,5 +97,5 @@ def valid_progress(store: LogStore, lane: int, saved: Progress) -> Progress:
     A marker can only be past its lane's end if the lane was restored from an older state. Nothing
     tells which of the messages there it has had, so it starts again from the oldest.
     """
-    info = store.lane_info(lane)
+    info = store.lane_info(lane, saved.position)
     return saved if saved.position <= info.end else Progress(position=info.start)

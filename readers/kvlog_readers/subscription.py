@@ -22,7 +22,7 @@ from kvlog_store import process
 from kvlog_store.clock import Deadline
 from kvlog_store.diagnostics import RAISED, logger
 from kvlog_store.errors import ConfigError, LogClosedError, StoreBusyError
-from kvlog_store.threads import Flag, Wakeup
+from kvlog_store.threads import Flag, Wakeup, new_thread
 
 _OTHERS_POLL_INTERVAL = 0.05
 _REVOKE_WAIT = 2.0
@@ -104,7 +104,7 @@ class Coordinator:
 
     def start(self) -> None:
         try:
-            threading.Thread(target=self._run, name="kvlog-subscription", daemon=True).start()
+            new_thread("kvlog-subscription", self._run).start()
         except RuntimeError:
             self.stopping = True
             self.ended.set()

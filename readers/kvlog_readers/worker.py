@@ -5,7 +5,6 @@ frame only while it has one of its large slots. So memory follows `concurrency`,
 """
 
 import contextlib
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +21,7 @@ from kvlog_store.clock import Deadline
 from kvlog_store.diagnostics import logger
 from kvlog_store.errors import KvlogError, LaneLostError, StoreBusyError
 from kvlog_store.records import Progress
-from kvlog_store.threads import Wakeup
+from kvlog_store.threads import Wakeup, new_thread
 
 DIED = "the process ended while it was handling this message"
 
@@ -71,9 +70,7 @@ class Worker:
         self._stopping = self._has_large_slot = self._needs_large_slot = False
         self._asked = self._answered = 0
         self.wakeup = Wakeup()
-        self.thread = threading.Thread(
-            target=self._run, name=f"kvlog-lane-{lane.lane}", daemon=True
-        )
+        self.thread = new_thread(f"kvlog-lane-{lane.lane}", self._run)
 
     def stop(self) -> None:
         self._stopping = True

@@ -7,6 +7,7 @@ Rules:
   depends on never calls them: its records wait for the commit's end, or go to another thread.
 """
 
+import _thread
 import collections
 import contextlib
 import logging
@@ -73,7 +74,8 @@ class _LoopLogger(_Logger):
     def _dispatch(self, record: logging.LogRecord) -> None:
         postponed.append(record)
         with contextlib.suppress(RuntimeError):  # the interpreter is ending
-            threading.Thread(target=emit_postponed, name="kvlog-logging", daemon=True).start()
+            # Not `Thread.start`, which waits, and under gevent would switch greenlets amid a task.
+            _thread.start_new_thread(emit_postponed, ())
 
 
 logger = _Logger(logging.getLogger("kvlog"))

@@ -10,8 +10,9 @@ import contextlib
 import mmap
 import os
 import sys
-import threading
 from collections.abc import Callable
+
+from kvlog_store.threads import Lock, new_lock
 
 pid = os.getpid()
 """The process whose state this is. In a child it differs until `check_fork` has run."""
@@ -35,7 +36,7 @@ unforked = memoryview(_page or bytearray(1))
 """While its first byte is set, `check_fork` has nothing to do. Looking is six times faster."""
 
 _handlers: list[Callable[[], None]] = []
-_resetting: dict[int, threading.RLock] = {}  # by process, since an inherited lock may be held
+_resetting: dict[int, Lock] = {}  # by process, since an inherited lock may be held
 
 
 def on_fork(handler: Callable[[], None]) -> None:
@@ -46,7 +47,7 @@ def on_fork(handler: Callable[[], None]) -> None:
 def check_fork() -> None:
     global pid
     if (now := os.getpid()) != pid:
-        with _resetting.setdefault(now, threading.RLock()):  # noqa: TID251
+        with _resetting.setdefault(now, new_lock()):
             if now != pid:
                 for handler in _handlers:
                     handler()

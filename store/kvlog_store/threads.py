@@ -10,8 +10,10 @@ Rules:
 """
 
 import _thread
+import os
 import sys
 import threading
+from collections.abc import Callable
 
 from kvlog_store.clock import Deadline
 
@@ -40,9 +42,13 @@ def new_lock() -> Lock:
     return _GuardedLock() if sys.version_info >= (3, 14) and type(lock) is Lock else lock
 
 
-def is_held_here(lock: Lock) -> bool:
+def held_here_test(lock: Lock) -> Callable[[], bool]:
     """Whether this thread holds `lock`, as it does in a handler that interrupted the holder."""
-    return lock._is_owned()  # type: ignore[attr-defined,no-any-return]  # noqa: SLF001
+    return lock._is_owned  # type: ignore[attr-defined,no-any-return]  # noqa: SLF001
+
+
+def is_held_here(lock: Lock) -> bool:
+    return held_here_test(lock)()
 
 
 class Wakeup:
@@ -96,3 +102,15 @@ class Flag:
             finally:
                 self._waiters.remove(waiter)
         return self.is_set
+
+
+def new_thread(name: str, work: Callable[[], object]) -> threading.Thread:
+    """A daemon thread, not started yet."""
+    pid = os.getpid()
+
+    def run() -> None:
+        work()
+        if pid != os.getpid() and threading.get_ident() != threading.main_thread().ident:
+            Flag().wait()  # a greenlet that outlived a fork, which `threading` could not end
+
+    return threading.Thread(target=run, name=name, daemon=True)

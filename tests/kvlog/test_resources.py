@@ -90,7 +90,7 @@ def test_a_reader_holds_a_few_large_frames_whatever_the_number_of_lanes(large_la
         import tracemalloc
         log = LogManager(sys.argv[1], read_only=True).open_log("log", read_batch_size=16)
         start, seen = ReadMarker.from_start(), []
-        see = lambda message: seen.append((message.lane, message.offset))
+        see = lambda message: seen.append((message.lane, message.offset)) or time.sleep(0.0002)
         tracemalloc.start()
         {reading}
         frames_held = tracemalloc.get_traced_memory()[1] / 2**22

@@ -122,7 +122,7 @@ def encode_frame(body: Body, timestamp_us: int, contents: bytes | None = None) -
     count = len(body.contents)
     if contents:
         body.contents = msgspec.Raw(contents)  # type: ignore[assignment]
-    if not isinstance(body, ExtendedBody):
+    if type(body) is not ExtendedBody:
         return Frame(count, timestamp_us, _encode(body))
     span = body.offsets[-1] + 1 if body.offsets else count
     return Frame(span, timestamp_us, _PREFIX.pack(_FLAGGED, body.flags(), count) + _encode(body))
