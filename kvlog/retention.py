@@ -11,7 +11,6 @@ Rules:
 import functools
 import heapq
 import math
-import operator
 import time
 from collections.abc import Callable, Iterable
 
@@ -268,16 +267,14 @@ _open_logs: dict[Retention, None] = {}
 
 
 def _look_at_all() -> None:
+    _start_timer()
     waiting = []
     for retention in _open_logs.copy():
         retention.look()
         if retention.waits_for_marker:
             waiting.append(retention)
-    for retention in heapq.nsmallest(
-        _WAITING_LOGS_A_PASS, waiting, key=operator.attrgetter("ran_at")
-    ):
+    for retention in heapq.nsmallest(_WAITING_LOGS_A_PASS, waiting, key=lambda each: each.ran_at):
         retention.task.run_at(0.0)
-    _start_timer()
 
 
 def _start_timer() -> None:

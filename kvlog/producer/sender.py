@@ -311,18 +311,22 @@ class Sender:
             future.resolve(future)
 
     def _send_when_due(self) -> None:
-        if self._to_wake:
-            self._to_wake.set()  # again, in case an interrupt cut that short
-        self._notify()
-        with self.lock:
-            batch = self._in_flight or self._open
-            due = batch is not None and batch.due <= steady()
-            self._scheduled = batch is not None and (due or self._task.run_at(batch.due))
-        if batch and due:
-            try:
-                self._send(batch)
-            finally:
-                self._task.run_at(0.0)  # for the batch that has opened since
+        again = True
+        try:
+            if self._to_wake:
+                self._to_wake.set()  # again, in case an interrupt cut that short
+            self._notify()
+            with self.lock:
+                waiting = [batch for batch in (self._open, self._in_flight) if batch]
+                due = [batch for batch in waiting if batch.due <= steady()]
+                if not due:
+                    first = min((batch.due for batch in waiting), default=None)
+                    self._scheduled, again = first is not None and self._task.run_at(first), False
+                    return
+            self._send(due[0])
+        finally:
+            if again:  # for the batch that has opened since, or after a done-callback has raised
+                self._task.run_at(0.0)
 
     # Ending.
 

@@ -127,6 +127,7 @@ class Poller:
         if self.closing:
             return []
         if poll.parts and poll.version != self._version:
+            poll.pause = 0.0
             return None
         messages: list[Message[Any]] = []
         for _, batch in poll.parts:

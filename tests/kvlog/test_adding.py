@@ -6,6 +6,7 @@ import copy
 import datetime
 import enum
 import pickle
+import sys
 import threading
 
 import pytest
@@ -14,6 +15,7 @@ import kvlog
 from kvlog import LogManager
 from kvlog_store.format.frames import hash_key
 from tests.support.logs import contents, numbered
+from tests.support.stores import store_of
 from tests.support.waiting import wait_for
 
 MIB = 1024 * 1024
@@ -298,3 +300,27 @@ def test_an_error_is_raised_once(manager, caplog):
     assert future in concurrent.futures.wait([future]).done
     assert isinstance(future.exception(), kvlog.LogFullError)
     log.close()
+
+
+def test_a_done_callback_that_exits_does_not_stop_later_batches(log):
+    futures = [log.add(b"a") for _ in range(3)]
+    for future in futures:
+        future.add_done_callback(lambda _: threading.current_thread().daemon and sys.exit())
+    wait_for(futures[-1].done)
+    for content in numbered(3):
+        wait_for(log.add(content).done, 5)
+
+
+def test_a_timed_wait_behind_another_threads_commit_is_served(slow, monkeypatch):
+    store, entered, go_on = store_of(slow), threading.Event(), threading.Event()
+    append = store.append
+    monkeypatch.setattr(store, "append", lambda r: (entered.set(), go_on.wait(), append(r))[2])
+    first = threading.Thread(target=slow.add(b"a").result)
+    first.start()
+    entered.wait()
+    second = slow.add(b"b")
+    with pytest.raises(TimeoutError):
+        second.result(0.05)
+    go_on.set()
+    wait_for(second.done, 5)
+    first.join()
