@@ -248,6 +248,26 @@ def test_a_reader_drains_beside_a_producer_that_keeps_trying(disk):
         assert process.poll() is None
 
 
+def test_a_producer_does_not_take_what_the_reserve_has_freed(disk):
+    if disk.shortage == "inodes":
+        pytest.skip("appending to a file needs no inode")
+    disk.prepare()
+    disk.run("""
+        def fits():
+            try:
+                return log.add(bytes(20_000), "key").result()
+            except StoreError:
+                return False
+
+        while fits():
+            pass
+        for piece in range(8):
+            os.truncate(f"{sys.argv[1]}/.kvlog-reserve/{piece}", 0)
+        assert not fits()
+        os._exit(0)
+    """)
+
+
 def test_a_queue_raises_and_loses_nothing(disk):
     code = """
         queue, count = DiskQueue(sys.argv[1]), 0
@@ -283,12 +303,17 @@ def test_a_copy_that_shares_blocks_kills_no_producer(disk):
     disk.prepare()
     copy = ["cp", "-a", "--reflink=always", disk.location / "log.kvlog", disk.root / "copy"]
     subprocess.run(copy, check=True)
-    done = disk.run("""
+    producer = """
+        print("open", flush=True)
+        input()
         try:
             for _ in range(20):
                 log.add(bytes(50_000)).result()
         except StoreError as error:
             print(error, flush=True)
         os._exit(0)
-    """)
-    assert "No space" in done.stdout
+    """
+    with running(OPEN + producer, disk.location) as process:
+        process.stdout.readline()
+        disk.fill()
+        assert "No space" in process.communicate("\n", timeout=60)[0], process.returncode

@@ -12,8 +12,8 @@ from kvlog import ConfigError, LogManager
 from kvlog_store.folder import watcher
 from kvlog_store.folder.store import FolderStore
 from kvlog_store.format.frames import Body, encode_frame
-from kvlog_store.fs import descriptors, disk
-from kvlog_store.records import LogIdentity, StoredOptions, Timeouts
+from kvlog_store.fs import descriptors, disk, locks
+from kvlog_store.records import LogIdentity, Progress, StoredOptions, Timeouts
 from tests.support.processes import run, running
 from tests.support.stores import append_to
 from tests.support.waiting import wait_for
@@ -152,26 +152,57 @@ def test_512_lanes_under_a_limit_of_256(folder):
     assert run(LIMITED + code, folder).stderr == ""
 
 
-def test_format_1_refuses_before_it_runs_out(folder, opening):
+def test_markers_that_wait_for_a_slow_disk_leave_descriptors_free(folder):
     code = """
-        from kvlog_store.folder.store import FolderStore
-        from kvlog_store.records import Progress, Timeouts
+        import threading
+        log = LogManager(sys.argv[1]).open_log("log", partitions=256, durable=False)
+        for n in range(256):
+            log.add(b"a", partition=n)
+        log.flush()
+        everyone, counts = threading.Barrier(256), []
 
-        store = FolderStore(sys.argv[1], read_only=False)
-        markers = store.open_log("log", None, Timeouts()).markers
-        markers.create("m", [Progress()] * 512)
-        leases = []
+        def slow_sync(fd):
+            time.sleep(0.02)
+            counts.append(len(os.listdir("/dev/fd")))
+
+        os.fdatasync = slow_sync
+        marker = ReadMarker.from_identifier_or_start("m")
+        subscription = log.register_reader(marker, lambda _: everyone.wait(), concurrency=256)
+        subscription.wait_until_caught_up(90)
+        subscription.close()
+        print(max(counts), flush=True)
+        os._exit(0)
+    """
+    done = run(LIMITED + code, folder)
+    assert (int(done.stdout) <= 160, done.stderr) == (True, "")
+
+
+@pytest.mark.parametrize("lanes", [128, 512])
+def test_format_1_refuses_before_it_runs_out(folder, opening, lanes):
+    code = """
+        log = LogManager(sys.argv[1]).open_log("log")
+        log.add(b"a").result()
+        assert log.drain(ReadMarker.from_identifier_or_start("m"), id) == 1
         try:
-            leases.extend(markers.claim("m", lane, "me") for lane in range(512))
+            with log.consumer(ReadMarker.from_identifier_or_start("m")) as consumer:
+                consumer.poll(timeout=0)
         except ConfigError as error:
             open_files(50)
-            print(len(leases), error)
+            print(error)
     """
-    opening(partitions=512, identity=LogIdentity())
-    claimed, advice = run(LIMITED + code, folder).stdout.split(maxsplit=1)
-    assert int(claimed) >= 128
-    assert "limit of 256" in advice
-    assert "kvlog upgrade" in advice
+    opening(partitions=lanes, identity=LogIdentity())
+    advice = run(LIMITED + code, folder).stdout
+    assert ("limit of 256" in advice and "kvlog upgrade" in advice) == (lanes == 512)
+
+
+def test_a_system_without_byte_locks_gets_files_instead(folder, opening, monkeypatch):
+    monkeypatch.setattr(locks, "_OFD_GETLK", 9999)  # which the kernel refuses as unknown
+    monkeypatch.setattr(locks, "_OFD_SETLK", 9999)
+    first, *_, last = [opening() for _ in range(20)]
+    first.markers.create("m", [Progress()])
+    with contextlib.closing(first.markers.claim("m", 0, "first")):
+        assert last.markers.claim("m", 0, "last") is None
+    assert (folder / "log.kvlog/markers/m/0.lock").exists()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere each open log takes a descriptor")

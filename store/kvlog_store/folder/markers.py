@@ -5,8 +5,8 @@ Rules:
 - A marker's folder appears whole. If its positions are damaged or missing it starts again from
   each lane's oldest message: repeats, never skips.
 - A position is saved only after the lane is synced that far.
-- Owning a lane is holding a lock: on the first byte of its row, or in format 1 on a file of its
-  own. Being a member is holding a member file.
+- Owning a lane is holding a lock: on the first byte of its row, or on a file of its own in
+  format 1 and where bytes cannot be locked. Being a member is holding a member file.
 - A reader that finds no room for that file is *unlisted*: it holds a shared lock on `members`,
   which keeps the marker in use, but other openings do not count it when they share out the lanes.
 - A forked child leaves its parent's memberships and leases alone.
@@ -33,7 +33,7 @@ from kvlog_store.folder import layout, presence, reserve, tables
 from kvlog_store.folder.live import Live, checked, way_out
 from kvlog_store.fs import descriptors, disk
 from kvlog_store.fs.faults import is_full, store_error, translated
-from kvlog_store.fs.locks import ByteLock, FileLock, locked
+from kvlog_store.fs.locks import ByteLock, FileLock, is_byte_locked, locked
 from kvlog_store.records import LaneInfo, LogIdentity, MarkerRecord, Member, Progress
 from kvlog_store.threads import is_held_here, new_lock
 
@@ -74,6 +74,7 @@ class FolderMarkers:
         self._timeout = timeout
         self._read_only = read_only
         self._mutex = new_lock()
+        self._has_byte_locks = None if lanes.identity.format > 1 else False
         self._unlisted: dict[tuple[str, Member], FileLock] = {}
 
     @contextlib.contextmanager
@@ -188,8 +189,10 @@ class FolderMarkers:
     def claim(self, name: str, lane: int, member_id: str) -> "_Lease | None":
         self.live.check_before_change()
         folder = self._folder(name)
-        if self._lanes.identity.format == 1 and not descriptors.room_for_lock():
-            raise presence.too_many_locks("lane that a named reader owns", self._lanes.path, 1)
+        if not self._locks_bytes() and not descriptors.room_for_lock():
+            raise presence.too_many_locks(
+                "lane that a named reader owns", self._lanes.path, self._lanes.identity.format
+            )
         lock = self._lane_lock(folder, lane, os.O_CREAT)
         try:
             if lock.try_lock():
@@ -206,8 +209,14 @@ class FolderMarkers:
         lock.close()
         return None
 
+    def _locks_bytes(self) -> bool:
+        if self._has_byte_locks is None:
+            live = os.path.join(self._lanes.path, layout.LIVE)
+            self._has_byte_locks = is_byte_locked(live, 0) is not None
+        return self._has_byte_locks
+
     def _lane_lock(self, folder: str, lane: int, flags: int = 0) -> FileLock | ByteLock:
-        if self._lanes.identity.format == 1:
+        if not self._locks_bytes():
             return FileLock(os.path.join(folder, f"{lane}.lock"), os.O_RDONLY | flags)
         return ByteLock(os.path.join(folder, POSITIONS), lane * tables.ROW_BYTES, os.O_RDWR | flags)
 
@@ -350,9 +359,10 @@ class _Lease:
         if not self.held():
             raise LaneLostError("the lane is no longer this reader's")
         self.live.check()
-        self._lanes.sync_through(self._lane, progress.position)
-        self._record = attrs.evolve(self._record, progress=progress)
-        self._table.write(self._lane, self._record)
+        with descriptors.turn(hash(self.path) + self._lane):
+            self._lanes.sync_through(self._lane, progress.position)
+            self._record = attrs.evolve(self._record, progress=progress)
+            self._table.write(self._lane, self._record)
 
     def close(self) -> None:
         try:

@@ -19,7 +19,7 @@ from kvlog_store.fs import descriptors, disk
 from kvlog_store.fs.locks import ByteLock, FileLock, is_byte_locked, locked
 
 _FEW_LOCKS = 16
-_HAS_BYTE_LOCKS = sys.platform == "linux"  # on macOS they would conflict with the location's lock
+_MAY_LOCK_BYTES = sys.platform == "linux"  # on macOS they would conflict with the location's lock
 
 
 def too_many_locks(what: str, log_folder: str, log_format: int) -> ConfigError:
@@ -32,9 +32,10 @@ def too_many_locks(what: str, log_folder: str, log_format: int) -> ConfigError:
 
 def enter(log_folder: str, log_format: int) -> FileLock | ByteLock:
     """Be present until the result is closed. The caller has mapped the `live` file."""
-    if log_format > 1 and _HAS_BYTE_LOCKS and len(descriptors.locks) >= _FEW_LOCKS:
-        byte = ByteLock(*_byte_of(log_folder), os.O_RDONLY)
-        if byte.try_lock():
+    if log_format > 1 and _MAY_LOCK_BYTES and len(descriptors.locks) >= _FEW_LOCKS:
+        place = _byte_of(log_folder)
+        byte = ByteLock(*place, os.O_RDONLY)
+        if is_byte_locked(*place) is not None and byte.try_lock():
             return byte
     if not descriptors.room_for_lock():
         raise too_many_locks("opening", log_folder, log_format)
@@ -52,7 +53,7 @@ def is_anyone_present(log_folder: str) -> bool:
         if not lock.try_lock():
             return True
     try:
-        return _HAS_BYTE_LOCKS and is_byte_locked(*_byte_of(log_folder))
+        return _MAY_LOCK_BYTES and bool(is_byte_locked(*_byte_of(log_folder)))
     except FileNotFoundError:
         return False
 

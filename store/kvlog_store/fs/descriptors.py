@@ -4,11 +4,13 @@ import resource
 import sys
 
 from kvlog_store import process
+from kvlog_store.threads import Lock, new_lock
 
 locks: set[object] = set()
 """Whatever holds a descriptor for a lock."""
 
 _kept: set[object] = set()
+_turns: dict[int, Lock] = {}
 
 
 def limit() -> int:
@@ -34,4 +36,15 @@ def keep(holder: object) -> bool:
 
 give_back = _kept.discard
 
+
+def turn(number: int) -> Lock:
+    """A lock for work that holds a few descriptors across a sync, in any number of threads.
+
+    Different numbers share a lock only as far as the limit demands.
+    """
+    index = number % max(1, min(limit() // 16, 4096))
+    return _turns.get(index) or _turns.setdefault(index, new_lock())
+
+
 process.on_fork(_kept.clear)
+process.on_fork(_turns.clear)

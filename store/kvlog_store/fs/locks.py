@@ -8,6 +8,7 @@ Only the process that opened it ever locks or unlocks it.
 
 import collections
 import contextlib
+import errno
 import fcntl
 import os
 import struct
@@ -25,6 +26,7 @@ from kvlog_store.threads import new_lock
 
 # Linux's and macOS's numbers, which a Python that was built on an older system does not name.
 _OFD_GETLK, _OFD_SETLK = (92, 90) if sys.platform == "darwin" else (36, 37)
+_KIND_AT = 20 if sys.platform == "darwin" else 0
 
 _no_fork = new_lock()
 
@@ -143,11 +145,17 @@ class ByteLock:
                 file.close()
 
 
-def is_byte_locked(path: str, offset: int) -> bool:
-    question = _byte(fcntl.F_WRLCK, offset)
+def is_byte_locked(path: str, offset: int) -> bool | None:
+    """None where there are no such locks, as in some emulations of Linux."""
     with disk.opened(path) as fd:
-        answer = fcntl.fcntl(fd, _OFD_GETLK, question)
-    return answer != _byte(fcntl.F_UNLCK, offset)  # if it is free, only the kind is changed
+        try:
+            answer = fcntl.fcntl(fd, _OFD_GETLK, _byte(fcntl.F_WRLCK, offset))
+        except OSError as error:
+            if error.errno in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
+                return None
+            raise
+    kind: int = struct.unpack_from("h", answer, _KIND_AT)[0]
+    return kind != fcntl.F_UNLCK
 
 
 def _byte(kind: int, offset: int) -> bytes:
