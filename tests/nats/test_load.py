@@ -5,6 +5,7 @@ import concurrent.futures
 import json
 import os
 import signal
+import subprocess
 import threading
 import tracemalloc
 
@@ -15,8 +16,9 @@ from kvlog import LogManager, ReadMarker
 from kvlog_store.format.frames import Frame
 from kvlog_store.nats.connection import Connection
 from kvlog_store.nats.refresher import Refresher
-from kvlog_store.records import AppendRequest, StoredOptions
+from kvlog_store.records import AppendRequest, Progress, StoredOptions
 from tests.nats.verbs import append, bodies
+from tests.support.nats_cluster import find_server
 from tests.support.waiting import wait_for
 
 MIB = 1024 * 1024
@@ -58,6 +60,17 @@ def test_a_refusal_that_passes_is_retried(nats_location, open_at, monkeypatch, s
     log = open_at(nats_location)
     append(log, b"a")
     assert (bodies(log), len(refused)) == ([b"a"], 2)
+
+
+def test_a_stream_whose_queue_overflows_loses_no_write(own_server, open_at):
+    """Servers from 2.11 have this limit."""
+    version = subprocess.run([find_server(), "--version"], capture_output=True, text=True).stdout
+    if "v2.10." in version:
+        pytest.skip("this server's queues have no limit")
+    log = open_at(own_server(jetstream="max_buffered_msgs: 1").url)
+    with concurrent.futures.ThreadPoolExecutor(16) as pool:
+        list(pool.map(lambda n: log.markers.create(f"{n}", [Progress()]), range(300)))
+    assert len(log.markers.names()) == 300
 
 
 @pytest.fixture

@@ -1,11 +1,12 @@
 """Logs that are replaced, streams that go back, and leaders that only seem to."""
 
 import contextlib
+import shutil
 import threading
 
 import pytest
 
-from kvlog import LogManager, LogNotFoundError, ReadMarker, StoreError
+from kvlog import KvlogError, LogManager, LogNotFoundError, ReadMarker, StoreError
 from kvlog_store.nats.connection import Connection
 from kvlog_store.nats.streams import Streams
 from kvlog_store.records import Member, Progress
@@ -84,6 +85,31 @@ def test_a_reader_in_a_restored_lane_gets_an_error(log, nats_location, open_at, 
     append(open_at(nats_location), *NUMBERS[:added], at=2)
     with pytest.raises(StoreError, match="as after a restore"):
         wait_for(cursor.read)
+
+
+def test_a_server_that_is_restored_from_its_files_under_a_running_service(own_server, tmp_path):
+    server, got = own_server(), []
+    marker = ReadMarker.from_identifier_or_start("m")
+    with LogManager(f"{server.url}?lease=1") as manager:
+        log = manager.open_log("log")
+        log.add(b"kept").result()
+        shutil.copytree(server.folder / "n0", tmp_path / "backup")
+        reader = log.register_reader(marker, lambda message: got.append(message.content))
+        log.add(b"lost").result()
+        reader.wait_until_caught_up(30)
+        server.kill()
+        shutil.rmtree(server.folder / "n0")
+        shutil.copytree(tmp_path / "backup", server.folder / "n0")
+        server.start()
+        with pytest.raises(StoreError, match="as after a restore"):
+            log.add(b"refused").result()
+        with pytest.raises(KvlogError, match=r"restore|no marker"):
+            reader.wait(30)
+        log.close()
+        log = manager.open_log("log")
+        log.add(b"new").result()
+        log.drain(marker, lambda message: got.append(message.content))
+    assert got == [b"kept", b"lost", b"kept", b"new"]
 
 
 @pytest.fixture

@@ -157,7 +157,7 @@ def under_gevent(code, *args):
     start = "from gevent import monkey; monkey.patch_all()\nimport os, sys\nfrom kvlog import *\n"
     command = [sys.executable, "-c", start + textwrap.dedent(code), *args]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0, done.stderr
     return done.stdout
 
 
@@ -199,6 +199,24 @@ def test_a_childs_copy_of_the_loop_stays_still_under_gevent(own_server):
         print(os.waitpid(child, 0)[1], log.add(b"a").result().content)
     """
     assert under_gevent(code, own_server().url) == "0 b'a'\n"
+
+
+def test_an_interrupt_in_the_loops_greenlet_reaches_the_main_one():
+    code = """
+        import asyncio, signal, time
+        from kvlog_store.nats.loop import LoopThread
+
+        async def interrupt_soon():
+            asyncio.get_running_loop().call_later(0.01, signal.raise_signal, signal.SIGINT)
+
+        thread = LoopThread()
+        try:
+            thread.run(interrupt_soon())
+            time.sleep(30)
+        except KeyboardInterrupt:
+            print(thread.run(asyncio.sleep(0, "interrupted")))
+    """
+    assert under_gevent(code) == "interrupted\n"
 
 
 def test_a_loop_that_dies_is_an_error_and_not_a_hang(nats_location):

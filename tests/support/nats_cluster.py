@@ -112,6 +112,7 @@ class NatsCluster:
 
     def pause(self, node):
         self._processes[node].send_signal(signal.SIGSTOP)
+        os.waitpid(self._processes[node].pid, os.WUNTRACED)
 
     def resume(self, node):
         self._processes[node].send_signal(signal.SIGCONT)

@@ -112,7 +112,10 @@ class NatsMarkers:
         return joined
 
     def members(self, name: str) -> list[Member]:
-        seats = self._run(self._seats(name, self._reading()))
+        try:
+            seats = self._run(self._seats(name, self._reading()))
+        except MarkerGone:
+            raise marker_not_found(name, self.names()) from None
         return [Member(id=id, partitions=frozenset(seats[id].partitions)) for id in sorted(seats)]
 
     def claim(self, name: str, lane: int, member_id: str) -> NatsLease | None:
@@ -145,10 +148,13 @@ class NatsMarkers:
 
     async def _seats(self, name: str, budget: RetryBudget) -> dict[str, Seat]:
         row = await self._find(name, budget)
+        own = [membership for key, membership in self._memberships.items() if key[0] == name]
+        if row is None and own:
+            raise MarkerGone  # or its reader would wait for a lane for ever
         if row is None or not row.value.seats:
             return {}
         # A member's own renewals keep the record's time close to the present.
-        if any(key[0] == name and own.trusted() for key, own in self._memberships.items()):
+        if any(membership.trusted() for membership in own):
             return living(row, row.time_us)
         return living(row, await self._now_us(budget))
 
