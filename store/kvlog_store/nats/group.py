@@ -68,6 +68,8 @@ class Membership:
         self._lease = connection.address.lease
         self._trusted_until = 0.0
         self._renewing: asyncio.Task[None] | None = None
+        self._alone_in: Row[Marker] | None = None
+        """The record as this member wrote it, if no other has a seat. It spares a read."""
         self.left = False
 
     def trusted(self) -> bool:
@@ -108,7 +110,7 @@ class Membership:
         self._trusted_until = sent_at + self._lease * _TRUSTED_SHARE
 
     async def _keep_renewing(self) -> None:
-        interval = min(1.0, self._lease / 8)
+        interval = min(2.0, self._lease / 8)
         warned = False
         while not self.left:
             # The jitter keeps members that started together from colliding for ever.
@@ -132,4 +134,7 @@ class Membership:
             edit(seats)
             return replace(row.value, seats=seats)
 
-        await self._table.update(self._subject, change, budget)
+        known, self._alone_in = self._alone_in, None
+        row = await self._table.update(self._subject, change, budget, known)
+        if row is not None and row.value.seats.keys() == {self.member.id}:
+            self._alone_in = row
