@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 import threading
+import time
 
 import pytest
 
@@ -55,6 +56,25 @@ def test_a_marker_in_a_restored_lane_skips_nothing(nats_location, kept, added):
     second = run(code, nats_location)
     assert second.stdout.split() == ["kept"] * kept + ["new"] * added
     assert "starts again from the oldest message" in second.stderr
+
+
+def test_delete_when_read_keeps_what_a_marker_has_only_seemed_to_pass(nats_location):
+    marker, got = ReadMarker.from_identifier_or_start("m"), []
+    with LogManager(nats_location) as manager:
+        log = manager.open_log("log", timeslice=0.001)
+        restore = Operator(nats_location).back_up_lane()
+        log.add_many(NUMBERS[:3]).result()
+        log.drain(marker, id)
+    restore()
+    with LogManager(nats_location) as manager:
+        log = manager.open_log("log")
+        for number in NUMBERS:
+            log.add(number).result()
+            time.sleep(0.002)  # each in a timeslice of its own
+        log.configure(delete_when_read=True)
+        assert log.trim().messages == 0
+        log.drain(marker, lambda message: got.append(message.content))
+    assert got == NUMBERS
 
 
 @pytest.mark.parametrize("kept", [0, 2])

@@ -19,11 +19,14 @@ def stored(location):
         return contents(manager.open_log("log", create=False).read())
 
 
-def test_a_child_and_its_parent_both_go_on(nats_location):
-    code = """
+@pytest.mark.parametrize("fork", ["os.fork", "ctypes.PyDLL(None).fork"])
+def test_a_child_and_its_parent_both_go_on(nats_location, fork):
+    code = f"""
+        import ctypes
+        sys.setswitchinterval(100)  # or the child might wait for a thread that it does not have
         log = LogManager(sys.argv[1]).open_log("log")
         log.add(b"before").result()
-        if (child := os.fork()) == 0:
+        if (child := {fork}()) == 0:
             log.add(b"child")
             sys.exit()
         assert os.waitpid(child, 0)[1] == 0

@@ -111,19 +111,27 @@ class Lane:
         heads = (head for head in self._heads.values() if not head.unfinished)
         return min(((h.seq, h.token) for h in heads if h.end >= position > 0), default=None)
 
-    async def holds(self, anchor: Anchor, budget: RetryBudget) -> bool:
-        """Whether that message is stored, or was until retention removed it."""
+    async def holds(self, anchor: Anchor, position: int, budget: RetryBudget) -> bool:
+        """Whether the lane still has the history in which that message reached `position`."""
+        if (known := self._heads.get(anchor[0])) is not None:
+            return known.token == anchor[1]
+        return await self._stores(anchor, position, budget)
+
+    async def _stores(self, anchor: Anchor, position: int, budget: RetryBudget) -> bool:
         seq, token = anchor
         stored = await budget.retry(lambda: self._next(seq, budget))
         if stored is None:
             await self.streams.catch_up(self.stream, budget)
             stored = await budget.retry(lambda: self._next(seq, budget))
-        if stored is None or stored.seq > seq:
-            return stored is not None
+        if stored is None:
+            return False
         try:
-            return self.head_of(stored).token == token
+            head = self.head_of(stored)
         except CorruptionError:
             return True  # whoever reads the message will report it
+        self.observe(head)
+        # A later message answers for one that retention has removed.
+        return head.token == token if head.seq == seq else head.position >= position
 
     def head_of(self, stored: Stored) -> Head:
         return chain.head_in(stored.hdrs, stored.seq, self.where(stored.seq))
@@ -155,9 +163,8 @@ class Lane:
 
         known, due = self.head, self._inspection_due
         info = await budget.retry(step)
-        if info.state.last_seq < known.seq and not await self.holds(
-            (known.seq, known.token), budget
-        ):
+        behind = info.state.last_seq < known.seq
+        if behind and not await self._stores((known.seq, known.token), known.end, budget):
             self._note_gone_back()
         self.check_intact()
         self._annotated = max(self._annotated, self._start_in(info))

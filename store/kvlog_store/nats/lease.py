@@ -37,6 +37,15 @@ def record_of(marker: Marker, lane: int, row: Row[LaneRecord] | None) -> MarkerR
     return row.value.record
 
 
+async def is_void(
+    marker: Marker, row: Row[LaneRecord] | None, lane: Lane, budget: RetryBudget
+) -> bool:
+    """Whether the progress was made in messages that the lane has lost, as in a restore."""
+    if row is None or row.value.generation != marker.generation or row.value.anchor is None:
+        return False
+    return not await lane.holds(row.value.anchor, row.value.record.progress.position, budget)
+
+
 class NatsLease:
     def __init__(
         self,
@@ -81,7 +90,7 @@ class NatsLease:
         """Claim the lane, unless its record has changed since it was `seen` to be free."""
         self.found = record_of(marker, lane, seen)
         anchor = seen.value.anchor if seen and seen.value.generation == marker.generation else None
-        if anchor and not await self._lane.holds(anchor, budget):
+        if await is_void(marker, seen, self._lane, budget):
             anchor = None
             await self._start_again(marker.name, budget)
         self._lane.expect(self.found.progress.position)

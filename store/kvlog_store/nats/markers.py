@@ -3,15 +3,16 @@
 import asyncio
 import contextlib
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
+import attrs
 from msgspec.structs import replace
 
 from kvlog_store.errors import KvlogError, StoreError, marker_in_use, marker_not_found
 from kvlog_store.nats.group import Marker, MarkerGone, Membership, Seat, living
 from kvlog_store.nats.lane import Lane
 from kvlog_store.nats.layout import RECORD_VERSION, LogLayout
-from kvlog_store.nats.lease import PARTING_SECONDS, LaneRecord, NatsLease, record_of
+from kvlog_store.nats.lease import PARTING_SECONDS, LaneRecord, NatsLease, is_void, record_of
 from kvlog_store.nats.reserve import Reserve
 from kvlog_store.nats.retry import RetryBudget
 from kvlog_store.nats.streams import Streams
@@ -41,6 +42,8 @@ class NatsMarkers:
         self._records = Table(streams, reserve, layout.marker_stream, LaneRecord)
         self._memberships: dict[tuple[str, str], Membership] = {}
         self._listed_after = 0
+        self._deciding: list[None] = []
+        """An item for each thread that is inside `exclusive`."""
 
     def names(self) -> list[str]:
         """With every marker that is older than a message which this opening has seen."""
@@ -59,9 +62,17 @@ class NatsMarkers:
     def load(self, name: str) -> list[MarkerRecord] | None:
         return self._run(self._load(name, self._reading()))
 
-    def exclusive(self) -> contextlib.nullcontext[None]:
-        """A cluster has no lock that a paused holder could be trusted to respect."""
-        return contextlib.nullcontext()
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """It excludes nobody: a cluster has no lock that a paused holder would respect.
+
+        Removals are decided here, so `load` takes the trouble to leave out void progress.
+        """
+        self._deciding.append(None)
+        try:
+            yield
+        finally:
+            self._deciding.pop()
 
     def create(self, name: str, lanes: Sequence[Progress]) -> None:
         marker = Marker(
@@ -139,8 +150,10 @@ class NatsMarkers:
             *(self._records.read(self._layout.progress(name, lane), budget) for lane in lanes)
         )
         records = [record_of(found.value, lane, rows[lane]) for lane in lanes]
-        for known, record in zip(self._lanes, records, strict=False):
-            known.expect(record.progress.position)
+        for number, lane in zip(lanes, self._lanes, strict=False):
+            if self._deciding and await is_void(found.value, rows[number], lane, budget):
+                records[number] = attrs.evolve(records[number], progress=Progress())
+            lane.expect(records[number].progress.position)
         return records
 
     async def _now_us(self, budget: RetryBudget) -> int:

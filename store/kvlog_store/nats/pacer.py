@@ -29,8 +29,6 @@ class Pacer:
         self._allowed_bytes = 0.0
 
     async def admit(self, size: int) -> None:
-        if not self._connection.clustered:
-            return
         async with self._admitting:
             if self._allowed_bytes <= 0:
                 await asyncio.sleep(self._period.left_up_to(_PERIOD_SECONDS))

@@ -122,9 +122,10 @@ class Reserve:
         return due and self._without.passed()
 
     async def _admit(self, payload: bytes, budget: RetryBudget) -> None:
-        began = steady()
-        await self._pacer.admit(len(payload))
-        budget.extend(steady() - began)
+        if self._connection.clustered:
+            began = steady()
+            await self._pacer.admit(len(payload))
+            budget.extend(steady() - began)
 
     async def _check(self, size: int, budget: RetryBudget) -> None:
         async with self._filling:
