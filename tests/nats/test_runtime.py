@@ -19,20 +19,18 @@ def stored(location):
         return contents(manager.open_log("log", create=False).read())
 
 
-@pytest.mark.parametrize("fork", ["os.fork", "ctypes.PyDLL(None).fork"])
-def test_a_child_and_its_parent_both_go_on(nats_location, fork):
-    code = f"""
-        import ctypes
-        sys.setswitchinterval(100)  # or the child might wait for a thread that it does not have
+@pytest.mark.parametrize("fork_hooks", [True, False])
+def test_a_child_and_its_parent_both_go_on(nats_location, fork_hooks):
+    code = """
         log = LogManager(sys.argv[1]).open_log("log")
         log.add(b"before").result()
-        if (child := {fork}()) == 0:
+        if (child := os.fork()) == 0:
             log.add(b"child")
             sys.exit()
         assert os.waitpid(child, 0)[1] == 0
         log.add(b"parent").result()
     """
-    assert run(code, nats_location).stderr == ""
+    assert run(code, nats_location, fork_hooks=fork_hooks).stderr == ""
     assert stored(nats_location) == [b"before", b"child", b"parent"]
 
 
@@ -90,15 +88,13 @@ def test_closing_leaves_no_thread_or_connection(own_server):
 
 def test_a_child_of_a_fork_without_hooks_has_its_own_connection(nats_location):
     code = """
-        import ctypes
         from kvlog_store.nats.store import NatsStore
         from kvlog_store.records import StoredOptions
         from tests.nats.verbs import append, bodies
         store = NatsStore(sys.argv[1])
         inherited = store.open_log("log", StoredOptions(), store.timeouts)
         append(inherited, b"before")
-        sys.setswitchinterval(100)  # or the child might wait for a thread that it does not have
-        if (child := ctypes.PyDLL(None).fork()) == 0:
+        if (child := os.fork()) == 0:
             try:
                 append(inherited, b"never")
             except StoreError:
@@ -110,7 +106,34 @@ def test_a_child_of_a_fork_without_hooks_has_its_own_connection(nats_location):
         append(inherited, b"parent")
         print(*bodies(inherited))
     """
-    assert run(code, nats_location).stdout == "b'before' b'child' b'parent'\n"
+    assert run(code, nats_location, fork_hooks=False).stdout == "b'before' b'child' b'parent'\n"
+
+
+def test_uwsgis_master_has_no_thread_and_reconnects_in_its_next_call(own_server):
+    server = own_server()
+    code = """
+        import threading, types
+        sys.modules["uwsgi"] = types.SimpleNamespace(masterpid=os.getpid)
+        with LogManager(sys.argv[1]) as closed_here:
+            closed_here.open_log("other")
+        log = LogManager(sys.argv[1]).open_log("log")
+        log.add(b"a").result()
+        print(len(sys._current_frames()), flush=True)
+        sys.stdin.readline()
+        log.add(b"b").result()
+        thread = threading.Thread(target=lambda: log.add(b"c").result())
+        thread.start()
+        thread.join()
+        log.add(b"d").result()
+    """
+    with running(code, server.url.replace("127.0.0.1", "localhost")) as master:
+        assert master.stdout.readline() == "1\n"
+        wait_for(lambda: server.connections() == 1)
+        server.kill()
+        server.start()
+        master.stdin.close()
+        assert master.wait(60) == 0
+    assert stored(server.url) == [b"a", b"b", b"c", b"d"]
 
 
 def test_interrupts_at_any_moment_leave_the_connection_usable(nats_location):

@@ -6,6 +6,8 @@ Rules:
 - Callers wait with `threads.Flag` only. `concurrent.futures` is not safe beside signals.
 - Under gevent this thread is a greenlet, and asyncio allows one running loop for all of them. So
   the loop counts as running only between its waits, and nothing on it starts a `threading.Thread`.
+- uWSGI's master must have no thread when it forks. There its main thread runs the loop during each
+  call, and between calls the server sees a paused client. A call from another thread ends that.
 """
 
 import _thread
@@ -17,9 +19,10 @@ import socket
 import sys
 import threading
 import weakref
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, Generic, TypeVar
 
+from kvlog_store import process
 from kvlog_store.clock import steady
 from kvlog_store.errors import StoreBusyError, StoreError
 from kvlog_store.threads import Flag, new_lock
@@ -60,6 +63,16 @@ class _Loop(asyncio.SelectorEventLoop):
     def time(self) -> float:
         return steady()
 
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """Surrounds the running of this loop in a thread that may be running another."""
+        self.selector.other_loop = _get_running_loop()
+        _set_running_loop(None)
+        try:
+            yield
+        finally:
+            _set_running_loop(self.selector.other_loop)
+
     async def sock_connect(self, sock: socket.socket, address: Any) -> None:
         self.sockets.add(sock)
         await super().sock_connect(sock, address)
@@ -81,7 +94,7 @@ class _Loop(asyncio.SelectorEventLoop):
                 self.call_soon_threadsafe(deliver, outcome)
 
         try:
-            _thread.start_new_thread(look_up, ())
+            look_up() if process.forks_without_hooks() else _thread.start_new_thread(look_up, ())
         except RuntimeError:  # the program is exiting, and its last flush still has to connect
             look_up()
         if isinstance(outcome := await answer, OSError):
@@ -99,6 +112,7 @@ class _Call(Generic[T]):
         self.results: list[T] = []
         self.error: BaseException | None = None
         self.done = Flag()
+        self.on_done: Callable[[], None] = lambda: None
         self._task: asyncio.Task[T] | None = None
 
     def start(self) -> None:
@@ -119,6 +133,7 @@ class _Call(Generic[T]):
             if self.error is None:
                 self.results.append(task.result())
         self.done.set()
+        self.on_done()
 
 
 class LoopThread:
@@ -127,7 +142,8 @@ class LoopThread:
     def __init__(self) -> None:
         self._pid = os.getpid()
         self._lock = new_lock()
-        self._running: tuple[_Loop, threading.Thread] | None = None
+        self._loop: _Loop | None = None
+        self._thread: threading.Thread | None = None
         self._stopped = False
         self._ended = Flag()
         self._failure: BaseException | None = None
@@ -136,16 +152,21 @@ class LoopThread:
 
     @property
     def running(self) -> bool:
-        return self._running is not None and not self._stopped and self._pid == os.getpid()
+        return self._loop is not None and not self._stopped and self._pid == os.getpid()
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Run `work` on the loop, and wait for it. An interrupt cancels it."""
         call, loop = _Call(work), None
         try:
             self._calls.add(call)
-            loop = self._loop()
-            with contextlib.suppress(RuntimeError):  # it has ended, and that finishes the call
-                loop.call_soon_threadsafe(call.start)
+            if self._pid != os.getpid():
+                raise StoreError("this connection to NATS is a parent's; use the log again")
+            with self._lock:
+                loop = self._started()
+                with contextlib.suppress(RuntimeError):  # it has ended, and that finishes the call
+                    loop.call_soon_threadsafe(call.start)
+                if self._thread is None:
+                    _run_here(loop, call)
             call.done.wait()
         finally:
             self._calls.discard(call)
@@ -172,60 +193,60 @@ class LoopThread:
             return
         with self._lock:
             was_running, self._stopped = self.running, True
-        if was_running and self._running is not None:
-            loop, thread = self._running
-            with contextlib.suppress(RuntimeError):
-                loop.call_soon_threadsafe(loop.stop)
-            if thread.ident != threading.get_ident():
-                self._ended.wait()
-                thread.join()
+        if not was_running or self._loop is None:
+            return
+        with contextlib.suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._loop.stop)
+        if self._thread is None:
+            self._serve(self._loop)
+        elif self._thread.ident != threading.get_ident():
+            self._ended.wait()
+            self._thread.join()
 
     def abandon(self) -> None:
         """Close the sockets of a loop that does not run: a dead one, or a forked child's copy."""
-        if self._running is not None:
-            for sock in list(self._running[0].sockets):
-                sock.close()
+        for sock in list(self._loop.sockets) if self._loop else ():
+            sock.close()
 
-    def _loop(self) -> _Loop:
-        if self._pid != os.getpid():
-            raise StoreError(
-                "this connection to NATS is a parent's; use the log again to reconnect"
-            )
-        with self._lock:
-            if self._stopped:
-                raise self._closed()
-            if self._running is None:
-                self._running = self._start()
-            loop, thread = self._running
-        if thread.ident == threading.get_ident():
-            raise StoreError("a logging handler cannot wait for the NATS connection that called it")
-        return loop
-
-    def _start(self) -> tuple[_Loop, threading.Thread]:
+    def _started(self) -> _Loop:
+        if self._stopped:
+            raise self._closed()
         try:
-            loop = _Loop()
+            self._loop = loop = self._loop or _Loop()
         except OSError as error:
             raise StoreBusyError(f"cannot start the connection to NATS: {error}") from error
+        inside = self._thread.ident == threading.get_ident() if self._thread else loop.is_running()
+        if inside:
+            raise StoreError("a handler cannot wait for the NATS connection that it interrupted")
+        if self._thread is None and not (
+            process.forks_without_hooks() and threading.current_thread() is threading.main_thread()
+        ):
+            self._start_thread(loop)
+        return loop
+
+    def _start_thread(self, loop: _Loop) -> None:
         thread = threading.Thread(target=self._serve, args=[loop], name="kvlog-nats", daemon=True)
         try:
             thread.start()
+            self._thread = thread
         except RuntimeError as error:
-            loop.close()
             raise StoreError(f"cannot start the connection to NATS: {error}") from error
-        return loop, thread
+        finally:
+            if self._thread is None:
+                # After an interrupt the thread may or may not run. It is given up with its loop.
+                self.abandon()
+                self._loop = None
 
     def _serve(self, loop: _Loop) -> None:
-        loop.selector.other_loop = _get_running_loop()
-        _set_running_loop(None)
         try:
-            _run_until_stopped(loop)
-            loop.run_until_complete(_cancel_the_rest())
+            with loop.entered():
+                _run_until_stopped(loop)
+                loop.run_until_complete(_cancel_the_rest())
             loop.close()
         except BaseException as error:
             self._failure = error
             self.abandon()
         finally:
-            _set_running_loop(loop.selector.other_loop)
             self._stopped = True
             for call in tuple(self._calls):
                 call.done.set()
@@ -235,6 +256,13 @@ class LoopThread:
         if self._failure is None:
             return StoreError("the connection to NATS has been closed")
         return StoreError(f"the thread of the connection to NATS has ended: {self._failure!r}")
+
+
+def _run_here(loop: _Loop, call: _Call[Any]) -> None:
+    finished = loop.create_future()
+    call.on_done = lambda: finished.set_result(None)
+    with loop.entered():
+        loop.run_until_complete(finished)
 
 
 def _run_until_stopped(loop: _Loop) -> None:
