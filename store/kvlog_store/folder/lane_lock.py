@@ -24,6 +24,7 @@ from kvlog_store.folder.tail import Tail
 from kvlog_store.fs import descriptors, disk
 from kvlog_store.fs.faults import store_error
 from kvlog_store.fs.locks import FileLock, inherited
+from kvlog_store.process import unforked
 from kvlog_store.threads import is_held_here, new_lock
 
 TRUST_SECONDS = 0.5
@@ -39,6 +40,7 @@ class LaneLock:
         """The newest file, for the lock's holder."""
         self.path = path
         self._live = live
+        self._pid = live.pid
         self._keeping = keeping
         self._mutex = new_lock()
         self._lock: FileLock | None = None
@@ -55,7 +57,7 @@ class LaneLock:
         """`run`, with no closure to build. An append waits for other threads without a limit."""
         # No context manager: a signal could come between its steps and leave the lane locked.
         mutex = self._mutex
-        if (process.pid if process.unforked[0] else os.getpid()) != self._live.pid:
+        if (process.pid if unforked[0] else os.getpid()) != self._pid:
             raise inherited(self.path)
         if is_held_here(mutex):
             raise StoreBusyError(f"a signal handler interrupted a change to {self.path}")

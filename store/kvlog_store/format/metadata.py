@@ -85,7 +85,7 @@ METADATA_BYTES = SPARE_STATE_AT + STATE_BYTES
 
 
 def encode_state(watermark: Watermark, synced: Watermark, generation: int, sealed: bool) -> bytes:
-    fields = _STATE.pack(*watermark, *synced, generation, sealed)
+    fields = _STATE.pack(*(watermark + synced + (generation, sealed)))
     return fields + _checksum(fields)
 
 
