@@ -56,7 +56,7 @@ NEEDED = {
     "FolderMarkers.reset > overwrite_file > sync": ("store:reset", FULL),
     "FolderMarkers.delete > discard_folder > sync_folder": ("store:forget", None),
     "FolderMarkers._sync_row > sync": ("api:trim", DEATH),
-    "_Lease.save > write > sync": ("api:lax-drain", None),
+    "Lease.save > write > sync": ("api:lax-drain", None),
 }
 
 # A power cut alone loses nothing without these. They let a file that goes missing later be noticed.

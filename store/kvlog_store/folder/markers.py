@@ -17,24 +17,22 @@ import contextlib
 import fcntl
 import os
 from collections.abc import Iterator, Sequence
-from typing import Protocol
 
 import attrs
 
 from kvlog_store.diagnostics import logger
 from kvlog_store.errors import (
     CorruptionError,
-    LaneLostError,
-    StoreError,
     marker_in_use,
     marker_not_found,
 )
 from kvlog_store.folder import layout, presence, reserve, tables
-from kvlog_store.folder.live import Live, checked, way_out
+from kvlog_store.folder.leases import Lanes, Lease, Membership, member_of
+from kvlog_store.folder.live import checked, way_out
 from kvlog_store.fs import descriptors, disk
 from kvlog_store.fs.faults import is_full, store_error, translated
 from kvlog_store.fs.locks import ByteLock, FileLock, is_byte_locked, locked
-from kvlog_store.records import LaneInfo, LogIdentity, MarkerRecord, Member, Progress
+from kvlog_store.records import MarkerRecord, Member, Progress
 from kvlog_store.threads import is_held_here, new_lock
 
 NAME = "name"
@@ -42,16 +40,6 @@ POSITIONS = "positions"
 _MEMBERS = "members"
 _NAME_LIMIT_BYTES = 4096
 DAMAGED = "the saved position was damaged; reading starts again from the oldest message"
-
-
-class Lanes(Protocol):
-    path: str
-    live: Live
-    identity: LogIdentity
-
-    def lane_info(self, lane: int) -> LaneInfo: ...
-
-    def sync_through(self, lane: int, position: int) -> None: ...
 
 
 def positions_table(marker_folder: str) -> tables.Table[MarkerRecord]:
@@ -147,7 +135,7 @@ class FolderMarkers:
             disk.discard_folder(self._unused(name))
 
     @translated
-    def join(self, name: str, member: Member) -> "_Membership | FileLock":
+    def join(self, name: str, member: Member) -> Membership | FileLock:
         with self.exclusive():
             folder = self._existing(name)
             # Whoever created it, or reset it, may have died just before these steps.
@@ -160,7 +148,7 @@ class FolderMarkers:
                 disk.mkdir(members)
             disk.remove_temporaries(members)
             try:
-                return reserve.drawing(self.live.location, lambda: _Membership(members, member))
+                return reserve.drawing(self.live.location, lambda: Membership(members, member))
             except OSError as error:
                 if not is_full(error):
                     raise
@@ -179,14 +167,14 @@ class FolderMarkers:
         members = [member for (of, member), lock in unlisted if of == name and lock.is_open()]
         with contextlib.suppress(FileNotFoundError):
             for entry in disk.listdir(folder):
-                member = _member_of(entry)
+                member = member_of(entry)
                 if member and self._alive(os.path.join(folder, entry)):
                     members.append(member)
         return sorted(members, key=lambda member: member.id)
 
     @translated
     @way_out
-    def claim(self, name: str, lane: int, member_id: str) -> "_Lease | None":
+    def claim(self, name: str, lane: int, member_id: str) -> Lease | None:
         self.live.check_before_change()
         folder = self._folder(name)
         if not self._locks_bytes() and not descriptors.room_for_lock():
@@ -202,7 +190,7 @@ class FolderMarkers:
                     found = _move_back(folder, lane, found, info.end, info.start)
                 if found.progress.last_error == DAMAGED:
                     logger.error("%s, lane %d: %s", folder, lane, DAMAGED)
-                return _Lease(lock, positions_table(folder), self._lanes, lane, found, member_id)
+                return Lease(lock, positions_table(folder), self._lanes, lane, found, member_id)
         except BaseException:
             lock.close()
             raise
@@ -297,83 +285,3 @@ def _move_back(folder: str, lane: int, record: MarkerRecord, end: int, to: int) 
         to,
     )
     return moved
-
-
-def _member_of(entry: str) -> Member | None:
-    member_id, _, digits = entry.partition(".")
-    try:
-        bits = int(digits, 16)
-    except ValueError:
-        return None
-    partitions = frozenset(bit for bit in range(bits.bit_length()) if bits >> bit & 1)
-    return Member(id=member_id, partitions=partitions)
-
-
-class _Membership:
-    def __init__(self, folder: str, member: Member) -> None:
-        bits = sum(1 << partition for partition in member.partitions)
-        self.path = os.path.join(folder, f"{member.id}.{bits:x}")
-        # It gets its name once it is locked: an unlocked member file is a dead member's.
-        self._lock = FileLock(disk.temporary_path(folder), os.O_RDONLY | os.O_CREAT)
-        try:
-            self._lock.lock(0)
-            disk.rename(self._lock.path, self.path)
-        except BaseException:
-            self._lock.close()
-            raise
-
-    def close(self) -> None:
-        own = self._lock.is_open()
-        self._lock.close()
-        if own:
-            with contextlib.suppress(OSError):
-                disk.unlink(self.path)
-
-
-class _Lease:
-    def __init__(
-        self,
-        lock: FileLock | ByteLock,
-        table: tables.Table[MarkerRecord],
-        lanes: Lanes,
-        lane: int,
-        found: MarkerRecord,
-        owner: str,
-    ) -> None:
-        self.path = table.path
-        self.live = lanes.live
-        self.found = found
-        self._lock = lock
-        self._table = table
-        self._lanes = lanes
-        self._lane = lane
-        self._record = attrs.evolve(found, owner=owner, epoch=found.epoch + 1)
-        table.write(lane, self._record, sync=False)
-
-    def held(self) -> bool:
-        return self._lock.is_open()
-
-    @translated
-    @way_out
-    def save(self, progress: Progress) -> None:
-        if not self.held():
-            raise LaneLostError("the lane is no longer this reader's")
-        self.live.check()
-        with descriptors.turn(hash(self.path) + self._lane):
-            self._lanes.sync_through(self._lane, progress.position)
-            self._record = attrs.evolve(self._record, progress=progress)
-            self._table.write(self._lane, self._record)
-
-    def close(self) -> None:
-        try:
-            if self.held() and not self.live.is_replaced():
-                with contextlib.suppress(
-                    OSError, StoreError
-                ):  # the next owner takes it for a crash
-                    self._clear_owner()
-        finally:
-            self._lock.close()
-
-    @way_out
-    def _clear_owner(self) -> None:
-        self._table.write(self._lane, attrs.evolve(self._record, owner=None), sync=False)

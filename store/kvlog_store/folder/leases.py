@@ -1,0 +1,108 @@
+"""What a running reader holds: its membership of a marker, and a lease on each of its lanes."""
+
+import contextlib
+import os
+from typing import Protocol
+
+import attrs
+
+from kvlog_store.errors import (
+    LaneLostError,
+    StoreError,
+)
+from kvlog_store.folder import tables
+from kvlog_store.folder.live import Live, way_out
+from kvlog_store.fs import descriptors, disk
+from kvlog_store.fs.faults import translated
+from kvlog_store.fs.locks import ByteLock, FileLock
+from kvlog_store.records import LaneInfo, LogIdentity, MarkerRecord, Member, Progress
+
+
+class Lanes(Protocol):
+    path: str
+    live: Live
+    identity: LogIdentity
+
+    def lane_info(self, lane: int) -> LaneInfo: ...
+
+    def sync_through(self, lane: int, position: int) -> None: ...
+
+
+def member_of(entry: str) -> Member | None:
+    member_id, _, digits = entry.partition(".")
+    try:
+        bits = int(digits, 16)
+    except ValueError:
+        return None
+    partitions = frozenset(bit for bit in range(bits.bit_length()) if bits >> bit & 1)
+    return Member(id=member_id, partitions=partitions)
+
+
+class Membership:
+    def __init__(self, folder: str, member: Member) -> None:
+        bits = sum(1 << partition for partition in member.partitions)
+        self.path = os.path.join(folder, f"{member.id}.{bits:x}")
+        # It gets its name once it is locked: an unlocked member file is a dead member's.
+        self._lock = FileLock(disk.temporary_path(folder), os.O_RDONLY | os.O_CREAT)
+        try:
+            self._lock.lock(0)
+            disk.rename(self._lock.path, self.path)
+        except BaseException:
+            self._lock.close()
+            raise
+
+    def close(self) -> None:
+        own = self._lock.is_open()
+        self._lock.close()
+        if own:
+            with contextlib.suppress(OSError):
+                disk.unlink(self.path)
+
+
+class Lease:
+    def __init__(
+        self,
+        lock: FileLock | ByteLock,
+        table: tables.Table[MarkerRecord],
+        lanes: Lanes,
+        lane: int,
+        found: MarkerRecord,
+        owner: str,
+    ) -> None:
+        self.path = table.path
+        self.live = lanes.live
+        self.found = found
+        self._lock = lock
+        self._table = table
+        self._lanes = lanes
+        self._lane = lane
+        self._record = attrs.evolve(found, owner=owner, epoch=found.epoch + 1)
+        table.write(lane, self._record, sync=False)
+
+    def held(self) -> bool:
+        return self._lock.is_open()
+
+    @translated
+    @way_out
+    def save(self, progress: Progress) -> None:
+        if not self.held():
+            raise LaneLostError("the lane is no longer this reader's")
+        self.live.check()
+        with descriptors.turn(hash(self.path) + self._lane):
+            self._lanes.sync_through(self._lane, progress.position)
+            self._record = attrs.evolve(self._record, progress=progress)
+            self._table.write(self._lane, self._record)
+
+    def close(self) -> None:
+        try:
+            if self.held() and not self.live.is_replaced():
+                with contextlib.suppress(
+                    OSError, StoreError
+                ):  # the next owner takes it for a crash
+                    self._clear_owner()
+        finally:
+            self._lock.close()
+
+    @way_out
+    def _clear_owner(self) -> None:
+        self._table.write(self._lane, attrs.evolve(self._record, owner=None), sync=False)
