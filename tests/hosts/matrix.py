@@ -17,6 +17,7 @@ class Host:
 
 _PROCESSES = [
     "hosts/test_forks.py",
+    "hosts/test_loops.py",
     "hosts/test_signals.py",
     "kvlog/test_forks.py",
     "kvlog/test_processes.py",
