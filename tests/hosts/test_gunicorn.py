@@ -2,7 +2,7 @@ import pytest
 
 from tests.hosts.checks import check_replies, serve_requests
 
-GUNICORN = "wsgi:application --bind 127.0.0.1:{port} --workers 2"
+GUNICORN = "wsgi:application --bind 127.0.0.1:{port} --workers 2 --no-control-socket"
 LOADINGS = pytest.mark.parametrize("loading", ["", "--preload"], ids=["in workers", "preload"])
 WORKERS = pytest.mark.parametrize("worker", ["sync", "gthread --threads 4", "gevent"])
 
