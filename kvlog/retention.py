@@ -105,6 +105,7 @@ class Retention:
                     patience.passed() and self._store.known_ends() != ends and self._fits(0)
                 ):
                     return True
+                continue  # for signals: see threads.py
         finally:
             self.blocked = False
 

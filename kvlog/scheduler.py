@@ -74,7 +74,7 @@ class _Scheduler:
     def abandon(self) -> None:
         for task in self._running:
             task.thread = None
-        self._due.clear()
+        self._due = {}  # not `clear`: without the GIL, a fork can leave a busy dict locked
         self._wake()  # under gevent its threads live on in a child, and must end
 
     def _wake(self) -> None:

@@ -72,6 +72,7 @@ class LaneCopy:
                 else:
                     same_place = (original.position, original.end) == (copy.position, copy.end)
                     return same_place and original.identity() == copy.identity()
+                continue  # for signals: see threads.py
         return None
 
     def copy(self) -> Iterator[int]:

@@ -103,7 +103,7 @@ def copy(
             with unless_newer(name):
                 for member in family(name, origin.log_names):
                     _LogCopy(origin, target, member).check()  # a refusal comes before any change
-        for name in [name for name in names if name not in copied]:
+        for name in list(name for name in names if name not in copied):
             with unless_newer(name):
                 steps = [_LogCopy(origin, target, n) for n in family(name, origin.log_names)]
                 for step in steps:
@@ -204,11 +204,11 @@ class _LogCopy:
         with self._open(self._target) as destination:
             ends = [destination.lane_info(lane).end for lane in range(self._options.lanes)]
             # After a power cut, a source that nobody has opened can have a marker past its end.
-            placed = [
+            placed = list(
                 marker
                 for marker, lanes in self._markers.items()
                 if self._place(destination, marker, list(map(Progress.at_most, lanes, ends)))
-            ]
+            )
             _set_options(destination, self._options)
         return CopiedLog(
             name=self.name,

@@ -39,6 +39,7 @@ def add_many(
             count += accepted
             if request.error:
                 break
+            continue  # for signals: see threads.py
     except BaseException as error:
         if last and sender.immediate:
             sender.wait(last, None)

@@ -258,11 +258,12 @@ class Sender:
     # Sending.
 
     def _send(self, batch: PendingBatch) -> None:
-        failed, error, lock = 0, None, self.commit_lock
+        lock = self.commit_lock
         try:
             try:
+                failed, error = 0, None
                 while not lock.acquire(True, SIGNAL_CHECK_SECONDS):
-                    pass
+                    continue  # for signals: see threads.py
                 while not batch.done:
                     if (current := self._in_flight) is None:
                         with self.lock:
@@ -272,6 +273,7 @@ class Sender:
                             self._next_id += batch.count
                     if count := self._finish(current, self._committer.commit(current)):
                         failed, error = failed + count, error or current.error
+                    continue  # for signals: see threads.py
             finally:
                 try:  # noqa: SIM105 - no call may come before this one
                     lock.release()
@@ -317,8 +319,8 @@ class Sender:
                 self._to_wake.set()  # again, in case an interrupt cut that short
             self._notify()
             with self.lock:
-                waiting = [batch for batch in (self._open, self._in_flight) if batch]
-                due = [batch for batch in waiting if batch.due <= steady()]
+                waiting = list(batch for batch in (self._open, self._in_flight) if batch)
+                due = list(batch for batch in waiting if batch.due <= steady())
                 if not due:
                     first = min((batch.due for batch in waiting), default=None)
                     self._scheduled, again = first is not None and self._task.run_at(first), False

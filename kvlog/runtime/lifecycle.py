@@ -57,9 +57,11 @@ class Lifecycle(abc.ABC):
     def finish_closing(self, deadline: Deadline) -> None:
         lock = self._close_lock
         try:
+            error = None
             while not lock.acquire(timeout=deadline.left_up_to(SIGNAL_CHECK_SECONDS)):
                 if deadline.passed():
                     raise TimeoutError(f"{self._what} is still closing; a callback may be stuck")
+                continue  # for signals: see threads.py
             if self.state is not State.CLOSED:
                 self._release(deadline)
             error, self.late_error = self.late_error, None

@@ -114,6 +114,7 @@ class Round:
                         refuse_coroutine(result)
                     if self.interrupted:
                         break
+                    continue  # for signals: see threads.py
         except BaseException as error:
             return error
         return None

@@ -38,11 +38,12 @@ class Drain:
         with contextlib.closing(GroupConsumer(self.source, self._marker, None)) as group:
             ends = self.source.ends() if ends is None else ends
             while True:
-                ends = {n: ends[n] for n, at in group.positions(ends).items() if at < ends[n]}
+                ends = dict((n, ends[n]) for n, at in group.positions(ends).items() if at < ends[n])
                 for number in list(ends):
                     if not self._stopping and (lane := group.claim(number)):
                         with contextlib.closing(lane):
                             count += self._run_lane(lane, ends.pop(number))
+                    continue  # for signals: see threads.py
                 if self._stopping or not ends:
                     return count
                 if not warned:
@@ -64,6 +65,7 @@ class Drain:
                 lane.save(progress)
 
         try:
+            interval = self.source.read_interval
             while not self._stopping and lane.position < end:
                 if dispatcher.save_is_due():
                     save()
@@ -75,7 +77,8 @@ class Drain:
                 if not outcome:
                     if not lane.fetcher.holding:
                         break
-                    time.sleep(self.source.read_interval)
+                    time.sleep(interval)
+                continue  # for signals: see threads.py
         finally:
             save()
         return dispatcher.delivered

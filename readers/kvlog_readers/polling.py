@@ -306,6 +306,7 @@ class Poller:
                         self._give_up(lane)
                         raise self._lost(lane.lane) from None
                     self._rewound.discard(lane.lane)
+                continue  # for signals: see threads.py
 
     def _find(self, message: Message[Any]) -> tuple[LaneConsumer, int]:
         number, offset = message.lane, message.offset
@@ -328,11 +329,12 @@ class Poller:
 
     def cursor(self) -> Cursor:
         with self._using():
-            others = [lane for lane in self.source.all_lanes if lane not in self._lanes]
+            others = list(lane for lane in self.source.all_lanes if lane not in self._lanes)
             offsets = self._group.positions(others) if others else {}
             for number, (offset, stood_at) in self._seeks.items():
                 if offsets[number] == stood_at:
                     offsets[number] = offset
+                continue  # for signals: see threads.py
             offsets.update((number, lane.position) for number, lane in self._lanes.items())
             return Cursor(self.source.tag, tuple(offsets[lane] for lane in self.source.all_lanes))
 

@@ -52,7 +52,7 @@ class Readers:
     ) -> Coordinator:
         with self._lock:
             self._check_running()
-            self._subscriptions = [old for old in self._subscriptions if not old.forgettable]
+            self._subscriptions = list(old for old in self._subscriptions if not old.forgettable)
             if running := self._running(marker.identifier):
                 return self._join(running, callbacks, (concurrency, max_attempts))
             coordinator = Coordinator(
@@ -92,7 +92,9 @@ class Readers:
         stopped = []
         with self._lock:
             for running in self._subscriptions:
-                rest = [callback for callback in running.callbacks if not callback.is_for(reader)]
+                rest = list(
+                    callback for callback in running.callbacks if not callback.is_for(reader)
+                )
                 if running.stopping or len(rest) == len(running.callbacks):
                     continue
                 if rest:
@@ -112,9 +114,9 @@ class Readers:
         try:
             with self._lock:
                 self._check_running()
-                busy = [d.name for d in self._drains] + [
+                busy = [d.name for d in self._drains] + list(
                     p.name for p in self._pollers if not p.closing
-                ]
+                )
                 if self._running(name) or (name and name in busy):
                     raise IncompatibleMarkerError(f"marker {name!r} already runs on this Log")
                 self._drains.append(drain)
@@ -126,7 +128,7 @@ class Readers:
     def poller(self, marker: ReadMarker) -> Poller:
         with self._lock:
             self._check_running()
-            self._pollers = [old for old in self._pollers if not old.ended.is_set]
+            self._pollers = list(old for old in self._pollers if not old.ended.is_set)
             self._pollers.append(poller := Poller(self._source, marker))
         return poller
 

@@ -149,6 +149,7 @@ class Replay:
                     entries = (entry for entry in [(*next(entries)[:-1], None)])
                 del batch
                 yield from entries
+                continue  # for signals: see threads.py
 
 
 def _entry(message: Message[Any], rank: int) -> _Entry:

@@ -182,14 +182,15 @@ class Coordinator:
             raise TimeoutError("the log is still storing what it has accepted")
         behind = self.source.ends()
         wakeup = Wakeup()
-        self._waiters.append(wakeup)
         try:
+            self._waiters.append(wakeup)
             while behind := self._still_behind(behind):
                 self._check_running()
                 if deadline.passed():
                     unread = sum(end - self._passed.get(lane, 0) for lane, end in behind.items())
                     raise TimeoutError(f"the marker is still {unread} messages behind")
                 wakeup.wait(deadline.left_up_to(_OTHERS_POLL_INTERVAL))
+                continue  # for signals: see threads.py
         finally:
             self._waiters.remove(wakeup)
 

@@ -17,6 +17,7 @@ def frames_between(log: LogStore, lane: int, start: int, end: int) -> Generator[
     with contextlib.closing(log.cursor(lane, start)) as cursor:
         while cursor.position < end and (frames := cursor.read()):
             yield from (frame for frame in frames if frame.position < end)
+            continue  # for signals: see threads.py
 
 
 def verify_by_reading(store: Store, name: str) -> VerifiedLog:
@@ -52,4 +53,5 @@ def verify_by_reading(store: Store, name: str) -> VerifiedLog:
                 for marker, records in markers.items():
                     if records and records[lane].progress.position > info.end:
                         raise CorruptionError(f"marker {marker!r} is past the lane's end")
+                    continue  # for signals: see threads.py
     return VerifiedLog(name=name, messages=messages, damage=tuple(damage), unsupported=newer)

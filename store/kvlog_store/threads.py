@@ -5,6 +5,9 @@ Rules:
 - A handler may raise after any call. Python 3.14 counts the taking of a lock in a `with` statement
   as one (python/cpython#148874), and so does every version inside `threading.Event` and
   `Condition`. The lock then stays held for ever. So kvlog uses only what is here.
+- A handler that raises at the end of a loop can skip the `with` and `finally` around it. So a loop
+  there that ends in an `if`, or has a condition, ends in `continue`; a `while` is not first in its
+  `try`; and a filter is `list(x for x in xs if x)`. tests/hosts/test_loops.py finds the places.
 - A signal that arrives just before a thread blocks, or in another thread, does not wake it. So no
   wait of the main thread blocks for longer than `SIGNAL_CHECK_SECONDS` at a time.
 """
@@ -14,6 +17,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from typing import cast
 
 from kvlog_store.clock import Deadline
 
@@ -36,8 +40,27 @@ class _GuardedLock(Lock):  # type: ignore[misc]
             raise
 
 
+class _LateLock:
+    """Becomes a lock at its first use. One that was made before gevent's patches would let every
+    greenlet in, and gunicorn's workers patch only after the fork has made new locks."""
+
+    def __getattr__(self, name: str) -> object:
+        lock = vars(self).get("lock") or vars(self).setdefault("lock", _make_lock())
+        return getattr(lock, name)
+
+    __enter__ = property(lambda self: self.__getattr__("__enter__"))
+    __exit__ = property(lambda self: self.__getattr__("__exit__"))
+
+
 def new_lock() -> Lock:
     """A re-entrant lock for `with`. Under gevent it is gevent's."""
+    monkey = sys.modules.get("gevent.monkey")
+    if monkey and not monkey.is_module_patched("threading"):
+        return cast(Lock, _LateLock())
+    return _make_lock()
+
+
+def _make_lock() -> Lock:
     lock = threading.RLock()  # noqa: TID251
     return _GuardedLock() if sys.version_info >= (3, 14) and type(lock) is Lock else lock
 

@@ -117,6 +117,7 @@ def drawing(location: str, operation: Callable[[], _R]) -> _R:
                 except (OSError, StoreError) as error:
                     if not is_full(error):
                         raise
+            continue  # for signals: see threads.py
         raise failure
     finally:
         _thread.drawing = False

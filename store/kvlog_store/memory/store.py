@@ -120,6 +120,7 @@ class MemoryLog:
                 size += len(frames[-1].body)
                 if size >= _READ_BYTES:
                     break
+                continue  # for signals: see threads.py
             return frames, frames[-1].end if frames else state.info.end
 
     def watch(self, wake: Callable[[int], None], interval: float) -> Closable:

@@ -36,13 +36,14 @@ class NatsCursor:
 
     def read(self) -> list[Frame]:
         frames: list[Frame] = []
-        size = 0
         try:
+            size = 0
             while size < _READ_BYTES and (batch := self._batch(0 if frames else self._fetches)):
                 head, more = batch
                 size += head.bytes - head.bytes_before
                 frames += more
                 self._pass(head)
+                continue  # for signals: see threads.py
         except KvlogError:
             if not frames:
                 raise
