@@ -40,6 +40,8 @@ class Log(Reading[T]):
     def __init__(self, handle: LogHandle) -> None:
         self._handle = handle
         self._codec = handle.options.codec
+        self._plain = bytes if self._codec is None else None
+        """The type of content that needs no encoding."""
 
     @property
     def name(self) -> str:
@@ -85,8 +87,7 @@ class Log(Reading[T]):
         sender = self._handle.sender
         if sender is None or not unforked[0]:
             sender = self._handle.writing()
-        plain = type(content) is bytes and self._codec is None
-        if not plain or (size := len(content)) > MAX_CONTENT_BYTES:
+        if type(content) is not self._plain or (size := len(content)) > MAX_CONTENT_BYTES:
             content = encode_content(content, self._codec)
             size = len(content)
         if key is not None:

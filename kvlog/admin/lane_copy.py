@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from kvlog_store.errors import ConfigError
 from kvlog_store.format.frames import Frame
-from kvlog_store.protocol import LogStore
-from kvlog_store.records import AppendRequest, lane_name
+from kvlog_store.protocol import AppendRequest, LogStore
+from kvlog_store.records import lane_name
 from kvlog_store.scan import frames_between
 
 _APPEND_BYTES = 1024 * 1024

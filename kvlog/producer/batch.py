@@ -6,7 +6,7 @@ from typing import Any
 
 from kvlog.validation import Details
 from kvlog_store.errors import KvlogError
-from kvlog_store.records import AppendRequest, AppendResult
+from kvlog_store.protocol import AppendRequest, AppendResult
 from kvlog_store.threads import Flag
 
 MESSAGE_OVERHEAD_BYTES = 48

@@ -6,8 +6,7 @@ from kvlog.producer.routing import Router
 from kvlog.retention import Retention
 from kvlog_store.clock import now_us
 from kvlog_store.errors import KvlogError, StoreError
-from kvlog_store.protocol import LogStore
-from kvlog_store.records import AppendRequest, AppendResult
+from kvlog_store.protocol import AppendRequest, AppendResult, LogStore
 from kvlog_store.scan import frames_between
 
 

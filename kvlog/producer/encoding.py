@@ -10,7 +10,7 @@ from kvlog.producer.batch import Indexes, PendingBatch
 from kvlog.producer.routing import Route
 from kvlog.validation import Details
 from kvlog_store.format.frames import Body, ExtendedBody, Frame, encode_frame
-from kvlog_store.records import AppendRequest
+from kvlog_store.protocol import AppendRequest
 
 _FRAME_BYTES = 256 * 1024
 _FRAME_MESSAGES = 4096

@@ -90,10 +90,10 @@ class Sender:
                         if batch.details is None:
                             batch.details = {}
                         batch.details[index] = details
-                    batch.contents += (content,)
                     batch.size += size
-                    batch.count = index + 1
-                    if batch.count == self._batch_size and not self.immediate:
+                    batch.count = count = index + 1
+                    batch.contents.append(content)  # last, since a handler may run after a call
+                    if count == self._batch_size and not self.immediate:
                         self.hurry(batch)
                     return future
             self.wait(batch, None)

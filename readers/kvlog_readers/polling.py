@@ -90,7 +90,7 @@ class Poller:
         self._missed = 0
         self._version = 0
         self._active_at = steady()
-        self._rebalanced_at = self._scanned_at = -POLL_INTERVAL
+        self._rebalanced_at = self._scanned_at = steady()
         self._backoff = Backoff(0.02, 2.0)
         self._group = GroupConsumer(source, marker, self._wake)
         try:
@@ -215,9 +215,15 @@ class Poller:
             pairs = zip(ends, self._known_ends, strict=False)
             self._appended.update(lane for lane, (new, old) in enumerate(pairs) if new != old)
             self._known_ends = ends
-        if poll.thorough or steady() - self._scanned_at >= POLL_INTERVAL:
+        if poll.thorough:
             self._appended.update(self._lanes)
+        elif steady() - self._scanned_at >= POLL_INTERVAL:
             self._scanned_at = steady()
+            self._appended.update(
+                number
+                for number, lane in self._lanes.items()
+                if self.source.may_have(number, lane.fetcher.position, POLL_INTERVAL)
+            )
         for lane in self._appended.copy():
             self._appended.discard(lane)  # before the read, which then sees what the hint was for
             if lane in self._lanes:

@@ -7,8 +7,8 @@ from typing import Any
 from kvlog_readers.cursors import Cursor, log_tag, tag_of
 from kvlog_readers.markers import Start
 from kvlog_readers.messages import Codec, LaneContext
-from kvlog_store.clock import to_us
-from kvlog_store.errors import ConfigError
+from kvlog_store.clock import steady, to_us
+from kvlog_store.errors import ConfigError, KvlogError
 from kvlog_store.protocol import LogStore
 from kvlog_store.records import Progress, lane_name
 
@@ -41,6 +41,7 @@ class Source:
         self.partitions = every if partitions is None else partitions & every
         self.lanes = [lane for lane in self.all_lanes if lane // shape.buckets in self.partitions]
         """Those that may be read."""
+        self._seen_ends: dict[int, tuple[float, int]] = {}
 
     def context(self, lane: int) -> LaneContext:
         return LaneContext(self.tag, lane, lane // self.buckets, lane % self.buckets, self.codec)
@@ -50,6 +51,17 @@ class Source:
 
     def ends(self) -> dict[int, int]:
         return {lane: self.store.lane_info(lane).end for lane in self.lanes}
+
+    def may_have(self, lane: int, offset: int, max_age: float) -> bool:
+        """Whether the lane reaches past `offset`, by one look that all its idle readers share."""
+        seen_at, end = self._seen_ends.get(lane, (-max_age, 0))
+        if steady() - seen_at >= max_age:
+            try:
+                end = self.store.lane_info(lane).end
+            except KvlogError:
+                return True  # the read then reports it
+            self._seen_ends[lane] = steady(), end
+        return end > offset
 
     def offsets_at(self, start: Start | Mapping[int, int]) -> list[int]:
         """Each lane's offset there. Raises `ConfigError` for a place that this log never had."""

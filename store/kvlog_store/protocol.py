@@ -16,11 +16,12 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol, runtime_checkable
 
+import msgspec
+
+from kvlog_store.errors import KvlogError
 from kvlog_store.findings import RepairedLog, VerifiedLog
 from kvlog_store.format.frames import Frame
 from kvlog_store.records import (
-    AppendRequest,
-    AppendResult,
     LaneInfo,
     LogIdentity,
     MarkerRecord,
@@ -30,6 +31,27 @@ from kvlog_store.records import (
     StoredOptions,
     Timeouts,
 )
+
+
+class AppendRequest(msgspec.Struct, gc=False):
+    """Non-empty frames for one lane."""
+
+    lane: int
+    frames: Sequence[Frame]
+    expected_end: int | None = None
+    """A condition: the request fails unless the lane ends here."""
+
+
+class AppendResult(msgspec.Struct):
+    offsets: list[int]
+    """The position of each leading frame that is confirmed: without an error, of all."""
+    error: KvlogError | None = None
+    """Any leading part of the remaining frames may be stored all the same."""
+
+    def confirmed(self) -> list[int]:
+        if self.error:
+            raise self.error
+        return self.offsets
 
 
 class Closable(Protocol):

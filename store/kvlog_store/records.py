@@ -1,14 +1,9 @@
 """The values that cross the Store protocol."""
 
 import os
-from collections.abc import Sequence
 from typing import Literal
 
 import attrs
-import msgspec
-
-from kvlog_store.errors import KvlogError
-from kvlog_store.format.frames import Frame
 
 FORMAT_VERSION = 2
 """That of new logs, and the highest that this kvlog reads."""
@@ -51,27 +46,6 @@ class LogIdentity:
     @classmethod
     def new(cls, *, upgraded: bool = False) -> "LogIdentity":
         return cls(format=FORMAT_VERSION, id=os.urandom(16).hex(), upgraded=upgraded)
-
-
-class AppendRequest(msgspec.Struct, gc=False):
-    """Non-empty frames for one lane."""
-
-    lane: int
-    frames: Sequence[Frame]
-    expected_end: int | None = None
-    """A condition: the request fails unless the lane ends here."""
-
-
-class AppendResult(msgspec.Struct):
-    offsets: list[int]
-    """The position of each leading frame that is confirmed: without an error, of all."""
-    error: KvlogError | None = None
-    """Any leading part of the remaining frames may be stored all the same."""
-
-    def confirmed(self) -> list[int]:
-        if self.error:
-            raise self.error
-        return self.offsets
 
 
 def lane_name(lane: int, buckets: int) -> str:

@@ -16,7 +16,8 @@ from kvlog import LogManager, ReadMarker
 from kvlog_store.format.frames import Frame
 from kvlog_store.nats.connection import Connection
 from kvlog_store.nats.refresher import Refresher
-from kvlog_store.records import AppendRequest, Progress, StoredOptions
+from kvlog_store.protocol import AppendRequest
+from kvlog_store.records import Progress, StoredOptions
 from tests.nats.verbs import append, bodies
 from tests.support.nats_cluster import find_server
 from tests.support.waiting import wait_for

@@ -19,14 +19,8 @@ from kvlog_store.errors import (
 )
 from kvlog_store.format.frames import Frame
 from kvlog_store.locations import open_store
-from kvlog_store.records import (
-    MAX_ERROR_BYTES,
-    AppendRequest,
-    LogIdentity,
-    Member,
-    Progress,
-    StoredOptions,
-)
+from kvlog_store.protocol import AppendRequest
+from kvlog_store.records import MAX_ERROR_BYTES, LogIdentity, Member, Progress, StoredOptions
 from tests.support.stores import append_to
 from tests.support.waiting import wait_for
 

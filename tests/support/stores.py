@@ -3,7 +3,8 @@
 import contextlib
 
 from kvlog_store.locations import open_store
-from kvlog_store.records import AppendRequest, LogIdentity, StoredOptions
+from kvlog_store.protocol import AppendRequest
+from kvlog_store.records import LogIdentity, StoredOptions
 
 
 def append_to(log, lane, frames, expected_end=None):

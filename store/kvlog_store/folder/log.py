@@ -22,14 +22,8 @@ from kvlog_store.format.frames import Frame
 from kvlog_store.fs import disk
 from kvlog_store.fs.faults import is_full, translated
 from kvlog_store.fs.locks import locked
-from kvlog_store.records import (
-    AppendRequest,
-    AppendResult,
-    LaneInfo,
-    Segment,
-    StoredOptions,
-    Timeouts,
-)
+from kvlog_store.protocol import AppendRequest, AppendResult
+from kvlog_store.records import LaneInfo, Segment, StoredOptions, Timeouts
 
 _CHECK_SECONDS = 0.9
 _IDLE_SIZE_CHECK_SECONDS = 10.0

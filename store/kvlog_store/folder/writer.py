@@ -25,7 +25,8 @@ from kvlog_store.format.metadata import SYNCING, UNSURE_AT, Header
 from kvlog_store.format.pages import MAPPED_BYTES, PAGE_BYTES
 from kvlog_store.fs import disk
 from kvlog_store.fs.locks import locked
-from kvlog_store.records import AppendRequest, AppendResult, StoredOptions
+from kvlog_store.protocol import AppendRequest, AppendResult
+from kvlog_store.records import StoredOptions
 
 MAX_FILE_BYTES = 256 * 1024 * 1024
 _SHORT_WAIT = 0.02

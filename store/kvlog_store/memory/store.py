@@ -11,16 +11,8 @@ import attrs
 from kvlog_store.errors import ConfigError, StoreError, log_not_found
 from kvlog_store.format.frames import Frame
 from kvlog_store.memory.markers import MemoryMarkers
-from kvlog_store.protocol import Closable
-from kvlog_store.records import (
-    AppendRequest,
-    AppendResult,
-    LaneInfo,
-    LogIdentity,
-    Segment,
-    StoredOptions,
-    Timeouts,
-)
+from kvlog_store.protocol import AppendRequest, AppendResult, Closable
+from kvlog_store.records import LaneInfo, LogIdentity, Segment, StoredOptions, Timeouts
 from kvlog_store.threads import new_lock
 
 _READ_BYTES = 1024 * 1024

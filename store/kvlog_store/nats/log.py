@@ -29,15 +29,8 @@ from kvlog_store.nats.reserve import Reserve
 from kvlog_store.nats.retry import RetryBudget
 from kvlog_store.nats.streams import Streams
 from kvlog_store.nats.writer import Writer
-from kvlog_store.protocol import Closable
-from kvlog_store.records import (
-    AppendRequest,
-    AppendResult,
-    LaneInfo,
-    Segment,
-    StoredOptions,
-    Timeouts,
-)
+from kvlog_store.protocol import AppendRequest, AppendResult, Closable
+from kvlog_store.records import LaneInfo, Segment, StoredOptions, Timeouts
 
 _SEGMENT_BYTES = 64 * 1024 * 1024
 

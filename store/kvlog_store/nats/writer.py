@@ -22,7 +22,7 @@ from kvlog_store.nats.reserve import Reserve
 from kvlog_store.nats.retry import Deferred, RetryBudget, Unavailable
 from kvlog_store.nats.streams import ServerFullError
 from kvlog_store.nats.write_queue import WriteQueue
-from kvlog_store.records import AppendRequest
+from kvlog_store.protocol import AppendRequest
 
 _PART_BYTES = 512 * 1024
 
