@@ -12,6 +12,7 @@ import secrets
 from collections.abc import Awaitable, Callable, Iterable
 
 from kvlog_store.errors import KvlogError, StoreBusyError
+from kvlog_store.nats.answers import ServerFullError
 from kvlog_store.nats.entry import Entry, Listing, State
 from kvlog_store.nats.layout import (
     DEFAULT_REPLICAS,
@@ -22,7 +23,7 @@ from kvlog_store.nats.layout import (
 )
 from kvlog_store.nats.reserve import Reserve
 from kvlog_store.nats.retry import NoStream, RetryBudget
-from kvlog_store.nats.streams import ServerFullError, Streams, TooFewServers
+from kvlog_store.nats.streams import Streams, TooFewServers
 from kvlog_store.nats.table import Row, Table
 from kvlog_store.records import LogIdentity, StoredOptions
 

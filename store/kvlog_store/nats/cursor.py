@@ -10,10 +10,11 @@ from collections.abc import Callable
 from kvlog_store.errors import CorruptionError, KvlogError
 from kvlog_store.format.frames import Frame
 from kvlog_store.nats import chain
+from kvlog_store.nats.answers import Stored
 from kvlog_store.nats.chain import Head
 from kvlog_store.nats.lane import Lane
 from kvlog_store.nats.retry import RetryBudget
-from kvlog_store.nats.streams import Stored
+from kvlog_store.nats.search import LaneSearch
 
 _READ_BYTES = 1024 * 1024
 _MOST_FETCHES = 32
@@ -137,7 +138,7 @@ class NatsCursor:
         if self.position <= top.start:
             self.position = top.start
             return top.start_seq
-        holder = await self._lane.holder(top, self.position, budget)
+        holder = await LaneSearch(self._lane).holder(top, self.position, budget)
         if holder is None and not top.unfinished:
             self._passed = top
         return top.resume_seq if holder is None else holder.first_part_seq

@@ -1,4 +1,4 @@
-"""What this process knows of one lane, and the searches that find out more.
+"""What this process knows of one lane, and the requests that keep it current.
 
 Rules:
 
@@ -17,11 +17,11 @@ import msgspec
 from kvlog_store.clock import Deadline, steady
 from kvlog_store.errors import CorruptionError, StoreError
 from kvlog_store.nats import chain
+from kvlog_store.nats.answers import Stored, StreamInfo
 from kvlog_store.nats.chain import Head
 from kvlog_store.nats.layout import LogLayout
 from kvlog_store.nats.retry import RetryBudget, Unavailable
-from kvlog_store.nats.streams import Stored, StreamInfo, Streams
-from kvlog_store.records import Segment
+from kvlog_store.nats.streams import Streams
 
 _REMEMBERED_HEADS = 128
 _INSPECT_SECONDS = 1.0
@@ -54,8 +54,6 @@ class Lane:
         self._inspection_due = Deadline(0)
         self._expected_end = 0
         self._went_back = False
-        self._oldest = Head()
-        self._closed_segment: tuple[tuple[int, int], Segment] | None = None
 
     def where(self, seq: int) -> str:
         return f"stream {self.stream}, message {seq}"
@@ -211,75 +209,6 @@ class Lane:
         head = self.head_of(stored)
         self.observe(head)
         return head
-
-    async def search(
-        self, top: Head, test: Callable[[Head], bool], budget: RetryBudget
-    ) -> Head | None:
-        """The first kept head up to `top` that passes `test`, which all later ones pass too."""
-        if not test(top):
-            return None
-        found, low, high = top, top.start_seq, top.seq
-        # The oldest message is a common answer, so it is tried first.
-        middle = low
-        while low < high:
-            head = await self.head_from(middle, budget)
-            assert head is not None
-            budget.progressed()
-            if test(head):
-                found, high = head, middle
-            else:
-                low = head.seq + 1
-            middle = (low + high) // 2
-        return found
-
-    async def holder(self, top: Head, position: int, budget: RetryBudget) -> Head | None:
-        """The head that took the lane's end past `position`."""
-        return await self.search(top, lambda head: head.end > position, budget)
-
-    async def seek_time(self, timestamp_us: int, budget: RetryBudget) -> int:
-        top = await self.refresh(budget)
-        found = await self.search(
-            top, lambda head: head.end > top.start and head.reaches(timestamp_us), budget
-        )
-        if found is None:
-            return top.end
-        before_us = found.newest_before_us
-        if found.parts > 1 or (before_us is not None and before_us >= timestamp_us):
-            return found.position
-        stored = await self.fetch(found.seq, budget)
-        if stored is None or stored.seq != found.seq:
-            # It has just been removed. A cursor finds out whether retention did that.
-            return found.position
-        self.check_payload(found, stored)
-        frames = chain.decode_batch(found, stored.data, self.where(found.seq))
-        return next(frame.position for frame in frames if frame.timestamp_us >= timestamp_us)
-
-    async def oldest_segment(
-        self, limit_bytes: int, slice_us: int, budget: RetryBudget
-    ) -> Segment | None:
-        """The oldest batches, up to the limit or the end of their timeslice."""
-        top = await self.refresh(budget)
-        if top.start == top.end:
-            return None
-        key = (top.start, limit_bytes)
-        if self._closed_segment is not None and self._closed_segment[0] == key:
-            return self._closed_segment[1]
-        if self._oldest.end <= top.start:
-            self._oldest = await self.holder(top, top.start, budget) or top
-        oldest = self._oldest
-        assert oldest.newest_us is not None
-        next_slice_us = (oldest.newest_us // slice_us + 1) * slice_us
-
-        def is_beyond(head: Head) -> bool:
-            full = head.bytes_before - oldest.bytes_before >= limit_bytes
-            return full or head.reaches(next_slice_us)
-
-        beyond = await self.search(top, is_beyond, budget)
-        if beyond is None:
-            return Segment(end=top.end, newest_us=top.newest_us or 0)
-        segment = Segment(end=beyond.position, newest_us=beyond.newest_before_us or 0)
-        self._closed_segment = key, segment
-        return segment
 
     async def check_not_emptied(self, budget: RetryBudget) -> None:
         await self.inspect(budget)

@@ -27,6 +27,7 @@ from kvlog_store.nats.markers import NatsMarkers
 from kvlog_store.nats.refresher import Refresher
 from kvlog_store.nats.reserve import Reserve
 from kvlog_store.nats.retry import RetryBudget
+from kvlog_store.nats.search import LaneSearch
 from kvlog_store.nats.streams import Streams
 from kvlog_store.nats.writer import Writer
 from kvlog_store.protocol import AppendRequest, AppendResult, Closable
@@ -60,6 +61,7 @@ class NatsLog:
         self._layout = layout = catalog.layout_of(entry)
         self._slice_us = max(1, round(self._options.timeslice * 1e6))
         self._lanes = [Lane(streams, layout, n, self._wake) for n in range(self._options.lanes)]
+        self._searches = [LaneSearch(lane) for lane in self._lanes]
         self._writers = [
             Writer(lane, layout.subject("turn", number), reserve, lambda: self._committed_bytes)
             for number, lane in enumerate(self._lanes)
@@ -176,7 +178,7 @@ class NatsLog:
         )
 
     def seek_time(self, lane: int, timestamp_us: int) -> int:
-        return self._run(self._lanes[lane].seek_time(timestamp_us, self._reading()))
+        return self._run(self._searches[lane].seek_time(timestamp_us, self._reading()))
 
     def known_ends(self) -> list[int]:
         self._load_heads()
@@ -188,7 +190,7 @@ class NatsLog:
 
     def oldest_segment(self, lane: int) -> Segment | None:
         limit_bytes, budget = self._segment_bytes(), self._reading()
-        return self._run(self._lanes[lane].oldest_segment(limit_bytes, self._slice_us, budget))
+        return self._run(self._searches[lane].oldest_segment(limit_bytes, self._slice_us, budget))
 
     def drop_before(self, lane: int, position: int) -> None:
         self._run(self._writers[lane].drop_before(position, self._writing()))

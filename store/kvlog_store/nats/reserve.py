@@ -18,11 +18,12 @@ from nats.aio.msg import Msg
 from kvlog_store.clock import Deadline, steady
 from kvlog_store.diagnostics import nats_logger as logger
 from kvlog_store.errors import KvlogError, StoreBusyError, StoreError
+from kvlog_store.nats.answers import ServerFullError
 from kvlog_store.nats.chain import HEADER_ROOM_BYTES
 from kvlog_store.nats.layout import DEFAULT_REPLICAS, ReserveLayout
 from kvlog_store.nats.pacer import Pacer
 from kvlog_store.nats.retry import NoStream, RetryBudget, ServerOffline, Unavailable
-from kvlog_store.nats.streams import ServerFullError, Streams
+from kvlog_store.nats.streams import Streams
 
 _MIB = 1024 * 1024
 _STEP_BYTES = _MIB // 4

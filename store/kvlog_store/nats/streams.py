@@ -14,28 +14,25 @@ from typing import Any
 import msgspec
 
 from kvlog_store.clock import steady, to_us
-from kvlog_store.errors import ConfigError, StoreBusyError, StoreError
+from kvlog_store.errors import ConfigError, StoreError
+from kvlog_store.nats.answers import (
+    NAME_IN_USE,
+    NO_JETSTREAM,
+    NO_MESSAGE,
+    NO_PEERS,
+    NO_STREAM,
+    NOT_CLUSTERED,
+    NOT_REMOVED,
+    WRONG_LAST_SEQUENCE,
+    Account,
+    Answer,
+    Stored,
+    StreamInfo,
+    decode_answer,
+    exception_for,
+)
 from kvlog_store.nats.connection import Connection
-from kvlog_store.nats.retry import Deferred, NoStream, RetryBudget, ServerOffline, Unavailable
-
-# The server's error codes, from its errors.json.
-_NO_PEERS = 10005
-_NO_MESSAGE = 10037
-_NAME_IN_USE = 10058
-_NO_STREAM = 10059
-_WRONG_LAST_SEQUENCE = 10071
-_NOT_CLUSTERED = 10074
-_NO_JETSTREAM = 10039
-_NOT_REMOVED = (10043, 10057)
-_STORE_FAILED = 10077
-_SERVER_FULL = 10023
-# The account's limit, the server's, and no memory or storage for a new stream.
-_NO_ROOM = (10002, _SERVER_FULL, 10028, 10047)
-# Another publish to the subject is being replicated (two codes), or the stream's queue is full.
-_DEFERRED = (10163, 10164, 10167)
-# Not assigned to this server, not its leader, a Raft failure, and offline (two codes). Every
-# error with the status 503 or 429 may pass too.
-_MAY_PASS = (10007, 10009, 10041, 10118, 10194)
+from kvlog_store.nats.retry import RetryBudget, ServerOffline, Unavailable
 
 # Bounds the answers that wait for this client, which the server cuts off at 64 MiB.
 _CONCURRENT_READS = 32
@@ -46,84 +43,10 @@ _SMALL_BYTES = 16 * 1024
 _MORE_THAN_ANY_STREAM_HOLDS = 2**53
 
 
-class Stored(msgspec.Struct, gc=False):
-    """A message in a stream."""
-
-    subject: str
-    seq: int
-    time: str
-    hdrs: bytes = b""
-    data: bytes = b""
-
-    @property
-    def time_us(self) -> int:
-        return to_us(datetime.datetime.fromisoformat(self.time))
-
-
-class _Error(msgspec.Struct):
-    code: int = 0
-    err_code: int = 0
-    description: str = ""
-
-
-class _State(msgspec.Struct):
-    first_seq: int = 0
-    last_seq: int = 0
-    bytes: int = 0
-
-
-class _Cluster(msgspec.Struct):
-    leader: str = ""
-
-
-class StreamInfo(msgspec.Struct):
-    state: _State = msgspec.field(default_factory=_State)
-    config: dict[str, Any] = {}
-    cluster: _Cluster | None = None
-    created: str = ""
-    ts: str = ""
-
-    @property
-    def metadata(self) -> dict[str, str]:
-        return self.config.get("metadata") or {}
-
-
-class _Limits(msgspec.Struct):
-    max_storage: int = -1
-
-
-class _Tier(msgspec.Struct):
-    storage: int = 0
-    limits: _Limits = msgspec.field(default_factory=_Limits)
-
-
-class _Account(_Tier):
-    error: _Error | None = None
-    tiers: dict[str, _Tier] = {}
-
-
-class _Answer(StreamInfo):
-    error: _Error | None = None
-    message: Stored | None = None
-    seq: int = 0
-    streams: list[str] | None = None
-    total: int = 0
-
-
-class ServerFullError(StoreBusyError):
-    """The server or the account has no room. It is raised without a wait."""
-
-    stops_leaders = False
-    """Whether a cluster's server is past its own limit. It leads no stream until it has room."""
-
-
 class TooFewServers(ConfigError):
     """The cluster cannot hold that many replicas."""
 
     clustered = True
-
-
-_decode = msgspec.json.Decoder(_Answer).decode
 
 
 class _Slots:
@@ -157,26 +80,26 @@ class Streams:
         """Does nothing if a stream of that name exists."""
         name = config["name"]
         config = {**config, "storage": "file", "num_replicas": replicas}
-        expected = (_NAME_IN_USE, _NOT_CLUSTERED, _NO_PEERS)
+        expected = (NAME_IN_USE, NOT_CLUSTERED, NO_PEERS)
         error = (await self._call("CREATE", name, config, budget, *expected)).error
-        if error is None or error.err_code == _NAME_IN_USE:
+        if error is None or error.err_code == NAME_IN_USE:
             return
         problem = f"cannot place {replicas} replicas of stream {name}: {error.description}"
         if "offline" in error.description:
             raise ServerOffline(problem)
         refusal = TooFewServers(f"{problem}; replicas= in the URL sets their number")
-        refusal.clustered = error.err_code != _NOT_CLUSTERED
+        refusal.clustered = error.err_code != NOT_CLUSTERED
         raise refusal
 
     async def delete(self, stream: str, budget: RetryBudget) -> bool:
         """Whether there was such a stream."""
-        return (await self._call("DELETE", stream, None, budget, _NO_STREAM)).error is None
+        return (await self._call("DELETE", stream, None, budget, NO_STREAM)).error is None
 
     async def room(self, replicas: int, budget: RetryBudget) -> float:
         """How many more bytes the account allows in a stream with that many replicas."""
         raw = await self.connection.request("$JS.API.INFO", b"", budget.timeout())
         try:
-            account = msgspec.json.decode(raw, type=_Account)
+            account = msgspec.json.decode(raw, type=Account)
         except msgspec.DecodeError as error:
             raise Unavailable("the account's limits cannot be read") from error
         if account.error is not None:
@@ -228,12 +151,12 @@ class Streams:
 
     async def last(self, stream: str, subject: str, budget: RetryBudget) -> Stored | None:
         request = {"last_by_subj": subject}
-        return (await self._call("MSG.GET", stream, request, budget, _NO_MESSAGE)).message
+        return (await self._call("MSG.GET", stream, request, budget, NO_MESSAGE)).message
 
     async def next(self, stream: str, subject: str, seq: int, budget: RetryBudget) -> Stored | None:
         """The first message at or after `seq`."""
         request = {"next_by_subj": subject, "seq": seq}
-        return (await self._call("MSG.GET", stream, request, budget, _NO_MESSAGE)).message
+        return (await self._call("MSG.GET", stream, request, budget, NO_MESSAGE)).message
 
     async def publish(
         self,
@@ -248,7 +171,7 @@ class Streams:
         slots = self._large_writes if len(payload) > _SMALL_BYTES else self._small_writes
         async with slots.taken(budget):
             raw = await self.connection.request(subject, payload, budget.timeout(), headers)
-        answer = self._checked(raw, subject, (_WRONG_LAST_SEQUENCE,))
+        answer = self._checked(raw, subject, (WRONG_LAST_SEQUENCE,))
         return None if answer.error else answer.seq
 
     async def purge_before(self, stream: str, seq: int, budget: RetryBudget) -> None:
@@ -261,42 +184,27 @@ class Streams:
         await self._call("PURGE", stream, {"filter": subject, "seq": seq + 1}, budget)
 
     async def remove(self, stream: str, seq: int, budget: RetryBudget) -> None:
-        await self._call(
-            "MSG.DELETE", stream, {"seq": seq, "no_erase": True}, budget, *_NOT_REMOVED
-        )
+        await self._call("MSG.DELETE", stream, {"seq": seq, "no_erase": True}, budget, *NOT_REMOVED)
 
     async def _call(
         self, verb: str, stream: str, request: object, budget: RetryBudget, *expected: int
-    ) -> _Answer:
+    ) -> Answer:
         payload = b"" if request is None else msgspec.json.encode(request)
         subject = f"$JS.API.STREAM.{verb}.{stream}".removesuffix(".")
         raw = await self.connection.request(subject, payload, budget.timeout())
         return self._checked(raw, f"stream {stream}", expected)
 
-    def _checked(self, raw: bytes, about: str, expected: tuple[int, ...]) -> _Answer:
+    def _checked(self, raw: bytes, about: str, expected: tuple[int, ...]) -> Answer:
         location = self.connection.address.location
         try:
-            answer = _decode(raw)
+            answer = decode_answer(raw)
         except msgspec.DecodeError as error:
             raise StoreError(f"{location}, {about}: the answer is not JetStream's") from error
         failure = answer.error
         if failure is None or failure.err_code in expected:
             self._has_worked = True
             return answer
-        problem = f"{about}: {failure.description} (NATS error {failure.err_code})"
-        if failure.err_code == _NO_STREAM:
-            raise NoStream(problem)
         # A server that is shutting down says this too.
-        if failure.err_code == _NO_JETSTREAM and not self._has_worked:
+        if failure.err_code == NO_JETSTREAM and not self._has_worked:
             raise ConfigError(f"{location}: {failure.description}")
-        if failure.err_code in _NO_ROOM or (
-            failure.err_code == _STORE_FAILED and failure.description.startswith("maximum ")
-        ):
-            full = ServerFullError(f"{location} is full: {problem}")
-            full.stops_leaders = self.connection.clustered and failure.err_code == _SERVER_FULL
-            raise full
-        if failure.err_code in _DEFERRED:
-            raise Deferred(problem)
-        if failure.err_code in _MAY_PASS or failure.code in (429, 503):
-            raise Unavailable(problem)
-        raise StoreError(f"{location}, {problem}")
+        raise exception_for(failure, location, about, clustered=self.connection.clustered)

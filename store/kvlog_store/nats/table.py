@@ -12,10 +12,11 @@ import attrs
 import msgspec
 
 from kvlog_store.errors import ConfigError, CorruptionError
+from kvlog_store.nats.answers import Stored
 from kvlog_store.nats.layout import RECORD_VERSION, check_format
 from kvlog_store.nats.reserve import Reserve
 from kvlog_store.nats.retry import RetryBudget, Unavailable
-from kvlog_store.nats.streams import Stored, Streams
+from kvlog_store.nats.streams import Streams
 
 _HEADER_ROOM_BYTES = 256
 

@@ -16,11 +16,12 @@ from msgspec.structs import replace
 
 from kvlog_store.errors import CorruptionError, StoreError
 from kvlog_store.nats import chain
+from kvlog_store.nats.answers import ServerFullError
 from kvlog_store.nats.chain import Head
 from kvlog_store.nats.lane import Lane, Start
 from kvlog_store.nats.reserve import Reserve
 from kvlog_store.nats.retry import Deferred, RetryBudget, Unavailable
-from kvlog_store.nats.streams import ServerFullError
+from kvlog_store.nats.search import LaneSearch
 from kvlog_store.nats.write_queue import WriteQueue
 from kvlog_store.protocol import AppendRequest
 
@@ -109,7 +110,7 @@ class Writer:
         top = await self._lane.refresh(budget)
         start = present = top.start, top.start_bytes, top.start_seq
         if position > top.start:
-            kept = await self._lane.holder(top, position, budget)
+            kept = await LaneSearch(self._lane).holder(top, position, budget)
             if kept is None:
                 start = top.end, top.bytes, top.resume_seq
             else:
