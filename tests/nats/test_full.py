@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 import time
 
 import nats.errors
@@ -174,3 +175,24 @@ def test_a_message_that_does_not_fit_leaves_the_room_free(own_server, open_at):
         append(log, os.urandom(5_000_000))
     append(log, b"small")
     assert bodies(log) == [b"small"]
+
+
+def test_a_subscription_waits_out_a_server_that_takes_no_record(own_server, caplog):
+    url, got, full = own_server(jetstream="max_file_store: 1MB").url, [], threading.Event()
+
+    def handle(message):
+        got.append(message.content)
+        full.wait(60)
+
+    with LogManager(url) as manager:
+        log = manager.open_log("log")
+        reader = log.register_reader(ReadMarker.from_identifier_or_start("reader"), handle)
+        log.add(b"before").result()
+        wait_for(lambda: got)
+        fill_from_outside(url, 1)
+        full.set()
+        wait_for(lambda: "is full" in caplog.text)
+        Operator(url).api("DELETE.other")
+        log.add(b"after").result()
+        reader.wait_until_caught_up(30)
+    assert got == [b"before", b"after"]

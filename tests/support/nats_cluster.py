@@ -74,8 +74,6 @@ class NatsCluster:
                 if (retries := retries - 1) < 0:
                     raise RuntimeError(f"the servers count {self.cluster_sizes()} peers")
                 self.kill()
-                for node in self.nodes:
-                    shutil.rmtree(self.folder / f"n{node}")
                 self.start()
         except BaseException:
             self.kill()

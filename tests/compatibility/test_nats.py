@@ -1,4 +1,4 @@
-"""A full NATS server that this kvlog trims beside its first release."""
+"""What only NATS does beside the first release."""
 
 from tests.compatibility.conftest import finish, next_line
 from tests.nats.verbs import Operator
@@ -34,3 +34,19 @@ def test_the_first_release_takes_a_trim_without_room_for_retention(
         new.run(trimmer, server.url)
         assert "kvlog_start" in operator.api(f"INFO.{operator.lane_stream}")["config"]["metadata"]
         assert finish(process) == ["b'new'", "8"]
+
+
+def test_the_first_release_lists_again_once_a_newer_log_is_deleted(old, new, nats_location):
+    use = """
+        manager = LogManager(sys.argv[1])
+        manager.open_log("older").add(b"a").result()
+        try:
+            print(manager.log_names())
+        except ConfigError:
+            print("refused")
+    """
+    assert old.run(use, nats_location) == ["['older']"]
+    new.run('LogManager(sys.argv[1]).open_log("newer")', nats_location)
+    assert old.run(use, nats_location) == ["refused"]
+    new.run('LogManager(sys.argv[1]).delete_log("newer")', nats_location)
+    assert old.run(use, nats_location) == ["['older']"]
