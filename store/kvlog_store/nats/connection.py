@@ -119,6 +119,8 @@ class Connection:
         except _CLIENT_ERRORS as error:
             raise Unavailable(f"the connection broke: {error}") from error
         self.answered = True
+        if (task := asyncio.current_task()) is not None and task.cancelling():
+            raise asyncio.CancelledError  # nats-py drops one that comes together with the answer
         return answer.data
 
     async def hint(self, subject: str, payload: bytes) -> None:
