@@ -165,10 +165,10 @@ def test_the_projection_is_exact_after_50_sigkills(manager, tmp_path):
     choices, expected = random.Random(0), collections.Counter()
 
     def pay():
-        for _ in range(20):
-            account, cents = f"account-{choices.randrange(10)}", choices.randint(1, 10_000)
-            log.add(cents, key=account)
-            expected[account] += cents
+        for account in (f"account-{number}" for number in range(10)):
+            payments = choices.choices(range(1, 10_000), k=500)
+            log.add_many(payments, key=account)
+            expected[account] += sum(payments)
         log.flush()
 
     def run_to_the_end():
@@ -176,26 +176,27 @@ def test_the_projection_is_exact_after_50_sigkills(manager, tmp_path):
         lines = subprocess.check_output(command, cwd=tmp_path, text=True).splitlines()
         return {account: int(cents) for account, cents in map(str.split, lines)}
 
+    path = tmp_path / "balances.db"
     pay()
     assert run_to_the_end() == expected
     with (
-        contextlib.closing(sqlite3.connect(tmp_path / "balances.db", timeout=60)) as database,
+        contextlib.closing(sqlite3.connect(path)) as database,
         running(code, tmp_path, EXAMPLES / "projection.py") as parent,
     ):
 
         def query(sql):
             return database.execute(sql).fetchall()
 
+        first_cursor = query("SELECT cursor FROM cursors")
         for _ in range(50):
-            before = query("SELECT * FROM cursors")
+            pay()  # several transactions' worth, so that the kill finds it at work
+            before = path.stat().st_mtime_ns
             print("start", file=parent.stdin, flush=True)
-            pay()
-            wait_for(lambda before=before: query("SELECT * FROM cursors") != before)
-            for _ in range(choices.randint(1, 3)):
-                pay()
+            wait_for(lambda before=before: path.stat().st_mtime_ns != before)
             time.sleep(choices.uniform(0, 0.01))
             print("kill", file=parent.stdin, flush=True)
             assert parent.stdout.readline() == "9\n"
+        assert query("SELECT cursor FROM cursors") != first_cursor
         assert run_to_the_end() == expected
         tables = [name for [name] in query("SELECT name FROM sqlite_master WHERE type = 'table'")]
         sizes = {name: len(query(f"SELECT * FROM {name}")) for name in tables}
