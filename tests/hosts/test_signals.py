@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from kvlog import LogManager
 from tests.support.processes import run
 
@@ -9,7 +11,7 @@ ROUNDS = """
     import faulthandler, json, random
     def outcomes(rounds, child, number, longest_delay):
         '''Run `child(round, ready)`, and signal it soon after it calls `ready()`.'''
-        choices, statuses = random.Random(0), []
+        choices, statuses = random.Random(sys.argv[2]), []
         for round in range(rounds):
             reading, writing = os.pipe()
             if (pid := os.fork()) == 0:
@@ -30,7 +32,8 @@ ROUNDS = """
 """
 
 
-def test_one_ctrl_c_in_an_add_loop_then_close(folder):
+@pytest.mark.parametrize("seed", range(2))
+def test_one_ctrl_c_in_an_add_loop_then_close(folder, seed):
     code = """
     def child(round, ready):
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -45,11 +48,11 @@ def test_one_ctrl_c_in_an_add_loop_then_close(folder):
             pass
         os.write(1, b"%d\\n" % accepted)
         manager.close()
-    print(json.dumps(outcomes(100, child, signal.SIGINT, 0.03)))
+    print(json.dumps(outcomes(50, child, signal.SIGINT, 0.03)))
     """
-    done = run(ROUNDS + code, folder)
+    done = run(ROUNDS + code, folder, seed)
     *counts, statuses = map(json.loads, done.stdout.splitlines())
-    assert statuses == [0] * 100, done.stderr[-3000:]
+    assert statuses == [0] * 50, done.stderr[-3000:]
     with LogManager(folder) as manager:
         for name, accepted in enumerate(counts):
             with manager.open_log(str(name), create=False) as log:
@@ -59,7 +62,8 @@ def test_one_ctrl_c_in_an_add_loop_then_close(folder):
     assert sum(counts) > 0
 
 
-def test_sigterm_just_as_a_subscription_begins_to_wait(folder):
+@pytest.mark.parametrize("seed", range(6))
+def test_sigterm_just_as_a_subscription_begins_to_wait(folder, seed):
     code = """
     def child(round, ready):
         with LogManager(sys.argv[1]) as manager:
@@ -68,7 +72,7 @@ def test_sigterm_just_as_a_subscription_begins_to_wait(folder):
             signal.signal(signal.SIGTERM, lambda *_: subscription.close())
             ready()
             subscription.wait()
-    print(json.dumps(outcomes(300, child, signal.SIGTERM, 0.0001)))
+    print(json.dumps(outcomes(50, child, signal.SIGTERM, 0.0001)))
     """
-    done = run(ROUNDS + code, folder)
-    assert json.loads(done.stdout) == [0] * 300, done.stderr[-3000:]
+    done = run(ROUNDS + code, folder, seed)
+    assert json.loads(done.stdout) == [0] * 50, done.stderr[-3000:]
