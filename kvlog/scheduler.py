@@ -55,6 +55,7 @@ class _Scheduler:
         self._running: set[Task] = set()
         self._waiting: set[object] = set()
         """A token for the leader, and for each thread that waits to lead."""
+        self._threads: list[threading.Thread] = []
         self._started_at = 0.0
         self._wakeup: Wakeup | None = None
         self._leadership = new_lock()
@@ -71,6 +72,11 @@ class _Scheduler:
         self._due.pop(task, None)
         self._wake()
 
+    def join_if_idle(self) -> None:
+        for thread in self._threads.copy():
+            while thread.is_alive() and not (self._due or self._running):
+                thread.join(_STUCK_SECONDS)
+
     def abandon(self) -> None:
         for task in self._running:
             task.thread = None
@@ -83,10 +89,15 @@ class _Scheduler:
 
     def _start_thread(self) -> bool:
         started = Wakeup()
+        thread = new_thread("kvlog-worker", lambda: self._work(started))
         try:
-            new_thread("kvlog-worker", lambda: self._work(started)).start()
+            thread.start()
         except RuntimeError:  # the interpreter is ending, or the process may have no more
             return False
+        self._threads.append(thread)
+        for ended in [old for old in self._threads if not old.is_alive()]:
+            with contextlib.suppress(ValueError):  # another thread was first
+                self._threads.remove(ended)
         started.wait(_STUCK_SECONDS)
         return True
 
@@ -143,6 +154,11 @@ class _Scheduler:
 
 
 _scheduler = _Scheduler()
+
+
+def join_idle_threads() -> None:
+    """Wait for the threads to end, if they have nothing left to do."""
+    _scheduler.join_if_idle()
 
 
 def _after_fork() -> None:

@@ -23,7 +23,17 @@ class Request:
     Once one of them has failed, those in later batches are not stored. So each lane holds a prefix.
     """
 
-    __slots__ = ("atomic", "counted_to", "counts", "error", "failed_in", "stored", "thread")
+    __slots__ = (
+        "accepted",
+        "atomic",
+        "counted_to",
+        "counts",
+        "error",
+        "failed_in",
+        "last",
+        "stored",
+        "thread",
+    )
 
     def __init__(self, thread: int, *, atomic: bool = False, counts: bool = True) -> None:
         self.thread = thread
@@ -31,6 +41,9 @@ class Request:
         """Whether its messages must share one frame."""
         self.counts = counts
         """Whether its error says how many were stored."""
+        self.accepted = 0
+        self.last: PendingBatch | None = None
+        """The batch of the last message that was accepted, until the call returns."""
         self.stored = 0
         """How many of its first messages are confirmed."""
         self.counted_to = -1

@@ -3,12 +3,12 @@
 import datetime
 import operator
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, Generic, NamedTuple, Self
 
-from kvlog.producer.batch import MESSAGE_OVERHEAD_BYTES, PendingBatch, Request
+from kvlog.producer.batch import MESSAGE_OVERHEAD_BYTES, Request
 from kvlog.producer.failures import say_accepted
 from kvlog.producer.futures import RequestFuture
 from kvlog.producer.sender import Sender
@@ -33,50 +33,59 @@ def add_many(
     check_many(contents)
     sender.check_open()
     request = Request(threading.get_ident())
-    last, count = None, 0
     try:
-        for last, accepted in _accept(sender, contents, key, details, request):  # noqa: B007
-            count += accepted
-            if request.error:
-                break
-            continue  # for signals: see threads.py
+        # Any other iterable may be slow, or reuse one buffer, so each item is taken as it comes.
+        if sender.codec is None and (type(contents) is list or type(contents) is tuple):
+            _accept_chunks(sender, contents, key, details, request)
+        else:
+            _accept_each(sender, contents, key, details, request)
     except BaseException as error:
-        if last and sender.immediate:
-            sender.wait(last, None)
-        say_accepted(error, request.stored if request.error else count)
+        if request.last and sender.immediate:
+            sender.wait(request.last, None)
+        say_accepted(error, request.stored if request.error else request.accepted)
         raise
-    if last is None:
+    return _future_of(sender, request)
+
+
+def _future_of(sender: Sender, request: Request) -> Future[int]:
+    if request.last is None:
         nothing: Future[int] = Future()
         nothing.set_result(0)
         return nothing
-    future = RequestFuture.of(request, last, count)
+    future = RequestFuture.of(request, request.last, request.accepted)
+    request.last = None  # or the two would keep each other, with the messages, until a collection
     if sender.immediate:
         sender.confirm(future)
     return future
 
 
-def _accept(
+def _accept_each(
     sender: Sender,
-    contents: Iterable[object],
+    values: Iterable[object],
     key: bytes | None,
     details: Details | None,
     request: Request,
-) -> Iterator[tuple[PendingBatch, int]]:
-    extra = len(key or b"") + (details.size if details else 0)
+) -> None:
+    extra, codec = len(key or b"") + (details.size if details else 0), sender.codec
+    for value in values:
+        content = encode_content(value, codec)
+        request.last = sender.accept(content, key, details, len(content) + extra, request).batch
+        request.accepted += 1
+        if request.error:
+            return
 
-    def each(values: Iterable[object]) -> Iterator[tuple[PendingBatch, int]]:
-        for value in values:
-            content = encode_content(value, sender.codec)
-            yield sender.accept(content, key, details, len(content) + extra, request).batch, 1
 
-    # Any other iterable may be slow, or reuse one buffer, so each item is taken as it comes.
-    if sender.codec is not None or type(contents) not in (list, tuple):
-        yield from each(contents)
-        return
-    items: list[Any] = contents  # type: ignore[assignment]
-    room, step = sender.room, _CHUNK_MESSAGES
-    for at in range(0, len(items), step):
-        chunk = items if len(items) <= step else items[at : at + step]
+def _accept_chunks(
+    sender: Sender,
+    items: Sequence[Any],
+    key: bytes | None,
+    details: Details | None,
+    request: Request,
+) -> None:
+    details_size = details.size if details else 0
+    overhead, room = MESSAGE_OVERHEAD_BYTES + len(key or b"") + details_size, sender.room
+    for at in range(0, len(items), _CHUNK_MESSAGES):
+        chunk: Any = items if len(items) <= _CHUNK_MESSAGES else items[at : at + _CHUNK_MESSAGES]
         count, data = len(chunk), None
         if small := encode_small(chunk):
             chunk, data = small
@@ -85,16 +94,15 @@ def _accept(
             size = sum(map(len, chunk))
         else:
             size = room
-        if size + (MESSAGE_OVERHEAD_BYTES + extra) * count > room:
-            yield from each(chunk)
-        elif details:
-            shared = dict.fromkeys(range(count), details)
-            yield (
-                sender.accept_many(chunk, key, shared, size + details.size * count, request),
-                count,
-            )
+        if size + overhead * count > room:
+            _accept_each(sender, chunk, key, details, request)
         else:
-            yield sender.accept_many(chunk, key, None, size, request, data), count
+            shared = dict.fromkeys(range(count), details) if details else None
+            size += details_size * count
+            request.last = sender.accept_many(chunk, key, shared, size, request, data)
+            request.accepted += count
+        if request.error:
+            return
 
 
 class Prepared(NamedTuple):

@@ -74,7 +74,8 @@ class Sender:
         future = MessageFuture()
         size += MESSAGE_OVERHEAD_BYTES
         while True:
-            with self.lock:
+            try:  # not `with`, which costs a twentieth of the call
+                self.lock.acquire()
                 batch = self._open or self._open_batch(key, caller)
                 if batch.size + size <= self._room or not batch.count or self._must_not_wait():
                     if key != batch.key:
@@ -96,6 +97,11 @@ class Sender:
                     if count == self._batch_size and not self.immediate:
                         self.hurry(batch)
                     return future
+            finally:
+                try:  # noqa: SIM105 - no call may come before this one
+                    self.lock.release()
+                except RuntimeError:  # the wait for it was interrupted
+                    pass
             self.wait(batch, None)
 
     def accept_many(

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 
+from kvlog import scheduler
 from kvlog.dead_letters import DeadLetters
 from kvlog.options import MAX_LANES, LocalOptions, ManagerOptions
 from kvlog.producer.sender import Sender
@@ -117,5 +118,6 @@ class OpenLog:
 
     def close_store(self) -> None:
         self.retention.close()
+        scheduler.join_idle_threads()
         with self.sender.commit_lock:
             self.store.close()

@@ -1,6 +1,7 @@
 """Turns a lane's frames into batches."""
 
 import collections
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from kvlog_readers.source import Source
 from kvlog_store.clock import now_us, steady
 from kvlog_store.diagnostics import logger
 from kvlog_store.errors import KvlogError
-from kvlog_store.format.frames import Body, ExtendedBody, Frame, decode_body
+from kvlog_store.format.frames import ExtendedBody, Frame, decode_body
 
 _JOINED_MESSAGES = 512
 _JOINED_BYTES = 256 * 1024
@@ -73,60 +74,70 @@ class Fetcher:
         self._reader.close()
 
     def _join_frames(self) -> Batch[Any] | None:
-        if (taken := self._take(joining=False)) is None:
+        if (taken := self._take()) is None:
             return None
         contents, origin, offsets = taken
         origins = [origin] * len(contents)
         if not isinstance(offsets, range):
             return Batch(contents, origins, offsets)
+        frames, position, size = self._frames, self.position, self.batch_bytes
+        filtered, end = self._lag or self._wanted, math.inf if self.end is None else self.end
         try:
-            while len(contents) < _JOINED_MESSAGES and (taken := self._take(joining=True)):
-                contents += taken[0]
-                origins += [taken[1]] * len(taken[0])
+            while frames and len(contents) < _JOINED_MESSAGES and position < end:
+                frame = frames[0]
+                size += len(frame.body)
+                if frame.position != position or size > _JOINED_BYTES:
+                    break
+                if filtered and (self._too_young(frame) or not self._is_wanted(frame)):
+                    break
+                body = decode_body(frame)
+                if body.audience is not None or len(body.contents) != frame.span:
+                    break
+                frames.popleft()
+                contents += body.contents
+                body.contents = _NO_CONTENTS
+                origins += [Origin(body, frame.timestamp_us, position, self._context)] * frame.span
+                position, self.batch_bytes = position + frame.span, size
         except KvlogError:
             pass  # what came before the fault goes out first, and the next call meets it again
-        return Batch(contents, origins, range(offsets.start, self.position))
+        self.position = position
+        return Batch(contents, origins, range(offsets.start, position))
 
-    def _take(self, *, joining: bool) -> tuple[list[bytes], Origin, Sequence[int]] | None:
-        """The next frame's messages. When `joining`, only if they follow without a hole."""
+    def _take(self) -> tuple[list[bytes], Origin, Sequence[int]] | None:
+        """The messages of the next frame that has any for this reader."""
         frames = self._frames
         while self.end is None or self.position < self.end:
-            if not frames and (joining or not self._refill()):
+            if not frames and not self._refill():
                 return None
-            frame = frames[0]
-            start, size = self.position, self.batch_bytes + len(frame.body)
-            if joining and (frame.position > start or size > _JOINED_BYTES):
-                return None
+            frame, start = frames[0], self.position
             if frame.position > start:
                 self._lose(frame.position)
                 continue
-            if self._lag and self._too_young(frame):
+            if self._too_young(frame):
                 self.holding = True
                 return None
-            body = decode_body(frame) if not self._wanted or self._wanted(frame) else None
-            if body is not None and body.audience is not None and body.audience != self._marker:
-                body = None
-            sparse = type(body) is not Body and isinstance(body, ExtendedBody) and body.offsets
-            if joining and (body is None or sparse):
-                return None
+            body = decode_body(frame) if self._is_wanted(frame) else None
             frames.popleft()
             self.position = frame.position + frame.span
-            if body is None:
+            if body is None or body.audience not in (None, self._marker):
                 continue
             offsets: Sequence[int] = range(start, self.position)
-            if sparse:
-                offsets = [frame.position + at for at in sparse if frame.position + at >= start]
+            if isinstance(body, ExtendedBody) and body.offsets:
+                offsets = [at for d in body.offsets if (at := frame.position + d) >= start]
             contents, body.contents = body.contents, _NO_CONTENTS
             if start > frame.position:
                 del contents[: len(contents) - len(offsets)]
             if contents:
-                self.batch_bytes = size
+                self.batch_bytes = len(frame.body)
                 return (
                     contents,
                     Origin(body, frame.timestamp_us, frame.position, self._context),
                     offsets,
                 )
         return None
+
+    def _is_wanted(self, frame: Frame) -> bool:
+        return self._wanted is None or self._wanted(frame)
 
     def _refill(self) -> bool:
         frames = self._reader.read()
@@ -160,7 +171,11 @@ class Fetcher:
         self.position = position
 
     def _too_young(self, frame: Frame) -> bool:
-        if frame.position < self._aged_end or now_us() - frame.timestamp_us >= self._lag * 1e6:
+        if (
+            not self._lag
+            or frame.position < self._aged_end
+            or now_us() - frame.timestamp_us >= self._lag * 1e6
+        ):
             return False
         # The wall clock may have jumped back. What was there `lag` ago is old enough all the same.
         if self._aging is None or self._aging[1] <= frame.position:

@@ -3,6 +3,7 @@
 import bisect
 import datetime
 import itertools
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, overload
 
@@ -19,6 +20,9 @@ else:
     T = TypeVar("T")
 
 _SHOWN_BYTES = 60
+_timestamp_of = operator.attrgetter("timestamp_us")
+_sender_of = operator.attrgetter("body.sender")
+_id_of = operator.attrgetter("id")
 
 
 class Codec(Protocol[T]):
@@ -84,8 +88,11 @@ class Message(msgspec.Struct, Generic[T], frozen=True, eq=False, gc=False):
 
     @property
     def key(self) -> bytes | None:
-        keys = self._origin.body.keys
-        return keys[self._index()] if isinstance(keys, list) else keys
+        origin = self._origin
+        if not isinstance(keys := origin.body.keys, list):
+            return keys
+        dense = type(origin.body) is Body
+        return keys[(self.offset or 0) - origin.position if dense else self._index()]
 
     @property
     def headers(self) -> Mapping[str, str]:
@@ -126,9 +133,10 @@ class Message(msgspec.Struct, Generic[T], frozen=True, eq=False, gc=False):
     @property
     def id(self) -> int:
         """With `sender_id`, this names the message for good."""
-        body = self._origin.body
-        ids = body.ids
-        return ids[self._index()] if isinstance(ids, list) else ids + self._index() * body.id_step
+        origin = self._origin
+        body = origin.body
+        index = (self.offset or 0) - origin.position if type(body) is Body else self._index()
+        return ids[index] if isinstance(ids := body.ids, list) else ids + index * body.id_step
 
     @property
     def lane(self) -> int:
@@ -256,6 +264,12 @@ def origin_of(message: Message[Any]) -> Origin:
 
 def given_event_time_us(message: Message[Any]) -> int | None:
     return message._extra("event_times")  # type: ignore[no-any-return]  # noqa: SLF001
+
+
+def sort_keys(batch: Batch[Any]) -> tuple[Iterator[int], Iterator[str], Iterator[int]]:
+    """The messages' times, senders and ids, with no Python call for each but the last."""
+    origins = batch._origins  # noqa: SLF001
+    return map(_timestamp_of, origins), map(_sender_of, origins), map(_id_of, batch)
 
 
 def undecoded(batch: Batch[Any]) -> Batch[Any]:

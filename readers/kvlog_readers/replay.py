@@ -6,14 +6,14 @@ import datetime
 import heapq
 import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import attrs
 
 from kvlog_readers.cursors import Cursor, check_cursor
 from kvlog_readers.fetcher import Fetcher
-from kvlog_readers.messages import Batch, Message, origin_of
+from kvlog_readers.messages import Batch, Message, sort_keys
 from kvlog_readers.source import Source
 from kvlog_readers.validation import check_count, check_time
 from kvlog_store.clock import to_us
@@ -138,20 +138,15 @@ class Replay:
         A batch that is larger than the lane's share of memory waits as its first key alone, and is
         read again when its turn comes.
         """
-        waited = False
+        return itertools.chain.from_iterable(self._runs(fetcher, rank))
+
+    def _runs(self, fetcher: Fetcher, rank: int) -> Iterator[Iterable[_Entry]]:
+        waited, share_bytes = False, max(fetcher.share_bytes, _KEPT_BYTES)
         with contextlib.closing(fetcher):
             while batch := self._next(fetcher):
-                entries = (_entry(message, rank) for message in batch)
-                if waited := not waited and fetcher.batch_bytes > max(
-                    fetcher.share_bytes, _KEPT_BYTES
-                ):
+                run: list[Iterator[Any]] = [zip(*sort_keys(batch), itertools.repeat(rank), batch)]
+                if waited := not waited and fetcher.batch_bytes > share_bytes:
                     fetcher.seek(batch.offsets[0])
-                    entries = (entry for entry in [(*next(entries)[:-1], None)])
+                    run = [iter([(*next(run[0])[:-1], None)])]
                 del batch
-                yield from entries
-                continue  # for signals: see threads.py
-
-
-def _entry(message: Message[Any], rank: int) -> _Entry:
-    origin = origin_of(message)
-    return origin.timestamp_us, origin.body.sender, message.id, rank, message
+                yield run.pop()  # so that this frame does not keep the batch

@@ -82,9 +82,7 @@ def test_closing_leaves_no_thread_or_connection(own_server):
     server, before = own_server(), set(threading.enumerate())
     with LogManager(server.url) as manager:
         manager.open_log("log").add(b"a")
-    # The workers are shared by the process's logs, and end by themselves once they are idle.
-    assert {thread.name for thread in set(threading.enumerate()) - before} <= {"kvlog-worker"}
-    wait_for(lambda: set(threading.enumerate()) <= before)
+    assert set(threading.enumerate()) <= before
     wait_for(lambda: server.connections() == 0)
 
 
