@@ -88,7 +88,8 @@ def test_a_child_that_exits_from_an_append_leaves_the_lane_alone(folder, hooks, 
     code = f"""
         from kvlog_store.folder.store import FolderStore
         from kvlog_store.format.frames import Body, encode_frame
-        from kvlog_store.records import AppendRequest, StoredOptions, Timeouts
+        from kvlog_store.protocol import AppendRequest
+        from kvlog_store.records import StoredOptions, Timeouts
 
         store = FolderStore(sys.argv[1], read_only=False)
         log = store.open_log("log", StoredOptions(), Timeouts())
@@ -147,7 +148,8 @@ def test_a_signal_handler_cannot_enter_the_writer_that_it_interrupted(folder):
         from kvlog_store.folder.store import FolderStore
         from kvlog_store.format.frames import Body, encode_frame
         from kvlog_store.fs import disk
-        from kvlog_store.records import AppendRequest, StoredOptions, Timeouts
+        from kvlog_store.protocol import AppendRequest
+        from kvlog_store.records import StoredOptions, Timeouts
 
         store = FolderStore(sys.argv[1], read_only=False)
         log = store.open_log("log", StoredOptions(), Timeouts())
