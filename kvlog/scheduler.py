@@ -25,8 +25,12 @@ _SPARE_SECONDS = 1.5
 
 
 class Task:
-    def __init__(self, work: Callable[[], None]) -> None:
+    def __init__(
+        self, work: Callable[[], None], postponed: Callable[[], float | None] = lambda: None
+    ) -> None:
+        """`postponed` is asked first, and may name a later moment. It must not block."""
         self.work = work
+        self.postponed = postponed
         self.thread: int | None = None
         """The one that runs it now."""
         self.cancelled = False
@@ -129,10 +133,14 @@ class _Scheduler:
                 if moment is not None and len(self._running) >= _AT_ONCE:
                     moment = max(moment, self._started_at + _STUCK_SECONDS)
                 if task and moment is not None and moment <= steady():
-                    task.thread, self._started_at = threading.get_ident(), steady()
                     self._running.add(task)
                     self._due.pop(task, None)
-                    return task
+                    if (later := task.postponed()) is None or task.cancelled:
+                        task.thread, self._started_at = threading.get_ident(), steady()
+                        return task
+                    self._due.setdefault(task, later)
+                    self._running.discard(task)
+                    continue
                 wakeup.wait(
                     None if moment is None else min(moment - steady(), threading.TIMEOUT_MAX)
                 )

@@ -14,6 +14,7 @@ from kvlog.producer.encoding import make_body
 from kvlog_readers.messages import Message, Origin
 from kvlog_store import process
 from kvlog_store.errors import KvlogError
+from kvlog_store.format.frames import Body
 
 _T = TypeVar("_T")
 
@@ -44,7 +45,7 @@ class BatchFuture(Future[_T]):
         batch = self.batch
         if not (batch.done or batch.sender.wait(batch, timeout)):
             raise TimeoutError("the message is not confirmed yet")
-        if error := self.error():
+        if error := batch.error and self.error():
             self.mark_seen()
         return error
 
@@ -109,7 +110,10 @@ class MessageFuture(BatchFuture[Message[Any]]):
     def value(self) -> Message[Any]:
         batch, index = self.batch, self.index
         lane, offset = batch.place_of(index)  # type: ignore[misc]
-        body = make_body(batch, range(index, index + 1), batch.sender.id, True)
+        if batch.details:
+            body = make_body(batch, range(index, index + 1), batch.sender.id, True)
+        else:
+            body = Body(batch.sender.id, batch.first_id + index, [], batch.key_of(index))
         origin = Origin(body, batch.timestamp_us, offset, batch.sender.context(lane))
         return Message(batch.contents[index], origin, offset)
 

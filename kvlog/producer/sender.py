@@ -57,7 +57,8 @@ class Sender:
         self._failures = Failures(source.name)
         self._to_wake: Flag | None = None
         self._closed = self._scheduled = False
-        self._task = Task(self._send_when_due)
+        self._task = Task(self._send_when_due, self._next_look)
+        self._looked_at_id = 0
 
     def _make_locks(self) -> None:
         self.lock, self.commit_lock = new_lock(), new_lock()
@@ -204,8 +205,9 @@ class Sender:
         # with a batch of one message before the rest had left the queue.
         follows = batch.leader not in (None, me) if timeout is None else self.hurry(batch)
         if follows and self._task.thread != me:
-            with self.lock:
-                finished = batch.finished = batch.finished or Flag()
+            if (finished := batch.finished) is None:
+                with self.lock:
+                    finished = batch.finished = batch.finished or Flag()
             if not batch.done:
                 finished.wait(None if timeout is None else min(timeout, threading.TIMEOUT_MAX))
             return batch.done
@@ -317,6 +319,13 @@ class Sender:
             except IndexError:
                 return
             future.resolve(future)
+
+    def _next_look(self) -> float | None:
+        """When to look again, if callers are sending their batches themselves."""
+        busy, self._looked_at_id = self._looked_at_id != self._next_id, self._next_id
+        now = steady()
+        due = min((b.due for b in (self._open, self._in_flight) if b), default=now + self._delay)
+        return due if busy and due > now and self._scheduled and not self._followers else None
 
     def _send_when_due(self) -> None:
         again = True

@@ -102,28 +102,28 @@ class Wakeup:
 
 
 class Flag:
-    """Set once and for good. Any number of threads may wait for it."""
+    """Set once and for good. Any number of threads may wait for it.
 
-    __slots__ = ("_waiters", "is_set")
+    Each waiter wakes the next. Waking all at once would have them fight for the interpreter.
+    """
+
+    __slots__ = ("_gate", "is_set")
 
     def __init__(self) -> None:
         self.is_set = False
-        self._waiters: list[Wakeup] = []
+        self._gate = Wakeup()
 
     def set(self) -> None:
         self.is_set = True
-        for waiter in tuple(self._waiters):
-            waiter.set()
+        self._gate.set()
 
     def wait(self, timeout: float | None = None) -> bool:
         if not self.is_set:
-            waiter = Wakeup()
-            self._waiters.append(waiter)
             try:
-                if not self.is_set:
-                    waiter.wait(timeout)
+                self._gate.wait(timeout)
             finally:
-                self._waiters.remove(waiter)
+                if self.is_set:
+                    self._gate.set()
         return self.is_set
 
 
