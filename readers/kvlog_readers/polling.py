@@ -14,7 +14,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, Self
 
-from kvlog_readers.consumer import POLL_INTERVAL, REBALANCE_INTERVAL, GroupConsumer, LaneConsumer
+from kvlog_readers.consumer import REBALANCE_INTERVAL, GroupConsumer, LaneConsumer
 from kvlog_readers.cursors import Cursor, check_cursor
 from kvlog_readers.markers import ReadMarker
 from kvlog_readers.messages import Batch, Message, T, origin_of
@@ -37,7 +37,10 @@ from kvlog_store.threads import Flag, Wakeup, is_held_here, new_lock
 DEFAULT_MAX_MESSAGES = 1000
 _ENOUGH_BYTES = 16 * 1024 * 1024
 """With this much, and its `min_messages`, a poll returns."""
+_MANY_MESSAGES = 256
 _MOST_LANES_A_ROUND = 16
+_IDLE_INTERVAL = 10.0
+"""How often a quiet group is looked at, and a quiet lane in case a hint was lost."""
 
 
 class Poll:
@@ -95,7 +98,7 @@ class Poller:
         self._group = GroupConsumer(source, marker, self._wake)
         try:
             with contextlib.suppress(StoreBusyError):  # the first poll tries again
-                self._rebalance(at_once=True)
+                self._rebalance(0)
         except BaseException:
             self.close()
             raise
@@ -111,7 +114,7 @@ class Poller:
             for lane in self._touched:
                 lane.forget_passed()
             try:
-                self._rebalance(at_once=poll.thorough)
+                self._rebalance(REBALANCE_INTERVAL if poll.thorough else self._rebalance_interval())
                 self._gather(poll)
             except StoreBusyError as error:
                 logger.warning("log %r: %s; trying again", self.source.name, error)
@@ -203,7 +206,9 @@ class Poller:
             poll.parts.append((lane, batch))
             poll.ahead[lane] = batch.offsets[-1] + 1
             poll.count += len(batch)
-            poll.bytes += sum(map(len, batch.contents))
+            # Many messages from small frames are not worth measuring one by one.
+            whole = len(batch) >= _MANY_MESSAGES and not lane.holds_large
+            poll.bytes += lane.fetcher.batch_bytes if whole else sum(map(len, batch.contents))
             large = lane.holds_large and lane.fetcher.position > poll.ahead[lane]
             self._ready.move_to_end(lane.lane, last=not large)
             if poll.full or not large:
@@ -217,12 +222,12 @@ class Poller:
             self._known_ends = ends
         if poll.thorough:
             self._appended.update(self._lanes)
-        elif steady() - self._scanned_at >= POLL_INTERVAL:
+        elif steady() - self._scanned_at >= _IDLE_INTERVAL:
             self._scanned_at = steady()
             self._appended.update(
                 number
                 for number, lane in self._lanes.items()
-                if self.source.may_have(number, lane.fetcher.position, POLL_INTERVAL)
+                if self.source.may_have(number, lane.fetcher.position, _IDLE_INTERVAL)
             )
         for lane in self._appended.copy():
             self._appended.discard(lane)  # before the read, which then sees what the hint was for
@@ -236,9 +241,9 @@ class Poller:
             listener()
 
     def _pause(self) -> float:
-        due = self._scanned_at + POLL_INTERVAL
-        if self.name:
-            due = min(due, self._rebalanced_at + self._rebalance_interval())
+        due = self._scanned_at + _IDLE_INTERVAL
+        if self.name:  # its lanes are then read in the same step as its group
+            due = self._rebalanced_at + self._rebalance_interval()
         if any(self._lanes[lane].fetcher.holding for lane in self._ready):
             due = min(due, steady() + self.source.read_interval)
         return due - steady()
@@ -246,13 +251,14 @@ class Poller:
     # The group.
 
     def _rebalance_interval(self) -> float:
-        return min(POLL_INTERVAL, max(REBALANCE_INTERVAL, (steady() - self._active_at) / 2))
+        quiet = self._rebalanced_at - self._active_at
+        return min(_IDLE_INTERVAL, max(REBALANCE_INTERVAL, quiet / 2))
 
-    def _rebalance(self, *, at_once: bool) -> None:
+    def _rebalance(self, interval: float) -> None:
         for lane in [lane for lane in self._lanes.values() if self.name and not lane.held()]:
             self._give_up(lane)
         now = steady()
-        if now - self._rebalanced_at < self._rebalance_interval() and not at_once:
+        if now - self._rebalanced_at < interval:
             return
         group, members = self._group, self._group.members
         share = group.share()

@@ -69,38 +69,57 @@ class Replay:
         """By time, then sender and id. Each lane keeps its order."""
         return itertools.chain.from_iterable(map(self._select, [self._last]))  # at the first `next`
 
-    def _merge(self, starts: dict[int, int]) -> Iterator[Message[Any]]:
-        fetchers = [
-            self._fetcher(lane, at) for lane, at in starts.items() if at < self._infos[lane].end
-        ]
-        if len(fetchers) == 1:
-            return itertools.chain.from_iterable(self._batches(fetchers[0]))
-        entries = heapq.merge(*map(self._entries, fetchers, itertools.count()))
-        return filter(None, map(operator.itemgetter(-1), entries))
+    def _merge(
+        self, lanes: list[tuple[Fetcher, list[Batch[Any]] | None]]
+    ) -> Iterator[Message[Any]]:
+        """Each lane has a fetcher, and its batches if they have been read already."""
+        chain = itertools.chain.from_iterable
+        if len(lanes) == 1:
+            [(fetcher, kept)] = lanes
+            return chain(kept or self._batches(fetcher))
+        streams = (
+            chain(
+                map(_entries, kept, itertools.repeat(rank)) if kept else self._runs(fetcher, rank)
+            )
+            for rank, (fetcher, kept) in enumerate(lanes)
+        )
+        return filter(None, map(operator.itemgetter(-1), heapq.merge(*streams)))
 
     def _select(self, count: int | None) -> Iterator[Message[Any]]:
         if count is None:
-            return self._merge({lane: self._start(lane) for lane in self._infos})
-        tails = {lane: self._tail(lane, count) for lane in self._infos}
-        surplus = max(0, sum(found for _, found in tails.values()) - count)
-        starts = {lane: start for lane, (start, found) in tails.items() if found}
-        return itertools.islice(self._merge(starts), surplus, None)
+            starts = [(lane, self._start(lane)) for lane in self._infos]
+            unread = [(lane, start) for lane, start in starts if start < self._infos[lane].end]
+            return self._merge([(self._fetcher(*place), None) for place in unread])
+        lanes, found = [], 0
+        for lane in self._infos:
+            start, had, kept = self._tail(lane, count)
+            found += had
+            if had:
+                lanes.append((self._fetcher(lane, start), kept))
+        return itertools.islice(self._merge(lanes), max(0, found - count), None)
 
-    def _tail(self, lane: int, count: int) -> tuple[int, int]:
-        """An offset after which the lane has `count` messages if it can, and how many it has."""
+    def _tail(self, lane: int, count: int) -> tuple[int, int, list[Batch[Any]] | None]:
+        """An offset after which the lane has `count` messages if it can, how many it has, and
+        those messages, unless they are more than the lane's share of memory."""
         info, floor = self._infos[lane], self._start(lane)
         start = info.end
         if self._until_us is not None:
-            start = min(
-                start, self._current().store.seek_time(lane, self._until_us + info.disorder_us)
-            )
-        found, step = 0, count
+            too_late = self._until_us + info.disorder_us
+            start = min(start, self._current().store.seek_time(lane, too_late))
+        found, size, step = 0, 0, count
+        kept: list[Batch[Any]] | None = []
         while found < count and start > floor:  # further back, where some were not wanted
             end, start, step = start, max(floor, start - step), step * 2
-            fetcher = self._fetcher(lane, start)
+            fetcher, window = self._fetcher(lane, start), []
             fetcher.end = end
-            found += sum(bisect.bisect_left(batch.offsets, end) for batch in self._batches(fetcher))
-        return start, found
+            for batch in self._batches(fetcher):
+                found += (wanted := bisect.bisect_left(batch.offsets, end))
+                if (size := size + fetcher.batch_bytes) > fetcher.share_bytes:
+                    kept = None
+                elif wanted:
+                    window.append(batch[:wanted])
+            kept = None if kept is None else window + kept
+        return start, found, kept
 
     def _start(self, lane: int) -> int:
         if self._since_us is None:
@@ -132,21 +151,22 @@ class Replay:
             raise LogClosedError("this iterator was started before a fork; call read again")
         return fetcher.next()
 
-    def _entries(self, fetcher: Fetcher, rank: int) -> Iterator[_Entry]:
+    def _runs(self, fetcher: Fetcher, rank: int) -> Iterator[Iterable[_Entry]]:
         """A lane's messages behind their sort keys.
 
         A batch that is larger than the lane's share of memory waits as its first key alone, and is
         read again when its turn comes.
         """
-        return itertools.chain.from_iterable(self._runs(fetcher, rank))
-
-    def _runs(self, fetcher: Fetcher, rank: int) -> Iterator[Iterable[_Entry]]:
         waited, share_bytes = False, max(fetcher.share_bytes, _KEPT_BYTES)
         with contextlib.closing(fetcher):
             while batch := self._next(fetcher):
-                run: list[Iterator[Any]] = [zip(*sort_keys(batch), itertools.repeat(rank), batch)]
+                run: list[Iterator[Any]] = [_entries(batch, rank)]
                 if waited := not waited and fetcher.batch_bytes > share_bytes:
                     fetcher.seek(batch.offsets[0])
                     run = [iter([(*next(run[0])[:-1], None)])]
                 del batch
                 yield run.pop()  # so that this frame does not keep the batch
+
+
+def _entries(batch: Batch[Any], rank: int) -> Iterator[_Entry]:
+    return zip(*sort_keys(batch), itertools.repeat(rank), batch)
