@@ -166,6 +166,7 @@ class Replay:
                     run = [iter([(*next(run[0])[:-1], None)])]
                 del batch
                 yield run.pop()  # so that this frame does not keep the batch
+                continue  # for signals: see threads.py
 
 
 def _entries(batch: Batch[Any], rank: int) -> Iterator[_Entry]:

@@ -65,6 +65,10 @@ class Slot:
             self._record("did", what=f"signals: {self._sent}")
             self._wait(_LONGEST_PAUSE)
 
+    def resume(self):
+        if self._sent == "SIGSTOP":
+            self._send("SIGCONT")
+
     def ask_to_stop(self):
         if not self.ready:
             self._send("SIGKILL")
@@ -150,6 +154,8 @@ def _play(folder, location, seed, seconds, actors, ledger):
                 slot.step()
             time.sleep(0.005)
 
+        for slot in slots:
+            slot.resume()  # a stopped process may hold the lock that joining needs
         # A producer may be waiting for room, and the group's members may all have been killed.
         with _reading(location, ledger):
             for slot in slots:

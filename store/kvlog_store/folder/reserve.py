@@ -15,9 +15,11 @@ import errno
 import fcntl
 import os
 import threading
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from kvlog_store.backoff import Backoff
 from kvlog_store.clock import steady
 from kvlog_store.errors import StoreError
 from kvlog_store.folder import layout
@@ -32,6 +34,7 @@ NEARLY_FULL_BYTES = 2**30
 NEARLY_FULL_INODES = 10_000
 _LOOK_SECONDS = 0.9
 _LOCK_SECONDS = 10.0
+_LAST_TRIES = 3
 
 _R = TypeVar("_R")
 _look_at: dict[str, float] = {}
@@ -110,8 +113,11 @@ def drawing(location: str, operation: Callable[[], _R]) -> _R:
     try:
         _thread.drawing = True
         lock.lock(_LOCK_SECONDS, fcntl.LOCK_SH)
-        for piece in reversed(range(PIECES)):
-            if _release(os.path.join(folder, str(piece))) or piece == 0:
+        backoff = Backoff(0.02, 0.2)
+        for piece in reversed(range(-_LAST_TRIES, PIECES)):
+            if piece < 0:  # XFS frees the inodes of the pieces, and of failed tries, a little later
+                time.sleep(backoff.next())
+            if (piece >= 0 and _release(os.path.join(folder, str(piece)))) or piece <= 0:
                 try:
                     return operation()
                 except (OSError, StoreError) as error:
