@@ -8,7 +8,7 @@ import pytest
 from kvlog import ConfigError, LogManager
 from tests.hosts.checks import stored
 from tests.support.forks import FORKS
-from tests.support.processes import PRELUDE, run, running
+from tests.support.processes import PRELUDE, run, running, start_together
 
 
 @pytest.fixture(params=FORKS)
@@ -83,10 +83,7 @@ def test_three_writers_of_which_one_keeps_forking(folder):
     """
     with contextlib.ExitStack() as stack:
         writers = [stack.enter_context(running(code, folder, n)) for n in range(3)]
-        for writer in writers:
-            writer.stdout.readline()
-        for writer in writers:
-            print(file=writer.stdin, flush=True)
+        start_together(writers)
         assert [writer.wait(100) for writer in writers] == [0, 0, 0]
     messages = stored(folder)
     for writer in range(3):

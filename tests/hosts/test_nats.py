@@ -8,7 +8,7 @@ import pytest
 from kvlog import LogManager, ReadMarker
 from tests.hosts.checks import stored
 from tests.support.nats_cluster import NatsCluster
-from tests.support.processes import running
+from tests.support.processes import running, start_together
 
 
 @pytest.fixture(scope="module", params=[1, 3], ids=["one node", "three nodes"])
@@ -33,10 +33,7 @@ def at_once(count, code, location):
     """
     with contextlib.ExitStack() as stack:
         processes = [stack.enter_context(running(code, location, n)) for n in range(count)]
-        for process in processes:
-            process.stdout.readline()
-        for process in processes:
-            print(file=process.stdin, flush=True)
+        start_together(processes)
         outputs = [process.stdout.read() for process in processes]
         assert [process.wait() for process in processes] == [0] * count
     return outputs

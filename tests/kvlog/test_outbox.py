@@ -34,7 +34,7 @@ from tests.support.outbox import (
 )
 from tests.support.outbox import database as database
 from tests.support.postgres import postgres  # noqa: F401
-from tests.support.processes import run, running
+from tests.support.processes import run, running, start_together
 from tests.support.waiting import wait_for
 
 
@@ -119,10 +119,7 @@ def test_processes_make_the_table_at_once(database, log, tmp_path):
     with contextlib.ExitStack() as stack:
         args = database.address, tmp_path / "data"
         writers = [stack.enter_context(running(code, *args, n % 2)) for n in range(4)]
-        for writer in writers:
-            writer.stdout.readline()
-        for writer in writers:
-            print(file=writer.stdin, flush=True)
+        start_together(writers)
         assert [writer.wait(60) for writer in writers] == [0] * 4
     assert Outbox(database.connect()).relay(log) == len(set(identities(log.read()))) == 4
     assert database.query("SELECT count(*) FROM orders") == [(2,)]

@@ -10,7 +10,7 @@ import pytest
 import kvlog
 from kvlog import LogManager
 from tests.support.logs import contents, drained, numbered
-from tests.support.processes import PRELUDE, run, running
+from tests.support.processes import PRELUDE, run, running, start_together
 
 
 def stored(folder):
@@ -31,10 +31,7 @@ def test_processes_create_and_fill_one_log_at_once(folder):
     """
     with contextlib.ExitStack() as stack:
         producers = [stack.enter_context(running(code, folder, n)) for n in range(5)]
-        for producer in producers:
-            producer.stdout.readline()
-        for producer in producers:
-            print(file=producer.stdin, flush=True)
+        start_together(producers)
         assert [producer.wait() for producer in producers] == [0] * 5
     messages = stored(folder)
     for n in range(5):

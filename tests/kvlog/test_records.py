@@ -10,8 +10,8 @@ import pytest
 import kvlog
 from kvlog import ConfigError, JsonCodec, Outbox, dead_letter_log
 from kvlog_store.format.partitioners import murmur2
+from tests.support.formats import create_format_1
 from tests.support.logs import contents, named, numbered
-from tests.support.stores import create_format_1
 
 THEN = datetime.datetime(1969, 7, 20, 20, 17, 40, 5, tzinfo=datetime.UTC)
 RAW = [("a", b"\xff"), ("b", None), ("c", b"1"), ("c", b"2"), ("", b"")]

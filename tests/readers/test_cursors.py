@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 import kvlog
 from kvlog import ConfigError, Cursor, LogManager, ReadMarker
 from kvlog_store.format.frames import ExtendedBody, encode_frame
+from tests.support.formats import create_format_1
 from tests.support.logs import contents, drained, named, numbered
-from tests.support.stores import append_to, create_format_1, store_of
+from tests.support.stores import append_to, store_of
 
 NOON = datetime.datetime(2026, 3, 1, 12, tzinfo=datetime.UTC)
 

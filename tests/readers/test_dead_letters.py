@@ -2,9 +2,10 @@ import pytest
 
 import kvlog
 from kvlog import LogManager, ReadMarker, dead_letter_log
+from tests.support.formats import create_format_1
 from tests.support.logs import contents, drained, named, numbered
 from tests.support.processes import running
-from tests.support.stores import create_format_1, store_of
+from tests.support.stores import store_of
 from tests.support.waiting import wait_for
 
 

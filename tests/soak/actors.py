@@ -16,7 +16,8 @@ import attrs
 
 from kvlog import Cursor, LaneLostError, ReadMarker
 from tests.soak.ledger import Ledger
-from tests.soak.user import GROUP, PATIENCE, User, marker_named, unique
+from tests.soak.user import GROUP, PATIENCE, User, unique
+from tests.support.logs import named
 
 EVERY_SIGNAL = ("SIGINT", "SIGTERM", "SIGKILL", "SIGSTOP")
 
@@ -71,7 +72,7 @@ def producer(user):
 def forker(user):
     """Forks at any instant of its other threads' writing and reading."""
     logs = user.open_all()
-    logs[0].register_reader(marker_named(GROUP), user.reader(logs[0], GROUP))
+    logs[0].register_reader(named(GROUP), user.reader(logs[0], GROUP))
     user.in_thread(keep_writing, user, logs)
     keep_forking(user, logs)
 
@@ -118,7 +119,7 @@ def fork_a_writer(user, logs):
 def subscriber(user):
     """A member of each log's worker group."""
     subscriptions = [
-        log.register_reader(marker_named(GROUP), user.reader(log, GROUP), concurrency=2)
+        log.register_reader(named(GROUP), user.reader(log, GROUP), concurrency=2)
         for log in user.open_all(read_batch_size=user.random.choice([10, 10_000]))
     ]
     for _ in user.steps(0.1):
@@ -132,7 +133,7 @@ def subscriber(user):
 @actor()
 def consumer(user):
     """A member of the same groups, which commits all, a part or none of what it has polled."""
-    consumers = [(log, log.consumer(marker_named(GROUP))) for log in user.open_all()]
+    consumers = [(log, log.consumer(named(GROUP))) for log in user.open_all()]
     for _ in user.steps(0.02):
         for log, member in consumers:
             limit = user.random.choice([1, 20, 1000])

@@ -15,8 +15,9 @@ import kvlog
 from tests.soak.actors import ACTORS, actor_of
 from tests.soak.checks import faults
 from tests.soak.ledger import Ledger, read_ledger
-from tests.soak.user import GROUP, LOGS, PATIENCE, User, marker_named
+from tests.soak.user import GROUP, LOGS, PATIENCE, User
 from tests.support.forks import FORKS
+from tests.support.logs import named
 
 _LONGEST_PAUSE = 0.5
 _MAIN = "import sys, tests.soak.actors; tests.soak.actors.main(*sys.argv[1:])"
@@ -171,7 +172,7 @@ def _play(folder, location, seed, seconds, actors, ledger):
 def _reading(location, ledger):
     user = User(location, ledger, "supervisor", 0)
     log = user.open("blocking")
-    log.register_reader(marker_named(GROUP), user.reader(log, GROUP))
+    log.register_reader(named(GROUP), user.reader(log, GROUP))
     try:
         yield
     finally:

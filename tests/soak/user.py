@@ -22,6 +22,7 @@ import time
 import traceback
 
 import kvlog
+from tests.support.logs import named
 
 SHARED = {
     "kept": {"partitions": 2, "buckets": 2, "timeslice": 0.5},
@@ -42,10 +43,6 @@ _numbers = itertools.count()
 
 def unique():
     return f"{os.getpid()}.{next(_numbers)}"
-
-
-def marker_named(name):
-    return kvlog.ReadMarker.from_identifier_or_start(name)
 
 
 class User:
@@ -197,7 +194,7 @@ class User:
 
     def catch_up(self, log, marker):
         with self.catching_up(log, marker):
-            log.drain(marker_named(marker), self.reader(log, marker))
+            log.drain(named(marker), self.reader(log, marker))
 
     @contextlib.contextmanager
     def catching_up(self, log, marker):

@@ -37,3 +37,11 @@ def running(code, *args, fork_hooks=True):
             yield process
         finally:
             process.kill()
+
+
+def start_together(processes):
+    """Wait until each has printed a line, and then give each the line that it waits for."""
+    for process in processes:
+        process.stdout.readline()
+    for process in processes:
+        print(file=process.stdin, flush=True)

@@ -1,10 +1,6 @@
 """A small vocabulary for tests of the Store protocol."""
 
-import contextlib
-
-from kvlog_store.locations import open_store
 from kvlog_store.protocol import AppendRequest
-from kvlog_store.records import LogIdentity, StoredOptions
 
 
 def append_to(log, lane, frames, expected_end=None):
@@ -16,8 +12,3 @@ def append_to(log, lane, frames, expected_end=None):
 def store_of(log):
     """The `LogStore` behind a `Log` of either API."""
     return log._handle.use().store
-
-
-def create_format_1(location, name, **options):
-    with contextlib.closing(open_store(location, read_only=False)) as store:
-        store.open_log(name, StoredOptions(**options), store.timeouts, LogIdentity()).close()
