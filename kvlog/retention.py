@@ -20,7 +20,7 @@ from kvlog.scheduler import Task
 from kvlog_store import process
 from kvlog_store.clock import NEVER, Deadline, now_us, steady
 from kvlog_store.diagnostics import logger
-from kvlog_store.errors import KvlogError, LogFullError, StoreBusyError, StoreError
+from kvlog_store.errors import KvlogError, LogFullError, StoreBusyError, added_before_fork
 from kvlog_store.protocol import LogStore
 from kvlog_store.records import LaneInfo, StoredOptions
 from kvlog_store.threads import new_lock
@@ -100,7 +100,7 @@ class Retention:
             while True:
                 time.sleep(_BLOCKED_PAUSE)
                 if pid != process.pid:  # under gevent, a forked child goes on with what was waiting
-                    raise StoreError("added before a fork; only the parent learns the outcome")
+                    raise added_before_fork()
                 if self._make_room(incoming) or (
                     patience.passed() and self._store.known_ends() != ends and self._fits(0)
                 ):
@@ -177,7 +177,10 @@ class Retention:
         if (ttl := options.ttl) is not None:
             _for_each(self._lanes, lambda lane: self._drop_expired(lane, round(ttl * 1e6)), errors)
         if options.delete_when_read:
-            _for_each([0], lambda _: self._drop_read(errors, eager=eager), errors)
+            try:
+                self._drop_read(errors, eager=eager)
+            except KvlogError as error:
+                errors.append(error)
         if options.when_full == "drop_oldest":
             while not self._fits(incoming) and self._drop_oldest(errors):
                 pass

@@ -72,8 +72,9 @@ def log_status(name: str, store: LogStore, stopped: list[tuple[str | None, str]]
     """`stopped` has the marker and the error of each subscription that stopped here."""
     options = store.options()
     infos = [store.lane_info(lane) for lane in range(options.lanes)]
+    stopped_by = dict(stopped)
     markers = {
-        marker: _marker_status(store, marker, records, infos, dict(stopped).get(marker))
+        marker: _marker_status(store, marker, records, infos, stopped_by.get(marker))
         for marker in store.markers.names()
         if (records := store.markers.load(marker)) is not None
     }

@@ -53,6 +53,10 @@ class Details(msgspec.Struct, gc=False):
         return self.deleted or self.event_time_us is not None or self.raw_headers is not None
 
 
+NO_DETAILS = Details()
+"""Stands in for those of a message that has none. It is only read."""
+
+
 def check_log_name(name: str) -> str:
     dead = isinstance(name, str) and name.endswith(".dead")
     return check_name(name, "a log's name", MAX_DEAD_LOG_NAME_BYTES if dead else MAX_LOG_NAME_BYTES)

@@ -8,13 +8,12 @@ import msgspec
 
 from kvlog.producer.batch import Indexes, PendingBatch
 from kvlog.producer.routing import Route
-from kvlog.validation import Details
+from kvlog.validation import NO_DETAILS, Details
 from kvlog_store.format.frames import Body, ExtendedBody, Frame, encode_frame
 from kvlog_store.protocol import AppendRequest
 
 _FRAME_BYTES = 256 * 1024
 _FRAME_MESSAGES = 4096
-_NO_DETAILS = Details()
 
 _T = TypeVar("_T")
 
@@ -48,7 +47,7 @@ def _split(batch: PendingBatch, indexes: Indexes) -> list[Indexes]:
     if (details := batch.details) and any(d.identity for d in _pick_details(details, indexes)):
 
         def origin(index: int) -> tuple[str | None, str | None]:
-            each = details.get(index, _NO_DETAILS)
+            each = details.get(index, NO_DETAILS)
             return each.identity and each.identity[0], each.audience
 
         runs = (list(run) for _, run in itertools.groupby(indexes, origin))
@@ -89,7 +88,7 @@ def _column(values: list[_T], absent: object = None) -> list[_T] | None:
 
 
 def _pick_details(details: dict[int, Details], indexes: Indexes) -> list[Details]:
-    return list(map(details.get, indexes, itertools.repeat(_NO_DETAILS)))
+    return list(map(details.get, indexes, itertools.repeat(NO_DETAILS)))
 
 
 def _pick(column: list[_T], indexes: Indexes) -> list[_T]:

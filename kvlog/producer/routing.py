@@ -4,13 +4,12 @@ import os
 from collections.abc import Iterator
 
 from kvlog.producer.batch import Caller, Indexes, PendingBatch, Request
-from kvlog.validation import Details
+from kvlog.validation import NO_DETAILS
 from kvlog_store.format.partitioners import HASHES
 from kvlog_store.records import StoredOptions
 
 _SHORTEST_RUN = 32
 """Keyless messages stay on one partition for this many, since each lane costs a sync."""
-_NO_DETAILS = Details()
 
 Route = tuple[int, Indexes, bool]
 """A lane, the messages that go there, and whether they must share one frame."""
@@ -51,7 +50,7 @@ class Router:
         return self._keyless
 
     def _lane_of(self, batch: PendingBatch, index: int, keyless: int | None = None) -> int:
-        details = batch.details.get(index, _NO_DETAILS) if batch.details else _NO_DETAILS
+        details = batch.details.get(index, NO_DETAILS) if batch.details else NO_DETAILS
         if (partition := details.partition) is None:
             key = batch.key_of(index)
             partition = self._partition_of(key) if key is not None or keyless is None else keyless

@@ -29,7 +29,7 @@ from kvlog_readers.source import Source
 from kvlog_store import diagnostics, process
 from kvlog_store.clock import Deadline, steady
 from kvlog_store.diagnostics import emitting, postponed
-from kvlog_store.errors import ConfigError, KvlogError, LogClosedError, StoreError
+from kvlog_store.errors import ConfigError, KvlogError, LogClosedError, added_before_fork
 from kvlog_store.records import FORMAT_VERSION
 from kvlog_store.threads import SIGNAL_CHECK_SECONDS, Flag, held_here_test, new_lock
 
@@ -368,7 +368,7 @@ class Sender:
         self._make_locks()
         self._closed = True
         futures = list(self._followers)
-        error = StoreError("added before a fork; only the parent learns the outcome")
+        error = added_before_fork()
         for batch in filter(None, (self._in_flight, self._open)):
             batch.unseen, batch.error, batch.results, batch.done = {}, error, [], True
             futures += batch.followers or ()

@@ -72,6 +72,10 @@ def unsupported(where: str, what: str) -> UnsupportedFormatError:
     )
 
 
+def added_before_fork() -> StoreError:
+    return StoreError("added before a fork; only the parent learns the outcome")
+
+
 def log_not_found(name: str, location: str, existing: Iterable[str]) -> LogNotFoundError:
     names = ", ".join(map(repr, existing))
     there = f"its logs are {names}" if names else "it has no logs"

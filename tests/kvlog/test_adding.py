@@ -13,7 +13,7 @@ import pytest
 
 import kvlog
 from kvlog import LogManager
-from kvlog_store.format.frames import hash_key
+from kvlog_store.format.partitioners import hash_key
 from tests.support.logs import contents, numbered
 from tests.support.stores import store_of
 from tests.support.waiting import wait_for

@@ -6,7 +6,8 @@ import pytest
 import kvlog
 from kvlog import ConfigError, CorruptionError, LogManager, LogNotFoundError, dead_letter_log
 from kvlog.admin.lane_copy import LaneCopy
-from kvlog_store.format.frames import ExtendedBody, encode_frame, hash_key
+from kvlog_store.format.frames import ExtendedBody, encode_frame
+from kvlog_store.format.partitioners import hash_key
 from kvlog_store.records import LogIdentity, StoredOptions
 from tests.support.damage import PER_FILE, Victim, at, flip, snapshot, zero
 from tests.support.formats import create_format_1, identity_of, opened

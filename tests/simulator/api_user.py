@@ -8,7 +8,7 @@ from unittest import mock
 import freezegun
 
 from kvlog import LogManager, LogNotFoundError, ReadMarker, retention
-from kvlog_store.format.frames import hash_key
+from kvlog_store.format.partitioners import hash_key
 from tests.simulator.logs import LANES, MARKERS, TIMESLICE, LogUser
 
 _START = datetime.datetime(2030, 1, 1, tzinfo=datetime.UTC)

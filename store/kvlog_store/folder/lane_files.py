@@ -20,6 +20,8 @@ from kvlog_store.format.metadata import Header, State, Watermark
 from kvlog_store.format.pages import PAGE_BYTES, page_offset
 from kvlog_store.fs import disk
 
+NOT_SEALED = "the file has a successor but is not sealed"
+
 Spans = tuple[tuple[int, int], ...]
 _GAPS_LIMIT_BYTES = 16 * 1024 * 1024
 

@@ -45,6 +45,11 @@ def log_folder(location: str, name: str) -> str:
     return os.path.join(location, entry_name(name) + LOG_SUFFIX)
 
 
+def log_stem(log: str) -> str:
+    """The `entry_name` in a log folder's path."""
+    return os.path.basename(log).removesuffix(LOG_SUFFIX)
+
+
 def lane_folder(log: str, lane: int, buckets: int) -> str:
     return os.path.join(log, f"{lane // buckets}-{lane % buckets}")
 

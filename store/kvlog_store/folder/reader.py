@@ -5,7 +5,14 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
 from kvlog_store.errors import CorruptionError
-from kvlog_store.folder.lane_files import Ends, LaneFiles, PageFile, RemovedError, page_reader
+from kvlog_store.folder.lane_files import (
+    NOT_SEALED,
+    Ends,
+    LaneFiles,
+    PageFile,
+    RemovedError,
+    page_reader,
+)
 from kvlog_store.folder.live import Live
 from kvlog_store.format import fragments
 from kvlog_store.format.frames import Frame
@@ -73,9 +80,7 @@ class LaneReader:
             if file.header.number < self.files.ends().newest:
                 file = self.files.look(file.header.number)  # a writer may just have sealed it
                 if not file.state.sealed:
-                    raise CorruptionError(
-                        "the file has a successor but is not sealed", file.path, 0
-                    )
+                    raise CorruptionError(NOT_SEALED, file.path, 0)
                 break
             if self._recover:
                 self._recover()

@@ -84,7 +84,7 @@ def newer_version(log_folder: str, version: int) -> UnsupportedFormatError:
 
 def listed_name(log_folder: str) -> str:
     """A log's name, whatever its version. The folder's name holds it, or a hash that checks it."""
-    stem = os.path.basename(log_folder).removesuffix(layout.LOG_SUFFIX)
+    stem = layout.log_stem(log_folder)
     if layout.is_plain(stem):
         return stem
     name = _parse(read_text(log_folder), os.path.join(log_folder, layout.SETTINGS)).get("name")

@@ -4,6 +4,7 @@ The thread exists only while someone watches. Its work follows the number of wat
 that of watchers: a log that has just changed is polled often, and all others once an interval.
 """
 
+import functools
 import threading
 from collections.abc import Callable
 
@@ -11,7 +12,7 @@ from kvlog_store import process
 from kvlog_store.clock import steady
 from kvlog_store.diagnostics import logger
 from kvlog_store.folder.live import Live
-from kvlog_store.threads import Wakeup, new_lock
+from kvlog_store.threads import Wakeup, new_lock, new_thread
 
 _SHORTEST_PAUSE = 0.0005
 _CHECK_SECONDS = 1.0
@@ -84,8 +85,8 @@ class _Poller:
             try:
                 if self._thread is None:
                     self._changed = Wakeup()
-                    self._thread = threading.Thread(
-                        target=self._run, args=(self._changed,), name="kvlog-watcher", daemon=True
+                    self._thread = new_thread(
+                        "kvlog-watcher", functools.partial(self._run, self._changed)
                     )
                     self._thread.start()
             except BaseException:

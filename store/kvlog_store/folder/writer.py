@@ -16,7 +16,7 @@ import msgspec
 
 from kvlog_store.errors import CorruptionError, KvlogError, StoreBusyError, StoreError
 from kvlog_store.folder import layout, reserve
-from kvlog_store.folder.lane_files import Ends, LaneFiles, PageFile, ends_after
+from kvlog_store.folder.lane_files import NOT_SEALED, Ends, LaneFiles, PageFile, ends_after
 from kvlog_store.folder.lane_lock import LaneLock
 from kvlog_store.folder.live import GENERATION, Live
 from kvlog_store.folder.tail import Tail, create_file
@@ -177,7 +177,7 @@ class LaneWriter:
         for number in range(ends.oldest, ends.newest + 1):
             file = self._files.look(number)
             if not file.state.sealed and number < ends.newest:
-                raise CorruptionError("the file has a successor but is not sealed", file.path, 0)
+                raise CorruptionError(NOT_SEALED, file.path, 0)
             if file.watermark.position > position:
                 break
             if tail and number == ends.newest:

@@ -176,7 +176,3 @@ def _fills_span(offsets: list[int] | None, count: int, span: int) -> bool:
 
 def _name(frame: Frame) -> str:
     return f"the frame at position {frame.position}"
-
-
-# A key's partition is this hash modulo the number of partitions. Stored logs depend on it.
-hash_key = xxhash.xxh3_64_intdigest

@@ -5,13 +5,16 @@ import struct
 import zlib
 from collections.abc import Callable
 
-from kvlog_store.format.frames import hash_key
+import xxhash
+
 from kvlog_store.records import Partitioner
 
 _MIX = 0x5BD1E995
 _SEED = 0x9747B28C
 _WORD = 0xFFFFFFFF
 _REMEMBERED_KEY_BYTES = 128
+
+hash_key = xxhash.xxh3_64_intdigest
 
 
 def _murmur2(key: bytes) -> int:

@@ -37,13 +37,17 @@ def record_of(marker: Marker, lane: int, row: Row[LaneRecord] | None) -> MarkerR
     return row.value.record
 
 
+def _anchor_of(marker: Marker, row: Row[LaneRecord] | None) -> Anchor | None:
+    return row.value.anchor if row and row.value.generation == marker.generation else None
+
+
 async def is_void(
     marker: Marker, row: Row[LaneRecord] | None, lane: Lane, budget: RetryBudget
 ) -> bool:
     """Whether the progress was made in messages that the lane has lost, as in a restore."""
-    if row is None or row.value.generation != marker.generation or row.value.anchor is None:
+    if row is None or (anchor := _anchor_of(marker, row)) is None:
         return False
-    return not await lane.holds(row.value.anchor, row.value.record.progress.position, budget)
+    return not await lane.holds(anchor, row.value.record.progress.position, budget)
 
 
 class NatsLease:
@@ -89,7 +93,7 @@ class NatsLease:
     ) -> bool:
         """Claim the lane, unless its record has changed since it was `seen` to be free."""
         self.found = record_of(marker, lane, seen)
-        anchor = seen.value.anchor if seen and seen.value.generation == marker.generation else None
+        anchor = _anchor_of(marker, seen)
         if await is_void(marker, seen, self._lane, budget):
             anchor = None
             await self._start_again(marker.name, budget)

@@ -25,7 +25,7 @@ from typing import Any, Generic, TypeVar
 from kvlog_store import process
 from kvlog_store.clock import steady
 from kvlog_store.errors import StoreBusyError, StoreError
-from kvlog_store.threads import Flag, new_lock
+from kvlog_store.threads import Flag, new_lock, new_thread
 
 T = TypeVar("T")
 
@@ -225,7 +225,7 @@ class LoopThread:
         return loop
 
     def _start_thread(self, loop: _Loop) -> None:
-        thread = threading.Thread(target=self._serve, args=[loop], name="kvlog-nats", daemon=True)
+        thread = new_thread("kvlog-nats", lambda: self._serve(loop))
         try:
             thread.start()
             self._thread = thread

@@ -15,6 +15,7 @@ from kvlog_store.errors import CorruptionError, UnsupportedFormatError
 from kvlog_store.findings import Finding, finding_of
 from kvlog_store.folder.damage.observation import Findings, Writers
 from kvlog_store.folder.damage.salvage import METADATA_PAGE, WRITE_PAGE, Salvage, read_pages
+from kvlog_store.folder.lane_files import NOT_SEALED
 from kvlog_store.format import fragments, metadata
 from kvlog_store.format.frames import Frame, decode_body
 from kvlog_store.format.metadata import SYNCING, Header, State, Watermark
@@ -116,7 +117,7 @@ class FileChecker:
         if len(first_page) == PAGE_BYTES and not _same_but_for_state(first_page, expected):
             result.damage.append(self._finding("unused bytes are not zero", 0))
         if has_successor and not state.sealed:
-            result.damage.append(self._finding("the file has a successor but is not sealed", 0))
+            result.damage.append(self._finding(NOT_SEALED, 0))
         self._check_frames(header, known)
         result.watermark = known if certain else self._count_unsynced(known)
         if has_successor:

@@ -81,7 +81,7 @@ def _any_name(folder: str) -> str:
     try:
         return listed_name(folder)
     except CorruptionError:
-        return os.path.basename(folder).removesuffix(layout.LOG_SUFFIX)
+        return layout.log_stem(folder)
 
 
 def check_log(folder: str, name: str | None, writers: Writers) -> LogCheck:
@@ -118,7 +118,7 @@ def _check_upgraded(log: LogCheck) -> None:
 
 
 def _check_settings(folder: str, name: str | None) -> LogCheck:
-    stem = os.path.basename(folder).removesuffix(layout.LOG_SUFFIX)
+    stem = layout.log_stem(folder)
     path = os.path.join(folder, layout.SETTINGS)
     if layout.is_plain(stem):
         name = stem
