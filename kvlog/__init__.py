@@ -19,6 +19,7 @@ from kvlog_readers.polling import Consumer
 from kvlog_readers.subscription import Subscription
 from kvlog_store.errors import (
     ConfigError,
+    ConflictError,
     CorruptionError,
     IncompatibleMarkerError,
     KvlogError,
@@ -36,6 +37,7 @@ __all__ = [
     "BatchReader",
     "Codec",
     "ConfigError",
+    "ConflictError",
     "Consumer",
     "CopiedLog",
     "CopyProgress",

@@ -5,6 +5,7 @@ from typing import Any
 
 import attrs
 
+from kvlog.keys.index import Indexes
 from kvlog.options import LocalOptions
 from kvlog.producer.bulk import Prepared, store_prepared
 from kvlog.producer.sender import Sender
@@ -21,6 +22,7 @@ from kvlog_store.errors import LogNotFoundError, marker_not_found
 from kvlog_store.format.frames import RawHeaders
 from kvlog_store.protocol import LogStore, Store
 from kvlog_store.records import LogIdentity, StoredOptions, Timeouts
+from kvlog_store.scan import is_hole
 from kvlog_store.threads import new_lock
 
 MAX_ERROR_CHARACTERS = 4000
@@ -60,6 +62,8 @@ class DeadLetters:
         self._lock = new_lock()
 
     def store(self, marker: str, message: Message[Any], attempts: int, error: str) -> None:
+        if is_hole(self._source.store, message.lane, message.offset or 0):
+            return  # it has been erased or superseded since it was read
         name = dead_letter_log(self._source.name, marker)
         values = (
             self._source.name,
@@ -86,16 +90,24 @@ class DeadLetters:
                 self._location.open_log(name, StoredOptions(), self._timeouts, identity)
             ) as store,
         ):
-            retention = Retention(name, store)
+            retention = Retention(name, store, can_rewrite=self._location.can_rewrite)
             retention.give_up = Deadline(options.max_write_time)
-            sender = Sender(self._source_of(name, store), retention, options)
+            sender = Sender(self._source_of(name, store), retention, Indexes(store), options)
+            letter = _copy_of(message, origin)
+            letter.details.idempotency_key = self._letter_key(store, message)
             try:
-                store_prepared(sender, [_copy_of(message, origin)])
+                store_prepared(sender, [letter])
             finally:
                 sender.close(NEVER)
         logger.error(
             "message (%s, %d) is now a dead letter in log %r", message.sender_id, message.id, name
         )
+
+    def _letter_key(self, letters: LogStore, message: Message[Any]) -> str:
+        """A marker that is reset may fail on a message whose letter has been handed back."""
+        records = letters.markers.load(REDRIVE_MARKER) or ()
+        redriven = sum(record.progress.position for record in records)
+        return f"{self._identity.id}:{message.lane}:{message.offset}:{redriven}"
 
     def redrive(self, marker: str, sender: Sender) -> int:
         """Append a marker's dead letters to their lanes again, addressed to that marker alone."""
@@ -106,17 +118,30 @@ class DeadLetters:
             store = self._location.open_log(name, None, self._timeouts)
         except LogNotFoundError:
             return 0
-        count = 0
+        count, resumed = 0, False
 
         def hand_back(letters: Batch[Any]) -> None:
             nonlocal count
             originals = [
                 self._original(letter, marker) for letter in letters if self._is_ours(letter)
             ]
-            store_prepared(sender, originals)
+            places = self._source.store.markers.load(marker) or ()
+            futures = store_prepared(sender, originals)
             count += len(originals)
+            if places and sender.has_format_2 and not resumed:
+                # A copy that the marker had passed is no leftover: someone has reset the redrive.
+                again = list(
+                    original
+                    for original, future in zip(originals, futures, strict=True)
+                    if ((first := future.result()).offset or 0)
+                    < places[first.lane].progress.position
+                )
+                for original in again:
+                    original.details.idempotency_key = None
+                store_prepared(sender, again)
 
         with contextlib.closing(store):
+            resumed = any(record.owner for record in store.markers.load(REDRIVE_MARKER) or ())
             start = ReadMarker.from_identifier_or_start(REDRIVE_MARKER)
             callback = Callback(hand_back, hand_back, batched=True, update_state=None)
             if foreign := Drain(self._source_of(name, store), start, callback).run() - count:
@@ -148,6 +173,7 @@ class DeadLetters:
         original, headers = _copy_of(letter, []), letter.headers
         details = original.details
         details.identity, details.audience = (letter.sender_id, letter.id), marker
+        details.idempotency_key = f"redrive:{letter.sender_id}:{letter.id}"
         # Someone may have added the letter by hand, with none of these headers.
         with contextlib.suppress(KeyError, ValueError):
             if headers["kvlog.sender_id"] and 0 <= (number := int(headers["kvlog.id"])) < 2**63:

@@ -8,6 +8,7 @@ from typing import Any, Self, Unpack, overload
 
 import attrs
 
+from kvlog.admin.erasure import erase, rewritable
 from kvlog.options import ChangeableOptions, check_options, check_together
 from kvlog.persistor import ExternalPersistor, check_stageable, staged_message
 from kvlog.producer import bulk
@@ -25,6 +26,8 @@ from kvlog.validation import (
     check_key,
     check_tombstone,
     encode_content,
+    require_key,
+    with_conditions,
 )
 from kvlog_readers.markers import Start, check_marker_name, check_start
 from kvlog_readers.messages import Message, T
@@ -59,6 +62,8 @@ class Log(Reading[T]):
         persistor: ExternalPersistor | None = None,
         event_time: datetime.datetime | None = None,
         partition: int | None = None,
+        expected_offset: int | None = None,
+        idempotency_key: str | None = None,
     ) -> Future[Message[bytes]]: ...
 
     @overload
@@ -71,6 +76,8 @@ class Log(Reading[T]):
         persistor: ExternalPersistor | None = None,
         event_time: datetime.datetime | None = None,
         partition: int | None = None,
+        expected_offset: int | None = None,
+        idempotency_key: str | None = None,
     ) -> Future[Message[T]]: ...
 
     def add(
@@ -82,6 +89,8 @@ class Log(Reading[T]):
         persistor: ExternalPersistor | None = None,
         event_time: Any = None,
         partition: Any = None,
+        expected_offset: Any = None,
+        idempotency_key: Any = None,
     ) -> Future[Message[Any]]:
         """Append a message. It is confirmed when the future resolves."""
         sender = self._handle.sender
@@ -95,9 +104,15 @@ class Log(Reading[T]):
             size += len(key or b"")
         details = None
         if headers is not None or event_time is not None or partition is not None:
-            details = sender.checked(check_details(headers, event_time, partition))
-            size += details.size if details else 0
+            details = check_details(headers, event_time, partition)
+        if expected_offset is not None or idempotency_key is not None:
+            details = with_conditions(details, key, expected_offset, idempotency_key)
+        if details is not None:
+            sender.checked(details)
+            size += details.size
         if persistor is not None:
+            if key is None:
+                sender.check_keyless()
             text_headers = check_stageable(persistor, details, awaited=False)
             identity = persistor.stage(self.name, content, key, text_headers)
             staged: Future[Message[Any]] = Future()
@@ -115,10 +130,14 @@ class Log(Reading[T]):
         headers: Headers | None = None,
         event_time: datetime.datetime | None = None,
         partition: int | None = None,
+        expected_offset: int | None = None,
+        idempotency_key: str | None = None,
     ) -> Future[Message[T]]:
         """Append a tombstone, which tells readers that `key` is gone. It removes nothing."""
         sender = self._handle.writing()
-        checked, details = check_tombstone(key, headers, event_time, partition)
+        checked, details = check_tombstone(
+            key, check_details(headers, event_time, partition), expected_offset, idempotency_key
+        )
         size = len(checked) + details.size
         future = sender.accept(b"", checked, sender.checked(details), size, threading.get_ident())
         if sender.immediate:
@@ -140,11 +159,20 @@ class Log(Reading[T]):
         return bulk.add_many(sender, contents, check_key(key), details)
 
     def transaction(
-        self, key: Key | None = None, *, partition: int | None = None
+        self,
+        key: Key | None = None,
+        *,
+        partition: int | None = None,
+        expected_offset: int | None = None,
+        idempotency_key: str | None = None,
     ) -> Transaction[T]:
         """A `with` block whose messages go to one lane, all or none. Leaving it confirms them."""
-        self._handle.writable().sender.checked(check_details(None, None, partition))
-        return Transaction(self._handle.writing, self._codec, check_key(key), partition)
+        sender, checked = self._handle.writable().sender, check_key(key)
+        whole = check_details(None, None, partition)
+        whole = sender.checked(with_conditions(whole, checked, expected_offset, idempotency_key))
+        if checked is None:
+            sender.check_keyless()
+        return Transaction(self._handle.writing, self._codec, checked, whole)
 
     def flush(self, timeout: Duration | None = None) -> None:
         """Wait until all that was added is done, and raise an error that no future has shown."""
@@ -162,16 +190,36 @@ class Log(Reading[T]):
         return log_status(self.name, opened.store, opened.readers.errors())
 
     def configure(self, **options: Unpack[ChangeableOptions]) -> None:
-        """Change `durable` or the retention options, for every user of the log."""
+        """Change `durable`, `compression`, retention or compaction, for every user of the log."""
         stored, local = check_options(options)
         for name in (stored | local).keys() - ChangeableOptions.__annotations__.keys():
-            raise ConfigError(f"configure changes only durable and retention, not {name}")
-        store = self._handle.writable().store
-        store.configure(lambda old: check_together(attrs.evolve(old, **stored)))
+            raise ConfigError(
+                f"configure changes only durable, compression, retention and compaction, not {name}"
+            )
+        opened = self._handle.writable()
+        if stored.get("compact") and not opened.store.options().compact:
+            rewritable(opened.location, self.name, opened.store, "compaction")
+        opened.store.configure(lambda old: check_together(attrs.evolve(old, **stored)))
 
     def trim(self) -> Trimmed:
         """Apply the retention options now. An open log does so by itself, once a second."""
         return self._handle.writable().retention.trim()
+
+    def compact(self) -> Trimmed:
+        """Remove every superseded message and expired tombstone now. It needs `compact=True`."""
+        opened = self._handle.writable()
+        if not rewritable(opened.location, self.name, opened.store, "compaction").options().compact:
+            raise ConfigError(
+                f"log {self.name!r} keeps every message; call configure(compact=True) first"
+            )
+        opened.flush_for_reading()
+        return opened.retention.compact()
+
+    def erase(self, key: Key) -> int:
+        """Remove a key's messages from the disk now, and its dead letters too. Returns how many."""
+        checked, opened = require_key(key, "erase"), self._handle.writable()
+        opened.flush_for_reading()
+        return erase(opened.location, self.name, opened.store, checked, opened.timeouts)
 
     def marker_names(self) -> list[str]:
         return self._handle.use().store.markers.names()

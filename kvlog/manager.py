@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import Any, Self, TypeVar, Unpack, overload
 
+from kvlog.admin.erasure import cannot_rewrite
 from kvlog.admin.upgrade import upgrade
 from kvlog.log import Log
 from kvlog.options import (
@@ -67,6 +68,10 @@ class LogManager:
         stored, local = check_options(options)
         shape = check_together(StoredOptions(**stored))
         may_create = create and not self._handle.options.read_only
+        if may_create and shape.compact and not (store := self._handle.use()).can_rewrite:
+            if name not in store.log_names():  # a copy may have brought one
+                raise cannot_rewrite(store, "compaction")
+            may_create = False
         return self._handle.open_log(name, shape if may_create else None, stored, local, Log)
 
     def log_names(self) -> list[str]:

@@ -10,7 +10,7 @@ import attrs
 from kvlog_readers.messages import Codec
 from kvlog_readers.validation import Duration, check_count, check_duration
 from kvlog_store.errors import ConfigError
-from kvlog_store.records import Partitioner, StoredOptions, WhenFull
+from kvlog_store.records import Compression, Partitioner, StoredOptions, WhenFull
 
 MAX_LANES = 512
 MIN_BYTES_A_LANE = 32 * 1024
@@ -23,6 +23,9 @@ class ChangeableOptions(TypedDict, total=False):
     max_bytes: int | None
     when_full: WhenFull
     delete_when_read: bool
+    compact: bool
+    tombstone_ttl: Duration
+    compression: Compression | None
 
 
 class LogOptions(ChangeableOptions, total=False):
@@ -94,6 +97,9 @@ _CHECKS: dict[str, _Check] = {
     "when_full": functools.partial(_check_choice, WhenFull),
     "partitioner": functools.partial(_check_choice, Partitioner),
     "delete_when_read": check_flag,
+    "compact": check_flag,
+    "tombstone_ttl": check_duration,
+    "compression": functools.partial(_check_choice, Compression),
     "send_delay": check_duration,
     "send_batch_size": functools.partial(check_count, most=MAX_BATCH_SIZE),
     "max_write_time": check_duration,
@@ -103,7 +109,7 @@ _CHECKS: dict[str, _Check] = {
     "read_lag_time": check_duration,
     "codec": _check_codec,
 }
-_MAY_BE_NONE = ("ttl", "max_bytes", "codec")
+_MAY_BE_NONE = ("ttl", "max_bytes", "compression", "codec")
 _STORED = attrs.fields_dict(StoredOptions).keys()
 
 

@@ -31,10 +31,13 @@ def check_stageable(persistor: object, details: Details | None, *, awaited: bool
         raise TypeError(f"a persistor has a stage method; {type(persistor).__name__} has none")
     if inspect.iscoroutinefunction(stage) and not awaited:
         raise TypeError("an async persistor would never be awaited here; use kvlog.aio")
-    if details and (details.needs_format_2 or details.partition is not None):
+    if details and (
+        details.needs_format_2 or (details.partition, details.expected_offset) != (None, None)
+    ):
         raise ConfigError(
             "a persistor keeps a message's content, key and text headers; "
-            "it cannot take event_time, partition, or repeated or binary headers"
+            "it cannot take event_time, partition, expected_offset, idempotency_key, "
+            "or repeated or binary headers"
         )
     return (details and details.headers) or {}
 

@@ -4,7 +4,9 @@ import datetime
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Generic, Literal
 
+from kvlog.keys.lookup import KeyLookup
 from kvlog.runtime.log_handle import LogHandle
+from kvlog.validation import Key, check_key, require_key
 from kvlog_readers.callbacks import Callback, Reader
 from kvlog_readers.cursors import Cursor
 from kvlog_readers.markers import ReadMarker, check_start
@@ -66,12 +68,24 @@ class Reading(Generic[T]):
         *,
         after: Cursor | None = None,
         last: int | None = None,
+        key: Key | None = None,
     ) -> Iterator[Message[T]]:
         """What is stored now, with the lanes merged by time.
 
         It starts at `since` and at `after`, and ends before `until`. `last` keeps only that many.
+        With `key`, it gives only that key's messages, which it finds by an index.
         """
-        return self._replay(Bounds.checked(since, until, after, last)).merged()
+        bounds = Bounds.checked(since, until, after, last)
+        if (checked := check_key(key)) is None:
+            return self._replay(bounds).merged()
+        opened = self._handle.use()
+        source = opened.readable()
+        return KeyLookup(source, opened.indexes, checked, bounds, self._handle.source).merged()
+
+    def get(self, key: Key) -> Message[T] | None:
+        """The key's newest message, or None if it has none or that is a tombstone."""
+        newest = next(self.read(key=require_key(key, "get"), last=1), None)
+        return None if newest is None or newest.deleted else newest
 
     def read_batches(
         self,

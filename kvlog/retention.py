@@ -1,4 +1,4 @@
-"""Keeps a log within its limits: `ttl`, `max_bytes` and `delete_when_read`.
+"""Keeps a log within its limits: `ttl`, `max_bytes`, `delete_when_read` and `compact`.
 
 Rules:
 
@@ -13,16 +13,19 @@ import heapq
 import math
 import time
 from collections.abc import Callable, Iterable
+from typing import cast
 
 import attrs
 
+from kvlog.keys.compactor import Compactor
 from kvlog.scheduler import Task
 from kvlog_store import process
 from kvlog_store.clock import NEVER, Deadline, now_us, steady
 from kvlog_store.diagnostics import logger
 from kvlog_store.errors import KvlogError, LogFullError, StoreBusyError, added_before_fork
-from kvlog_store.protocol import LogStore
+from kvlog_store.protocol import LogStore, RewritableLog
 from kvlog_store.records import LaneInfo, StoredOptions
+from kvlog_store.scan import count_from
 from kvlog_store.threads import new_lock
 
 _INTERVAL = 1.0
@@ -34,14 +37,15 @@ _WAITING_LOGS_A_PASS = 20
 
 @attrs.frozen(kw_only=True)
 class Trimmed:
-    """What `Log.trim` removed."""
+    """What `Log.trim` or `Log.compact` removed."""
 
     messages: int
     bytes: int
 
 
 class Retention:
-    def __init__(self, name: str, store: LogStore) -> None:
+    def __init__(self, name: str, store: LogStore, *, can_rewrite: bool) -> None:
+        self._compactor = Compactor(name, cast(RewritableLog, store)) if can_rewrite else None
         self.give_up = NEVER
         """When a blocked append stops waiting for room."""
         self.blocked = False
@@ -70,19 +74,29 @@ class Retention:
             _start_timer()  # in case another thread has just opened a log
         with self._looking:
             self.task.cancel(NEVER)
+            if self._compactor:
+                self._compactor.close()
 
     def trim(self) -> Trimmed:
         errors: list[KvlogError] = []
         before = self._infos(self._lanes, errors)
+        counts = {lane: count_from(self._store, lane, old, 0) for lane, old in before.items()}
         errors += self._apply(0, eager=True)
         after = self._infos(before, errors)
         if errors:
             raise errors[0]
-        pairs = [(before[lane], new) for lane, new in after.items()]
-        return Trimmed(
-            messages=sum(old.count_from(0) - old.count_from(new.start) for old, new in pairs),
-            bytes=sum(max(0, old.bytes - new.bytes) for old, new in pairs),
+        messages = sum(
+            counts[lane] - count_from(self._store, lane, before[lane], new.start)
+            for lane, new in after.items()
         )
+        return Trimmed(messages=messages, bytes=_freed(before, after))
+
+    def compact(self) -> Trimmed:
+        """The caller has made sure that the log can be compacted."""
+        assert self._compactor
+        before = self._infos(self._lanes, [])
+        messages = self._compactor.compact()
+        return Trimmed(messages=messages, bytes=_freed(before, self._infos(before, [])))
 
     # Making room.
 
@@ -102,7 +116,7 @@ class Retention:
                 if pid != process.pid:  # under gevent, a forked child goes on with what was waiting
                     raise added_before_fork()
                 if self._make_room(incoming) or (
-                    patience.passed() and self._store.known_ends() != ends and self._fits(0)
+                    patience.passed() and self._store.known_ends() != ends and self.fits(0)
                 ):
                     return True
                 continue  # for signals: see threads.py
@@ -111,14 +125,20 @@ class Retention:
 
     def _make_room(self, incoming: int) -> bool:
         """False if the caller should wait and ask again."""
-        if self._fits(incoming):
+        if self.fits(incoming):
             return True
         options = self._store.options()
         limit = f"log {self._name!r} has max_bytes={options.max_bytes}"
         if options.max_bytes is not None and incoming > options.max_bytes:
             raise LogFullError(f"{limit}, so {incoming} bytes can never fit")
-        errors = self._apply(incoming, eager=True)
-        if self._fits(incoming):
+        errors: list[KvlogError] = []
+        if self._compactor:
+            try:
+                self._compactor.make_room()
+            except KvlogError as error:
+                errors.append(error)
+        errors += self._apply(incoming, eager=True)
+        if self.fits(incoming):
             return True
         if errors and options.when_full != "block":
             raise errors[0]
@@ -127,7 +147,7 @@ class Retention:
         self._complain(errors)
         return False
 
-    def _fits(self, incoming: int) -> bool:
+    def fits(self, incoming: int) -> bool:
         limit = self._store.options().max_bytes
         return limit is None or self._store.size() + incoming <= limit
 
@@ -141,6 +161,8 @@ class Retention:
             try:
                 options = self._store.options()
                 self._store.tidy()
+                if options.compact and self._compactor:
+                    self._compactor.look()
                 if not _has_rules(options):
                     self.waits_for_marker = False
                     return
@@ -182,7 +204,7 @@ class Retention:
             except KvlogError as error:
                 errors.append(error)
         if options.when_full == "drop_oldest":
-            while not self._fits(incoming) and self._drop_oldest(errors):
+            while not self.fits(incoming) and self._drop_oldest(errors):
                 pass
         return errors
 
@@ -260,6 +282,10 @@ def _for_each(lanes: Iterable[int], step: Callable[[int], None], errors: list[Kv
             return  # each further lane would wait as long
         except KvlogError as error:
             errors.append(error)
+
+
+def _freed(before: dict[int, LaneInfo], after: dict[int, LaneInfo]) -> int:
+    return sum(max(0, before[lane].bytes - new.bytes) for lane, new in after.items())
 
 
 def _has_rules(options: StoredOptions) -> bool:

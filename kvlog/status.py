@@ -10,8 +10,10 @@ import attrs
 from kvlog_readers.source import valid_progress
 from kvlog_store.clock import from_us, now_us, to_us
 from kvlog_store.errors import CorruptionError
+from kvlog_store.format.frames import decode_body, offsets_of
 from kvlog_store.protocol import LogStore
 from kvlog_store.records import LaneInfo, MarkerRecord, StoredOptions
+from kvlog_store.scan import count_from, frames_between
 
 
 @attrs.frozen(kw_only=True)
@@ -82,7 +84,7 @@ def log_status(name: str, store: LogStore, stopped: list[tuple[str | None, str]]
         LaneStatus(
             partition=lane // options.buckets,
             bucket=lane % options.buckets,
-            messages=info.count_from(0),
+            messages=count_from(store, lane, info, 0),
             bytes=info.bytes,
         )
         for lane, info in enumerate(infos)
@@ -113,15 +115,15 @@ def _marker_status(
         progress = record.progress
         if progress.position > info.end:
             progress = valid_progress(store, lane, progress)
-        lag = info.count_from(progress.position)
+        lag = count_from(store, lane, info, progress.position)
         lanes.append(
             MarkerLaneStatus(
                 partition=lane // buckets,
                 bucket=lane % buckets,
                 lag=lag,
-                missed=progress.missed + max(0, info.end - progress.position) - lag,
+                missed=progress.missed + info.lost_from(progress.position),
                 handled=progress.position - progress.missed,
-                oldest_unread=_time_at(store, lane, progress.position) if lag else None,
+                oldest_unread=_time_at(store, lane, info, progress.position) if lag else None,
                 owner=record.owner if record.owner in living else None,
                 attempts=progress.attempts,
                 last_error=progress.last_error,
@@ -141,11 +143,17 @@ def _marker_status(
     )
 
 
-def _time_at(store: LogStore, lane: int, position: int) -> datetime.datetime | None:
+def _time_at(store: LogStore, lane: int, info: LaneInfo, position: int) -> datetime.datetime | None:
     # A status is most wanted when a reader is stuck at damage, which its last error then names.
     with contextlib.closing(store.cursor(lane, position)) as cursor:
         try:
             found = cursor.peek()
+            if found and any(span.start <= found[0] < span.end for span in info.sparse):
+                frames = frames_between(store, lane, position, info.end)
+                held = (
+                    f for f in frames if f.count and offsets_of(f, decode_body(f))[-1] >= position
+                )
+                found = next(((frame.position, frame.timestamp_us) for frame in held), None)
         except CorruptionError:
             return None
     return from_us(found[1]) if found else None

@@ -21,6 +21,7 @@ MAX_CONTENT_BYTES = 64 * 1024 * 1024
 MAX_KEY_BYTES = 64 * 1024
 MAX_HEADER_BYTES = 64 * 1024
 MAX_HEADER_PAIRS = 65_536
+MAX_IDEMPOTENCY_KEY_BYTES = 1024
 _PAIR_OVERHEAD_BYTES = 8
 _EVENT_TIME_BYTES = 9
 _TIMES_US = range(
@@ -47,10 +48,20 @@ class Details(msgspec.Struct, gc=False):
     identity: tuple[str, int] | None = None
     """The sender and id of a message that is relayed or redriven."""
     audience: str | None = None
+    expected_offset: int | None = None
+    idempotency_key: str | None = None
+    awaited: bool = False
+    """Whether its caller is sure to see the outcome, so that no `flush` need report a conflict."""
 
     @property
     def needs_format_2(self) -> bool:
-        return self.deleted or self.event_time_us is not None or self.raw_headers is not None
+        """Whether its frame does."""
+        return (
+            self.idempotency_key is not None
+            or self.deleted
+            or self.event_time_us is not None
+            or self.raw_headers is not None
+        )
 
 
 NO_DETAILS = Details()
@@ -122,12 +133,53 @@ def check_details(headers: object, event_time: object, partition: object) -> Det
     return details if details.size or partition is not None else None
 
 
-def check_tombstone(
-    key: object, headers: object, event_time: object, partition: object
-) -> tuple[bytes, Details]:
+def with_conditions(
+    details: Details | None, key: bytes | None, expected_offset: object, idempotency_key: object
+) -> Details | None:
+    if idempotency_key is not None:
+        text = idempotency_key
+        if not (
+            type(text) is str and text.isascii() and 0 < len(text) <= MAX_IDEMPOTENCY_KEY_BYTES
+        ):
+            text = _check_idempotency_key(text)
+        details = details or Details()
+        details.idempotency_key = text
+        details.size += len(text)
+    if expected_offset is not None:
+        offset = check_count(expected_offset, "expected_offset", least=-1, most=2**63)
+        if key is None:
+            raise ConfigError(
+                "expected_offset is that of a key's newest message, so it needs a key"
+            )
+        details = details or Details()
+        details.expected_offset = offset
+    return details
+
+
+def _check_idempotency_key(text: object) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"idempotency_key is a str, not {type(text).__name__}")
+    if not text:
+        raise ConfigError("idempotency_key is empty; give None to store every repeat")
+    encoded = _utf8(text[: MAX_IDEMPOTENCY_KEY_BYTES + 1], "idempotency_key")
+    if len(encoded) > MAX_IDEMPOTENCY_KEY_BYTES:
+        raise MessageTooLargeError(
+            f"idempotency_key has more than {MAX_IDEMPOTENCY_KEY_BYTES} bytes of UTF-8"
+        )
+    return encoded.decode()  # plain str, whatever subclass it was
+
+
+def require_key(key: object, what: str) -> bytes:
     if (checked := check_key(key)) is None:
-        raise TypeError("a tombstone needs a key")
-    details = check_details(headers, event_time, partition) or Details()
+        raise TypeError(f"{what} needs a key")
+    return checked
+
+
+def check_tombstone(
+    key: object, details: Details | None, expected_offset: object, idempotency_key: object
+) -> tuple[bytes, Details]:
+    checked = require_key(key, "a tombstone")
+    details = with_conditions(details, checked, expected_offset, idempotency_key) or Details()
     details.deleted = True
     return checked, details
 

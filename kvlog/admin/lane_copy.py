@@ -1,20 +1,28 @@
 """One lane of a copy: whether the destination continues into the source, and the rest of it."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 
 from kvlog_store.errors import ConfigError
-from kvlog_store.format.frames import Frame
+from kvlog_store.format.frames import Frame, decode_body, empty_frame
+from kvlog_store.format.holes import holes_in, is_empty
 from kvlog_store.protocol import AppendRequest, LogStore
 from kvlog_store.records import lane_name
-from kvlog_store.scan import frames_between
+from kvlog_store.scan import count_from, first_frame, frames_between
 
 _APPEND_BYTES = 1024 * 1024
+_MOST_ROUNDS = 8
 
 
-def _first(log: LogStore, lane: int, start: int, end: int) -> Frame | None:
-    with contextlib.closing(frames_between(log, lane, start, end)) as frames:
-        return next(frames, None)
+def _same_origin(original: Frame, copy: Frame) -> bool:
+    """Whether they were once the same frame. Either may have lost messages since."""
+    if (original.position, original.end) != (copy.position, copy.end):
+        return False
+    if not (holes_in(original) or holes_in(copy)):
+        return original.identity() == copy.identity()
+    same_sender = decode_body(original).sender == decode_body(copy).sender
+    return same_sender and original.timestamp_us == copy.timestamp_us
 
 
 class LaneCopy:
@@ -27,7 +35,7 @@ class LaneCopy:
         self._goal = source.lane_info(lane)
         self._held = destination.lane_info(lane)
         self.behind = self._held.end < self._goal.end
-        self.wanted = self._goal.count_from(self._held.end)
+        self.wanted = count_from(source, lane, self._goal, self._held.end)
         self.empty = self._held.end == 0
         self.shares_a_frame = False
         """Whether `diverges` has found one on both sides."""
@@ -42,8 +50,8 @@ class LaneCopy:
         end, floor = self._held.end, max(self._goal.start, self._held.start)
         if end > self._goal.end:
             return True
-        straddler = _first(self._source, self._lane, end, self._goal.end)
-        if straddler and straddler.position < end:
+        straddler = first_frame(self._source, self._lane, end, self._goal.end)
+        if straddler and straddler.position < end and not is_empty(straddler):
             return True
         start, step = end, 1
         while start > floor:  # further and further back, until it is past any gaps
@@ -52,7 +60,7 @@ class LaneCopy:
                 self.shares_a_frame = same
                 return not same
         # Retention has left them nothing in common. At least the times must be in order.
-        last = _first(self._destination, self._lane, end - 1, end) if end else None
+        last = first_frame(self._destination, self._lane, end - 1, end) if end else None
         if last is None or straddler is None:
             return False
         return last.timestamp_us - straddler.timestamp_us > self._goal.disorder_us
@@ -65,13 +73,12 @@ class LaneCopy:
         ):
             original, copy = next(originals, None), next(copies, None)
             while original and copy:
-                if original.end <= copy.position:
+                if original.end <= copy.position or is_empty(original):
                     original = next(originals, None)
-                elif copy.end <= original.position:
+                elif copy.end <= original.position or is_empty(copy):
                     copy = next(copies, None)
                 else:
-                    same_place = (original.position, original.end) == (copy.position, copy.end)
-                    return same_place and original.identity() == copy.identity()
+                    return _same_origin(original, copy)
                 continue  # for signals: see threads.py
         return None
 
@@ -102,7 +109,7 @@ class LaneCopy:
             limit = min(limit, options.max_bytes // options.lanes // 16)
         run: list[Frame] = []
         size = 0
-        for frame in frames_between(self._source, self._lane, self._held.end, self._goal.end):
+        for frame in self._frames():
             if run and (size >= limit or frame.position != run[-1].end):
                 yield run
                 run, size = [], 0
@@ -111,11 +118,28 @@ class LaneCopy:
         if run:
             yield run
 
+    def _frames(self) -> Iterator[Frame]:
+        source, lane, end = self._source, self._lane, self._held.end
+        for rounds in itertools.count(1):
+            for frame in frames_between(source, lane, end, self._goal.end):
+                # Empty frames are joined, also after some of them were copied.
+                joined = frame.position < end
+                yield empty_frame(end, frame.end - end, frame.timestamp_us) if joined else frame
+                end = frame.end
+            if not source.options().compact or rounds == _MOST_ROUNDS:
+                return
+            if (now := source.lane_info(lane)).rewrite_id == self._goal.rewrite_id is not None:
+                return
+            self._goal = now  # or the copy would lack what has superseded a removed message
+
     def notes(self) -> Iterator[str]:
         goal, held = self._goal, self._held
-        gone = self.wanted - self._copied + (max(0, goal.start - held.end) if held.end else 0)
+        offered = max(0, goal.end - held.end) - goal.lost_from(held.end)
+        gone = offered - self._copied + (max(0, goal.start - held.end) if held.end else 0)
         if gone > 0:
             yield f"{self.name}: {gone} messages left the source before they could be copied"
-        lacking = goal.count_from(0) - self.wanted - held.count_from(goal.start)
+        lacking = held.lost_from(goal.start) - (
+            goal.lost_from(goal.start) - goal.lost_from(max(goal.start, held.end))
+        )
         if lacking > 0:
             yield f"{self.name}: the destination has removed or lost {lacking} earlier messages"

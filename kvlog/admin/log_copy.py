@@ -126,7 +126,9 @@ def _identity_of_copy(source: LogIdentity, held: LogIdentity, *, empty: bool) ->
 
 def _keeping_all(options: StoredOptions) -> StoredOptions:
     # `max_bytes` stays: it sets the size of segments, and with "refuse" it removes nothing.
-    return attrs.evolve(options, ttl=None, delete_when_read=False, when_full="refuse")
+    return attrs.evolve(
+        options, ttl=None, delete_when_read=False, when_full="refuse", compact=False
+    )
 
 
 class _LogCopy:

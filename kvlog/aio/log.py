@@ -24,6 +24,8 @@ from kvlog.validation import (
     check_key,
     check_tombstone,
     encode_content,
+    require_key,
+    with_conditions,
 )
 from kvlog_readers.markers import Start
 from kvlog_readers.messages import Message, T
@@ -63,6 +65,8 @@ class Log(Reading[T]):
         persistor: ExternalPersistor | AsyncPersistor | None = None,
         event_time: datetime.datetime | None = None,
         partition: int | None = None,
+        expected_offset: int | None = None,
+        idempotency_key: str | None = None,
     ) -> Message[bytes]: ...
 
     @overload
@@ -75,6 +79,8 @@ class Log(Reading[T]):
         persistor: ExternalPersistor | AsyncPersistor | None = None,
         event_time: datetime.datetime | None = None,
         partition: int | None = None,
+        expected_offset: int | None = None,
+        idempotency_key: str | None = None,
     ) -> Message[T]: ...
 
     async def add(
@@ -86,16 +92,22 @@ class Log(Reading[T]):
         persistor: Any = None,
         event_time: Any = None,
         partition: Any = None,
+        expected_offset: Any = None,
+        idempotency_key: Any = None,
     ) -> Message[Any]:
         """Append a message, and return it once it is confirmed. Cancelling ends only the wait."""
         content, key = encode_content(content, self._codec), check_key(key)
         details = check_details(headers, event_time, partition)
+        if expected_offset is not None or idempotency_key is not None:
+            details = with_conditions(details, key, expected_offset, idempotency_key)
         writer = self._writer
         if persistor is None:
             return await writer.result(
                 await writer.accept(content, key, details, threading.get_ident())
             )
         sender = await writer.sender()
+        if key is None:
+            sender.check_keyless()
         text_headers = check_stageable(persistor, details, awaited=True)
         identity = persistor.stage(self.name, content, key, text_headers)
         if inspect.isawaitable(identity):
@@ -109,9 +121,13 @@ class Log(Reading[T]):
         headers: Headers | None = None,
         event_time: datetime.datetime | None = None,
         partition: int | None = None,
+        expected_offset: int | None = None,
+        idempotency_key: str | None = None,
     ) -> Message[T]:
         """Append a tombstone, which tells readers that `key` is gone. It removes nothing."""
-        checked, details = check_tombstone(key, headers, event_time, partition)
+        checked, details = check_tombstone(
+            key, check_details(headers, event_time, partition), expected_offset, idempotency_key
+        )
         writer = self._writer
         return await writer.result(
             await writer.accept(b"", checked, details, threading.get_ident())
@@ -131,10 +147,17 @@ class Log(Reading[T]):
         return await self._writer.add_many(contents, check_key(key), details)
 
     def transaction(
-        self, key: Key | None = None, *, partition: int | None = None
+        self,
+        key: Key | None = None,
+        *,
+        partition: int | None = None,
+        expected_offset: int | None = None,
+        idempotency_key: str | None = None,
     ) -> Transaction[T]:
         """An `async with` block whose messages go to one lane, all or none."""
-        return Transaction(self._writer, self._codec, check_key(key), partition)
+        checked, whole = check_key(key), check_details(None, None, partition)
+        whole = with_conditions(whole, checked, expected_offset, idempotency_key)
+        return Transaction(self._writer, self._codec, checked, whole)
 
     async def flush(self, timeout: Duration | None = None) -> None:
         """Wait until all that was added is done, and raise an error that no `add` has shown."""
@@ -152,12 +175,23 @@ class Log(Reading[T]):
         return await self._pool.run(self._log.status)
 
     async def configure(self, **options: Unpack[ChangeableOptions]) -> None:
-        """Change `durable` or the retention options, for every user of the log."""
+        """Change `durable`, `compression`, retention or compaction, for every user of the log."""
         await self._pool.run(self._log.configure, **options)
 
     async def trim(self) -> Trimmed:
         """Apply the retention options now."""
         return await self._pool.run(self._log.trim)
+
+    async def compact(self) -> Trimmed:
+        """Remove every superseded message and expired tombstone now. It needs `compact=True`."""
+        await self._flush_for_reading()
+        return await self._pool.run(self._log.compact)
+
+    async def erase(self, key: Key) -> int:
+        """Remove a key's messages from the disk now, and its dead letters too. Returns how many."""
+        checked = require_key(key, "erase")
+        await self._flush_for_reading()
+        return await self._pool.run(self._log.erase, checked)
 
     async def marker_names(self) -> list[str]:
         return await self._pool.run(self._log.marker_names)

@@ -15,6 +15,7 @@ from kvlog.aio.threads import ThreadPool
 from kvlog.aio.writing import Writer
 from kvlog.reading import Place
 from kvlog.runtime.open_log import BLOCKED_POLL
+from kvlog.validation import Key, check_key, require_key
 from kvlog_readers.callbacks import Callback, Reader
 from kvlog_readers.cursors import Cursor
 from kvlog_readers.markers import ReadMarker
@@ -98,15 +99,23 @@ class Reading(Generic[T]):
         *,
         after: Cursor | None = None,
         last: int | None = None,
+        key: Key | None = None,
     ) -> AsyncIterator[Message[T]]:
         """What is stored when the iteration starts, with the lanes merged by time."""
         Bounds.checked(since, until, after, last)
+        checked = check_key(key)
         return Replay(
             self._pool,
             self._flush_for_reading,
-            lambda: self._log.read(since, until, after=after, last=last),
+            lambda: self._log.read(since, until, after=after, last=last, key=checked),
             lambda message: len(message.content) + _MESSAGE_BYTES,
         )
+
+    async def get(self, key: Key) -> Message[T] | None:
+        """The key's newest message, or None if it has none or that is a tombstone."""
+        checked = require_key(key, "get")
+        await self._flush_for_reading()
+        return await self._pool.run(self._log.get, checked)
 
     def read_batches(
         self,

@@ -60,6 +60,8 @@ class Writer:
         self, content: bytes, key: bytes | None, details: Details | None, caller: Caller
     ) -> MessageFuture:
         size = len(content) + len(key or b"") + (details.size if details else 0)
+        if details:
+            details.awaited = True  # or a conflict could reach another task's flush first
 
         def accept(sender: Sender) -> MessageFuture:
             return sender.accept(content, key, sender.checked(details), size, caller)
@@ -206,9 +208,9 @@ class Transaction(bulk.TransactionBase[T]):
     """Messages that go to one lane together, or not at all. `Log.transaction` returns it."""
 
     def __init__(
-        self, writer: Writer, codec: Any, key: bytes | None, partition: int | None
+        self, writer: Writer, codec: Any, key: bytes | None, whole: Details | None
     ) -> None:
-        super().__init__(codec, key, partition)
+        super().__init__(codec, key, whole)
         self._writer = writer
 
     async def __aenter__(self) -> Self:
@@ -221,7 +223,8 @@ class Transaction(bulk.TransactionBase[T]):
         traceback: TracebackType | None,
     ) -> None:
         if pending := self._end(error):
-            await self._writer.result(await self._writer.in_line(pending.accept, pending.size))
+            future = await self._writer.in_line(pending.accept, pending.size)
+            self.last_offset = (await self._writer.result(future)).offset
 
 
 _writers: weakref.WeakSet[Writer] = weakref.WeakSet()

@@ -6,12 +6,13 @@ member for the end of the file.
 
 import os
 import re
-import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
 import attrs
+
+from kvlog_store.format.compression import zstd
 
 _SLICE_BYTES = 16 * 1024
 """The input is fed in slices, since each member's end copies the rest of one."""
@@ -56,12 +57,7 @@ def _xz() -> _Started:
 
 
 def _zstd() -> _Started:
-    if sys.version_info >= (3, 14):
-        from compression import zstd
-    else:
-        from backports import zstd
-
-    return zstd.ZstdDecompressor(), zstd.ZstdError
+    return zstd().ZstdDecompressor(), zstd().ZstdError
 
 
 @attrs.frozen

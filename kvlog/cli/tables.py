@@ -77,6 +77,7 @@ def _log_row(survey: Survey, log: LogStatus) -> dict[str, str]:
         options.ttl and f"ttl {duration(options.ttl)}",
         options.max_bytes and f"{filesize.decimal(options.max_bytes)}, then {options.when_full}",
         options.delete_when_read and "until read",
+        options.compact and "newest of each key",
     ]
     return {
         "Log": log.name,

@@ -37,6 +37,8 @@ def _trim(manager: LogManager, name: str) -> str:
         options = opened.status().options
     if options.ttl or options.max_bytes or options.delete_when_read:
         return f"removed {counted(trimmed.messages, 'message')}, {counted(trimmed.bytes, 'byte')}"
+    if options.compact:
+        return "has no retention options, apart from compaction"
     return "has no retention options, so all is kept"
 
 

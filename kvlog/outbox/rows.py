@@ -103,6 +103,7 @@ def to_message(row: Row, table: str) -> Prepared:
         # SQLite takes any type in any column, and a frame with a wrong one could not be read.
         row = msgspec.convert(tuple(row), Row, builtin_types=(bytes,))
         details = Details(len(row.headers or b""), identity=(row.sender_id.decode(), row.id))
+        details.idempotency_key = f"{row.sender_id.decode()}:{row.id}"
         details.headers = None if row.headers is None else _decode_headers(row.headers) or None
         return Prepared(row.content, row.key, details)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

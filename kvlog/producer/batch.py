@@ -5,7 +5,8 @@ import operator
 from typing import Any
 
 from kvlog.validation import Details
-from kvlog_store.errors import KvlogError
+from kvlog_readers.messages import Message
+from kvlog_store.errors import ConflictError, KvlogError
 from kvlog_store.protocol import AppendRequest, AppendResult
 from kvlog_store.threads import Flag
 
@@ -15,6 +16,8 @@ MIXED = "mixed"
 """A batch's `key` once its messages have different ones. It equals no real key."""
 
 Indexes = range | list[int]
+Refusal = ConflictError | Message[Any] | int
+"""Why a message is not stored. A repeat has the first message, or its index in the same batch."""
 
 
 class Request:
@@ -30,6 +33,7 @@ class Request:
         "counts",
         "error",
         "failed_in",
+        "first",
         "last",
         "stored",
         "thread",
@@ -42,6 +46,8 @@ class Request:
         self.counts = counts
         """Whether its error says how many were stored."""
         self.accepted = 0
+        self.first = 0
+        """Where in its batch the messages start that were last accepted together."""
         self.last: PendingBatch | None = None
         """The batch of the last message that was accepted, until the call returns."""
         self.stored = 0
@@ -67,7 +73,8 @@ class PendingBatch:
     __slots__ = (
         "caller", "callers", "contents", "count", "details", "done", "due", "encoded",
         "error", "finished", "first_id", "followers", "framed", "has_requests", "key", "keys",
-        "leader", "places", "requests", "results", "sender", "size", "timestamp_us", "unseen",
+        "leader", "places", "refused", "requests", "results", "sender", "size", "timestamp_us",
+        "unseen",
     )  # fmt: skip
 
     first_id: int
@@ -100,9 +107,11 @@ class PendingBatch:
         self.requests: list[AppendRequest] | None = None
         self.results: list[AppendResult] | None = None
         self.places: dict[int, tuple[int, int]] | None = None
+        self.refused: dict[int, Refusal] | None = None
+        """The messages that their conditions kept out. None if no message has a condition."""
         self.done = False
         self.error: KvlogError | None = None
-        """The first, if any message failed."""
+        """The first, if any message failed. A conflict is no such failure."""
 
     def mix_keys(self) -> list[bytes | None]:
         if self.keys is None:
@@ -128,7 +137,7 @@ class PendingBatch:
         requests, results = self.requests, self.results
         if not (requests and results):
             return None
-        if self.error is None and len(self.framed[0][0]) == self.count:
+        if self.error is None and not self.refused and len(self.framed[0][0]) == self.count:
             return requests[0].lane, results[0].offsets[0] + index
         if self.places is None:
             places = {}
@@ -138,7 +147,12 @@ class PendingBatch:
             self.places = places
         return self.places.get(index)
 
+    def has_failed(self, index: int) -> bool:
+        return not (self.place_of(index) or (self.refused and index in self.refused))
+
     def error_of(self, index: int) -> KvlogError | None:
+        if self.refused and (refusal := self.refused.get(index)) is not None:
+            return refusal if isinstance(refusal, ConflictError) else None
         if self.error is None or self.place_of(index):
             return None
         for number, result in enumerate(self.results or ()):

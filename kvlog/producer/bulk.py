@@ -8,11 +8,20 @@ from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, Generic, NamedTuple, Self
 
+import msgspec
+
 from kvlog.producer.batch import MESSAGE_OVERHEAD_BYTES, Request
 from kvlog.producer.failures import say_accepted
-from kvlog.producer.futures import RequestFuture
+from kvlog.producer.futures import MessageFuture, RequestFuture
 from kvlog.producer.sender import Sender
-from kvlog.validation import MAX_CONTENT_BYTES, Details, Headers, check_details, encode_content
+from kvlog.validation import (
+    MAX_CONTENT_BYTES,
+    NO_DETAILS,
+    Details,
+    Headers,
+    check_details,
+    encode_content,
+)
 from kvlog_readers.messages import T
 from kvlog_store.errors import LogClosedError, MessageTooLargeError
 from kvlog_store.format.frames import encode_small
@@ -113,32 +122,38 @@ class Prepared(NamedTuple):
     details: Details
 
 
-def store_prepared(sender: Sender, messages: Iterable[Prepared]) -> None:
-    """Return once all are confirmed. After an error, a leading part may be stored in each lane."""
-    request, last = Request(threading.get_ident(), counts=False), None
+def store_prepared(sender: Sender, messages: Iterable[Prepared]) -> list[MessageFuture]:
+    """Return once all are confirmed. After an error, a leading part may be stored in each lane.
+
+    Their idempotency keys count where the log's format has those.
+    """
+    request, futures = Request(threading.get_ident(), counts=False), []
     for content, key, details in messages:
+        if not sender.has_format_2:
+            details.idempotency_key = None
         sender.checked(details)
         size = len(content) + len(key or b"") + details.size
-        last = sender.accept(content, key, details, size, request).batch
+        futures.append(sender.accept(content, key, details, size, request))
         if request.error:
             break
-    if last:
-        RequestFuture.of(request, last, 0).result()
+    if futures:
+        RequestFuture.of(request, futures[-1].batch, 0).result()
+    return futures
 
 
 class PendingTransaction:
     """What a transaction has gathered."""
 
-    def __init__(self, key: bytes | None, partition: int | None) -> None:
+    def __init__(self, key: bytes | None, whole: Details | None) -> None:
+        """`whole` has its partition and conditions. Its last message carries those."""
         self._key = key
-        self._partition = partition
+        self._whole = whole
         self.contents: list[bytes] = []
         self.size = 0
         self._details: dict[int, Details] = {}
 
     def add(self, content: bytes, headers: Headers | None, event_time: object) -> None:
-        first = not self.contents
-        details = check_details(headers, event_time, self._partition if first else None)
+        details = check_details(headers, event_time, None)
         size = self.size + len(content) + (details.size if details else 0)
         if size > MAX_CONTENT_BYTES:
             raise MessageTooLargeError(f"a transaction holds at most {MAX_CONTENT_BYTES} bytes")
@@ -151,18 +166,32 @@ class PendingTransaction:
         self.contents.append(content)
         self.size = size
 
-    def accept(self, sender: Sender) -> RequestFuture:
+    def accept(self, sender: Sender) -> MessageFuture:
+        """The future is that of its last message."""
+        last = len(self.contents) - 1
+        if whole := self._whole:
+            self._details[last] = msgspec.structs.replace(
+                self._details.get(last, NO_DETAILS),
+                partition=whole.partition,
+                expected_offset=whole.expected_offset,
+                idempotency_key=whole.idempotency_key,
+                awaited=True,
+            )
         for details in self._details.values():
             sender.checked(details)
         request = Request(threading.get_ident(), atomic=True, counts=False)
         batch = sender.accept_many(self.contents, self._key, self._details, self.size, request)
-        return RequestFuture.of(request, batch, len(self.contents))
+        future = MessageFuture()
+        future.batch, future.index = batch, request.first + last
+        return future
 
 
 class TransactionBase(Generic[T]):
-    def __init__(self, codec: Any, key: bytes | None, partition: int | None) -> None:
+    def __init__(self, codec: Any, key: bytes | None, whole: Details | None) -> None:
+        self.last_offset: int | None = None
+        """Once it is confirmed, the offset of its last message: the next `expected_offset`."""
         self._codec = codec
-        self._place = key, partition
+        self._place = key, whole
         self._pending: PendingTransaction | None = None
 
     def add(
@@ -191,9 +220,9 @@ class Transaction(TransactionBase[T]):
     """Messages that go to one lane together, or not at all. `Log.transaction` returns it."""
 
     def __init__(
-        self, sender: Callable[[], Sender], codec: Any, key: bytes | None, partition: int | None
+        self, sender: Callable[[], Sender], codec: Any, key: bytes | None, whole: Details | None
     ) -> None:
-        super().__init__(codec, key, partition)
+        super().__init__(codec, key, whole)
         self._sender = sender
 
     def __enter__(self) -> Self:
@@ -206,4 +235,4 @@ class Transaction(TransactionBase[T]):
         traceback: TracebackType | None,
     ) -> None:
         if pending := self._end(error):
-            pending.accept(self._sender()).result()
+            self.last_offset = pending.accept(self._sender()).result().offset

@@ -1,23 +1,40 @@
 """Routes, encodes and appends one batch, so that an interrupted attempt can be taken up again."""
 
+import operator
+from collections.abc import Sequence
+
+from kvlog.keys.index import Indexes
+from kvlog.producer.batch import Indexes as Messages
 from kvlog.producer.batch import PendingBatch
+from kvlog.producer.conditions import ConditionalAppend, Conditions
 from kvlog.producer.encoding import encode_batch
-from kvlog.producer.routing import Router
+from kvlog.producer.routing import Route, Router
 from kvlog.retention import Retention
+from kvlog_readers.source import Source
 from kvlog_store.clock import now_us
 from kvlog_store.errors import KvlogError, StoreError
-from kvlog_store.protocol import AppendRequest, AppendResult, LogStore
+from kvlog_store.format.frames import Frame, compressed
+from kvlog_store.protocol import AppendRequest, AppendResult
 from kvlog_store.scan import frames_between
+
+_conditions_of = operator.attrgetter("expected_offset", "idempotency_key")
+_UNCONDITIONAL = None, None
 
 
 class Committer:
     """Its caller holds the sender's commit lock."""
 
-    def __init__(self, sender_id: str, store: LogStore, retention: Retention) -> None:
-        self._router = Router(store.options())
+    def __init__(
+        self, sender_id: str, source: Source, retention: Retention, indexes: Indexes
+    ) -> None:
+        self._router = Router(source.store.options())
         self._sender_id = sender_id
-        self._store = store
+        self._source = source
+        self._store = source.store
         self._retention = retention
+        self._conditions = Conditions(source.store, indexes)
+        self._conditional: dict[int, ConditionalAppend] = {}
+        """By lane, for the batch in flight."""
 
     def commit(self, batch: PendingBatch) -> KvlogError | None:
         """Set the batch's results, and return its first error."""
@@ -27,6 +44,8 @@ class Committer:
                 batch.results = self._store.append(requests)
             elif batch.results is None:
                 batch.results = list(map(self._resume, batch.requests))
+            if batch.refused is not None:
+                self._finish_conditions(batch)
         except KvlogError as error:
             return error
         except Exception as cause:
@@ -38,28 +57,102 @@ class Committer:
                 return result.error
         return None
 
+    def close(self) -> None:
+        self._conditions.close()
+
     def _prepare(self, batch: PendingBatch) -> list[AppendRequest]:
         """The batch's frames, once the log has room for them."""
+        if batch.details and any(
+            map(_UNCONDITIONAL.__ne__, map(_conditions_of, batch.details.values()))
+        ):
+            batch.refused = {}
         routes = self._router.route(batch)
         batch.timestamp_us = now_us()
         requests, batch.framed = encode_batch(batch, routes, self._sender_id)
-        if self._store.options().max_bytes is not None:
-            frames = [frame for request in requests for frame in request.frames]
-            if frames and self._retention.admit(sum(frame.weight for frame in frames)):
-                batch.timestamp_us = now_us()  # it had to wait
-                for frame in frames:
-                    frame.timestamp_us = batch.timestamp_us
+        options = self._store.options()
+        if options.compression:
+            for request in requests:
+                request.frames = list(map(compressed, request.frames))
+        frames = () if options.max_bytes is None else _frames_of(requests)
+        if batch.refused is not None:
+            self._add_conditions(batch, routes, requests)
+        if options.max_bytes is not None and self._admit(requests):
+            batch.timestamp_us = now_us()  # it had to wait
+            for frame in frames:
+                frame.timestamp_us = batch.timestamp_us
         return requests
+
+    def _admit(self, requests: list[AppendRequest]) -> bool:
+        """True if it had to wait. Repeats and conflicts need no room."""
+        if self._retention.fits(sum(frame.weight for frame in _frames_of(requests))):
+            return False
+        for request in requests:
+            if request.decide:
+                request.decide(self._store.lane_info(request.lane).end, 0)
+        weight = sum(frame.weight for frame in _frames_of(requests))
+        return bool(weight) and self._retention.admit(weight)
+
+    def _add_conditions(
+        self, batch: PendingBatch, routes: list[Route], requests: list[AppendRequest]
+    ) -> None:
+        def encode(routes: list[Route]) -> tuple[Sequence[Frame], list[Messages]]:
+            if not routes:
+                return [], []
+            [request], [framed] = encode_batch(batch, routes, self._sender_id)
+            packing = self._store.options().compression
+            return list(map(compressed, request.frames)) if packing else request.frames, framed
+
+        by_lane: dict[int, list[Route]] = {}
+        for route in routes:
+            by_lane.setdefault(route[0], []).append(route)
+        self._conditional = {}
+        for request, framed in zip(requests, batch.framed, strict=True):
+            lane, context = request.lane, self._source.context(request.lane)
+            part = ConditionalAppend(
+                self._conditions, batch, by_lane[lane], request, framed, encode, context
+            )
+            if part.has_conditions:
+                self._conditional[lane], request.decide = part, part.decide
+                part.catch_up()
+
+    def _finish_conditions(self, batch: PendingBatch) -> None:
+        refused = dict(batch.refused or {})
+        for request, result in zip(batch.requests or (), batch.results or (), strict=True):
+            if part := self._conditional.get(request.lane):
+                refused |= part.finish(result)
+            request.decide = None  # or it and the batch would keep each other until a collection
+        batch.refused, self._conditional = refused, {}
 
     def _resume(self, request: AppendRequest) -> AppendResult:
         """Find the frames that an interrupted append has stored, and append the rest."""
-        store, lane, frames = self._store, request.lane, request.frames
+        store, lane, frames, decide = self._store, request.lane, request.frames, request.decide
         try:
             store.append([AppendRequest(lane, [])])[0].confirmed()
-            start, end = store.seek_time(lane, frames[0].timestamp_us), store.lane_info(lane).end
-            found = {f.identity(): f.position for f in frames_between(store, lane, start, end)}
+            offsets = self._find(lane, frames) if frames else []
         except KvlogError as error:
             return AppendResult([], error)
+        rest = AppendRequest(lane, frames[len(offsets) :])
+        if decide:
+            rest.decide = lambda end, stored: decide(end, len(offsets) + stored)
+        [result] = store.append([rest])
+        return AppendResult(offsets + result.offsets, result.error)
+
+    def _find(self, lane: int, frames: Sequence[Frame]) -> list[int]:
+        """The positions of those that are stored."""
+        store, timestamp_us = self._store, frames[0].timestamp_us
+        found, rewritten = {}, False
+        start, end = store.seek_time(lane, timestamp_us), store.lane_info(lane).end
+        for frame in frames_between(store, lane, start, end):
+            found[frame.identity()] = frame.position
+            rewritten |= frame.count < frame.span and frame.timestamp_us >= timestamp_us
         offsets = [found[identity] for f in frames if (identity := f.identity()) in found]
-        [rest] = store.append([AppendRequest(lane, frames[len(offsets) :])])
-        return AppendResult(offsets + rest.offsets, rest.error)
+        if rewritten and len(offsets) < len(frames):
+            raise StoreError(
+                "cannot tell whether an interrupted append was stored: compaction or erasing has "
+                "since removed messages from its place"
+            )
+        return offsets
+
+
+def _frames_of(requests: list[AppendRequest]) -> list[Frame]:
+    return [frame for request in requests for frame in request.frames]

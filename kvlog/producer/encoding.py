@@ -1,6 +1,7 @@
 """Turns a routed batch into frames. Nothing else in kvlog builds one from messages."""
 
 import itertools
+import operator
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -13,23 +14,27 @@ from kvlog_store.format.frames import Body, ExtendedBody, Frame, encode_frame
 from kvlog_store.protocol import AppendRequest
 
 _FRAME_BYTES = 256 * 1024
+_SEARCHED_FRAME_BYTES = 48 * 1024
+"""For messages that may be looked up one by one, since a lookup reads a whole frame."""
 _FRAME_MESSAGES = 4096
 
 _T = TypeVar("_T")
+_needs_format_2 = operator.attrgetter("needs_format_2")
 
 
 def encode_batch(
     batch: PendingBatch, routes: list[Route], sender_id: str
 ) -> tuple[list[AppendRequest], list[list[Indexes]]]:
     """A request for each lane, and for each of them the messages in each of its frames."""
-    small = batch.size <= _FRAME_BYTES and batch.count <= _FRAME_MESSAGES and not batch.details
+    limit = _FRAME_BYTES if batch.keys is None and batch.refused is None else _SEARCHED_FRAME_BYTES
+    small = batch.size <= limit and batch.count <= _FRAME_MESSAGES and not batch.details
     if small and len(routes) == 1:  # the same as below, without the bookkeeping
         [(lane, indexes, atomic)] = routes
         return [AppendRequest(lane, [_frame(batch, indexes, sender_id, atomic)])], [[indexes]]
     frames: dict[int, list[Frame]] = {}
     framed: dict[int, list[Indexes]] = {}
     for lane, indexes, atomic in routes:
-        for part in [indexes] if small or atomic else _split(batch, indexes):
+        for part in [indexes] if small or atomic else _split(batch, indexes, limit):
             frames.setdefault(lane, []).append(_frame(batch, part, sender_id, atomic))
             framed.setdefault(lane, []).append(part)
     return list(itertools.starmap(AppendRequest, frames.items())), list(framed.values())
@@ -41,7 +46,7 @@ def _frame(batch: PendingBatch, indexes: Indexes, sender_id: str, one_key: bool)
     return encode_frame(make_body(batch, indexes, sender_id, one_key), batch.timestamp_us, encoded)
 
 
-def _split(batch: PendingBatch, indexes: Indexes) -> list[Indexes]:
+def _split(batch: PendingBatch, indexes: Indexes, limit: int) -> list[Indexes]:
     """Frames are of a moderate size, and have one sender and one audience."""
     runs: Iterable[Indexes] = [indexes]
     if (details := batch.details) and any(d.identity for d in _pick_details(details, indexes)):
@@ -51,7 +56,7 @@ def _split(batch: PendingBatch, indexes: Indexes) -> list[Indexes]:
             return each.identity and each.identity[0], each.audience
 
         runs = (list(run) for _, run in itertools.groupby(indexes, origin))
-    step = max(1, min(_FRAME_MESSAGES, _FRAME_BYTES * batch.count // batch.size))
+    step = max(1, min(_FRAME_MESSAGES, limit * batch.count // batch.size))
     return [run[at : at + step] for run in runs for at in range(0, len(run), step)]
 
 
@@ -74,12 +79,13 @@ def _with_details(body: Body, details: list[Details]) -> Body:
     if identity := details[0].identity:
         body.sender, body.id_step, body.audience = identity[0], 1, details[0].audience
         body.ids = [each.identity[1] for each in details if each.identity]
-    if not any([each.needs_format_2 for each in details]):  # noqa: C419 - a list is faster
+    if not any(map(_needs_format_2, details)):
         return body
     extended = ExtendedBody(*msgspec.structs.astuple(body))
     extended.raw_headers = _column([each.raw_headers for each in details])
     extended.event_times = _column([each.event_time_us for each in details])
     extended.tombstones = _column([each.deleted for each in details], False)
+    extended.idempotency_keys = _column([each.idempotency_key for each in details])
     return extended
 
 

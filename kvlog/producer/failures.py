@@ -2,22 +2,27 @@
 
 A thread has seen a batch's error once a future of one of its messages there has shown it, or its
 `flush` has raised. Until then its `flush` raises. While nobody has seen it, so does anyone's.
+
+A conflict concerns one request. Unseen, it is raised by its own thread's `flush`, or by `close`.
 """
 
 import collections
 import copy
+import itertools
 from typing import Any
 
 import attrs
 
 from kvlog.producer.batch import PendingBatch, Request, thread_of
 from kvlog.producer.futures import BatchFuture
+from kvlog.validation import NO_DETAILS
 from kvlog_store.clock import steady
 from kvlog_store.diagnostics import RAISED, logger
-from kvlog_store.errors import KvlogError
+from kvlog_store.errors import ConflictError, KvlogError
 
 _ANYONE = 0
 _QUIET_SECONDS = 1.0
+_MOST_CONFLICTS = 10_000
 
 
 @attrs.define(eq=False)
@@ -32,6 +37,8 @@ class Failures:
     def __init__(self, name: str) -> None:
         self._name = name
         self._unseen: dict[int, _Tally] = {}
+        self._conflicts: dict[int, tuple[int, ConflictError]] = {}
+        """Those that are unseen, by message id, each with its thread."""
         self._abandoned: collections.deque[BatchFuture[Any]] = collections.deque()
         self._logged_at = -_QUIET_SECONDS
         self._unlogged = 0
@@ -41,6 +48,8 @@ class Failures:
 
         After an interrupt it is called again, which at worst reports an error once too often.
         """
+        if batch.refused:
+            self._record_conflicts(batch)
         [(_, only), *others] = batch.callers
         if not (error or others) and isinstance(only, Request) and not only.error:
             only.count(batch.first_id, batch.count)  # the same as below, for the usual case
@@ -51,7 +60,7 @@ class Failures:
                 error = caller.error
         batch.unseen, batch.error, count = {}, error, 0
         for caller, span in runs:
-            failed = [index for index in span if not batch.place_of(index)] if error else None
+            failed = list(filter(batch.has_failed, span)) if error else None
             count += len(failed or ())
             if isinstance(caller, Request):
                 if caller.error:
@@ -65,6 +74,20 @@ class Failures:
                 if isinstance(caller, Request):
                     caller.error, caller.failed_in = _own_copy(cause, caller), batch
         return count
+
+    def _record_conflicts(self, batch: PendingBatch) -> None:
+        for index, refusal in (batch.refused or {}).items():
+            details = (batch.details or {}).get(index, NO_DETAILS)
+            unwatched = details.expected_offset is not None and not details.awaited
+            if unwatched and isinstance(refusal, ConflictError):
+                self._conflicts[batch.first_id + index] = thread_of(batch.caller_of(index)), refusal
+        for oldest in list(
+            itertools.islice(self._conflicts, max(0, len(self._conflicts) - _MOST_CONFLICTS))
+        ):
+            del self._conflicts[oldest]
+
+    def conflict_seen(self, message_id: int) -> None:
+        self._conflicts.pop(message_id, None)
 
     def _tally(self, batch: PendingBatch, who: int, error: KvlogError) -> None:
         if who not in batch.unseen:
@@ -89,14 +112,18 @@ class Failures:
             if error := self._abandoned.popleft().error():
                 self._unseen.setdefault(_ANYONE, _Tally(error)).batches += 1
 
-    def take(self, thread: int) -> KvlogError | None:
-        """What this thread's `flush` must raise."""
+    def take(self, thread: int, *, closing: bool) -> KvlogError | None:
+        """What this thread's `flush` or `close` must raise."""
         for _ in range(len(self._abandoned)):  # they need not be in the order of their batches
             self._check_abandoned()
             self._abandoned.rotate()
         own, anyones = self._unseen.pop(thread, None), self._unseen.pop(_ANYONE, None)
         tally = own or anyones
-        return tally.error if tally else None
+        if tally:
+            return tally.error
+        due = [at for at, (who, _) in self._conflicts.items() if closing or who == thread]
+        conflicts = [self._conflicts.pop(at)[1] for at in due]
+        return conflicts[0] if conflicts else None
 
     def log(self, count: int, error: KvlogError | None) -> None:
         """At most once a second: a logging handler may be adding these records to this log."""

@@ -45,7 +45,9 @@ class BatchFuture(Future[_T]):
         batch = self.batch
         if not (batch.done or batch.sender.wait(batch, timeout)):
             raise TimeoutError("the message is not confirmed yet")
-        if error := batch.error and self.error():
+        if not (batch.error or batch.refused):
+            return None
+        if error := self.error():
             self.mark_seen()
         return error
 
@@ -109,6 +111,10 @@ class MessageFuture(BatchFuture[Message[Any]]):
 
     def value(self) -> Message[Any]:
         batch, index = self.batch, self.index
+        if batch.refused and (first := batch.refused.get(index)) is not None:
+            if not isinstance(first, int):
+                return first  # type: ignore[return-value]
+            index = first
         lane, offset = batch.place_of(index)  # type: ignore[misc]
         if batch.details:
             body = make_body(batch, range(index, index + 1), batch.sender.id, True)
@@ -118,10 +124,14 @@ class MessageFuture(BatchFuture[Message[Any]]):
         return Message(batch.contents[index], origin, offset)
 
     def error(self) -> KvlogError | None:
-        return self.batch.error and self.batch.error_of(self.index)
+        return self.batch.error_of(self.index)
 
     def mark_seen(self) -> None:
-        self.batch.sender.mark_seen(self.batch, thread_of(self.batch.caller_of(self.index)))
+        batch, index = self.batch, self.index
+        if batch.refused and index in batch.refused:
+            batch.sender.mark_conflict_seen(batch.first_id + index)
+        else:
+            batch.sender.mark_seen(batch, thread_of(batch.caller_of(index)))
 
 
 class RequestFuture(BatchFuture[int]):

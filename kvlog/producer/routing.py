@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator
 
 from kvlog.producer.batch import Caller, Indexes, PendingBatch, Request
-from kvlog.validation import NO_DETAILS
-from kvlog_store.format.partitioners import HASHES
+from kvlog.validation import NO_DETAILS, Details
+from kvlog_store.format.partitioners import HASHES, hash_key
 from kvlog_store.records import StoredOptions
 
 _SHORTEST_RUN = 32
@@ -34,7 +34,7 @@ class Router:
                 if isinstance(caller, Request) and (caller.atomic or caller.error):
                     routes += self._spread(batch, range(done, span.start))
                     if not caller.error:
-                        routes.append((self._lane_of(batch, span.start), span, True))
+                        routes.append((self._lane_of(batch, span[-1]), span, True))
                     done = span.stop
         elif self._one_lane and batch.count:
             return [(0, range(batch.count), False)]
@@ -51,10 +51,14 @@ class Router:
 
     def _lane_of(self, batch: PendingBatch, index: int, keyless: int | None = None) -> int:
         details = batch.details.get(index, NO_DETAILS) if batch.details else NO_DETAILS
-        if (partition := details.partition) is None:
+        bucket, partition = details.bucket, details.partition
+        if details.idempotency_key is not None:  # a repeat must come to the same lane
+            rest, number = divmod(hash_key(details.idempotency_key.encode()), self._partitions)
+            keyless, bucket = number, rest % self._buckets if bucket is None else bucket
+        if partition is None:
             key = batch.key_of(index)
             partition = self._partition_of(key) if key is not None or keyless is None else keyless
-        if (bucket := details.bucket) is None:
+        if bucket is None:
             bucket = self._next_bucket[partition] % self._buckets
             self._next_bucket[partition] += 1
         return partition * self._buckets + bucket
@@ -62,7 +66,7 @@ class Router:
     def _spread(self, batch: PendingBatch, span: range) -> Iterator[Route]:
         if not span:
             return
-        if batch.details and any(each.partition is not None for each in batch.details.values()):
+        if batch.details and self._needs_details(batch, batch.details):
             lanes: dict[int, list[int]] = {}
             keyless = self._partition_of(None)
             for index in span:
@@ -76,8 +80,14 @@ class Router:
                 yield partition * buckets + (first + step) % buckets, indexes[step::buckets], False
             self._next_bucket[partition] += len(indexes)
 
+    def _needs_details(self, batch: PendingBatch, details: dict[int, Details]) -> bool:
+        if any(each.partition is not None for each in details.values()):
+            return True
+        keys_decide = self._buckets == 1 and None not in (batch.keys or [batch.key_of(0)])
+        return batch.refused is not None and not (keys_decide or self._one_lane)
+
     def _by_partition(self, batch: PendingBatch, span: range) -> list[tuple[int, Indexes]]:
-        count, hash_key = self._partitions, self._hash
+        count, hash_of = self._partitions, self._hash
         if count == 1 or (batch.keys is None and batch.key is not None):
             return [(self._partition_of(batch.key_of(span.start)), span)]
         if batch.keys is None:
@@ -88,7 +98,7 @@ class Router:
         keyless = self._partition_of(None)
         groups: list[list[int]] = [[] for _ in range(count)]
         for index, key in enumerate(batch.keys[span.start : span.stop], span.start):
-            groups[keyless if key is None else hash_key(key) % count].append(index)
+            groups[keyless if key is None else hash_of(key) % count].append(index)
         return [(partition, group) for partition, group in enumerate(groups) if group]
 
 

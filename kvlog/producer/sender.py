@@ -17,6 +17,7 @@ import os
 import threading
 from typing import Any
 
+from kvlog.keys.index import Indexes
 from kvlog.options import LocalOptions
 from kvlog.producer.batch import MESSAGE_OVERHEAD_BYTES, Caller, PendingBatch, Request
 from kvlog.producer.committer import Committer
@@ -29,7 +30,13 @@ from kvlog_readers.source import Source
 from kvlog_store import diagnostics, process
 from kvlog_store.clock import Deadline, steady
 from kvlog_store.diagnostics import emitting, postponed
-from kvlog_store.errors import ConfigError, KvlogError, LogClosedError, added_before_fork
+from kvlog_store.errors import (
+    ConfigError,
+    KvlogError,
+    LogClosedError,
+    added_before_fork,
+    needs_format_2,
+)
 from kvlog_store.records import FORMAT_VERSION
 from kvlog_store.threads import SIGNAL_CHECK_SECONDS, Flag, held_here_test, new_lock
 
@@ -37,14 +44,17 @@ BUFFER_BYTES = 8 * 1024 * 1024
 
 
 class Sender:
-    def __init__(self, source: Source, retention: Retention, options: LocalOptions) -> None:
+    def __init__(
+        self, source: Source, retention: Retention, indexes: Indexes, options: LocalOptions
+    ) -> None:
         self.id = f"{source.label}-{os.urandom(8).hex()}"
         self.name = source.name
         self.codec = options.codec
         self.context = functools.cache(source.context)
         self.immediate = options.send_delay == 0
         self.shape = source.store.options()
-        self._committer = Committer(self.id, source.store, retention)
+        self._committer = Committer(self.id, source, retention, indexes)
+        self.has_format_2 = source.store.identity.format >= FORMAT_VERSION
         self._make_locks()
         self._store = source.store
         self._delay = options.send_delay
@@ -80,6 +90,8 @@ class Sender:
                 batch = self._open or self._open_batch(key, caller)
                 if batch.size + size <= self._room or not batch.count or self._must_not_wait():
                     if key != batch.key:
+                        if key is None:
+                            self.check_keyless()
                         keys = batch.keys or batch.mix_keys()
                         keys += (key,)
                     future.batch = batch
@@ -119,6 +131,8 @@ class Sender:
         `encoded` is what `encode_small` made of the contents. The list then becomes the sender's.
         """
         count = len(contents)
+        if key is None:
+            self.check_keyless()
         size += count * MESSAGE_OVERHEAD_BYTES + len(key or b"") * (1 if request.atomic else count)
         while True:
             with self.lock:
@@ -141,6 +155,7 @@ class Sender:
                         batch.contents, batch.encoded = contents, (count, encoded)
                     else:
                         batch.contents += contents
+                    request.first = first
                     batch.size += size
                     batch.count += count
                     if batch.count >= self._batch_size and not self.immediate:
@@ -171,17 +186,29 @@ class Sender:
             raise ConfigError(
                 f"log {self.name!r} has the partitions 0 to {count - 1}, and no {details.partition}"
             )
-        if details.needs_format_2 and self._store.identity.format < FORMAT_VERSION:
+        if not self.has_format_2:
+            if details.expected_offset is not None or details.idempotency_key is not None:
+                raise needs_format_2(self.name, "expected_offset or idempotency_key")
+            if details.needs_format_2:
+                raise needs_format_2(self.name, "event times, tombstones or raw headers")
+        if details.expected_offset is not None and self.shape.buckets > 1:
             raise ConfigError(
-                f"log {self.name!r} is of format 1, which has no event times, tombstones or raw "
-                "headers; close it everywhere, and run `kvlog upgrade LOCATION [LOG]`"
+                f"expected_offset needs buckets=1, and log {self.name!r} spreads each key over "
+                f"{self.shape.buckets} buckets"
             )
         return details
+
+    def check_keyless(self) -> None:
+        if self._store.options().compact:
+            raise ConfigError(f"log {self.name!r} has compact=True, so each message needs a key")
 
     def _open_batch(self, key: bytes | None, caller: Caller) -> PendingBatch:
         if self._closed:
             self.check_open()
-        self._room = BUFFER_BYTES if self._store.options().max_bytes is None else self.room
+        options = self._store.options()
+        if options.compact and key is None:
+            self.check_keyless()
+        self._room = BUFFER_BYTES if options.max_bytes is None else self.room
         batch = PendingBatch(self, key, caller)
         if not self.immediate:
             batch.due = steady() + self._delay
@@ -225,7 +252,7 @@ class Sender:
             self._send(batch)
         else:
             self.wait(batch, None)
-        if batch.error and (error := future.exception()):
+        if (batch.error or batch.refused) and (error := future.exception()):
             raise error
 
     def _must_not_wait(self) -> bool:
@@ -252,14 +279,18 @@ class Sender:
             with self.lock:
                 self._failures.seen(batch, thread)
 
+    def mark_conflict_seen(self, message_id: int) -> None:
+        with self.lock:
+            self._failures.conflict_seen(message_id)
+
     def abandon(self, future: BatchFuture[Any]) -> None:
         """Nobody will look at this future, so the next `flush` raises its error."""
         with self.lock:
             self._failures.abandon(future)
 
-    def raise_unseen(self) -> None:
+    def raise_unseen(self, *, closing: bool = False) -> None:
         with self.lock:
-            error = self._failures.take(threading.get_ident())
+            error = self._failures.take(threading.get_ident(), closing=closing)
         if error:
             raise error
 
@@ -300,7 +331,8 @@ class Sender:
 
     def _finish(self, batch: PendingBatch, error: KvlogError | None) -> int:
         with self.lock:
-            failed = self._failures.record(batch, error) if error or batch.has_requests else 0
+            noteworthy = error or batch.has_requests or batch.refused
+            failed = self._failures.record(batch, error) if noteworthy else 0
             if batch.followers:
                 self._followers += batch.followers
             self._in_flight = batch.followers = batch.encoded = None
@@ -361,7 +393,10 @@ class Sender:
                 return False
         if self._to_wake:
             self._to_wake.set()
-        return self._task.cancel(deadline)
+        if not self._task.cancel(deadline):
+            return False
+        self._committer.close()
+        return True
 
     def after_fork(self) -> None:
         """The parent stores what is buffered. Here, those futures fail without their callbacks."""
@@ -371,6 +406,7 @@ class Sender:
         error = added_before_fork()
         for batch in filter(None, (self._in_flight, self._open)):
             batch.unseen, batch.error, batch.results, batch.done = {}, error, [], True
+            batch.refused = None
             futures += batch.followers or ()
             for _, caller in batch.callers:
                 if isinstance(caller, Request):

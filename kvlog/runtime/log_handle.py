@@ -125,7 +125,7 @@ class LogHandle(Lifecycle):
                 raise TimeoutError(f"log {self.name!r} is still storing, or in a done-callback")
             self.state, self.sender, self.opened = State.CLOSED, None, None
             opened.close_store()
-            opened.sender.raise_unseen()
+            opened.sender.raise_unseen(closing=True)
 
     def _runs_here(self) -> bool:
         opened = self.opened
@@ -138,7 +138,7 @@ class LogHandle(Lifecycle):
         elif opened := self.opened:
             opened.sender.immediate = True
             with contextlib.ExitStack() as steps:
-                steps.callback(opened.sender.raise_unseen)
+                steps.callback(opened.sender.raise_unseen, closing=True)
                 steps.callback(opened.sender.flush, NEVER)
                 self.join_readers(deadline)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from kvlog import scheduler
 from kvlog.dead_letters import DeadLetters
+from kvlog.keys.index import Indexes
 from kvlog.options import MAX_LANES, LocalOptions, ManagerOptions
 from kvlog.producer.sender import Sender
 from kvlog.retention import Retention
@@ -34,7 +35,10 @@ class OpenLog:
         manager: ManagerOptions,
         is_calling: Callable[[], bool],
     ) -> None:
-        timeouts = Timeouts(write=options.max_write_time, read=options.max_read_time)
+        self.location = location
+        self.timeouts = timeouts = Timeouts(
+            write=options.max_write_time, read=options.max_read_time
+        )
         self.name = name
         self.store = location.open_log(name, create, timeouts)
         self._read_only = manager.read_only
@@ -48,8 +52,9 @@ class OpenLog:
             read_batch_size=options.read_batch_size,
             read_lag_time=options.read_lag_time,
         )
-        self.retention = Retention(name, self.store)
-        self.sender = Sender(self.source, self.retention, options)
+        self.retention = Retention(name, self.store, can_rewrite=location.can_rewrite)
+        self.indexes = Indexes(self.store)
+        self.sender = Sender(self.source, self.retention, self.indexes, options)
         self.readers = Readers(self.source, self.sender.flush, is_calling)
         self.dead_letters = DeadLetters(self.source, location, timeouts, options)
         if not manager.read_only:

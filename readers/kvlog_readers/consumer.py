@@ -23,6 +23,7 @@ from kvlog_store.diagnostics import logger
 from kvlog_store.errors import LaneLostError
 from kvlog_store.protocol import Lease
 from kvlog_store.records import Member, Progress
+from kvlog_store.scan import is_hole
 from kvlog_store.threads import new_lock
 
 REBALANCE_INTERVAL = 0.2
@@ -93,6 +94,11 @@ class LaneConsumer:
         self._batches.clear()
         self.fetcher.seek(position)
         self._fetched_to = position
+
+    def drop_if_removed(self) -> None:
+        """Let go of the next message if it has been erased or superseded since it was fetched."""
+        if self._batches and is_hole(self.source.store, self.lane, self.position):
+            self.seek(self.position)
 
     def missed(self, position: int) -> int:
         """How many messages before `position` were gone when the marker came to them."""

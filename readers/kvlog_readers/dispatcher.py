@@ -69,6 +69,8 @@ class Dispatcher:
         """One round of at most `limit` messages. False if there is none, True if all went well."""
         lane = self.lane
         self._advance(callbacks)
+        if self._failed_at == lane.position:
+            lane.drop_if_removed()
         if (messages := lane.peek(limit)) is None:
             return False
         offsets = messages.offsets

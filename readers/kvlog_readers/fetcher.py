@@ -10,7 +10,7 @@ from kvlog_readers.source import Source
 from kvlog_store.clock import now_us, steady
 from kvlog_store.diagnostics import logger
 from kvlog_store.errors import KvlogError
-from kvlog_store.format.frames import ExtendedBody, Frame, decode_body
+from kvlog_store.format.frames import FLAGGED, ExtendedBody, Frame, decode_body
 
 _JOINED_MESSAGES = 512
 _JOINED_BYTES = 256 * 1024
@@ -43,7 +43,7 @@ class Fetcher:
         self.end = end
         self.holding = False
         """Whether `next` has just held a message back because it is too young."""
-        self._lane = lane
+        self.lane = lane
         self._context = source.context(lane)
         self._marker = marker
         self._lag = lag
@@ -85,7 +85,7 @@ class Fetcher:
         try:
             while frames and len(contents) < _JOINED_MESSAGES and position < end:
                 frame = frames[0]
-                size += len(frame.body)
+                size += frame.unpacked_bytes if frame.body[0] == FLAGGED else len(frame.body)
                 if frame.position != position or size > _JOINED_BYTES:
                     break
                 if filtered and (self._too_young(frame) or not self._is_wanted(frame)):
@@ -128,7 +128,9 @@ class Fetcher:
             if start > frame.position:
                 del contents[: len(contents) - len(offsets)]
             if contents:
-                self.batch_bytes = len(frame.body)
+                self.batch_bytes = (
+                    frame.unpacked_bytes if frame.body[0] == FLAGGED else len(frame.body)
+                )
                 return (
                     contents,
                     Origin(body, frame.timestamp_us, frame.position, self._context),
@@ -158,12 +160,12 @@ class Fetcher:
 
     def _reopen(self, position: int) -> None:
         self._reader.close()
-        self._reader = self.source.store.cursor(self._lane, position)
+        self._reader = self.source.store.cursor(self.lane, position)
 
     def _lose(self, position: int) -> None:
         logger.warning(
             "%s: %d messages were removed before %s read them",
-            self.source.describe(self._lane),
+            self.source.describe(self.lane),
             position - self.position,
             "a reader" if self._marker is None else f"marker {self._marker!r}",
         )
@@ -179,7 +181,7 @@ class Fetcher:
             return False
         # The wall clock may have jumped back. What was there `lag` ago is old enough all the same.
         if self._aging is None or self._aging[1] <= frame.position:
-            self._aging = steady(), self.source.store.lane_info(self._lane).end
+            self._aging = steady(), self.source.store.lane_info(self.lane).end
         if steady() - self._aging[0] < self._lag:
             return True
         self._aged_end = self._aging[1]

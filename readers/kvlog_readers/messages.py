@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, overload
 import msgspec
 
 from kvlog_store.clock import from_us
-from kvlog_store.format.frames import Body, ExtendedBody, RawHeaders
+from kvlog_store.format.frames import Body, ExtendedBody, RawHeaders, only
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -179,14 +179,8 @@ class Message(msgspec.Struct, Generic[T], frozen=True, eq=False, gc=False):
         return hash((self.sender_id, self.id))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        origin, at = self._origin, self._index()
-        columns: list[Any] = [
-            c[at : at + 1] if type(c) is list else c for c in msgspec.structs.astuple(origin.body)
-        ]
-        body = type(origin.body)(*columns)
-        body.ids = self.id
-        if isinstance(body, ExtendedBody):
-            body.offsets = None
+        origin = self._origin
+        body = only(origin.body, self._index())
         alone = Origin(body, origin.timestamp_us, self.offset or 0, origin.context)
         return Message, (self.content, alone, self.offset)
 

@@ -21,6 +21,7 @@ from kvlog_store.errors import LogClosedError
 from kvlog_store.format.frames import Frame
 
 _KEPT_BYTES = 64 * 1024
+_MOST_EXTENSIONS = 8
 
 _Entry = tuple[int, str, int, int, Message[Any] | None]
 
@@ -47,19 +48,53 @@ class Bounds:
             None if last is None else check_count(last, "last", least=0, most=2**62),
         )
 
+    def admits(self, timestamp_us: int) -> bool:
+        return (self.since_us is None or timestamp_us >= self.since_us) and (
+            self.until_us is None or timestamp_us < self.until_us
+        )
+
+
+class Snapshot:
+    """The part of each lane that a read covers."""
+
+    def __init__(self, source: Source, bounds: Bounds, current: Callable[[], Source]) -> None:
+        """`current` raises once the log is closed, and gives another source in a forked child."""
+        self.current = current
+        self._store = store = source.store
+        offsets = None if bounds.after is None else source.offsets_at(bounds.after)
+        self.infos = {lane: store.lane_info(lane) for lane in source.lanes}
+        self.starts = {
+            lane: offsets[lane] if offsets else info.start for lane, info in self.infos.items()
+        }
+        self._extensions: dict[int, int] = {}
+
+    def check(self, source: Source) -> None:
+        if self.current() is not source:
+            raise LogClosedError("this iterator was started before a fork; call read again")
+
+    def extend(self, lane: int) -> bool:
+        """Move a lane's end on, if compaction may have removed messages in favour of later ones.
+
+        Otherwise a key could seem to have none. A reader that also adds must still come to an end.
+        """
+        old, count = self.infos[lane], self._extensions.get(lane, 0)
+        if not self._store.options().compact or count == _MOST_EXTENSIONS:
+            return False
+        new = self._store.lane_info(lane)
+        if new.end <= old.end or new.rewrite_id == old.rewrite_id is not None:
+            return False
+        self.infos[lane], self._extensions[lane] = new, count + 1
+        return True
+
 
 class Replay:
     """The messages that a log holds now, within some bounds."""
 
     def __init__(self, source: Source, bounds: Bounds, current: Callable[[], Source]) -> None:
-        """`current` raises once the log is closed, and gives another source in a forked child."""
         self._current = current
         self._since_us, self._until_us, self._last = bounds.since_us, bounds.until_us, bounds.last
-        offsets = None if bounds.after is None else source.offsets_at(bounds.after)
-        self._infos = {lane: source.store.lane_info(lane) for lane in source.lanes}
-        self._starts = {
-            lane: offsets[lane] if offsets else info.start for lane, info in self._infos.items()
-        }
+        self._snapshot = Snapshot(source, bounds, current)
+        self._infos, self._starts = self._snapshot.infos, self._snapshot.starts
 
     def batches(self) -> Iterator[Batch[Any]]:
         for lane in self._infos:
@@ -147,9 +182,14 @@ class Replay:
             yield from iter(lambda: self._next(fetcher), None)
 
     def _next(self, fetcher: Fetcher) -> Batch[Any] | None:
-        if self._current() is not fetcher.source:
-            raise LogClosedError("this iterator was started before a fork; call read again")
-        return fetcher.next()
+        self._snapshot.check(fetcher.source)
+        while (batch := fetcher.next()) is None:
+            # With `last` or `until`, later messages are not asked for.
+            whole = self._last is None and self._until_us is None
+            if not (whole and self._snapshot.extend(fetcher.lane)):
+                break
+            fetcher.end = self._infos[fetcher.lane].end
+        return batch
 
     def _runs(self, fetcher: Fetcher, rank: int) -> Iterator[Iterable[_Entry]]:
         """A lane's messages behind their sort keys.

@@ -35,6 +35,26 @@ class LogFullError(KvlogError):
     """The log has reached `max_bytes`. The refused messages were not stored."""
 
 
+class ConflictError(KvlogError):
+    """The key's newest message is not at `expected_offset`. Nothing of the request was stored.
+
+    `actual_offset` says where it is. In both, -1 means that the key has no message.
+    """
+
+    def __init__(self, key: bytes, expected_offset: int, actual_offset: int) -> None:
+        super().__init__(key, expected_offset, actual_offset)
+        self.key = key
+        self.expected_offset = expected_offset
+        self.actual_offset = actual_offset
+
+    def __str__(self) -> str:
+        found = f"its newest message at offset {self.actual_offset}"
+        return (
+            f"key {self.key[:80]!r} has {'no message' if self.actual_offset < 0 else found}, "
+            f"and expected_offset is {self.expected_offset}"
+        )
+
+
 class StoreError(KvlogError):
     """The disk or the cluster failed. Messages being written may still have been stored."""
 
@@ -64,6 +84,21 @@ class StoreBusyError(StoreError):
 
 class LaneLostError(StoreError):
     """The lane has a new owner, so the former one may not move its marker."""
+
+
+class UnexpectedEndError(StoreError):
+    """A lane does not end at an append's `expected_end`."""
+
+
+def unexpected_end(where: str, end: int, expected: int | None) -> UnexpectedEndError:
+    return UnexpectedEndError(f"{where} ends at {end}, not at {expected}")
+
+
+def needs_format_2(log: str, what: str) -> ConfigError:
+    return ConfigError(
+        f"log {log!r} is of format 1, which has no {what}; "
+        "close it everywhere, and run `kvlog upgrade LOCATION [LOG]`"
+    )
 
 
 def unsupported(where: str, what: str) -> UnsupportedFormatError:

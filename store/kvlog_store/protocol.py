@@ -3,7 +3,8 @@
 Rules for every back end:
 
 - A lane's frames take up its positions from 0, each as many as its span. Positions only hold no
-  frame where retention, `skip_to` or a repair has left a gap.
+  frame where retention, `skip_to` or a repair has left a gap. A frame may have holes, down to no
+  message at all.
 - No saved marker is ever past messages that a crash could still take away.
 - Every method is safe to call from any thread. A cursor or a lease has one user at a time.
 - Failures are `KvlogError`s. A fault that may pass is waited out for the log's `Timeouts`, and
@@ -12,7 +13,7 @@ Rules for every back end:
 - A store that was opened read-only changes nothing by itself, and is asked to change nothing.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol, runtime_checkable
 
@@ -39,7 +40,14 @@ class AppendRequest(msgspec.Struct, gc=False):
     lane: int
     frames: Sequence[Frame]
     expected_end: int | None = None
-    """A condition: the request fails unless the lane ends here."""
+    """A condition: the request fails unless the lane ends here. Frames with holes need one."""
+    decide: Callable[[int, int], Sequence[Frame]] | None = None
+    """Gives the frames to store in place of `frames`, once it is this writer's turn in the lane.
+
+    It gets the lane's end, and how many frames of its earlier answers are stored. Its frames go to
+    exactly that end, or else it is asked again. It runs in the caller's thread, and may read the
+    log. Other writers wait meanwhile, so that they cannot starve it.
+    """
 
 
 class AppendResult(msgspec.Struct):
@@ -136,6 +144,26 @@ class Markers(Protocol):
         """Take a lane for a member that has joined, or return None if it has a living owner."""
 
 
+class Cache(Protocol):
+    """Files of derived data, which outlast the process. Any may vanish or be damaged at any time.
+
+    No method raises, and none syncs.
+    """
+
+    def names(self) -> list[str]: ...
+
+    def read(self, name: str, offset: int, size: int) -> bytes:
+        """Less than `size`, if that is all that can be read."""
+
+    def try_lock(self) -> Closable | None:
+        """The right to change it. None if another has that, or if it cannot be changed."""
+
+    def write(self, name: str, chunks: Iterable[bytes]) -> bool:
+        """Create or replace a file in one step. False if that failed."""
+
+    def remove(self, name: str) -> None: ...
+
+
 class LogStore(Protocol):
     """One opening of one log."""
 
@@ -162,8 +190,21 @@ class LogStore(Protocol):
     def skip_to(self, lane: int, position: int) -> None:
         """Move the lane's end forward to `position`, leaving a gap. Does nothing if it is past."""
 
-    def cursor(self, lane: int, position: int) -> FrameReader:
-        """`position` is at most the lane's end."""
+    def cursor(self, lane: int, position: int, place: int | None = None) -> FrameReader:
+        """`position` is at most the lane's end.
+
+        With a `place`, its frames have theirs. It is that of the frame that starts at `position`,
+        which spares a search, or 0. One that is out of date only costs time.
+        """
+
+    def revision(self, lane: int) -> int:
+        """Changes before any message of the lane is removed, and may change at other times. Cheap.
+
+        Inside `AppendRequest.decide`, no removal is under way. In format 1 it may miss retention.
+        """
+
+    def cache(self, name: str) -> Cache | None:
+        """None if the back end has no place for one. `name` is fit for a file."""
 
     def watch(self, wake: Callable[[int], None], interval: float) -> Closable:
         """Call `wake(lane)`, from any thread, within about `interval` seconds of each append.
@@ -204,8 +245,33 @@ class LogStore(Protocol):
         """Make everything appended here durable, and free the resources."""
 
 
+@runtime_checkable
+class RewritableLog(LogStore, Protocol):
+    """A log of a store that `can_rewrite`. These methods need format 2."""
+
+    def segments(self, lane: int) -> list[range]:
+        """The positions of each run of frames that `rewrite` replaces as one, oldest first."""
+
+    def sync_through(self, lane: int, position: int) -> None:
+        """Make the lane durable up to there."""
+
+    def rewrite(self, lane: int, span: range, change: Callable[[Frame], Frame]) -> None:
+        """Put every frame of the segments that overlap `span` through `change`, oldest first.
+
+        `change` only removes messages. Each segment is replaced whole and durably, beside writers
+        and readers. Several that start the lane may become one.
+        """
+
+    def remove_remnants(self) -> None:
+        """Durably remove every copy of messages that is not part of a lane."""
+
+
 class Store(Protocol):
     """A location that holds logs."""
+
+    @property
+    def can_rewrite(self) -> bool:
+        """Whether its logs are `RewritableLog`s."""
 
     @property
     def location(self) -> str:

@@ -1,13 +1,14 @@
 """The values that cross the Store protocol."""
 
 import os
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import attrs
 
 FORMAT_VERSION = 2
 """That of new logs, and the highest that this kvlog reads."""
 
+Compression = Literal["zstd"]
 Partitioner = Literal["xxh3", "murmur2", "crc32"]
 WhenFull = Literal["refuse", "block", "drop_oldest"]
 
@@ -25,7 +26,10 @@ class StoredOptions:
     when_full: WhenFull = "refuse"
     delete_when_read: bool = False
     partitioner: Partitioner = "xxh3"
-    """Any other needs format 2."""
+    """This and the options below need format 2, unless they have their default."""
+    compression: Compression | None = None
+    compact: bool = False
+    tombstone_ttl: float = 86_400.0
 
     @property
     def lanes(self) -> int:
@@ -60,6 +64,15 @@ class Timeouts:
     read: float = 4.0
 
 
+class SparseSpan(NamedTuple):
+    """Frames from which compaction or erasing has removed messages. That is no loss."""
+
+    start: int
+    end: int
+    holes: int
+    """How many of its positions they have emptied."""
+
+
 @attrs.frozen(kw_only=True)
 class LaneInfo:
     start: int = 0
@@ -70,13 +83,25 @@ class LaneInfo:
     disorder_us: int = 0
     """No frame is older than a frame before it by more than this."""
     gaps: tuple[tuple[int, int], ...] = ()
-    """Spans (start, end) of positions that hold no message."""
+    """Spans (start, end) of positions whose messages were lost."""
+    sparse: tuple[SparseSpan, ...] = ()
+    rewrite_id: int | None = 0
+    """Changes with each `rewrite`. None while a power cut could still undo the last one."""
+
+    def lost_from(self, position: int) -> int:
+        """How many positions from there on have gone by retention, or lie in a gap."""
+        first = min(max(position, self.start), self.end)
+        in_gaps = sum(max(0, min(end, self.end) - max(start, first)) for start, end in self.gaps)
+        return max(0, first - position) + in_gaps
 
     def count_from(self, position: int) -> int:
-        """How many messages are kept at or after `position`."""
+        """How many messages are kept at or after `position`.
+
+        Inside a sparse span this is an upper bound, and `scan.count_from` is exact.
+        """
         first = min(max(position, self.start), self.end)
-        absent = sum(max(0, min(end, self.end) - max(start, first)) for start, end in self.gaps)
-        return self.end - first - absent
+        holes = sum(span.holes for span in self.sparse if span.start >= first)
+        return max(0, self.end - first - self.lost_from(first) - holes)
 
 
 @attrs.frozen(kw_only=True)

@@ -7,17 +7,50 @@ import attrs
 
 from kvlog_store.errors import CorruptionError, UnsupportedFormatError
 from kvlog_store.findings import Finding, VerifiedLog, finding_of
-from kvlog_store.format.frames import Frame, decode_body
+from kvlog_store.format.frames import Frame, decode_body, offsets_of
 from kvlog_store.protocol import LogStore, Store
-from kvlog_store.records import MarkerRecord, lane_name
+from kvlog_store.records import LaneInfo, MarkerRecord, lane_name
 
 
-def frames_between(log: LogStore, lane: int, start: int, end: int) -> Generator[Frame, None, None]:
-    """Those that have a position from `start` and before `end`."""
-    with contextlib.closing(log.cursor(lane, start)) as cursor:
+def frames_between(
+    log: LogStore, lane: int, start: int, end: int, place: int | None = None
+) -> Generator[Frame, None, None]:
+    """Those that have a position from `start` and before `end`. `place` is as for a cursor."""
+    with contextlib.closing(log.cursor(lane, start, place)) as cursor:
         while cursor.position < end and (frames := cursor.read()):
             yield from (frame for frame in frames if frame.position < end)
             continue  # for signals: see threads.py
+
+
+def first_frame(
+    log: LogStore, lane: int, start: int, end: int, place: int | None = None
+) -> Frame | None:
+    with contextlib.closing(frames_between(log, lane, start, end, place)) as frames:
+        return next(frames, None)
+
+
+def is_hole(log: LogStore, lane: int, position: int) -> bool:
+    """Whether compaction or erasing has removed the message that was there."""
+    if not any(span.start <= position < span.end for span in log.lane_info(lane).sparse):
+        return False
+    frame = first_frame(log, lane, position, position + 1)
+    return frame is not None and position not in offsets_of(frame, decode_body(frame))
+
+
+def count_from(log: LogStore, lane: int, info: LaneInfo, position: int) -> int:
+    """`info.count_from`, made exact by reading the rest of a sparse span, unless it is damaged."""
+    first = max(position, info.start)
+    for span in info.sparse:
+        if span.start < first < (end := min(span.end, info.end)):
+            with contextlib.suppress(CorruptionError, UnsupportedFormatError):
+                counts = (
+                    sum(at >= first for at in offsets_of(frame, decode_body(frame)))
+                    if frame.position < first
+                    else frame.count
+                    for frame in frames_between(log, lane, first, end)
+                )
+                return sum(counts) + info.count_from(end)
+    return info.count_from(first)
 
 
 def verify_by_reading(store: Store, name: str) -> VerifiedLog:

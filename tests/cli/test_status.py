@@ -76,6 +76,9 @@ def test_the_json_format(cli, behind):
             "when_full": "refuse",
             "delete_when_read": False,
             "partitioner": "xxh3",
+            "compression": None,
+            "compact": False,
+            "tombstone_ttl": 86_400,
         },
     }
     assert 7200 <= marker.pop("oldest_unread_age") < 7400

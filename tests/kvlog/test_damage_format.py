@@ -101,7 +101,8 @@ OFFSETS_2 = [0, 1, 2, 3, 4, 6, 9, 10, 11]
 
 
 def test_the_sample_of_format_2_has_its_id_options_and_columns(stored_2):
-    assert kvlog.verify(stored_2).logs == (kvlog.VerifiedLog(name=NAME, messages=9),)
+    [verified] = kvlog.verify(stored_2).logs
+    assert (verified.ok, verified.messages) == (True, 9)
     with opened(stored_2, NAME) as log:
         assert (log.identity, log.options()) == (IDENTITY, OPTIONS)
         assert list(map(decode_body, frames_between(log, 0, 0, 12))) == BODIES

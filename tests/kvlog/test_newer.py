@@ -171,7 +171,7 @@ def test_a_repair_leaves_a_log_with_a_newer_file(victim, change, monkeypatch):
 def test_verify_counts_messages_and_not_the_holes_between_them(location):
     sparse = ExtendedBody("s", 0, [b"a", b"b"], offsets=[0, 9])
     with LogManager(location) as manager, opened(location, manager.open_log("log").name) as log:
-        append_to(log, 0, [encode_frame(sparse, 0), encode_frame(Body("s", 2, [b"c"]), 0)])
+        append_to(log, 0, [encode_frame(sparse, 0), encode_frame(Body("s", 2, [b"c"]), 0)], 0)
         assert log.lane_info(0).end == 11
     assert kvlog.verify(location).logs == (kvlog.VerifiedLog(name="log", messages=3),)
 

@@ -5,6 +5,7 @@ file that is absent between them is damage and not retention. The newest may lag
 true one is the first that is not sealed or has no successor.
 """
 
+import contextlib
 import functools
 import os
 import time
@@ -15,6 +16,7 @@ import msgspec
 
 from kvlog_store.errors import CorruptionError
 from kvlog_store.folder import layout, tables
+from kvlog_store.folder.holes import NO_HOLES, Holes
 from kvlog_store.format import fragments, metadata
 from kvlog_store.format.metadata import Header, State, Watermark
 from kvlog_store.format.pages import PAGE_BYTES, page_offset
@@ -23,7 +25,7 @@ from kvlog_store.fs import disk
 NOT_SEALED = "the file has a successor but is not sealed"
 
 Spans = tuple[tuple[int, int], ...]
-_GAPS_LIMIT_BYTES = 16 * 1024 * 1024
+_LIST_LIMIT_BYTES = 16 * 1024 * 1024
 
 
 class Ends(msgspec.Struct, frozen=True, array_like=True):
@@ -72,6 +74,13 @@ def ends_after(header: Header, watermark: Watermark) -> Ends:
     )
 
 
+def lane_bytes(ends: Ends, newest: PageFile | None, holes: Holes) -> int:
+    if newest is None:
+        return 0
+    total = newest.header.bytes_before + newest.watermark.file_bytes - ends.bytes_before
+    return max(0, total - holes.freed_bytes(ends.oldest)) if holes.files else total
+
+
 class RemovedError(Exception):
     """Retention took a file while it was being looked at. Start again from the lane's ends."""
 
@@ -90,6 +99,7 @@ class LaneFiles:
         self.path = layout.lane_folder(log_folder, lane, buckets)
         self._table = tables.Table(os.path.join(log_folder, layout.LANES), Ends)
         self.gaps_path = os.path.join(self.path, layout.GAPS)
+        self.holes_path = os.path.join(self.path, layout.HOLES)
 
     def ends(self) -> Ends:
         ends = self._table.read(self.lane)
@@ -150,8 +160,37 @@ class LaneFiles:
 
     def listed_gaps(self) -> Spans | None:
         """None if the list is damaged."""
-        record = disk.read_or_none(self.gaps_path, _GAPS_LIMIT_BYTES)
+        record = disk.read_or_none(self.gaps_path, _LIST_LIMIT_BYTES)
         return () if record is None else tables.decode_record(record, Spans)
 
     def save_gaps(self, gaps: Spans) -> None:
         disk.replace_file(self.gaps_path, tables.encode_record(gaps))
+
+    def holes(self) -> Holes:
+        return self.listed_holes() or NO_HOLES
+
+    def listed_holes(self) -> Holes | None:
+        """None if the list is damaged."""
+        record = disk.read_or_none(self.holes_path, _LIST_LIMIT_BYTES)
+        return NO_HOLES if record is None else tables.decode_record(record, Holes)
+
+    def save_holes(self, holes: Holes) -> None:
+        disk.replace_file(self.holes_path, tables.encode_record(holes))
+
+    def after_merge(self, ends: Ends, holes: Holes) -> Ends:
+        """`ends` without the files that the pending one has taken in, if it has."""
+        if holes.pending is not None and holes.pending > ends.oldest:
+            with contextlib.suppress(CorruptionError, RemovedError):
+                header = self.look(holes.pending).header
+                if (header.position, header.bytes_before) == (ends.position, ends.bytes_before):
+                    return msgspec.structs.replace(ends, oldest=holes.pending)
+        return ends
+
+    def numbers_before(self, oldest: int) -> list[int]:
+        numbers = map(layout.page_file_number, disk.listdir(self.path))
+        return [number for number in numbers if number is not None and number < oldest]
+
+    def remove_before(self, oldest: int) -> None:
+        """Also what an earlier crash has left."""
+        for number in self.numbers_before(oldest):
+            disk.unlink(self.file_path(number))

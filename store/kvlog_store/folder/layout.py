@@ -4,6 +4,7 @@ LOG.kvlog/log.json                  format version, name and stored options
 LOG.kvlog/lanes                     each lane's oldest and newest file
 LOG.kvlog/live                      what the processes that have the log open share
 LOG.kvlog/PARTITION-BUCKET/N.dq     a lane's page files, numbered from 1
+LOG.kvlog/index/                    derived data, which may be deleted at any time
 LOG.kvlog/markers/MARKER/           a marker's positions, lane locks and members
 .kvlog-reserve/                     space that is set aside for a full disk
 """
@@ -19,6 +20,11 @@ LANES = "lanes"
 LIVE = "live"
 MARKERS = "markers"
 GAPS = "gaps"
+HOLES = "holes"
+INDEX = "index"
+REWRITE_LOCK = "rewrite.lock"
+REWRITTEN = "rewritten.tmp"
+ORIGINALS, ORIGINAL_SUFFIX = "damaged", ".damaged"
 RESERVE = ".kvlog-reserve"
 
 _PLAIN = re.compile(r"[a-z0-9_][a-z0-9_.-]{0,99}")

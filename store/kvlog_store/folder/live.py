@@ -5,7 +5,7 @@ draws a new number. A power cut always ends a generation, so a file's state that
 number can be believed without a scan.
 
 The other words are hints: a count of option changes, which is odd during one so that a death there
-hides nothing, and each lane's end and size.
+hides nothing, and each lane's end and size. In format 2 a last word changes before each removal.
 
 The file also tells a log from a later one of its name, since its inode is not used again while it
 is mapped. All other files are found by path. So an opening calls `check` before it changes one, and
@@ -35,8 +35,8 @@ class LogReplacedError(LogNotFoundError, StoreError):
     """The log that was opened is no longer there. For a writer, the store has failed."""
 
 
-def live_bytes(lanes: int) -> int:
-    return (ENDS + 2 * lanes) * _WORD_BYTES
+def live_bytes(lanes: int, log_format: int) -> int:
+    return (ENDS + 2 * lanes + (log_format > 1)) * _WORD_BYTES
 
 
 def _new_generation() -> int:
@@ -70,6 +70,9 @@ class Live:
     ) -> None:
         self.lanes = lanes
         self.sizes_at = ENDS + lanes
+        self.sizes = slice(self.sizes_at, self.sizes_at + lanes)
+        self.may_have_holes = log_format > 1
+        self._removals_at = self.sizes.stop if log_format > 1 else None
         self.on_append: Callable[[int], None] | None = None
         """What to call with a lane that this opening has appended to."""
         self.reached = [0] * lanes
@@ -78,7 +81,7 @@ class Live:
         self.location = os.path.dirname(log_folder)
         self._folder = log_folder
         self._path = os.path.join(log_folder, layout.LIVE)
-        self._size = live_bytes(lanes)
+        self._size = live_bytes(lanes, log_format)
         self._read_only = read_only
         self._fate: str | None = None
         self._lock: FileLock | ByteLock | None = None
@@ -177,6 +180,15 @@ class Live:
             0,
             self._ended_generation,
         )
+
+    def revision(self) -> int:
+        at, words = self._removals_at, self.words
+        return words[GENERATION] if at is None else words[GENERATION] ^ words[at]
+
+    def announce_removal(self) -> None:
+        """A random number and not a count, since each lane's writer has only that lane's lock."""
+        if self._removals_at is not None:
+            self.hints[self._removals_at] = _new_generation()
 
     def end_option_change(self) -> None:
         """The caller holds the location's lock."""

@@ -1,6 +1,7 @@
 """One opening of a log in a folder: ties its lanes, markers and options together."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -8,13 +9,15 @@ from typing import TypeVar
 import msgspec
 
 from kvlog_store.clock import steady
-from kvlog_store.errors import CorruptionError, KvlogError
-from kvlog_store.folder import layout, reserve
-from kvlog_store.folder.lane_files import LaneFiles
+from kvlog_store.errors import CorruptionError, KvlogError, StoreError
+from kvlog_store.folder import layout, remnants, reserve
+from kvlog_store.folder.cache import FolderCache
+from kvlog_store.folder.lane_files import LaneFiles, RemovedError
 from kvlog_store.folder.lane_lock import LaneLock
 from kvlog_store.folder.live import OPTION_CHANGES, Live, checked, way_out
 from kvlog_store.folder.markers import FolderMarkers
 from kvlog_store.folder.reader import LaneCursor, LaneReader
+from kvlog_store.folder.rewriter import LaneRewriter, rewriting
 from kvlog_store.folder.settings import encode_settings, read_settings
 from kvlog_store.folder.watcher import Watch
 from kvlog_store.folder.writer import LaneWriter
@@ -134,6 +137,9 @@ class FolderLog:
             return result
         if not self._grows_into_reserve:
             self._met_full_disk = True
+        elif request.decide and not result.offsets:
+            with contextlib.suppress(KvlogError):
+                return AppendResult(self._decide_again(request))
         elif len(request.frames) == 1 and not result.offsets and request.expected_end is None:
             with contextlib.suppress(KvlogError):
                 end = self.live.reached[request.lane]
@@ -151,10 +157,17 @@ class FolderLog:
         return end
 
     @checked
+    @way_out
+    def _decide_again(self, request: AppendRequest) -> list[int]:
+        """Its condition sees whatever the failed append has left."""
+        return self._writers[request.lane].append(request).confirmed()
+
+    @checked
     def skip_to(self, lane: int, position: int) -> None:
         self.options()
         self._writers[lane].skip_to(position)
 
+    @translated
     @way_out
     def sync_through(self, lane: int, position: int) -> None:
         if position > self._synced[lane]:
@@ -168,8 +181,14 @@ class FolderLog:
                 self._writers[lane].sync_ends()
                 self._synced[lane] = position
 
-    def cursor(self, lane: int, position: int) -> "_Cursor":
-        return _Cursor(self.readers[lane], position, self.live)
+    def cursor(self, lane: int, position: int, place: int | None = None) -> "_Cursor":
+        return _Cursor(self.readers[lane], position, place, self.live)
+
+    def revision(self, lane: int) -> int:
+        return self.live.revision()
+
+    def cache(self, name: str) -> FolderCache:
+        return FolderCache(os.path.join(self.path, layout.INDEX, name), read_only=self._read_only)
 
     def watch(self, wake: Callable[[int], None], interval: float) -> Watch:
         return Watch(self.live, wake, interval)
@@ -187,6 +206,10 @@ class FolderLog:
         if info.end < known and not self._read_only:
             self._writers[lane].recover()  # its files were restored
             info = self.readers[lane].info()
+        if info.rewrite_id is None and not self._read_only:
+            with contextlib.suppress(StoreError):  # its rewriter is at work, or the disk is full
+                self._writers[lane].change_files(bool, timeout=0)
+                info = self.readers[lane].info()
         self.live.saw(lane, info.end)
         return info
 
@@ -199,7 +222,7 @@ class FolderLog:
             return sum(self.lane_info(lane).bytes for lane in range(self.live.lanes))
         if self._sizes_checked_at is None:
             self._check_sizes()
-        return sum(self.live.words[self.live.sizes_at :])
+        return sum(self.live.words[self.live.sizes])
 
     @checked
     def _check_sizes(self) -> None:
@@ -222,6 +245,38 @@ class FolderLog:
         if oldest and oldest.end <= position:
             self.markers.sync(lane)
             self._writers[lane].drop_before(position)
+
+    @checked
+    def segments(self, lane: int) -> list[range]:
+        return self.readers[lane].segments()
+
+    @checked
+    def rewrite(self, lane: int, span: range, change: Callable[[Frame], Frame]) -> None:
+        reader, rewriter = self.readers[lane], self._rewriter(lane)
+        with rewriting(self.path, self.live, self._timeout):
+            self._writers[lane].change_files(bool)
+            while span:
+                with contextlib.suppress(RemovedError):
+                    numbers, end = reader.files_to_rewrite(span)
+                    if numbers:
+                        rewriter.rewrite(numbers, change)
+                    span = range(end, span.stop)
+                continue  # for signals: see threads.py
+
+    @checked
+    def remove_remnants(self) -> None:
+        with rewriting(self.path, self.live, self._timeout):
+            for lane, reader in enumerate(self.readers):
+                self._rewriter(lane).remove_temporary()
+                self._writers[lane].change_files(
+                    functools.partial(remnants.remove_from_lane, reader.files)
+                )
+            remnants.remove_originals(self.path)
+            remnants.remove_index(self.path)
+
+    def _rewriter(self, lane: int) -> LaneRewriter:
+        writer = self._writers[lane]
+        return LaneRewriter(self.readers[lane].files, self.live, writer.change_files, writer.seal)
 
     def tidy(self) -> None:
         if not self._read_only:
@@ -262,12 +317,12 @@ class FolderLog:
 class _Cursor:
     """A lane's cursor that never goes on in a later log of the same name."""
 
-    def __init__(self, reader: LaneReader, position: int, live: Live) -> None:
+    def __init__(self, reader: LaneReader, position: int, place: int | None, live: Live) -> None:
         self.path = reader.path
         self.position = position
         self.live = live
         self._reader = reader
-        self._cursor = LaneCursor(reader, position)
+        self._cursor = LaneCursor(reader, position, place)
 
     def read(self) -> list[Frame]:
         frames = self._step(LaneCursor.read)

@@ -1,16 +1,23 @@
-"""Reads a lane: its extent, seeks and cursors. It takes no lock, except for a recovery."""
+"""Reads a lane: its extent, seeks and cursors. It takes no lock, except for a recovery.
+
+A rewrite may replace a file between any two reads. Each frame has a checksum and a position, so
+that gives an error and never a wrong frame. An error is believed once it has come twice in a row,
+with no rewrite begun in between.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
 from kvlog_store.errors import CorruptionError
+from kvlog_store.folder.holes import NO_HOLES
 from kvlog_store.folder.lane_files import (
     NOT_SEALED,
     Ends,
     LaneFiles,
     PageFile,
     RemovedError,
+    lane_bytes,
     page_reader,
 )
 from kvlog_store.folder.live import Live
@@ -30,6 +37,24 @@ Passed = Callable[[int, int], bool]
 """Given a position and the running maximum of timestamps there: is the goal here or later?"""
 Place = tuple[int, int, int]
 """The page, slot and position at which a frame ends, or a file starts."""
+
+
+_SLOT_BITS, _PAGE_BITS = 10, 22
+
+
+class _Doubt:
+    """Tells damage from a file that was replaced under a reader."""
+
+    def __init__(self, live: Live) -> None:
+        self._live = live
+        self._revision, self._errors = live.revision(), 0
+
+    def is_damage(self) -> bool:
+        """Call it after each `CorruptionError`."""
+        revision = self._live.revision()
+        self._errors = self._errors + 1 if revision == self._revision else 0
+        self._revision = revision
+        return self._errors > 1
 
 
 def _last_match(
@@ -104,10 +129,13 @@ class LaneReader:
         ends, file = self.newest()
         if file is None:
             return LaneInfo(start=ends.position, end=ends.position, disorder_us=ends.disorder_us)
+        holes = self.files.holes() if self._live.may_have_holes else NO_HOLES
         return LaneInfo(
             start=ends.position,
             end=file.watermark.position,
-            bytes=file.header.bytes_before + file.watermark.file_bytes - ends.bytes_before,
+            bytes=lane_bytes(ends, file, holes),
+            sparse=holes.spans(ends.oldest) if holes.files else (),
+            rewrite_id=holes.rewrite_id if holes.pending is None else None,
             disorder_us=file.watermark.disorder_us,
             gaps=self.files.gaps(),
         )
@@ -121,7 +149,27 @@ class LaneReader:
                 watermark = self.look(ends.oldest).watermark
                 return Segment(end=watermark.position, newest_us=watermark.newest_us)
 
+    def segments(self) -> list[range]:
+        while True:
+            ends, newest = self.newest()
+            oldest = self.files.after_merge(ends, self.files.holes()).oldest
+            with contextlib.suppress(RemovedError):
+                files = map(self.look, range(oldest, newest.header.number + 1 if newest else 0))
+                return [range(file.header.position, file.watermark.position) for file in files]
+
+    def files_to_rewrite(self, span: range) -> tuple[range, int]:
+        """The numbers of the files that a rewrite of `span` starts with, and where they end."""
+        ends, newest = self.newest()
+        if newest is None or ends.position >= span.stop or newest.watermark.position <= span.start:
+            return range(0), span.stop
+        file = self.find_file(ends, lambda position, _: position <= span.start)
+        if span.start > ends.position:
+            return range(file.header.number, file.header.number + 1), file.watermark.position
+        file = self.find_file(ends, lambda position, _: position < span.stop)
+        return range(ends.oldest, file.header.number + 1), file.watermark.position
+
     def seek_time(self, timestamp_us: int) -> int:
+        doubt = self.doubt()
         while True:
             ends, newest = self.newest()
             if newest is None:
@@ -142,7 +190,14 @@ class LaneReader:
                             return frame.position
                 except FileNotFoundError:
                     raise self.files.absence(file.header.number) from None
+                except CorruptionError:
+                    if doubt.is_damage():
+                        raise
+                    continue
                 return file.watermark.position
+
+    def doubt(self) -> _Doubt:
+        return _Doubt(self._live)
 
     def find_file(self, ends: Ends, passed: Passed) -> PageFile:
         """The last file that starts at or before the goal, or else the oldest."""
@@ -196,8 +251,10 @@ class LaneReader:
 class LaneCursor:
     """Its state changes only when a step is complete, so an exception anywhere skips no frame."""
 
-    def __init__(self, reader: LaneReader, position: int) -> None:
+    def __init__(self, reader: LaneReader, position: int, place: int | None = None) -> None:
         self._reader = reader
+        self._placing = place is not None
+        self._given_place = place
         self.path = reader.path
         self.position = position
         self._read_bytes = 1  # grows, so that a look at one frame stays cheap
@@ -220,7 +277,7 @@ class LaneCursor:
 
     def _next(self, step: Callable[[PageFile], _T]) -> _T | None:
         """Repeat `step` until it gives something, or the lane ends."""
-        remembered = self._file is not None
+        doubt = None
         while True:
             file = self._file
             unread = file is not None and self._place[2] != file.watermark.position
@@ -234,9 +291,10 @@ class LaneCursor:
                 self._file = None  # finding the position again tells retention from damage
             except CorruptionError:
                 self._file = None
-                if not (remembered and unread):
+                if doubt is None:  # frames may have moved since their place was found
+                    doubt = self._reader.doubt()
+                elif doubt.is_damage():
                     raise
-                remembered = False  # a repair may have moved the frames within their file
 
     def _take(self, file: PageFile) -> list[Frame]:
         walk, self._walk = self._walk or file.walk(*self._place), None
@@ -244,6 +302,10 @@ class LaneCursor:
         self._read_bytes = min(room * 64, _READ_BYTES)
         frames: list[Frame] = []
         position, found = self.position, None
+        if self._placing:
+            walk, unplaced = _placed(walk, file.header.number, *self._place[:2]), walk
+        else:
+            unplaced = walk
         try:
             for found in walk:
                 frame = found[0]
@@ -260,7 +322,7 @@ class LaneCursor:
             raise CorruptionError(f"position {position} is missing", file.path, self._place[0])
         self._pass(found)
         if room <= 0 and self._place[2] != file.watermark.position:
-            self._walk = walk
+            self._walk = unplaced
         return frames
 
     def _peek(self, file: PageFile) -> tuple[int, int] | None:
@@ -296,28 +358,49 @@ class LaneCursor:
         if reader.files.ends().newest < number and not self._exists(number):
             return False
         file = reader.look(number)
-        if file.header.position != seen.watermark.position:
-            raise self._break_before(file)
-        self._file, self._place = file, (1, 0, file.header.position)
+        if file.header.position == seen.watermark.position:
+            self._file, self._place = file, (1, 0, file.header.position)
+        elif file.header.position == reader.files.ends().position:
+            # It has taken in the files before it, or the lane was emptied and skipped forward.
+            self.position = max(self.position, file.header.position)
+            self._file, self._place = file, reader.find_place(file, self._passed)
+        else:
+            raise CorruptionError("the file does not continue the one before it", file.path, 0)
         return True
 
     def _exists(self, number: int) -> bool:
         return disk.exists(self._reader.files.file_path(number))
 
-    def _break_before(self, file: PageFile) -> Exception:
-        if self._reader.files.ends().position == file.header.position:
-            return RemovedError()  # the lane was emptied, and then skipped forward
-        return CorruptionError("the file does not continue the one before it", file.path, 0)
+    def _passed(self, position: int, _: int) -> bool:
+        return position <= self.position
+
+    def _go_to(self, place: int) -> bool:
+        """Whether the place may be right. The first frame that is read there tells."""
+        rest, slot = divmod(place, 1 << _SLOT_BITS)
+        number, page = divmod(rest, 1 << _PAGE_BITS)
+        file = self._reader.look(number)
+        if file.header.position <= self.position < file.watermark.position:
+            self._file, self._place = file, (page, slot, self.position)
+        return self._file is not None
 
     def _locate(self) -> bool:
+        place, self._given_place = self._given_place, None
+        if place and self._go_to(place):
+            return True
         ends = self._reader.files.ends()
         self.position = max(self.position, ends.position)
         if ends.oldest > ends.newest and not self._exists(ends.oldest):
             return False
-
-        def passed(position: int, _: int) -> bool:
-            return position <= self.position
-
-        file = self._reader.find_file(ends, passed)
-        self._file, self._place = file, self._reader.find_place(file, passed)
+        file = self._reader.find_file(ends, self._passed)
+        self._file, self._place = file, self._reader.find_place(file, self._passed)
         return True
+
+
+def _placed(
+    walk: Iterator[fragments.Found], number: int, page: int, slot: int
+) -> Iterator[fragments.Found]:
+    """Each frame's place is where the one before it ends."""
+    for found in walk:
+        found[0].place = (number << _PAGE_BITS | page) << _SLOT_BITS | slot
+        page, slot = found[2], found[3]
+        yield found

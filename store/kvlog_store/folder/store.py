@@ -21,6 +21,7 @@ from kvlog_store.records import LogIdentity, StoredOptions, Timeouts
 
 class FolderStore:
     timeouts = Timeouts()
+    can_rewrite = True
 
     def __init__(self, path: str, *, read_only: bool) -> None:
         if not path or "\0" in path:
@@ -71,7 +72,7 @@ class FolderStore:
         files = {
             layout.SETTINGS: encode_settings(name, options, identity),
             layout.LANES: tables.encode_row(Ends()) * options.lanes,
-            layout.LIVE: bytes(live_bytes(options.lanes)),
+            layout.LIVE: bytes(live_bytes(options.lanes, identity.format)),
         }
         with disk.building(folder) as temporary:
             disk.mkdir(temporary)

@@ -14,13 +14,23 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from kvlog_store.errors import CorruptionError, KvlogError, StoreBusyError, StoreError
-from kvlog_store.folder import layout, reserve
-from kvlog_store.folder.lane_files import NOT_SEALED, Ends, LaneFiles, PageFile, ends_after
+from kvlog_store.errors import CorruptionError, KvlogError, StoreBusyError, unexpected_end
+from kvlog_store.folder import reserve
+from kvlog_store.folder.holes import NO_HOLES, Holes, SparseFile
+from kvlog_store.folder.lane_files import (
+    NOT_SEALED,
+    Ends,
+    LaneFiles,
+    PageFile,
+    ends_after,
+    lane_bytes,
+)
 from kvlog_store.folder.lane_lock import LaneLock
 from kvlog_store.folder.live import GENERATION, Live
+from kvlog_store.folder.rewriter import settle
 from kvlog_store.folder.tail import Tail, create_file
 from kvlog_store.format.frames import Frame
+from kvlog_store.format.holes import holes_in
 from kvlog_store.format.metadata import SYNCING, UNSURE_AT, Header
 from kvlog_store.format.pages import MAPPED_BYTES, PAGE_BYTES
 from kvlog_store.fs import disk
@@ -80,8 +90,14 @@ class LaneWriter:
         tail = self._lock.tail
         if tail is None or tail.sealed or not tail.is_current():
             tail = self._catch_up()
-        if request.expected_end is not None and request.expected_end != (end := self._end(tail)):
-            raise StoreError(f"{self._files.path} ends at {end}, not at {request.expected_end}")
+        sparse = False
+        if request.decide:
+            frames = request.decide(self._end(tail), 0)
+        elif request.expected_end is not None:
+            if request.expected_end != (end := self._end(tail)):
+                raise unexpected_end(self._files.path, end, request.expected_end)
+            sparse = any(map(holes_in, frames))
+            durable |= sparse  # or a power cut could leave the holes in the list
         while frames:
             timestamp_us = frames[0].timestamp_us
             if (
@@ -104,6 +120,14 @@ class LaneWriter:
             if pages := tail.watermark.page - before.page:
                 self._live.hints[self._size_at] += pages * PAGE_BYTES
             self._live.announce(self._files.lane, position)
+            if sparse:
+                self._list_holes(tail, sum(map(holes_in, stored)))
+
+    def _list_holes(self, tail: Tail, count: int) -> None:
+        number, holes = tail.header.number, self._files.holes()
+        count += listed.holes if (listed := holes.of(number)) else 0
+        file = SparseFile(number, tail.header.position, tail.watermark.position, count, 0)
+        self._files.save_holes(holes.with_file(file, self._files.ends().oldest))
 
     def skip_to(self, position: int) -> None:
         self._lock.run(lambda: self._skip_to(position), self._timeout)
@@ -168,11 +192,35 @@ class LaneWriter:
         """Write the lane's row again: whoever wrote it may have failed to sync it."""
         self._lock.run(lambda: self._files.save_ends(self._files.ends()), self._timeout)
 
+    def seal(self, number: int) -> None:
+        """Make a file final, if it is the newest. The next append starts another."""
+
+        def seal() -> None:
+            if (tail := self._catch_up()) and tail.header.number == number:
+                tail.seal()
+                self._lock.close_tail()
+
+        self._lock.run(seal, self._timeout)
+
+    def change_files(self, change: Callable[[], object], timeout: float | None = None) -> None:
+        """Call `change` under the lock, with no rewrite pending and no file open."""
+
+        def run() -> None:
+            self._catch_up()
+            self._lock.close_tail()
+            settle(self._files)
+            change()
+            self._measure()
+
+        self._lock.run(run, self._timeout if timeout is None else timeout)
+
     def drop_before(self, position: int) -> None:
         self._lock.run(lambda: self._drop_before(position), self._timeout)
 
     def _drop_before(self, position: int) -> None:
         tail = self._catch_up()
+        if self._live.may_have_holes and settle(self._files):
+            self._measure()
         ends = kept = self._files.ends()
         for number in range(ends.oldest, ends.newest + 1):
             file = self._files.look(number)
@@ -187,12 +235,14 @@ class LaneWriter:
             kept = msgspec.structs.replace(after, newest=ends.newest)
         if kept == ends:
             return
+        if shrunk := self._holes().of(kept.oldest - 1):
+            kept = msgspec.structs.replace(
+                kept, bytes_before=kept.bytes_before + shrunk.freed_bytes
+            )
+        self._live.announce_removal()
         self._files.save_ends(kept)
         self._measure()
-        for entry in disk.listdir(self._files.path):  # also what an earlier crash left
-            found = layout.page_file_number(entry)
-            if found is not None and found < kept.oldest:
-                disk.unlink(self._files.file_path(found))
+        self._files.remove_before(kept.oldest)
 
     def correct_size(self) -> None:
         """Set the lane's size hint, unless a writer is at work and keeps it anyway."""
@@ -222,9 +272,10 @@ class LaneWriter:
         return tail.watermark.position if tail else self._files.ends().position
 
     def _measure(self) -> None:
-        ends, file = self._files.newest()
-        total = file.header.bytes_before + file.watermark.file_bytes if file else ends.bytes_before
-        self._live.hints[self._size_at] = total - ends.bytes_before
+        self._live.hints[self._size_at] = lane_bytes(*self._files.newest(), self._holes())
+
+    def _holes(self) -> Holes:
+        return self._files.holes() if self._live.may_have_holes else NO_HOLES
 
     def _catch_up(self) -> Tail | None:
         """The lane's newest file, recovered if need be, or None if it has no file."""

@@ -9,20 +9,24 @@ MessagePack never uses, and with flags that name what it needs. So no reader can
 import contextlib
 import struct
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 import xxhash
 
 from kvlog_store.errors import CorruptionError, KvlogError, unsupported
+from kvlog_store.format import compression
 
 # Every store takes a body of this size: a full send buffer plus the largest message.
 MAX_BODY_BYTES = 128 * 1024 * 1024
 _FRAME_OVERHEAD_BYTES = 64
 _SMALL_BYTES = 512
 
-_FLAGGED = 0xC1
+FLAGGED = 0xC1
 _PREFIX = struct.Struct("<BII")  # the byte above, flags, and the number of messages
+_COMPRESSED = 32
+_UNPACKED = struct.Struct("<I")  # follows the prefix of a compressed body
+_NEVER_SHRINKS_BYTES = 32
 _UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 RawHeaders = list[tuple[str, bytes | None]]
@@ -60,7 +64,8 @@ class ExtendedBody(Body, gc=False):
         return sum(1 << bit for bit, column in enumerate(columns) if column is not None)
 
 
-_KNOWN_FLAGS = 0b11111
+_KNOWN_FLAGS = 0b11111 | _COMPRESSED
+_IDEMPOTENT, _TOMBSTONES = 16, 4
 
 
 class Frame(msgspec.Struct, gc=False):
@@ -70,6 +75,8 @@ class Frame(msgspec.Struct, gc=False):
     body: bytes | memoryview
     position: int = 0
     """That of the first message. A store sets it when reading, and ignores it when appending."""
+    place: int = 0
+    """Where the store has it, if a cursor was asked for that. It means nothing to anyone else."""
 
     @property
     def end(self) -> int:
@@ -77,12 +84,34 @@ class Frame(msgspec.Struct, gc=False):
 
     @property
     def needs_format_2(self) -> bool:
-        return len(self.body) > _PREFIX.size and self.body[0] == _FLAGGED
+        return len(self.body) > _PREFIX.size and self.body[0] == FLAGGED
 
     @property
     def count(self) -> int:
         """How many messages it holds."""
         return _PREFIX.unpack_from(self.body)[2] if self.needs_format_2 else self.span
+
+    @property
+    def has_idempotency_keys(self) -> bool:
+        return self._has(_IDEMPOTENT)
+
+    @property
+    def has_tombstones(self) -> bool:
+        return self._has(_TOMBSTONES)
+
+    @property
+    def is_compressed(self) -> bool:
+        return self._has(_COMPRESSED)
+
+    def _has(self, flag: int) -> bool:
+        return self.needs_format_2 and bool(self.body[1] & flag)
+
+    @property
+    def unpacked_bytes(self) -> int:
+        """The size of its body without compression."""
+        if self.is_compressed and len(self.body) >= _PREFIX.size + _UNPACKED.size:
+            return int(_UNPACKED.unpack_from(self.body, _PREFIX.size)[0])
+        return len(self.body)
 
     @property
     def weight(self) -> int:
@@ -125,13 +154,80 @@ def encode_frame(body: Body, timestamp_us: int, contents: bytes | None = None) -
     if type(body) is not ExtendedBody:
         return Frame(count, timestamp_us, _encode(body))
     span = body.offsets[-1] + 1 if body.offsets else count
-    return Frame(span, timestamp_us, _PREFIX.pack(_FLAGGED, body.flags(), count) + _encode(body))
+    return Frame(span, timestamp_us, _PREFIX.pack(FLAGGED, body.flags(), count) + _encode(body))
+
+
+def compressed(frame: Frame) -> Frame:
+    """The same messages in a compressed body, or the frame itself if that would be no smaller."""
+    data, flags = memoryview(frame.body), 0
+    if frame.needs_format_2:
+        data, flags = data[_PREFIX.size :], _PREFIX.unpack_from(data)[1]
+    if len(data) <= _NEVER_SHRINKS_BYTES:
+        return frame
+    prefix = _PREFIX.pack(FLAGGED, flags | _COMPRESSED, frame.count) + _UNPACKED.pack(len(data))
+    body = prefix + compression.compress(data)
+    if len(body) >= len(frame.body):
+        return frame
+    return Frame(frame.span, frame.timestamp_us, body, frame.position)
+
+
+def empty_frame(position: int, span: int, timestamp_us: int) -> Frame:
+    """One that is all holes. Unlike a gap, it does not stand for a loss."""
+    return Frame(span, timestamp_us, _EMPTY_BODY, position)
+
+
+_EMPTY_BODY = encode_frame(ExtendedBody("", 0, [], offsets=[]), 0).body
+
+
+def keeping(frame: Frame, body: Body, indexes: Sequence[int]) -> Frame:
+    """The frame with holes in place of all but these of its messages. `body` is its own."""
+    if len(indexes) == len(body.contents):
+        return frame
+    if not indexes:
+        return empty_frame(frame.position, frame.span, frame.timestamp_us)
+    columns: list[Any] = [
+        [column[index] for index in indexes] if type(column) is list else column
+        for column in msgspec.structs.astuple(body)
+    ]
+    kept = ExtendedBody(*columns)
+    kept.ids, kept.id_step = [id_of(body, index) for index in indexes], 1
+    kept.offsets = kept.offsets or list(indexes)
+    kept.tombstones = kept.tombstones if any(kept.tombstones or ()) else None
+    made = Frame(frame.span, frame.timestamp_us, encode_frame(kept, 0).body, frame.position)
+    return compressed(made) if frame.is_compressed else made
+
+
+def only(body: Body, index: int) -> Body:
+    """The body of one of its messages alone."""
+    columns: list[Any] = [
+        column[index : index + 1] if type(column) is list else column
+        for column in msgspec.structs.astuple(body)
+    ]
+    alone = type(body)(*columns)
+    alone.ids = id_of(body, index)
+    if isinstance(alone, ExtendedBody):
+        alone.offsets = None
+    return alone
+
+
+def offsets_of(frame: Frame, body: Body) -> Sequence[int]:
+    if isinstance(body, ExtendedBody) and body.offsets is not None:
+        return [frame.position + distance for distance in body.offsets]
+    return range(frame.position, frame.position + frame.span)
+
+
+def keys_of(body: Body) -> Sequence[bytes | None]:
+    return body.keys if isinstance(body.keys, list) else [body.keys] * len(body.contents)
+
+
+def id_of(body: Body, index: int) -> int:
+    return body.ids[index] if isinstance(body.ids, list) else body.ids + index * body.id_step
 
 
 def decode_body(frame: Frame) -> Body:
     """Raises `CorruptionError`, or `UnsupportedFormatError` for a sound frame of a newer kind."""
     data, count = frame.body, frame.span
-    if len(data) > _PREFIX.size and data[0] == _FLAGGED:
+    if len(data) > _PREFIX.size and data[0] == FLAGGED:
         return _decode_flagged(frame)
     try:
         body = _decode(data)
@@ -143,11 +239,15 @@ def decode_body(frame: Frame) -> Body:
     return body
 
 
-def _decode_flagged(frame: Frame) -> ExtendedBody:
+def _decode_flagged(frame: Frame) -> Body:
     _, flags, count = _PREFIX.unpack_from(frame.body)
     if unknown := flags & ~_KNOWN_FLAGS:
         raise unsupported(_name(frame), f"the flags {unknown:#x}")
-    data = memoryview(frame.body)[_PREFIX.size :]
+    data: bytes | memoryview = memoryview(frame.body)[_PREFIX.size :]
+    if flags & _COMPRESSED:
+        data, flags = _decompressed(frame, data), flags & ~_COMPRESSED
+        if not flags and count == frame.span and data[0] != FLAGGED:
+            return decode_body(Frame(count, 0, data, frame.position))
     try:
         body = _decode_extended(data)
     except _UNDECODABLE as error:
@@ -158,6 +258,14 @@ def _decode_flagged(frame: Frame) -> ExtendedBody:
         if type(column) is list and len(column) != count:
             raise CorruptionError(f"{_name(frame)} has a wrong count")
     return body
+
+
+def _decompressed(frame: Frame, data: bytes | memoryview) -> bytes:
+    if (size := frame.unpacked_bytes) > MAX_BODY_BYTES:
+        raise CorruptionError(f"{_name(frame)} unpacks to more than {MAX_BODY_BYTES} bytes")
+    if not (unpacked := compression.decompress(data[_UNPACKED.size :], size)):
+        raise CorruptionError(f"{_name(frame)} does not unpack to the {size} bytes that it states")
+    return unpacked
 
 
 def _refusal(frame: Frame, data: bytes | memoryview, kind: type[Body]) -> KvlogError:
@@ -171,7 +279,7 @@ def _refusal(frame: Frame, data: bytes | memoryview, kind: type[Body]) -> KvlogE
 def _fills_span(offsets: list[int] | None, count: int, span: int) -> bool:
     if offsets is None:
         return count == span
-    return bool(offsets) and all(map(int.__lt__, [-1, *offsets], [*offsets, span]))
+    return all(map(int.__lt__, [-1, *offsets], [*offsets, span]))
 
 
 def _name(frame: Frame) -> str:

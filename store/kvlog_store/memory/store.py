@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
-from kvlog_store.errors import ConfigError, StoreError, log_not_found
+from kvlog_store.errors import ConfigError, KvlogError, log_not_found, unexpected_end
 from kvlog_store.format.frames import Frame
+from kvlog_store.format.holes import holes_in, joining_empty, widened
 from kvlog_store.memory.markers import MemoryMarkers
 from kvlog_store.protocol import AppendRequest, AppendResult, Closable
 from kvlog_store.records import LaneInfo, LogIdentity, Segment, StoredOptions, Timeouts
@@ -24,17 +25,17 @@ class _Lane:
     newest_us: list[int] = attrs.Factory(list)
     """The running maximum of timestamps, for each frame."""
     info: LaneInfo = attrs.Factory(LaneInfo)
+    revision: int = 0
 
     def index_of(self, position: int) -> int:
         """That of the first frame that ends after `position`."""
         return bisect.bisect_right(self.frames, position, key=lambda frame: frame.end)
 
-    def append(self, request: AppendRequest) -> AppendResult:
+    def append(self, request: AppendRequest, frames: Sequence[Frame]) -> AppendResult:
         if request.expected_end not in (None, self.info.end):
-            problem = f"the lane ends at {self.info.end}, not at {request.expected_end}"
-            return AppendResult([], StoreError(problem))
+            return AppendResult([], unexpected_end("the lane", self.info.end, request.expected_end))
         offsets = []
-        for frame in request.frames:
+        for frame in frames:
             info = self.info
             newest_us = max([frame.timestamp_us, *self.newest_us[-1:]])
             stored = Frame(frame.span, frame.timestamp_us, bytes(frame.body), info.end)
@@ -44,12 +45,37 @@ class _Lane:
                 bytes=info.bytes + len(frame.body),
                 disorder_us=max(info.disorder_us, newest_us - frame.timestamp_us),
             )
+            if request.expected_end is not None and holes_in(frame):
+                grown = _with_holes(grown, [stored])
             # No call comes between these three, so no signal handler does.
             self.newest_us += (newest_us,)
             self.frames += (stored,)
             self.info = grown
             offsets.append(stored.position)
         return AppendResult(offsets)
+
+    def rewritten(self, span: range, change: Callable[[Frame], Frame]) -> "_Lane":
+        first, stop = self.index_of(span.start), self.index_of(span.stop - 1) + 1
+        old = self.frames[first:stop]
+        new = list(joining_empty(map(change, old)))
+        newest_us = [self.newest_us[self.index_of(frame.end - 1)] for frame in new]
+        frames = [*self.frames[:first], *new, *self.frames[stop:]]
+        info = attrs.evolve(
+            self.info,
+            bytes=sum(len(frame.body) for frame in frames),
+            sparse=(),
+            rewrite_id=self.revision + 1,
+        )
+        newest_us = [*self.newest_us[:first], *newest_us, *self.newest_us[stop:]]
+        return _Lane(frames, newest_us, _with_holes(info, frames), self.revision + 1)
+
+
+def _with_holes(info: LaneInfo, frames: list[Frame]) -> LaneInfo:
+    """One sparse span covers all of a lane's holes."""
+    span = info.sparse[0] if info.sparse else None
+    for frame in filter(holes_in, frames):
+        span = widened(span, frame.position, [frame])
+    return attrs.evolve(info, sparse=(span,) if span else ())
 
 
 class MemoryLog:
@@ -65,6 +91,8 @@ class MemoryLog:
     def forget_users(self) -> None:
         self.openings = 0
         self._lock = new_lock()
+        self._turn = new_lock()
+        """Taken before `_lock` by whoever changes a lane. Readers go on while a writer decides."""
         self._watchers: list[Callable[[int], None]] = []
         self.markers.forget_users()
 
@@ -81,14 +109,23 @@ class MemoryLog:
             self._options = change(self._options)
 
     def append(self, requests: Sequence[AppendRequest]) -> list[AppendResult]:
-        with self._lock:
-            results = [self._lanes[request.lane].append(request) for request in requests]
+        with self._turn:
+            results = list(map(self._append, requests))
         for wake, request in itertools.product(self._watchers, requests):
             wake(request.lane)
         return results
 
-    def skip_to(self, lane: int, position: int) -> None:
+    def _append(self, request: AppendRequest) -> AppendResult:
+        lane = self._lanes[request.lane]
+        try:
+            frames = request.decide(lane.info.end, 0) if request.decide else request.frames
+        except KvlogError as error:
+            return AppendResult([], error)
         with self._lock:
+            return lane.append(request, frames)
+
+    def skip_to(self, lane: int, position: int) -> None:
+        with self._turn, self._lock:
             state = self._lanes[lane]
             info = state.info
             if position <= info.end:
@@ -99,8 +136,14 @@ class MemoryLog:
             else:
                 state.info = attrs.evolve(info, start=position, end=position)
 
-    def cursor(self, lane: int, position: int) -> "_Cursor":
+    def cursor(self, lane: int, position: int, place: int | None = None) -> "_Cursor":
         return _Cursor(self, lane, position)
+
+    def revision(self, lane: int) -> int:
+        return self._lanes[lane].revision
+
+    def cache(self, name: str) -> None:
+        return None
 
     def read(self, lane: int, position: int) -> tuple[list[Frame], int]:
         with self._lock:
@@ -144,13 +187,28 @@ class MemoryLog:
             return Segment(end=state.frames[0].end, newest_us=state.newest_us[0])
 
     def drop_before(self, lane: int, position: int) -> None:
-        with self._lock:
+        with self._turn, self._lock:
             state = self._lanes[lane]
             count = state.index_of(position)
+            state.revision += bool(count)
             freed = sum(len(frame.body) for frame in state.frames[:count])
             del state.frames[:count], state.newest_us[:count]
             start = state.frames[0].position if state.frames else state.info.end
             state.info = attrs.evolve(state.info, start=start, bytes=state.info.bytes - freed)
+
+    def segments(self, lane: int) -> list[range]:
+        info = self._lanes[lane].info
+        return [range(info.start, info.end)]
+
+    def sync_through(self, lane: int, position: int) -> None:
+        """Nothing here is durable."""
+
+    def rewrite(self, lane: int, span: range, change: Callable[[Frame], Frame]) -> None:
+        with self._turn:
+            self._lanes[lane] = self._lanes[lane].rewritten(span, change)
+
+    def remove_remnants(self) -> None:
+        """There are none."""
 
     def tidy(self) -> None:
         """Dropped frames are freed at once, so nothing is left to do."""
@@ -183,6 +241,7 @@ _shared: dict[str, dict[str, MemoryLog]] = {}
 
 class MemoryStore:
     timeouts = Timeouts()
+    can_rewrite = True
 
     def __init__(self, name: str) -> None:
         self.location = f"memory://{name}"

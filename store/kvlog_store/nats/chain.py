@@ -17,7 +17,9 @@ from msgspec.structs import replace
 
 from kvlog_store.errors import CorruptionError, StoreError
 from kvlog_store.format.frames import Frame
+from kvlog_store.format.holes import widened
 from kvlog_store.nats.layout import RECORD_VERSION, check_format
+from kvlog_store.records import SparseSpan
 
 HEADER = "Kvlog-Head"
 # The server's max_payload counts headers, and a head with `_MAX_GAPS` gaps must fit.
@@ -52,6 +54,8 @@ class Head(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fal
     start_bytes: int = 0
     start_seq: int = 1
     gaps: tuple[tuple[int, int], ...] = ()
+    sparse: SparseSpan | None = None
+    """One span covers all the holes that a copy has brought, however many they are."""
 
     @property
     def unfinished(self) -> bool:
@@ -100,6 +104,7 @@ def with_frames(head: Head, frames: Sequence[Frame]) -> Head:
         bytes=head.bytes + sum(len(frame.body) for frame in frames),
         newest_us=newest_us,
         disorder_us=disorder_us,
+        sparse=widened(head.sparse, head.end, frames),
     )
 
 

@@ -15,8 +15,10 @@ from kvlog_store.errors import (
     CorruptionError,
     KvlogError,
     LogNotFoundError,
+    UnexpectedEndError,
     UnsupportedFormatError,
 )
+from kvlog_store.format.frames import Frame
 from kvlog_store.nats import chain
 from kvlog_store.nats.catalog import Catalog
 from kvlog_store.nats.connection import Listener
@@ -29,7 +31,7 @@ from kvlog_store.nats.reserve import Reserve
 from kvlog_store.nats.retry import RetryBudget
 from kvlog_store.nats.search import LaneSearch
 from kvlog_store.nats.streams import Streams
-from kvlog_store.nats.writer import Writer
+from kvlog_store.nats.writer import Writer, new_token
 from kvlog_store.protocol import AppendRequest, AppendResult, Closable
 from kvlog_store.records import LaneInfo, Segment, StoredOptions, Timeouts
 
@@ -112,7 +114,46 @@ class NatsLog:
 
     def append(self, requests: Sequence[AppendRequest]) -> list[AppendResult]:
         results = [AppendResult([]) for _ in requests]
+        pairs = list(zip(requests, results, strict=True))
+        if plain := list(pair for pair in pairs if pair[0].decide is None):
+            self._store(plain)
+        for request, result in pairs:
+            if request.decide:
+                try:
+                    self._store_in_turn(request.lane, request.decide, result)
+                except KvlogError as error:
+                    result.error = error
+        return results
 
+    def _store_in_turn(
+        self, lane: int, decide: Callable[[int, int], Sequence[Frame]], result: AppendResult
+    ) -> None:
+        """`decide` reads through the loop, so it runs between two calls of it."""
+        writer, token = self._writers[lane], new_token()
+
+        async def take_turn(announce: bool) -> int:
+            await self._listen_to_writers()
+            return await writer.take_turn(token, self._writing(), announce=announce)
+
+        try:
+            overtaken = False
+            while True:
+                end = self._run(take_turn(overtaken))
+                attempt = AppendResult([])
+                if frames := decide(end, len(result.offsets)):
+                    self._store([(AppendRequest(lane, frames, end), attempt)], token)
+                result.offsets += attempt.offsets
+                if not (overtaken := isinstance(attempt.error, UnexpectedEndError)):
+                    result.error = attempt.error
+                    return
+                continue  # for signals: see threads.py
+        finally:
+            with contextlib.suppress(KvlogError):
+                self._run(writer.write_queue.release(token))
+
+    def _store(
+        self, pairs: list[tuple[AppendRequest, AppendResult]], token: str | None = None
+    ) -> None:
         async def store(
             request: AppendRequest, result: AppendResult, earlier: set[asyncio.Task[object]]
         ) -> None:
@@ -122,7 +163,9 @@ class NatsLog:
                 await asyncio.wait(earlier)
             try:
                 budget = self._writing()
-                await writer.append(request, result.offsets, limit_bytes, self._slice_us, budget)
+                await writer.append(
+                    request, result.offsets, limit_bytes, self._slice_us, budget, token
+                )
             except KvlogError as error:
                 result.error = error
 
@@ -131,29 +174,33 @@ class NatsLog:
             assert task is not None
             self._commits.add(task)
             task.add_done_callback(self._commits.discard)
-            await self._listen("stored", self._on_stored)
-            await self._listen("turn", self._on_turn)
+            await self._listen_to_writers()
             self._committed_bytes = self._known_bytes()
-            if len(requests) == 1:
-                await store(requests[0], results[0], earlier)
+            if len(pairs) == 1:
+                await store(*pairs[0], earlier)
                 return
             async with asyncio.TaskGroup() as lanes:
-                for request, result in zip(requests, results, strict=True):
+                for request, result in pairs:
                     lanes.create_task(store(request, result, earlier))
 
         try:
             self._run(commit())
         except KvlogError as error:
-            for request, result in zip(requests, results, strict=True):
+            for request, result in pairs:
                 if not request.frames or len(result.offsets) < len(request.frames):
                     result.error = result.error or error
-        return results
 
     def skip_to(self, lane: int, position: int) -> None:
         self._run(self._writers[lane].skip_to(position, self._writing()))
 
-    def cursor(self, lane: int, position: int) -> NatsCursor:
+    def cursor(self, lane: int, position: int, place: int | None = None) -> NatsCursor:
         return NatsCursor(self._lanes[lane], position, self._reading)
+
+    def revision(self, lane: int) -> int:
+        return self._lanes[lane].head.start
+
+    def cache(self, name: str) -> None:
+        return None
 
     def watch(self, wake: Callable[[int], None], interval: float) -> Closable:
         if not self._followed:
@@ -175,6 +222,7 @@ class NatsLog:
             bytes=head.bytes - head.start_bytes,
             disorder_us=head.disorder_us,
             gaps=head.gaps,
+            sparse=(head.sparse,) if head.sparse else (),
         )
 
     def seek_time(self, lane: int, timestamp_us: int) -> int:
@@ -264,6 +312,10 @@ class NatsLog:
     def _wake(self, lane: int) -> None:
         for wake in tuple(self._watchers):
             wake(lane)
+
+    async def _listen_to_writers(self) -> None:
+        await self._listen("stored", self._on_stored)
+        await self._listen("turn", self._on_turn)
 
     async def _listen(self, topic: str, handle: Callable[[int, Msg], None]) -> None:
         """Start to hear a topic's subjects, of which each lane has one."""

@@ -27,6 +27,7 @@ class NatsStore:
 
     # Enough for two elections of the longest kind, and the requests that were lost to them.
     timeouts = Timeouts(write=30.0, read=30.0)
+    can_rewrite = False
 
     def __init__(self, url: str, *, read_only: bool = False) -> None:
         address = parse_address(url)

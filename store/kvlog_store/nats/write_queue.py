@@ -21,6 +21,7 @@ _REPEAT_SECONDS = 0.25
 # What the others lose, once, when a writer dies in the queue.
 _EXPIRY_SECONDS = 1.0
 _RECHECK_SECONDS = 0.05
+_HOLD_SECONDS = 5.0
 
 # A token, and its ticket or None for leaving.
 _decode = msgspec.json.Decoder(tuple[str, int | None]).decode
@@ -33,6 +34,8 @@ class WriteQueue:
         self._subject = subject
         self._tickets: dict[str, tuple[int, float]] = {}
         """By token, with the time at which each expires."""
+        self._held: dict[str, tuple[int, asyncio.TimerHandle]] = {}
+        """The tickets that outlast `joined`, each with the timer that ends that."""
         self._announcers: dict[str, asyncio.Task[None]] = {}
         self._someone_left = asyncio.Event()
 
@@ -48,15 +51,30 @@ class WriteQueue:
 
     @contextlib.asynccontextmanager
     async def joined(self, token: str) -> AsyncIterator[int]:
-        ticket = self._lane.head.seq
+        ticket = self._held[token][0] if token in self._held else self._lane.head.seq
         self._tickets[token] = ticket, math.inf
         try:
             yield ticket
         finally:
-            self._leave(token)
-            if (announcer := self._announcers.pop(token, None)) is not None:
-                announcer.cancel()
-                await self._connection.hint(self._subject, msgspec.json.encode((token, None)))
+            if token not in self._held:
+                await self.release(token)
+
+    def hold(self, token: str, ticket: int) -> None:
+        """Keep a place after `joined` has ended: until `release`, or for a few seconds."""
+        if token in self._held:
+            self._held[token][1].cancel()
+        timer = asyncio.get_running_loop().call_later(
+            _HOLD_SECONDS, lambda: self._connection.thread.spawn(self.release(token))
+        )
+        self._held[token] = ticket, timer
+
+    async def release(self, token: str) -> None:
+        if held := self._held.pop(token, None):
+            held[1].cancel()
+        self._leave(token)
+        if (announcer := self._announcers.pop(token, None)) is not None:
+            announcer.cancel()
+            await self._connection.hint(self._subject, msgspec.json.encode((token, None)))
 
     def announce(self, token: str, ticket: int) -> None:
         async def repeat() -> None:

@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from kvlog_store.errors import CorruptionError, StoreError
+from kvlog_store.errors import CorruptionError, StoreError, unexpected_end
 from kvlog_store.nats import chain
 from kvlog_store.nats.answers import ServerFullError
 from kvlog_store.nats.chain import Head
@@ -29,6 +29,10 @@ _PART_BYTES = 512 * 1024
 
 # Makes the head to store from one that changes nothing, or None if there is nothing to do.
 Plan = Callable[[Head], Head | None]
+
+
+def new_token() -> str:
+    return secrets.token_hex(8)
 
 
 class Writer:
@@ -48,13 +52,17 @@ class Writer:
         segment_bytes: int,
         slice_us: int,
         budget: RetryBudget,
+        token: str | None = None,
     ) -> None:
-        """Adds each frame's position to `offsets` once it is confirmed."""
+        """Adds each frame's position to `offsets` once it is confirmed.
+
+        `token` is that of a `take_turn` before it.
+        """
         frames, expected_end, position = request.frames, request.expected_end, 0
 
         def check_end(head: Head) -> None:
             if expected_end not in (None, head.end):
-                raise StoreError(f"the lane ends at {head.end}, not at {expected_end}")
+                raise unexpected_end("the lane", head.end, expected_end)
 
         def plan(head: Head) -> Head:
             nonlocal position
@@ -71,12 +79,23 @@ class Writer:
             _PART_BYTES, self._streams.connection.max_payload - chain.HEADER_ROOM_BYTES
         )
         for batch in chain.batches(frames, min(part_bytes, segment_bytes), slice_us):
-            await self._commit(plan, chain.encode_batch(batch, part_bytes), budget)
+            await self._commit(plan, chain.encode_batch(batch, part_bytes), budget, token)
             for frame in batch:
                 offsets.append(position)
                 position += frame.span
             if expected_end is not None:
                 expected_end = position
+
+    async def take_turn(self, token: str, budget: RetryBudget, *, announce: bool) -> int:
+        """Wait for the writers that came earlier, hold up later ones, and return the lane's end."""
+        queue = self.write_queue
+        async with queue.joined(token) as ticket:
+            if announce:
+                queue.announce(token, ticket)
+            await queue.wait(token, ticket, budget)
+            end = (await self._lane.refresh(budget)).end
+            queue.hold(token, ticket)
+            return end
 
     async def skip_to(self, position: int, budget: RetryBudget) -> None:
         def plan(head: Head) -> Head | None:
@@ -127,8 +146,10 @@ class Writer:
         seq = self._lane.sent_seq
         await self._commit(lambda head: head if head.seq <= seq else None, [b""], budget)
 
-    async def _commit(self, plan: Plan, parts: list[bytes], budget: RetryBudget) -> None:
-        token = secrets.token_hex(8)
+    async def _commit(
+        self, plan: Plan, parts: list[bytes], budget: RetryBudget, token: str | None = None
+    ) -> None:
+        token = token or new_token()
         async with self.write_queue.joined(token) as ticket:
             while True:
                 await self.write_queue.wait(token, ticket, budget)

@@ -18,6 +18,7 @@ from kvlog_store.folder.damage.salvage import METADATA_PAGE, WRITE_PAGE, Salvage
 from kvlog_store.folder.lane_files import NOT_SEALED
 from kvlog_store.format import fragments, metadata
 from kvlog_store.format.frames import Frame, decode_body
+from kvlog_store.format.holes import holes_in
 from kvlog_store.format.metadata import SYNCING, Header, State, Watermark
 from kvlog_store.format.pages import EMPTY_PAGE, METADATA, PAGE_BYTES
 from kvlog_store.fs import disk
@@ -38,6 +39,7 @@ class Tally:
     """A lane's intact frames so far."""
 
     messages: int = 0
+    holes: int = 0
     end: int = 0
     last_us: int | None = None
     gaps: list[Gap] = attrs.Factory(list)
@@ -64,6 +66,7 @@ class Tally:
             self.messages += len(decode_body(frame).contents)
         except UnsupportedFormatError as error:
             self.unsupported = self.unsupported or str(error)
+        self.holes += holes_in(frame)
         self.needs_format_2 |= frame.needs_format_2
 
 
@@ -74,6 +77,7 @@ class FileCheck(Findings):
     state: State | None = None
     watermark: Watermark | None = None
     """Where its frames end, if that is known."""
+    holes: int = 0
     salvageable: bool = False
     """False if it is missing, or is another file of the log under this one's name."""
 
@@ -88,7 +92,7 @@ class FileChecker:
         self._result = FileCheck(path=path, salvageable=True)
 
     def run(self, lane: int, number: int, *, has_successor: bool) -> FileCheck:
-        result = self._result
+        result, holes_before = self._result, self._tally.holes
         first_page = self._writers.settled(lambda: self._read(METADATA_PAGE, 1), _has_state)
         try:
             with contextlib.suppress(CorruptionError):
@@ -104,6 +108,7 @@ class FileChecker:
             if result.salvageable:
                 for saved in Salvage(self._fd).frames(self._tally.end, None):
                     self._tally.count(saved.frame)
+        result.holes = self._tally.holes - holes_before
         return result
 
     def _check(self, first_page: bytes, header: Header, has_successor: bool) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Iterable, Iterator
 
 import attrs
 
@@ -11,6 +12,7 @@ from kvlog_store.folder import layout
 from kvlog_store.folder.damage.check_file import FileCheck, FileChecker, Tally
 from kvlog_store.folder.damage.observation import Findings, Writers
 from kvlog_store.folder.damage.salvage import METADATA_PAGE, read_pages
+from kvlog_store.folder.holes import NO_HOLES, Holes, SparseFile
 from kvlog_store.folder.lane_files import Ends, LaneFiles, Spans, ends_after
 from kvlog_store.format import metadata
 from kvlog_store.format.metadata import Header
@@ -27,10 +29,22 @@ class LaneCheck(Findings):
     listed_gaps: Spans | None = ()
     """None if the list is damaged."""
     gaps_unlisted: bool = False
+    holes_unlisted: bool = False
 
     @property
     def needs_repair(self) -> bool:
-        return bool(self.damage) or self.gaps_unlisted
+        return bool(self.damage) or self.gaps_unlisted or self.holes_unlisted
+
+    def sparse_files(self) -> Iterator[SparseFile]:
+        """What its list of holes should say."""
+        for number, file in self.files.items():
+            if (header := file.header) and (end := file.watermark):
+                after = ends_after(header, end).bytes_before
+                successor = self.files.get(number + 1)
+                stated = successor.header.bytes_before if successor and successor.header else after
+                if file.holes or stated != after:
+                    freed = stated - after
+                    yield SparseFile(number, header.position, end.position, file.holes, freed)
 
 
 def header_of(path: str) -> Header | None:
@@ -63,6 +77,7 @@ def check_lane(files: LaneFiles, ends: Ends | None, writers: Writers) -> LaneChe
     lane = LaneCheck(end=ends.position if ends else None)
     if not os.path.isdir(files.path):
         lane.damage.append(Finding(problem="the lane's folder is missing", file=files.path))
+    listed = files.listed_holes()
     number, newest = _extent(files, ends)
     before = ends
     follow = True  # as a reader does: to the next file, unless the last one is still being filled
@@ -74,7 +89,11 @@ def check_lane(files: LaneFiles, ends: Ends | None, writers: Writers) -> LaneChe
             lane.files[number] = file
             lane.add(file)
             header, watermark = file.header, file.watermark
-            if header and before and not (_fits(header, before) or _fits_now(header, files)):
+            if (
+                header
+                and before
+                and not (_fits(header, before) or _fits_now(header, before, files))
+            ):
                 problem = "the file does not continue the one before it"
                 lane.damage.append(Finding(problem=problem, file=file.path, page=0))
             before = ends_after(header, watermark) if header and watermark else None
@@ -82,6 +101,7 @@ def check_lane(files: LaneFiles, ends: Ends | None, writers: Writers) -> LaneChe
             follow = number == newest and file.state is not None and file.state.sealed
         number += 1
     _check_gaps(files, lane)
+    _check_holes(files, lane, listed, writers)
     return lane
 
 
@@ -128,12 +148,34 @@ def _fits(header: Header, before: Ends) -> bool:
     return continues(header, before) and header.bytes_before == before.bytes_before
 
 
-def _fits_now(header: Header, files: LaneFiles) -> bool:
-    """Whether the lane has been emptied and moved forward since the file before was seen."""
+def _fits_now(header: Header, before: Ends, files: LaneFiles) -> bool:
+    """Whether the file before has been rewritten, or has gone since it was seen."""
+    holes = files.listed_holes()
+    if continues(header, before) and (holes is None or holes.touches(header.number - 1)):
+        return True
     with contextlib.suppress(CorruptionError):
-        ends = files.ends()
+        ends = files.after_merge(files.ends(), files.holes())
         return header.number < ends.oldest or _fits(header, ends)
     return False
+
+
+def _check_holes(files: LaneFiles, lane: LaneCheck, listed: Holes | None, writers: Writers) -> None:
+    """`listed` was read before the files."""
+    if listed is None:
+        lane.damage.append(Finding(problem="the list of holes is damaged", file=files.holes_path))
+    stated = (file for file in (listed or NO_HOLES).files if file.number in lane.files)
+    lane.holes_unlisted = (
+        listed is None
+        or listed.pending is not None
+        or _figures(stated) != _figures(lane.sparse_files())
+    )
+    if lane.holes_unlisted and not (lane.damage or writers.present()):
+        problem = "holes are not listed, as after a crash, so counts of messages may be too high"
+        lane.notes.append(Finding(problem=problem, file=files.holes_path))
+
+
+def _figures(files: Iterable[SparseFile]) -> list[tuple[int, int, int]]:
+    return [(f.number, f.holes, f.freed_bytes) for f in files if f.holes or f.freed_bytes]
 
 
 def _check_gaps(files: LaneFiles, lane: LaneCheck) -> None:

@@ -96,7 +96,10 @@ def check_log(folder: str, name: str | None, writers: Writers) -> LogCheck:
     log.table_damaged = bool(damage)
     log.damage += damage
     for lane, ends in enumerate(log.rows):
-        log.lanes.append(check_lane(log.files(lane), ends, writers))
+        files = log.files(lane)
+        log.lanes.append(
+            check_lane(files, ends and files.after_merge(ends, files.holes()), writers)
+        )
         log.add(log.lanes[-1])
     for marker in log.markers:
         _check_reach(marker, log.lanes)

@@ -3,10 +3,8 @@
 import itertools
 import os
 
+from kvlog_store.folder.layout import ORIGINAL_SUFFIX, ORIGINALS
 from kvlog_store.fs import disk
-
-FOLDER = "damaged"
-SUFFIX = ".damaged"
 
 
 class Originals:
@@ -35,8 +33,10 @@ class Originals:
 
     def _place_for(self, path: str) -> str:
         if self.path is None:
-            folders = (os.path.join(self._log_folder, FOLDER, str(n)) for n in itertools.count(1))
+            folders = (
+                os.path.join(self._log_folder, ORIGINALS, str(n)) for n in itertools.count(1)
+            )
             self.path = next(folder for folder in folders if not disk.exists(folder))
-        place = os.path.join(self.path, os.path.relpath(path, self._log_folder) + SUFFIX)
+        place = os.path.join(self.path, os.path.relpath(path, self._log_folder) + ORIGINAL_SUFFIX)
         disk.make_folders(os.path.dirname(place))
         return place

@@ -5,7 +5,7 @@ interrupted leaves a lane that is damaged in fewer places, and the next one goes
 """
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import msgspec
 
@@ -14,13 +14,11 @@ from kvlog_store.folder.damage.check_lane import LaneCheck, continues, file_numb
 from kvlog_store.folder.damage.originals import Originals
 from kvlog_store.folder.damage.salvage import Salvage, Saved
 from kvlog_store.folder.lane_files import Ends, LaneFiles, ends_after
-from kvlog_store.format import fragments, metadata
+from kvlog_store.folder.page_file import write_sealed
+from kvlog_store.format import metadata
 from kvlog_store.format.frames import Frame
 from kvlog_store.format.metadata import Header, State, Watermark
-from kvlog_store.format.pages import EMPTY_PAGE, page_offset
 from kvlog_store.fs import disk
-
-_WRITE_BYTES = 1024 * 1024
 
 
 class LaneRepair:
@@ -93,7 +91,7 @@ class LaneRepair:
         existed = self._originals.keep(file.path)
         frames = self._with_gaps(file, header, successor)
         with disk.building(file.path) as temporary:
-            watermark = _write_file(temporary, header, frames)
+            watermark = write_sealed(temporary, header, frames)
         name = os.path.relpath(file.path, os.path.dirname(self._files.path))
         outcome = "rebuilt from its intact frames" if existed else "replaced by an empty file"
         self.actions.append(f"{name} was {outcome}")
@@ -135,28 +133,3 @@ def _salvaged(file: FileCheck, start: int, end: int | None) -> Iterator[Saved]:
     if file.salvageable:
         with disk.opened(file.path) as fd:
             yield from Salvage(fd).frames(start, end)
-
-
-def _batches(frames: Iterable[Frame]) -> Iterator[list[Frame]]:
-    batch: list[Frame] = []
-    size = 0
-    for frame in frames:
-        batch.append(frame)
-        size += frame.weight
-        if size >= _WRITE_BYTES:
-            yield batch
-            batch, size = [], 0
-    yield batch
-
-
-def _write_file(path: str, header: Header, frames: Iterable[Frame]) -> Watermark:
-    page, watermark = bytearray(EMPTY_PAGE), header.start
-    with disk.opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
-        for batch in _batches(frames):
-            at = page_offset(watermark.page)
-            data, watermark = fragments.pack(page, watermark, batch)
-            disk.write_all(fd, data, at)
-        state = State(watermark, watermark, generation=0, sealed=True)
-        disk.write_all(fd, metadata.encode_metadata_page(header, state) + page, 0)
-        disk.sync(fd)
-    return watermark

@@ -29,8 +29,10 @@ from kvlog_store.folder.damage.check_log import (
 from kvlog_store.folder.damage.observation import Writers
 from kvlog_store.folder.damage.originals import Originals
 from kvlog_store.folder.damage.repair_lane import LaneRepair, write_header
+from kvlog_store.folder.holes import Holes
 from kvlog_store.folder.lane_files import Ends
 from kvlog_store.folder.presence import alone_with
+from kvlog_store.folder.rewriter import new_rewrite_id
 from kvlog_store.folder.settings import encode_settings
 from kvlog_store.fs import disk
 from kvlog_store.records import MarkerRecord, Progress, lane_name
@@ -93,6 +95,7 @@ class _LogRepair:
         for marker in log.markers:
             self._repair_marker(marker, rows)
         for lane, now in enumerate(self._lanes):
+            self._list_holes(lane, now, rows[lane])
             self._list_gaps(lane, now)
         return RepairedLog(
             name=log.name,
@@ -117,6 +120,9 @@ class _LogRepair:
         files, old = self._log.files(lane), self._log.lanes[lane]
         if ends is not None and not old.needs_repair:
             return ends
+        if ends is not None and (holes := files.holes()).pending is not None:
+            disk.sync_folder(files.path)  # its rewriter may have died just before this step
+            ends = files.after_merge(ends, holes)
         repair = LaneRepair(files, old, self._originals, self._reached(lane, ends))
         ends = repair.run(ends)
         disk.remove_temporaries(files.path)
@@ -145,7 +151,7 @@ class _LogRepair:
         records = [marker.records[lane] for marker in log.markers if marker.records]
         positions = [record.progress.position for record in records if record]
         reached = max(log.lanes[lane].tally.end, ends.position if ends else 0, *positions)
-        size = live.live_bytes(log.options.lanes)
+        size = live.live_bytes(log.options.lanes, 1)
         hints = disk.read_or_none(os.path.join(log.folder, layout.LIVE), size) or b""
         hint = array.array("Q", hints.ljust(size, b"\0"))[live.ENDS + lane]
         # The hint has no checksum.
@@ -188,6 +194,13 @@ class _LogRepair:
             self._actions.append(f"marker {name!r} was moved back to the end of {where}")
             return attrs.evolve(record, progress=record.progress.at_most(end))
         return record
+
+    def _list_holes(self, lane: int, now: LaneCheck, ends: Ends) -> None:
+        files, sparse = self._log.files(lane), tuple(now.sparse_files())
+        if self._log.lanes[lane].needs_repair and (sparse or disk.exists(files.holes_path)):
+            files.remove_before(ends.oldest)
+            files.save_holes(Holes(new_rewrite_id(), sparse))
+            self._actions.append(f"the list of holes in {os.path.basename(files.path)} was renewed")
 
     def _list_gaps(self, lane: int, now: LaneCheck) -> None:
         gaps = tuple((gap.start, gap.end) for gap in now.tally.gaps)

@@ -1,0 +1,1 @@
+"""What rests on keys: the index, lookups, compaction and erasing."""

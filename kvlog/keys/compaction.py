@@ -1,0 +1,126 @@
+"""One pass of compaction over a log.
+
+Rules:
+
+- A message goes only in favour of a newer one that is on disk, so a pass starts with a sync.
+- What a pass has decided stays right whatever happens meanwhile. So passes, erasing and retention
+  may run beside each other, and a pass may stop anywhere.
+- Damage in one lane stops nothing in the others, except that tombstones stay.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+
+from kvlog.keys.index import remove_stored_runs
+from kvlog.keys.survey import LaneSurvey, SegmentSurvey
+from kvlog.keys.tombstones import ExpiredTombstones
+from kvlog_store.clock import now_us
+from kvlog_store.errors import CorruptionError, KvlogError, UnsupportedFormatError
+from kvlog_store.format.frames import Frame
+from kvlog_store.protocol import RewritableLog
+from kvlog_store.scan import frames_between
+
+_SEGMENT_OVERHEAD_BYTES = 10 * 1024
+_LEAST_GAIN_BYTES = 8 * 1024
+_LARGEST_MERGE_BYTES = 128 * 1024 * 1024
+
+
+class CompactionPass:
+    def __init__(
+        self, store: RewritableLog, *, thorough: bool, check: Callable[[], object]
+    ) -> None:
+        """Unless it is `thorough`, it leaves the segments that it would shrink only a little.
+
+        `check` is called often, and raises to end it.
+        """
+        self.removed = 0
+        self.has_tombstones = False
+        self.errors: list[KvlogError] = []
+        self.tombstones = ExpiredTombstones()
+        self._store = store
+        self._thorough = thorough
+        self._check = check
+        self._options = store.options()
+
+    def run(self) -> None:
+        store, lanes = self._store, range(self._options.lanes)
+        try:
+            cutoff_us = now_us() - round(self._options.tombstone_ttl * 1e6)
+            self.tombstones.find(lanes, cutoff_us, self._frames_before)
+        except (CorruptionError, UnsupportedFormatError) as error:
+            self.errors.append(error)
+        for lane in lanes:
+            try:
+                self._compact(lane, store.segments(lane))
+            except (CorruptionError, UnsupportedFormatError) as error:
+                self.errors.append(error)
+
+    def _compact(self, lane: int, spans: list[range]) -> None:
+        if not spans:
+            return
+        store, survey, tombstones = self._store, LaneSurvey(spans), self.tombstones
+        store.sync_through(lane, survey.end)
+        markers = functools.cache(store.markers.load)
+
+        def is_awaited(marker: str, offset: int) -> bool:
+            records = markers(marker)
+            return not records or records[lane].progress.position <= offset
+
+        def change(frame: Frame) -> Frame:
+            self._check()
+            new = survey.compacted(frame)
+            self.removed += frame.count - new.count
+            return new
+
+        frames = self._frames(lane, spans[0].start, survey.end)
+        survey.run(frames, tombstones.keys, tombstones.doomed[lane], is_awaited)
+        self.has_tombstones |= survey.has_tombstones
+        before, merged = store.lane_info(lane).rewrite_id, self._count_to_merge(survey.segments)
+        if merged:
+            store.rewrite(lane, range(spans[0].start, spans[merged - 1].stop), change)
+        for segment in filter(self._pays, survey.segments[merged:]):
+            store.rewrite(lane, segment.span, change)
+        if store.lane_info(lane).rewrite_id != before:
+            remove_stored_runs(store, lane)
+
+    def _pays(self, segment: SegmentSurvey) -> bool:
+        if segment.kept_messages == segment.messages:
+            return False
+        return (
+            self._thorough or segment.has_expired_key or _gains(segment.bytes, segment.kept_bytes)
+        )
+
+    def _count_to_merge(self, segments: list[SegmentSurvey]) -> int:
+        """How many of the first segments become one, so that emptied ones do not pile up."""
+        options = self._options
+        if options.ttl or options.delete_when_read or options.when_full == "drop_oldest":
+            return 0  # retention removes those, and needs them small
+        sizes = itertools.accumulate(each.bytes + _SEGMENT_OVERHEAD_BYTES for each in segments)
+        kept = itertools.accumulate(each.kept_bytes for each in segments)
+        counts = (
+            count
+            for count, size, left in zip(itertools.count(1), sizes, kept)
+            if count > 1
+            and left <= _LARGEST_MERGE_BYTES
+            and _gains(size, left + _SEGMENT_OVERHEAD_BYTES)
+            and _gains(
+                segments[count - 1].bytes + _SEGMENT_OVERHEAD_BYTES, segments[count - 1].kept_bytes
+            )
+        )
+        return max(counts, default=0)
+
+    def _frames_before(self, lane: int, timestamp_us: int | None) -> Iterator[Frame]:
+        info = self._store.lane_info(lane)
+        end = info.end if timestamp_us is None else self._store.seek_time(lane, timestamp_us)
+        self._store.sync_through(lane, end)
+        return self._frames(lane, info.start, end)
+
+    def _frames(self, lane: int, start: int, end: int) -> Iterator[Frame]:
+        for frame in frames_between(self._store, lane, start, end):
+            self._check()
+            yield frame
+
+
+def _gains(before: int, after: int) -> bool:
+    return before - after >= max(before // 4, _LEAST_GAIN_BYTES)

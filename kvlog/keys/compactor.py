@@ -1,0 +1,146 @@
+"""Decides when an open log is compacted.
+
+A pass reads the whole log. So the background starts one only when the log has doubled since the
+last, or when `tombstone_ttl` has gone by and something may be due. What the last pass left is kept
+with the index, so that processes share it.
+"""
+
+import contextlib
+import math
+
+import msgspec
+
+from kvlog.keys.compaction import CompactionPass
+from kvlog.scheduler import Task
+from kvlog_store.clock import NEVER, Deadline, now_us, steady
+from kvlog_store.diagnostics import logger
+from kvlog_store.errors import KvlogError
+from kvlog_store.protocol import Cache, RewritableLog
+
+_PAUSE_FACTOR = 4
+"""The background spends at most a fifth of the time on it."""
+_RETRY_SECONDS = 30.0
+_CHECKPOINT = "checkpoint"
+
+
+class _Checkpoint(msgspec.Struct, frozen=True):
+    """The log as a pass has left it."""
+
+    time_us: int = 0
+    appended: int = 0
+    messages: int = 0
+    bytes: int = 0
+    has_tombstones: bool = False
+
+
+class _CancelledError(Exception):
+    pass
+
+
+class Compactor:
+    def __init__(self, name: str, store: RewritableLog) -> None:
+        self._name = name
+        self._store = store
+        self._task = Task(self._run_if_due)
+        self._pause = Deadline(0)
+        self._checkpoint = _Checkpoint()
+        self._seen: object = None
+        """The options and ends for which no pass was due, until `_due_us`."""
+        self._due_us = math.inf
+        self._thorough_at: int | None = None
+
+    def compact(self) -> int:
+        """Remove all that can go now, and return how many messages."""
+        removed, self._thorough_at = 0, self._measure().appended
+        while True:
+            done = CompactionPass(self._store, thorough=True, check=bool)
+            done.run()
+            removed += done.removed
+            if done.errors:
+                raise done.errors[0]
+            if not (done.tombstones.unfinished and done.removed):
+                return removed
+
+    def make_room(self) -> None:
+        """For a log that is full. It does nothing if nothing has been added since the last time."""
+        if self._store.options().compact and self._thorough_at != self._measure().appended:
+            self.compact()
+
+    def look(self) -> None:
+        """Start the background task if a pass may be due. This does not wait for the disk."""
+        options = self._store.options()
+        if options.compact and self._pause.passed() and not self._task.thread:
+            seen = options, self._store.known_ends()
+            if seen != self._seen or now_us() >= self._due_us:
+                self._seen = seen
+                self._task.run_at(0.0)
+
+    def close(self) -> None:
+        self._task.cancel(NEVER)
+
+    def _run_if_due(self) -> None:
+        cache = self._store.cache("compaction")
+        if (lock := cache and cache.try_lock()) is None and cache:
+            self._seen = None  # another process is at it
+            return
+        try:
+            with contextlib.closing(lock) if lock else contextlib.nullcontext():
+                self._checkpoint = _load(cache) or self._checkpoint
+                if self._is_due():
+                    self._run(cache)
+        except _CancelledError:
+            pass
+        except KvlogError as error:
+            self._fail(error)
+
+    def _is_due(self) -> bool:
+        last, now = self._checkpoint, self._measure()
+        added = abs(now.appended - last.appended)  # a restore takes some away
+        self._due_us = math.inf
+        if added or last.has_tombstones:
+            self._due_us = last.time_us + self._store.options().tombstone_ttl * 1e6
+        doubled = added >= last.messages or now.bytes >= 2 * last.bytes
+        return bool(added and doubled) or not last.time_us <= now.time_us < self._due_us
+
+    def _run(self, cache: Cache | None) -> None:
+        began, before = steady(), self._measure()
+        done = CompactionPass(self._store, thorough=False, check=self._check)
+        done.run()
+        after = self._measure()
+        self._checkpoint = _Checkpoint(
+            0 if done.tombstones.unfinished and done.removed else before.time_us,
+            before.appended,
+            after.messages - (after.appended - before.appended),
+            min(before.bytes, after.bytes),
+            done.has_tombstones,
+        )
+        if cache:
+            cache.write(_CHECKPOINT, [msgspec.json.encode(self._checkpoint)])
+        self._seen, self._pause = None, Deadline(_PAUSE_FACTOR * (steady() - began))
+        if done.errors:
+            self._fail(done.errors[0])
+
+    def _measure(self) -> _Checkpoint:
+        infos = [self._store.lane_info(lane) for lane in range(self._store.options().lanes)]
+        return _Checkpoint(
+            now_us(),
+            sum(info.end for info in infos),
+            sum(info.count_from(0) for info in infos),
+            sum(info.bytes for info in infos),
+        )
+
+    def _check(self) -> None:
+        if self._task.cancelled or not self._store.options().compact:
+            raise _CancelledError
+
+    def _fail(self, error: KvlogError) -> None:
+        self._seen, self._pause = None, Deadline(max(_RETRY_SECONDS, self._pause.left() or 0))
+        logger.error("log %r: compaction failed: %s", self._name, error)
+
+
+def _load(cache: Cache | None) -> _Checkpoint | None:
+    with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+        return msgspec.json.decode(
+            cache.read(_CHECKPOINT, 0, 1024) if cache else b"", type=_Checkpoint
+        )
+    return None

@@ -1,0 +1,206 @@
+"""What one process knows of one lane's index: a chain of runs, and the frames after them."""
+
+import array
+import bisect
+import itertools
+from collections.abc import Container, Iterator, Sequence
+
+import msgspec
+
+from kvlog.keys.runs import (
+    FRAME_MASK,
+    Anchor,
+    Extent,
+    Location,
+    Run,
+    RunName,
+    UnreadableRunError,
+    encode_run,
+    frames_of,
+    merge_sorted,
+)
+from kvlog.keys.terms import TermKind
+from kvlog_store.format.frames import Frame, decode_body
+from kvlog_store.protocol import Cache, FrameReader, LogStore
+
+FRAME_COST = 16
+"""Indexing a frame takes about as long as indexing this many of its messages."""
+_COSTLY_BYTES = 512
+"""And so does reading this many bytes, for one."""
+_LARGEST_MERGE = 4_000_000
+_FEW = 16
+
+
+class IndexState:
+    """It has one user at a time. After anything but a `KvlogError`, it is of no further use."""
+
+    def __init__(self, store: LogStore, lane: int, kind: TermKind, start: int, stamp: int) -> None:
+        self.runs: list[Run] = []
+        self.stamp = stamp
+        self.revision: int | None = None
+        self.end = start
+        """All frames before this are indexed."""
+        self._store = store
+        self._lane = lane
+        self._kind = kind
+        self._anchor: Anchor | None = None
+        self._cursor: FrameReader | None = None
+        self._start_tail(start)
+
+    def _start_tail(self, start: int) -> None:
+        self.tail_cost = 0
+        """What the frames after the last run would cost a process that is new to the lane."""
+        self._tail_start = start
+        self._previous = self._anchor.identity if self._anchor else None
+        self._entries: list[int] = []
+        self._frames = array.array("Q")
+
+    # Stored runs.
+
+    def load(self, cache: Cache, lane_end: int, distrusted: Container[RunName]) -> None:
+        """Take the longest chain of stored runs that belongs to the lane as it is now."""
+        names = filter(None, map(RunName.parse, cache.names()))
+        for name in sorted(names, key=lambda name: (name.start, -name.end)):
+            last = self.runs[-1].extent.anchor if self.runs else None
+            fits = name.start == last.end if last else name.start <= self.end < name.end
+            if fits and name.end <= lane_end and name not in distrusted:
+                try:
+                    run = Run.in_cache(cache, name)
+                except UnreadableRunError:
+                    continue
+                follows = last is None or run.extent.previous == last.identity
+                if follows and run.extent.stamp == self.stamp:
+                    self.runs.append(run)
+        while self.runs and not self._has(self.runs[-1].extent.anchor):
+            self.runs.pop()
+        if self.runs:
+            self._anchor = self.runs[-1].extent.anchor
+            self.end = self._anchor.end
+            self._start_tail(self.end)
+
+    def is_anchored(self, lane_start: int) -> bool:
+        return self._anchor is None or self._anchor.end <= lane_start or self._has(self._anchor)
+
+    def _has(self, anchor: Anchor) -> bool:
+        """If so, the next scan need not search for the place after it."""
+        cursor = self._store.cursor(self._lane, anchor.position, anchor.place)
+        frames = cursor.read()
+        cursor.close()
+        found = frames and (frames[0].position, frames[0].identity())
+        same = found == (anchor.position, anchor.identity)
+        self._cursor = cursor if same and len(frames) == 1 else None
+        return same
+
+    # Growing.
+
+    def scan(self, end: int, most_cost: int) -> None:
+        """Index further frames, until `end` or until the tail costs that much."""
+        cursor = self._cursor or self._store.cursor(self._lane, self.end, 0)
+        self._cursor, fresh = None, []
+        try:
+            while self.end < end and self.tail_cost < most_cost:
+                if not (frames := cursor.read()):
+                    self.end = max(self.end, cursor.position)
+                    break
+                fresh += self._entries_of(frames)
+                last = frames[-1]
+                self._anchor = Anchor(last.position, last.end, last.place, last.identity())
+                self.end = last.end
+                continue  # for signals: see threads.py
+            self._cursor = cursor
+        finally:
+            cursor.close()
+            self._insert(fresh)
+
+    def _entries_of(self, frames: list[Frame]) -> list[int]:
+        kind, entries, locations, cost = self._kind, [], [], 0
+        number = len(self._frames) // 2
+        for frame in frames:
+            cost += FRAME_COST + len(frame.body) // _COSTLY_BYTES
+            if kind.occurs_in(frame):
+                terms = set(kind.of_body(decode_body(frame)))
+                terms.discard(None)
+                cost += frame.count
+                if terms:
+                    below = FRAME_MASK - number
+                    entries += [probe - below for probe in kind.probes(terms)]
+                    locations += [frame.position, frame.place]
+                    number += 1
+        self._frames.extend(locations)
+        self.tail_cost += cost
+        return entries
+
+    def _insert(self, fresh: list[int]) -> None:
+        if len(fresh) > _FEW:
+            self._entries += fresh
+            self._entries.sort()
+        else:
+            for entry in fresh:
+                bisect.insort(self._entries, entry)
+
+    def flush(self, cache: Cache | None, lane_start: int) -> bool:
+        """Make the tail a run, together with the last runs unless those are much larger.
+
+        It goes into `cache`, or into memory. False if the cache did not take it.
+        """
+        if self._anchor is None:
+            return True
+        kept, entries, frames = len(self.runs), len(self._entries), len(self._frames) // 2
+        for run in reversed(self.runs):
+            size = run.extent.entries
+            if (
+                size > 2 * entries
+                or size + entries > _LARGEST_MERGE
+                or run.stored != bool(cache)
+                or (size and run.extent.start < lane_start)  # it is on its way out
+            ):
+                break
+            kept, entries, frames = kept - 1, entries + size, frames + run.extent.frames
+        merged = self.runs[kept:]
+        extent = Extent(self._tail_start, self._previous, self._anchor, self.stamp, entries, frames)
+        if merged:
+            first = merged[0].extent
+            extent = msgspec.structs.replace(extent, start=first.start, previous=first.previous)
+        name = RunName.new(extent)
+        chunks = encode_run(name, extent, self._merged_entries(merged), self._merged_frames(merged))
+        if cache and not cache.write(str(name), chunks):
+            return False
+        run = Run.in_cache(cache, name) if cache else Run.in_memory(name, b"".join(chunks))
+        self.runs[kept:] = [run]
+        self._start_tail(self._anchor.end)
+        return True
+
+    def _merged_entries(self, runs: list[Run]) -> Iterator[Sequence[int]]:
+        def renumbered(chunks: Iterator[Sequence[int]], first: int) -> Iterator[Sequence[int]]:
+            return (list(map(first.__add__, chunk)) for chunk in chunks) if first else chunks
+
+        firsts = itertools.accumulate((run.extent.frames for run in runs), initial=0)
+        sources: list[Iterator[Sequence[int]]] = [run.entry_chunks() for run in runs]
+        steps = range(0, len(self._entries), 16_384)
+        sources.append(self._entries[at : at + steps.step] for at in steps)
+        return merge_sorted(map(renumbered, sources, firsts))
+
+    def _merged_frames(self, runs: list[Run]) -> Iterator[Sequence[int]]:
+        for run in runs:
+            yield from run.frame_chunks()
+        yield self._frames
+
+    # Asking.
+
+    def present(self, probes: Sequence[int]) -> set[int]:
+        entries, after = self._entries, bisect.bisect
+        found = {
+            probe
+            for probe in (probes if entries else ())
+            if entries[after(entries, probe) - 1] ^ probe <= FRAME_MASK
+        }
+        for run in self.runs:
+            found.update(run.present(probes))
+        return found
+
+    def locations(self, probe: int) -> Iterator[Location]:
+        """Newest first."""
+        for frame in frames_of(self._entries, probe):
+            yield self._frames[2 * frame], self._frames[2 * frame + 1]
+        for run in reversed(self.runs):
+            yield from run.locations(probe)

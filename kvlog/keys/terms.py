@@ -1,0 +1,48 @@
+"""What an index finds messages by: their key, or their key and idempotency key together."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import xxhash
+
+from kvlog.keys.runs import FRAME_MASK
+from kvlog_store.format.frames import Body, ExtendedBody, Frame, keys_of
+
+Term = Any
+"""None stands for a message that has none."""
+
+hash_bytes = xxhash.xxh3_64_intdigest
+
+
+class TermKind(NamedTuple):
+    name: str
+    occurs_in: Callable[[Frame], bool]
+    """False spares decoding the frame."""
+    of_body: Callable[[Body], Sequence[Term]]
+    """Each message's."""
+    probes: Callable[[Iterable[Term]], list[int]]
+
+
+def _keys(body: Body) -> Sequence[bytes | None]:
+    """A redriven message is an old one over again, and is not its key's newest."""
+    return () if body.audience is not None else keys_of(body)
+
+
+def _key_probes(keys: Iterable[bytes]) -> list[int]:
+    return [digest | FRAME_MASK for digest in map(hash_bytes, keys)]
+
+
+def _idempotency_terms(body: Body) -> Sequence[Term]:
+    texts = body.idempotency_keys if isinstance(body, ExtendedBody) else None
+    pairs = zip(keys_of(body), texts or (), strict=False)
+    return [None if pair[1] is None else pair for pair in pairs]
+
+
+def _idempotency_probes(terms: Iterable[tuple[bytes | None, str]]) -> list[int]:
+    return [hash_bytes((key or b"") + text.encode()) | FRAME_MASK for key, text in terms]
+
+
+KEYS = TermKind("keys", lambda _: True, _keys, _key_probes)
+IDEMPOTENCY = TermKind(
+    "idempotency", lambda frame: frame.has_idempotency_keys, _idempotency_terms, _idempotency_probes
+)

@@ -1,0 +1,61 @@
+"""A folder of derived data, under a log's `index`. Failing to use it only costs time."""
+
+import contextlib
+import os
+from collections.abc import Iterable
+
+from kvlog_store.errors import StoreError
+from kvlog_store.fs import disk
+from kvlog_store.fs.locks import FileLock
+
+_UNFINISHED = disk.TEMPORARY_PREFIX + "cache"
+
+
+class FolderCache:
+    def __init__(self, path: str, *, read_only: bool) -> None:
+        self._path = path
+        self._read_only = read_only
+
+    def names(self) -> list[str]:
+        try:
+            return disk.listdir(self._path)
+        except OSError:
+            return []
+
+    def read(self, name: str, offset: int, size: int) -> bytes:
+        try:
+            return disk.read_at(f"{self._path}/{name}", size, offset)
+        except OSError:
+            return b""
+
+    def try_lock(self) -> FileLock | None:
+        if self._read_only:
+            return None
+        with contextlib.suppress(OSError, StoreError), contextlib.ExitStack() as failing:
+            if not disk.exists(self._path):
+                for folder in (os.path.dirname(self._path), self._path):
+                    with contextlib.suppress(FileExistsError):
+                        disk.mkdir(folder)
+                    continue  # for signals: see threads.py
+            lock = failing.enter_context(contextlib.closing(FileLock(self._path)))
+            if lock.try_lock():
+                failing.pop_all()
+                return lock
+        return None
+
+    def write(self, name: str, chunks: Iterable[bytes]) -> bool:
+        unfinished, offset = f"{self._path}/{_UNFINISHED}", 0
+        try:
+            with disk.opened(unfinished, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as fd:
+                for chunk in chunks:
+                    disk.write_all(fd, chunk, offset)
+                    offset += len(chunk)
+            disk.rename(unfinished, f"{self._path}/{name}")
+        except OSError:
+            self.remove(_UNFINISHED)
+            return False
+        return True
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(OSError):
+            disk.unlink(f"{self._path}/{name}")

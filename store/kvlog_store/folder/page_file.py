@@ -1,0 +1,38 @@
+"""Writes a whole page file at once, as a repair and a rewrite do."""
+
+import os
+from collections.abc import Iterable, Iterator
+
+from kvlog_store.format import fragments, metadata
+from kvlog_store.format.frames import Frame
+from kvlog_store.format.metadata import Header, State, Watermark
+from kvlog_store.format.pages import EMPTY_PAGE, page_offset
+from kvlog_store.fs import disk
+
+_WRITE_BYTES = 1024 * 1024
+
+
+def write_sealed(path: str, header: Header, frames: Iterable[Frame]) -> Watermark:
+    """Create and sync it. Its name is safe only once its folder is synced."""
+    page, watermark = bytearray(EMPTY_PAGE), header.start
+    with disk.opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
+        for batch in _batches(frames):
+            at = page_offset(watermark.page)
+            data, watermark = fragments.pack(page, watermark, batch)
+            disk.write_all(fd, data, at)
+        state = State(watermark, watermark, generation=0, sealed=True)
+        disk.write_all(fd, metadata.encode_metadata_page(header, state) + page, 0)
+        disk.sync(fd)
+    return watermark
+
+
+def _batches(frames: Iterable[Frame]) -> Iterator[list[Frame]]:
+    batch: list[Frame] = []
+    size = 0
+    for frame in frames:
+        batch.append(frame)
+        size += frame.weight
+        if size >= _WRITE_BYTES:
+            yield batch
+            batch, size = [], 0
+    yield batch

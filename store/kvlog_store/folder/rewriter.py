@@ -1,0 +1,146 @@
+"""Replaces a lane's page files by ones with fewer messages, beside writers and readers.
+
+Rules:
+
+- Only a sealed file is replaced. Its successor is built outside the lane's lock, and one at a time
+  in the whole log, so the room for one file is enough.
+- The list of holes names the file as pending before it is replaced. Whoever finds it so, under the
+  lane's lock, finishes the job: see `settle`.
+- The lane's first files can become one, which takes the number of the last of them. The table gives
+  up the others only after that, and a reader that meets both skips what it has had.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+
+import msgspec
+
+from kvlog_store.errors import CorruptionError, StoreBusyError
+from kvlog_store.folder import layout
+from kvlog_store.folder.holes import Holes, SparseFile
+from kvlog_store.folder.lane_files import NOT_SEALED, LaneFiles, PageFile, RemovedError
+from kvlog_store.folder.live import Live
+from kvlog_store.folder.page_file import write_sealed
+from kvlog_store.format.frames import Frame
+from kvlog_store.format.holes import holes_in, joining_empty
+from kvlog_store.fs import disk
+from kvlog_store.fs.locks import FileLock
+
+UnderLock = Callable[[Callable[[], object]], None]
+
+
+def new_rewrite_id() -> int:
+    return int.from_bytes(os.urandom(7)) + 1
+
+
+@contextlib.contextmanager
+def rewriting(log_folder: str, live: Live, timeout: float) -> Iterator[None]:
+    """Be the log's only rewriter. The timeout runs only while the present one makes no progress."""
+    path = os.path.join(log_folder, layout.REWRITE_LOCK)
+    live.check_before_change()
+    with contextlib.closing(FileLock(path, os.O_RDONLY | os.O_CREAT)) as lock:
+        while True:
+            revision = live.revision()
+            try:
+                lock.lock(timeout)
+                break
+            except StoreBusyError:
+                if live.revision() == revision:
+                    raise
+            continue  # for signals: see threads.py
+        yield
+
+
+def settle(files: LaneFiles, count: int | None = None) -> bool:
+    """Finish a pending replacement, or forget one that never came about. False if there is none.
+
+    The caller holds the lane's lock. `count` is the file's holes, if it knows them.
+    """
+    holes = files.holes()
+    if holes.pending is None:
+        return False
+    disk.sync_folder(files.path)
+    ends = files.after_merge(files.ends(), holes)
+    files.save_ends(ends)  # also if it reads the same: whoever wrote it may not have synced it
+    files.remove_before(ends.oldest)
+    if holes.pending >= ends.oldest:
+        holes = holes.with_file(_measured(files, files.look(holes.pending), count), ends.oldest)
+    files.save_holes(Holes(new_rewrite_id(), holes.files))
+    return True
+
+
+def _measured(files: LaneFiles, file: PageFile, count: int | None) -> SparseFile:
+    header, freed = file.header, 0
+    if count is None:
+        count = 0
+        with contextlib.suppress(CorruptionError):  # its readers report that, and a repair counts
+            count = sum(map(holes_in, _frames_of(file)))
+    if disk.exists(files.file_path(header.number + 1)):
+        stated = files.look(header.number + 1).header.bytes_before - header.bytes_before
+        freed = stated - file.watermark.file_bytes
+    return SparseFile(header.number, header.position, file.watermark.position, count, freed)
+
+
+def _frames_of(file: PageFile) -> Iterator[Frame]:
+    return (found[0] for found in file.walk(1, 0, file.header.position))
+
+
+class LaneRewriter:
+    """Its caller is inside `rewriting`."""
+
+    def __init__(
+        self, files: LaneFiles, live: Live, under_lock: UnderLock, seal: Callable[[int], None]
+    ) -> None:
+        """`under_lock` settles before and measures after. `seal(number)` makes a file final."""
+        self._files = files
+        self._live = live
+        self._under_lock = under_lock
+        self._seal = seal
+        self._temporary = os.path.join(files.path, layout.REWRITTEN)
+
+    def rewrite(self, numbers: range, change: Callable[[Frame], Frame]) -> None:
+        """Replace one file, or the lane's first few. Raises `RemovedError` if one has gone."""
+        files = self._files
+        self._seal(numbers[-1])
+        old = [files.look(number) for number in numbers]
+        for file in old:
+            if not file.state.sealed:
+                raise CorruptionError(NOT_SEALED, file.path, 0)
+        last, count = old[-1].header, 0
+        header = old[0].header._replace(number=last.number, slice_end_us=last.slice_end_us)
+
+        def changed() -> Iterator[Frame]:
+            nonlocal count
+            for file in old:
+                try:
+                    for frame in _frames_of(file):
+                        new = change(frame) if frame.body else frame
+                        count += holes_in(new)
+                        yield new
+                except FileNotFoundError:
+                    raise files.absence(file.header.number) from None
+
+        def replace() -> None:
+            if files.ends().oldest > numbers[0]:
+                raise RemovedError
+            files.save_holes(msgspec.structs.replace(files.holes(), pending=last.number))
+            self._live.announce_removal()
+            disk.rename(self._temporary, old[-1].path)
+            settle(files, count)
+
+        self.remove_temporary()
+        try:
+            watermark = write_sealed(self._temporary, header, joining_empty(changed()))
+            if watermark.position != old[-1].watermark.position:
+                raise CorruptionError("the files do not continue each other", old[-1].path, 0)
+            self._under_lock(replace)
+        except BaseException:
+            if os.getpid() == self._live.pid:
+                with contextlib.suppress(OSError):
+                    self.remove_temporary()
+            raise
+
+    def remove_temporary(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            disk.unlink(self._temporary)
