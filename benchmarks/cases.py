@@ -2,7 +2,8 @@
 
 from functools import partial
 
-from benchmarks import cluster, consumers, costs
+from benchmarks import cluster, consumers, costs, keys
+from benchmarks.compression import json_batches
 from benchmarks.harness import MIB, Case
 from benchmarks.processes import delivery, producers
 from benchmarks.results import BARE, READS, WRITES, Target
@@ -67,6 +68,47 @@ def idle(name, title, arrange, count):
         Target(5, measure=consumers.THREADS, under=True),
     ]
     return Case(name, title, {"kvlog": consumers.idle(arrange, count)}, targets, rounds=1)
+
+
+EVENT_STORES = {"kvlog": keys.KvlogEvents, "sqlite": keys.SqliteEvents}
+
+
+def with_keys(suffix, words, count, rounds):
+    """The cases that are run at two sizes."""
+    as_sqlite = [Target(1, ("sqlite",))]
+    jobs = {"kvlog, index": "index", "kvlog, compact": "compact"}
+    return [
+        Case(
+            f"conditional-{suffix}",
+            f"Durable appends with `expected_offset`, one at a time, after {words} messages",
+            each(EVENT_STORES, keys.one_at_a_time, count, ids=False),
+            as_sqlite,
+            rounds,
+        ),
+        Case(
+            f"idempotent-{suffix}",
+            f"Durable appends with `idempotency_key`, one at a time, after {words} messages",
+            each(EVENT_STORES, keys.one_at_a_time, count, ids=True),
+            as_sqlite,
+            rounds,
+        ),
+        Case(
+            f"idempotent-loop-{suffix}",
+            f"Durable adds with `idempotency_key` in a loop, after {words} messages",
+            each(EVENT_STORES, keys.in_a_loop, count, 100 * K),
+            as_sqlite,
+            rounds,
+        ),
+        Case(
+            f"upkeep-{suffix}",
+            f"Building the index and compacting, with {words} keys",
+            {name: keys.upkeep(job, count) for name, job in jobs.items()}
+            | {"sqlite, bulk insert": keys.bulk_insert(count)},
+            [Target(300 * K, subject=name) for name in jobs]
+            + [Target(150, (), name, "peak MB", under=True) for name in jobs],
+            rounds=3,
+        ),
+    ]
 
 
 CASES = [
@@ -226,6 +268,33 @@ CASES = [
             "kvlog, 300 files": costs.growth(300, 100, file_each=True),
             "kvlog, 3,000 files": costs.growth(3 * K, 100, file_each=True),
         },
+    ),
+    Case(
+        "lookup",
+        "One key's 32 scattered events, in a new process",
+        {
+            "kvlog, 200,000": keys.lookup(keys.KvlogEvents, 200 * K),
+            "kvlog, 2 million": keys.lookup(keys.KvlogEvents, 2000 * K),
+            "kvlog, 2 million, 16 lanes": keys.lookup(keys.KvlogEvents, 2000 * K, partitions=16),
+            "sqlite, 200,000": keys.lookup(keys.SqliteEvents, 200 * K),
+            "sqlite, 2 million": keys.lookup(keys.SqliteEvents, 2000 * K),
+        },
+        [
+            Target(5, (), "kvlog, 2 million", "lookup ms", under=True),
+            Target(FLAT, ("kvlog, 200,000",), "kvlog, 2 million", "lookup ms", under=True),
+        ],
+    ),
+    *with_keys("200k", "200,000", 200 * K, rounds=7),
+    *with_keys("2m", "2 million", 2000 * K, rounds=5),
+    Case(
+        "zstd",
+        "JSON lines, 1,000 a call, durable",
+        {"kvlog, zstd": json_batches(500 * K, "zstd"), "kvlog": json_batches(500 * K, None)},
+        [
+            Target(0.2, ("kvlog",), "kvlog, zstd", "bytes each", under=True),
+            Target(0.5, ("kvlog",), "kvlog, zstd", WRITES),
+            Target(0.5, ("kvlog",), "kvlog, zstd", READS),
+        ],
     ),
     Case(
         "disk",

@@ -3,14 +3,13 @@
 import datetime
 import itertools
 import queue
-import re
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 from benchmarks.data import batched, check, last_of, messages
-from benchmarks.harness import child
+from benchmarks.harness import child, peak_megabytes
 from benchmarks.stores import Kvlog
 from kvlog import ReadMarker
 
@@ -100,8 +99,7 @@ def _grow(pipe, run, batches, size, file_each):
     figures = {"files": files, "write ns": 1e9 * writing / count}
     figures["read ns"] = 1e9 * run.seconds / count
     figures |= _pauses(run, middle, batch(batches // 2)[0], count)
-    peak = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    pipe.send(figures | {"peak MB": int(peak[1]) * 1024 / 1e6})
+    pipe.send(figures | {"peak MB": peak_megabytes()})
 
 
 def _pauses(run, middle, middle_content, count):

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import multiprocessing
 import os
+import re
 import tempfile
 import time
 from collections import defaultdict
@@ -87,6 +88,13 @@ def run_case(case, folder, *, rounds, quick):
                 for measure, value in figures.items():
                     samples[measure][name].append(value)
     return Result(case.name, case.title, case.targets, dict(samples))
+
+
+def peak_megabytes():
+    """The most memory that this process has had."""
+    return (
+        int(re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+    )
 
 
 @contextlib.contextmanager

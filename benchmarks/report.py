@@ -41,6 +41,7 @@ def figures(result):
 def targets(results):
     rows = []
     for result in results:
+        several = len({target.subject for target in result.targets}) > 1
         for target in result.targets:
             verdict = result.judge(target)
             times = TIMES if verdict.peer else ""
@@ -48,7 +49,7 @@ def targets(results):
             rows.append(
                 [
                     f"`{result.name}`",
-                    target.measure,
+                    target.measure + target.subject.removeprefix("kvlog") * several,
                     goal.strip(),
                     number(verdict.value) + times + _spread(verdict.rounds),
                     "met" if verdict.met else "**missed**",

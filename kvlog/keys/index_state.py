@@ -96,8 +96,9 @@ class IndexState:
     def scan(self, end: int, most_cost: int) -> None:
         """Index further frames, until `end` or until the tail costs that much."""
         cursor = self._cursor or self._store.cursor(self._lane, self.end, 0)
-        self._cursor, fresh = None, []
+        self._cursor = None
         try:
+            fresh: list[int] = []
             while self.end < end and self.tail_cost < most_cost:
                 if not (frames := cursor.read()):
                     self.end = max(self.end, cursor.position)

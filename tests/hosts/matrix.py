@@ -19,6 +19,8 @@ _PROCESSES = [
     "hosts/test_forks.py",
     "hosts/test_loops.py",
     "hosts/test_signals.py",
+    "keys/test_compression.py",
+    "keys/test_processes.py",
     "kvlog/test_forks.py",
     "kvlog/test_processes.py",
     "soak/test_soak.py",

@@ -1,0 +1,41 @@
+"""Batches of JSON lines, with and without compression."""
+
+import functools
+import itertools
+import json
+import sysconfig
+from pathlib import Path
+
+from benchmarks.data import batched, check, last_of
+from benchmarks.results import READS, WRITES
+from benchmarks.stores import Kvlog
+
+
+@functools.cache
+def file_records():
+    """A JSON line for each file of this Python's standard library, as an inventory would have."""
+    lines = []
+    for path in sorted(Path(sysconfig.get_path("stdlib")).rglob("*")):
+        if "site-packages" not in path.parts:
+            status = path.lstat()
+            record = {"path": str(path), "type": path.suffix, "size": status.st_size}
+            record |= {"inode": status.st_ino, "mode": oct(status.st_mode), "uid": status.st_uid}
+            lines.append(json.dumps(record | {"modified": status.st_mtime}).encode())
+    return lines
+
+
+def json_batches(count, compression):
+    def contender(run):
+        contents = list(itertools.islice(itertools.cycle(file_records()), run.scaled(count)))
+        batches = batched(contents, 1000)
+        with Kvlog(run.path, True, compression=compression) as store:
+            with run.timed():
+                store.write_batches(batches)
+            figures = {WRITES: len(contents) / run.seconds}
+            with run.timed():
+                last_of(store.scan())
+            check(store.scan(), contents)
+            figures[READS] = len(contents) / run.seconds
+            return figures | {"bytes each": store.log.status().bytes / len(contents)}
+
+    return contender

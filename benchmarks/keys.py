@@ -1,0 +1,240 @@
+"""Lookups, conditions, the index and compaction, beside SQLite with an index on the key.
+
+Each case starts from stores that hold `count` events, 32 for each key. They are made once, and
+copied for each round. The events of one key are scattered evenly through them.
+"""
+
+import contextlib
+import random
+import shutil
+import sqlite3
+import time
+
+from benchmarks.data import batched, check, messages
+from benchmarks.harness import child, peak_megabytes
+from benchmarks.results import RATE
+from kvlog import LogManager
+
+EVENTS_A_KEY = 32
+BATCH = 4096
+"""kvlog's `send_batch_size`, and so the rows in each of SQLite's transactions."""
+ONE_AT_A_TIME = 2000
+CONTENTS = 1000
+
+
+def _key(number):
+    return f"order-{number:07}"
+
+
+def _request_ids(count, seed):
+    """As random as UUIDs."""
+    randbytes = random.Random(seed).randbytes
+    return [randbytes(16).hex() for _ in range(count)]
+
+
+def _events(count, ids):
+    """Each event's key, version, idempotency key and content."""
+    keys, contents = count // EVENTS_A_KEY, messages(CONTENTS)
+    texts = _request_ids(count, 0) if ids else [None] * count
+    return ((_key(n % keys), n // keys, texts[n], contents[n % CONTENTS]) for n in range(count))
+
+
+class KvlogEvents:
+    def __init__(self, path, **options):
+        self.db = LogManager(path)
+        self.log = self.db.open_log("bench", **options)
+
+    def fill(self, events):
+        self.add_all(events)
+        self.log.add(b"", "warm-up", expected_offset=-1, idempotency_key="warm-up").result()
+        self.log.get("warm-up")
+
+    def add_all(self, events):
+        add = self.log.add
+        for key, _, text, content in events:
+            add(content, key, idempotency_key=text)
+        self.log.flush()
+
+    def add_each(self, events, newest):
+        for key, _, text, content in events:
+            expected = None if text else newest[key]
+            added = self.log.add(content, key, expected_offset=expected, idempotency_key=text)
+            newest[key] = added.result().offset
+
+    def contents_of(self, key):
+        return [message.content for message in self.log.read(key=key)]
+
+    def count(self):
+        return self.log.status().messages - len(self.contents_of("warm-up"))
+
+    def close(self):
+        self.db.close()
+
+
+class SqliteEvents:
+    INSERT = "INSERT OR IGNORE INTO events (key, version, request, content) VALUES (?, ?, ?, ?)"
+
+    def __init__(self, path):
+        self.db = sqlite3.connect(path, isolation_level=None)
+        self.db.execute("PRAGMA synchronous = FULL")
+
+    def create(self, ids):
+        """One index, on what the case needs to be unique."""
+        self.db.executescript(f"""
+            PRAGMA journal_mode = WAL;
+            CREATE TABLE events (id INTEGER PRIMARY KEY, key, version, request, content);
+            CREATE UNIQUE INDEX once ON events ({"request" if ids else "key, version"});
+        """)
+
+    def fill(self, events):
+        """A bulk insert: one transaction, with a cache that holds the index."""
+        self.db.execute("PRAGMA cache_size = -200000")
+        self._transaction(events)
+
+    def add_all(self, events):
+        for rows in batched(events, BATCH):
+            self._transaction(rows)
+
+    def _transaction(self, rows):
+        self.db.execute("BEGIN")
+        self.db.executemany(self.INSERT, rows)
+        self.db.execute("COMMIT")
+
+    def add_each(self, events, newest):
+        self.db.executemany(self.INSERT, events)  # outside a transaction, each row is a commit
+
+    def contents_of(self, key):
+        rows = self.db.execute("SELECT content FROM events WHERE key = ? ORDER BY version", [key])
+        return [content for (content,) in rows]
+
+    def count(self):
+        return self.db.execute("SELECT count(*) FROM events").fetchone()[0]
+
+    def close(self):
+        self.db.close()
+
+
+def _filled(run, opener, count, *, ids=False, **options):
+    """Put a store of `count` events at `run.path`."""
+    template = run.folder.parent / f"template-{opener.__name__}-{count}-{ids}-{options}"
+    if not template.exists():
+        template.mkdir()
+        with contextlib.closing(opener(template / "data", **options)) as store:
+            if opener is SqliteEvents:
+                store.create(ids)
+            store.fill(_events(count, ids))
+    shutil.copytree(template, run.folder, dirs_exist_ok=True)
+
+
+def lookup(opener, count, **options):
+    def contender(run):
+        total = run.scaled(count) // EVENTS_A_KEY * EVENTS_A_KEY
+        _filled(run, opener, total, **options)
+        number = random.randrange(keys := total // EVENTS_A_KEY)
+        with child(_look_up, run, opener, _key(number)) as pipe:
+            figures, found = pipe.recv()
+        check(found, [messages(CONTENTS)[n % CONTENTS] for n in range(number, total, keys)])
+        return figures
+
+    return contender
+
+
+def _look_up(pipe, run, opener, key):
+    with run.timed():
+        store = opener(run.path)
+        start = time.perf_counter()
+        found = store.contents_of(key)
+        reading = time.perf_counter() - start
+    store.close()
+    pipe.send(({"lookup ms": 1000 * reading, "with opening ms": 1000 * run.seconds}, found))
+
+
+def one_at_a_time(opener, count, *, ids):
+    """Durable appends to random keys, each with its `expected_offset` or idempotency key."""
+
+    def contender(run):
+        total, added = run.scaled(count) // EVENTS_A_KEY * EVENTS_A_KEY, run.scaled(ONE_AT_A_TIME)
+        _filled(run, opener, total, ids=ids)
+        keys = total // EVENTS_A_KEY
+        newest = {_key(number): total - keys + number for number in range(keys)}
+        chosen = random.Random(1).choices(list(newest), k=added)
+        texts = _request_ids(added, 1) if ids else [None] * added
+        events = list(zip(chosen, range(total, total + added), texts, messages(added), strict=True))
+        with contextlib.closing(opener(run.path)) as store:
+            with run.timed():
+                store.add_each(events, newest)
+            check([store.count()], [total + added])
+        return added / run.seconds
+
+    return contender
+
+
+def in_a_loop(opener, count, added):
+    """Durable idempotent adds with no wait between them. One in a hundred is a repeat."""
+
+    def contender(run):
+        total, fresh = run.scaled(count), run.scaled(added)
+        _filled(run, opener, total, ids=True)
+        texts, contents = _request_ids(fresh, 1), messages(CONTENTS)
+        events = [(_key(n % 5000), n, text, contents[n % CONTENTS]) for n, text in enumerate(texts)]
+        for at in range(99, fresh, 100):
+            events[at] = events[at - 50]
+        with contextlib.closing(opener(run.path)) as store:
+            with run.timed():
+                store.add_all(events)
+            check([store.count()], [total + fresh - fresh // 100])
+        return fresh / run.seconds
+
+    return contender
+
+
+def _with_updates(count):
+    """That many keys, of which every second one then gets a newer message."""
+    contents = messages(CONTENTS)
+    for version, step in enumerate((1, 2)):
+        yield from ((_key(n), version, None, contents[n % CONTENTS]) for n in range(0, count, step))
+
+
+def upkeep(job, count):
+    """`job` is "index" or "compact". It runs in a new process, whose peak of memory is its own."""
+
+    def contender(run):
+        keys = run.scaled(count)
+        with contextlib.closing(KvlogEvents(run.path)) as store:
+            store.add_all(_with_updates(keys))
+        with child(_upkeep, run, job, keys) as pipe:
+            return pipe.recv()
+
+    return contender
+
+
+def _upkeep(pipe, run, job, keys):
+    with contextlib.closing(KvlogEvents(run.path)) as store:
+        log, total = store.log, store.log.status().messages
+        with run.timed():
+            if job == "index":
+                log.get(_key(0))
+            else:
+                log.configure(compact=True)
+                store.log._handle.use().retention.close()  # or the background would do it as well
+                log.compact()
+        figures = {RATE: total / run.seconds, "peak MB": peak_megabytes()}
+        check([len(store.contents_of(_key(keys - 2)))], [2 if job == "index" else 1])
+        check([log.status().messages], [total if job == "index" else keys])
+    pipe.send(figures)
+
+
+def bulk_insert(count):
+    def contender(run):
+        with child(_bulk_insert, run, run.scaled(count)) as pipe:
+            return pipe.recv()
+
+    return contender
+
+
+def _bulk_insert(pipe, run, keys):
+    with contextlib.closing(SqliteEvents(run.path)) as store:
+        store.create(ids=False)
+        with run.timed():
+            store.fill(_with_updates(keys))
+        pipe.send({RATE: store.count() / run.seconds, "peak MB": peak_megabytes()})

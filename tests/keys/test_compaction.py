@@ -1,0 +1,346 @@
+import errno
+import random
+
+import pytest
+
+import kvlog
+from kvlog import ConfigError, CorruptionError, LogFullError, StoreError
+from kvlog.keys import newest, tombstones
+from kvlog.keys.compaction import CompactionPass
+from kvlog_store.folder import rewriter
+from kvlog_store.fs import disk
+from tests.keys.test_conditions import make_dead_letters
+from tests.keys.verbs import (
+    START,
+    check_lookups,
+    check_status,
+    fill,
+    fill_files,
+    frozen,
+    index_files,
+    numbers,
+    open_log,
+    page_files,
+)
+from tests.support.damage import at, flip
+from tests.support.formats import create_format_1
+from tests.support.logs import contents, drained, named
+from tests.support.stores import store_of
+from tests.support.waiting import wait_for
+
+DAY = 86_400
+
+
+@pytest.fixture(autouse=True)
+def _only_when_asked(request):
+    if "background" not in request.node.name:
+        request.getfixturevalue("no_background")
+
+
+def newest_of_each(messages):
+    last = {(message.lane, message.key): message for message in messages}
+    return [message for message in messages if last[message.lane, message.key] is message]
+
+
+def test_only_each_keys_newest_is_left_and_it_is_unchanged(local):
+    with frozen() as clock, open_log(local, compact=True, partitions=2) as log:
+        log.add(b"0", "raw", headers=[("a", b"\xff")], event_time=START)
+        fill_files(log, clock, 3, 50, keys=60)
+        before = list(log.read())
+        assert log.compact().messages == 90
+        assert check_lookups(log) == newest_of_each(before)
+        assert list(log.read(last=25)) == newest_of_each(before)[-25:]
+        assert log.compact() == kvlog.Trimmed(messages=0, bytes=0)
+        assert check_status(log).appended == 151
+        assert log.add(b"", "raw").result().offset == sum(m.lane == before[0].lane for m in before)
+
+
+def test_keys_beyond_the_exact_ones_are_known_by_their_hashes(local, monkeypatch):
+    monkeypatch.setattr(newest, "_EXACT_KEYS", 3)
+    with open_log(local, durable=False) as log:
+        log.add(b"keyless")
+        fill(log, 400, keys=150)
+        log.configure(compact=True)
+        log.compact()
+        assert contents(log.read()) == [b"keyless", *(b"%d" % n for n in range(250, 400))]
+
+
+def test_markers_and_cursors_go_on_and_miss_nothing(local, caplog):
+    with frozen() as clock, open_log(local, compact=True) as log:
+        fill_files(log, clock, 3, 20, keys=25)
+        places = {f"at-{offset}": offset for offset in (0, 13, 37, 40, 59, 60)}
+        for name, offset in places.items():
+            drained(log, name)
+            log.reset_marker(name, log.cursor({0: offset}))
+        log.add(b"60", "k14").result()
+        log.compact()
+        kept = [n for n in range(35, 61) if n != 39]
+        for name, offset in places.items():
+            marker, unread = log.status().markers[name], [n for n in kept if n >= offset]
+            assert (marker.lag, marker.missed) == (len(unread), 0)
+            assert marker.lanes[0].oldest_unread == next(log.read(last=len(unread))).timestamp
+            assert numbers(log.read(after=log.cursor({0: offset}))) == unread
+            assert list(map(int, drained(log, name))) == unread
+            assert log.status().markers[name].missed == 0
+        assert numbers(log.read(since=START.replace(hour=2))) == kept[4:]
+    assert not caplog.records
+
+
+def test_a_reader_goes_on_in_a_file_that_was_replaced_under_it(folder):
+    with frozen() as clock, open_log(folder, compact=True, read_batch_size=1) as log:
+        fill_files(log, clock, 3, 200, keys=250, size=1000)
+        with log.consumer(named()) as consumer, open_log(folder, read_only=True) as other:
+            iterator = other.read()
+            got = [numbers(consumer.poll(1)), numbers([next(iterator)])]
+            log.compact()
+            while batch := consumer.poll(timeout=0):
+                got[0] += numbers(batch)
+            got[1] += numbers(iterator)
+            assert consumer.missed == 0
+    for found in got:
+        assert found == sorted(set(found))
+        assert found[-250:] == list(range(350, 600))
+        assert len(found) < 400
+
+
+@pytest.mark.parametrize("key", [None, "last"])
+def test_a_read_does_not_lose_a_key_that_is_replaced_meanwhile(local, key):
+    with open_log(local, compact=True) as log:
+        log.add(b"0", "last")
+        iterator = log.read(key=key)
+        log.add(b"1", "last")
+        log.compact()
+        assert numbers(iterator) == [1]
+
+
+@pytest.mark.parametrize("buckets", [1, 3])
+def test_a_tombstone_goes_after_its_ttl_and_the_key_stays_gone(local, buckets, monkeypatch):
+    monkeypatch.setattr(tombstones, "_MOST_KEYS", 2)
+    with frozen() as clock, open_log(local, compact=True, buckets=buckets) as log:
+        fill(log, 30, keys=5)
+        log.add(b"elsewhere", "back").result()
+        clock.tick(3600)
+        for key in ("k0", "k1", "k2", "k3", "k0", "back"):
+            log.delete(key).result()
+        clock.tick(DAY - 1)
+        log.add(b"again", "back").result()
+        log.compact()
+        assert {m.key for m in log.read() if m.deleted} >= {b"k0", b"k1", b"k2", b"k3"}
+        clock.tick(2)
+        log.compact()
+        left = check_lookups(log)
+        assert {m.key for m in left} == {b"k4", b"back"}
+        assert [m.content for m in left if m.key == b"back"] == [b"again"]
+
+
+def background_pass(log):
+    CompactionPass(store_of(log), thorough=False, check=bool).run()
+
+
+def test_a_file_is_rewritten_unasked_only_if_that_pays_or_a_tombstone_needs_it(folder):
+    with frozen() as clock, open_log(folder, compact=True) as log:
+        fill(log, 100, keys=1000, size=1000)
+        clock.tick(3600)
+        fill(log, 100, keys=2, size=1000, start=100)
+        first, second = [path.stat().st_ino for path in page_files(folder)]
+        log.configure(ttl=1e9)  # which keeps files apart
+        background_pass(log)
+        assert [path.stat().st_ino == first for path in page_files(folder)] == [True, False]
+        assert page_files(folder)[1].stat().st_ino != second
+        assert numbers(log.read(key="k1")) == [1, 199]
+        log.delete("k1").result()
+        clock.tick(DAY + 1)
+        background_pass(log)
+        assert list(log.read(key="k1")) == []
+        assert check_status(log).bytes == sum(p.stat().st_size for p in page_files(folder))
+
+
+def test_emptied_files_do_not_pile_up(folder):
+    with frozen() as clock, open_log(folder, compact=True, durable=False) as log:
+        log.add(b"0", "cold")
+        for round_ in range(6):
+            fill(log, 50, keys=3, size=500, start=1 + 50 * round_)
+            clock.tick(3600)
+            background_pass(log)
+            assert len(page_files(folder)) <= 2
+        assert numbers(check_lookups(log)) == [0, 298, 299, 300]
+        assert check_status(log).bytes == sum(p.stat().st_size for p in page_files(folder))
+    assert kvlog.verify(folder).logs[0] == kvlog.VerifiedLog(name="log", messages=4)
+
+
+def test_the_background_compacts_and_later_removes_tombstones(local):
+    with open_log(local, compact=True, tombstone_ttl=0.5) as log:
+        log.add(b"", "gone")
+        log.delete("gone")
+        fill(log, 300, keys=3, size=200, batch=300)
+        wait_for(lambda: log.status().messages == 3)
+        assert numbers(log.read()) == [297, 298, 299]
+
+
+def test_the_background_does_not_read_a_clean_log_again(folder, monkeypatch):
+    with open_log(folder, compact=True) as log:
+        fill(log, 300, keys=100, size=200, batch=300)
+        wait_for((folder / "log.kvlog/index/compaction/checkpoint").exists)
+    passes = []
+    monkeypatch.setattr(CompactionPass, "run", lambda self: passes.append(self))
+    with open_log(folder) as log:
+        compactor = log._handle.use().retention._compactor
+        fill(log, 20, size=200)
+        compactor._run_if_due()
+        assert not passes
+        fill(log, 80, size=200)
+        wait_for(lambda: passes)
+
+
+def test_a_full_log_compacts_before_it_refuses(local):
+    with open_log(local, compact=True, max_bytes=128 * 1024, durable=False) as log:
+        fill(log, 1500, keys=5, size=1000)
+        assert log.status().bytes <= 150 * 1024
+        with pytest.raises(LogFullError):
+            fill(log, 300, keys=1000, size=1000)
+
+
+def test_retention_and_compaction_keep_the_counts_together(local):
+    with frozen() as clock, open_log(local, compact=True, ttl=1e9) as log:
+        for hour in range(3):
+            for n in range(40):
+                log.add(bytes(500), f"{hour}-{n % 10}")
+            log.flush()
+            clock.tick(3600)
+        log.compact()
+        log.configure(ttl=9000)
+        assert log.trim().messages in (0, 10)  # the background may be first
+        status = check_status(log)
+        assert status.messages == 20
+    if "://" not in local:
+        assert status.bytes == sum(path.stat().st_size for path in page_files(local))
+
+
+def test_a_redriven_message_stays_until_its_marker_has_had_it(local):
+    with open_log(local, compact=True) as log:
+        log.add(b"old", "a")
+        make_dead_letters(log)
+        log.add(b"new", "a").result()
+        log.redrive("m")
+        log.compact()
+        assert drained(log) == [b"new", b"old"]
+        log.compact()
+        assert (contents(log.read()), log.status().messages) == ([b"new"], 1)
+
+
+def test_damage_stops_only_its_own_lane_and_a_repair_keeps_the_holes(folder):
+    with frozen() as clock, open_log(folder, compact=True, partitions=2, ttl=1e9) as log:
+        fill_files(log, clock, 3, 80, keys=100, size=1000)
+        log.compact()
+        fill(log, 10, keys=100, start=240)
+    flip(page_files(folder)[2], at(3, 2000))
+    with open_log(folder) as log:
+        before = log.status().lanes[1].messages
+        with pytest.raises(CorruptionError):
+            log.compact()
+        assert log.status().lanes[1].messages < before
+    assert 0 < kvlog.repair(folder).lost < 10
+    with open_log(folder) as log:
+        check_lookups(log, [b"k50", b"k99"])
+        assert check_status(log).bytes == sum(p.stat().st_size for p in page_files(folder))
+    assert kvlog.verify(folder).logs[0].notes == ()
+
+
+@pytest.mark.parametrize("hurt", [lambda path: path.unlink(), lambda path: flip(path, 14)])
+def test_a_repair_renews_the_list_of_holes(folder, hurt):
+    with frozen() as clock, open_log(folder, compact=True, ttl=1e9) as log:
+        fill_files(log, clock, 3, 40, keys=50, size=1000)
+        log.compact()
+    hurt(folder / "log.kvlog/0-0/holes")
+    assert kvlog.repair(folder).lost == 0
+    with open_log(folder) as log:
+        assert check_status(log).bytes == sum(p.stat().st_size for p in page_files(folder))
+    assert kvlog.verify(folder).logs[0] == kvlog.VerifiedLog(name="log", messages=50)
+
+
+def test_without_room_for_a_file_nothing_changes(folder, monkeypatch):
+    def full(path, header, frames):
+        disk.write_file(path, b"part")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with open_log(folder, compact=True) as log:
+        fill(log, 30)
+        monkeypatch.setattr(rewriter, "write_sealed", full)
+        with pytest.raises(StoreError, match="No space"):
+            log.compact()
+        assert len(list(log.read())) == 30
+    assert not list(folder.rglob("*.tmp"))
+
+
+@pytest.mark.usefixtures("small_runs")
+def test_the_index_of_removed_messages_goes_with_them(folder):
+    with open_log(folder, compact=True) as log:
+        fill(log, 100)
+        assert (log.get("k1").content, len(index_files(folder))) == (b"99", 1)
+        log.compact()
+        assert not index_files(folder)
+        check_lookups(log)
+
+
+def test_a_compacted_log_takes_nothing_without_a_key():
+    with open_log("memory://", compact=True, send_delay=3600) as log:
+        for _ in range(2):
+            for add in (
+                lambda: log.add(b""),
+                lambda: log.add_many([b""]),
+                lambda: log.add_many(iter([b""])),
+            ):
+                with pytest.raises(ConfigError, match="each message needs a key"):
+                    add()
+            log.add(b"kept", "a")
+        assert contents(log.read()) == [b"kept"] * 2
+
+
+def test_compaction_is_refused_where_it_cannot_work(nats_location, folder):
+    with kvlog.LogManager(nats_location) as manager:
+        with pytest.raises(ConfigError, match="compaction needs a folder"):
+            manager.open_log("log", compact=True)
+        assert manager.log_names() == []
+        log = manager.open_log("log")
+        log.add(b"kept", "a")
+        for call in (lambda: log.configure(compact=True), log.compact, lambda: log.erase("a")):
+            with pytest.raises(ConfigError, match="needs a folder or memory://"):
+                call()
+        assert (log.get("a").content, log.status().options.compact) == (b"kept", False)
+    with open_log("memory://") as log, pytest.raises(ConfigError, match="configure"):
+        log.compact()
+    create_format_1(folder)
+    with open_log(folder) as log:
+        for call in (lambda: log.configure(compact=True), log.compact, lambda: log.erase("a")):
+            with pytest.raises(ConfigError, match="kvlog upgrade"):
+                call()
+    with open_log(folder, read_only=True) as log:
+        for call in (log.compact, lambda: log.erase("a")):
+            with pytest.raises(ConfigError, match="read-only"):
+                call()
+
+
+def test_a_copy_carries_any_number_of_holes_and_can_go_on_after_more(location, tmp_path):
+    source, chance = tmp_path / "source", random.Random(1)
+    with open_log(source, compact=True, durable=False, compression="zstd") as log:
+        for round_ in range(3):
+            for n in range(1300 if round_ == 0 else 50):
+                log.add(bytes(80), f"cold-{round_}-{n}" if n % 2 else "hot")
+                if round_ == 0 or chance.random() < 0.3:
+                    log.flush()
+            drained(log)
+            log.reset_marker("m", log.cursor({0: 600}))
+            log.compact()
+            log.add(b"replaced", "hot").result()
+            [copied] = kvlog.copy(source, location).logs
+            assert copied.notes == ()
+            with open_log(location, compact=True) as copy:
+                messages = list(copy.read())
+                assert newest_of_each(messages) == newest_of_each(list(log.read()))
+                status = copy.status()
+                lag = sum(message.offset >= 600 for message in messages)
+                assert (status.messages, status.markers["m"].lag) == (len(messages), lag)
+                assert (status.markers["m"].missed, copy.get("hot")) == (0, log.get("hot"))
+        assert kvlog.verify(location).logs[0] == kvlog.VerifiedLog(
+            name="log", messages=len(messages)
+        )

@@ -1,0 +1,250 @@
+import datetime
+import random
+import shutil
+
+import pytest
+
+import kvlog
+from kvlog import CorruptionError, JsonCodec, LogClosedError
+from kvlog.keys import runs
+from kvlog_store.folder.reader import LaneCursor
+from tests.keys.verbs import (
+    START,
+    check_lookups,
+    fill,
+    fill_files,
+    frozen,
+    index_files,
+    numbers,
+    open_log,
+    page_files,
+)
+from tests.support.damage import at, cut, flip, snapshot, zero
+from tests.support.formats import create_format_1
+from tests.support.logs import named
+from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.usefixtures("small_runs")
+
+
+def test_a_key_is_found_in_whichever_lanes_it_is(manager):
+    log = manager.open_log("log", partitions=2, buckets=2)
+    fill(log, 60)
+    log.add(b"60", "k1", partition=0).result()
+    log.add(b"61", "k1", partition=1)  # not flushed
+    log.add(b"62")
+    assert numbers(log.read(key="k1")) == [*range(1, 60, 7), 60, 61]
+    check_lookups(log, [b"k1", b"k2", b"", b"absent"])
+
+
+def test_get_gives_the_newest_value_and_nothing_after_a_tombstone(manager):
+    log = manager.open_log("log", codec=JsonCodec())
+    assert log.get("a") is None
+    log.add({"v": 1}, "a")
+    second = log.add(None, "a", headers={"h": "1"})
+    assert log.get("a") == second.result()
+    log.delete("a")
+    assert log.get("a") is None
+    assert [m.deleted for m in log.read(key="a")] == [False, False, True]
+    with pytest.raises(TypeError, match="get needs a key"):
+        log.get(None)
+    with pytest.raises(TypeError, match="str or bytes"):
+        log.read(key=7)
+
+
+def test_a_key_combines_with_the_other_bounds(manager):
+    log = manager.open_log("log", buckets=2)
+    with frozen() as clock:
+        fill_files(log, clock, 3, 14, batch=5)
+    hour = datetime.timedelta(hours=1)
+    middle = log.cursor({0: 9, 1: 12})
+    for bounds in (
+        {"since": START + hour},
+        {"until": START + hour},
+        {"since": START + hour, "until": START + 2 * hour},
+        {"after": middle},
+    ):
+        expected = [message for message in log.read(**bounds) if message.key == b"k3"]
+        assert 1 < len(expected) < 6
+        assert list(log.read(key="k3", **bounds)) == expected
+        for last in (0, 1, 2, 100):
+            assert list(log.read(key="k3", last=last, **bounds)) == expected[::-1][:last][::-1]
+
+
+@pytest.mark.usefixtures("colliding")
+def test_keys_that_share_a_hash_are_told_apart(log):
+    fill(log, 70, batch=3)
+    check_lookups(log)
+    assert log.add(b"", "k1", expected_offset=64).result().offset == 70
+    assert log.add(b"", "new", expected_offset=-1).result().offset == 71
+    offsets = [log.add(b"", "k1", idempotency_key=text).result().offset for text in "acaec"]
+    assert offsets == [72, 73, 72, 74, 73]
+
+
+def test_one_key_may_fill_many_blocks_of_the_index(folder, monkeypatch):
+    monkeypatch.setattr(runs, "_CACHED_BLOCKS", 1)
+    with open_log(folder, durable=False) as log:
+        fill(log, 2400, keys=2, batch=2)
+        assert numbers(log.read(key="k0")) == list(range(0, 2400, 2))
+        assert numbers(log.read(key="k1", last=700)) == list(range(1001, 2400, 2))
+
+
+def test_a_later_process_reads_only_the_keys_own_frames(folder, monkeypatch):
+    with open_log(folder) as log:
+        fill(log, 2000, keys=500, batch=20)
+        log.get("k0")
+    read, frames = LaneCursor.read, []
+    monkeypatch.setattr(LaneCursor, "read", lambda self: frames.extend(got := read(self)) or got)
+    monkeypatch.setattr("kvlog_store.folder.reader.LaneReader.find_place", None)
+    with open_log(folder, read_only=True) as log:
+        assert numbers(log.read(key="k77")) == [77, 577, 1077, 1577]
+    assert len(frames) == 5  # and the one that ties the index to the lane
+
+
+def test_the_index_has_few_files_however_it_grew(folder):
+    with open_log(folder, durable=False) as log:
+        for start in range(0, 1500, 15):
+            fill(log, 15, keys=10_000, batch=5, start=start)
+            assert numbers(log.read(key=b"k%d" % (start // 2))) == [start // 2]
+    assert 1 <= len(index_files(folder)) <= 7
+
+
+def test_a_log_that_is_not_asked_for_keys_has_no_index(folder):
+    with open_log(folder) as log:
+        fill(log, 100)
+        assert len(list(log.read())) == 100
+    assert not (folder / "log.kvlog/index").exists()
+
+
+def test_a_read_only_user_writes_nothing(folder):
+    with open_log(folder) as log:
+        fill(log, 100)
+    before = snapshot(folder)
+    with open_log(folder, read_only=True) as log:
+        check_lookups(log)
+    assert snapshot(folder) == before
+
+
+def test_a_log_of_format_1_has_lookups(location):
+    create_format_1(location)
+    with open_log(location) as log:
+        fill(log, 50)
+        check_lookups(log)
+
+
+def indexed(folder, **options):
+    with open_log(folder, **options) as log:
+        for start, count in ((0, 1400), (1400, 200), (1600, 60)):
+            fill(log, count, keys=700, batch=20, start=start)
+            log.get("k0")
+    assert len(index_files(folder)) == 3
+
+
+SOME = [b"k%d" % number for number in range(0, 700, 41)]
+
+
+@pytest.mark.parametrize("still_open", [False, True])
+def test_damage_to_the_index_never_changes_an_answer(folder, still_open, monkeypatch):
+    monkeypatch.setattr(runs, "_CACHED_BLOCKS", 0)
+    indexed(folder, durable=False)
+    saved, chance = {path: path.read_bytes() for path in index_files(folder)}, random.Random(1)
+    for path, data in saved.items():
+        for hurt in (
+            lambda path, size: path.unlink(),
+            lambda path, size: cut(path, chance.randrange(size)),
+            lambda path, size: zero(path, 0, size),
+            lambda path, size: zero(path, chance.randrange(size) // 512 * 512, 512),
+            lambda path, size: flip(path, chance.randrange(size)),
+            lambda path, size: path.write_bytes(max(saved.values(), key=len)[::-1]),
+            lambda path, size: shutil.rmtree(path.parent.parent),
+        ):
+            shutil.rmtree(path.parent, ignore_errors=True)
+            path.parent.mkdir(parents=True)
+            for other, content in saved.items():
+                other.write_bytes(content)
+            with open_log(folder) as log:
+                if still_open:
+                    log.get("k0")
+                hurt(path, len(data))
+                for key in SOME:
+                    assert numbers(log.read(key=key)) == list(range(int(key[1:]), 1660, 700))
+
+
+def test_an_index_that_cannot_be_written_lives_in_memory(folder):
+    with open_log(folder) as log:
+        (folder / "log.kvlog/index").write_text("in the way")
+        fill(log, 100)
+        check_lookups(log)
+
+
+@pytest.mark.parametrize("regrown", [0, 200, 400])
+def test_the_index_of_another_history_is_not_believed(folder, tmp_path, regrown):
+    with open_log(folder) as log:
+        fill(log, 100)
+    backup = shutil.copytree(folder / "log.kvlog/0-0", tmp_path / "backup")
+    with open_log(folder) as log:
+        fill(log, 200, start=100)
+        log.get("k0")
+    shutil.rmtree(folder / "log.kvlog/0-0")
+    shutil.copytree(backup, folder / "log.kvlog/0-0")
+    with open_log(folder) as log:
+        fill(log, regrown, keys=11, start=1000)
+        assert len(check_lookups(log)) == 100 + regrown
+
+
+def test_an_index_from_after_a_compaction_does_not_hide_restored_messages(folder, tmp_path):
+    with frozen() as clock, open_log(folder) as log:
+        fill(log, 100)
+        clock.tick(3600)
+        fill(log, 70, keys=70, start=100)
+    backup = shutil.copytree(folder / "log.kvlog/0-0", tmp_path / "backup")
+    with open_log(folder) as log:
+        log.configure(compact=True, ttl=1e9)
+        log.compact()
+        log.configure(compact=False)
+        log.get("k0")
+    shutil.rmtree(folder / "log.kvlog/0-0")
+    shutil.copytree(backup, folder / "log.kvlog/0-0")
+    with open_log(folder) as log:
+        assert len(check_lookups(log, [b"k0", b"k3"])) == 170
+
+
+def test_the_index_follows_retention(location):
+    with frozen() as clock, open_log(location) as log:
+        fill_files(log, clock, 3, 40)
+        assert numbers(log.read(key="k0"))[0] == 0
+        log.configure(ttl=5400)
+        log.trim()
+        assert numbers(check_lookups(log)) == list(range(80, 120))
+
+
+def test_damage_to_the_log_is_an_error_until_a_repair(folder):
+    with open_log(folder) as log:
+        fill(log, 100, size=400)
+    flip(page_files(folder)[0], at(4, 2000))
+    with open_log(folder) as log, pytest.raises(CorruptionError):
+        log.get("k1")
+    assert kvlog.repair(folder).lost == 10
+    with open_log(folder) as log:
+        assert len(check_lookups(log)) == 90
+
+
+def test_a_redriven_message_is_not_its_keys_newest(log):
+    def fail(message):
+        raise ValueError
+
+    log.add(b"old", "a")
+    with log.register_reader(named(), fail, max_attempts=1):
+        wait_for(lambda: log.status().markers["m"].lag == 0)
+    new = log.add(b"new", "a").result()
+    assert log.redrive("m") == 1
+    assert log.get("a") == new
+    assert log.add(b"next", "a", expected_offset=new.offset).result().offset == 3
+
+
+def test_a_lookup_ends_with_its_log(log):
+    fill(log, 30)
+    found = log.read(key="k1")
+    log.close()
+    with pytest.raises(LogClosedError):
+        next(found)
