@@ -216,7 +216,6 @@ def _upkeep(pipe, run, job, keys):
                 log.get(_key(0))
             else:
                 log.configure(compact=True)
-                store.log._handle.use().retention.close()  # or the background would do it as well
                 log.compact()
         figures = {RATE: total / run.seconds, "peak MB": peak_megabytes()}
         check([len(store.contents_of(_key(keys - 2)))], [2 if job == "index" else 1])

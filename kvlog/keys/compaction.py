@@ -37,17 +37,22 @@ class CompactionPass:
         self.removed = 0
         self.has_tombstones = False
         self.errors: list[KvlogError] = []
-        self.tombstones = ExpiredTombstones()
+        self._tombstones = ExpiredTombstones()
         self._store = store
         self._thorough = thorough
         self._check = check
         self._options = store.options()
 
+    @property
+    def goes_on(self) -> bool:
+        """Whether it has left tombstones that another pass can remove."""
+        return self._tombstones.unfinished and self.removed > 0
+
     def run(self) -> None:
         store, lanes = self._store, range(self._options.lanes)
         try:
             cutoff_us = now_us() - round(self._options.tombstone_ttl * 1e6)
-            self.tombstones.find(lanes, cutoff_us, self._frames_before)
+            self._tombstones.find(lanes, cutoff_us, self._frames_before)
         except (CorruptionError, UnsupportedFormatError) as error:
             self.errors.append(error)
         for lane in lanes:
@@ -59,7 +64,7 @@ class CompactionPass:
     def _compact(self, lane: int, spans: list[range]) -> None:
         if not spans:
             return
-        store, survey, tombstones = self._store, LaneSurvey(spans), self.tombstones
+        store, survey, tombstones = self._store, LaneSurvey(spans), self._tombstones
         store.sync_through(lane, survey.end)
         markers = functools.cache(store.markers.load)
 

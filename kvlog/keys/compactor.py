@@ -7,6 +7,7 @@ with the index, so that processes share it.
 
 import contextlib
 import math
+from collections.abc import Callable, Iterator
 
 import msgspec
 
@@ -20,7 +21,7 @@ from kvlog_store.protocol import Cache, RewritableLog
 _PAUSE_FACTOR = 4
 """The background spends at most a fifth of the time on it."""
 _RETRY_SECONDS = 30.0
-_CHECKPOINT = "checkpoint"
+_CACHE, _CHECKPOINT = "compaction", "checkpoint"
 
 
 class _Checkpoint(msgspec.Struct, frozen=True):
@@ -48,18 +49,24 @@ class Compactor:
         """The options and ends for which no pass was due, until `_due_us`."""
         self._due_us = math.inf
         self._thorough_at: int | None = None
+        self._asked: set[object] = set()
+        """The calls of `compact` that are under way. The background gives way to them."""
 
     def compact(self) -> int:
         """Remove all that can go now, and return how many messages."""
-        removed, self._thorough_at = 0, self._measure().appended
-        while True:
-            done = CompactionPass(self._store, thorough=True, check=bool)
-            done.run()
-            removed += done.removed
-            if done.errors:
-                raise done.errors[0]
-            if not (done.tombstones.unfinished and done.removed):
-                return removed
+        removed, self._thorough_at, call = 0, self._measure().appended, object()
+        try:
+            self._asked.add(call)
+            while (done := self._run(thorough=True, check=bool)).goes_on and not done.errors:
+                removed += done.removed
+                continue  # for signals: see threads.py
+        finally:
+            self._asked.discard(call)
+        with _locked(cache := self._store.cache(_CACHE)) as locked:
+            self._save(cache if locked else None)
+        if done.errors:
+            raise done.errors[0]
+        return removed + done.removed
 
     def make_room(self) -> None:
         """For a log that is full. It does nothing if nothing has been added since the last time."""
@@ -79,17 +86,18 @@ class Compactor:
         self._task.cancel(NEVER)
 
     def _run_if_due(self) -> None:
-        cache = self._store.cache("compaction")
-        if (lock := cache and cache.try_lock()) is None and cache:
-            self._seen = None  # another process is at it
-            return
         try:
-            with contextlib.closing(lock) if lock else contextlib.nullcontext():
+            with _locked(cache := self._store.cache(_CACHE)) as locked:
+                if not locked:
+                    raise _CancelledError  # another process is at it
                 self._checkpoint = _load(cache) or self._checkpoint
                 if self._is_due():
-                    self._run(cache)
+                    done = self._run(thorough=False, check=self._check)
+                    self._save(cache)
+                    if done.errors:
+                        raise done.errors[0]
         except _CancelledError:
-            pass
+            self._seen = None
         except KvlogError as error:
             self._fail(error)
 
@@ -102,23 +110,24 @@ class Compactor:
         doubled = added >= last.messages or now.bytes >= 2 * last.bytes
         return bool(added and doubled) or not last.time_us <= now.time_us < self._due_us
 
-    def _run(self, cache: Cache | None) -> None:
+    def _run(self, *, thorough: bool, check: Callable[[], object]) -> CompactionPass:
         began, before = steady(), self._measure()
-        done = CompactionPass(self._store, thorough=False, check=self._check)
+        done = CompactionPass(self._store, thorough=thorough, check=check)
         done.run()
         after = self._measure()
         self._checkpoint = _Checkpoint(
-            0 if done.tombstones.unfinished and done.removed else before.time_us,
+            0 if done.goes_on else before.time_us,
             before.appended,
             after.messages - (after.appended - before.appended),
             min(before.bytes, after.bytes),
             done.has_tombstones,
         )
+        self._seen, self._pause = None, Deadline(_PAUSE_FACTOR * (steady() - began))
+        return done
+
+    def _save(self, cache: Cache | None) -> None:
         if cache:
             cache.write(_CHECKPOINT, [msgspec.json.encode(self._checkpoint)])
-        self._seen, self._pause = None, Deadline(_PAUSE_FACTOR * (steady() - began))
-        if done.errors:
-            self._fail(done.errors[0])
 
     def _measure(self) -> _Checkpoint:
         infos = [self._store.lane_info(lane) for lane in range(self._store.options().lanes)]
@@ -130,12 +139,21 @@ class Compactor:
         )
 
     def _check(self) -> None:
-        if self._task.cancelled or not self._store.options().compact:
+        if self._task.cancelled or self._asked or not self._store.options().compact:
             raise _CancelledError
 
     def _fail(self, error: KvlogError) -> None:
         self._seen, self._pause = None, Deadline(max(_RETRY_SECONDS, self._pause.left() or 0))
         logger.error("log %r: compaction failed: %s", self._name, error)
+
+
+@contextlib.contextmanager
+def _locked(cache: Cache | None) -> Iterator[bool]:
+    if cache and (lock := cache.try_lock()):
+        with contextlib.closing(lock):
+            yield True
+    else:
+        yield cache is None
 
 
 def _load(cache: Cache | None) -> _Checkpoint | None:

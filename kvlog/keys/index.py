@@ -18,7 +18,7 @@ import msgspec
 import xxhash
 
 from kvlog.keys.index_state import IndexState
-from kvlog.keys.runs import RunName, UnreadableRunError
+from kvlog.keys.runs import Location, RunName, UnreadableRunError
 from kvlog.keys.terms import IDEMPOTENCY, KEYS, TermKind
 from kvlog_store.clock import Deadline, steady
 from kvlog_store.errors import KvlogError
@@ -62,8 +62,9 @@ class LaneIndex:
         """Cover the lane up to `end`. Once the frames after the last run cost `tail`, add a run."""
         self._ask(bool, end, tail)
 
-    def present(self, probes: Sequence[int], end: int, tail: int = SHORT_TAIL) -> set[int]:
-        return self._ask(lambda state: state.present(probes), end, tail)
+    def newest(self, probes: Sequence[int], end: int, tail: int) -> dict[int, Location]:
+        """The last frame that may have each term. It may lie past `end`."""
+        return self._ask(lambda state: state.newest(probes), end, tail)
 
     def locate(
         self, probe: int, span: range, most: int | None, end: int, tail: int = SHORT_TAIL

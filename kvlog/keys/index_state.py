@@ -188,15 +188,16 @@ class IndexState:
 
     # Asking.
 
-    def present(self, probes: Sequence[int]) -> set[int]:
-        entries, after = self._entries, bisect.bisect
-        found = {
-            probe
-            for probe in (probes if entries else ())
-            if entries[after(entries, probe) - 1] ^ probe <= FRAME_MASK
-        }
-        for run in self.runs:
-            found.update(run.present(probes))
+    def newest(self, probes: Sequence[int]) -> dict[int, Location]:
+        entries, after, found = self._entries, bisect.bisect, {}
+        for probe in probes if entries else ():
+            if (entry := entries[after(entries, probe) - 1]) ^ probe <= FRAME_MASK:
+                at = 2 * (entry & FRAME_MASK)
+                found[probe] = self._frames[at], self._frames[at + 1]
+        for run in reversed(self.runs):
+            if found and not (probes := [probe for probe in probes if probe not in found]):
+                break
+            found |= run.newest(probes)
         return found
 
     def locations(self, probe: int) -> Iterator[Location]:

@@ -1,8 +1,6 @@
 """One key's messages, for `read(key=...)` and `get`."""
 
 import heapq
-import itertools
-import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -72,11 +70,11 @@ class KeyLookup:
             return []
         body = decode_body(frame)
         contents, offsets = body.contents, offsets_of(frame, body)
-        matches = map(operator.eq, KEYS.of_body(body), itertools.repeat(self._key))
-        indexes = list(itertools.compress(itertools.count(), matches))
+        keys, at = KEYS.of_body(body), -1
+        indexes = [at := keys.index(self._key, at + 1) for _ in range(keys.count(self._key))]
         body.contents = []
         origin = Origin(body, frame.timestamp_us, frame.position, self._source.context(lane))
-        return [Message(contents[at], origin, offsets[at]) for at in indexes if offsets[at] in span]
+        return [Message(contents[n], origin, offsets[n]) for n in indexes if offsets[n] in span]
 
 
 def _order(message: Message[Any]) -> tuple[int, str, int]:

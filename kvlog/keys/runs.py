@@ -106,12 +106,15 @@ class Run:
         self.name = name
         self.stored = stored
         self._read = read
-        footer = self._checked(read(name.footer_at, _LONGEST_FOOTER_BYTES), name.footer_at)
+        longest = min(name.footer_at // _BLOCK_WORDS + 512, _LONGEST_FOOTER_BYTES)
+        footer = self._checked(read(name.footer_at, longest), name.footer_at)
         self.extent, fences = _decode_footer(footer)
         self._fences: Sequence[int] = array.array("Q", fences)
         """Each block's first entry."""
         self._frames_at = _section_bytes(self.extent.entries)
-        self._blocks: list[Words | None] = [None] * len(self._fences)
+        frame_blocks = -(-2 * self.extent.frames // _BLOCK_WORDS)
+        self._blocks: list[Words | None] = [None] * (len(self._fences) + frame_blocks)
+        """Those of entries, and then those of frames, as far as they are cached."""
 
     @classmethod
     def in_cache(cls, cache: Cache, name: RunName) -> "Run":
@@ -122,30 +125,31 @@ class Run:
     def in_memory(cls, name: RunName, data: bytes) -> "Run":
         return cls(name, lambda offset, size: data[offset : offset + size], stored=False)
 
-    def present(self, probes: Sequence[int]) -> list[int]:
-        """Those that have an entry."""
+    def newest(self, probes: Sequence[int]) -> dict[int, Location]:
+        """The last location of each that has one."""
         if len(probes) > 1 and not isinstance(self._fences, list):
             self._fences = list(self._fences)  # bisecting an array makes an int at each step
-        fences, blocks, after, found = self._fences, self._blocks, bisect.bisect, []
+        fences, blocks, after, found = self._fences, self._blocks, bisect.bisect, {}
         for probe in probes:
             if at := after(fences, probe):
                 block = blocks[at - 1] or self._load(at - 1)
-                if block[after(block, probe) - 1] ^ probe <= FRAME_MASK:
-                    found.append(probe)
+                if (entry := block[after(block, probe) - 1]) ^ probe <= FRAME_MASK:
+                    found[probe] = self._location(entry & FRAME_MASK)
         return found
 
     def locations(self, probe: int) -> Iterator[Location]:
         """Newest first."""
-        number, words = -1, array.array("Q")
         for at in reversed(range(bisect.bisect(self._fences, probe))):
             block = self._blocks[at] or self._load(at)
-            for frame in frames_of(block, probe):
-                wanted, index = divmod(2 * frame, _BLOCK_WORDS)
-                if wanted != number:
-                    number, words = wanted, self._frame_block(wanted)
-                yield words[index], words[index + 1]
+            yield from map(self._location, frames_of(block, probe))
             if block[0] ^ probe > FRAME_MASK:
                 return
+
+    def _location(self, frame: int) -> Location:
+        at, index = divmod(2 * frame, _BLOCK_WORDS)
+        at += len(self._fences)
+        block = self._blocks[at] or self._load(at)
+        return block[index], block[index + 1]
 
     def entry_chunks(self) -> Iterator[Words]:
         return self._chunks(0, self.extent.entries)
@@ -154,15 +158,16 @@ class Run:
         return self._chunks(self._frames_at, 2 * self.extent.frames)
 
     def _load(self, at: int) -> Words:
-        block = self._blocks[at] = self._words(0, self.extent.entries, at, 1)
+        if (among_frames := at - len(self._fences)) < 0:
+            block = self._words(0, self.extent.entries, at, 1)
+        else:
+            block = self._words(self._frames_at, 2 * self.extent.frames, among_frames, 1)
+        self._blocks[at] = block
         _cached.append((self._blocks, at))
         if len(_cached) > _CACHED_BLOCKS:
             blocks, oldest = _cached.popleft()
             blocks[oldest] = None
         return block
-
-    def _frame_block(self, at: int) -> Words:
-        return self._words(self._frames_at, 2 * self.extent.frames, at, 1)
 
     def _chunks(self, start: int, words: int) -> Iterator[Words]:
         for first in range(0, -(-words // _BLOCK_WORDS), _CHUNK_BLOCKS):

@@ -1,36 +1,37 @@
 """Finds a term's messages in a lane: asks the index, and reads the frames that it names."""
 
 import collections
-import functools
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Generic, TypeVar
 
 from kvlog.keys.index import SHORT_TAIL, LaneIndex
 from kvlog.keys.runs import Location
 from kvlog.keys.terms import Term
-from kvlog_readers.messages import LaneContext, Message, Origin
-from kvlog_store.format.frames import Body, Frame, decode_body, only
+from kvlog_store.format.frames import Frame
 from kvlog_store.protocol import FrameReader
 
-_DECODED_FRAMES = 4
+_V = TypeVar("_V")
 
 
-class Hit(NamedTuple):
-    frame: Frame
-    body: Body
-    at: int
-    """Which of the frame's messages it is."""
+class FrameTables(Generic[_V]):
+    """What the frames that were last read say of each of their terms. A removal makes it void."""
 
-    @property
-    def offset(self) -> int:
-        distances = getattr(self.body, "offsets", None)
-        return self.frame.position + (distances[self.at] if distances else self.at)
+    def __init__(self, tabulate: Callable[[Frame], dict[Term, _V]], most_bytes: int) -> None:
+        """It covers frames of that many bytes in all, and at least one."""
+        self._tabulate = tabulate
+        self._room = most_bytes
+        self._tables: dict[int, tuple[dict[Term, _V], int]] = {}
 
-    def message(self, context: LaneContext) -> Message[Any]:
-        """It keeps nothing of the frame's other messages."""
-        body = only(self.body, self.at)
-        origin = Origin(body, self.frame.timestamp_us, self.offset, context)
-        return Message(body.contents.pop(), origin, self.offset)
+    def get(self, position: int) -> dict[Term, _V] | None:
+        return found[0] if (found := self._tables.get(position)) else None
+
+    def add(self, frame: Frame) -> dict[Term, _V]:
+        table, size = self._tabulate(frame), frame.unpacked_bytes + 256 + 64 * frame.count
+        self._room -= size
+        while self._room < 0 and self._tables:
+            self._room += self._tables.pop(next(iter(self._tables)))[1]
+        self._tables[frame.position] = table, size
+        return table
 
 
 class LaneSearch:
@@ -53,29 +54,26 @@ class LaneSearch:
         [probe] = self._index.kind.probes([term])
         return self._read(self._backwards(probe, span))
 
-    def newest(self, terms: Collection[Term], span: range) -> Iterator[tuple[Term, Hit]]:
-        """The newest message of each of the terms that has one."""
-        kind = self._index.kind
-        probes = kind.probes(terms)
-        present = self._index.present(probes, self._end, self._tail) if len(probes) > 1 else probes
-        if not present:
-            return
+    def newest(self, terms: Collection[Term], tables: FrameTables[_V]) -> dict[Term, _V]:
+        """For each term that has a message, what the newest frame with one says of it."""
+        probes, found = self._index.kind.probes(terms), {}
+        if not (candidates := self._index.newest(probes, self._end, self._tail)):
+            return {}
 
-        def decoded(position: int, place: int) -> tuple[Frame, Body, dict[Term, int]] | None:
-            if (frame := self._frame_at(position, place)) is None:
-                return None
-            found = kind.of_body(body := decode_body(frame))
-            return frame, body, dict(zip(found, range(len(found)), strict=True))
+        def settles(term: Term, position: int, place: int) -> bool:
+            table = tables.get(position)
+            if table is None and (frame := self._frame_at(position, place)):
+                table = tables.add(frame)
+            if table and term in table:
+                found[term] = table[term]
+            return term in found
 
-        recall: Callable[[int, int], tuple[Frame, Body, dict[Term, int]] | None] = decoded
-        if len(present) > 1:
-            recall = functools.lru_cache(_DECODED_FRAMES)(decoded)
         for term, probe in zip(terms, probes, strict=True):
-            if probe in present:
-                for location in self._backwards(probe, span):
-                    if (seen := recall(*location)) and term in seen[2]:
-                        yield term, Hit(seen[0], seen[1], seen[2][term])
-                        break
+            location = candidates.get(probe)
+            if location and not (location[0] < self._end and settles(term, *location)):
+                older = self._backwards(probe, range(min(location[0], self._end)))
+                any(settles(term, *other) for other in older)
+        return found
 
     def _backwards(self, probe: int, span: range) -> Iterator[Location]:
         """The index is asked for ever more, so a term of many frames costs what is taken."""

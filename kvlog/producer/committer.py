@@ -88,7 +88,7 @@ class Committer:
             return False
         for request in requests:
             if request.decide:
-                request.decide(self._store.lane_info(request.lane).end, 0)
+                self._conditional[request.lane].foresee(self._store.lane_info(request.lane).end)
         weight = sum(frame.weight for frame in _frames_of(requests))
         return bool(weight) and self._retention.admit(weight)
 

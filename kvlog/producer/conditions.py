@@ -9,27 +9,51 @@ Rules:
 """
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+import sys
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar
 
 from kvlog.keys.index import SHORT_TAIL, Indexes, LaneIndex
 from kvlog.keys.index_state import FRAME_COST
-from kvlog.keys.search import Hit, LaneSearch
+from kvlog.keys.search import FrameTables, LaneSearch
 from kvlog.keys.terms import IDEMPOTENCY, KEYS, Term, TermKind
 from kvlog.producer.batch import Indexes as Messages
 from kvlog.producer.batch import PendingBatch, Refusal
 from kvlog.producer.routing import Route
 from kvlog.validation import NO_DETAILS, Details
-from kvlog_readers.messages import LaneContext
+from kvlog_readers.messages import LaneContext, Message, Origin
 from kvlog_store.errors import ConflictError, KvlogError
-from kvlog_store.format.frames import Frame
+from kvlog_store.format.frames import Frame, decode_body, offsets_of, only
 from kvlog_store.protocol import AppendRequest, AppendResult, LogStore
 
 _TAILS = 65_536
 """The cost of the frames that a writer leaves outside the stored index, in all lanes together."""
 
+_TABLE_BYTES_A_COST = 256
+
+_V = TypeVar("_V")
 Encode = Callable[[list[Route]], tuple[Sequence[Frame], list[Messages]]]
+
+
+def _offsets_by_key(frame: Frame) -> dict[Term, int]:
+    body = decode_body(frame)
+    return dict(zip(KEYS.of_body(body), offsets_of(frame, body), strict=False))
+
+
+def _messages_with(
+    terms: Collection[Term], lane: LaneContext, frame: Frame
+) -> dict[Term, Message[Any]]:
+    """None of them keeps anything of the frame's other messages."""
+    body, found = decode_body(frame), {}
+    offsets = offsets_of(frame, body)
+    for index, term in enumerate(IDEMPOTENCY.of_body(body)):
+        if term in terms:
+            alone, offset = only(body, index), offsets[index]
+            origin = Origin(alone, frame.timestamp_us, offset, lane)
+            found[term] = Message(alone.contents.pop(), origin, offset)
+    return found
 
 
 class OwnAppends:
@@ -43,6 +67,10 @@ class OwnAppends:
         """The positions that `offsets` is complete for. The index answers for those before."""
         self._revision: int | None = None
         self._cost = 0
+        self.forget_frames()
+
+    def forget_frames(self) -> None:
+        self.offsets_in_frames = FrameTables(_offsets_by_key, _TABLE_BYTES_A_COST * self._tail)
 
     def catch_up(self) -> None:
         """Before the turn, so that other writers do not wait while much is indexed."""
@@ -63,14 +91,13 @@ class OwnAppends:
             self.reset(end)
 
     def reset(self, end: int) -> None:
-        self._revision = None
-        self.offsets, self._span, self._cost = {}, range(end, end), 0
-        self._revision = self.index.store.revision(self.index.lane)
+        if (revision := self.index.store.revision(self.index.lane)) != self._revision:
+            self.forget_frames()
+        self.offsets, self._span, self._cost, self._revision = {}, range(end, end), 0, revision
 
-    def search(self, terms: Collection[Term]) -> Iterator[tuple[Term, Hit]]:
+    def search(self, terms: Collection[Term], tables: FrameTables[_V]) -> dict[Term, _V]:
         """Among the messages before these."""
-        start = self._span.start
-        return LaneSearch(self.index, start, self._tail).newest(terms, range(start))
+        return LaneSearch(self.index, self._span.start, self._tail).newest(terms, tables)
 
     def extend(self, offsets: dict[Term, int], span: range, frames: int) -> None:
         if span.start == self._span.stop:
@@ -149,6 +176,14 @@ class ConditionalAppend:
         for own in filter(None, (self._own_terms, self._own_keys)):
             own.catch_up()
 
+    def foresee(self, end: int) -> None:
+        """Decide outside the turn, where a removal may be under way, and so remember nothing."""
+        try:
+            self.decide(end, 0)
+        finally:
+            if self._own_keys:
+                self._own_keys.forget_frames()
+
     def decide(self, end: int, stored: int) -> Sequence[Frame]:
         routes, refused = self._routes, {}
         if stored:
@@ -185,7 +220,8 @@ class ConditionalAppend:
         own.move_to(end)
         if not own.offsets.keys().isdisjoint(terms):
             own.reset(end)  # the message itself is needed
-        return {term: hit.message(self._context) for term, hit in own.search(terms)}
+        tabulate = functools.partial(_messages_with, terms, self._context)
+        return own.search(terms, FrameTables(tabulate, sys.maxsize))
 
     def _newest_offsets(self, end: int) -> dict[Term, int]:
         if (own := self._own_keys) is None:
@@ -193,7 +229,7 @@ class ConditionalAppend:
         own.move_to(end)
         newest = {key: own.offsets[key] for key in self._keys if key in own.offsets}
         if unknown := self._keys - newest.keys():
-            newest.update((key, hit.offset) for key, hit in own.search(unknown))
+            newest |= own.search(unknown, own.offsets_in_frames)
         return newest
 
     def _judge(

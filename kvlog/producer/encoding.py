@@ -19,7 +19,9 @@ _SEARCHED_FRAME_BYTES = 48 * 1024
 _FRAME_MESSAGES = 4096
 
 _T = TypeVar("_T")
-_needs_format_2 = operator.attrgetter("needs_format_2")
+_stored_details = operator.attrgetter(
+    "headers", "raw_headers", "event_time_us", "deleted", "idempotency_key"
+)
 
 
 def encode_batch(
@@ -75,22 +77,21 @@ def make_body(batch: PendingBatch, indexes: Indexes, sender_id: str, one_key: bo
 
 
 def _with_details(body: Body, details: list[Details]) -> Body:
-    body.headers = _column([each.headers for each in details])
     if identity := details[0].identity:
         body.sender, body.id_step, body.audience = identity[0], 1, details[0].audience
         body.ids = [each.identity[1] for each in details if each.identity]
-    if not any(map(_needs_format_2, details)):
+    absent, count = _stored_details(NO_DETAILS), len(details)
+    columns: list[Any] = [
+        None if column.count(nothing) == count else list(column)
+        for column, nothing in zip(
+            zip(*map(_stored_details, details), strict=True), absent, strict=True
+        )
+    ]
+    body.headers, raw_headers, event_times, tombstones, idempotency_keys = columns
+    if not (raw_headers or event_times or tombstones or idempotency_keys):
         return body
-    extended = ExtendedBody(*msgspec.structs.astuple(body))
-    extended.raw_headers = _column([each.raw_headers for each in details])
-    extended.event_times = _column([each.event_time_us for each in details])
-    extended.tombstones = _column([each.deleted for each in details], False)
-    extended.idempotency_keys = _column([each.idempotency_key for each in details])
-    return extended
-
-
-def _column(values: list[_T], absent: object = None) -> list[_T] | None:
-    return None if values.count(absent) == len(values) else values  # type: ignore[arg-type]
+    plain = msgspec.structs.astuple(body)
+    return ExtendedBody(*plain, raw_headers, event_times, tombstones, None, idempotency_keys)  # type: ignore[call-arg]
 
 
 def _pick_details(details: dict[int, Details], indexes: Indexes) -> list[Details]:

@@ -39,7 +39,8 @@ Place = tuple[int, int, int]
 """The page, slot and position at which a frame ends, or a file starts."""
 
 
-_SLOT_BITS, _PAGE_BITS = 10, 22
+_SLOT_BITS, _PAGE_BITS, _LENGTH_BITS = 10, 20, 6
+"""A frame's place is its file's number, its length in pages, and its page and slot."""
 
 
 class _Doubt:
@@ -377,10 +378,14 @@ class LaneCursor:
     def _go_to(self, place: int) -> bool:
         """Whether the place may be right. The first frame that is read there tells."""
         rest, slot = divmod(place, 1 << _SLOT_BITS)
-        number, page = divmod(rest, 1 << _PAGE_BITS)
+        rest, page = divmod(rest, 1 << _PAGE_BITS)
+        number, length = divmod(rest, 1 << _LENGTH_BITS)
         file = self._reader.look(number)
         if file.header.position <= self.position < file.watermark.position:
             self._file, self._place = file, (page, slot, self.position)
+            self._walk = fragments.walk(
+                page_reader(file.path), file.path, *self._place, file.watermark, span=length + 1
+            )
         return self._file is not None
 
     def _locate(self) -> bool:
@@ -401,6 +406,9 @@ def _placed(
 ) -> Iterator[fragments.Found]:
     """Each frame's place is where the one before it ends."""
     for found in walk:
-        found[0].place = (number << _PAGE_BITS | page) << _SLOT_BITS | slot
+        length = min(found[2] - page, (1 << _LENGTH_BITS) - 1)
+        found[0].place = (
+            (number << _LENGTH_BITS | length) << _PAGE_BITS | page
+        ) << _SLOT_BITS | slot
         page, slot = found[2], found[3]
         yield found

@@ -134,13 +134,15 @@ def walk(
     position: int | None,
     end: Watermark | None,
     footing_by: int | None = None,
+    span: int = 2,
 ) -> Iterator[Found]:
     """Yield the checked frames from (`page`, `slot`) up to `end`, or raise `CorruptionError`.
 
     `read_pages(first, count)` gives the file's pages. The first frame must be at `position`; with
     None, the walk finds its footing at the first frame that starts there or later, and may give
     up after page `footing_by`. Without an `end` it goes on until something is wrong, if only that
-    the file is over.
+    the file is over. Its first read has `span` pages, and each further one more, so that a seek or
+    a reader at the lane's end reads little.
     """
     last_page = 2**62 if end is None else end.page
     pieces: list[memoryview] = []
@@ -148,7 +150,6 @@ def walk(
     ready: list[Frame] = []  # a frame is yielded from here, so that a paused walk does not keep it
     checksum = first_page = walked = 0
     fields = b""
-    span = 2  # grows, so that a seek or a reader at the lane's end reads little
     while page <= last_page:
         if footing_by is not None and page > footing_by and position is None and not pieces:
             return
