@@ -1,4 +1,4 @@
-"""The examples of cursors and consumers, on real processes and servers."""
+"""The examples of cursors, consumers and keys, on real processes and servers."""
 
 import collections
 import contextlib
@@ -19,7 +19,7 @@ import pytest
 
 from kvlog import JsonCodec
 from tests.support.nats_cluster import free_ports
-from tests.support.processes import running
+from tests.support.processes import running, start_together
 from tests.support.servers import host, wait_until_listening
 from tests.support.waiting import wait_for
 
@@ -147,8 +147,10 @@ def test_the_uploader_sends_100_messages_or_2_seconds_worth(manager, tmp_path):
     assert sorted(server.taken.values()) == list(range(380))
 
 
-def test_the_projection_is_exact_after_50_sigkills(manager, tmp_path):
-    # Each run is forked from one interpreter, which saves 50 imports.
+@contextlib.contextmanager
+def killable(example, folder):
+    """Gives a context manager that runs `example --follow`, and ends it with SIGKILL."""
+    # Each run is forked from one new interpreter, which saves 50 imports.
     code = """
         import runpy, sqlite3
         os.chdir(sys.argv[1])
@@ -161,6 +163,26 @@ def test_the_projection_is_exact_after_50_sigkills(manager, tmp_path):
             os.kill(pid, signal.SIGKILL)
             print(os.waitpid(pid, 0)[1], flush=True)
     """
+
+    @contextlib.contextmanager
+    def run_and_kill():
+        print("start", file=parent.stdin, flush=True)
+        try:
+            yield
+        finally:
+            print("kill", file=parent.stdin, flush=True)
+            assert parent.stdout.readline() == "9\n"
+
+    with running(code, folder, EXAMPLES / example) as parent:
+        yield run_and_kill
+
+
+def output_of(example, folder, *arguments):
+    command = [sys.executable, EXAMPLES / example, *arguments]
+    return subprocess.check_output(command, cwd=folder, text=True).splitlines()
+
+
+def test_the_projection_is_exact_after_50_sigkills(manager, tmp_path):
     log = manager.open_log("payments", partitions=4, codec=JsonCodec())
     choices, expected = random.Random(0), collections.Counter()
 
@@ -172,8 +194,7 @@ def test_the_projection_is_exact_after_50_sigkills(manager, tmp_path):
         log.flush()
 
     def run_to_the_end():
-        command = [sys.executable, EXAMPLES / "projection.py"]
-        lines = subprocess.check_output(command, cwd=tmp_path, text=True).splitlines()
+        lines = output_of("projection.py", tmp_path)
         return {account: int(cents) for account, cents in map(str.split, lines)}
 
     path = tmp_path / "balances.db"
@@ -181,7 +202,7 @@ def test_the_projection_is_exact_after_50_sigkills(manager, tmp_path):
     assert run_to_the_end() == expected
     with (
         contextlib.closing(sqlite3.connect(path)) as database,
-        running(code, tmp_path, EXAMPLES / "projection.py") as parent,
+        killable("projection.py", tmp_path) as run_and_kill,
     ):
 
         def query(sql):
@@ -191,13 +212,88 @@ def test_the_projection_is_exact_after_50_sigkills(manager, tmp_path):
         for _ in range(50):
             pay()  # several transactions' worth, so that the kill finds it at work
             before = path.stat().st_mtime_ns
-            print("start", file=parent.stdin, flush=True)
-            wait_for(lambda before=before: path.stat().st_mtime_ns != before)
-            time.sleep(choices.uniform(0, 0.01))
-            print("kill", file=parent.stdin, flush=True)
-            assert parent.stdout.readline() == "9\n"
+            with run_and_kill():
+                wait_for(lambda before=before: path.stat().st_mtime_ns != before)
+                time.sleep(choices.uniform(0, 0.01))
         assert query("SELECT cursor FROM cursors") != first_cursor
         assert run_to_the_end() == expected
         tables = [name for [name] in query("SELECT name FROM sqlite_master WHERE type = 'table'")]
         sizes = {name: len(query(f"SELECT * FROM {name}")) for name in tables}
     assert sizes == {"balances": 10, "cursors": 1}
+
+
+def test_the_pipeline_has_no_duplicate_and_no_loss_after_50_sigkills(manager, tmp_path):
+    orders = manager.open_log("orders", partitions=4, codec=JsonCodec())
+    invoices = manager.open_log("invoices", partitions=4, codec=JsonCodec())
+    choices, expected = random.Random(0), collections.defaultdict(list)
+    ordered = handled = kills = kills_before_commit = 0
+
+    def invoiced():
+        return sum(invoices.cursor("end").offsets)
+
+    with killable("pipeline.py", tmp_path) as run_and_kill:
+        while kills < 50:
+            while ordered < handled + 2000:
+                key, quantity = b"customer-%d" % choices.randrange(20), choices.randint(1, 9)
+                orders.add({"number": ordered, "quantity": quantity, "unit_cents": 250}, key)
+                expected[key].append({"order": ordered, "cents": quantity * 250})
+                ordered += 1
+            orders.flush()
+            before = invoiced()
+            with run_and_kill():
+                wait_for(lambda before=before: invoiced() > before)
+                time.sleep(choices.uniform(0, 0.005))
+            handled = ordered - orders.status().markers["invoicing"].lag
+            kills += handled < ordered  # one that found it idle does not count
+            kills_before_commit += invoiced() > handled
+    assert kills_before_commit >= 5  # these are the ones that could leave duplicates
+
+    assert output_of("pipeline.py", tmp_path) == [f"{ordered} invoices"]
+    stored = collections.defaultdict(list)
+    for invoice in invoices.read():
+        stored[invoice.key].append(invoice.value)
+    assert stored == expected
+
+
+def test_four_processes_cannot_overdraw_an_account_at_the_bank(manager, tmp_path):
+    code = """
+        import runpy
+        with LogManager(sys.argv[1]) as manager:
+            bank = runpy.run_path(sys.argv[2])["Bank"](manager)
+            input("ready\\n")
+            print(sum(bank.change("customer-7", -10) for _ in range(60)))
+    """
+    assert output_of("bank.py", tmp_path, "customer-7", "1505")[-1] == "balance 1505"
+    with contextlib.ExitStack() as stack:
+        arguments = tmp_path / "data", EXAMPLES / "bank.py"
+        tellers = [stack.enter_context(running(code, *arguments)) for _ in range(4)]
+        start_together(tellers)
+        accepted = [int(teller.communicate()[0]) for teller in tellers]
+    assert sum(accepted) == 150
+
+    events = list(manager.open_log("accounts", codec=JsonCodec()).read())
+    assert [event.value["cents"] for event in events] == [1505] + [-10] * 150
+    turns = [sender for sender, _ in itertools.groupby(event.sender_id for event in events)]
+    assert len(turns) > len(set(turns))  # they did run at the same time
+    snapshots = [each.value for each in manager.open_log("snapshots", codec=JsonCodec()).read()]
+    assert {each["cents"] + 10 * each["events"] for each in snapshots} == {1515}
+    assert output_of("bank.py", tmp_path, "customer-7") == ["balance 5"]
+
+
+def test_no_file_of_the_bank_has_an_erased_customer(manager, tmp_path, folder):
+    def logs_with(text):
+        files = (path for path in folder.rglob("*") if path.is_file())
+        return {path.relative_to(folder).parts[0] for path in files if text in path.read_bytes()}
+
+    # The two customers share a lane, and each has snapshots.
+    output_of("bank.py", tmp_path, "customer-7", *["1000003"] * 45)
+    output_of("bank.py", tmp_path, "customer-14", *["5"] * 45)
+    assert len({event.lane for event in manager.open_log("accounts").read()}) == 1
+    assert logs_with(b"customer-7") == {"accounts.kvlog", "snapshots.kvlog"}
+    traces = [b"customer-7", b"1000003", b"40000120"]  # the key, a deposit and a snapshot's balance
+    assert all(map(logs_with, traces))
+
+    erased = output_of("bank.py", tmp_path, "customer-7", "erase")
+    assert erased == ["erased 45 events", "balance 0"]
+    assert list(filter(logs_with, traces)) == []
+    assert output_of("bank.py", tmp_path, "customer-14", "-25") == ["-25 accepted", "balance 200"]
