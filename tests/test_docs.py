@@ -2,6 +2,7 @@
 
 import pathlib
 import re
+import runpy
 import subprocess
 import sys
 
@@ -39,6 +40,28 @@ def test_an_example_runs(example, tmp_path):
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!\w+:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("compression", [None, "zstd"])
+def test_the_format_pages_reader_reads_rewritten_files(compression, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "page.py").write_text(python_of(ROOT / "docs" / "format.md"))
+    read_log = runpy.run_path("page.py")["read_log"]
+    lane = tmp_path / "data" / "log.kvlog" / "0-0"
+    with kvlog.LogManager("data") as manager:
+        log = manager.open_log("log", compression=compression)
+        for turn in range(4):
+            for number in range(500 - 100 * turn):
+                log.add(b"%d in turn %d;" % (number, turn) * 20, key=str(number))
+            log.erase(str(turn))  # which also ends the file
+        log.add_many([b"as it was added"] * 100).result()
+        assert list(read_log(lane.parent)) == [(m.offset, m.content) for m in log.read()]
+        log.configure(compact=True)
+        log.compact()
+        expected = [(message.offset, message.content) for message in log.read()]
+    assert len(expected) == 599
+    assert not (lane / "000000000001.dq").exists()  # it was merged
+    assert list(read_log(lane.parent)) == expected
 
 
 def test_the_api_page_names_everything_public():
