@@ -246,13 +246,13 @@ def test_the_pipeline_has_no_duplicate_and_no_loss_after_50_sigkills(manager, tm
             handled = ordered - orders.status().markers["invoicing"].lag
             kills += handled < ordered  # one that found it idle does not count
             kills_before_commit += invoiced() > handled
-    assert kills_before_commit >= 5  # these are the ones that could leave duplicates
 
     assert output_of("pipeline.py", tmp_path) == [f"{ordered} invoices"]
     stored = collections.defaultdict(list)
     for invoice in invoices.read():
         stored[invoice.key].append(invoice.value)
     assert stored == expected
+    assert kills_before_commit >= 5  # these are the ones that could leave duplicates
 
 
 def test_four_processes_cannot_overdraw_an_account_at_the_bank(manager, tmp_path):
