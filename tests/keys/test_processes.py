@@ -40,14 +40,15 @@ class Counters:
     def confirmed(self, reports=None):
         return [int(line) for r in reports or self.reports for line in r.read_text().split()]
 
-    def wait_for_each(self, among=range(4)):
-        before = {n: len(self.confirmed([self.reports[n]])) for n in among}
+    def wait_for_counts(self, count, by=range(4)):
+        reports = [self.reports[n] for n in by]
+        goal = len(self.confirmed(reports)) + count
 
-        def all_have_counted():
+        def have_counted():
             assert [process.poll() for process in self.processes] == [None] * 4
-            return all(len(self.confirmed([self.reports[n]])) > before[n] for n in among)
+            return len(self.confirmed(reports)) >= goal
 
-        wait_for(all_have_counted, 90)
+        wait_for(have_counted, 90)
 
     def kill_and_replace(self, n):
         self.processes[n].kill()
@@ -69,9 +70,9 @@ def test_a_counter_has_no_gap_and_no_repeat_through_kills(folder, tmp_path):
     with open_log(folder) as log, contextlib.ExitStack() as stack:
         counters, chance = Counters(folder, tmp_path, stack), random.Random(1)
         for _ in range(8):
-            counters.wait_for_each([victim := chance.randrange(4)])
+            counters.wait_for_counts(1, by=[victim := chance.randrange(4)])
             counters.kill_and_replace(victim)
-        counters.wait_for_each()
+        counters.wait_for_counts(100)
         counters.check(log)
 
 
@@ -81,11 +82,11 @@ def test_a_counter_has_no_gap_and_no_repeat_through_a_failover(tmp_path):
     with NatsCluster(tmp_path / "nats", 3, sync=True) as cluster, contextlib.ExitStack() as stack:
         log = stack.enter_context(open_log(cluster.url))
         counters = Counters(cluster.url, tmp_path, stack)
-        counters.wait_for_each()
+        counters.wait_for_counts(30)
         counters.kill_and_replace(0)
         [lane] = [stream for name, stream in cluster.streams().items() if name.endswith("_0")]
         cluster.kill(int(lane["cluster"]["leader"][-1]))
-        counters.wait_for_each()
+        counters.wait_for_counts(30)
         counters.check(log)
 
 
