@@ -8,6 +8,7 @@ import contextlib
 import faulthandler
 import functools
 import os
+import pathlib
 import signal
 import sys
 import warnings
@@ -16,7 +17,7 @@ import attrs
 
 from kvlog import Cursor, LaneLostError, ReadMarker
 from tests.soak.ledger import Ledger
-from tests.soak.user import GROUP, PATIENCE, User, unique
+from tests.soak.user import GROUP, KEYS, PATIENCE, User, unique
 from tests.support.logs import named
 
 EVERY_SIGNAL = ("SIGINT", "SIGTERM", "SIGKILL", "SIGSTOP")
@@ -32,14 +33,16 @@ class Actor:
     """The mean time between its signals, in seconds."""
     forks: str
     """How `os.fork` forks there: a key of `FORKS`."""
+    needs_folder: bool
 
 
 ACTORS = {}
 
 
-def actor(processes=1, signals=EVERY_SIGNAL, interval=1.5, forks="with hooks"):
+def actor(processes=1, signals=EVERY_SIGNAL, interval=1.5, forks="with hooks", needs_folder=False):
     def register(function):
-        ACTORS[function.__name__] = Actor(function, processes, signals, interval, forks)
+        made = Actor(function, processes, signals, interval, forks, needs_folder)
+        ACTORS[function.__name__] = made
         return function
 
     return register
@@ -206,6 +209,69 @@ def new_marker(user, log):
         if marker.startswith(user.name):  # also those that a killed predecessor has left
             user.catch_up(log, marker)
             log.delete_marker(marker)
+
+
+@actor(processes=2, interval=3)
+def counter(user):
+    """Raises a counter by `expected_offset`, and repeats a series of adds by `idempotency_key`."""
+    log = user.open("conditional", send_delay=user.random.choice([0, 0.002]))
+    user.in_thread(keep_repeating, user, log)
+    for _ in user.steps(0.02):
+        last = user.get(log, "counter")
+        count, offset = (int(last.headers["count"]), last.offset) if last else (0, -1)
+        raised = user.put(log, "counter", count=count + 1, expected_offset=offset)
+        user.did("conditional adds stored" if raised else "conditional adds in conflict")
+
+
+def keep_repeating(user, log):
+    """Like a pipeline that is not sure how far it had come, it starts a little way back."""
+    for _ in user.steps(0.02):
+        key = user.random.choice("abc")
+        last = user.get(log, key)
+        newest = int(last.headers["count"]) if last else 0
+        for count in range(max(1, newest - user.random.randrange(3)), newest + 3):
+            stored = user.put(log, key, count=count, idempotency_key=f"{key}{count}")
+            user.did("idempotent adds stored" if stored else "idempotent adds repeated")
+
+
+@actor(processes=2, interval=3)
+def updater(user):
+    """Changes, deletes and looks up keys of the compacted log, and is in its worker group."""
+    log = user.open("compacted")
+    log.register_reader(named(GROUP), user.reader(log, GROUP))
+    user.in_thread(keep_looking_up, user, log)
+    for _ in user.steps(0.01):
+        # The later keys are seldom written, so that their tombstones grow old.
+        [key] = user.random.choices(KEYS, [1 / n**2 for n in range(1, len(KEYS) + 1)])
+        user.put(log, key, deleted=user.random.random() < 0.3)
+
+
+def keep_looking_up(user, log):
+    for _ in user.steps(0.03):
+        user.random.choice([user.get, user.read_key])(log, user.random.choice(KEYS))
+
+
+@actor(interval=1, needs_folder=True)
+def remover(user):
+    """Compacts and erases all the time, so that it is often stopped in the midst of that."""
+    log = user.open("compacted")
+    for _ in user.steps(0.1):
+        if log.compact().messages:
+            user.did("compactions that removed messages")
+        user.erase(log, user.random.choice(KEYS))
+        secret = os.urandom(6).hex()
+        user.put(log, secret)
+        user.erase(log, secret)
+        for path in files_with(pathlib.Path(user.location, "compacted.kvlog"), secret.encode()):
+            user.record("failed", why=f"{path} holds the erased key {secret}")
+
+
+def files_with(folder, data):
+    for parent, _, names in os.walk(folder):
+        for path in (pathlib.Path(parent, name) for name in names):
+            with contextlib.suppress(FileNotFoundError):
+                if data in path.read_bytes():
+                    yield path
 
 
 def main(location, ledger, name, seed):

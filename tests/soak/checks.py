@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 
 from tests.soak.user import LOGS
 
@@ -15,8 +16,31 @@ class History:
     def __init__(self, entries):
         self.entries = entries
         self.offers = {name: entry for entry in entries["offered"] for name in entry.names}
-        self.confirmed_at = {name: e.at for e in entries["confirmed"] for name in e.names}
+        self.confirmed_at = {name: e.at for e in entries["confirmed"][::-1] for name in e.names}
         self.sightings = [(entry, Row(*row)) for entry in entries["seen"] for row in entry.rows]
+        self.keyed = {entry.name: entry for entry in entries["keyed"]}
+        self.offsets = {row.name: row.offset for _, row in self.sightings}
+
+    @functools.cached_property
+    def lookups(self):
+        """Each with the place where it began, and all that was offered under its key."""
+        began = {entry.id: entry.at for entry in self.entries["beginning"]}
+        by_key = collections.defaultdict(list)
+        for entry in self.keyed.values():
+            by_key[entry.key].append(entry)
+        return [(each, began[each.id], by_key[each.key]) for each in self.entries["looked_up"]]
+
+    @functools.cached_property
+    def erasures(self):
+        """For each key, where each of its erases began and returned. A killed one never does."""
+        returned = {entry.id: entry.at for entry in self.entries["erased"]}
+        spans = collections.defaultdict(list)
+        for entry in self.entries["erasing"]:
+            spans[entry.key].append((entry.at, returned.get(entry.id, math.inf)))
+        return spans
+
+    def confirmed_before(self, name, at):
+        return self.confirmed_at.get(name, at) < at
 
     @functools.cached_property
     def deliveries(self):
@@ -53,7 +77,10 @@ def only_what_was_added_is_read(history):
 
 @check
 def markers_get_what_is_confirmed(history):
-    """All that was added after a marker existed; from a log that removes nothing, all."""
+    """All that was added after a marker existed; from a log that removes nothing, all.
+
+    From a compacted log, all that is still there in the end.
+    """
     created = {(entry.log, entry.marker): entry.at for entry in history.entries["marker"]}
     began = {entry.id: entry.at for entry in history.entries["catching_up"]}
     last = {(entry.log, entry.marker): entry for entry in history.entries["caught_up"]}
@@ -65,6 +92,8 @@ def markers_get_what_is_confirmed(history):
         for name, confirmed_at in history.confirmed_at.items():
             offer = history.offers[name]
             owed = offer.log == log and since < offer.at and confirmed_at < until
+            if LOGS[log].get("compact"):
+                owed = owed and name in history.deliveries[log, "latecomer"]
             if owed and name not in delivered:
                 yield f"marker {marker} of log {log} never got {name}"
 
@@ -139,3 +168,75 @@ def a_transaction_is_whole_or_absent(history):
             lanes = {delivered[name][1].lane if name in delivered else None for name in offer.names}
             if len(lanes) > 1:
                 yield f"the transaction {offer.names} is in the lanes {lanes}"
+
+
+@check
+def a_counter_has_no_gap_and_no_repeat(history):
+    stored = (history.keyed.get(name) for name in history.deliveries["conditional", "latecomer"])
+    counts = [entry.count for entry in stored if entry and entry.key == "counter"]
+    for place, count in enumerate(counts, 1):
+        if count != place:
+            yield f"the counter has {count} in place of {place}"
+            return
+
+
+@check
+def what_was_refused_is_not_stored(history):
+    for entry in history.entries["refused"]:
+        if entry.name in history.offsets:
+            yield f"{entry.name} was refused, and is at offset {history.offsets[entry.name]}"
+
+
+@check
+def an_idempotency_key_names_one_message(history):
+    seen = [entry for entry in history.keyed.values() if entry.name in history.offsets]
+    names = {}
+    for entry in [*seen, *history.entries["resolved"]]:
+        if (text := entry.idempotency_key) and names.setdefault(text, entry.name) != entry.name:
+            yield f"{text} stands for both {names[text]} and {entry.name}"
+
+
+@check
+def a_lookup_gives_only_its_key_in_order(history):
+    for lookup, _, _ in history.lookups:
+        offsets = [history.offsets[name] for name in lookup.names]
+        keys = {history.keyed[name].key for name in lookup.names if name in history.keyed}
+        if keys - {lookup.key} or offsets != sorted(set(offsets)):
+            yield f"{lookup.how} of {lookup.key} gave the keys {keys}, at the offsets {offsets}"
+
+
+@check
+def a_lookup_misses_nothing(history):
+    """It comes as far as the newest that was confirmed before it began, unless that may be gone."""
+    for lookup, began, offers in history.lookups:
+        owed = [each for each in offers if history.confirmed_before(each.name, began)]
+        if not owed:
+            continue
+        newest = max(owed, key=lambda each: history.offsets[each.name])
+        offset = history.offsets[newest.name]
+        if lookup.how == "read" and not LOGS[lookup.log].get("compact"):
+            missing = {each.name for each in owed} - set(lookup.names)
+        elif lookup.names and history.offsets[lookup.names[-1]] >= offset:
+            continue
+        elif lookup.names and lookup.how == "get":
+            missing = {newest.name}
+        else:
+            deleted = any(
+                each.deleted and each.at < lookup.at
+                for each in offers
+                if history.offsets.get(each.name, offset) >= offset
+            )
+            erasures = history.erasures[lookup.key]
+            erased = any(start < lookup.at and end > newest.at for start, end in erasures)
+            missing = set() if deleted or erased else {newest.name}
+        if missing:
+            yield f"{lookup.how} of {lookup.key} at entry {lookup.at} missed {sorted(missing)[:5]}"
+
+
+@check
+def what_was_erased_is_never_found(history):
+    for lookup, began, _ in history.lookups:
+        starts = [start for start, end in history.erasures[lookup.key] if end < began]
+        for name in lookup.names:
+            if history.confirmed_before(name, max(starts, default=0)):
+                yield f"{lookup.how} of {lookup.key} at entry {lookup.at} gave the erased {name}"

@@ -15,7 +15,7 @@ import kvlog
 from tests.soak.actors import ACTORS, actor_of
 from tests.soak.checks import faults
 from tests.soak.ledger import Ledger, read_ledger
-from tests.soak.user import GROUP, LOGS, PATIENCE, User
+from tests.soak.user import GROUP, KEYED, KEYS, LOGS, PATIENCE, User
 from tests.support.forks import FORKS
 from tests.support.logs import named
 
@@ -102,6 +102,7 @@ def run_round(folder, location, seed, seconds, actors=ACTORS):
     path = folder / "ledger"
     with contextlib.closing(Ledger(path)) as ledger:
         user = User(location, ledger, "supervisor", seed)
+        actors = {n: each for n, each in actors.items() if user.in_folder or not each.needs_folder}
         with user.manager:
             for log in map(user.open, LOGS):
                 user.create_marker(log, GROUP)
@@ -112,7 +113,11 @@ def run_round(folder, location, seed, seconds, actors=ACTORS):
             for log in map(user.open, LOGS):
                 for marker in log.marker_names():
                     user.catch_up(log, marker)
-            user.create_marker(user.open("kept"), "latecomer")
+            for log in map(user.open, ["kept", *KEYED]):
+                user.create_marker(log, "latecomer")
+            for key in KEYS:
+                user.get(user.open("compacted"), key)
+            user.read_key(user.open("conditional"), "counter")
         if user.in_folder:
             for finding in kvlog.verify(location).damage:
                 ledger.record("failed", why=f"verify found {finding}")

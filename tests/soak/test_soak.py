@@ -36,10 +36,28 @@ def caught_up(marker="latecomer", log="kept"):
     ]
 
 
+def keyed(row, key="k", *, log="compacted", deleted=False, count=None, text=None):
+    """A message is offered and confirmed."""
+    details = {"key": key, "deleted": deleted, "count": count, "idempotency_key": text}
+    offer = [offered(row[0], log=log), {"kind": "keyed", "name": row[0], **details}]
+    return [*offer, seen(row, log=log), confirmed(row[0])]
+
+
+def looked_up(*names, how="get", log="compacted"):
+    found = {"kind": "looked_up", "id": 1, "log": log, "key": "k", "how": how, "names": names}
+    return [{"kind": "beginning", "id": 1}, found]
+
+
+def counted(*counts):
+    rows = zip((A, B), counts, strict=True)
+    return [e for row, n in rows for e in keyed(row, "counter", log="conditional", count=n)]
+
+
 A, B = ["a", "sender", 0, 0, 0], ["b", "sender", 1, 0, 1]
 ADDED = [offered("a"), confirmed("a"), offered("b"), confirmed("b")]
 CREATED = {"kind": "marker", "log": "queue", "marker": "new"}
 QUEUED = [offered("a", log="queue"), confirmed("a")]
+ERASED = [{"kind": "erasing", "id": 2, "key": "k"}, {"kind": "erased", "id": 2}]
 CASES = [
     (None, [*ADDED, seen(A), seen(A, B), *caught_up()]),
     (None, [*QUEUED, CREATED, *caught_up("new", "queue")]),
@@ -56,6 +74,23 @@ CASES = [
     ("offsets_rise", [offered("a"), offered("b"), seen(B, A)]),
     ("a_cursor_repeats_nothing", [*ADDED, seen(A, A, marker="cursor-1")]),
     ("a_transaction_is_whole_or_absent", [offered("a", "b", atomic=True), seen(A)]),
+    (None, counted(1, 2)),
+    ("a_counter_has_no_gap_and_no_repeat", counted(1, 1)),
+    ("a_counter_has_no_gap_and_no_repeat", counted(1, 3)),
+    ("what_was_refused_is_not_stored", [*keyed(A), {"kind": "refused", "name": "a"}]),
+    ("an_idempotency_key_names_one_message", [*keyed(A, text="x"), *keyed(B, text="x")]),
+    ("a_lookup_gives_only_its_key_in_order", [*keyed(A, "other"), *looked_up("a")]),
+    (None, [*keyed(A), *keyed(B), *looked_up("b", how="read")]),
+    (None, [*keyed(A), *keyed(B, deleted=True), *looked_up()]),
+    (None, [*keyed(A), *ERASED, *looked_up()]),
+    ("a_lookup_misses_nothing", [*keyed(A), *keyed(B, deleted=True), *looked_up("a")]),
+    ("a_lookup_misses_nothing", [*keyed(A, deleted=True), *ERASED, *keyed(B), *looked_up()]),
+    (
+        "a_lookup_misses_nothing",
+        [*keyed(A), *keyed(B), *looked_up("b", how="read", log="conditional")],
+    ),
+    ("what_was_erased_is_never_found", [*keyed(A), *ERASED, *looked_up("a")]),
+    ("markers_get_what_is_confirmed", [*keyed(A), *caught_up("group", "compacted")]),
 ]
 
 

@@ -7,10 +7,15 @@
 | seen | A confirmed add, or a reader, showed these messages. |
 | marker | This marker exists now. |
 | caught_up | The marker has passed all that was stored at the entry `catching_up` of that id. |
+| keyed | This offered message has this key, and may be a tombstone, a count or a repeat. |
+| refused | Its condition has kept this message out. |
+| resolved | An add with this idempotency key gave this message. |
+| looked_up | A lookup that began at the entry `beginning` of that id gave these messages. |
+| erasing, erased | An erase of this key is about to begin; the one of that id has returned. |
 | did | Something happened that the report counts. |
 | failed | Something happened that must not. |
 
-A message's content starts with its name, which no other message has.
+A message's content starts with its name, which no other message has. A tombstone's is in a header.
 """
 
 import contextlib
@@ -31,18 +36,34 @@ SHARED = {
     "blocking": {"delete_when_read": True, "max_bytes": 256_000, "when_full": "block"},
     "dropping": {"partitions": 2, "max_bytes": 128_000, "when_full": "drop_oldest"},
 }
-LOGS = {**SHARED, "quiet": {"delete_when_read": True}}
+KEYED = {
+    "conditional": {"partitions": 2, "timeslice": 0.5, "compression": "zstd"},
+    "compacted": {
+        "partitions": 2,
+        "timeslice": 0.3,
+        "compression": "zstd",
+        "compact": True,
+        "tombstone_ttl": 0.2,
+    },
+}
+LOGS = {**SHARED, **KEYED, "quiet": {"delete_when_read": True}}
 """An actor opens the shared logs with `open_all`, and one of the others by its name."""
 GROUP = "group"
 """A marker that each log has from the start."""
 PATIENCE = 60
 """Seconds after which something counts as stuck, even on a busy machine."""
+KEYS = [f"key-{number}" for number in range(16)]
+"""Those of the compacted log."""
 
 _numbers = itertools.count()
 
 
 def unique():
     return f"{os.getpid()}.{next(_numbers)}"
+
+
+def name_of(message):
+    return message.headers["name"] if message.deleted else message.content.rstrip().decode()
 
 
 class User:
@@ -52,6 +73,7 @@ class User:
         self.name = name
         self.random = random.Random(seed)
         self.record = ledger.record
+        self.location = location
         self.in_folder = "://" not in location
         self.stopping = False
         self._parent = os.getppid()
@@ -60,7 +82,8 @@ class User:
 
     def open(self, name, **options):
         patience = {"max_write_time": PATIENCE, "max_read_time": PATIENCE}
-        return self.manager.open_log(name, **LOGS[name], **patience, **options)
+        stored = LOGS[name] if self.in_folder else LOGS[name] | {"compact": False}
+        return self.manager.open_log(name, **stored, **patience, **options)
 
     def open_all(self, **options):
         return [self.open(name, **options) for name in SHARED]
@@ -171,12 +194,57 @@ class User:
                 raise
             self.did("adds refused by a full log")
 
+    # Keys
+
+    def put(self, log, key, *, deleted=False, count=None, **conditions):
+        """Add a message or a tombstone under a key, and return it if it is stored now."""
+        [name], [content] = self.offer(log)
+        text = conditions.get("idempotency_key")
+        self.record("keyed", name=name, key=key, deleted=deleted, count=count, idempotency_key=text)
+        headers = {"name": name, "count": str(count)}
+        try:
+            if deleted:
+                message = log.delete(key, headers=headers, **conditions).result()
+            else:
+                message = log.add(content, key, headers=headers, **conditions).result()
+        except kvlog.ConflictError:
+            self.record("refused", name=name)
+            return None
+        self.saw(log, [message])
+        self.record("confirmed", names=[name_of(message)])
+        if text:
+            self.record("resolved", idempotency_key=text, name=name_of(message))
+        if name_of(message) == name:
+            return message
+        self.record("refused", name=name)
+        return None
+
+    def get(self, log, key):
+        found = self._look_up(log, key, "get", lambda: filter(None, [log.get(key)]))
+        return found[0] if found else None
+
+    def read_key(self, log, key):
+        return self._look_up(log, key, "read", lambda: log.read(key=key))
+
+    def _look_up(self, log, key, how, call):
+        self.record("beginning", id=(attempt := unique()))
+        messages = list(call())
+        self.saw(log, messages)
+        names = list(map(name_of, messages))
+        self.record("looked_up", id=attempt, log=log.name, key=key, how=how, names=names)
+        self.did("lookups")
+        return messages
+
+    def erase(self, log, key):
+        self.record("erasing", id=(attempt := unique()), key=key)
+        if log.erase(key):
+            self.did("erases that removed messages")
+        self.record("erased", id=attempt)
+
     # Reading
 
     def saw(self, log, messages, marker=None):
-        rows = [
-            [m.content.rstrip().decode(), m.sender_id, m.id, m.lane, m.offset] for m in messages
-        ]
+        rows = [[name_of(m), m.sender_id, m.id, m.lane, m.offset] for m in messages]
         self.record("seen", log=log.name, marker=marker, rows=rows)
 
     def reader(self, log, marker):
