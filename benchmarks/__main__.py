@@ -50,7 +50,7 @@ def main():
         for case in CASES:
             if options.only and case.name not in options.only:
                 continue
-            rounds = options.rounds or (1 if options.quick else case.rounds)
+            rounds = options.rounds or (1 if options.quick else None)
             start = time.monotonic()
             try:
                 results.append(run_case(case, folder, rounds=rounds, quick=options.quick))

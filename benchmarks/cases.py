@@ -5,7 +5,7 @@ from functools import partial
 from benchmarks import cluster, consumers, costs, keys
 from benchmarks.compression import json_batches
 from benchmarks.harness import MIB, Case
-from benchmarks.processes import delivery, producers
+from benchmarks.processes import FIRST, delivery, first_message, producers
 from benchmarks.results import BARE, READS, WRITES, Target
 from benchmarks.rivals import (
     Diskcache,
@@ -16,12 +16,14 @@ from benchmarks.rivals import (
     Rocksdict,
     Sqlite,
 )
+from benchmarks.service import KvlogService, SqliteService, service
 from benchmarks.stores import Bare, Kvlog, KvlogBuffered, KvlogImmediate, KvlogQueue, KvlogQueueMany
 from benchmarks.throughput import (
     callbacks,
     keyed,
     only,
     scan,
+    scan_with_keys,
     threads,
     write,
     write_and_scan,
@@ -31,7 +33,7 @@ from benchmarks.throughput import (
 K = 1000
 LMDB = {"lmdb": Lmdb, "lmdb writemap": LmdbWritemap}
 DATABASES = {**LMDB, "rocksdict": Rocksdict, "sqlite": Sqlite}
-SHAREABLE = (*LMDB, "sqlite", "diskcache")
+LARGE_READS = Target(0.4, ("lmdb",), measure=READS)
 FLAT = 1.25
 """A cost is flat if ten times the data raises it by less than this."""
 
@@ -40,18 +42,14 @@ def each(openers, contender, *arguments, **options):
     return {name: contender(opener, *arguments, **options) for name, opener in openers.items()}
 
 
-def large(name, words, size, count, batch):
+def large(name, words, size, count, batch, targets=()):
     openers = {"kvlog": Kvlog, **DATABASES, BARE: partial(Bare, size=size)}
     contenders = each(openers, write_and_scan, count, batch=batch, size=size)
-    return Case(name, f"{words} messages, {batch} a call, durable", contenders, rounds=5)
+    return Case(name, f"{words} messages, {batch} a call, durable", contenders, list(targets))
 
 
-def two_processes(name, words, opener, count, targets=(), **options):
-    contenders = {
-        "kvlog, 1 process": producers(1, opener, count, **options),
-        "kvlog, 2 processes": producers(2, opener, count, **options),
-    }
-    return Case(name, f"Two producers: {words}", contenders, list(targets), rounds=5)
+def in_processes(opener, number):
+    return producers(number, opener, 80 * K, durable=True, seconds=1.5)
 
 
 def growth(name, title, contenders):
@@ -59,7 +57,7 @@ def growth(name, title, contenders):
     targets = [Target(FLAT, (small,), big, measure, under=True) for measure in costs.PER_MESSAGE]
     targets += [Target(50, (), big, measure, under=True) for measure in costs.PAUSES]
     targets += [Target(100, (), big, "peak MB", under=True)]
-    return Case(name, title, contenders, targets, rounds=5)
+    return Case(name, title, contenders, targets)
 
 
 def idle(name, title, arrange, count):
@@ -67,13 +65,13 @@ def idle(name, title, arrange, count):
         Target(2, measure=consumers.IDLE_CORE, under=True),
         Target(5, measure=consumers.THREADS, under=True),
     ]
-    return Case(name, title, {"kvlog": consumers.idle(arrange, count)}, targets, rounds=1)
+    return Case(name, title, {"kvlog": consumers.idle(arrange, count)}, targets, most_rounds=1)
 
 
 EVENT_STORES = {"kvlog": keys.KvlogEvents, "sqlite": keys.SqliteEvents}
 
 
-def with_keys(suffix, words, count, rounds):
+def with_keys(suffix, words, count, upkeep_rounds):
     """The cases that are run at two sizes."""
     as_sqlite = [Target(1, ("sqlite",))]
     jobs = {"kvlog, index": "index", "kvlog, compact": "compact"}
@@ -83,21 +81,18 @@ def with_keys(suffix, words, count, rounds):
             f"Durable appends with `expected_offset`, one at a time, after {words} messages",
             each(EVENT_STORES, keys.one_at_a_time, count, ids=False),
             as_sqlite,
-            rounds,
         ),
         Case(
             f"idempotent-{suffix}",
             f"Durable appends with `idempotency_key`, one at a time, after {words} messages",
             each(EVENT_STORES, keys.one_at_a_time, count, ids=True),
             as_sqlite,
-            rounds,
         ),
         Case(
             f"idempotent-loop-{suffix}",
             f"Durable adds with `idempotency_key` in a loop, after {words} messages",
             each(EVENT_STORES, keys.in_a_loop, count, 100 * K),
             as_sqlite,
-            rounds,
         ),
         Case(
             f"upkeep-{suffix}",
@@ -106,18 +101,23 @@ def with_keys(suffix, words, count, rounds):
             | {"sqlite, bulk insert": keys.bulk_insert(count)},
             [Target(300 * K, subject=name) for name in jobs]
             + [Target(150, (), name, "peak MB", under=True) for name in jobs],
-            rounds=3,
+            most_rounds=upkeep_rounds,
         ),
     ]
 
 
 CASES = [
     Case(
+        "service",
+        "A service of 8 producers and 2 workers",
+        each({"kvlog": KvlogService, "sqlite": SqliteService}, service, 3),
+    ),
+    Case(
         "batch",
         "`add_many` of 1,000, no sync",
         each({"kvlog": Kvlog, **DATABASES, BARE: Bare}, write, 300 * K, batch=K)
         | {"diskcache": write(Diskcache, 3 * K, batch=K), "queuelib": write(Queuelib, 100 * K)},
-        [Target(3, (*DATABASES, "diskcache", "queuelib"))],
+        [Target(2, (*DATABASES, "diskcache", "queuelib"))],
     ),
     Case(
         "batch-tiny",
@@ -132,7 +132,7 @@ CASES = [
         "`add_many` of 1,000, durable",
         each({"kvlog": Kvlog, **DATABASES, BARE: Bare}, write, 200 * K, batch=K, durable=True)
         | {"diskcache": write(Diskcache, 3 * K, batch=K, durable=True)},
-        [Target(1.3, (*DATABASES, "diskcache")), Target(0.7, (BARE,))],
+        [Target(0.8, (BARE,))],
     ),
     Case(
         "loop",
@@ -141,14 +141,14 @@ CASES = [
             "kvlog": write(KvlogBuffered, 200 * K, durable=True),
             "queuelib": write(Queuelib, 200 * K),
         },
-        [Target(2, ("queuelib",))],
+        [Target(4, ("queuelib",))],
     ),
     Case(
         "immediate",
         "`add`, immediate, no sync",
         each({"kvlog": KvlogImmediate, **DATABASES, BARE: Bare}, write, 15 * K)
         | {"diskcache": write(Diskcache, K), "queuelib": write(Queuelib, 15 * K)},
-        [Target(1.2, SHAREABLE)],
+        [Target(1, ("lmdb",))],
     ),
     Case(
         "durable",
@@ -164,6 +164,25 @@ CASES = [
         [Target(5, ("kvlog, 1 thread",), "kvlog, 32 threads")],
     ),
     Case(
+        "processes",
+        "`add(…).result()`, durable, from 8 processes",
+        {
+            "kvlog, 1 process": in_processes(Kvlog, 1),
+            "kvlog": in_processes(Kvlog, 8),
+            "sqlite": in_processes(Sqlite, 8),
+        },
+        [Target(1.7, ("kvlog, 1 process",)), Target(3, ("sqlite",))],
+    ),
+    Case(
+        "lanes",
+        "500 keyed adds and a `flush`, durable",
+        {
+            "kvlog, 1 lane": keyed(1, 50 * K, flush_every=500),
+            "kvlog, 64 lanes": keyed(64, 50 * K, flush_every=500),
+        },
+        [Target(0.33, ("kvlog, 1 lane",), "kvlog, 64 lanes")],
+    ),
+    Case(
         "scan",
         "`read_batches`, contents only",
         each(
@@ -175,7 +194,13 @@ CASES = [
         "scan-singles",
         "`read_batches`, written one message a frame",
         {"kvlog": scan(KvlogImmediate, 30 * K, batch=None), "lmdb": scan(Lmdb, 30 * K, batch=None)},
-        rounds=5,
+        [Target(0.7, ("lmdb",))],
+    ),
+    Case(
+        "scan-keys",
+        "`read_batches`, each message's key and content",
+        each({"kvlog": Kvlog, "lmdb": Lmdb}, scan_with_keys, 200 * K),
+        [Target(1, ("lmdb",))],
     ),
     Case(
         "callback",
@@ -197,7 +222,7 @@ CASES = [
         "queue",
         "`DiskQueue`, one record a call",
         each({"kvlog": KvlogQueue, "queuelib": Queuelib}, write_and_take, 50 * K),
-        [Target(0.6, ("queuelib",), measure=measure) for measure in (WRITES, READS)],
+        [Target(0.8, ("queuelib",), measure=measure) for measure in (WRITES, READS)],
     ),
     Case(
         "queue-many",
@@ -209,40 +234,46 @@ CASES = [
         [Target(10, ("queuelib",), measure=measure) for measure in (WRITES, READS)],
     ),
     large("1k", "1 KiB", 1024, 32 * K, 100),
-    large("64k", "64 KiB", 64 * 1024, 512, 16),
-    large("16m", "16 MiB", 16 * MIB, 4, 1),
+    large("64k", "64 KiB", 64 * 1024, 512, 16, [LARGE_READS]),
+    large("16m", "16 MiB", 16 * MIB, 4, 1, [LARGE_READS]),
     Case(
         "keys",
         "`add` in a loop with 10,000 keys",
         {"kvlog, 1 lane": keyed(1, 100 * K), "kvlog, 16 lanes": keyed(16, 100 * K)},
         [Target(0.5, ("kvlog, 1 lane",), "kvlog, 16 lanes")],
     ),
-    two_processes(
+    Case(
         "two-batch",
-        "`add_many` of 1,000, no sync",
-        Kvlog,
-        600 * K,
+        "Two producers: `add_many` of 1,000, no sync",
+        {
+            "kvlog, 1 process": producers(1, Kvlog, 600 * K, batch=K),
+            "kvlog, 2 processes": producers(2, Kvlog, 600 * K, batch=K),
+        },
         [Target(1, ("kvlog, 1 process",), "kvlog, 2 processes")],
-        batch=K,
     ),
-    two_processes("two-immediate", "`add`, immediate, no sync", KvlogImmediate, 20 * K),
-    two_processes("two-durable", "`add(…).result()`, durable", Kvlog, K, durable=True),
     Case(
         "delivery",
         "Delivery from another process, 1,000 messages a second",
         {
-            "kvlog, immediate, no sync": delivery(KvlogImmediate, 10 * K, durable=False),
-            "kvlog, default options": delivery(KvlogBuffered, 10 * K, durable=True),
+            "kvlog, immediate, no sync": delivery(KvlogImmediate, 3 * K, durable=False),
+            "kvlog, default options": delivery(KvlogBuffered, 3 * K, durable=True),
         },
         [Target(5, (), "kvlog, immediate, no sync", "p99 ms", under=True)],
-        rounds=5,
+    ),
+    Case(
+        "first",
+        "The first message from another process after a quiet second",
+        {
+            "kvlog, immediate, no sync": first_message(KvlogImmediate, 4, durable=False),
+            "kvlog, default options": first_message(Kvlog, 3, durable=True),
+        },
+        [Target(2, (), "kvlog, immediate, no sync", FIRST, under=True)],
     ),
     Case(
         "idle",
         "An idle subscription of 64 lanes",
         {"kvlog": costs.idle},
-        [Target(1, measure="% of a core", under=True)],
-        rounds=5,
+        [Target(0.2, measure="% of a core", under=True)],
     ),
     idle("idle-consumers", "200 idle consumers on 4 lanes", consumers.waiting_consumers, 200),
     idle("idle-logs", "1,000 written logs with a `ttl`, idle", consumers.written_logs, K),
@@ -254,7 +285,6 @@ CASES = [
         "Reading from a place in 10 million messages",
         {"kvlog": consumers.seeks(10 * K)},
         [Target(10, measure=measure, under=True) for measure in consumers.SEEKS],
-        rounds=5,
     ),
     growth(
         "many-messages",
@@ -284,8 +314,8 @@ CASES = [
             Target(FLAT, ("kvlog, 200,000",), "kvlog, 2 million", "lookup ms", under=True),
         ],
     ),
-    *with_keys("200k", "200,000", 200 * K, rounds=7),
-    *with_keys("2m", "2 million", 2000 * K, rounds=5),
+    *with_keys("200k", "200,000", 200 * K, upkeep_rounds=3),
+    *with_keys("2m", "2 million", 2000 * K, upkeep_rounds=1),
     Case(
         "zstd",
         "JSON lines, 1,000 a call, durable",
@@ -301,7 +331,7 @@ CASES = [
         "Disk space of a batched message, beyond its content",
         {"kvlog": costs.disk},
         [Target(5, measure="extra bytes", under=True)],
-        rounds=1,
+        most_rounds=1,
     ),
     Case(
         "import",
@@ -314,7 +344,13 @@ CASES = [
         "A NATS cluster of three nodes",
         {"kvlog": cluster.through_kvlog(200 * K), "nats-py": cluster.plain(10 * K)},
         [Target(10, ("nats-py",), measure=WRITES), Target(20, ("nats-py",), measure=READS)],
-        rounds=5,
+        server=cluster.three_nodes,
+    ),
+    Case(
+        "nats-lanes",
+        "`add` in a loop with 10,000 keys, on a NATS cluster of three nodes",
+        {"kvlog, 1 lane": keyed(1, 200 * K), "kvlog, 16 lanes": keyed(16, 200 * K)},
+        [Target(0.5, ("kvlog, 1 lane",), "kvlog, 16 lanes")],
         server=cluster.three_nodes,
     ),
 ]

@@ -17,17 +17,16 @@ def three_nodes(folder):
     if find_server() is None:
         raise Unavailable(NO_SERVER)
     with NatsCluster(folder / "nats") as cluster:
-        yield cluster.url
+        yield f"{cluster.url}?replicas=3"
 
 
 def through_kvlog(count):
     def contender(run):
         contents = messages(run.scaled(count))
-        location = f"{run.server}?replicas=3"
-        with KvlogBuffered(location, True) as store, run.timed():
+        with KvlogBuffered(run.server, True) as store, run.timed():
             store.write_each(contents)
         written = len(contents) / run.seconds
-        with KvlogBuffered(location, True) as store:
+        with KvlogBuffered(run.server, True) as store:
             with run.timed():
                 read = [message.content for message in store.log.read()]
             store.db.delete_log(store.log.name)
@@ -42,7 +41,8 @@ def plain(count):
 
 
 async def _plain(run, contents):
-    servers = [f"nats://{host}" for host in run.server.removeprefix("nats://").split(",")]
+    hosts = run.server.removeprefix("nats://").partition("?")[0]
+    servers = [f"nats://{host}" for host in hosts.split(",")]
     read, done = [], asyncio.Event()
 
     async def collect(message):

@@ -51,9 +51,11 @@ def seeks(batches):
 
     def contender(run):
         rest, count = messages(999), max(4, run.scaled(batches))
-        with Kvlog(run.path, False, partitions=4) as store:
-            for index in range(count):
-                store.log.add_many([b"%100d" % index, *rest], partition=index % 4).result()
+        path = run.folder.parent / "prepared"  # for all rounds
+        if not path.exists():
+            with Kvlog(path, False, partitions=4) as store:
+                for index in range(count):
+                    store.log.add_many([b"%100d" % index, *rest], partition=index % 4).result()
         middle = count // 8
 
         def at_offset(log):
@@ -67,7 +69,7 @@ def seeks(batches):
         figures = {}
         for measure, (step, expected) in zip(SEEKS, steps, strict=True):
             with run.timed():
-                store = Kvlog(run.path, False)
+                store = Kvlog(path, False)
                 found = step(store.log)
             store.close()
             check([message.content for message in found], expected)

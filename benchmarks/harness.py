@@ -17,6 +17,9 @@ from benchmarks.results import RATE, Result, Target
 
 MIB = 1 << 20
 QUICK_DIVISOR = 20
+CASE_SECONDS = 10
+"""A case that has had its least rounds begins no other after this long."""
+MOST_ROUNDS = 9
 
 
 class Unavailable(Exception):
@@ -29,6 +32,8 @@ class Run:
 
     folder: Path
     quick: bool
+    shared: Path
+    """A folder for prepared data, which outlasts the case."""
     server: str | None = None
     seconds: float = 0.0
     """How long the last `timed` block took."""
@@ -39,6 +44,9 @@ class Run:
 
     def scaled(self, count):
         return max(1, count // QUICK_DIVISOR) if self.quick else count
+
+    def shortened(self, seconds):
+        return seconds / 5 if self.quick else seconds
 
     def settle(self):
         """Leave no garbage and no dirty page for the next timing to pay for."""
@@ -64,22 +72,26 @@ class Case:
     contenders: dict[str, Callable]
     """Each takes a `Run`, and returns messages a second, or a dict of figures by measure."""
     targets: list[Target] = attrs.Factory(list)
-    rounds: int = 9
+    least_rounds: int = 3
+    most_rounds: int = MOST_ROUNDS
     server: Callable = lambda folder: contextlib.nullcontext()
     """Gives a context manager that lasts for all rounds, and whose value is `Run.server`."""
 
 
-def run_case(case, folder, *, rounds, quick):
+def run_case(case, folder, *, rounds=None, quick):
     """Every contender runs once in each round, and each round starts with the next of them."""
+    end = time.monotonic() + CASE_SECONDS
     names = list(case.contenders)
     samples = defaultdict(lambda: {name: [] for name in names})
     with tempfile.TemporaryDirectory(dir=folder) as home, case.server(Path(home)) as server:
-        for round_ in range(rounds):
+        for round_ in range(rounds or case.most_rounds):
+            if not rounds and round_ >= case.least_rounds and time.monotonic() >= end:
+                break
             first = round_ % len(names)
             for name in names[first:] + names[:first]:
                 with tempfile.TemporaryDirectory(dir=home) as own:
                     try:
-                        figures = case.contenders[name](Run(Path(own), quick, server))
+                        figures = case.contenders[name](Run(Path(own), quick, Path(folder), server))
                     except Exception as error:
                         error.add_note(f"in case {case.name}, contender {name}")
                         raise
@@ -88,6 +100,17 @@ def run_case(case, folder, *, rounds, quick):
                 for measure, value in figures.items():
                     samples[measure][name].append(value)
     return Result(case.name, case.title, case.targets, dict(samples))
+
+
+def start_together(run, pipes):
+    """Wait until each child is ready, and send all the time at which they start."""
+    for pipe in pipes:
+        pipe.recv()
+    run.settle()
+    start = time.monotonic()  # one clock for all processes
+    for pipe in pipes:
+        pipe.send(start)
+    return start
 
 
 def peak_megabytes():

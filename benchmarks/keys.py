@@ -1,7 +1,7 @@
 """Lookups, conditions, the index and compaction, beside SQLite with an index on the key.
 
-Each case starts from stores that hold `count` events, 32 for each key. They are made once, and
-copied for each round. The events of one key are scattered evenly through them.
+Each case starts from stores that hold `count` events, 32 for each key. They are made once in a
+run, and copied for each round that writes. The events of one key are scattered evenly through them.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from kvlog import LogManager
 EVENTS_A_KEY = 32
 BATCH = 4096
 """kvlog's `send_batch_size`, and so the rows in each of SQLite's transactions."""
-ONE_AT_A_TIME = 2000
+ONE_AT_A_TIME = 1000
 CONTENTS = 1000
 
 
@@ -114,24 +114,29 @@ class SqliteEvents:
         self.db.close()
 
 
-def _filled(run, opener, count, *, ids=False, **options):
-    """Put a store of `count` events at `run.path`."""
-    template = run.folder.parent / f"template-{opener.__name__}-{count}-{ids}-{options}"
-    if not template.exists():
-        template.mkdir()
-        with contextlib.closing(opener(template / "data", **options)) as store:
+def _prepared(run, opener, count, *, ids=False, **options):
+    """The folder of a store of `count` events."""
+    folder = run.shared / f"events-{opener.__name__}-{count}-{ids}-{options}"
+    if not folder.exists():
+        folder.mkdir()
+        with contextlib.closing(opener(folder / "data", **options)) as store:
             if opener is SqliteEvents:
                 store.create(ids)
             store.fill(_events(count, ids))
-    shutil.copytree(template, run.folder, dirs_exist_ok=True)
+    return folder
+
+
+def _filled(run, opener, count, *, ids):
+    """Put a store of `count` events at `run.path`."""
+    shutil.copytree(_prepared(run, opener, count, ids=ids), run.folder, dirs_exist_ok=True)
 
 
 def lookup(opener, count, **options):
     def contender(run):
         total = run.scaled(count) // EVENTS_A_KEY * EVENTS_A_KEY
-        _filled(run, opener, total, **options)
+        path = _prepared(run, opener, total, **options) / "data"
         number = random.randrange(keys := total // EVENTS_A_KEY)
-        with child(_look_up, run, opener, _key(number)) as pipe:
+        with child(_look_up, run, opener, path, _key(number)) as pipe:
             figures, found = pipe.recv()
         check(found, [messages(CONTENTS)[n % CONTENTS] for n in range(number, total, keys)])
         return figures
@@ -139,9 +144,9 @@ def lookup(opener, count, **options):
     return contender
 
 
-def _look_up(pipe, run, opener, key):
+def _look_up(pipe, run, opener, path, key):
     with run.timed():
-        store = opener(run.path)
+        store = opener(path)
         start = time.perf_counter()
         found = store.contents_of(key)
         reading = time.perf_counter() - start
@@ -173,7 +178,7 @@ def in_a_loop(opener, count, added):
     """Durable idempotent adds with no wait between them. One in a hundred is a repeat."""
 
     def contender(run):
-        total, fresh = run.scaled(count), run.scaled(added)
+        total, fresh = run.scaled(count) // EVENTS_A_KEY * EVENTS_A_KEY, run.scaled(added)
         _filled(run, opener, total, ids=True)
         texts, contents = _request_ids(fresh, 1), messages(CONTENTS)
         events = [(_key(n % 5000), n, text, contents[n % CONTENTS]) for n, text in enumerate(texts)]
@@ -236,4 +241,6 @@ def _bulk_insert(pipe, run, keys):
         store.create(ids=False)
         with run.timed():
             store.fill(_with_updates(keys))
-        pipe.send({RATE: store.count() / run.seconds, "peak MB": peak_megabytes()})
+        total = keys + len(range(0, keys, 2))
+        check([store.count(), len(store.contents_of(_key(keys - 2)))], [total, 2])
+        pipe.send({RATE: total / run.seconds, "peak MB": peak_megabytes()})

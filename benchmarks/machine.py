@@ -1,5 +1,6 @@
 """What the figures were measured on."""
 
+import importlib.machinery
 import importlib.metadata
 import os
 import platform
@@ -8,11 +9,18 @@ import sqlite3
 import subprocess
 from pathlib import Path
 
-PACKAGES = ("kvlog", "lmdb", "rocksdict", "diskcache", "persist-queue", "queuelib", "nats-py")
+from kvlog_store.format import fragments
+
+PACKAGES = ("lmdb", "rocksdict", "diskcache", "persist-queue", "queuelib", "nats-py")
 
 
 def file_system(folder):
     return subprocess.check_output(["df", "--output=fstype", folder], text=True).split()[-1]
+
+
+def _kvlog():
+    compiled = fragments.__file__.endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES))
+    return f"kvlog {importlib.metadata.version('kvlog')} ({'' if compiled else 'not '}compiled)"
 
 
 def describe(folder):
@@ -23,6 +31,6 @@ def describe(folder):
     return (
         f"Measured on {len(os.sched_getaffinity(0))} cores of "
         f"{model[1] if model else platform.machine()} with {memory:.0f} GiB, Linux {kernel}, "
-        f"{file_system(folder)}. Python {platform.python_version()}, {versions}, "
+        f"{file_system(folder)}. Python {platform.python_version()}, {_kvlog()}, {versions}, "
         f"SQLite {sqlite3.sqlite_version}."
     )

@@ -1,6 +1,6 @@
 """Samples, and what they say about the targets."""
 
-from statistics import median
+from statistics import median, quantiles
 
 import attrs
 
@@ -8,6 +8,11 @@ RATE = "messages/s"
 WRITES = "written/s"
 READS = "read/s"
 BARE = "bare loop"
+
+
+def percentiles(seconds, prefix=""):
+    cuts = quantiles(seconds, n=100, method="inclusive")
+    return {f"{prefix}p50 ms": 1000 * cuts[49], f"{prefix}p99 ms": 1000 * cuts[98]}
 
 
 @attrs.frozen

@@ -44,6 +44,17 @@ class Lmdb(Keyed):
     def scan(self):
         return self.db.begin().cursor().iternext(keys=False)
 
+    def write_pairs(self, pairs):
+        self.write_batches([pairs])
+
+    def scan_pairs(self):
+        return iter(self.db.begin().cursor())
+
+    def visit_pairs(self):
+        for key, content in self.scan_pairs():  # noqa: B007
+            pass
+        return key, content
+
 
 class LmdbWritemap(Lmdb):
     writemap = True
@@ -79,7 +90,7 @@ class Sqlite(Store):
     INSERT = "INSERT INTO log (content) VALUES (?)"
 
     def __init__(self, path, durable):
-        self.db = sqlite3.connect(path, isolation_level=None)
+        self.db = sqlite3.connect(path, timeout=120, isolation_level=None)
         self.db.executescript(f"""
             PRAGMA journal_mode = WAL;
             PRAGMA synchronous = {"FULL" if durable else "OFF"};

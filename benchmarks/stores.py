@@ -49,6 +49,21 @@ class Kvlog(Store):
     def scan(self):
         return itertools.chain.from_iterable(batch.contents for batch in self.log.read_batches())
 
+    def write_pairs(self, pairs):
+        for key, content in pairs:
+            self.log.add(content, key)
+        self.log.flush()
+
+    def scan_pairs(self):
+        return ((each.key, each.content) for batch in self.log.read_batches() for each in batch)
+
+    def visit_pairs(self):
+        """Read each key and content in a loop, as a program would, and return the last."""
+        for batch in self.log.read_batches():
+            for message in batch:
+                key, content = message.key, message.content
+        return key, content
+
 
 class KvlogBuffered(Kvlog):
     """Waits once, at the end."""

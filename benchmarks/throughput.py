@@ -3,7 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.data import check, check_interleaved, last_of, messages
+from benchmarks.data import batched, check, check_interleaved, last_of, messages
 from benchmarks.results import READS, WRITES
 from benchmarks.stores import Kvlog
 from kvlog import ReadMarker
@@ -46,6 +46,24 @@ def scan(opener, count, *, batch=1000):
         contents = messages(run.scaled(count))
         _write(run, opener, contents, False, batch, timed=False)
         return _scan(run, opener, contents, False)
+
+    return contender
+
+
+def scan_with_keys(opener, count):
+    """Each message has a key of its own, of 8 bytes."""
+
+    def contender(run):
+        contents = messages(run.scaled(count))
+        pairs = [(index.to_bytes(8, "big"), content) for index, content in enumerate(contents)]
+        with opener(run.path, False) as store:
+            store.write_pairs(pairs)
+        with opener(run.path, False) as store:
+            check(store.scan_pairs(), pairs)
+            with run.timed():
+                last = store.visit_pairs()
+        check([last], pairs[-1:])
+        return len(pairs) / run.seconds
 
     return contender
 
@@ -130,19 +148,29 @@ def threads(number, count):
     return contender
 
 
-def keyed(lanes, count, keys=10_000):
-    """`add` in a loop with default options, and one `flush`."""
+def keyed(lanes, count, *, flush_every=None, keys=10_000):
+    """`add` in a loop with default options, and a `flush` at the end. On the server, if any."""
 
     def contender(run):
         contents = messages(run.scaled(count))
         pairs = [(content, f"key-{index % keys}") for index, content in enumerate(contents)]
-        with Kvlog(run.path, True, partitions=lanes) as store, run.timed():
-            add = store.log.add
-            for content, key in pairs:
-                add(content, key)
-            store.log.flush()
-        with Kvlog(run.path, True) as store:
-            check_interleaved(store.scan(), [contents[index::keys] for index in range(keys)])
+        commits = batched(pairs, flush_every or len(pairs))
+        firsts = [[b"%d" % lane] for lane in range(lanes)]
+        location = run.server or run.path
+        with Kvlog(location, True, partitions=lanes) as store:
+            add, flush = store.log.add, store.log.flush
+            for lane, [content] in enumerate(firsts):  # making a lane's files is part of opening
+                add(content, partition=lane)
+            flush()
+            with run.timed():
+                for commit in commits:
+                    for content, key in commit:
+                        add(content, key)
+                    flush()
+        with Kvlog(location, True) as store:
+            check_interleaved(store.scan(), firsts + [contents[at::keys] for at in range(keys)])
+            if run.server:
+                store.db.delete_log(store.log.name)
         return len(contents) / run.seconds
 
     return contender
