@@ -273,6 +273,8 @@ class FolderLog:
                 )
             remnants.remove_originals(self.path)
             remnants.remove_index(self.path)
+        with self.markers.exclusive():
+            remnants.remove_temporaries(self.markers.path)
 
     def _rewriter(self, lane: int) -> LaneRewriter:
         writer = self._writers[lane]

@@ -14,12 +14,22 @@ _ORIGINALS = tuple(name + layout.ORIGINAL_SUFFIX for name in (".dq", markers.POS
 
 def remove_from_lane(files: LaneFiles) -> None:
     """What crashes have left. The caller holds the lane's lock."""
+    remove_given_up(files)
+    remove_temporaries(files.path)
+
+
+def remove_temporaries(folder: str) -> None:
+    """For good, and with them all that others have removed there."""
+    disk.remove_temporaries(folder)
+    disk.sync_folder(folder)
+
+
+def remove_given_up(files: LaneFiles) -> None:
+    """The files before the lane's oldest."""
     ends = files.ends()
     if files.numbers_before(ends.oldest):
         files.save_ends(ends)  # whoever gave up those files may not have synced that
         files.remove_before(ends.oldest)
-    disk.remove_temporaries(files.path)
-    disk.sync_folder(files.path)
 
 
 def remove_originals(log_folder: str) -> None:
