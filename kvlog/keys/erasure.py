@@ -1,18 +1,32 @@
 """Removes a key's messages from one log's files.
 
-It reads every frame and does not ask the index, since it must not miss one. It goes from the oldest
-to the newest, so an erase that is cut short never makes an old message the key's newest.
+It reads every frame and does not ask the index, since it must not miss one. It goes through a lane
+from the oldest file to the newest, and takes the lane with the key's newest message last. So an
+erase that is cut short never makes an old message the key's newest.
 """
 
 import bisect
 import contextlib
+import functools
+from typing import NamedTuple
 
 import attrs
 
+from kvlog.keys.tombstones import Order, order_of
 from kvlog_readers.group import new_member
+from kvlog_readers.worker import DIED
 from kvlog_store.format.frames import Frame, decode_body, keeping, keys_of
 from kvlog_store.protocol import AppendRequest, RewritableLog
+from kvlog_store.records import Progress
 from kvlog_store.scan import frames_between, is_hole
+
+
+class _Found(NamedTuple):
+    newest: Order | tuple[()]
+    lane: int
+    spans: list[range]
+    """The segments that have the key."""
+    messages: int
 
 
 def erase_key(store: RewritableLog, key: bytes) -> int:
@@ -28,36 +42,59 @@ def erase_key(store: RewritableLog, key: bytes) -> int:
     for result in store.append([AppendRequest(lane, []) for lane in lanes]):
         result.confirmed()  # what a writer left unfinished when it died is now stored, or gone
     found = [_find(store, lane, key) for lane in lanes]  # damage is met before any change
-    for lane, (spans, _) in enumerate(found):
-        for span in spans:
-            store.rewrite(lane, span, without_key)
+    for each in sorted(found):
+        for span in each.spans:
+            store.rewrite(each.lane, span, without_key)
     _forget_errors(store)
     store.remove_remnants()
-    return sum(count for _, count in found)
+    return sum(each.messages for each in found)
 
 
-def _find(store: RewritableLog, lane: int, key: bytes) -> tuple[list[range], int]:
-    """The segments that have the key, and how many messages."""
+def _find(store: RewritableLog, lane: int, key: bytes) -> _Found:
     spans = store.segments(lane)
     holding: dict[range, None] = {}
     count = 0
+    newest: Order | tuple[()] = ()
     for frame in frames_between(store, lane, spans[0].start, spans[-1].stop) if spans else ():
         body = decode_body(frame)
-        if matches := keys_of(body).count(key):
+        if matches := (keys := keys_of(body)).count(key):
             holding[spans[bisect.bisect(spans, frame.position, key=lambda s: s.stop)]] = None
-            count += matches if body.audience is None else 0
-    return list(holding), count
+            if body.audience is None:
+                count += matches
+                newest = order_of(frame, body, len(keys) - 1 - keys[::-1].index(key))
+    return _Found(newest, lane, list(holding), count)
 
 
 def _forget_errors(store: RewritableLog) -> None:
-    """A marker's last error may quote its message. A living reader drops it by itself."""
-    markers, member = store.markers, new_member("erase", frozenset())
-    for name in markers.names():
-        for lane, record in enumerate(markers.load(name) or ()):
-            if record.progress.last_error and is_hole(store, lane, record.progress.position):
-                with contextlib.closing(markers.join(name, member)):
-                    if lease := markers.claim(name, lane, member.id):
-                        with contextlib.closing(lease):
-                            lease.save(
-                                attrs.evolve(lease.found.progress, attempts=0, last_error=None)
-                            )
+    """A marker's last error may quote any message of a batch. A living reader drops it by itself.
+
+    A record without an error is saved too: whoever cleared it may not have synced that.
+    """
+    holes_end = functools.cache(
+        lambda lane: max((span.end for span in store.lane_info(lane).sparse), default=0)
+    )
+    for name in store.markers.names():
+        with store.markers.exclusive():  # nobody deletes it, or finds it in use, meanwhile
+            records = enumerate(store.markers.load(name) or ())
+            if lanes := [n for n, record in records if record.progress.position < holes_end(n)]:
+                _save_without_errors(store, name, lanes)
+
+
+def _save_without_errors(store: RewritableLog, name: str, lanes: list[int]) -> None:
+    member = new_member("erase", frozenset())
+    with contextlib.closing(store.markers.join(name, member)):
+        for lane in lanes:
+            if lease := store.markers.claim(name, lane, member.id):
+                with contextlib.closing(lease):
+                    lease.save(_without_error(store, lane, lease.found.progress))
+            continue  # for signals: see threads.py
+
+
+def _without_error(store: RewritableLog, lane: int, progress: Progress) -> Progress:
+    if progress.last_error is None:
+        return progress
+    if is_hole(store, lane, progress.position):
+        return attrs.evolve(progress, attempts=0, last_error=None)
+    if progress.last_error == DIED:
+        return progress
+    return attrs.evolve(progress, last_error="an erase has removed the text of this error")

@@ -22,9 +22,11 @@ from kvlog_store.format.frames import (
 _MOST_KEYS = 100_000
 _MOST_KEY_BYTES = 16 * 1024 * 1024
 
+Order = tuple[int, str, int]
+
 
 class _Tombstone(NamedTuple):
-    order: tuple[int, str, int]
+    order: Order
     lane: int
     offset: int
 
@@ -50,7 +52,7 @@ class ExpiredTombstones:
                     continue
                 for index, offset in enumerate(offsets_of(frame, body)):
                     found = newest.get(keys[index])
-                    if found and found.lane != lane and _order(frame, body, index) < found.order:
+                    if found and found.lane != lane and order_of(frame, body, index) < found.order:
                         doomed[lane].add(offset)
                         waiting.add(keys[index])
         for key, tombstone in newest.items():
@@ -75,7 +77,7 @@ class ExpiredTombstones:
                 for index, (deleted, key, offset) in enumerate(rows):
                     if not deleted or key is None:
                         continue
-                    found = _Tombstone(_order(frame, body, index), lane, offset)
+                    found = _Tombstone(order_of(frame, body, index), lane, offset)
                     if (known := newest.get(key)) is None:
                         if len(newest) >= _MOST_KEYS or key_bytes >= _MOST_KEY_BYTES:
                             self.unfinished = True
@@ -87,6 +89,6 @@ class ExpiredTombstones:
         return newest
 
 
-def _order(frame: Frame, body: Body, index: int) -> tuple[int, str, int]:
-    """That of `read`."""
+def order_of(frame: Frame, body: Body, index: int) -> Order:
+    """Where `read` puts a message among those of other lanes."""
     return frame.timestamp_us, body.sender, id_of(body, index)

@@ -32,6 +32,7 @@ from kvlog_store.folder.damage.repair_lane import LaneRepair, write_header
 from kvlog_store.folder.holes import Holes
 from kvlog_store.folder.lane_files import Ends
 from kvlog_store.folder.presence import alone_with
+from kvlog_store.folder.remnants import remove_given_up
 from kvlog_store.folder.rewriter import new_rewrite_id
 from kvlog_store.folder.settings import encode_settings
 from kvlog_store.fs import disk
@@ -95,7 +96,7 @@ class _LogRepair:
         for marker in log.markers:
             self._repair_marker(marker, rows)
         for lane, now in enumerate(self._lanes):
-            self._list_holes(lane, now, rows[lane])
+            self._list_holes(lane, now)
             self._list_gaps(lane, now)
         return RepairedLog(
             name=log.name,
@@ -195,10 +196,10 @@ class _LogRepair:
             return attrs.evolve(record, progress=record.progress.at_most(end))
         return record
 
-    def _list_holes(self, lane: int, now: LaneCheck, ends: Ends) -> None:
+    def _list_holes(self, lane: int, now: LaneCheck) -> None:
         files, sparse = self._log.files(lane), tuple(now.sparse_files())
         if self._log.lanes[lane].needs_repair and (sparse or disk.exists(files.holes_path)):
-            files.remove_before(ends.oldest)
+            remove_given_up(files)
             files.save_holes(Holes(new_rewrite_id(), sparse))
             self._actions.append(f"the list of holes in {os.path.basename(files.path)} was renewed")
 

@@ -1,0 +1,107 @@
+"""What an erase or a repair does after other work was cut short."""
+
+import contextlib
+import errno
+import os
+from unittest import mock
+
+import pytest
+
+import kvlog
+from kvlog import StoreError
+from kvlog_store.folder import tables
+from kvlog_store.fs import disk
+from tests.keys.verbs import files_with, fill_files, frozen, open_log, page_files
+from tests.support.logs import named
+
+KEY, SECRET = b"customer-of-ours", b"a-private-matter"
+
+
+@contextlib.contextmanager
+def failing(primitive, ending):
+    """Make the operation fail for each path with that ending."""
+    real = getattr(disk, primitive)
+
+    def call(*paths):
+        if paths[-1].endswith(ending):
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        real(*paths)
+
+    with mock.patch.object(disk, primitive, call), pytest.raises(StoreError):
+        yield
+
+
+@contextlib.contextmanager
+def synced_tables():
+    """The names of the tables in which a row is written and synced."""
+    names, real = [], tables.Table.write
+
+    def write(table, row, value, *, sync=True):
+        names.extend([os.path.basename(table.path)] * sync)
+        real(table, row, value, sync=sync)
+
+    with mock.patch.object(tables.Table, "write", write):
+        yield names
+
+
+class Quoting:
+    def read_batch(self, messages):
+        raise ValueError(messages[-1].content)
+
+
+def fail_on_the_last_message(log):
+    with pytest.raises(ValueError, match=SECRET.decode()):
+        log.drain(named(), Quoting())
+
+
+@pytest.mark.parametrize("newest", [0, 1])
+def test_an_erase_that_is_cut_short_does_not_bring_a_deleted_key_back(folder, newest):
+    with frozen() as clock, open_log(folder, partitions=2) as log:
+        log.add(SECRET, KEY, partition=1 - newest).result()
+        clock.tick(1)
+        log.delete(KEY, partition=newest).result()
+        with failing("rename", f"{1 - newest}-0/000000000001.dq"):
+            log.erase(KEY)
+        assert log.get(KEY) is None
+
+
+def test_an_erase_clears_an_error_that_quotes_a_later_message_of_a_batch(folder):
+    with open_log(folder) as log:
+        log.add(b"first", "other")
+        log.add(SECRET, KEY)
+        fail_on_the_last_message(log)
+        assert files_with(folder / "log.kvlog/markers", SECRET)
+        log.erase(KEY)
+        assert files_with(folder, SECRET) == []
+        assert "an erase has removed" in log.status().markers["m"].last_error
+
+
+def test_a_second_erase_saves_the_marker_that_the_first_may_not_have_synced(folder):
+    with open_log(folder) as log:
+        log.add(SECRET, KEY)
+        fail_on_the_last_message(log)
+        log.erase(KEY)
+        with synced_tables() as names:
+            log.erase(KEY)
+        assert names == ["positions"]
+
+
+def test_an_erase_removes_a_marker_that_was_half_deleted(folder):
+    with open_log(folder) as log:
+        log.add(SECRET, KEY)
+        fail_on_the_last_message(log)
+        with failing("unlink", "positions"):
+            log.delete_marker("m")
+        log.erase(KEY)
+        assert files_with(folder, SECRET) == []
+
+
+@pytest.mark.usefixtures("no_background")
+def test_a_repair_saves_the_lanes_row_again_before_it_removes_merged_files(folder):
+    with frozen() as clock, open_log(folder, compact=True) as log:
+        fill_files(log, clock, 3, 20)
+        with failing("unlink", ".dq"):
+            log.compact()
+    with synced_tables() as names:
+        assert kvlog.repair(folder).lost == 0
+    assert (names, len(page_files(folder))) == (["lanes"], 1)
