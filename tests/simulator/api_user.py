@@ -40,6 +40,10 @@ class ApiUser(LogUser):
     def _moment(self, seconds):
         return _START + datetime.timedelta(seconds=seconds)
 
+    @staticmethod
+    def _content(message):
+        return message.content
+
     @property
     def api(self):
         self._clock.move_to(self._moment(self.ledger.now))
@@ -87,7 +91,7 @@ class ApiUser(LogUser):
         def reader(message):
             if next(counter) == limit:
                 raise _Enough
-            self.tell("handled", name, message.partition, message.content)
+            self.tell("handled", name, message.partition, self._content(message))
 
         with contextlib.suppress(_Enough):
             self.api.drain(ReadMarker.from_identifier_or_now(name), reader)

@@ -21,6 +21,7 @@ from kvlog_store.fs import descriptors, disk
 from tests.simulator.api_user import ApiUser
 from tests.simulator.drive import EVENTS, Drive, Luck, SyncFailed
 from tests.simulator.faults import DEATHS, FAULTS, Fault
+from tests.simulator.key_user import small_indexes
 from tests.simulator.plans import make_plan
 from tests.simulator.recorder import Recorder, no_syncs, write_image
 
@@ -150,6 +151,7 @@ class Simulator:
             self._base = pathlib.Path(base).resolve()
             stack.enter_context(no_syncs())
             stack.enter_context(ApiUser.still_world())
+            stack.enter_context(small_indexes())
             stack.enter_context(mock.patch.object(writer, "MAX_FILE_BYTES", 8 * 4096))
             stack.enter_context(mock.patch.object(descriptors, "keep", self._keep))
             stack.enter_context(mock.patch.object(reserve, "PIECES", 0))  # it holds no data
@@ -205,6 +207,8 @@ class Simulator:
         with self._life(plan, {}, [], recorded=True) as life:
             recorder = life.recorder
             life.do(plan.before)
+            if not plan.cuts_before:
+                recorder.start = len(recorder.trace)
             first = len(recorder.operations)
             recorder.fault = fault
             if fault and fault.kind in DEATHS:

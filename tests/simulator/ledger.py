@@ -49,6 +49,8 @@ class Marker:
 
 
 class LogLedger:
+    Entry = Entry
+
     def __init__(self, options):
         self.options = options
         self.entries = []
@@ -102,7 +104,7 @@ class LogLedger:
     def offered(self, lane, contents):
         frame = len(self.entries)
         for content in contents:
-            entry = Entry(content, len(self.entries), lane, frame, self.now, self._life)
+            entry = self.Entry(content, len(self.entries), lane, frame, self.now, self._life)
             self.entries.append(entry)
             self._by_content[content] = entry
             for marker in self.markers.values():

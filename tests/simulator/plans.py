@@ -8,10 +8,11 @@ import random
 from typing import NamedTuple
 
 from tests.simulator.api_user import ApiUser
+from tests.simulator.key_user import TOMBSTONE_TTL, KeyUser
 from tests.simulator.queues import QueueUser
 from tests.simulator.store_user import StoreUser
 
-USERS = {"api": ApiUser, "store": StoreUser, "queue": QueueUser}
+USERS = {"api": ApiUser, "store": StoreUser, "queue": QueueUser, "keys": KeyUser}
 
 
 class Plan(NamedTuple):
@@ -20,6 +21,8 @@ class Plan(NamedTuple):
     before: list
     during: list
     after: list
+    cuts_before: bool = True
+    """Whether the power is cut in the first part too."""
 
 
 def make_plan(name):
@@ -27,9 +30,9 @@ def make_plan(name):
     kind, _, seed = name.partition(":")
     user = USERS[kind]
     if not seed.isdigit():
-        options, text = WRITTEN[seed]
+        options, text = (WITH_KEYS if user is KeyUser else WRITTEN)[seed]
         parts = [[step for step in part.split(";") if step.strip()] for part in text.split("|")]
-        return Plan(user, options, *parts)
+        return Plan(user, options, *parts, cuts_before=user is not KeyUser)
     chance = random.Random(name)
     options = user.random_options(chance)
     before, during, after = (
@@ -62,14 +65,50 @@ WRITTEN = {
     "forget": (DURABLE, "drain a; other | forget a; other | send 0 30"),
     "skip": (DURABLE, "send 0 30 | skip 0; skip 1 | drain a; send 1 40"),
     "lax-skip": (LAX, "send 0 30 | skip 0 | send 0 40"),
+    "holes": (LAX, "send 0 30 | holes 0 | send 0 40"),
     "queue-create": ({}, "| send 30; sync | send 40; sync"),
     "queue-turn": ({}, "send 3000; sync | send 2000 2500; take 1; sync | send 50; sync"),
     "queue-close": ({}, "send 3000; close | send 2000; close | send 50; take 1"),
 }
-STORE_ONLY = ("forget", "skip", "lax-skip")
+STORE_ONLY = ("forget", "skip", "lax-skip", "holes")
+
+KEYED = {"durable": True, "compact": False, "tombstone_ttl": TOMBSTONE_TTL}
+COMPACTED = KEYED | {"compact": True}
+ZSTD = {"compression": "zstd"}
+_FILES = "put a:5000 b:5000 c; wait 70; put a:5000 b; wait 70"
+
+WITH_KEYS = {
+    "lookup": (KEYED, "put a; put b; put a; get a; put b; put c | put a; get b | spoil; look"),
+    "lax-lookup": (KEYED | LAX, "put a; close | put b; put a; put b; get a | put c; inspect"),
+    "expect": (KEYED, "put a; put b; expect a; close | expect a; expect a 1 | expect a"),
+    "repeat": (KEYED, "once a x; put b; put b; close | once a y | once a y; once a x"),
+    "lax-repeat": (KEYED | LAX, "once a x | once a y 3; once a z; close | once a y 3"),
+    "zstd": (KEYED | ZSTD, "put a:9000 | put b:9000 a:30; once a x 3 | get a"),
+    "compact": (COMPACTED, "put a b a c; drain a 1; get a | compact | put a; drain a"),
+    "lax-compact": (COMPACTED | LAX, "put a b; close; wait 70; put a:5000 | compact | put b"),
+    "merge": (COMPACTED, f"drain a; {_FILES}; put a; drain a 1; get a | compact | count; put b"),
+    "merge-repair": (COMPACTED, f"{_FILES}; put a; close | compact | close; repair; put b"),
+    "zstd-merge": (COMPACTED | ZSTD, f"{_FILES}; put a:9000 a:9000 c | compact | get c"),
+    "tombstones": (
+        COMPACTED,
+        "put a b:9000 s@1; wait 70; put -a -s@0 c; wait 170; put -c | compact | put a",
+    ),
+    "erase": (KEYED, "put a:5000 b; wait 70; put b a; drain a 1; get a | erase a | erase a; put b"),
+    "erase-lanes": (KEYED, "put s@1; put s@0; put s@1; put -s@0 | erase s | get s"),
+    "erase-copies": (KEYED, "put b a; bury a; choke a; keep | erase a | erase a"),
+    "erase-forgotten": (KEYED, "put a; choke a | forget | erase a"),
+    "erase-unsynced": (KEYED | LAX, "put b; close | put a:600 | erase a"),
+    "erase-unfinished": (KEYED, "put b; wait 70 | put a:5000 | erase a"),
+    "erase-compacted": (COMPACTED, f"{_FILES}; put b; put -a; wait 170 | compact | erase a"),
+    "erase-trimmed": (KEYED | {"ttl": 100}, "put a; wait 170; put b | trim | erase a"),
+}
 
 
 def written_plans(log_users):
     for name in WRITTEN:
         users = ["store"] if name in STORE_ONLY else log_users
         yield from (f"{user}:{name}" for user in (["queue"] if "queue" in name else users))
+
+
+def plans_with_keys():
+    return [f"keys:{name}" for name in WITH_KEYS]

@@ -7,7 +7,8 @@ import attrs
 from kvlog_store.errors import LogNotFoundError
 from kvlog_store.folder.markers import DAMAGED
 from kvlog_store.folder.store import FolderStore
-from kvlog_store.format.frames import Body, decode_body, encode_frame
+from kvlog_store.format.frames import Body, decode_body, empty_frame, encode_frame
+from kvlog_store.protocol import AppendRequest
 from kvlog_store.records import Member, Progress, StoredOptions, Timeouts
 from tests.simulator.ledger import require
 from tests.simulator.logs import LANES, MARKERS, TIMESLICE, LogUser
@@ -53,6 +54,8 @@ class StoreUser(LogUser):
             self.tell("read", lane, contents, read_only)
             info = log.lane_info(lane)
             self.tell("measured", lane, info.start, info.end, info.gaps, len(contents))
+            self.tell("found", f"holes in lane {lane}", bool(info.sparse))
+            require(len(contents) <= info.count_from(0), "holes are listed in place of messages")
 
     def mark(self, name):
         """Create a marker at the log's end, if it is missing."""
@@ -103,6 +106,14 @@ class StoreUser(LogUser):
             end = self.log.lane_info(int(lane)).end
             self.log.skip_to(int(lane), end + 5)
             self.tell("skipped", int(lane), end, end + 5)
+
+    def holes(self, lane):
+        """Append a frame without messages, as a copy of a compacted log does."""
+        end = self.log.lane_info(int(lane)).end
+        frame = empty_frame(end, 5, self.ledger.now * 10**6)
+        self.tell("changing", f"holes in lane {lane}", True)
+        self.log.append([AppendRequest(int(lane), [frame], end)])[0].confirmed()
+        self.tell("changed", f"holes in lane {lane}", True)
 
     def _reset(self, name):
         starts = [Progress(position=self.log.lane_info(lane).start) for lane in range(LANES)]

@@ -14,7 +14,7 @@ from kvlog_store.clock import steady
 from tests.simulator import upkeep
 from tests.simulator.engine import EFFORTS, Scenario, Simulator
 from tests.simulator.kills import kill_round
-from tests.simulator.plans import USERS, written_plans
+from tests.simulator.plans import USERS, plans_with_keys, written_plans
 
 _KILLS_A_LOG = 25
 _FAULTS_A_RANDOM_PLAN = 100
@@ -49,6 +49,7 @@ def jobs(options, counts):
     if not options.only_random:
         yield from ((simulate, plan) for plan in written_plans(["api", "store"]))
         yield from ((simulate, plan, None, True) for plan in written_plans(["store"]))
+        yield from ((simulate, plan) for plan in plans_with_keys())
         yield from ((upkeep.simulate, job) for job in upkeep.JOBS)
     for seed in itertools.count(options.seed):
         if total(counts, "images") >= options.images:
