@@ -3,21 +3,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: demo cluster-demo test cluster-test lint install-check hosts torture soak bench \
-	nats-server first-release clean
+	compiled nats-server first-release clean
 
-demo: .venv/.core
+demo: .venv/.core compiled
 	$(BIN)/python -m demo $(FILES)
 
-cluster-demo: .venv/.nats nats-server
+cluster-demo: .venv/.nats compiled nats-server
 	$(BIN)/python -m demo --cluster $(FILES)
 
-test: .venv/.dev nats-server first-release
+test: .venv/.dev compiled nats-server first-release
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 # On three nodes, of the oldest server and then of the newest.
 cluster-test: export KVLOG_TEST_NATS_NODES = 3
 cluster-test: TESTS = $(or $(ARGS),tests/nats tests/store/test_contract.py -k nats)
-cluster-test: .venv/.dev nats-server
+cluster-test: .venv/.dev compiled nats-server
 	scripts/get-nats-server.sh newest
 	$(BIN)/pytest $(TESTS)
 	NATS_SERVER='$(CURDIR)/.tools/nats-server-newest' $(BIN)/pytest $(TESTS)
@@ -35,18 +35,22 @@ hosts: .venv/.core nats-server
 	$(BIN)/python -m tests.hosts $(ARGS)
 
 # ARGS are the simulator's, and leave out the soak.
-torture: .venv/.dev
+torture: .venv/.dev compiled
 	$(BIN)/python -m tests.simulator.torture $(ARGS)
 ifndef ARGS
 	$(MAKE) soak
 	$(MAKE) soak ARGS='--nats 1 --seconds 60'
 endif
 
-soak: .venv/.dev nats-server
+soak: .venv/.dev compiled nats-server
 	$(BIN)/python -m tests.soak $(ARGS)
 
-bench: .venv/.bench nats-server
+bench: .venv/.bench compiled nats-server
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# `import kvlog` would do this too, but in silence. KVLOG_COMPILE=0 runs any target uncompiled.
+compiled: .venv/.core
+	@$(BIN)/python -m kvlog_build
 
 # Where there is none to be had, whatever needs it is skipped with that reason.
 nats-server:
@@ -67,4 +71,4 @@ $(BIN)/python:
 
 .venv/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
-	@touch $@
+	@touch $@ .venv/.core

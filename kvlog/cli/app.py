@@ -8,6 +8,7 @@ import typer
 
 from kvlog import KvlogError
 from kvlog.cli import append, copy, damage, markers, read, relay, status, stopping, terminal, upkeep
+from kvlog_store.build import COMPILED
 
 app = typer.Typer(
     add_completion=False,
@@ -32,6 +33,8 @@ def _show_version(wanted: bool) -> None:
         import importlib.metadata
 
         terminal.say(f"kvlog {importlib.metadata.version('kvlog')}")
+        # Not on standard output, where scripts expect the version alone.
+        terminal.complain("compiled" if COMPILED else "not compiled, and therefore slower")
         raise typer.Exit
 
 

@@ -29,8 +29,6 @@ class Workspace:
         self._folder = folder
         self._source = source
         self._installed = set()
-        _pip(sys.executable, "wheel", "--no-deps", "--wheel-dir", folder / "dist", source)
-        [self._wheel] = (folder / "dist").iterdir()
         shutil.copytree(PROJECT / "tests", folder / "tests")
         shutil.copy(PROJECT / "pyproject.toml", folder)
 
@@ -63,8 +61,9 @@ class Workspace:
             if not _succeeds(python, "-m", "pip", "--version"):
                 subprocess.run([_interpreter(version), "-m", "venv", "--clear", venv], check=True)
             floors = [*self._floors(), "psycopg[binary]"] if host.floors else []
-            _pip(python, "install", "--force-reinstall", "--no-deps", self._wheel)
-            _pip(python, "install", f"{self._wheel}[nats]", *floors, *_TEST_PACKAGES)
+            wheel = self._wheel(python, version)
+            _pip(python, "install", "--force-reinstall", "--no-deps", wheel)
+            _pip(python, "install", f"{wheel}[nats]", *floors, *_TEST_PACKAGES)
             self._installed.add(venv)
         for package in host.packages:
             try:
@@ -72,6 +71,17 @@ class Workspace:
             except subprocess.CalledProcessError:
                 raise MissingError(f"pip cannot install {package} here") from None
         return python
+
+    def _wheel(self, python, version):
+        """Compiled modules fit only the Python that built them."""
+        folder = self._folder / "dist" / version
+        if not folder.exists():
+            variables = {"KVLOG_BUILD_CACHE": str(TOOLS / "compiled"), **os.environ}
+            if version.endswith("t"):  # which is never compiled
+                variables.pop("KVLOG_COMPILE", None)
+            _pip(python, "wheel", "--no-deps", "--wheel-dir", folder, self._source, env=variables)
+        [wheel] = folder.iterdir()
+        return wheel
 
     def _floors(self):
         project = tomllib.loads((self._source / "pyproject.toml").read_text())["project"]
@@ -118,5 +128,5 @@ def _succeeds(*command):
         return None
 
 
-def _pip(python, verb, *arguments):
-    subprocess.run([python, "-m", "pip", verb, "-qq", *arguments], check=True)
+def _pip(python, verb, *arguments, env=None):
+    subprocess.run([python, "-m", "pip", verb, "-qq", *arguments], env=env, check=True)
