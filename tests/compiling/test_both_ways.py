@@ -24,7 +24,8 @@ def python(*arguments, compiled):
 
 
 def stored(folder, compiled):
-    assert python("-m", "tests.compiling.writer", folder, compiled=compiled).stdout == f"{compiled}\n"
+    written = python("-m", "tests.compiling.writer", folder, compiled=compiled)
+    assert written.stdout == f"{compiled}\n"
     paths = [*folder.rglob("*.dq"), folder / "queue"]
     return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
