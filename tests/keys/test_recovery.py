@@ -105,3 +105,12 @@ def test_a_repair_saves_the_lanes_row_again_before_it_removes_merged_files(folde
     with synced_tables() as names:
         assert kvlog.repair(folder).lost == 0
     assert (names, len(page_files(folder))) == (["lanes"], 1)
+
+
+def test_an_erase_syncs_the_newest_file_whose_write_page_may_hold_a_lost_message(folder):
+    with open_log(folder) as log:
+        log.add(b"", "other").result()
+        synced = []
+        with mock.patch.object(disk, "sync", lambda fd: synced.append(os.fstat(fd).st_ino)):
+            log.erase(KEY)
+        assert synced == [path.stat().st_ino for path in page_files(folder)]

@@ -271,6 +271,9 @@ class FolderLog:
                 self._writers[lane].change_files(
                     functools.partial(remnants.remove_from_lane, reader.files)
                 )
+                # On disk, its write page may still hold messages that a power cut has taken.
+                if newest := reader.newest()[1]:
+                    self._writers[lane].sync(newest)
             remnants.remove_originals(self.path)
             remnants.remove_index(self.path)
         with self.markers.exclusive():
