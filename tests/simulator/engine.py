@@ -58,7 +58,12 @@ class Effort(NamedTuple):
     """The share of those images in whose recovery the power is cut again, at every operation."""
 
 
-EFFORTS = {"quick": Effort(3, 1, 0.01), "full": Effort(9, 4, 0.01), "every": Effort(None, 8, 0)}
+EFFORTS = {
+    "brief": Effort(3, 1, 0),
+    "quick": Effort(3, 1, 0.01),
+    "full": Effort(9, 4, 0.01),
+    "every": Effort(None, 8, 0),
+}
 
 
 class Life:
@@ -131,12 +136,14 @@ class Life:
 
 
 class Simulator:
-    """A context manager. `without` takes away one kind of sync.
+    """A context manager. `without` takes away one kind of sync, and the power is then cut only
+    at the next `reach` events and returns.
 
     With `copy_on_write`, stores into mappings are writes that can fail, as they are on btrfs.
     """
 
-    def __init__(self, effort, without=None, *, copy_on_write=False):
+    def __init__(self, effort, without=None, *, copy_on_write=False, reach=8):
+        self._reach = reach
         self._copying = copy_on_write
         self._effort = effort
         self.counts = collections.Counter()
@@ -274,7 +281,7 @@ class Simulator:
         # Right after a call has returned, the most is promised for the least that was synced.
         returns = [i for i in points if isinstance(trace[i - 1], Fact)] or points
         if cuts is None:
-            return {*points[:8], *returns[:8]}
+            return {*points[: self._reach], *returns[: self._reach]}
         soon = chance.choices(returns[:6], k=cuts // 3)
         return {*soon, *chance.choices(returns, k=cuts // 3), *chance.choices(points, k=cuts // 3)}
 

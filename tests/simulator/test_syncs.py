@@ -10,7 +10,7 @@ from kvlog_store.fs import disk
 from tests.simulator.engine import Scenario, Simulator
 from tests.simulator.faults import DEATHS
 from tests.simulator.ledger import BrokenPromise, DamageReported
-from tests.simulator.plans import written_plans
+from tests.simulator.plans import plans_with_keys, written_plans
 
 DEATH, FAILURE = DEATHS
 FULL = "ENOSPC"
@@ -57,7 +57,24 @@ NEEDED = {
     "FolderMarkers.delete > discard_folder > sync_folder": ("store:forget", None),
     "FolderMarkers._sync_row > sync": ("api:trim", DEATH),
     "Lease.save > write > sync": ("api:lax-drain", None),
+    "LaneWriter._list_holes > save_holes > sync": ("store:holes", None),
+    "LaneWriter._list_holes > save_holes > sync_folder": ("store:holes", None),
+    "write_sealed > sync": ("keys:compact", None),
+    "LaneRewriter.rewrite.<locals>.replace > save_holes > sync": ("keys:merge", None),
+    "LaneRewriter.rewrite.<locals>.replace > save_holes > sync_folder": ("keys:merge", None),
+    "settle > sync_folder": ("keys:merge", None),
+    "settle > save_ends > sync": ("keys:merge", None),
+    "settle > save_holes > sync": ("keys:compact", None),
+    "remove_given_up > save_ends > sync": ("keys:erase-trimmed", FAILURE),
+    "remove_temporaries > sync_folder": ("keys:erase-trimmed", None),
+    "_remove_under > sync_folder": ("keys:erase-original", None),
 }
+
+# A repair needs these when a compaction has died amid a merge. Its others are in test_upkeep.py.
+NEEDED_IN_REPAIR = [
+    "_LogRepair._repair_lane > sync_folder",
+    "_LogRepair._list_holes > save_holes > sync",
+]
 
 # A power cut alone loses nothing without these. They let a file that goes missing later be noticed.
 NEEDED_FOR_DAMAGE = [
@@ -71,6 +88,7 @@ STAYING = {
     "LaneWriter > msync": "for the write page, which only disk-queue readers use",
     "FolderStore._create > building > sync_folder": "open_log repeats it; the helper is shared",
     "DurableFile.sync > sync": "for a closed file that another program wrote or copied",
+    "settle > save_holes > sync_folder": "a lost list is settled again; the helper is shared",
 }
 
 
@@ -91,6 +109,14 @@ def test_a_loss_is_found_without(site):
         with pytest.raises((BrokenPromise, CorruptionError, StoreError)) as raised:
             run_all(simulator, scenarios)
     assert raised.value.__notes__[0].startswith("power cut at")
+
+
+@pytest.mark.parametrize("site", NEEDED_IN_REPAIR)
+def test_a_repair_after_a_merge_leaves_damage_without(site):
+    with Simulator("every", site, reach=30) as simulator:
+        deaths = simulator.faults("keys:merge-repair", [DEATH], only={"sync_folder"})
+        with pytest.raises(DamageReported):
+            simulator.run(list(deaths)[-2])  # just after the merged file has got its name
 
 
 class LosingAFile(Simulator):
@@ -143,4 +169,9 @@ def test_every_kind_of_sync_is_listed():
         for plan in written_plans(["store"]):
             for scenario in [Scenario(plan), *at_each_sync(simulator, plan, [*DEATHS, FULL])]:
                 simulator.rehearse(scenario)
-    assert simulator.sites - STAYING.keys() == {*NEEDED, *NEEDED_FOR_DAMAGE}
+        for scenario in at_each_sync(simulator, "keys:erase-trimmed", [FAILURE]):
+            simulator.rehearse(scenario)
+        for plan in plans_with_keys():
+            simulator.rehearse(Scenario(plan))
+    sites = {site for site in simulator.sites if not site.startswith("KeyUser.")}
+    assert sites - STAYING.keys() == {*NEEDED, *NEEDED_FOR_DAMAGE}

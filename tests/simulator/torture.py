@@ -23,10 +23,14 @@ _FAULTS_A_RANDOM_PLAN = 100
 def simulate(plan, most_faults=None, copy_on_write=False):
     with Simulator("full", copy_on_write=copy_on_write) as simulator:
         simulator.run(Scenario(plan))
+    counts = simulator.counts
+    # A plan with keys has many more operations, so fewer power cuts follow each fault.
+    effort = "quick" if plan.startswith("keys:") else "full"
+    with Simulator(effort, copy_on_write=copy_on_write) as simulator:
         scenarios = list(simulator.faults(plan))
         for scenario in random.Random(plan).sample(scenarios, len(scenarios))[:most_faults]:
             simulator.run(scenario)
-    return simulator.counts
+    return counts + simulator.counts
 
 
 def kill(seed):
@@ -44,6 +48,9 @@ def total(counts, prefix):
 
 def jobs(options, counts):
     """Functions with their arguments, until `counts` has reached the goals."""
+    if options.plans:
+        yield from ((simulate, plan) for plan in options.plans)
+        return
     for seed in range(-(-options.kills // _KILLS_A_LOG)):
         yield kill, options.seed + seed
     if not options.only_random:
@@ -86,10 +93,11 @@ def torture(options):
 
 def main(arguments=None):
     parser = argparse.ArgumentParser("python -m tests.simulator.torture", description=__doc__)
-    parser.add_argument("--images", type=int, default=100_000, help="at least this many")
+    parser.add_argument("--images", type=int, default=150_000, help="at least this many")
     parser.add_argument("--kills", type=int, default=500, help="at least this many SIGKILLs")
     parser.add_argument("--seed", type=int, default=0, help="that of the first random plan")
     parser.add_argument("--only-random", action="store_true", help="leave out the written plans")
+    parser.add_argument("--plans", nargs="+", help="run only these, such as keys:merge")
     parser.add_argument("--jobs", type=int, default=os.cpu_count() or 1, help="processes")
     parser.add_argument("--replay", type=Scenario.parse, help="run the scenario that failed")
     parser.add_argument("--effort", choices=EFFORTS, default="full", help="for --replay")
