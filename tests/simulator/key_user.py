@@ -187,6 +187,17 @@ class KeyUser(ApiUser):
         disk.write_file(f"{folder}/{oldest.name}{layout.ORIGINAL_SUFFIX}", oldest.read_bytes())
         disk.sync_folder(folder)
 
+    # Upsetting the index.
+
+    def write_back(self):
+        """Put the index on disk ahead of the messages, as the kernel may."""
+        with contextlib.suppress(OSError):
+            for path in [self._folder, *sorted(self._folder.glob(f"{layout.INDEX}/**/"))]:
+                disk.sync_folder(str(path))
+            for path in sorted(self._folder.glob(f"{layout.INDEX}/*-*/*")):
+                with disk.opened(str(path)) as fd:
+                    disk.sync(fd)
+
     def spoil(self):
         """Change a byte in each stored part of the index."""
         for path in sorted(self._folder.glob(f"{layout.INDEX}/*-*/*")):
@@ -258,6 +269,7 @@ class KeyUser(ApiUser):
             f"wait {chance.choice([70, 130])}": 4,
             "trim": 2 * ("ttl" in options),
             "spoil": 0.5,
+            "write_back": 1,
             "close": 1,
             "switch": 2,
             "inspect": 0.5,
@@ -274,7 +286,7 @@ class KeyUser(ApiUser):
         again = [f"erase {_LETTERS[key]}" for key in ledger.unfinished_erasures]
         again += ["compact"] * ledger.options["compact"]
         # They take the offsets of lost messages, for which the index may still have a run.
-        puts = [["put y z"], ["put y", "put y", "put y y"]]
+        puts = [["put y z"], *[["put y", "put y y y y"]] * (1 if ledger.options["durable"] else 6)]
         others = [["inspect"], ["count"], ["expect a"], ["erase a"], repeats, drains, again]
         first = chance.choice([[], *puts, *others])
         steps = ["search", "verify", *first, "look", *repeats, *again, "put y z", "close"]

@@ -79,13 +79,16 @@ _FILES = "put a:5000 b:5000 c; wait 70; put a:5000 b; wait 70"
 
 WITH_KEYS = {
     "lookup": (KEYED, "put a; put b; put a; get a; put b; put c | put a; get b | spoil; look"),
-    "lax-lookup": (KEYED | LAX, "put a; close | put b; put a; put b; get a | put c; inspect"),
+    "lax-lookup": (KEYED | LAX, "put a; close | put b; put a; put b; get a | write_back; put c"),
     "expect": (KEYED, "put a; put b; expect a; close | expect a; expect a 1 | expect a"),
     "repeat": (KEYED, "once a x; put b; put b; close | once a y | once a y; once a x"),
     "lax-repeat": (KEYED | LAX, "once a x | once a y 3; once a z; close | once a y 3"),
     "zstd": (KEYED | ZSTD, "put a:9000 | put b:9000 a:30; once a x 3 | get a"),
     "compact": (COMPACTED, "put a b a c; drain a 1; get a | compact | put a; drain a"),
-    "lax-compact": (COMPACTED | LAX, "put a b; close; wait 70; put a:5000 | compact | put b"),
+    "lax-compact": (
+        COMPACTED | LAX | {"ttl": 1000},  # with which files are not merged
+        "put a b; close; wait 70; put a:5000 | compact | put b",
+    ),
     "merge": (COMPACTED, f"drain a; {_FILES}; put a; drain a 1; get a | compact | count; put b"),
     "merge-repair": (COMPACTED, f"{_FILES}; put a; close | compact | close; repair; put b"),
     "zstd-merge": (COMPACTED | ZSTD, f"{_FILES}; put a:9000 a:9000 c | compact | get c"),
