@@ -15,12 +15,11 @@ from kvlog_store.errors import (
     CorruptionError,
     KvlogError,
     LogNotFoundError,
-    UnexpectedEndError,
     UnsupportedFormatError,
 )
-from kvlog_store.format.frames import Frame
 from kvlog_store.nats import chain
 from kvlog_store.nats.catalog import Catalog
+from kvlog_store.nats.commit import Commit
 from kvlog_store.nats.connection import Listener
 from kvlog_store.nats.cursor import NatsCursor
 from kvlog_store.nats.entry import Entry
@@ -31,7 +30,7 @@ from kvlog_store.nats.reserve import Reserve
 from kvlog_store.nats.retry import RetryBudget
 from kvlog_store.nats.search import LaneSearch
 from kvlog_store.nats.streams import Streams
-from kvlog_store.nats.writer import Writer, new_token
+from kvlog_store.nats.writer import Writer
 from kvlog_store.protocol import AppendRequest, AppendResult, Closable
 from kvlog_store.records import LaneInfo, Segment, StoredOptions, Timeouts
 
@@ -68,7 +67,7 @@ class NatsLog:
             Writer(lane, layout.subject("turn", number), reserve, lambda: self._committed_bytes)
             for number, lane in enumerate(self._lanes)
         ]
-        self._commits: set[asyncio.Task[object]] = set()
+        self.lane_tasks: set[asyncio.Task[None]] = set()
         self._committed_bytes = 0
         """The log's size, as far as it was known when the latest commit began."""
         self._watchers: list[Callable[[int], None]] = []
@@ -113,82 +112,23 @@ class NatsLog:
         self._check_usable()
 
     def append(self, requests: Sequence[AppendRequest]) -> list[AppendResult]:
-        results = [AppendResult([]) for _ in requests]
-        pairs = list(zip(requests, results, strict=True))
-        if plain := list(pair for pair in pairs if pair[0].decide is None):
-            self._store(plain)
-        for request, result in pairs:
-            if request.decide:
-                try:
-                    self._store_in_turn(request.lane, request.decide, result)
-                except KvlogError as error:
-                    result.error = error
-        return results
+        return Commit(self._connection.thread, self, requests).store()
 
-    def _store_in_turn(
-        self, lane: int, decide: Callable[[int, int], Sequence[Frame]], result: AppendResult
-    ) -> None:
-        """`decide` reads through the loop, so it runs between two calls of it."""
-        writer, token = self._writers[lane], new_token()
+    def begin_commit(self) -> None:
+        self._committed_bytes = self._known_bytes()
 
-        async def take_turn(announce: bool) -> int:
-            await self._listen_to_writers()
-            return await writer.take_turn(token, self._writing(), announce=announce)
+    async def take_turn(self, lane: int, token: str, *, announce: bool) -> int:
+        await self._listen_to_writers()
+        return await self._writers[lane].take_turn(token, self._writing(), announce=announce)
 
-        try:
-            overtaken = False
-            while True:
-                end = self._run(take_turn(overtaken))
-                attempt = AppendResult([])
-                if frames := decide(end, len(result.offsets)):
-                    self._store([(AppendRequest(lane, frames, end), attempt)], token)
-                result.offsets += attempt.offsets
-                if not (overtaken := isinstance(attempt.error, UnexpectedEndError)):
-                    result.error = attempt.error
-                    return
-                continue  # for signals: see threads.py
-        finally:
-            with contextlib.suppress(KvlogError):
-                self._run(writer.write_queue.release(token))
+    async def end_turn(self, lane: int, token: str) -> None:
+        await self._writers[lane].write_queue.release(token)
 
-    def _store(
-        self, pairs: list[tuple[AppendRequest, AppendResult]], token: str | None = None
-    ) -> None:
-        async def store(
-            request: AppendRequest, result: AppendResult, earlier: set[asyncio.Task[object]]
-        ) -> None:
-            writer, limit_bytes = self._writers[request.lane], self._segment_bytes()
-            if earlier and not request.frames:
-                # An interrupted commit may not have noticed yet, or not have reached this lane.
-                await asyncio.wait(earlier)
-            try:
-                budget = self._writing()
-                await writer.append(
-                    request, result.offsets, limit_bytes, self._slice_us, budget, token
-                )
-            except KvlogError as error:
-                result.error = error
-
-        async def commit() -> None:
-            earlier, task = set(self._commits), asyncio.current_task()
-            assert task is not None
-            self._commits.add(task)
-            task.add_done_callback(self._commits.discard)
-            await self._listen_to_writers()
-            self._committed_bytes = self._known_bytes()
-            if len(pairs) == 1:
-                await store(*pairs[0], earlier)
-                return
-            async with asyncio.TaskGroup() as lanes:
-                for request, result in pairs:
-                    lanes.create_task(store(request, result, earlier))
-
-        try:
-            self._run(commit())
-        except KvlogError as error:
-            for request, result in pairs:
-                if not request.frames or len(result.offsets) < len(request.frames):
-                    result.error = result.error or error
+    async def write(self, request: AppendRequest, offsets: list[int], token: str) -> None:
+        await self._listen_to_writers()
+        await self._writers[request.lane].append(
+            request, offsets, self._segment_bytes(), self._slice_us, self._writing(), token
+        )
 
     def skip_to(self, lane: int, position: int) -> None:
         self._run(self._writers[lane].skip_to(position, self._writing()))

@@ -37,7 +37,7 @@ from kvlog_store.nats.retry import RetryBudget, ServerOffline, Unavailable
 # Bounds the answers that wait for this client, which the server cuts off at 64 MiB.
 _CONCURRENT_READS = 32
 # These bound what waits in the socket before a ping or a lease's renewal, to about 3 MiB.
-_CONCURRENT_LARGE_WRITES = 4
+_LARGE_WRITE_BYTES = 2 * 1024 * 1024
 _CONCURRENT_SMALL_WRITES = 64
 _SMALL_BYTES = 16 * 1024
 _MORE_THAN_ANY_STREAM_HOLDS = 2**53
@@ -53,19 +53,34 @@ class _Slots:
     """Bounds the requests in flight. Waiting costs budget only while none of them is answered."""
 
     def __init__(self, count: int) -> None:
-        self._free = asyncio.Semaphore(count)
+        self._count = self._free = count
+        self._first_in_line = asyncio.Lock()
+        self._freed = asyncio.Event()
+        self._releases = 0
         self._answered_at = 0.0
 
     @contextlib.asynccontextmanager
-    async def taken(self, budget: RetryBudget) -> AsyncIterator[None]:
-        waited, began = self._free.locked(), steady()
-        async with self._free:
+    async def taken(self, budget: RetryBudget, count: int = 1) -> AsyncIterator[None]:
+        """In the order of arrival, so that small requests cannot starve a large one."""
+        count, began = min(count, self._count), steady()
+        releases = self._releases
+        async with self._first_in_line:
+            while self._free < count:
+                self._freed.clear()
+                await self._freed.wait()
+            self._free -= count
+        try:
+            waited = self._releases != releases
             if waited and self._answered_at > began:
                 budget.extend(self._answered_at - began)
             elif waited:
                 budget.check(Unavailable("earlier requests have had no answer"))
             yield
             self._answered_at = steady()
+        finally:
+            self._free += count
+            self._releases += 1
+            self._freed.set()
 
 
 class Streams:
@@ -73,7 +88,7 @@ class Streams:
         self.connection = connection
         self._has_worked = False
         self.lane_reads = _Slots(_CONCURRENT_READS)
-        self._large_writes = _Slots(_CONCURRENT_LARGE_WRITES)
+        self._large_writes = _Slots(_LARGE_WRITE_BYTES)
         self._small_writes = _Slots(_CONCURRENT_SMALL_WRITES)
 
     async def create(self, config: dict[str, Any], replicas: int, budget: RetryBudget) -> None:
@@ -168,8 +183,9 @@ class Streams:
     ) -> int | None:
         """Store a message if the subject's last sequence is `after`, and return its own."""
         headers = {"Nats-Expected-Last-Subject-Sequence": str(after), **(headers or {})}
-        slots = self._large_writes if len(payload) > _SMALL_BYTES else self._small_writes
-        async with slots.taken(budget):
+        large = len(payload) > _SMALL_BYTES
+        slots, count = (self._large_writes, len(payload)) if large else (self._small_writes, 1)
+        async with slots.taken(budget, count):
             raw = await self.connection.request(subject, payload, budget.timeout(), headers)
         answer = self._checked(raw, subject, (WRONG_LAST_SEQUENCE,))
         return None if answer.error else answer.seq
