@@ -147,11 +147,24 @@ class _Job:
             self._store_run(run[: len(run) // 2])
             self._store_run(run[len(run) // 2 :])
         elif self._key_field is None:
-            self._in_doubt = len(run)
-            self._log.add_many(run, self._key)
-            self._confirm(len(run))
+            self._store_lines(run)
         else:
             self._store_records(run, self._key_field)
+
+    def _store_lines(self, run: list[bytes]) -> None:
+        if self._key is None:
+            sender = handle_of(self._log).writing()
+            try:
+                sender.check_keyless()
+            except ConfigError as error:
+                raise ConfigError(f"{error}; give --key or --key-field") from None
+        try:
+            self._log.add_many(run, self._key)
+        except KvlogError as error:
+            self._in_doubt = getattr(error, "accepted", 0)
+            raise
+        self._in_doubt = len(run)
+        self._confirm(len(run))
 
     def _store_records(self, run: list[bytes], field: str) -> None:
         add = self._log.add
@@ -162,14 +175,14 @@ class _Job:
                 except BadLineError:
                     self._confirm(index)
                     raise
-                self._in_doubt += 1
                 add(record, key)
+                self._in_doubt += 1
         self._confirm(len(run))
 
     def _confirm(self, line_count: int) -> None:
         try:
             self._log.flush()
-        except LogFullError:
+        except LogFullError:  # the only error that rules out a write to every lane
             self._in_doubt = 0
             raise
         self.stored += self._in_doubt

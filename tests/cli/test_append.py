@@ -127,6 +127,22 @@ def test_a_full_log_holds_exactly_the_lines_before_the_one_named(cli, folder, fi
     assert re.fullmatch(rf"line {count + 1} of .* is full.*; {count:,} messages stored", said)
 
 
+@pytest.mark.parametrize("sent", [b"a\n", b"a\nb\n"])
+def test_lines_that_a_compacted_log_refuses_are_not_in_doubt(cli, folder, file_of, sent):
+    fill(folder, [], compact=True)
+    said = cli("append", folder, "log", file_of(sent), status=1).complaint
+    assert re.fullmatch("line 1 of .* needs a key; give --key or .*; 0 messages stored", said)
+    assert stored(folder) == []
+
+
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="prlimit is Linux's")
+@pytest.mark.parametrize("options", [[], ["--key-field", "k"]])
+def test_a_line_is_not_in_doubt_if_its_log_cannot_be_created(spawn, folder, options):
+    process = spawn("append", folder, "log", *options)
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (0, 0))
+    assert finish(process, 1, input=b'{"k": 1}\n').complaint.endswith("; 0 messages stored")
+
+
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="prlimit is Linux's")
 def test_a_failed_write_is_an_error_that_says_what_is_in_doubt(spawn, folder):
     process = spawn("append", folder, "log")
