@@ -18,7 +18,7 @@ from kvlog_readers.messages import Batch, Message, given_event_time_us
 from kvlog_readers.source import Source
 from kvlog_store.clock import NEVER, Deadline
 from kvlog_store.diagnostics import logger
-from kvlog_store.errors import LogNotFoundError, marker_not_found
+from kvlog_store.errors import ConfigError, LogNotFoundError, marker_not_found
 from kvlog_store.format.frames import RawHeaders
 from kvlog_store.protocol import LogStore, Store
 from kvlog_store.records import LogIdentity, StoredOptions, Timeouts
@@ -122,9 +122,9 @@ class DeadLetters:
 
         def hand_back(letters: Batch[Any]) -> None:
             nonlocal count
-            originals = [
-                self._original(letter, marker) for letter in letters if self._is_ours(letter)
-            ]
+            ours = list(filter(self._is_ours, letters))
+            _check_keys(sender, name, ours)
+            originals = [self._original(letter, marker) for letter in ours]
             places = self._source.store.markers.load(marker) or ()
             futures = store_prepared(sender, originals)
             count += len(originals)
@@ -184,6 +184,18 @@ class DeadLetters:
             if lane in self._source.all_lanes:
                 details.partition, details.bucket = divmod(lane, buckets)
         return original
+
+
+def _check_keys(sender: Sender, log: str, letters: list[Message[Any]]) -> None:
+    """A letter without a key may be from before its log was compacted."""
+    if keyless := next((letter for letter in letters if letter.key is None), None):
+        try:
+            sender.check_keyless()
+        except ConfigError as error:
+            raise ConfigError(
+                f"the dead letter at offset {keyless.offset} of log {log!r}: {error}; redrive it "
+                "with compact=False"
+            ) from None
 
 
 def _copy_of(message: Message[Any], origin: RawHeaders) -> Prepared:

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any
 from kvlog.aio.log import Log, parts_of
 from kvlog.aio.threads import ThreadPool
 from kvlog.outbox.outbox import DEFAULT_TABLE, IN_TRANSACTION, check_durable, check_table, type_name
-from kvlog.outbox.rows import BATCH_ROWS, fitting, new_row, to_message
+from kvlog.outbox.rows import BATCH_ROWS, fitting, new_row, store_rows
 from kvlog.outbox.undeleted import Undeleted
-from kvlog.producer.bulk import store_prepared
 from kvlog_store.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -58,7 +57,7 @@ class Outbox:
     async def relay(self, log: Log[Any]) -> int:
         """Move the log's committed rows into it, and return how many.
 
-        When it is cancelled, the rows in hand stay, and their messages may be repeated.
+        When it is cancelled, the rows in hand stay. A log of format 1 may then get them twice.
         """
         if not isinstance(log, Log):
             raise TypeError(f"relay takes a kvlog.aio.Log, not {type_name(log)}")
@@ -84,9 +83,7 @@ class Outbox:
                         break
                     taken = await self._run(sql.TAKE, log.name, positions)
                     batch = sql.to_batch(taken, positions, self._name)
-                    rows = undeleted.not_yet_stored(batch)
-                    messages = (to_message(row, self._name) for row in rows)
-                    await pool.run(store_prepared, sender, await pool.run(list, messages))
+                    await pool.run(store_rows, sender, undeleted.not_yet_stored(batch), self._name)
                     check_durable(handle)
                     undeleted.confirm(batch)
             count += len(batch)

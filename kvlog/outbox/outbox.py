@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from kvlog.log import Log, handle_of
-from kvlog.outbox.rows import Table, new_row, to_message
+from kvlog.outbox.rows import Table, new_row, store_rows
 from kvlog.outbox.undeleted import Undeleted
-from kvlog.producer.bulk import store_prepared
 from kvlog.runtime.log_handle import LogHandle
 from kvlog_store.errors import ConfigError
 
@@ -75,8 +74,7 @@ class Outbox:
             with undeleted.tracking(), self._table.take(log.name, last, sender.room) as batch:
                 if not batch:
                     return count
-                rows = undeleted.not_yet_stored(batch)
-                store_prepared(sender, [to_message(row, self._name) for row in rows])
+                store_rows(sender, undeleted.not_yet_stored(batch), self._name)
                 check_durable(handle)
                 undeleted.confirm(batch)
             count += len(batch)

@@ -13,10 +13,11 @@ from typing import NamedTuple, Protocol
 import msgspec
 
 from kvlog.producer.batch import MESSAGE_OVERHEAD_BYTES
-from kvlog.producer.bulk import Prepared
+from kvlog.producer.bulk import Prepared, store_prepared
+from kvlog.producer.sender import Sender
 from kvlog.validation import Details
 from kvlog_store import process
-from kvlog_store.errors import ConfigError, CorruptionError
+from kvlog_store.errors import ConfigError, CorruptionError, LogFullError
 
 FORMAT = 1
 BATCH_ROWS = 2000
@@ -93,11 +94,40 @@ def delete_ignored(table: str) -> ConfigError:
     )
 
 
-def to_message(row: Row, table: str) -> Prepared:
+def store_rows(sender: Sender, rows: Batch, table: str) -> None:
+    """Return once their messages are confirmed. An error that is due to one row names it."""
+
+    def named(position: int) -> str:
+        row = rows[position]
+        return f"table {table}, position {position} (sender {row.sender_id!r}, id {row.id!r})"
+
+    messages = []
+    for position, row in rows.items():
+        try:
+            messages.append(message := _to_message(row))
+        except (ConfigError, CorruptionError) as error:
+            raise type(error)(f"{named(position)}: {error}") from error.__cause__
+        if message.key is None:
+            try:
+                sender.check_keyless()
+            except ConfigError as error:
+                raise ConfigError(
+                    f"{named(position)}: {error}; give the row a key, delete it, or relay it "
+                    "with compact=False"
+                ) from None
+    try:
+        store_prepared(sender, messages)
+    except LogFullError as error:
+        if len(rows) > 1:  # one that is too large for the log always comes alone
+            raise
+        raise LogFullError(f"{named(min(rows))}: {error}") from None
+
+
+def _to_message(row: Row) -> Prepared:
     if row.format != FORMAT:
         raise ConfigError(
-            f"table {table} has a row of format {row.format}, and this release of kvlog reads "
-            f"format {FORMAT}; upgrade kvlog"
+            f"the row has format {row.format}, and this release of kvlog reads format {FORMAT}; "
+            "upgrade kvlog"
         )
     try:
         # SQLite takes any type in any column, and a frame with a wrong one could not be read.
@@ -107,6 +137,4 @@ def to_message(row: Row, table: str) -> Prepared:
         details.headers = None if row.headers is None else _decode_headers(row.headers) or None
         return Prepared(row.content, row.key, details)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise CorruptionError(
-            f"table {table} has an invalid row ({row.sender_id!r}, id {row.id!r}): {error}"
-        ) from error
+        raise CorruptionError(f"the row is invalid: {error}") from error

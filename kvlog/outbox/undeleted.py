@@ -6,9 +6,9 @@ is always safe, since that only repeats its message.
 
 import contextlib
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-from kvlog.outbox.rows import BATCH_ROWS, Batch, Row
+from kvlog.outbox.rows import BATCH_ROWS, Batch
 
 _MOST_ROWS = 16 * BATCH_ROWS
 """Rows that another process deletes are never crossed off here."""
@@ -22,11 +22,11 @@ class Undeleted:
         self._keys = _by_log.setdefault(log, {})
         self._in_hand: Batch = {}
 
-    def not_yet_stored(self, batch: Batch) -> Iterable[Row]:
+    def not_yet_stored(self, batch: Batch) -> Batch:
         if not self._keys:
-            return batch.values()
-        keyed = zip(_keys_of(batch), batch.values(), strict=True)
-        return [row for key, row in keyed if key not in self._keys]
+            return batch
+        keyed = zip(_keys_of(batch), batch.items(), strict=True)
+        return dict(item for key, item in keyed if key not in self._keys)
 
     def confirm(self, batch: Batch) -> None:
         self._in_hand = batch

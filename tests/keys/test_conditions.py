@@ -299,6 +299,19 @@ def test_a_redrive_is_repeated_only_for_a_marker_that_has_had_it(manager, log):
     assert (log.redrive("m"), log.drain(named(), bool)) == (2, 2)
 
 
+def test_a_redrive_names_a_letter_without_a_key_that_compaction_keeps_out(folder):
+    with open_log(folder) as log:
+        log.add(b"0", "a")
+        log.add(b"1").result()
+        make_dead_letters(log)
+        log.configure(compact=True)
+        with pytest.raises(ConfigError, match=r"offset 1 of log 'log\.m\.dead'.*compact=False"):
+            log.redrive("m")
+        log.configure(compact=False)
+        log.redrive("m")
+        assert log.drain(named(), bool) == 2
+
+
 @in_loop
 async def test_asyncio_has_it_all(local):
     async with kvlog.aio.LogManager(local) as manager:

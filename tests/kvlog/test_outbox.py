@@ -385,7 +385,7 @@ def test_format_1_is_read_and_many_senders_share_a_commit(db, database, log, mon
 @pytest.mark.parametrize(
     ("row", "error", "says"),
     [
-        (("orders", 2, b"s", 7, None, None, b""), ConfigError, "format 2.*upgrade"),
+        (("orders", 2, b"s", 7, None, None, b""), ConfigError, "id 7.*format 2.*upgrade"),
         (("orders", 1, b"s", 7, None, b"[1]", b""), CorruptionError, "kvlog_outbox.*id 7"),
     ],
 )
@@ -394,6 +394,26 @@ def test_a_row_that_cannot_be_read_is_named_and_kept(db, database, log, row, err
     with pytest.raises(error, match=says):
         Outbox(db).relay(log)
     assert (database.rows(), list(log.read())) == (1, [])
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "says"),
+    [
+        ({"compact": True}, ConfigError, "needs a key; give the row a key"),
+        ({"max_bytes": 100_000}, LogFullError, "can never fit"),
+    ],
+)
+def test_a_row_that_the_log_no_longer_takes_is_named_and_kept(db, log, change, error, says):
+    for content, key in [(b"before", "a"), (bytes(200_000), None), (b"after", "a")]:
+        log.add(content, key, persistor=Outbox(db))
+    db.commit()
+    log.configure(**change)
+    with pytest.raises(error, match=f"table kvlog_outbox, position 2 .*{says}"):
+        Outbox(db).relay(log)
+    db.execute("DELETE FROM kvlog_outbox WHERE position = 2")
+    db.commit()
+    Outbox(db).relay(log)
+    assert contents(log.read()) == [b"before", b"after"]
 
 
 @only_sqlite
