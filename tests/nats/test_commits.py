@@ -11,9 +11,11 @@ import pytest
 from kvlog_store.errors import ConfigError, StoreError
 from kvlog_store.format.frames import Frame
 from kvlog_store.nats.connection import Connection
+from kvlog_store.nats.retry import Unavailable
 from kvlog_store.nats.streams import Streams
 from kvlog_store.nats.writer import Writer
 from kvlog_store.protocol import AppendRequest
+from kvlog_store.records import Timeouts
 from tests.support.waiting import wait_for
 
 LANES = 16
@@ -203,3 +205,53 @@ def test_an_interrupt_frees_every_turn_and_lets_nothing_land_late(log, monkeypat
     wait_for(lambda: all(task.done() for task in late))
     results = log.append(list(map(conditional, range(4))))
     assert [result.confirmed() for result in results] == [[0]] * 4
+
+
+@pytest.mark.parametrize("make", [plain, conditional])
+def test_lanes_whose_answers_are_lost_are_stored_once(log, monkeypatch, make):
+    request, lost = Connection.request, set()
+
+    async def losing(self, subject, *rest):
+        answer = await request(self, subject, *rest)
+        if ".lane." in subject and subject not in lost:
+            lost.add(subject)
+            raise Unavailable("lost by the test")
+        return answer
+
+    monkeypatch.setattr(Connection, "request", losing)
+    results = log.append(list(map(make, range(LANES))))
+    assert [result.confirmed() for result in results] == [[0]] * LANES
+    assert (len(lost), [len(bodies(log, lane)) for lane in range(LANES)]) == (LANES, [1] * LANES)
+
+
+@pytest.mark.timeout(300)
+def test_commits_over_many_lanes_outlast_a_server(own_server, open_at):
+    cluster, stop = own_server(3), threading.Event()
+    logs = [open_at(cluster.url, Timeouts(read=90, write=90), partitions=6) for _ in range(2)]
+    confirmed = [[], []]
+
+    def commit(writer):
+        while not stop.is_set():
+            body = b"%d:%d" % (writer, len(confirmed[writer]))
+            requests = [conditional(lane) if lane % 2 else plain(lane, body) for lane in range(6)]
+            offsets = [result.confirmed()[0] for result in logs[writer].append(requests)]
+            confirmed[writer].append((body, offsets))
+
+    def wait_for_commits():
+        goal = max(map(len, confirmed)) + 10
+        wait_for(lambda: min(map(len, confirmed)) >= goal or any(w.done() for w in writers), 120)
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        writers = [pool.submit(commit, writer) for writer in range(2)]
+        try:
+            wait_for_commits()
+            cluster.kill(cluster.nodes[0])
+            wait_for_commits()
+        finally:
+            stop.set()
+    assert [writer.result() for writer in writers] == [None, None]
+    for lane in range(6):
+        places = [(offsets[lane], body) for each in confirmed for body, offsets in each]
+        expected = [b"at %d" % offset if lane % 2 else body for offset, body in sorted(places)]
+        logs[0].lane_info(lane, reaching=len(places))
+        assert bodies(logs[0], lane) == expected
