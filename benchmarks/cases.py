@@ -75,22 +75,23 @@ def with_keys(suffix, words, count, upkeep_rounds):
     """The cases that are run at two sizes."""
     as_sqlite = [Target(1, ("sqlite",))]
     jobs = {"kvlog, index": "index", "kvlog, compact": "compact"}
+    bulk = "sqlite, bulk insert"
     return [
         Case(
             f"conditional-{suffix}",
-            f"Durable appends with `expected_offset`, one at a time, after {words} messages",
+            f"One durable add with `expected_offset`, after {words}",
             each(EVENT_STORES, keys.one_at_a_time, count, ids=False),
             as_sqlite,
         ),
         Case(
             f"idempotent-{suffix}",
-            f"Durable appends with `idempotency_key`, one at a time, after {words} messages",
+            f"One durable add with `idempotency_key`, after {words}",
             each(EVENT_STORES, keys.one_at_a_time, count, ids=True),
             as_sqlite,
         ),
         Case(
             f"idempotent-loop-{suffix}",
-            f"Durable adds with `idempotency_key` in a loop, after {words} messages",
+            f"Adds with `idempotency_key` in a loop, after {words}",
             each(EVENT_STORES, keys.in_a_loop, count, 100 * K),
             as_sqlite,
         ),
@@ -98,8 +99,8 @@ def with_keys(suffix, words, count, upkeep_rounds):
             f"upkeep-{suffix}",
             f"Building the index and compacting, with {words} keys",
             {name: keys.upkeep(job, count) for name, job in jobs.items()}
-            | {"sqlite, bulk insert": keys.bulk_insert(count)},
-            [Target(300 * K, subject=name) for name in jobs]
+            | {bulk: keys.bulk_insert(count)},
+            [Target(300 * K, (), name, otherwise=Target(1, (bulk,), name)) for name in jobs]
             + [Target(150, (), name, "peak MB", under=True) for name in jobs],
             most_rounds=upkeep_rounds,
         ),
@@ -207,10 +208,10 @@ CASES = [
         "A callback for each `Message`, durable marker",
         {
             "kvlog": callbacks(300 * K),
-            "lmdb scan": scan(Lmdb, 300 * K),
+            "lmdb": scan(Lmdb, 300 * K),
             "persist-queue": only(READS, write_and_take(PersistQueue, 200, durable=True)),
         },
-        [Target(0.6, ("lmdb scan",))],
+        [Target(0.6, ("lmdb",))],
     ),
     Case(
         "poll",
@@ -301,7 +302,7 @@ CASES = [
     ),
     Case(
         "lookup",
-        "One key's 32 scattered events, in a new process",
+        "Reading one key's 32 events",
         {
             "kvlog, 200,000": keys.lookup(keys.KvlogEvents, 200 * K),
             "kvlog, 2 million": keys.lookup(keys.KvlogEvents, 2000 * K),
@@ -310,7 +311,9 @@ CASES = [
             "sqlite, 2 million": keys.lookup(keys.SqliteEvents, 2000 * K),
         },
         [
+            Target(5, (), "kvlog, 200,000", "lookup ms", under=True),
             Target(5, (), "kvlog, 2 million", "lookup ms", under=True),
+            Target(5, (), "kvlog, 2 million, 16 lanes", "lookup ms", under=True),
             Target(FLAT, ("kvlog, 200,000",), "kvlog, 2 million", "lookup ms", under=True),
         ],
     ),

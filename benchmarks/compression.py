@@ -14,13 +14,13 @@ from benchmarks.stores import Kvlog
 @functools.cache
 def file_records():
     """A JSON line for each file of this Python's standard library, as an inventory would have."""
-    lines = []
-    for path in sorted(Path(sysconfig.get_path("stdlib")).rglob("*")):
-        if "site-packages" not in path.parts:
-            status = path.lstat()
-            record = {"path": str(path), "type": path.suffix, "size": status.st_size}
-            record |= {"inode": status.st_ino, "mode": oct(status.st_mode), "uid": status.st_uid}
-            lines.append(json.dumps(record | {"modified": status.st_mtime}).encode())
+    root, lines = Path(sysconfig.get_path("stdlib")), []
+    tops = [path for path in root.iterdir() if path.name != "site-packages"]
+    for path in sorted(itertools.chain(tops, *(top.rglob("*") for top in tops))):
+        status = path.lstat()
+        record = {"path": str(path), "type": path.suffix, "size": status.st_size}
+        record |= {"inode": status.st_ino, "mode": oct(status.st_mode), "uid": status.st_uid}
+        lines.append(json.dumps(record | {"modified": status.st_mtime}).encode())
     return lines
 
 
@@ -32,9 +32,9 @@ def json_batches(count, compression):
             with run.timed():
                 store.write_batches(batches)
             figures = {WRITES: len(contents) / run.seconds}
+            check(store.scan(), contents)
             with run.timed():
                 last_of(store.scan())
-            check(store.scan(), contents)
             figures[READS] = len(contents) / run.seconds
             return figures | {"bytes each": store.log.status().bytes / len(contents)}
 

@@ -51,7 +51,7 @@ def seeks(batches):
 
     def contender(run):
         rest, count = messages(999), max(4, run.scaled(batches))
-        path = run.folder.parent / "prepared"  # for all rounds
+        path = run.shared / f"seeks-{count}"
         if not path.exists():
             with Kvlog(path, False, partitions=4) as store:
                 for index in range(count):

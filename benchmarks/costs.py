@@ -48,7 +48,10 @@ def disk(run):
 
 def importing(run):
     """With bytecode, as after an install, even where the environment turns its caching off."""
-    code = "import time; t = time.perf_counter(); import kvlog; print(time.perf_counter() - t)"
+    code = (
+        f"import sys, time; sys.path[:] = {sys.path!r}; "  # which chooses the tree
+        "t = time.perf_counter(); import kvlog; print(time.perf_counter() - t)"
+    )
     command = [sys.executable, "-E", "-X", f"pycache_prefix={run.path}", "-c", code]
     subprocess.check_output(command)
     run.settle()

@@ -21,6 +21,10 @@ CASE_SECONDS = 10
 """A case that has had its least rounds begins no other after this long."""
 MOST_ROUNDS = 9
 
+Figures = float | dict[str, float]
+"""Messages a second, or several figures by measure."""
+Contender = Callable[["Run"], Figures]
+
 
 class Unavailable(Exception):
     """A case cannot run on this machine, and why."""
@@ -69,8 +73,7 @@ class Run:
 class Case:
     name: str
     title: str
-    contenders: dict[str, Callable]
-    """Each takes a `Run`, and returns messages a second, or a dict of figures by measure."""
+    contenders: dict[str, Contender]
     targets: list[Target] = attrs.Factory(list)
     least_rounds: int = 3
     most_rounds: int = MOST_ROUNDS
@@ -78,7 +81,7 @@ class Case:
     """Gives a context manager that lasts for all rounds, and whose value is `Run.server`."""
 
 
-def run_case(case, folder, *, rounds=None, quick):
+def run_case(case: Case, folder: Path, *, rounds: int | None = None, quick: bool) -> Result:
     """Every contender runs once in each round, and each round starts with the next of them."""
     end = time.monotonic() + CASE_SECONDS
     names = list(case.contenders)
@@ -91,7 +94,7 @@ def run_case(case, folder, *, rounds=None, quick):
             for name in names[first:] + names[:first]:
                 with tempfile.TemporaryDirectory(dir=home) as own:
                     try:
-                        figures = case.contenders[name](Run(Path(own), quick, Path(folder), server))
+                        figures = case.contenders[name](Run(Path(own), quick, folder, server))
                     except Exception as error:
                         error.add_note(f"in case {case.name}, contender {name}")
                         raise

@@ -5,6 +5,7 @@ run, and copied for each round that writes. The events of one key are scattered 
 """
 
 import contextlib
+import itertools
 import random
 import shutil
 import sqlite3
@@ -44,6 +45,9 @@ class KvlogEvents:
         self.db = LogManager(path)
         self.log = self.db.open_log("bench", **options)
 
+    def prepare(self, events):
+        return events
+
     def fill(self, events):
         self.add_all(events)
         self.log.add(b"", "warm-up", expected_offset=-1, idempotency_key="warm-up").result()
@@ -76,7 +80,11 @@ class SqliteEvents:
 
     def __init__(self, path):
         self.db = sqlite3.connect(path, isolation_level=None)
-        self.db.execute("PRAGMA synchronous = FULL")
+        self.db.executescript(f"""
+            PRAGMA synchronous = FULL;
+            PRAGMA cache_size = -200000;  -- in KiB, and enough for the index
+            PRAGMA mmap_size = {1 << 30};
+        """)
 
     def create(self, ids):
         """One index, on what the case needs to be unique."""
@@ -86,19 +94,29 @@ class SqliteEvents:
             CREATE UNIQUE INDEX once ON events ({"request" if ids else "key, version"});
         """)
 
+    def prepare(self, events):
+        """sqlite3 binds a bytearray at once, but looks for an adapter for each bytes and None."""
+        return [(key, version, text or 0, bytearray(data)) for key, version, text, data in events]
+
     def fill(self, events):
-        """A bulk insert: one transaction, with a cache that holds the index."""
-        self.db.execute("PRAGMA cache_size = -200000")
-        self._transaction(events)
+        """A bulk insert, in one transaction. Returns its seconds, less those of making the rows."""
+        seconds = 0.0
+        self.db.execute("BEGIN")
+        while rows := self.prepare(itertools.islice(events, BATCH)):
+            seconds += self._timed(self.db.executemany, self.INSERT, rows)
+        return seconds + self._timed(self.db.execute, "COMMIT")
+
+    @staticmethod
+    def _timed(call, *arguments):
+        start = time.perf_counter()
+        call(*arguments)
+        return time.perf_counter() - start
 
     def add_all(self, events):
         for rows in batched(events, BATCH):
-            self._transaction(rows)
-
-    def _transaction(self, rows):
-        self.db.execute("BEGIN")
-        self.db.executemany(self.INSERT, rows)
-        self.db.execute("COMMIT")
+            self.db.execute("BEGIN")
+            self.db.executemany(self.INSERT, rows)
+            self.db.execute("COMMIT")
 
     def add_each(self, events, newest):
         self.db.executemany(self.INSERT, events)  # outside a transaction, each row is a commit
@@ -166,6 +184,7 @@ def one_at_a_time(opener, count, *, ids):
         texts = _request_ids(added, 1) if ids else [None] * added
         events = list(zip(chosen, range(total, total + added), texts, messages(added), strict=True))
         with contextlib.closing(opener(run.path)) as store:
+            events = store.prepare(events)
             with run.timed():
                 store.add_each(events, newest)
             check([store.count()], [total + added])
@@ -185,6 +204,7 @@ def in_a_loop(opener, count, added):
         for at in range(99, fresh, 100):
             events[at] = events[at - 50]
         with contextlib.closing(opener(run.path)) as store:
+            events = store.prepare(events)
             with run.timed():
                 store.add_all(events)
             check([store.count()], [total + fresh - fresh // 100])
@@ -239,8 +259,8 @@ def bulk_insert(count):
 def _bulk_insert(pipe, run, keys):
     with contextlib.closing(SqliteEvents(run.path)) as store:
         store.create(ids=False)
-        with run.timed():
-            store.fill(_with_updates(keys))
+        run.settle()
+        seconds = store.fill(_with_updates(keys))
         total = keys + len(range(0, keys, 2))
         check([store.count(), len(store.contents_of(_key(keys - 2)))], [total, 2])
-        pipe.send({RATE: total / run.seconds, "peak MB": peak_megabytes()})
+        pipe.send({RATE: total / seconds, "peak MB": peak_megabytes()})

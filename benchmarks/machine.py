@@ -1,6 +1,5 @@
 """What the figures were measured on."""
 
-import importlib.machinery
 import importlib.metadata
 import os
 import platform
@@ -9,21 +8,20 @@ import sqlite3
 import subprocess
 from pathlib import Path
 
-from kvlog_store.format import fragments
+from kvlog_store.build import COMPILED
 
 PACKAGES = ("lmdb", "rocksdict", "diskcache", "persist-queue", "queuelib", "nats-py")
 
 
-def file_system(folder):
+def file_system(folder: Path) -> str:
     return subprocess.check_output(["df", "--output=fstype", folder], text=True).split()[-1]
 
 
-def _kvlog():
-    compiled = fragments.__file__.endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES))
-    return f"kvlog {importlib.metadata.version('kvlog')} ({'' if compiled else 'not '}compiled)"
+def _kvlog() -> str:
+    return f"kvlog {importlib.metadata.version('kvlog')} ({'' if COMPILED else 'not '}compiled)"
 
 
-def describe(folder):
+def describe(folder: Path) -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     kernel = ".".join(platform.release().split(".")[:2])

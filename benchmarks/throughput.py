@@ -155,12 +155,12 @@ def keyed(lanes, count, *, flush_every=None, keys=10_000):
         contents = messages(run.scaled(count))
         pairs = [(content, f"key-{index % keys}") for index, content in enumerate(contents)]
         commits = batched(pairs, flush_every or len(pairs))
-        firsts = [[b"%d" % lane] for lane in range(lanes)]
+        firsts = [[b"%d" % n] for n in range(20 * lanes)]  # enough keys to reach every lane
         location = run.server or run.path
         with Kvlog(location, True, partitions=lanes) as store:
             add, flush = store.log.add, store.log.flush
-            for lane, [content] in enumerate(firsts):  # making a lane's files is part of opening
-                add(content, partition=lane)
+            for [content] in firsts:  # making a lane's files is part of opening
+                add(content, content)
             flush()
             with run.timed():
                 for commit in commits:

@@ -1,11 +1,16 @@
 import itertools
+import json
+import shutil
+import subprocess
+import sys
 
 import pytest
 
-from benchmarks import report, throughput
+from benchmarks import harness, machine, page, report, service, throughput, trees
 from benchmarks.data import ReadBackError, check_interleaved
-from benchmarks.harness import Case, Run, run_case
-from benchmarks.results import BARE, RATE, Result, Target
+from benchmarks.harness import Case, Run, Unavailable, run_case
+from benchmarks.results import BARE, OTHER_TREE, RATE, Result, Target
+from benchmarks.saved import SavedRun
 from benchmarks.stores import Kvlog
 
 RESULT = Result(
@@ -42,13 +47,41 @@ def test_a_ratio_pairs_the_figures_of_one_round():
 
 
 def test_the_best_rival_is_neither_kvlog_nor_the_bare_loop():
-    verdict = RESULT.against_best_rival()[RATE]
-    assert (verdict.peer, verdict.rounds) == ("fast", [1, 2, 30])
+    [comparison] = RESULT.comparisons()
+    assert (list(comparison.rivals), comparison.rounds) == (["fast", "slow"], [1, 2, 30])
+
+
+def test_a_time_is_compared_with_the_shortest_of_the_same_variant():
+    times = {"kvlog, big": [4], "a, big": [8], "b, big": [2], "a, small": [1]}
+    [comparison] = Result("case", "A case", [], {"p99 ms": times}).comparisons()
+    assert (comparison.label, comparison.best, comparison.speedup) == (
+        "A case (big, p99)",
+        "b",
+        0.5,
+    )
+
+
+def last_column(table):
+    return [row.split("|")[-2].strip() for row in table.splitlines()[2:]]
+
+
+def test_either_way_meets_a_target_that_has_two():
+    targets = [Target(100, otherwise=Target(3, (peer,))) for peer in ("slow", "fast")]
+    result = Result("case", "A case", targets, RESULT.samples)
+    assert last_column(report.targets([result])) == ["met", "**missed**"]
+
+
+def test_against_another_tree_a_higher_rate_and_a_lower_cost_are_gains():
+    def pair(ours, theirs):
+        return {"kvlog": ours, f"kvlog{OTHER_TREE}": theirs}
+
+    samples = {RATE: pair([2], [1]), "ms": pair([2], [1]), "MB": pair([2, 2, 0], [1, 1, 1])}
+    table = report.against_other_tree([Result("case", "A case", [], samples)])
+    assert last_column(table) == ["met", "**missed**", "missed, but not in every round"]
 
 
 def test_targets_are_printed_as_met_or_missed():
-    rows = report.targets([RESULT]).splitlines()[2:]
-    assert [row.split("|")[-2].strip() for row in rows] == ["**missed**", "met"]
+    assert last_column(report.targets([RESULT])) == ["**missed**", "met"]
 
 
 def test_contenders_take_turns_and_leave_nothing(tmp_path):
@@ -92,9 +125,111 @@ def test_writers_may_interleave_but_each_keeps_its_order(read):
         check_interleaved(read, ["ab", "12"])
 
 
+def test_a_slow_case_stops_after_its_least_rounds(tmp_path, monkeypatch):
+    monkeypatch.setattr(harness, "CASE_SECONDS", 0)
+    case = Case("case", "A case", {"kvlog": lambda run: 1})
+    assert run_case(case, tmp_path, quick=False).rounds == case.least_rounds < case.most_rounds
+
+
+A1, A2, B1 = (b"1", "a", ()), (b"2", "a", ()), (b"3", "b", ())
+
+
+@pytest.mark.parametrize(
+    "handled",
+    [[[A1], [B1]], [[A1, A2, A2], [B1]], [[A2, A1], [B1]], [[A1], [A2, B1]]],
+    ids=["lost", "repeated", "reordered", "split"],
+)
+def test_a_service_fails_unless_each_key_arrives_once_in_order_at_one_worker(handled):
+    service.check_delivery([[A1, B1, A2]], [[A1, A2], [B1]])
+    with pytest.raises(ReadBackError):
+        service.check_delivery([[A1, B1, A2]], handled)
+
+
+@pytest.mark.parametrize("opener", [service.KvlogService, service.SqliteService])
+def test_the_service_runs_and_reports_both_delays(tmp_path, monkeypatch, opener):
+    monkeypatch.setattr(service, "PRODUCERS", 2)
+    figures = service.service(opener, 1)(Run(tmp_path, False, tmp_path))
+    assert set(figures) == {measure for case, measure in page.HEADLINES if case == "service"}
+    assert min(figures.values()) > 0
+
+
+def test_saved_samples_count_until_the_case_has_other_contenders(tmp_path):
+    case = Case("case", "A case", dict.fromkeys(RESULT.samples[RATE]), RESULT.targets)
+    saved = SavedRun("a machine", quick=False)
+    saved.record(case, RESULT)
+    saved.record(case, Unavailable("no server"))
+    saved.save(tmp_path / "samples")
+    loaded = SavedRun.load(tmp_path / "samples")
+    assert (loaded.results([case]), loaded.notes()) == ([RESULT], [])
+    assert loaded.results([Case("case", "A case", {"kvlog": None})]) == []
+
+
+def test_the_page_lists_each_loss_and_no_target():
+    loss = Result("queue", "A loss", [], {RATE: {"kvlog": [1], "rival": [4]}})
+    text = page.results_part([RESULT, loss], "A machine.", [], "chart.svg")
+    losses = " ".join(text.partition("## Where kvlog loses")[2].split())
+    assert losses.startswith(f"- A loss: rival is 4{report.TIMES} as fast. {page.ADVICE['queue']}")
+    assert "A case" in text
+    assert "A case" not in losses
+    assert "missed" not in text
+
+
 def test_only_the_marked_part_of_the_page_is_replaced():
-    page = f"before\n{report.BEGIN}\nold\n{report.END}\nafter\n"
-    expected = f"before\n{report.BEGIN}\n\nnew\n\n{report.END}\nafter\n"
-    assert report.replace_part(page, "new") == expected
+    text = f"before\n{page.BEGIN}\nold\n{page.END}\nafter\n"
+    assert page.replace_part(text, "new") == f"before\n{page.BEGIN}\n\nnew\n\n{page.END}\nafter\n"
     with pytest.raises(ValueError, match="the page needs"):
-        report.replace_part("no markers", "new")
+        page.replace_part("no markers", "new")
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/performance.md"])
+def test_the_pages_have_a_place_for_the_results(name):
+    assert "the results" in page.replace_part((trees.THIS / name).read_text(), "the results")
+
+
+@pytest.fixture
+def bench(tmp_path):
+    """Runs the command, which needs the rivals and a disk."""
+    cases = pytest.importorskip("benchmarks.cases", reason="it needs the bench extra").CASES
+    if sys.platform != "linux" or machine.file_system(tmp_path) == "tmpfs":
+        pytest.skip("it needs Linux, and temporary files on a disk")
+
+    def bench(*arguments):
+        command = [sys.executable, "-m", "benchmarks", "--quick", "--folder", tmp_path, *arguments]
+        return subprocess.run(command, cwd=trees.THIS, capture_output=True, text=True)
+
+    bench.cases = cases
+    return bench
+
+
+def test_the_pages_name_only_cases_and_contenders_that_exist(bench):
+    known = {(case.name, name) for case in bench.cases for name in case.contenders}
+    named = {
+        (m[1], m[3] or "kvlog") for text in page.OWN_FIGURES for m in page._FIGURE.finditer(text)
+    }
+    assert (named | {(case, "kvlog") for case, _ in page.HEADLINES}) - known == set()
+
+
+def test_parts_add_up_in_one_file_and_writing_needs_them_all(bench, tmp_path):
+    samples = tmp_path / "samples.json"
+    for name in ("disk", "loop"):
+        assert bench("--samples", samples, "--only", name).returncode == 0
+    assert list(json.loads(samples.read_text())["samples"]) == ["disk", "loop"]
+    refused = bench("--samples", samples, "--only", "scan", "--write", tmp_path)
+    assert "lacks service batch" in refused.stderr
+
+
+def test_another_tree_runs_its_own_code_in_child_processes_too(bench, tmp_path):
+    other, pids = tmp_path / "other", tmp_path / "pids"
+    for package in trees.packages_in(trees.THIS):
+        shutil.copytree(package, other / package.name)
+    with open(other / "kvlog" / "__init__.py", "a") as source:
+        source.write(f"import os\nprint(os.getpid(), file=open({str(pids)!r}, 'a'), flush=True)\n")
+        source.write("Log.consumer = None\n")
+    done = bench("--against", other, "--only", "two-batch", "poll")
+    assert done.returncode == 0, done.stderr
+    assert f"the other is {other} (not compiled)" in done.stdout
+    assert done.stdout.count("| `two-batch` |") == 2
+    assert "`poll` was left out: the other tree fails with TypeError" in done.stdout
+    assert (
+        len(set(pids.read_text().split())) == 1 + 1 + 2
+    )  # the tree's, and those of two contenders

@@ -1,0 +1,169 @@
+"""The parts of docs/performance.md and the README that are made from results, with no targets."""
+
+import re
+import textwrap
+from statistics import median
+
+from benchmarks.report import TIMES, number, spread, table
+from benchmarks.results import Comparison, Result, is_rate
+
+BEGIN, END = "<!-- results: begin -->", "<!-- results: end -->"
+
+_LARGE = (
+    "kvlog checksums a message and splits it into pages, and lmdb copies it once and checks "
+    "nothing. Keep large files elsewhere, and log their names."
+)
+ADVICE = {
+    "service p50": (
+        "SQLite lets one producer go on while the others sleep, which shortens the median and "
+        "lengthens the slowest waits."
+    ),
+    "immediate": (
+        "Each add is a commit of its own, with a lock, a frame and a checksum. Keep the default "
+        "`send_delay`, or use `add_many`."
+    ),
+    "scan-singles": "Each frame is checked and decoded on its own, so write in batches.",
+    "scan-keys": "Each message becomes a `Message`. `Batch.contents` is faster, if it is enough.",
+    "callback": "kvlog calls a function and saves a marker, and lmdb only scans.",
+    "queue": "Each call takes a lock, and queuelib takes none. Use the `_many` calls.",
+    "64k": _LARGE,
+    "16m": _LARGE,
+    "lookup": "Each event costs the reading and checking of the whole frame that holds it.",
+}
+"""By case, with "p50" for its medians. It is printed only where the results show a loss."""
+
+HEADLINES = {
+    ("service", "messages/s"): "A service of 8 producers and 2 workers, durable",
+    ("service", "confirmation p50 ms"): "Its median time to confirm",
+    ("service", "confirmation p99 ms"): "Its 99th percentile to confirm",
+    ("service", "delivery p50 ms"): "Its median time to deliver",
+    ("service", "delivery p99 ms"): "Its 99th percentile to deliver",
+    ("batch-durable", "messages/s"): "Batches of 1,000, durable",
+    ("batch", "messages/s"): "Batches of 1,000, no sync",
+    ("durable", "messages/s"): "One at a time, durable",
+    ("immediate", "messages/s"): "One at a time, no sync",
+    ("scan", "messages/s"): "Reading in batches",
+}
+"""The README's rows, by case and measure."""
+
+# A figure is named as {case | measure | contender}. Without the last, the contender is kvlog.
+OWN_FIGURES = [
+    "**Latency.** At 1,000 messages a second, a callback in another process starts after "
+    "{delivery|p50 ms|kvlog, default options} ms with the default options, and within "
+    "{delivery|p99 ms|kvlog, default options} ms for 99 messages in 100. With `send_delay=0` and "
+    "no sync those are {delivery|p50 ms|kvlog, immediate, no sync} and "
+    "{delivery|p99 ms|kvlog, immediate, no sync} ms, and the first message after a quiet second "
+    "takes {first|median ms|kvlog, immediate, no sync} ms. `read_interval` bounds that wait, "
+    "and a shorter one costs more CPU when idle.",
+    "**Lanes and threads.** Durable commits of 500 keyed messages run at "
+    "{lanes|messages/s|kvlog, 1 lane} messages a second in one lane, and at "
+    "{lanes|messages/s|kvlog, 64 lanes} over 64 lanes. 32 threads that each wait for one durable "
+    "message at a time confirm {threads|messages/s|kvlog, 32 threads} a second.",
+    "**Lanes on NATS.** Keyed adds in a loop run at {nats-lanes|messages/s|kvlog, 1 lane} a second "
+    "in one lane, and at {nats-lanes|messages/s|kvlog, 16 lanes} over 16 lanes.",
+    "**Idle cost.** An idle subscription of 64 lanes uses {idle|% of a core}% of a core, 200 "
+    "waiting consumers use {idle-consumers|% of a core}%, and 1,000 open logs use "
+    "{idle-logs|% of a core}%. `import kvlog` takes {import|ms} ms.",
+    "**Lookup.** In 10 million messages, opening the log and reading from an offset takes "
+    "{seek|offset ms} ms. One key's 32 events among 2 million in 16 lanes take "
+    "{lookup|lookup ms|kvlog, 2 million, 16 lanes} ms. With 2 million keys, the index is built at "
+    "{upkeep-2m|messages/s|kvlog, index} messages a second in {upkeep-2m|peak MB|kvlog, index} MB, "
+    "and compaction runs at {upkeep-2m|messages/s|kvlog, compact} in "
+    "{upkeep-2m|peak MB|kvlog, compact} MB.",
+    "**Size and compression.** A batched message takes {disk|extra bytes} bytes beyond its "
+    "content. zstd takes JSON lines from {zstd|bytes each} to {zstd|bytes each|kvlog, zstd} bytes. "
+    "Their writing goes from {zstd|written/s} to {zstd|written/s|kvlog, zstd} a second, and their "
+    "reading from {zstd|read/s} to {zstd|read/s|kvlog, zstd}.",
+    "**Growth.** From 1 to 10 million messages, writing one goes from "
+    "{many-messages|write ns|kvlog, 1 million} to {many-messages|write ns|kvlog, 10 million} ns, "
+    "reading one from {many-messages|read ns|kvlog, 1 million} to "
+    "{many-messages|read ns|kvlog, 10 million} ns, and the peak of memory from "
+    "{many-messages|peak MB|kvlog, 1 million} to {many-messages|peak MB|kvlog, 10 million} MB. "
+    "A log of 3,000 files opens in {many-files|open ms|kvlog, 3,000 files} ms.",
+]
+_FIGURE = re.compile(r"\{([^|}]+)\|([^|}]+)(?:\|([^}]+))?\}")
+
+
+def readme_part(results: list[Result]) -> str:
+    found = {(each.case, each.measure): each for r in results for each in r.comparisons()}
+    rows = []
+    for key, label in HEADLINES.items():
+        each = found[key]
+        rows.append([label, *_figures(each)[:2], number(each.speedup) + TIMES])
+    return table(["Work", "kvlog", "Fastest rival", "kvlog's speed"], rows)
+
+
+def results_part(results: list[Result], machine: str, notes: list[str], picture: str) -> str:
+    comparisons = [each for result in results for each in result.comparisons()]
+    parts = [
+        "## Against its rivals",
+        _wrapped(machine),
+        *notes,
+        _rivals(comparisons),
+        f"![How many times as fast kvlog is as the fastest rival, in each case]({picture})",
+        "## Where kvlog loses",
+        _losses(comparisons),
+        "## Figures that have no rival",
+        _own_figures(results),
+    ]
+    return "\n\n".join(parts)
+
+
+def replace_part(page: str, part: str) -> str:
+    before, begin, rest = page.partition(BEGIN)
+    _, end, after = rest.partition(END)
+    if not (begin and end):
+        raise ValueError(f"the page needs {BEGIN} and then {END}")
+    return f"{before}{BEGIN}\n\n{part}\n\n{END}{after}"
+
+
+def _wrapped(text: str, indent: str = "") -> str:
+    """A number stays on the line of the word before it, where it cannot start a Markdown list."""
+    text = re.sub(r" (?=\d|[kM]\b)", "\0", text)
+    options = {"break_long_words": False, "break_on_hyphens": False}
+    return textwrap.fill(text, 100, subsequent_indent=indent, **options).replace("\0", " ")
+
+
+def _figures(each: Comparison) -> list[str]:
+    """kvlog's, and then the rivals' with their names."""
+    unit = "/s" if is_rate(each.measure) else f" {each.measure.split()[-1]}"
+    rivals = (f"{name} {number(value)}{unit}" for name, value in each.rivals.items())
+    return [number(each.figure) + unit, *rivals]
+
+
+def _rivals(comparisons: list[Comparison]) -> str:
+    rows = []
+    for each in comparisons:
+        ours, best, *others = _figures(each)
+        ratio = f"{number(each.speedup)}{TIMES}{spread(each.rounds)}"
+        rows.append([each.label, ours, best, ratio, ", ".join(others)])
+    return table(["Work", "kvlog", "Fastest rival", "kvlog's speed", "Other rivals"], rows)
+
+
+def _losses(comparisons: list[Comparison]) -> str:
+    """The worst first."""
+    items, given = [], set()
+    for each in sorted(comparisons, key=lambda each: each.speedup):
+        if each.speedup < 1:
+            text = f"- {each.label}: {each.best} is {number(1 / each.speedup)}{TIMES} as fast"
+            text += ", though kvlog won a round." if max(each.rounds) > 1 else "."
+            advice = ADVICE.get(f"{each.case} p50" if "p50" in each.measure else each.case)
+            if advice and advice not in given:
+                given.add(advice)
+                text += f" {advice}"
+            items.append(_wrapped(text, "  "))
+    return "\n".join(items) or "In this run, no rival was faster at any of this work."
+
+
+def _own_figures(results: list[Result]) -> str:
+    """An item goes if one of its cases was left out."""
+    samples = {result.name: result.samples for result in results}
+
+    def figure(name: re.Match[str]) -> str:
+        return number(median(samples[name[1]][name[2]][name[3] or "kvlog"]))
+
+    return "\n".join(
+        _wrapped(f"- {_FIGURE.sub(figure, text)}", "  ")
+        for text in OWN_FIGURES
+        if all(name[1] in samples for name in _FIGURE.finditer(text))
+    )
