@@ -17,7 +17,7 @@ from kvlog_readers.group import new_member
 from kvlog_readers.worker import DIED
 from kvlog_store.format.frames import Frame, decode_body, keeping, keys_of
 from kvlog_store.protocol import AppendRequest, RewritableLog
-from kvlog_store.records import Progress
+from kvlog_store.records import LaneInfo, Progress
 from kvlog_store.scan import frames_between, is_hole
 
 
@@ -70,14 +70,17 @@ def _forget_errors(store: RewritableLog) -> None:
 
     A record without an error is saved too: whoever cleared it may not have synced that.
     """
-    holes_end = functools.cache(
-        lambda lane: max((span.end for span in store.lane_info(lane).sparse), default=0)
-    )
+    whole_from = functools.cache(lambda lane: _whole_from(store.lane_info(lane)))
     for name in store.markers.names():
         with store.markers.exclusive():  # nobody deletes it, or finds it in use, meanwhile
             records = enumerate(store.markers.load(name) or ())
-            if lanes := [n for n, record in records if record.progress.position < holes_end(n)]:
+            if lanes := [n for n, record in records if record.progress.position < whole_from(n)]:
                 _save_without_errors(store, name, lanes)
+
+
+def _whole_from(info: LaneInfo) -> int:
+    """From here on no message has gone, whether by a rewrite, by retention or by damage."""
+    return max([info.start, *(span.end for span in info.sparse), *(end for _, end in info.gaps)])
 
 
 def _save_without_errors(store: RewritableLog, name: str, lanes: list[int]) -> None:

@@ -88,6 +88,26 @@ def test_a_reader_that_was_stuck_on_the_message_forgets_it(folder, running):
         assert files_with(folder, SECRET) == []
 
 
+@pytest.mark.parametrize("taken_by", ["retention", "repair"])
+def test_an_error_goes_though_the_message_that_it_quotes_had_gone_already(folder, taken_by):
+    with open_log(folder) as log:
+        log.add(SECRET, KEY).result()
+        with pytest.raises(ValueError, match="private"):
+            log.drain(named(), fail_on_secret)
+        if taken_by == "retention":
+            log.configure(ttl=0.001)
+            wait_for(lambda: log.trim() and not log.status().messages)
+        else:
+            fill(log, 1, size=9000)
+    if taken_by == "repair":
+        [file] = page_files(folder)
+        flip(file, file.read_bytes().rindex(KEY))
+        assert kvlog.repair(folder).lost == 1
+    with open_log(folder) as log:
+        assert log.erase(KEY) == 0
+    assert files_with(folder, SECRET) == []
+
+
 def test_no_letter_is_made_of_a_message_that_was_erased_in_hand(folder):
     def erase_and_fail(message):
         other.erase(KEY)
