@@ -20,6 +20,7 @@ from kvlog_store.protocol import Cache, RewritableLog
 
 _PAUSE_FACTOR = 4
 """The background spends at most a fifth of the time on it."""
+_PASSES_A_TURNOVER = 32
 _RETRY_SECONDS = 30.0
 _CACHE, _CHECKPOINT = "compaction", "checkpoint"
 
@@ -69,9 +70,16 @@ class Compactor:
         return removed + done.removed
 
     def make_room(self) -> None:
-        """For a log that is full. It does nothing if nothing has been added since the last time."""
-        if self._store.options().compact and self._thorough_at != self._measure().appended:
-            self.compact()
+        """For a log that is full. It does nothing unless enough has been added since the last time.
+
+        One message is enough, unless the log may drop its oldest: one whose newest messages nearly
+        fill it would be read whole for every append.
+        """
+        if (options := self._store.options()).compact:
+            now, last = self._measure(), self._thorough_at
+            few = now.messages // _PASSES_A_TURNOVER if options.when_full == "drop_oldest" else 0
+            if last is None or abs(now.appended - last) > few:
+                self.compact()
 
     def look(self) -> None:
         """Start the background task if a pass may be due. This does not wait for the disk."""

@@ -200,6 +200,20 @@ def test_a_full_log_compacts_before_it_refuses(local):
             fill(log, 300, keys=1000, size=1000)
 
 
+def test_a_full_log_that_may_drop_is_not_compacted_for_each_append(monkeypatch):
+    passes, run = [], CompactionPass.run
+    monkeypatch.setattr(CompactionPass, "run", lambda self: (passes.append(1), run(self)))
+    options = {"compact": True, "max_bytes": 128 * 1024, "when_full": "drop_oldest"}
+    with open_log("memory://", **options) as log:
+        keys = 0
+        while log.status().bytes < 127 * 1024:
+            log.add(bytes(400), b"k%d" % keys).result()
+            keys += 1
+        for _ in range(100):
+            log.add(bytes(400), b"k%d" % (keys - 1)).result()
+    assert 0 < len(passes) < 20
+
+
 def test_retention_and_compaction_keep_the_counts_together(local):
     with frozen() as clock, open_log(local, compact=True, ttl=1e9) as log:
         for hour in range(3):
