@@ -2,7 +2,7 @@
 
 import bisect
 import operator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kvlog.validation import Details
 from kvlog_readers.messages import Message
@@ -69,20 +69,12 @@ Caller = int | Request
 class PendingBatch:
     """It is open, then in flight, then done."""
 
-    # Slots, and no defaults on the class: with those, CPython does not speed up the accesses.
     __slots__ = (
         "caller", "callers", "contents", "count", "details", "done", "due", "encoded",
         "error", "finished", "first_id", "followers", "framed", "has_requests", "key", "keys",
         "leader", "places", "refused", "requests", "results", "sender", "size", "timestamp_us",
         "unseen",
     )  # fmt: skip
-
-    first_id: int
-    timestamp_us: int
-    framed: list[list[Indexes]]
-    """For each of `requests`, the messages in each of its frames."""
-    unseen: dict[int, Any]
-    """It is set together with `error`."""
 
     def __init__(self, sender: Any, key: bytes | None, caller: Caller) -> None:
         self.sender = sender
@@ -91,7 +83,7 @@ class PendingBatch:
         """That of the last message."""
         self.callers = [(0, caller)]
         """The index at which each run of one caller's messages begins."""
-        self.has_requests = caller.__class__ is Request
+        self.has_requests = type(caller) is Request
         self.contents: list[bytes] = []
         self.count = self.size = 0
         self.encoded: tuple[int, bytes] | None = None
@@ -109,6 +101,11 @@ class PendingBatch:
         self.places: dict[int, tuple[int, int]] | None = None
         self.refused: dict[int, Refusal] | None = None
         """The messages that their conditions kept out. None if no message has a condition."""
+        self.first_id = self.timestamp_us = 0
+        self.framed: list[list[Indexes]] = []
+        """For each of `requests`, the messages in each of its frames."""
+        self.unseen: dict[int, Any] | None = None
+        """It is set together with `error`."""
         self.done = False
         self.error: KvlogError | None = None
         """The first, if any message failed. A conflict is no such failure."""
@@ -143,7 +140,8 @@ class PendingBatch:
             places = {}
             for request, frames, result in zip(requests, self.framed, results, strict=True):
                 for indexes, first in zip(frames, result.offsets, strict=False):
-                    places.update({at: (request.lane, first + n) for n, at in enumerate(indexes)})
+                    for offset, at in enumerate(indexes, first):
+                        places[at] = request.lane, offset
             self.places = places
         return self.places.get(index)
 
@@ -159,6 +157,15 @@ class PendingBatch:
             if result.error and any(index in indexes for indexes in self.framed[number]):
                 return result.error
         return self.error
+
+
+class BatchPointer:
+    """A place in a batch. Compiled code can reach the fields of a future through this base."""
+
+    __slots__ = ("batch", "index")
+    if TYPE_CHECKING:
+        batch: PendingBatch
+        index: int
 
 
 def thread_of(caller: Caller) -> int:

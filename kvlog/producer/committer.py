@@ -4,10 +4,10 @@ import operator
 from collections.abc import Sequence
 
 from kvlog.keys.index import Indexes
+from kvlog.producer import encoding
 from kvlog.producer.batch import Indexes as Messages
 from kvlog.producer.batch import PendingBatch
 from kvlog.producer.conditions import ConditionalAppend, Conditions
-from kvlog.producer.encoding import encode_batch
 from kvlog.producer.routing import Route, Router
 from kvlog.retention import Retention
 from kvlog_readers.source import Source
@@ -68,7 +68,7 @@ class Committer:
             batch.refused = {}
         routes = self._router.route(batch)
         batch.timestamp_us = now_us()
-        requests, batch.framed = encode_batch(batch, routes, self._sender_id)
+        requests, batch.framed = encoding.encode_batch(batch, routes, self._sender_id)
         options = self._store.options()
         if options.compression:
             for request in requests:
@@ -98,7 +98,7 @@ class Committer:
         def encode(routes: list[Route]) -> tuple[Sequence[Frame], list[Messages]]:
             if not routes:
                 return [], []
-            [request], [framed] = encode_batch(batch, routes, self._sender_id)
+            [request], [framed] = encoding.encode_batch(batch, routes, self._sender_id)
             packing = self._store.options().compression
             return list(map(compressed, request.frames)) if packing else request.frames, framed
 

@@ -10,7 +10,8 @@ import msgspec
 from kvlog.producer.batch import Indexes, PendingBatch
 from kvlog.producer.routing import Route
 from kvlog.validation import NO_DETAILS, Details
-from kvlog_store.format.frames import Body, ExtendedBody, Frame, encode_frame
+from kvlog_store.format import frames as framing
+from kvlog_store.format.frames import Body, ExtendedBody, Frame
 from kvlog_store.protocol import AppendRequest
 
 _FRAME_BYTES = 256 * 1024
@@ -45,7 +46,8 @@ def encode_batch(
 def _frame(batch: PendingBatch, indexes: Indexes, sender_id: str, one_key: bool) -> Frame:
     ready = batch.encoded
     encoded = ready[1] if ready and ready[0] == len(indexes) == batch.count else None
-    return encode_frame(make_body(batch, indexes, sender_id, one_key), batch.timestamp_us, encoded)
+    body = make_body(batch, indexes, sender_id, one_key)
+    return framing.encode_frame(body, batch.timestamp_us, encoded)
 
 
 def _split(batch: PendingBatch, indexes: Indexes, limit: int) -> list[Indexes]:

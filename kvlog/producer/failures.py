@@ -90,14 +90,14 @@ class Failures:
         self._conflicts.pop(message_id, None)
 
     def _tally(self, batch: PendingBatch, who: int, error: KvlogError) -> None:
-        if who not in batch.unseen:
+        if batch.unseen is not None and who not in batch.unseen:
             tally = self._unseen.setdefault(who, _Tally(error))
             tally.batches += 1
             batch.unseen[who] = tally
 
     def seen(self, batch: PendingBatch, thread: int) -> None:
         for who in (thread, _ANYONE):
-            if tally := batch.unseen.pop(who, None):
+            if batch.unseen and (tally := batch.unseen.pop(who, None)):
                 tally.batches -= 1
                 if not tally.batches and self._unseen.get(who) is tally:
                     del self._unseen[who]

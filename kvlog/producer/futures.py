@@ -9,7 +9,7 @@ shared among futures could deadlock two calls of `wait`.
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from kvlog.producer.batch import PendingBatch, Request, thread_of
+from kvlog.producer.batch import BatchPointer, PendingBatch, Request, thread_of
 from kvlog.producer.encoding import make_body
 from kvlog_readers.messages import Message, Origin
 from kvlog_store import process
@@ -19,10 +19,8 @@ from kvlog_store.format.frames import Body
 _T = TypeVar("_T")
 
 
-class BatchFuture(Future[_T]):
-    __slots__ = ("batch", "index")
-    batch: PendingBatch
-    index: int
+class BatchFuture(BatchPointer, Future[_T]):
+    __slots__ = ()
     if not TYPE_CHECKING:
         __init__ = object.__init__
 

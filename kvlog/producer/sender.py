@@ -9,6 +9,8 @@ Rules:
 - CPython runs signal handlers only at calls and loops. There are none between the steps that
   change a batch, so neither KeyboardInterrupt nor a handler's `add` can find it half changed.
 - An interrupted batch stays in flight, and the next holder of the commit lock finishes it.
+- Compiled code has no Python frame, and its loops run no signal handler. So whatever may block or
+  call a user's code without a lock goes through `call_within`.
 """
 
 import collections
@@ -19,7 +21,7 @@ from typing import Any
 
 from kvlog.keys.index import Indexes
 from kvlog.options import LocalOptions
-from kvlog.producer.batch import MESSAGE_OVERHEAD_BYTES, Caller, PendingBatch, Request
+from kvlog.producer.batch import MESSAGE_OVERHEAD_BYTES, BatchPointer, Caller, PendingBatch, Request
 from kvlog.producer.committer import Committer
 from kvlog.producer.failures import Failures
 from kvlog.producer.futures import BatchFuture, MessageFuture
@@ -27,6 +29,7 @@ from kvlog.retention import Retention
 from kvlog.scheduler import Task
 from kvlog.validation import Details
 from kvlog_readers.source import Source
+from kvlog_readers.threads import call_within
 from kvlog_store import diagnostics, process
 from kvlog_store.clock import Deadline, steady
 from kvlog_store.diagnostics import emitting, postponed
@@ -83,23 +86,24 @@ class Sender:
     ) -> MessageFuture:
         """`size` covers the first three. Blocks while the buffer is full."""
         future = MessageFuture()
+        pointer: BatchPointer = future
         size += MESSAGE_OVERHEAD_BYTES
         while True:
             try:  # not `with`, which costs a twentieth of the call
                 self.lock.acquire()
                 batch = self._open or self._open_batch(key, caller)
                 if batch.size + size <= self._room or not batch.count or self._must_not_wait():
-                    if key != batch.key:
+                    if key is not batch.key and key != batch.key:
                         if key is None:
                             self.check_keyless()
                         keys = batch.keys or batch.mix_keys()
                         keys += (key,)
-                    future.batch = batch
-                    future.index = index = batch.count
+                    pointer.batch = batch
+                    pointer.index = index = batch.count
                     if caller != batch.caller:
                         batch.callers += ((index, caller),)
                         batch.caller = caller
-                        batch.has_requests |= caller.__class__ is Request
+                        batch.has_requests |= type(caller) is Request
                     if details is not None:
                         if batch.details is None:
                             batch.details = {}
@@ -224,7 +228,7 @@ class Sender:
         """Send the batch at once. False if it is not done in time."""
         if not process.unforked[0]:
             process.check_fork()
-        if self._is_accepting() or self._is_committing():
+        if self.is_locked_here():
             self.hurry(batch)
             raise ConfigError("a signal handler that interrupted this log cannot wait for it")
         me = threading.get_ident()
@@ -236,7 +240,8 @@ class Sender:
                 with self.lock:
                     finished = batch.finished = batch.finished or Flag()
             if not batch.done:
-                finished.wait(None if timeout is None else min(timeout, threading.TIMEOUT_MAX))
+                limit = None if timeout is None else min(timeout, threading.TIMEOUT_MAX)
+                call_within(self, finished.wait, limit)
             return batch.done
         batch.leader = me
         self._send(batch)
@@ -245,7 +250,7 @@ class Sender:
     def confirm(self, future: BatchFuture[Any]) -> None:
         """Immediate mode's wait. A handler that kvlog called or that interrupted it cannot."""
         batch = future.batch
-        if self._is_accepting() or self._is_committing() or (emitting and self._must_not_wait()):
+        if self.is_locked_here() or (emitting and self._must_not_wait()):
             self.hurry(batch)
             return
         if batch.leader is None and not self._in_flight:
@@ -254,6 +259,10 @@ class Sender:
             self.wait(batch, None)
         if (batch.error or batch.refused) and (error := future.exception()):
             raise error
+
+    def is_locked_here(self) -> bool:
+        """Whether this thread holds a lock of it, as a handler that has interrupted it may."""
+        return self._is_accepting() or self._is_committing()
 
     def _must_not_wait(self) -> bool:
         return self._is_committing() or threading.get_ident() in emitting
@@ -301,7 +310,10 @@ class Sender:
         try:
             try:
                 failed, error = 0, None
-                while not lock.acquire(True, SIGNAL_CHECK_SECONDS):
+                while not (
+                    lock.acquire(False)
+                    or call_within(self, lock.acquire, True, SIGNAL_CHECK_SECONDS)
+                ):
                     continue  # for signals: see threads.py
                 while not batch.done:
                     if (current := self._in_flight) is None:
@@ -319,9 +331,9 @@ class Sender:
                 except RuntimeError:  # the wait for it was interrupted
                     pass
             if postponed:
-                diagnostics.emit_postponed()
+                call_within(self, diagnostics.emit_postponed)
             if failed:
-                self._failures.log(failed, error)
+                call_within(self, self._failures.log, failed, error)
             if self._followers:
                 self._notify()
         except BaseException:
@@ -350,7 +362,7 @@ class Sender:
                 future = self._followers.popleft()
             except IndexError:
                 return
-            future.resolve(future)
+            call_within(self, future.resolve, future)
 
     def _next_look(self) -> float | None:
         """When to look again, if callers are sending their batches themselves."""

@@ -129,7 +129,9 @@ class LogHandle(Lifecycle):
 
     def _runs_here(self) -> bool:
         opened = self.opened
-        return opened is not None and running_in(opened.includes)
+        return opened is not None and (
+            opened.sender.is_locked_here() or running_in(opened.includes)
+        )
 
     def wind_down(self, deadline: Deadline) -> None:
         """At exit. The log stays usable, since other exit handlers may still add to it."""

@@ -1,22 +1,23 @@
 """Turns a lane's frames into batches."""
 
-import collections
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from kvlog_readers import messages
 from kvlog_readers.messages import Batch, Origin
 from kvlog_readers.source import Source
 from kvlog_store.clock import now_us, steady
 from kvlog_store.diagnostics import logger
 from kvlog_store.errors import KvlogError
-from kvlog_store.format.frames import FLAGGED, ExtendedBody, Frame, decode_body
+from kvlog_store.format import frames as framing
+from kvlog_store.format.frames import MAX_POSITION, ExtendedBody, Frame, decode_body
 
 _JOINED_MESSAGES = 512
 _JOINED_BYTES = 256 * 1024
 """Smaller frames are joined into one batch. Joining larger ones would only cost a copy."""
 _READ_AHEAD_BYTES = 32 * 1024 * 1024
 """What one reader's fetchers keep between calls, for all lanes together."""
+_NO_CONTENTS: list[bytes] = []
 
 
 class Fetcher:
@@ -49,7 +50,8 @@ class Fetcher:
         self._lag = lag
         self._wanted = wanted
         self._reader = source.store.cursor(lane, position)
-        self._frames: collections.deque[Frame] = collections.deque()
+        self._frames: list[Frame] = []
+        """Those that were read ahead. The next one is the last."""
         self._too_many = False
         self._aged_end = 0
         self._aging: tuple[float, int] | None = None
@@ -81,22 +83,30 @@ class Fetcher:
         if not isinstance(offsets, range):
             return Batch(contents, origins, offsets)
         frames, position, size = self._frames, self.position, self.batch_bytes
-        filtered, end = self._lag or self._wanted, math.inf if self.end is None else self.end
+        filtered = bool(self._lag or self._wanted)
+        end = MAX_POSITION if self.end is None else min(self.end, MAX_POSITION)
         try:
             while frames and len(contents) < _JOINED_MESSAGES and position < end:
-                frame = frames[0]
-                size += frame.unpacked_bytes if frame.body[0] == FLAGGED else len(frame.body)
+                frame = frames[-1]
                 if frame.position != position or size > _JOINED_BYTES:
                     break
                 if filtered and (self._too_young(frame) or not self._is_wanted(frame)):
                     break
-                body = decode_body(frame)
-                if body.audience is not None or len(body.contents) != frame.span:
-                    break
-                frames.popleft()
-                contents += body.contents
-                body.contents = _NO_CONTENTS
-                origins += [Origin(body, frame.timestamp_us, position, self._context)] * frame.span
+                data = frame.body
+                if frame.span == 1 and type(data) is bytes and (lone := framing.lone_content(data)):
+                    size += len(data)
+                    contents.append(lone)
+                    origins.append(messages.origin_of_frame(frame, None, self._context))
+                else:
+                    if (size := size + frame.unpacked_bytes) > _JOINED_BYTES:
+                        break
+                    body = decode_body(frame)
+                    if body.audience is not None or len(body.contents) != frame.span:
+                        break
+                    contents += body.contents
+                    body.contents = _NO_CONTENTS
+                    origins += [messages.origin_of_frame(frame, body, self._context)] * frame.span
+                frames.pop()
                 position, self.batch_bytes = position + frame.span, size
         except KvlogError:
             pass  # what came before the fault goes out first, and the next call meets it again
@@ -109,7 +119,7 @@ class Fetcher:
         while self.end is None or self.position < self.end:
             if not frames and not self._refill():
                 return None
-            frame, start = frames[0], self.position
+            frame, start = frames[-1], self.position
             if frame.position > start:
                 self._lose(frame.position)
                 continue
@@ -117,25 +127,19 @@ class Fetcher:
                 self.holding = True
                 return None
             body = decode_body(frame) if self._is_wanted(frame) else None
-            frames.popleft()
+            frames.pop()
             self.position = frame.position + frame.span
             if body is None or body.audience not in (None, self._marker):
                 continue
             offsets: Sequence[int] = range(start, self.position)
             if isinstance(body, ExtendedBody) and body.offsets:
-                offsets = [at for d in body.offsets if (at := frame.position + d) >= start]
+                offsets = [frame.position + d for d in body.offsets if frame.position + d >= start]
             contents, body.contents = body.contents, _NO_CONTENTS
             if start > frame.position:
                 del contents[: len(contents) - len(offsets)]
             if contents:
-                self.batch_bytes = (
-                    frame.unpacked_bytes if frame.body[0] == FLAGGED else len(frame.body)
-                )
-                return (
-                    contents,
-                    Origin(body, frame.timestamp_us, frame.position, self._context),
-                    offsets,
-                )
+                self.batch_bytes = frame.unpacked_bytes
+                return contents, messages.origin_of_frame(frame, body, self._context), offsets
         return None
 
     def _is_wanted(self, frame: Frame) -> bool:
@@ -143,20 +147,26 @@ class Fetcher:
 
     def _refill(self) -> bool:
         frames = self._reader.read()
-        self._frames += frames
+        self._frames += frames[::-1]
         if len(frames) > 1:
-            self._too_many = sum([len(frame.body) for frame in frames]) > self.share_bytes
+            self._too_many = self._bytes_ahead() > self.share_bytes
         elif not frames and self._reader.position > self.position:
             self._lose(self._reader.position)
         return bool(frames)
 
     def _limit_read_ahead(self) -> None:
         self._too_many = False
-        excess = sum(len(frame.body) for frame in self._frames) - self.share_bytes
+        excess = self._bytes_ahead() - self.share_bytes
         if excess > 0:
             while excess > 0:
-                excess -= len(self._frames.pop().body)
-            self._reopen(self._frames[-1].end if self._frames else self.position)
+                excess -= len(self._frames.pop(0).body)
+            self._reopen(self._frames[0].end if self._frames else self.position)
+
+    def _bytes_ahead(self) -> int:
+        size = 0
+        for frame in self._frames:
+            size += len(frame.body)
+        return size
 
     def _reopen(self, position: int) -> None:
         self._reader.close()
@@ -186,6 +196,3 @@ class Fetcher:
             return True
         self._aged_end = self._aging[1]
         return False
-
-
-_NO_CONTENTS: list[bytes] = []

@@ -3,14 +3,13 @@
 import bisect
 import datetime
 import itertools
-import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, overload
 
 import msgspec
 
 from kvlog_store.clock import from_us
-from kvlog_store.format.frames import Body, ExtendedBody, RawHeaders, only
+from kvlog_store.format.frames import Body, ExtendedBody, Frame, RawHeaders, decode_body, only
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -20,9 +19,6 @@ else:
     T = TypeVar("T")
 
 _SHOWN_BYTES = 60
-_timestamp_of = operator.attrgetter("timestamp_us")
-_sender_of = operator.attrgetter("body.sender")
-_id_of = operator.attrgetter("id")
 
 
 class Codec(Protocol[T]):
@@ -52,15 +48,46 @@ class LaneContext(msgspec.Struct, frozen=True, gc=False):
     codec: Codec[Any] | None
 
 
-class Origin(msgspec.Struct, gc=False):
+class Origin:
     """What a frame's messages share."""
 
-    body: Body
-    """Without its contents, so that one message that is kept does not keep the others."""
-    timestamp_us: int
-    position: int
-    context: LaneContext
-    values: dict[int | None, Any] | None = None
+    __slots__ = ("context", "decoded", "encoded", "position", "timestamp_us", "values")
+
+    def __init__(
+        self,
+        body: Body,
+        timestamp_us: int,
+        position: int,
+        context: LaneContext,
+        values: dict[int | None, Any] | None = None,
+    ) -> None:
+        self.decoded: Body | None = body
+        self.encoded = b""
+        """The body that `lone_content` has accepted, if decoding it was put off."""
+        self.timestamp_us = timestamp_us
+        self.position = position
+        self.context = context
+        self.values = values
+
+    def body(self) -> Body:
+        """Without its contents, so that one message that is kept does not keep the others."""
+        if self.decoded is None:
+            body = decode_body(Frame(1, self.timestamp_us, self.encoded, self.position))
+            body.contents = []
+            self.decoded = body
+        return self.decoded
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Origin, (self.body(), self.timestamp_us, self.position, self.context, self.values)
+
+
+def origin_of_frame(frame: Frame, body: Body | None, context: LaneContext) -> Origin:
+    """Without `body`, the frame is one that `lone_content` has accepted."""
+    origin = Origin.__new__(Origin)  # compiled, this makes no Python integers
+    origin.decoded, origin.context, origin.values = body, context, None
+    origin.encoded = frame.body if body is None else b""  # type: ignore[assignment]
+    origin.timestamp_us, origin.position = frame.timestamp_us, frame.position
+    return origin
 
 
 class Message(msgspec.Struct, Generic[T], frozen=True, eq=False, gc=False):
@@ -75,7 +102,7 @@ class Message(msgspec.Struct, Generic[T], frozen=True, eq=False, gc=False):
     def value(self) -> T:
         """The content as the log's codec decodes it, or else itself. None for a tombstone."""
         origin = self._origin
-        if type(origin.body) is not Body and self.deleted:
+        if type(origin.body()) is not Body and self.deleted:
             return None  # type: ignore[return-value]
         if (codec := origin.context.codec) is None:
             return self.content  # type: ignore[return-value]
@@ -88,11 +115,7 @@ class Message(msgspec.Struct, Generic[T], frozen=True, eq=False, gc=False):
 
     @property
     def key(self) -> bytes | None:
-        origin = self._origin
-        if not isinstance(keys := origin.body.keys, list):
-            return keys
-        dense = type(origin.body) is Body
-        return keys[(self.offset or 0) - origin.position if dense else self._index()]
+        return _key_of(self, self._origin)
 
     @property
     def headers(self) -> Mapping[str, str]:
@@ -100,7 +123,7 @@ class Message(msgspec.Struct, Generic[T], frozen=True, eq=False, gc=False):
         if (pairs := self._extra("raw_headers")) is not None:
             last = dict(pairs).items()
             return {name: raw.decode(errors="replace") for name, raw in last if raw is not None}
-        column = self._origin.body.headers
+        column = self._origin.body().headers
         return dict((column and column[self._index()]) or {})
 
     @property
@@ -128,15 +151,12 @@ class Message(msgspec.Struct, Generic[T], frozen=True, eq=False, gc=False):
 
     @property
     def sender_id(self) -> str:
-        return self._origin.body.sender
+        return self._origin.body().sender
 
     @property
     def id(self) -> int:
         """With `sender_id`, this names the message for good."""
-        origin = self._origin
-        body = origin.body
-        index = (self.offset or 0) - origin.position if type(body) is Body else self._index()
-        return ids[index] if isinstance(ids := body.ids, list) else ids + index * body.id_step
+        return _id_of(self, self._origin)
 
     @property
     def lane(self) -> int:
@@ -152,14 +172,10 @@ class Message(msgspec.Struct, Generic[T], frozen=True, eq=False, gc=False):
         return self._origin.context.bucket
 
     def _index(self) -> int:
-        origin = self._origin
-        distance = (self.offset or 0) - origin.position
-        if isinstance(body := origin.body, ExtendedBody) and body.offsets:
-            return bisect.bisect_left(body.offsets, distance)
-        return distance
+        return _index_of(self, self._origin)
 
     def _extra(self, column: str) -> Any:
-        values = getattr(self._origin.body, column, None)
+        values = getattr(self._origin.body(), column, None)
         return None if values is None else values[self._index()]
 
     def _fields(self) -> tuple[Any, ...]:
@@ -180,7 +196,7 @@ class Message(msgspec.Struct, Generic[T], frozen=True, eq=False, gc=False):
 
     def __reduce__(self) -> tuple[Any, ...]:
         origin = self._origin
-        body = only(origin.body, self._index())
+        body = only(origin.body(), self._index())
         alone = Origin(body, origin.timestamp_us, self.offset or 0, origin.context)
         return Message, (self.content, alone, self.offset)
 
@@ -195,6 +211,27 @@ class Message(msgspec.Struct, Generic[T], frozen=True, eq=False, gc=False):
         )
 
     __rich_repr__ = None  # type: ignore[assignment]  # a Struct's would show the private fields
+
+
+# These stand outside the class so that a .pxd can give them types.
+
+
+def _index_of(message: Message[Any], origin: Origin) -> int:
+    body, offset = origin.body(), message.offset or 0
+    distance = offset - origin.position
+    if type(body) is not Body and isinstance(body, ExtendedBody) and body.offsets:
+        return bisect.bisect_left(body.offsets, distance)
+    return distance
+
+
+def _key_of(message: Message[Any], origin: Origin) -> bytes | None:
+    keys = origin.body().keys
+    return keys[_index_of(message, origin)] if isinstance(keys, list) else keys
+
+
+def _id_of(message: Message[Any], origin: Origin) -> int:
+    body, index = origin.body(), _index_of(message, origin)
+    return ids[index] if isinstance(ids := body.ids, list) else ids + index * body.id_step
 
 
 def single_message(
@@ -261,9 +298,17 @@ def given_event_time_us(message: Message[Any]) -> int | None:
 
 
 def sort_keys(batch: Batch[Any]) -> tuple[Iterator[int], Iterator[str], Iterator[int]]:
-    """The messages' times, senders and ids, with no Python call for each but the last."""
+    """The messages' times, senders and ids."""
     origins = batch._origins  # noqa: SLF001
-    return map(_timestamp_of, origins), map(_sender_of, origins), map(_id_of, batch)
+    return map(_timestamp_of, origins), map(_sender_of, origins), map(_id_of, batch, origins)
+
+
+def _timestamp_of(origin: Origin) -> int:
+    return origin.timestamp_us
+
+
+def _sender_of(origin: Origin) -> str:
+    return origin.body().sender
 
 
 def undecoded(batch: Batch[Any]) -> Batch[Any]:
@@ -271,5 +316,6 @@ def undecoded(batch: Batch[Any]) -> Batch[Any]:
     origins: list[Origin] = []
     for _, run in itertools.groupby(batch._origins, id):  # noqa: SLF001
         same = list(run)
-        origins += [msgspec.structs.replace(same[0], values=None)] * len(same)
+        old = same[0]
+        origins += [Origin(old.body(), old.timestamp_us, old.position, old.context)] * len(same)
     return Batch(batch.contents, origins, batch.offsets)

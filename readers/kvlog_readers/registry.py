@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from kvlog_readers.callbacks import Callback
 from kvlog_readers.dispatcher import describe
 from kvlog_readers.drain import Drain
-from kvlog_readers.fetcher import Fetcher
 from kvlog_readers.markers import ReadMarker
 from kvlog_readers.polling import Poller
+from kvlog_readers.replay import Replay
 from kvlog_readers.source import Source
 from kvlog_readers.subscription import Coordinator
 from kvlog_readers.worker import SetAside, Worker
@@ -39,7 +39,7 @@ class Readers:
         if part is self:
             return is_held_here(self._lock)
         return (
-            isinstance(part, Coordinator | Worker | Drain | Fetcher) and part.source is self._source
+            isinstance(part, Coordinator | Worker | Drain | Replay) and part.source is self._source
         )
 
     def subscribe(

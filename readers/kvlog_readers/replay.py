@@ -91,6 +91,7 @@ class Replay:
     """The messages that a log holds now, within some bounds."""
 
     def __init__(self, source: Source, bounds: Bounds, current: Callable[[], Source]) -> None:
+        self.source = source
         self._current = current
         self._since_us, self._until_us, self._last = bounds.since_us, bounds.until_us, bounds.last
         self._snapshot = Snapshot(source, bounds, current)

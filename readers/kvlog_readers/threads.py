@@ -5,10 +5,14 @@ import contextlib
 import sys
 import types
 from collections.abc import Callable, Iterator
+from typing import TypeVar, TypeVarTuple
 
 from kvlog_store.threads import Wakeup, new_lock
 
 _GIVE_UP_CHECK_SECONDS = 0.1
+
+_Arguments = TypeVarTuple("_Arguments")
+_R = TypeVar("_R")
 
 
 class Slots:
@@ -46,6 +50,11 @@ class Slots:
             yield got
         finally:
             self.release(wanted * got)
+
+
+def call_within(self: object, work: Callable[[*_Arguments], _R], *arguments: *_Arguments) -> _R:
+    """Call `work` as a method of `self` would. A compiled one has no frame for `running_in`."""
+    return work(*arguments)
 
 
 def running_in(belongs: Callable[[object], bool]) -> bool:

@@ -21,6 +21,7 @@ _DIRECTIVES = {
     "auto_pickle": False,
     "binding": True,  # functions keep their signatures
     "boundscheck": True,
+    "nonecheck": True,
     "overflowcheck": True,
 }
 _C_FLAGS = ["-O2", "-g0", "-DNDEBUG", "-fPIC", "-fwrapv", "-fno-strict-aliasing"]

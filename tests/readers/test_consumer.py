@@ -217,7 +217,7 @@ def test_retention_ahead_of_a_consumer_is_reported(manager, caplog):
 def test_a_poll_that_raises_has_taken_nothing(manager, monkeypatch, fault):
     log = manager.open_log("log", partitions=2)
     for n in range(6):
-        log.add(b"%d" % n, partition=n % 2).result()
+        log.add(b"%d" % n, partition=n % 2, headers={"decoded": "at once"}).result()
     decode, faults, got = fetcher.decode_body, [fault("x")] * 3, []
 
     def faulty(frame):

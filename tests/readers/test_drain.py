@@ -100,7 +100,7 @@ def test_a_fault_amid_a_batch_skips_nothing(log, monkeypatch):
 
     monkeypatch.setattr(fetcher, "decode_body", faulty)
     for content in numbered(6):
-        log.add(content).result()
+        log.add(content, headers={"decoded": "at once"}).result()
     got = []
     log.register_reader(named(), got.append).wait_until_caught_up(30)
     assert (contents(got), faults) == (numbered(6), [])

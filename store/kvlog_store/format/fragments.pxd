@@ -1,1 +1,47 @@
-# C types for fragments.py.
+cimport cython
+from libc.stdint cimport int64_t, uint64_t
+
+from kvlog_store.format cimport binary
+from kvlog_store.format.frames cimport Frame
+
+cdef Py_ssize_t PAGE_BYTES, COUNT_OFFSET, MAX_RECORD_BYTES, MAGIC
+cdef Py_ssize_t _HEAD_BYTES, _PIECE_BYTES, _MAX_SLOTS, _SPILL_PIECES
+cdef Py_ssize_t _WHOLE, _FIRST, _MIDDLE, _LAST
+cdef uint64_t MAX_POSITION
+cdef bytes _MIDDLE_START, _MIDDLE_END
+
+@cython.locals(frame=Frame, finished=list, slots=Py_ssize_t, used=Py_ssize_t, room=Py_ssize_t)
+cpdef tuple pack(bytearray tail, watermark, frames)
+
+@cython.locals(end=Py_ssize_t)
+cdef Py_ssize_t _put(bytearray page, Py_ssize_t slot, Py_ssize_t used, bytes fragment) except -1
+
+@cython.final
+cdef class Walk:
+    cdef readonly int64_t page
+    cdef readonly Py_ssize_t slot
+    cdef object _read_pages, _path, _end
+    cdef bytes _chunk
+    cdef int64_t _last_page, _footing_by, _position, _newest_us, _walked
+    cdef Py_ssize_t _span, _used, _base, _slots
+
+    @cython.locals(
+        chunk=bytes, body=bytes, frame=Frame, at=Py_ssize_t, stop=Py_ssize_t, kind=Py_ssize_t,
+        first_page=int64_t, checksum=uint64_t, found=uint64_t, position=uint64_t, span=uint64_t,
+        timestamp_us=int64_t, newest_us=int64_t,
+    )
+    cpdef Frame next_frame(self)
+
+    @cython.locals(offset=Py_ssize_t, size=Py_ssize_t)
+    cdef Py_ssize_t _take_fragment(self) except -1
+
+    @cython.locals(pieces=list, at=Py_ssize_t)
+    cdef bytes _join(self, first)
+
+    @cython.locals(chunk=bytes, base=Py_ssize_t, slots=Py_ssize_t)
+    cdef bint _find_fragment(self, list pieces) except -1
+
+    cdef _read(self)
+
+    @cython.locals(chunk=bytes, base=Py_ssize_t, last=Py_ssize_t, count=Py_ssize_t)
+    cdef bint _pass_middle_pages(self, list pieces) except -1

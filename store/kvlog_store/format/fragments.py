@@ -7,12 +7,13 @@ frame with an empty body is a gap: it takes up positions and holds no message.
 
 import io
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import xxhash
 
 from kvlog_store.errors import CorruptionError
-from kvlog_store.format.frames import MAX_BODY_BYTES, Frame
+from kvlog_store.format import binary
+from kvlog_store.format.frames import MAX_BODY_BYTES, MAX_POSITION, Frame
 from kvlog_store.format.metadata import Watermark
 from kvlog_store.format.pages import (
     COUNT,
@@ -25,7 +26,8 @@ from kvlog_store.format.pages import (
     slot_offset,
 )
 
-WHOLE, FIRST, MIDDLE, LAST = 1, 2, 3, 4
+MIDDLE = 3
+_WHOLE, _FIRST, _MIDDLE, _LAST = 1, 2, MIDDLE, 4
 
 _FIELDS = struct.Struct("<QQqq")  # position, count, timestamp, running maximum of timestamps
 _HEAD = struct.Struct("<BQ32s")  # kind, checksum, fields
@@ -34,16 +36,10 @@ _PIECE_BYTES = MAX_RECORD_BYTES - 1
 _MIDDLE_START = bytes([MAGIC, MIDDLE])
 _MIDDLE_END = SLOT.pack(1, MAX_RECORD_BYTES) + COUNT.pack(1)
 _BETWEEN_MIDDLES = _MIDDLE_END + _MIDDLE_START
-_MIDDLE_COLUMNS = [
-    (offset, bytes([byte]))
-    for offset, byte in (
-        *enumerate(_MIDDLE_START),
-        *enumerate(_MIDDLE_END, PAGE_BYTES - len(_MIDDLE_END)),
-    )
-]
 _MAX_SLOTS = (COUNT_OFFSET - 1) // (SLOT.size + 1)
 _LONGEST_READ_PAGES = 64
 _SPILL_PIECES = 256
+_NO_LAST_PAGE = 2**62
 
 _hash = xxhash.xxh3_64_intdigest
 _new_watermark = tuple.__new__  # half the cost of Watermark(...), which each append pays
@@ -75,10 +71,10 @@ def pack(
             tail[:] = EMPTY_PAGE
             page, slots, used, room = page + 1, 0, 1, MAX_RECORD_BYTES - _HEAD_BYTES
         if len(body) <= room:
-            fragment = _HEAD.pack(WHOLE, checksum, fields) + body
+            fragment = _HEAD.pack(_WHOLE, checksum, fields) + body
         else:
             view = memoryview(body)
-            _put(tail, slots, used, _HEAD.pack(FIRST, checksum, fields) + view[:room])
+            _put(tail, slots, used, _HEAD.pack(_FIRST, checksum, fields) + view[:room])
             finished.append(bytes(tail))
             *middles, last = [
                 view[at : at + _PIECE_BYTES] for at in range(room, len(body), _PIECE_BYTES)
@@ -90,7 +86,7 @@ def pack(
             tail[:] = EMPTY_PAGE
             page, slots, used = page + 1 + len(middles), 0, 1
             items += 1 + len(middles)
-            fragment = bytes([LAST]) + last
+            fragment = bytes([_LAST]) + last
         used = _put(tail, slots, used, fragment)
         slots += 1
         items += 1
@@ -126,101 +122,176 @@ Found = tuple[Frame, int, int, int, int, int]
 at its end."""
 
 
-def walk(
-    read_pages: Callable[[int, int], bytes],
-    path: str,
-    page: int,
-    slot: int,
-    position: int | None,
-    end: Watermark | None,
-    footing_by: int | None = None,
-    span: int = 2,
-) -> Iterator[Found]:
-    """Yield the checked frames from (`page`, `slot`) up to `end`, or raise `CorruptionError`.
+class Walk:
+    """Gives the checked frames from (`page`, `slot`) up to `end`, or raises `CorruptionError`.
 
     `read_pages(first, count)` gives the file's pages. The first frame must be at `position`; with
     None, the walk finds its footing at the first frame that starts there or later, and may give
     up after page `footing_by`. Without an `end` it goes on until something is wrong, if only that
     the file is over. Its first read has `span` pages, and each further one more, so that a seek or
     a reader at the lane's end reads little.
+
+    It keeps no frame that it has given. After an exception it is of no further use.
     """
-    last_page = 2**62 if end is None else end.page
-    pieces: list[memoryview] = []
-    spilled: io.BytesIO | None = None  # a large body's earlier pieces, so that their pages can go
-    ready: list[Frame] = []  # a frame is yielded from here, so that a paused walk does not keep it
-    checksum = first_page = walked = 0
-    fields = b""
-    while page <= last_page:
-        if footing_by is not None and page > footing_by and position is None and not pieces:
-            return
-        chunk = read_pages(page, min(span, last_page - page + 1))
-        span = min(span * 4, _LONGEST_READ_PAGES)
-        if len(chunk) < PAGE_BYTES:
-            raise CorruptionError("the file is cut short", path, page)
-        if len(pieces) > _SPILL_PIECES:
-            spilled = spilled or io.BytesIO()
-            spilled.writelines(pieces[:-1])
-            del pieces[:-1]
-            if spilled.tell() > MAX_BODY_BYTES:
-                raise CorruptionError("a frame never ends", path, first_page)
-        view = memoryview(chunk)
-        base = 0
-        while base + PAGE_BYTES <= len(chunk):
-            if (pieces or position is None) and (run := _middle_pages(chunk, base)):
-                stop = base + run * PAGE_BYTES
-                if pieces:
-                    starts = range(base + len(_MIDDLE_START), stop, PAGE_BYTES)
-                    pieces += [view[at : at + _PIECE_BYTES] for at in starts]
-                base, page, walked = stop, page + run, walked + run
+
+    def __init__(
+        self,
+        read_pages: Callable[[int, int], bytes],
+        path: str,
+        page: int,
+        slot: int,
+        position: int | None,
+        end: Watermark | None,
+        footing_by: int | None = None,
+        span: int = 2,
+    ) -> None:
+        self._read_pages = read_pages
+        self._path = path
+        self._end = end
+        self._last_page = _NO_LAST_PAGE if end is None else end.page
+        self._footing_by = _NO_LAST_PAGE if footing_by is None else footing_by
+        self._span = span
+        if position is not None and position >= 2**63:
+            raise CorruptionError(f"position {position} is missing", path, page)
+        self._position = -1 if position is None else position
+        """That of the next frame, or -1 until the walk has found its footing."""
+        self.page, self.slot = page, slot
+        """With `_used` and `_walked`: where the last frame ended."""
+        self._used = self._walked = self._newest_us = 0
+        self._chunk = b""
+        self._base = 0
+        """Where `page` is in `_chunk`."""
+        self._slots = -1
+        """How many `page` has, or -1 until it has been looked at."""
+
+    def __iter__(self) -> "Walk":
+        return self
+
+    def __next__(self) -> Found:
+        if (frame := self.next_frame()) is None:
+            raise StopIteration
+        return frame, self._newest_us, self.page, self.slot, self._used, self._walked
+
+    def next_frame(self) -> Frame | None:
+        while self.slot < self._slots or self._find_fragment(None):
+            at = self._take_fragment()
+            chunk, stop, first_page = self._chunk, self._base + self._used, self.page
+            kind = chunk[at]
+            if kind == _WHOLE and stop - at >= _HEAD_BYTES:
+                body = binary.cut(chunk, at + _HEAD_BYTES, stop)
+            elif kind == _FIRST and stop - at >= _HEAD_BYTES:
+                body = self._join(memoryview(chunk)[at + _HEAD_BYTES : stop])
+            elif self._position < 0 and _MIDDLE <= kind <= _LAST:
                 continue
-            top = base + COUNT_OFFSET
-            # A writer may be changing the last page's count right now.
-            slots = end.slots if end and page == last_page else COUNT.unpack_from(chunk, top)[0]
+            else:
+                raise CorruptionError("a fragment is out of place", self._path, first_page)
+            checksum, position, span, timestamp_us, newest_us = binary.envelope_at(chunk, at + 1)
+            found = _hash(body, _hash(binary.cut(chunk, at + 9, at + _HEAD_BYTES)))
+            if found != checksum:
+                extent = "" if self.page == first_page else f" that runs on to page {self.page}"
+                raise CorruptionError(f"wrong checksum in a frame{extent}", self._path, first_page)
+            if position > MAX_POSITION or span > MAX_POSITION - position:
+                raise CorruptionError("a frame's position is too large", self._path, first_page)
+            frame = Frame.__new__(Frame)  # compiled, this makes no Python integers
+            frame.span, frame.timestamp_us, frame.body = span, timestamp_us, body
+            frame.position, frame.place = position, 0
+            if frame.position != self._position >= 0:
+                raise self._missing(first_page)
+            self._position, self._newest_us = frame.position + frame.span, newest_us
+            return frame
+        if self._end is not None and 0 <= self._position != self._end.position:
+            raise self._missing(self._last_page)
+        return None
+
+    def _missing(self, page: int) -> CorruptionError:
+        position = None if self._position < 0 else self._position
+        return CorruptionError(f"position {position} is missing", self._path, page)
+
+    def _take_fragment(self) -> int:
+        """Move past the next slot, and return where in the chunk its fragment starts."""
+        self.slot += 1
+        offset, size = binary.pair_at(self._chunk, self._base + COUNT_OFFSET - 4 * self.slot)
+        self._used = offset + size
+        if not 0 < offset < self._used <= COUNT_OFFSET - 4 * self._slots:
+            raise CorruptionError("a slot points outside the page's records", self._path, self.page)
+        self._walked += 1
+        return self._base + offset
+
+    def _join(self, first: memoryview) -> bytes:
+        """The body that starts with this piece."""
+        pieces, first_page = [first], self.page
+        spilled = None  # a large body's earlier pieces, so that their pages can go
+        while not self._find_fragment(pieces):
+            if self.page > self._last_page:
+                raise self._missing(self._last_page)
+            spilled = spilled or io.BytesIO()
+            spilled.writelines(pieces)
+            pieces.clear()
+            if spilled.tell() > MAX_BODY_BYTES:
+                raise CorruptionError("a frame never ends", self._path, first_page)
+        at = self._take_fragment()
+        if self._chunk[at] != _LAST:
+            raise CorruptionError("a fragment is out of place", self._path, self.page)
+        pieces.append(memoryview(self._chunk)[at + 1 : self._base + self._used])
+        if spilled is None:
+            return b"".join(pieces)
+        spilled.writelines(pieces)
+        return spilled.getvalue()  # this makes no copy
+
+    def _find_fragment(self, pieces: list[memoryview] | None) -> bool:
+        """Go to a page with a slot that has not been taken. False if there is none.
+
+        Within a frame, the middle pages on the way go to `pieces`. Once those are many, it also
+        gives False, and goes on in the next call.
+        """
+        while self.slot >= self._slots:
+            if self._slots >= 0:
+                self.page, self._base = self.page + 1, self._base + PAGE_BYTES
+                self.slot, self._slots = 0, -1
+            if self.page > self._last_page:
+                return False
+            if self._base + PAGE_BYTES > len(self._chunk):
+                if pieces is None and self._position < 0 and self.page > self._footing_by:
+                    return False
+                if pieces is not None and len(pieces) > _SPILL_PIECES:
+                    return False
+                self._read()
+            if (pieces is not None or self._position < 0) and self._pass_middle_pages(pieces):
+                continue
+            chunk, base = self._chunk, self._base
+            slots = chunk[base + COUNT_OFFSET] | chunk[base + COUNT_OFFSET + 1] << 8
+            if self.page == self._last_page and self._end is not None:
+                slots = self._end.slots  # a writer may be changing this page's count right now
             if chunk[base] != MAGIC or slots > _MAX_SLOTS:
-                raise CorruptionError("not a record page", path, page)
-            limit = COUNT_OFFSET - 4 * slots
-            while slot < slots:
-                slot += 1
-                offset, size = SLOT.unpack_from(chunk, top - 4 * slot)
-                used = offset + size
-                if not 0 < offset < used <= limit:
-                    raise CorruptionError("a slot points outside the page's records", path, page)
-                walked += 1
-                at = base + offset
-                kind = chunk[at]
-                body: bytes | memoryview
-                if WHOLE <= kind <= FIRST and not pieces and size >= _HEAD_BYTES:
-                    _, checksum, fields = _HEAD.unpack_from(chunk, at)
-                    first_page = page
-                    body = view[at + _HEAD_BYTES : at + size]
-                    if kind == FIRST:
-                        pieces.append(body)
-                        continue
-                elif kind == LAST and pieces:
-                    pieces.append(view[at + 1 : at + size])
-                    if spilled:
-                        spilled.writelines(pieces)
-                        body, spilled = spilled.getvalue(), None  # this makes no copy
-                    else:
-                        body = b"".join(pieces)
-                    pieces = []
-                elif position is None and kind in (MIDDLE, LAST) and not pieces:
-                    continue
-                else:
-                    raise CorruptionError("a fragment is out of place", path, page)
-                if _hash(body, _hash(fields)) != checksum:
-                    extent = "" if page == first_page else f" that runs on to page {page}"
-                    raise CorruptionError(f"wrong checksum in a frame{extent}", path, first_page)
-                found_at, count, timestamp_us, newest_us = _FIELDS.unpack(fields)
-                if found_at != position and position is not None:
-                    raise CorruptionError(f"position {position} is missing", path, first_page)
-                position = found_at + count
-                ready.append(Frame(count, timestamp_us, body, found_at))
-                del body
-                yield ready.pop(), newest_us, page, slot, used, walked
-            base, page, slot = base + PAGE_BYTES, page + 1, 0
-    if end and (pieces or position not in (None, end.position)):
-        raise CorruptionError(f"position {position} is missing", path, end.page)
+                raise CorruptionError("not a record page", self._path, self.page)
+            self._slots = slots
+        return True
+
+    def _read(self) -> None:
+        self._chunk, self._base = b"", 0
+        self._chunk = self._read_pages(self.page, min(self._span, self._last_page - self.page + 1))
+        self._span = min(self._span * 4, _LONGEST_READ_PAGES)
+        if len(self._chunk) < PAGE_BYTES:
+            raise CorruptionError("the file is cut short", self._path, self.page)
+
+    def _pass_middle_pages(self, pieces: list[memoryview] | None) -> bool:
+        """Go past the chunk's next pages that hold one full MIDDLE fragment each, if any do."""
+        chunk, base = self._chunk, self._base
+        view, last = memoryview(chunk), len(chunk) - PAGE_BYTES
+        while (
+            base <= last
+            and chunk.startswith(_MIDDLE_START, base)
+            and chunk.startswith(_MIDDLE_END, base + 2 + _PIECE_BYTES)
+        ):
+            if pieces is not None:
+                pieces.append(view[base + 2 : base + 2 + _PIECE_BYTES])
+            base += PAGE_BYTES
+        count = (base - self._base) // PAGE_BYTES
+        self.page, self._base, self._walked = self.page + count, base, self._walked + count
+        return count > 0
+
+
+walk = Walk
 
 
 def unfinished_frame(
@@ -234,23 +305,9 @@ def unfinished_frame(
     if offset + _HEAD_BYTES < COUNT_OFFSET:
         kind, _, fields = _HEAD.unpack_from(data, offset)
         found_at, span, timestamp_us, _ = _FIELDS.unpack(fields)
-        if kind == FIRST and found_at == position:
+        if kind == _FIRST and found_at == position and position + span < 2**63:
             return Frame(span, timestamp_us, b"", position)
     return None
-
-
-def _middle_pages(chunk: bytes, base: int) -> int:
-    """How many pages from `base` on hold one full MIDDLE fragment each.
-
-    Most pages do. Checking them a byte column at a time keeps the loop over them in C.
-    """
-    if not chunk.startswith(_MIDDLE_START, base):
-        return 0
-    run = (len(chunk) - base) // PAGE_BYTES
-    for offset, byte in _MIDDLE_COLUMNS:
-        column = chunk[base + offset : base + run * PAGE_BYTES : PAGE_BYTES]
-        run -= len(column.lstrip(byte))
-    return run
 
 
 def find_watermark(

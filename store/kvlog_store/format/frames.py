@@ -14,19 +14,22 @@ from typing import Annotated, Any
 import msgspec
 import xxhash
 
+from kvlog_store.build import COMPILED
 from kvlog_store.errors import CorruptionError, KvlogError, unsupported
-from kvlog_store.format import compression
+from kvlog_store.format import binary, compression
 
 # Every store takes a body of this size: a full send buffer plus the largest message.
 MAX_BODY_BYTES = 128 * 1024 * 1024
 _FRAME_OVERHEAD_BYTES = 64
 _SMALL_BYTES = 512
+_SMALL_LIMIT = _SMALL_BYTES  # a C variable, which an annotation could not name
 
 FLAGGED = 0xC1
 _PREFIX = struct.Struct("<BII")  # the byte above, flags, and the number of messages
 _COMPRESSED = 32
 _UNPACKED = struct.Struct("<I")  # follows the prefix of a compressed body
 _NEVER_SHRINKS_BYTES = 32
+_LONE_BYTES = 4096
 _UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 RawHeaders = list[tuple[str, bytes | None]]
@@ -67,16 +70,43 @@ class ExtendedBody(Body, gc=False):
 _KNOWN_FLAGS = 0b11111 | _COMPRESSED
 _IDEMPOTENT, _TOMBSTONES = 16, 4
 
+MAX_POSITION = 2**63 - 1
+"""No frame ends past this, so that compiled code can hold positions in 64 bits."""
 
-class Frame(msgspec.Struct, gc=False):
-    span: int
-    """How many positions it takes: one for each message, and any holes."""
-    timestamp_us: int
-    body: bytes | memoryview
-    position: int = 0
-    """That of the first message. A store sets it when reading, and ignores it when appending."""
-    place: int = 0
-    """Where the store has it, if a cursor was asked for that. It means nothing to anyone else."""
+
+class Frame:
+    """Equal by value."""
+
+    __slots__ = ("body", "place", "position", "span", "timestamp_us")
+
+    def __init__(
+        self,
+        span: int,
+        timestamp_us: int,
+        body: bytes | memoryview,
+        position: int = 0,
+        place: int = 0,
+    ) -> None:
+        self.span = span
+        """How many positions it takes: one for each message, and any holes."""
+        self.timestamp_us = timestamp_us
+        self.body = body
+        self.position = position
+        """That of the first message. A store sets it when reading, and ignores it in an append."""
+        self.place = place
+        """Where the store has it, if a cursor was asked for that. It means nothing to others."""
+
+    def _fields(self) -> tuple[int, int, bytes | memoryview, int, int]:
+        return self.span, self.timestamp_us, self.body, self.position, self.place
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Frame) and self._fields() == other._fields()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Frame, self._fields()
+
+    def __repr__(self) -> str:
+        return f"Frame{self._fields()!r}"
 
     @property
     def end(self) -> int:
@@ -137,13 +167,25 @@ _decode_extended = msgspec.msgpack.Decoder(ExtendedBody).decode
 def encode_small(contents: Sequence[object]) -> tuple[list[bytes], bytes] | None:
     """A private copy of `contents` and its encoding, or None unless all are small and bytes-like.
 
-    Checking, measuring and encoding them this way takes half the time of `type` and `len`.
+    Their encoding measures them, which spares the interpreter a call of `len` for each.
     """
-    try:
-        checked = msgspec.convert((contents,), _Small, builtin_types=(bytes,)).contents
-    except (msgspec.ValidationError, ValueError, BufferError):
-        return None
+    checked: list[Any] = list(contents) if COMPILED else []
+    if not (checked and _are_small(checked)):
+        try:
+            checked = msgspec.convert((contents,), _Small, builtin_types=(bytes,)).contents
+        except (msgspec.ValidationError, ValueError, BufferError):
+            return None
     return checked, _encode(checked)
+
+
+def _are_small(contents: list[Any]) -> bool:
+    for content in contents:
+        if type(content) is not bytes:
+            return False
+        exact = content
+        if len(exact) > _SMALL_LIMIT:
+            return False
+    return True
 
 
 def encode_frame(body: Body, timestamp_us: int, contents: bytes | None = None) -> Frame:
@@ -237,6 +279,46 @@ def decode_body(frame: Frame) -> Body:
         if type(column) is list and len(column) != count:
             raise CorruptionError(f"{_name(frame)} has a wrong count")
     return body
+
+
+def lone_content(data: bytes) -> bytes | None:
+    """The content of a small body that has one message, at most a key, and nothing else.
+
+    `decode_body` is sure to accept such a body, so it can wait until someone needs the rest. For
+    any other body, sound or not, the answer is None.
+    """
+    end = len(data) - 3  # the last three bytes say: an id step of 1, no headers and no audience
+    if not 6 <= end <= _LONE_BYTES or data[0] != 0x97 or not data.endswith(b"\x01\xc0\xc0"):
+        return None
+    if 0xA0 <= data[1] <= 0xBF:  # the sender
+        start, at = 2, 2 + data[1] - 0xA0
+    elif data[1] == 0xD9:
+        start, at = 3, 3 + data[2]
+    else:
+        return None
+    if at >= end or not binary.is_ascii(data, start, at):
+        return None
+    if data[at] < 0x80:  # the id
+        at += 1
+    elif 0xCC <= data[at] <= 0xCF:
+        at += 1 + (1 << data[at] - 0xCC)
+    else:
+        return None
+    if at >= end or data[at] != 0x91:  # a list of one content
+        return None
+    if data[at + 1] == 0xC4:
+        start = at + 3
+        at = start + data[at + 2]
+    elif data[at + 1] == 0xC5:
+        start = at + 4
+        at = start + (data[at + 2] << 8 | data[at + 3])
+    else:
+        return None
+    if at >= end:
+        return None
+    if data[at] == 0xC4 and at + 2 + data[at + 1] == end:  # the key
+        return binary.cut(data, start, at)
+    return binary.cut(data, start, at) if data[at] == 0xC0 and at + 1 == end else None
 
 
 def _decode_flagged(frame: Frame) -> Body:

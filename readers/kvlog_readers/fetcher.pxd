@@ -1,0 +1,36 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from kvlog_readers cimport messages
+from kvlog_store.format cimport frames as framing
+from kvlog_store.format.frames cimport Frame
+
+cdef Py_ssize_t _JOINED_MESSAGES, _JOINED_BYTES
+
+@cython.final
+cdef class Fetcher:
+    cdef readonly object source, lane, position, share_bytes
+    cdef readonly list losses
+    cdef readonly Py_ssize_t batch_bytes
+    cdef readonly bint holding
+    cdef public object end
+    cdef object _context, _marker, _lag, _wanted, _reader, _aged_end, _aging
+    cdef list _frames
+    cdef bint _too_many
+
+    @cython.locals(
+        frame=Frame, frames=list, contents=list, origins=list, lone=bytes, filtered=bint,
+        position=int64_t, end=int64_t, size=Py_ssize_t,
+    )
+    cdef _join_frames(self)
+
+    @cython.locals(frame=Frame, frames=list)
+    cdef tuple _take(self)
+
+    cdef bint _is_wanted(self, Frame frame) except -1
+    cdef bint _refill(self) except -1
+
+    @cython.locals(frame=Frame, size=Py_ssize_t)
+    cdef Py_ssize_t _bytes_ahead(self) except -1
+
+    cdef bint _too_young(self, Frame frame) except -1

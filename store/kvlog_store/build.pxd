@@ -1,0 +1,1 @@
+# build.py is compiled so that it can tell whether it is.
