@@ -17,7 +17,8 @@ class NewestOffsets:
 
     def __init__(self) -> None:
         self._recent: dict[bytes | None, int] = {}
-        self._shards = [bytearray() for _ in range(_SHARDS)]
+        self._shards: list[list[bytes]] = [[] for _ in range(_SHARDS)]
+        """Each is in pieces, since buffers that grow side by side fragment the heap."""
         self._records = self._distinct = self._weight = 0
 
     def add(self, keys: Iterable[bytes | None], offsets: Iterable[int], weight: int) -> None:
@@ -29,31 +30,36 @@ class NewestOffsets:
         if len(self._recent) >= _EXACT_KEYS or self._weight >= _EXACT_BYTES:
             self._hash_recent()
 
-    def finish(self) -> "array.array[int]":
+    def finish(self) -> Iterable[int]:
         """Sorted. It is of no further use."""
         self._recent.pop(None, None)
         if not self._records:
-            return array.array("Q", sorted(self._recent.values()))
+            return sorted(self._recent.values())
         self._hash_recent()
         parts = []
         while self._shards:
             parts.append(array.array("Q", sorted(_newest(self._shards.pop()).values())))
-        return array.array("Q", heapq.merge(*parts))
+        return heapq.merge(*parts)
 
     def _hash_recent(self) -> None:
         shards, pack, blake2s = self._shards, _RECORD.pack, hashlib.blake2s
+        pieces = [bytearray() for _ in shards]
         for key, offset in self._recent.items():
             if key is not None:
                 digest = blake2s(key).digest()
-                shards[digest[-1]] += pack(digest, offset)
+                pieces[digest[-1]] += pack(digest, offset)
+        for shard, piece in zip(shards, pieces, strict=True):
+            shard.append(bytes(piece))
         self._records += len(self._recent)
         self._recent, self._weight = {}, 0
         if self._records > max(self._distinct * 3 // 2, 32 * _EXACT_KEYS):
-            for number, shard in enumerate(shards):
+            self._distinct = 0
+            for shard in shards:
                 newest = _newest(shard)
-                shards[number] = bytearray().join(map(pack, newest, newest.values()))
-            self._records = self._distinct = sum(map(len, shards)) // _RECORD.size
+                shard[:] = [b"".join(map(pack, newest, newest.values()))]
+                self._distinct += len(newest)
+            self._records = self._distinct
 
 
-def _newest(shard: bytearray) -> dict[bytes, int]:
-    return dict(_RECORD.iter_unpack(shard))
+def _newest(shard: list[bytes]) -> dict[bytes, int]:
+    return dict(_RECORD.iter_unpack(b"".join(shard)))

@@ -77,7 +77,7 @@ class LaneSurvey:
                 stretches.extend((number, frame.end, messages, size))
                 messages = size = 0
         stretches.extend((number, self.end, messages, size))
-        kept: Iterable[int] = newest.finish()
+        kept = newest.finish()
         kept = heapq.merge(kept, others) if others else kept
         self._kept = array.array("Q", itertools.filterfalse(doomed.__contains__, kept))
         self._tally(stretches)
