@@ -1,6 +1,7 @@
 import datetime
 import errno
 import itertools
+import re
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 
 import kvlog
 from kvlog import ConfigError, LogManager, Loss, ReadMarker, StoreError
+from kvlog.options import ChangeableOptions
 from kvlog_store.clock import from_us
 from kvlog_store.format.frames import ExtendedBody, encode_frame
 from kvlog_store.fs import disk
@@ -206,6 +208,15 @@ def test_lost_settings_are_inferred_and_retention_is_reset(tmp_path):
     assert "retention" in action
     options = status(victim).options
     assert (options.partitions, options.timeslice, options.max_bytes) == (2, 60, None)
+
+
+def test_a_repair_names_each_option_that_it_resets(tmp_path):
+    victim = Victim(tmp_path, compact=True, compression="zstd")
+    (victim.folder / "log.json").unlink()
+    words = re.findall(r"\w+", victim.repair().actions[0])
+    assert ChangeableOptions.__annotations__.keys() <= set(words)
+    options = status(victim).options
+    assert (options.compact, options.compression) == (False, None)
 
 
 def test_remains_of_the_settings_keep_the_id_and_the_partitioner(tmp_path):
