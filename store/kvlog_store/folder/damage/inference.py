@@ -65,9 +65,9 @@ def settings(folder: str, stem: str) -> tuple[Settings, dict[str, str]]:
     timeslice = _timeslice(folder, _stated(data, b"timeslice"))
     account = {
         "options": f"log.json was rebuilt with partitions={partitions}, buckets={buckets} and "
-        f"timeslice={timeslice:g}, as the files suggest; durable was reset to True, retention (ttl, "
-        "max_bytes, when_full, delete_when_read), compact and compression were turned off, and "
-        "tombstone_ttl is a day again, so set those that the log had with configure()"
+        f"timeslice={timeslice:g}, as the files suggest; durable was reset to True, retention "
+        "(ttl, max_bytes, when_full, delete_when_read), compact and compression were turned off, "
+        "and tombstone_ttl is a day again, so set those that the log had with configure()"
     }
     partitioner = _partitioner(folder, data, partitions)
     if partitions > 1:
