@@ -12,27 +12,33 @@ import sqlite3
 import threading
 import time
 import zlib
+from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.connection import Connection
 
 from benchmarks.data import ReadBackError, check_interleaved
-from benchmarks.harness import child, start_together
+from benchmarks.harness import Contender, Figures, Run, child, start_together
 from benchmarks.results import RATE, percentiles
 from kvlog import LogManager, ReadMarker
 
 PRODUCERS, WORKERS, PARTITIONS, KEYS = 8, 2, 16, 1000
 PATIENCE_SECONDS = 120
 
+Handler = Callable[[bytes, str, Mapping[str, str]], None]
+Event = tuple[bytes, str, tuple[tuple[str, str], ...]]
+"""Its content, key and headers."""
+
 
 class KvlogService:
     """Every option but `partitions` has its default."""
 
-    def __init__(self, path):
+    def __init__(self, path: str) -> None:
         self.db = LogManager(path)
         self.log = self.db.open_log("events", partitions=PARTITIONS)
 
-    def add(self, content, key, headers):
+    def add(self, content: bytes, key: str, headers: dict[str, str]) -> None:
         self.log.add(content, key, headers=headers).result()
 
-    def work(self, number, handle):
+    def work(self, number: int, handle: Handler) -> None:
         """Returns once the lanes have been dealt out evenly."""
         marker = ReadMarker.from_identifier_or_start("workers")
         self.subscription = self.log.register_reader(
@@ -44,19 +50,19 @@ class KvlogService:
                 raise TimeoutError("the workers have not shared the lanes")
             time.sleep(0.05)
 
-    def _is_shared_evenly(self):
+    def _is_shared_evenly(self) -> bool:
         [marker] = self.log.status().markers.values()
         owners = [lane.owner for lane in marker.lanes]
         return all(owner and owners.count(owner) == PARTITIONS // WORKERS for owner in owners)
 
-    def finish(self):
+    def finish(self) -> None:
         self.subscription.wait_until_caught_up(timeout=PATIENCE_SECONDS)
 
-    def unhandled(self):
+    def unhandled(self) -> int:
         [marker] = self.log.status().markers.values()
         return marker.lag
 
-    def close(self):
+    def close(self) -> None:
         self.db.close()
 
 
@@ -69,14 +75,14 @@ class SqliteService:
     SAVE_SECONDS = 0.2
     """As often as a subscription saves."""
 
-    def __init__(self, path):
+    def __init__(self, path: str) -> None:
         self.path = path
         self.db = self._connect(
             path, "events (id INTEGER PRIMARY KEY, partition, key, headers, content)"
         )
 
     @staticmethod
-    def _connect(path, table):
+    def _connect(path: str, table: str) -> sqlite3.Connection:
         db = sqlite3.connect(path, PATIENCE_SECONDS, isolation_level=None, check_same_thread=False)
         db.executescript(f"""
             PRAGMA journal_mode = WAL;
@@ -85,18 +91,18 @@ class SqliteService:
         """)
         return db
 
-    def _position_of(self, number):
+    def _position_of(self, number: int) -> "contextlib.closing[sqlite3.Connection]":
         db = self._connect(f"{self.path}-worker{number}", "position (id INTEGER PRIMARY KEY, last)")
         return contextlib.closing(db)
 
-    def add(self, content, key, headers):
+    def add(self, content: bytes, key: str, headers: dict[str, str]) -> None:
         partition = zlib.crc32(key.encode()) % PARTITIONS
         self.db.execute(self.INSERT, (partition, key, json.dumps(headers), content))
 
-    def work(self, number, handle):
+    def work(self, number: int, handle: Handler) -> None:
         self._finishing, self._outcome = False, queue.SimpleQueue()
 
-        def run():
+        def run() -> None:
             try:
                 with self._position_of(number) as position:
                     self._outcome.put(self._follow(number, handle, position))
@@ -105,7 +111,7 @@ class SqliteService:
 
         threading.Thread(target=run, daemon=True).start()
 
-    def _follow(self, number, handle, position):
+    def _follow(self, number: int, handle: Handler, position: sqlite3.Connection) -> None:
         last = saved = due = 0
         while True:
             finishing = self._finishing
@@ -121,12 +127,12 @@ class SqliteService:
             if not rows:
                 time.sleep(self.POLL_SECONDS)
 
-    def finish(self):
+    def finish(self) -> None:
         self._finishing = True
         if error := self._outcome.get(timeout=PATIENCE_SECONDS):
             raise error
 
-    def unhandled(self):
+    def unhandled(self) -> int:
         count = 0
         for number in range(WORKERS):
             with self._position_of(number) as position:
@@ -134,12 +140,15 @@ class SqliteService:
             count += len(self.db.execute(self.NEWER, (last, WORKERS, number)).fetchall())
         return count
 
-    def close(self):
+    def close(self) -> None:
         self.db.close()
 
 
-def service(opener, seconds):
-    def contender(run):
+Opener = type[KvlogService | SqliteService]
+
+
+def service(opener: Opener, seconds: float) -> Contender:
+    def contender(run: Run) -> Figures:
         opener(run.path).close()
         with contextlib.ExitStack() as stack:
             workers = [
@@ -174,8 +183,8 @@ def service(opener, seconds):
     return contender
 
 
-def check_delivery(sent, handled):
-    """`sent` has each producer's events, and `handled` each worker's: content, key and headers.
+def check_delivery(sent: Sequence[list[Event]], handled: list[list[Event]]) -> None:
+    """`sent` has each producer's events, and `handled` each worker's.
 
     Each event came once, a key's events to one worker, and in the order of each producer.
     """
@@ -189,7 +198,7 @@ def check_delivery(sent, handled):
     check_interleaved(itertools.chain(*handled), list(sequences.values()))
 
 
-def _produce(pipe, opener, path, number, seconds):
+def _produce(pipe: Connection, opener: Opener, path: str, number: int, seconds: float) -> None:
     chance, sent, waits = random.Random(number), [], []
     with contextlib.closing(opener(path)) as store:
         pipe.send("ready")
@@ -207,10 +216,10 @@ def _produce(pipe, opener, path, number, seconds):
     pipe.send((sent, waits))
 
 
-def _work(pipe, opener, path, number):
+def _work(pipe: Connection, opener: Opener, path: str, number: int) -> None:
     handled = []
 
-    def handle(content, key, headers):
+    def handle(content: bytes, key: str, headers: Mapping[str, str]) -> None:
         began, now = json.loads(content)["at"], time.monotonic()
         handled.append((now, now - began, (content, key, tuple(headers.items()))))
 
