@@ -62,7 +62,8 @@ class _Logger(logging.LoggerAdapter[logging.Logger]):
         )
 
     def _dispatch(self, record: logging.LogRecord) -> None:
-        if any((lock := ref()) and is_held_here(lock) for ref in commit_locks.copy()):
+        # Not `copy`, in whose middle Python 3.11 may collect garbage, and so remove a key.
+        if any((lock := ref()) and is_held_here(lock) for ref in list(commit_locks)):
             postponed.append(record)
         else:
             _emit(record)

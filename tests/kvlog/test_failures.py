@@ -7,6 +7,27 @@ from tests.support.logs import contents
 from tests.support.processes import run, running
 
 
+def test_a_collection_of_garbage_at_any_moment_spoils_no_log_record(folder):
+    code = """
+        import gc, logging
+        from kvlog_store import diagnostics, threads
+        living = [threads.new_lock() for _ in range(500)]
+        list(map(diagnostics.postpone_under, living))
+        record = logging.makeLogRecord({"name": "kvlog", "msg": "a record", "levelno": 40})
+        for allocations in range(1, 20):
+            gc.collect()
+            gc.set_threshold(0)
+            garbage = [threads.new_lock()]
+            garbage.append(garbage)
+            diagnostics.postpone_under(garbage[0])
+            del garbage
+            living += [{} for _ in range(100)]  # so that no dict comes from the free list
+            gc.set_threshold(gc.get_count()[0] + allocations - 5)
+            diagnostics.logger._dispatch(record)
+    """
+    assert run(code, folder).stderr.count("a record") == 19
+
+
 def test_closing_another_log_in_a_callback_raises_its_error(folder):
     code = """
         import threading
