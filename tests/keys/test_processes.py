@@ -129,7 +129,7 @@ def test_interrupts_at_any_moment_spoil_no_condition_and_no_lookup(folder):
         with LogManager(sys.argv[1]) as manager:
             log, chance = manager.open_log("log", durable=False), random.Random(1)
             n, offset, interrupts = 0, -1, 0
-            while interrupts < 400:
+            while interrupts < 400 or n <= 50:
                 try:
                     signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, 1e-3))
                     while True:
@@ -141,7 +141,7 @@ def test_interrupts_at_any_moment_spoil_no_condition_and_no_lookup(folder):
                     interrupts += 1
             log.flush()
             found = [int(message.content) for message in log.read(key="a")]
-            assert found == list(range(len(found))) and len(found) - n in (0, 1) and n > 50
+            assert found == list(range(len(found))) and len(found) - n in (0, 1)
     """
     run(code, folder)
 
@@ -177,7 +177,7 @@ def test_readers_see_every_key_beside_writers_compaction_and_erasing(folder):
                     assert message.offset > offset
                     offset = message.offset
                 assert consumer.missed == 0
-                assert verify(sys.argv[1]).damage == ()
+                assert not (damage := verify(sys.argv[1]).damage), damage
                 print(flush=True)
     """
     with open_log(folder, compact=True, timeslice=0.05) as log:

@@ -133,7 +133,7 @@ def test_a_stopped_lock_holder_is_not_overridden_and_a_dead_one_is(folder):
         log = LogManager(sys.argv[1]).open_log("log")
         log.add(b"confirmed").result()
         disk.sync = lambda fd: os.kill(os.getpid(), signal.SIGSTOP)
-        log.add(b"unsynced").result()
+        log.add(b"unsynced" * 10_000).result()  # too large for the journal
     """
     with running(code, folder) as holder, LogManager(folder) as manager:
         os.waitpid(holder.pid, os.WUNTRACED)
@@ -144,7 +144,7 @@ def test_a_stopped_lock_holder_is_not_overridden_and_a_dead_one_is(folder):
         holder.kill()
         holder.wait()
         log.add(b"after").result()
-        assert drained(log) == [b"unsynced", b"after"]
+        assert drained(log) == [b"unsynced" * 10_000, b"after"]
 
 
 @pytest.mark.parametrize("send_delay", [0, 0.001])

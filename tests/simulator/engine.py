@@ -5,6 +5,7 @@ A scenario is a plan and at most one fault. Its name is all that is needed to ru
 
 import collections
 import contextlib
+import functools
 import itertools
 import logging
 import os
@@ -16,16 +17,26 @@ from typing import NamedTuple
 from unittest import mock
 
 from kvlog_store.errors import StoreError
-from kvlog_store.folder import reserve, writer
+from kvlog_store.folder import journal, reserve, writer
 from kvlog_store.fs import descriptors, disk
 from tests.simulator.api_user import ApiUser
 from tests.simulator.drive import EVENTS, Drive, Luck, SyncFailed
 from tests.simulator.faults import DEATHS, FAULTS, Fault
+from tests.simulator.interleaving import interleave
 from tests.simulator.key_user import small_indexes
 from tests.simulator.plans import make_plan
 from tests.simulator.recorder import Recorder, no_syncs, write_image
+from tests.simulator.store_user import offering_in_lock
 
 _STEPS_UNDER_A_LASTING_FAULT = 3
+# Rounds of a few entries, and no choice that depends on the clock.
+_SMALL_JOURNAL = {
+    "LARGE_BYTES": 6000,
+    "BYTES_A_LANE": 0,
+    "_LEAST_BYTES": 24 * 1024,
+    "_PATIENCE_SECONDS": 60,
+    "_RETRY_SECONDS": 0,
+}
 
 
 class Fact(NamedTuple):
@@ -63,6 +74,7 @@ EFFORTS = {
     "quick": Effort(3, 1, 0.01),
     "full": Effort(9, 4, 0.01),
     "every": Effort(None, 8, 0),
+    "replay": Effort(1, 2, 0.2),
 }
 
 
@@ -103,7 +115,16 @@ class Life:
                 self.recorder.fault = None
 
     def _do(self, step):
-        """True if the fault struck. Only then may the step fail, and only with `StoreError`."""
+        """True if the fault struck. Two steps joined by & are done by both users at once."""
+        if "&" not in step:
+            return self._do_as(self._users[0], step)
+        chance = random.Random(f"{step} {len(self.ledger.entries)}")
+        parts = zip(self._users, step.split("&"), strict=True)
+        steps = [functools.partial(self._do_as, *part) for part in parts]
+        return any(interleave(self.recorder, chance, steps))
+
+    def _do_as(self, user, step):
+        """Only if the fault strikes may the step fail, and only with `StoreError`."""
         name, *arguments = step.split()
         fault = self.recorder and self.recorder.fault
         hits = len(self.recorder.hit_at) if fault else 0
@@ -111,7 +132,7 @@ class Life:
             if name == "switch":
                 self._users.reverse()
             else:
-                getattr(self._users[0], name)(*arguments)
+                getattr(user, name)(*arguments)
         except StoreError:
             if not fault or len(self.recorder.hit_at) == hits or fault.kind == "short write":
                 raise
@@ -159,7 +180,9 @@ class Simulator:
             stack.enter_context(no_syncs())
             stack.enter_context(ApiUser.still_world())
             stack.enter_context(small_indexes())
+            stack.enter_context(offering_in_lock())
             stack.enter_context(mock.patch.object(writer, "MAX_FILE_BYTES", 8 * 4096))
+            stack.enter_context(mock.patch.multiple(journal, **_SMALL_JOURNAL))
             stack.enter_context(mock.patch.object(descriptors, "keep", self._keep))
             stack.enter_context(mock.patch.object(reserve, "PIECES", 0))  # it holds no data
             stack.enter_context(mock.patch.object(disk, "copies_on_write", self._copies_on_write))
@@ -171,8 +194,9 @@ class Simulator:
         self._stack.close()
 
     def _keep(self, holder):
-        """Whatever the machine's limit is, a log's first lane keeps descriptors, and no other."""
-        return holder.path.endswith("0-0")
+        """Whatever the machine's limit is, only a log's first lane and its journal's writer keep
+        descriptors."""
+        return holder.path.endswith(("0-0", "live"))
 
     def _copies_on_write(self, fd):
         return self._copying
@@ -206,8 +230,9 @@ class Simulator:
             raise
 
     def rehearse(self, scenario):
-        """Run a scenario without a power cut."""
-        self._live(make_plan(scenario.plan), scenario.fault, random.Random(0))
+        """Run a scenario without a power cut, and return its operations."""
+        life, *_ = self._live(make_plan(scenario.plan), scenario.fault, random.Random(0))
+        return life.recorder.operations
 
     def _live(self, plan, fault, chance):
         """The plan's one life, and the span of operations in which faults strike."""
@@ -273,7 +298,8 @@ class Simulator:
     def _points(self, recorder, chance, cuts):
         """Places in the trace: before each event, and at the end."""
         trace = recorder.trace
-        start = max([recorder.start, *recorder.hit_at[:1], *recorder.left_out_at[:1]])
+        left_out_at = [at for at in recorder.left_out_at if at >= recorder.start]
+        start = max([recorder.start, *recorder.hit_at[:1], *left_out_at[:1]])
         points = [i for i in range(start, len(trace)) if isinstance(trace[i], EVENTS)]
         points.append(len(trace))
         if cuts is None and not self._without:

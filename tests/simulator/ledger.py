@@ -54,6 +54,7 @@ class LogLedger:
     def __init__(self, options):
         self.options = options
         self.entries = []
+        self.drafts = 0
         self.now = self._latest = 0
         self.markers = {}
         self.gaps = []
@@ -100,6 +101,10 @@ class LogLedger:
     def found(self, setting, value):
         require(value in self.settings[setting], f"lost a change: {setting} is {value}")
         require(self._last_found.setdefault(setting, value) == value, f"two views of {setting}")
+
+    def drafted(self):
+        """A message was made, and will be offered once its place in the order is known."""
+        self.drafts += 1
 
     def offered(self, lane, contents):
         frame = len(self.entries)

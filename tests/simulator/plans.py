@@ -1,4 +1,4 @@
-"""Plans: options, and steps for two users that take turns at each "switch".
+"""Plans: options, and steps for two users that take turns at each "switch", or act at once at "&".
 
 A fault strikes in the middle part. If it is a death, a process of its own does that part, while the
 users of the first part keep open whatever they had open.
@@ -10,9 +10,15 @@ from typing import NamedTuple
 from tests.simulator.api_user import ApiUser
 from tests.simulator.key_user import TOMBSTONE_TTL, KeyUser
 from tests.simulator.queues import QueueUser
-from tests.simulator.store_user import StoreUser
+from tests.simulator.store_user import ContendingUser, StoreUser
 
-USERS = {"api": ApiUser, "store": StoreUser, "queue": QueueUser, "keys": KeyUser}
+USERS = {
+    "api": ApiUser,
+    "store": StoreUser,
+    "journal": ContendingUser,
+    "queue": QueueUser,
+    "keys": KeyUser,
+}
 
 
 class Plan(NamedTuple):
@@ -30,9 +36,9 @@ def make_plan(name):
     kind, _, seed = name.partition(":")
     user = USERS[kind]
     if not seed.isdigit():
-        options, text = (WITH_KEYS if user is KeyUser else WRITTEN)[seed]
+        options, text = {"keys": WITH_KEYS, "journal": JOURNALED}.get(kind, WRITTEN)[seed]
         parts = [[step for step in part.split(";") if step.strip()] for part in text.split("|")]
-        return Plan(user, options, *parts, cuts_before=user is not KeyUser)
+        return Plan(user, options, *parts, cuts_before=kind not in ("keys", "journal"))
     chance = random.Random(name)
     options = user.random_options(chance)
     before, during, after = (
@@ -71,6 +77,27 @@ WRITTEN = {
     "queue-close": ({}, "send 3000; close | send 2000; close | send 50; take 1"),
 }
 STORE_ONLY = ("forget", "skip", "lax-skip", "holes")
+
+_BOTH = "spread 30 3000 & spread 3000 30"
+_READ = "spread 30 30 & drain a 9"
+_SMALL = "spread 30 - & spread 40 50"
+_OPEN = "spread 30 30; switch; look"
+_NEARLY_FULL = "spread 5000 5000; spread 5000 5000"
+JOURNALED = {
+    "lanes": (DURABLE, "look | spread 30 30; spread 3000 5000 | spread 40 40"),
+    "round": (DURABLE, f"{_NEARLY_FULL} | spread 3000 3000 | spread 40 40"),
+    "past": (DURABLE, "spread 30 30 | spread 9000 40; spread 50 9000 | spread 60 60"),
+    "close": (DURABLE, "spread 30 3000 | look; close | spread 40 40"),
+    "inherit": (DURABLE, "| spread 30 3000 | inspect; spread 40 40"),
+    "roll": (DURABLE, "spread 30 30; wait 70 | spread 40 - | spread 50 50"),
+    "lax": (DURABLE, "spread 30 30; durable no | spread 40 40; durable yes | spread 50 50"),
+    "trim": (WHEN_READ, "drain a; spread 30 30; drain a | trim | spread 40 40"),
+    "shared": (DURABLE, f"{_OPEN} | {_SMALL}; {_BOTH} | {'; '.join([_SMALL] * 6)}"),
+    "shared-start": (DURABLE, f"look; switch; look | {_BOTH} | {_BOTH}"),
+    "shared-round": (DURABLE, f"{_NEARLY_FULL} | {_BOTH} | {_BOTH}"),
+    "shared-close": (DURABLE, f"{_BOTH} | spread 40 40 & close | {_BOTH}; spread 40 40 & close"),
+    "shared-read": (DURABLE, f"drain a; {_OPEN} | {_READ} | {'; '.join([_READ] * 4)}"),
+}
 
 KEYED = {"durable": True, "compact": False, "tombstone_ttl": TOMBSTONE_TTL}
 COMPACTED = KEYED | {"compact": True}
@@ -114,6 +141,10 @@ def written_plans(log_users):
     for name in WRITTEN:
         users = ["store"] if name in STORE_ONLY else log_users
         yield from (f"{user}:{name}" for user in (["queue"] if "queue" in name else users))
+
+
+def journal_plans():
+    return [f"journal:{name}" for name in JOURNALED]
 
 
 def plans_with_keys():

@@ -27,7 +27,7 @@ from tests.simulator.drive import (
     SyncFailed,
     Wrote,
 )
-from tests.simulator.faults import FAULTS, STORE
+from tests.simulator.faults import CHANGES, FAULTS, STORE
 from tests.simulator.sites import sync_site
 
 
@@ -78,6 +78,7 @@ class Recorder:
         self.trace = []
         self.operations = []
         self.fault = None
+        self.around_changes = lambda operation: None
         self._root = root
         self._mapped = {}  # inode: [a descriptor of our own, the mapped bytes as last seen]
         self._mutex = threading.RLock()
@@ -90,7 +91,7 @@ class Recorder:
         names = ["open_file", "pread", "pwrite", "size", "truncate", "map_file", "msync", "sync"]
         names += ["sync_folder", "rename", "link", "unlink", "mkdir", "rmdir", "listdir"]
         try:
-            with _replaced({name: self._exclusive(getattr(self, f"_{name}")) for name in names}):
+            with _replaced({name: self._primitive(name) for name in names}):
                 yield self
         finally:
             self._look_at_mappings()
@@ -147,10 +148,18 @@ class Recorder:
         finally:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    def _exclusive(self, primitive):
+    def _primitive(self, name):
+        primitive = getattr(self, f"_{name}")
+
         def call(*arguments):
-            with self._mutex:
-                return primitive(*arguments)
+            if name in CHANGES:
+                self.around_changes(name)
+            try:
+                with self._mutex:
+                    return primitive(*arguments)
+            finally:
+                if name in CHANGES:
+                    self.around_changes(name)
 
         return call
 

@@ -17,9 +17,12 @@ def sync_site(frame, primitive):
         if frame.f_code.co_filename != contextlib.__file__:
             helper = frame.f_code.co_name
         frame = frame.f_back
+    outer = frame.f_back.f_back  # past `offering_in_lock`
+    if frame.f_code.co_qualname == "Tail.append" and outer.f_code.co_name == "_sync_tail":
+        frame, helper = outer.f_back, "_sync_tail"  # it serves both checkpoints and appends
     caller = frame.f_code.co_qualname.removesuffix(".<locals>.<lambda>")
     if primitive == "msync":
-        return f"{caller.partition('.')[0]} > msync"
+        return "Tail > msync" if helper == "_sync_tail" else f"{caller.partition('.')[0]} > msync"
     if helper and helper != "sync_mapped":
         return f"{caller} > {helper} > {primitive}"
     number = _lines_of_syncs(frame.f_code, helper or primitive).index(frame.f_lineno)

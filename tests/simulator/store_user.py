@@ -1,12 +1,15 @@
 """The steps of a log's workload through the Store protocol, which has a few of its own."""
 
 import contextlib
+import random
+from unittest import mock
 
 import attrs
 
 from kvlog_store.errors import LogNotFoundError
 from kvlog_store.folder.markers import DAMAGED
 from kvlog_store.folder.store import FolderStore
+from kvlog_store.folder.tail import Tail
 from kvlog_store.format.frames import Body, decode_body, empty_frame, encode_frame
 from kvlog_store.protocol import AppendRequest
 from kvlog_store.records import Member, Progress, StoredOptions, Timeouts
@@ -16,6 +19,20 @@ from tests.support.stores import append_to
 
 _TIMEOUTS = Timeouts(write=2, read=2)  # nobody else is at work, so a wait is a leaked lock
 _MEMBER = Member(id="simulated", partitions=frozenset(range(LANES)))
+_offers = {}
+"""For the body of each frame that `spread` has on its way: what tells the ledger of it."""
+
+
+def offering_in_lock():
+    """The ledger must learn of messages in their lane's order, which two users race for."""
+    append = Tail.append
+
+    def offer_and_append(tail, frames, durable):
+        for frame in frames:
+            _offers.pop(bytes(frame.body), bool)()
+        append(tail, frames, durable)
+
+    return mock.patch.object(Tail, "append", offer_and_append)
 
 
 def messages(log, lane, position):
@@ -42,6 +59,30 @@ class StoreUser(LogUser):
     def _append(self, lane, frames):
         now_us = self.ledger.now * 10**6
         append_to(self.log, lane, [encode_frame(Body("s", 0, frame), now_us) for frame in frames])
+
+    def spread(self, *sizes):
+        """One commit, with a message of each size in lanes 0 and 1, or none for "-"."""
+        log, requests, numbers = self.log, [], {}
+        for lane, size in enumerate(sizes):
+            if size != "-":
+                name = f"{self.ledger.drafts}."
+                self.tell("drafted")
+                content = b"%s:%s" % (name.encode(), random.Random(name).randbytes(int(size)))
+                frame = encode_frame(Body("s", 0, [content]), self.ledger.now * 10**6)
+                requests.append(AppendRequest(lane, [frame]))
+
+                def offer(lane=lane, content=content):
+                    numbers[lane] = len(self.ledger.entries)
+                    self.tell("offered", lane, [content])
+
+                _offers[bytes(frame.body)] = offer
+        results = log.append(requests)
+        outcomes = zip(requests, results, strict=True)
+        stored = [numbers[request.lane] for request, result in outcomes if not result.error]
+        self._sent += stored
+        self.tell("confirmed", stored)
+        for result in results:
+            result.confirmed()
 
     def _look(self, log, read_only):
         self.tell("found", "durable", log.options().durable)
@@ -142,3 +183,29 @@ class StoreUser(LogUser):
         name = chance.choice(MARKERS)
         own = ["skip 0", "skip 1", f"forget {name}", "other"]
         return super()._weighted_steps(chance) | dict.fromkeys(own, 0.4)
+
+
+class ContendingUser(StoreUser):
+    """Its random plans are mostly commits to both lanes, beside a step of the other user."""
+
+    @classmethod
+    def random_options(cls, chance):
+        return super().random_options(chance) | {"durable": True}
+
+    @classmethod
+    def _weighted_steps(cls, chance):
+        def spread():
+            sizes = chance.choices(["-", 0, 30, 30, 400, 1500, 3990, 5000, 9000], k=LANES)
+            return " ".join(map(str, ["spread", *sizes]))
+
+        name = chance.choice(MARKERS)
+        return {
+            spread(): 2,
+            f"{spread()} & {spread()}": 10,
+            f"{spread()} & drain {name} 9": 3,
+            f"{spread()} & close": 2,
+            f"{spread()} & trim": 1,
+            f"drain {name}": 1,
+            f"wait {chance.choice([-70, 5, 70, 130])}": 2,
+            "switch": 2,
+        }

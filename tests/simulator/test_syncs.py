@@ -10,7 +10,7 @@ from kvlog_store.fs import disk
 from tests.simulator.engine import Scenario, Simulator
 from tests.simulator.faults import DEATHS
 from tests.simulator.ledger import BrokenPromise, DamageReported
-from tests.simulator.plans import plans_with_keys, written_plans
+from tests.simulator.plans import journal_plans, plans_with_keys, written_plans
 
 DEATH, FAILURE = DEATHS
 FULL = "ENOSPC"
@@ -34,6 +34,12 @@ NEEDED = {
     "create_file > replace_file > sync": ("api:create", None),
     "create_file > replace_file > sync_folder": ("api:create", None),
     "Tail.append > sync": ("api:append", None),
+    "Journal._sync > sync": ("journal:lanes", None),
+    "Journal._start_round > sync": ("journal:round", None),
+    "Journal._start_round > sync_folder": ("journal:lanes", None),
+    "Journal.remove > sync_folder": ("keys:erase", None),
+    "LaneWriter.sync_in_lock.<locals>.sync > _sync_tail > sync": ("journal:round", None),
+    "LaneWriter._append > _sync_tail > sync": ("journal:lanes", FULL),
     "Tail.seal > sync": ("api:lax-roll", None),
     "Tail.seal > sync 2": ("api:roll", None),
     "Tail._settle > sync": ("store:lax-drain", FAILURE),
@@ -70,6 +76,9 @@ NEEDED = {
     "_remove_under > sync_folder": ("keys:erase-original", None),
 }
 
+# The loss comes only this many operations after the sync.
+FAR = {"Journal._start_round > sync": 40, "LaneWriter.sync_ends > save_ends > sync": 40}
+
 # A repair needs these when a compaction has died amid a merge. Its others are in test_upkeep.py.
 NEEDED_IN_REPAIR = [
     "_LogRepair._repair_lane > sync_folder",
@@ -104,7 +113,7 @@ def run_all(simulator, scenarios):
 @pytest.mark.parametrize("site", NEEDED)
 def test_a_loss_is_found_without(site):
     plan, fault = NEEDED[site]
-    with Simulator("every", site) as simulator:
+    with Simulator("every", site, reach=FAR.get(site, 8)) as simulator:
         scenarios = at_each_sync(simulator, plan, [fault])[::-1] if fault else [Scenario(plan)]
         with pytest.raises((BrokenPromise, CorruptionError, StoreError)) as raised:
             run_all(simulator, scenarios)
@@ -132,7 +141,7 @@ class LosingAFile(Simulator):
 
 @pytest.mark.parametrize("without", [None, *NEEDED_FOR_DAMAGE])
 def test_a_missing_file_goes_unnoticed_only_without(without):
-    with LosingAFile("every" if without else "full", without) as simulator:
+    with LosingAFile("every" if without else "full", without, reach=20) as simulator:
         deaths = simulator.faults("store:roll", [DEATH], only={"sync_folder"})
         scenarios = [Scenario("store:roll"), *deaths]
         with pytest.raises(BrokenPromise) if without else contextlib.nullcontext():
@@ -171,7 +180,7 @@ def test_every_kind_of_sync_is_listed():
                 simulator.rehearse(scenario)
         for scenario in at_each_sync(simulator, "keys:erase-trimmed", [FAILURE]):
             simulator.rehearse(scenario)
-        for plan in plans_with_keys():
+        for plan in [*journal_plans(), *plans_with_keys()]:
             simulator.rehearse(Scenario(plan))
     sites = {site for site in simulator.sites if not site.startswith("KeyUser.")}
     assert sites - STAYING.keys() == {*NEEDED, *NEEDED_FOR_DAMAGE}

@@ -14,7 +14,7 @@ from kvlog_store.clock import steady
 from tests.simulator import upkeep
 from tests.simulator.engine import EFFORTS, Scenario, Simulator
 from tests.simulator.kills import kill_round
-from tests.simulator.plans import USERS, plans_with_keys, written_plans
+from tests.simulator.plans import USERS, journal_plans, plans_with_keys, written_plans
 
 _KILLS_A_LOG = 25
 _FAULTS_A_RANDOM_PLAN = 100
@@ -31,6 +31,12 @@ def simulate(plan, most_faults=None, copy_on_write=False):
         for scenario in random.Random(plan).sample(scenarios, len(scenarios))[:most_faults]:
             simulator.run(scenario)
     return counts + simulator.counts
+
+
+def cut_in_replay(plan):
+    with Simulator("replay") as simulator:
+        simulator.run(Scenario(plan))
+    return simulator.counts
 
 
 def kill(seed):
@@ -56,7 +62,8 @@ def jobs(options, counts):
     if not options.only_random:
         yield from ((simulate, plan) for plan in written_plans(["api", "store"]))
         yield from ((simulate, plan, None, True) for plan in written_plans(["store"]))
-        yield from ((simulate, plan) for plan in plans_with_keys())
+        yield from ((simulate, plan) for plan in [*journal_plans(), *plans_with_keys()])
+        yield from ((cut_in_replay, plan) for plan in journal_plans())
         yield from ((upkeep.simulate, job) for job in upkeep.JOBS)
     for seed in itertools.count(options.seed):
         if total(counts, "images") >= options.images:

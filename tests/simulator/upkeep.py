@@ -16,6 +16,7 @@ from unittest import mock
 
 import kvlog
 from kvlog import CorruptionError, LogManager, StoreError
+from kvlog_store.folder import journal
 from kvlog_store.folder.settings import read_settings
 from kvlog_store.format.frames import Body, ExtendedBody, encode_frame
 from kvlog_store.records import LogIdentity
@@ -49,7 +50,8 @@ def write(location, tell):
         body = Body("later", 0, [b"later"])
         if log.identity.format == 2:
             body = ExtendedBody("later", 0, [b"later"], event_times=[1])
-        append_to(log, 0, [encode_frame(body, LAST_MINUTE_US)])
+        with mock.patch.object(journal, "LARGE_BYTES", 0):  # its sync of the folder would help
+            append_to(log, 0, [encode_frame(body, LAST_MINUTE_US)])
         tell("written", log.identity)
 
 

@@ -83,8 +83,12 @@ def test_a_child_that_exits_from_a_queues_call_leaves_it_locked(tmp_path, hooks)
 
 
 @FORKS
-@pytest.mark.parametrize("operation", ["sync", "rename"], ids=["appending", "making a file"])
-def test_a_child_that_exits_from_an_append_leaves_the_lane_alone(folder, hooks, operation):
+@pytest.mark.parametrize(
+    ("operation", "locks"),
+    [("pwrite", ["0-0", "live"]), ("sync", ["lanes"]), ("rename", ["0-0", "live"])],
+    ids=["appending", "syncing the journal", "making a file"],
+)
+def test_a_child_that_exits_from_an_append_leaves_the_lane_alone(folder, hooks, operation, locks):
     code = f"""
         from kvlog_store.folder.store import FolderStore
         from kvlog_store.format.frames import Body, encode_frame
@@ -106,8 +110,7 @@ def test_a_child_that_exits_from_an_append_leaves_the_lane_alone(folder, hooks, 
     """
     with running(FORK_INSIDE + code, folder, fork_hooks=hooks) as parent:
         assert parent.stdout.readline() == "0\n"
-        assert is_locked(folder / "log.kvlog" / "0-0")
-        assert is_locked(folder / "log.kvlog")
+        assert all(is_locked(folder / "log.kvlog" / name) for name in [*locks, "."])
         finish(parent)
     with LogManager(folder) as manager:
         assert contents(manager.open_log("log").read()) == [b"a", b"b"]
@@ -143,7 +146,9 @@ def test_a_child_that_exits_from_a_callback_leaves_the_marker_alone(folder, hook
     log.close()
 
 
-def test_a_signal_handler_cannot_enter_the_writer_that_it_interrupted(folder):
+@pytest.mark.parametrize("operation", ["pwrite", "sync"])
+def test_a_signal_handler_cannot_enter_the_writer_that_it_interrupted(folder, operation):
+    """The journal's sync is outside the lane's lock, so there the handler syncs the lane."""
     code = """
         from kvlog_store.folder.store import FolderStore
         from kvlog_store.format.frames import Body, encode_frame
@@ -159,9 +164,18 @@ def test_a_signal_handler_cannot_enter_the_writer_that_it_interrupted(folder):
 
         append(b"a")
         signal.signal(signal.SIGUSR1, lambda *_: (log.tidy(), print(append(b"handler").error)))
-        disk.sync = lambda fd: signal.raise_signal(signal.SIGUSR1)
+        real = getattr(disk, sys.argv[2])
+
+        def interrupted(*arguments):
+            setattr(disk, sys.argv[2], real)
+            signal.raise_signal(signal.SIGUSR1)
+            return real(*arguments)
+
+        setattr(disk, sys.argv[2], interrupted)
         assert append(b"b").confirmed() == [1]
     """
-    assert "a signal handler interrupted" in run(code, folder).stdout
+    refused = "a signal handler interrupted" in run(code, folder, operation).stdout
+    assert refused == (operation == "pwrite")
     with LogManager(folder) as manager:
-        assert contents(manager.open_log("log").read()) == [b"a", b"b"]
+        stored = contents(manager.open_log("log").read())
+    assert stored == ([b"a", b"b"] if refused else [b"a", b"b", b"handler"])

@@ -47,18 +47,20 @@ def watcher_threads():
     return [thread for thread in threading.enumerate() if thread.name == "kvlog-watcher"]
 
 
-def test_one_thread_serves_every_watch_of_every_log(opening):
+def test_a_few_threads_serve_every_watch_of_every_log(opening):
     woken = set()
-    logs = {name: opening(name, partitions=2) for name in "abc"}
+    logs = {name: opening(name, partitions=2) for name in "abcdefgh"}
     watches = [
         log.watch(lambda lane, key=(name, n): woken.add((*key, lane)), 0.01)
         for name, log in logs.items()
         for n in range(20)
     ]
-    assert len(watcher_threads()) == 1
+    assert len(watcher_threads()) == watcher.MOST_WOKEN_LOGS + 1
     watches[20].close()
     append_to(opening("b"), 1, [FRAME])
-    wait_for(lambda: woken == {("b", n, 1) for n in range(1, 20)})
+    append_to(opening("h"), 1, [FRAME])
+    expected = {(name, n, 1) for name in "bh" for n in range(20)} - {("b", 0, 1)}
+    wait_for(lambda: woken == expected)
     for watch in watches:
         watch.close()
     wait_for(lambda: not watcher_threads())
@@ -70,6 +72,7 @@ def test_one_thread_serves_every_watch_of_every_log(opening):
 def test_a_log_is_polled_once_however_many_watch_it(opening, monkeypatch):
     polls = []
     crowded, lonely = opening("crowded"), opening("lonely")
+    monkeypatch.setattr(watcher, "MOST_WOKEN_LOGS", 0)
     with contextlib.ExitStack() as stack:
         for log in [crowded] * 200 + [lonely]:
             stack.callback(log.watch(id, 0.005).close)

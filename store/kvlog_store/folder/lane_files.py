@@ -6,10 +6,9 @@ true one is the first that is not sealed or has no successor.
 """
 
 import contextlib
-import functools
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -47,13 +46,24 @@ class PageFile(NamedTuple):
     header: Header
     state: State
     activity: int
+    replayed: tuple[int, bytes] | None = None
+    """A page, and the pages from there on as a replay of the journal would leave them."""
 
     def walk(
         self, page: int, slot: int, position: int | None, footing_by: int | None = None
     ) -> Iterator[fragments.Found]:
-        read_pages = page_reader(self.path)
         return fragments.walk(
-            read_pages, self.path, page, slot, position, self.watermark, footing_by
+            self.read_pages, self.path, page, slot, position, self.watermark, footing_by
+        )
+
+    def read_pages(self, first: int, count: int) -> bytes:
+        if self.replayed is None:
+            return _read_pages(self.path, first, count)
+        start, pages = self.replayed
+        stored = _read_pages(self.path, first, min(count, start - first)) if first < start else b""
+        return (
+            stored
+            + pages[max(0, first - start) * PAGE_BYTES : max(0, first + count - start) * PAGE_BYTES]
         )
 
     @property
@@ -87,10 +97,6 @@ class RemovedError(Exception):
 
 def _read_pages(path: str, first: int, count: int) -> bytes:
     return disk.read_at(path, count * PAGE_BYTES, page_offset(first))
-
-
-def page_reader(path: str) -> Callable[[int, int], bytes]:
-    return functools.partial(_read_pages, path)
 
 
 class LaneFiles:

@@ -3,6 +3,7 @@
 LOG.kvlog/log.json                  format version, name and stored options
 LOG.kvlog/lanes                     each lane's oldest and newest file
 LOG.kvlog/live                      what the processes that have the log open share
+LOG.kvlog/journal                   commits that the lanes may not have synced yet
 LOG.kvlog/PARTITION-BUCKET/N.dq     a lane's page files, numbered from 1
 LOG.kvlog/index/                    derived data, which may be deleted at any time
 LOG.kvlog/markers/MARKER/           a marker's positions, lane locks and members
@@ -18,6 +19,7 @@ LOG_SUFFIX = ".kvlog"
 SETTINGS = "log.json"
 LANES = "lanes"
 LIVE = "live"
+JOURNAL = "journal"
 MARKERS = "markers"
 GAPS = "gaps"
 HOLES = "holes"

@@ -5,7 +5,9 @@ draws a new number. A power cut always ends a generation, so a file's state that
 number can be believed without a scan.
 
 The other words are hints: a count of option changes, which is odd during one so that a death there
-hides nothing, and each lane's end and size. In format 2 a last word changes before each removal.
+hides nothing, and each lane's end and size. Format 2 has more: a word that changes before each
+removal, one that changes after commits and can be waited for, and the journal's state. Its readers
+see a lane only up to the highest of its end here, its journaled end and its file's synced mark.
 
 The file also tells a log from a later one of its name, since its inode is not used again while it
 is mapped. All other files are found by path. So an opening calls `check` before it changes one, and
@@ -19,13 +21,19 @@ import os
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
+from kvlog_store.clock import steady
 from kvlog_store.errors import LogNotFoundError, StoreError
 from kvlog_store.folder import layout, presence, reserve
 from kvlog_store.fs import disk
 from kvlog_store.fs.faults import store_error
+from kvlog_store.fs.futex import Futex
 from kvlog_store.fs.locks import ByteLock, FileLock, inherited
 
 GENERATION, OPTION_CHANGES, ENDS = 0, 1, 2
+_REMOVALS, _COMMITS, _JOURNAL = 0, 1, 2  # after the sizes
+JOURNAL_WORDS = 5
+BUSY_SECONDS = 0.00025
+"""A waiter looks again this long after a commit, so a rapid writer need not wake it."""
 _WORD_BYTES = 8
 _REPLACED = "was deleted or replaced"
 _RESTORED = "was replaced by an older state"
@@ -36,7 +44,8 @@ class LogReplacedError(LogNotFoundError, StoreError):
 
 
 def live_bytes(lanes: int, log_format: int) -> int:
-    return (ENDS + 2 * lanes + (log_format > 1)) * _WORD_BYTES
+    more = _JOURNAL + JOURNAL_WORDS + 2 * lanes if log_format > 1 else 0
+    return (ENDS + 2 * lanes + more) * _WORD_BYTES
 
 
 def _new_generation() -> int:
@@ -71,10 +80,19 @@ class Live:
         self.lanes = lanes
         self.sizes_at = ENDS + lanes
         self.sizes = slice(self.sizes_at, self.sizes_at + lanes)
-        self.may_have_holes = log_format > 1
-        self._removals_at = self.sizes.stop if log_format > 1 else None
-        self.on_append: Callable[[int], None] | None = None
-        """What to call with a lane that this opening has appended to."""
+        self.has_format_2 = log_format > 1
+        self._removals_at = self.sizes.stop + _REMOVALS
+        self.commits_at = self.sizes.stop + _COMMITS
+        self.journal_at = self.sizes.stop + _JOURNAL
+        self.journaled_at = self.journal_at + JOURNAL_WORDS
+        """For each lane, the end of its frames in synced entries of the journal."""
+        self.entered_at = self.journaled_at + lanes
+        """The same for all entries of the journal's present round, synced or not."""
+        self.on_append: Callable[[int, int], None] | None = None
+        """What to call with a lane that this opening has appended to, and its end."""
+        self._futex: Futex | None = None
+        self._commit = int.from_bytes(os.urandom(4))  # so that writers do not repeat each other
+        self._busy_until = 0.0
         self.reached = [0] * lanes
         """The furthest end that this opening has seen in each lane."""
         self.pid = os.getpid()
@@ -157,7 +175,14 @@ class Live:
 
     def end_known(self, lane: int) -> int:
         """What the lane's end is at least, unless its files were restored."""
-        return max(self.reached[lane], self.words[ENDS + lane])
+        return max(self.reached[lane], self.confirmed(lane))
+
+    def confirmed(self, lane: int) -> int:
+        end = self.words[ENDS + lane]
+        return max(end, self.words[self.journaled_at + lane]) if self.has_format_2 else end
+
+    def journaled(self, lane: int) -> int:
+        return self.words[self.journaled_at + lane] if self.has_format_2 else 0
 
     def check_end(self, lane: int, end: int) -> None:
         """Deal with a lane that has gone back. The caller holds the lane's lock.
@@ -167,10 +192,10 @@ class Live:
         """
         if end < self.reached[lane]:
             self._fate = _RESTORED
-        elif end < self.words[ENDS + lane]:
+        elif end < self.confirmed(lane):
             self._generations.add(generation := _new_generation())
             self.hints[GENERATION] = generation
-            for index in range(ENDS, self.sizes_at):
+            for index in (*range(ENDS, self.sizes_at), *range(self.journal_at, len(self.words))):
                 self.hints[index] = 0
         self.check()
         self.reached[lane] = end
@@ -182,12 +207,11 @@ class Live:
         )
 
     def revision(self) -> int:
-        at, words = self._removals_at, self.words
-        return words[GENERATION] if at is None else words[GENERATION] ^ words[at]
+        return self.words[GENERATION] ^ (self.words[self._removals_at] if self.has_format_2 else 0)
 
     def announce_removal(self) -> None:
         """A random number and not a count, since each lane's writer has only that lane's lock."""
-        if self._removals_at is not None:
+        if self.has_format_2:
             self.hints[self._removals_at] = _new_generation()
 
     def end_option_change(self) -> None:
@@ -199,21 +223,48 @@ class Live:
         """Each lane's end, as a hint. All change with the generation, and when the log goes."""
         words = self.words
         ends = words[ENDS : self.sizes_at].tolist()
+        if self.has_format_2:
+            ends = list(map(max, ends, words[self.journaled_at : self.entered_at]))
         if words[GENERATION] == self._generation and not self._fate:
             return ends
         shift = 2**64 if self._fate else words[GENERATION]
         return [end + shift for end in ends]
 
     def announce(self, lane: int, end: int) -> None:
+        """Let readers see a lane up to `end`. The caller holds its lock."""
         self.hints[ENDS + lane] = self.reached[lane] = end
         if on_append := self.on_append:
-            on_append(lane)
+            on_append(lane, end)
+
+    def can_be_woken(self) -> bool:
+        return self.has_format_2 and self._known_by[0] == self._path
+
+    def futex(self) -> Futex:
+        """That of the word at `commits_at`, in format 2."""
+        futex = self._futex = self._futex or Futex(self.words, self.commits_at)
+        return futex
+
+    def wake_all(self) -> None:
+        self._commit += 1
+        try:  # noqa: SIM105 - `suppress` would double the cost
+            self.hints[self.commits_at] = self._commit
+        except (OSError, StoreError):  # waiters also look by themselves, now and then
+            pass
+        (self._futex or self.futex()).wake()
+
+    def wake_readers(self) -> None:
+        if self.has_format_2:
+            now = steady()
+            busy, self._busy_until = now < self._busy_until, now + BUSY_SECONDS / 2
+            if not busy:
+                self.wake_all()
 
     def close(self) -> None:
         if self._lock:
             self._lock.close()
         # The mapping goes with its last view; a thread that is still here sees a copy.
         self.words = self.hints = memoryview(bytearray(self.words)).cast("Q")
+        self._futex = None
 
 
 class _OfALog(Protocol):

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -12,14 +12,17 @@ from kvlog_store.clock import steady
 from kvlog_store.errors import CorruptionError, KvlogError, StoreError
 from kvlog_store.folder import layout, remnants, reserve
 from kvlog_store.folder.cache import FolderCache
+from kvlog_store.folder.journal import Journal, capacity_bytes
+from kvlog_store.folder.journal_reader import JournalReader
 from kvlog_store.folder.lane_files import LaneFiles, RemovedError
-from kvlog_store.folder.lane_lock import LaneLock
 from kvlog_store.folder.live import OPTION_CHANGES, Live, checked, way_out
 from kvlog_store.folder.markers import FolderMarkers
 from kvlog_store.folder.reader import LaneCursor, LaneReader
 from kvlog_store.folder.rewriter import LaneRewriter, rewriting
 from kvlog_store.folder.settings import encode_settings, read_settings
+from kvlog_store.folder.tail import Tail
 from kvlog_store.folder.watcher import Watch
+from kvlog_store.folder.write_lock import WriteLock
 from kvlog_store.folder.writer import LaneWriter
 from kvlog_store.format.frames import Frame
 from kvlog_store.fs import disk
@@ -45,16 +48,20 @@ class FolderLog:
         self.live = Live(path, options.lanes, read_only=read_only, log_format=self.identity.format)
         self.markers = FolderMarkers(self, timeouts.write, read_only=read_only)
         lanes = [LaneFiles(path, lane, options.buckets) for lane in range(options.lanes)]
-        self._keeping: set[LaneLock] = set()
-        self._locks = [LaneLock(files.path, self.live, self._keeping) for files in lanes]
+        self._keeping: set[WriteLock[Any]] = set()
+        self._locks: list[WriteLock[Tail]] = [
+            WriteLock(files.path, self.live, self._keeping, "lane's folder") for files in lanes
+        ]
+        journal = self._journal_reader = JournalReader(path, self.live)
         self._writers = [
-            LaneWriter(files, self.live, lock, timeouts.write, self.markers.rewind)
+            LaneWriter(files, self.live, lock, journal, timeouts.write, self.markers.rewind)
             for files, lock in zip(lanes, self._locks, strict=True)
         ]
         self.readers = [
-            LaneReader(files, self.live, None if read_only else writer.recover)
+            LaneReader(files, self.live, journal, None if read_only else writer.recover)
             for files, writer in zip(lanes, self._writers, strict=True)
         ]
+        self._journal = Journal(journal, self.live, self._writers, self._keeping, timeouts.write)
         self._synced = [0] * options.lanes
         self._sizes_checked_at: bytes | None = None
         self._check_at = 0.0
@@ -64,6 +71,7 @@ class FolderLog:
 
     def _adopt(self, options: StoredOptions, changes: int) -> None:
         self._options = options
+        self._journal.capacity = capacity_bytes(options) if self.live.has_format_2 else 0
         for writer in self._writers:
             writer.set_options(options)
         self._changes = -1 if changes % 2 else changes  # amid a change, look again each time
@@ -119,9 +127,11 @@ class FolderLog:
                 self._prepare_append()
             except KvlogError as error:
                 return [AppendResult([], error) for _ in requests]
+        journaled = self._journal.commit(requests) if self._journal.capacity else None
         results = []
         for request in requests:
-            result = self._writers[request.lane].append(request)
+            if not journaled or (result := journaled.get(request.lane)) is None:
+                result = self._writers[request.lane].append(request)
             results.append(self._after_failure(request, result) if result.error else result)
         return results
 
@@ -170,7 +180,7 @@ class FolderLog:
     @translated
     @way_out
     def sync_through(self, lane: int, position: int) -> None:
-        if position > self._synced[lane]:
+        if position > max(self._synced[lane], self.live.journaled(lane)):
             _, file = self.readers[lane].newest()
             if file and position > file.state.synced.position:
                 self._writers[lane].sync(file)
@@ -274,6 +284,7 @@ class FolderLog:
                 # On disk, its write page may still hold messages that a power cut has taken.
                 if newest := reader.newest()[1]:
                     self._writers[lane].sync(newest)
+            self._journal.remove(surely=True)
             remnants.remove_originals(self.path)
             remnants.remove_index(self.path)
         with self.markers.exclusive():
@@ -284,6 +295,7 @@ class FolderLog:
         return LaneRewriter(self.readers[lane].files, self.live, writer.change_files, writer.seal)
 
     def tidy(self) -> None:
+        self._journal_reader.forget()
         if not self._read_only:
             reserve.prepare(self.live.location)
         if self._keeping:
@@ -309,12 +321,16 @@ class FolderLog:
             return
         with contextlib.ExitStack() as closing:
             closing.callback(self.live.close)
+            for lock in self._journal.locks + self._locks:
+                closing.callback(lock.release, wait=True)
+            if not (self._read_only or self.live.is_replaced()):
+                closing.callback(self._journal.remove, surely=False)
             for writer in self._writers:
                 closing.callback(reserve.drawing, self.live.location, writer.close)
 
     def abandon(self) -> None:
         """Free the descriptors that a forked child inherited, and touch no file."""
-        for lock in self._locks:
+        for lock in self._journal.locks + self._locks:
             lock.close()
         self.live.close()
 

@@ -6,11 +6,13 @@ with no rewrite begun in between.
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
 from kvlog_store.errors import CorruptionError
 from kvlog_store.folder.holes import NO_HOLES
+from kvlog_store.folder.journal_reader import JournalReader, continuing
 from kvlog_store.folder.lane_files import (
     NOT_SEALED,
     Ends,
@@ -18,7 +20,6 @@ from kvlog_store.folder.lane_files import (
     PageFile,
     RemovedError,
     lane_bytes,
-    page_reader,
 )
 from kvlog_store.folder.live import Live
 from kvlog_store.format import fragments
@@ -83,11 +84,18 @@ def _last_match(
 
 
 class LaneReader:
-    def __init__(self, files: LaneFiles, live: Live, recover: Callable[[], None] | None) -> None:
+    def __init__(
+        self,
+        files: LaneFiles,
+        live: Live,
+        journal: JournalReader,
+        recover: Callable[[], None] | None,
+    ) -> None:
         """Without `recover` it is read-only, and works out for itself what recovery would keep."""
         self.files = files
         self.path = files.path
         self._live = live
+        self._journal = journal
         self._recover = recover
         self._surveyed: tuple[PageFile, PageFile] | None = None
         self._index: FileIndex | None = None
@@ -113,27 +121,46 @@ class LaneReader:
                 return self.files.look(file.header.number)
             if self._surveyed and self._surveyed[0] == file:
                 return self._surveyed[1]
-            with contextlib.suppress(FileNotFoundError):
+            try:
                 self._surveyed = file, self._survey(file)
+            except (FileNotFoundError, CorruptionError) as error:
+                if (
+                    isinstance(error, CorruptionError)
+                    and self.files.look(file.header.number) == file
+                ):
+                    raise
             file = self.files.look(file.header.number)  # a writer may have come in the meantime
         return file
 
     def _survey(self, file: PageFile) -> PageFile:
-        watermark = fragments.find_watermark(page_reader(file.path), file.path, file.state.synced)
+        watermark = fragments.find_watermark(file.read_pages, file.path, file.state.synced)
         if watermark != file.state.synced:
             # Deliver only what is synced. A read-only medium refuses, and has nothing to sync.
             with disk.opened(file.path) as fd, contextlib.suppress(OSError):
                 disk.sync(fd)
-        return file._replace(state=file.state._replace(watermark=watermark))
+        if frames := continuing(
+            self._journal.frames(self.files.lane), watermark.position, file.path
+        ):
+            page = fragments.cut_page(file.read_pages(watermark.page, 1), watermark, file.path)
+            pages, end = fragments.pack(page, watermark, frames)
+            file, watermark = file._replace(replayed=(watermark.page, bytes(pages))), end
+        return file._replace(state=file.state._replace(watermark=watermark, synced=watermark))
+
+    def end_of(self, file: PageFile) -> int:
+        """Where its frames end for readers: before any that wait for the journal's sync."""
+        end, synced = file.state.watermark.position, file.state.synced.position
+        if end == synced or not self._live.has_format_2:
+            return end
+        return min(end, max(synced, self._live.confirmed(self.files.lane)))
 
     def info(self) -> LaneInfo:
         ends, file = self.newest()
         if file is None:
             return LaneInfo(start=ends.position, end=ends.position, disorder_us=ends.disorder_us)
-        holes = self.files.holes() if self._live.may_have_holes else NO_HOLES
+        holes = self.files.holes() if self._live.has_format_2 else NO_HOLES
         return LaneInfo(
             start=ends.position,
-            end=file.watermark.position,
+            end=self.end_of(file),
             bytes=lane_bytes(ends, file, holes),
             sparse=holes.spans(ends.oldest) if holes.files else (),
             rewrite_id=holes.rewrite_id if holes.pending is None else None,
@@ -175,8 +202,9 @@ class LaneReader:
             ends, newest = self.newest()
             if newest is None:
                 return ends.position
+            end = self.end_of(newest)
             if newest.watermark.newest_us < timestamp_us:
-                return newest.watermark.position
+                return end
             if ends.newest_us >= timestamp_us:
                 return ends.position
 
@@ -188,14 +216,14 @@ class LaneReader:
                 try:
                     for frame, newest_us, *_ in file.walk(*self.find_place(file, passed)):
                         if newest_us >= timestamp_us:
-                            return frame.position
+                            return min(frame.position, self.end_of(file))
                 except FileNotFoundError:
                     raise self.files.absence(file.header.number) from None
                 except CorruptionError:
                     if doubt.is_damage():
                         raise
                     continue
-                return file.watermark.position
+                return self.end_of(file)
 
     def doubt(self) -> _Doubt:
         return _Doubt(self._live)
@@ -281,9 +309,8 @@ class LaneCursor:
         doubt = None
         while True:
             file = self._file
-            unread = file is not None and self._place[2] != file.watermark.position
             try:
-                if file and unread:
+                if file and self._has_unread(file):
                     if result := step(file):
                         return result
                 elif not self._advance():
@@ -297,6 +324,10 @@ class LaneCursor:
                 elif doubt.is_damage():
                     raise
 
+    def _has_unread(self, file: PageFile) -> bool:
+        position, written = self._place[2], file.watermark.position
+        return position != written and not self._reader.end_of(file) <= position < written
+
     def _take(self, file: PageFile) -> list[Frame]:
         walk, self._walk = self._walk or file.walk(*self._place), None
         room = self._read_bytes
@@ -307,6 +338,8 @@ class LaneCursor:
             walk, unplaced = _placed(walk, file.header.number, *self._place[:2]), walk
         else:
             unplaced = walk
+        if (end := self._reader.end_of(file)) < file.watermark.position:
+            walk = itertools.takewhile(lambda found: found[0].position < end, walk)
         try:
             for found in walk:
                 frame = found[0]
@@ -328,7 +361,7 @@ class LaneCursor:
 
     def _peek(self, file: PageFile) -> tuple[int, int] | None:
         self._walk = None
-        large = fragments.unfinished_frame(page_reader(file.path), *self._place, file.watermark)
+        large = fragments.unfinished_frame(file.read_pages, *self._place, file.watermark)
         if large and large.end > self.position:
             return large.position, large.timestamp_us
         found = next(file.walk(*self._place))
@@ -350,11 +383,8 @@ class LaneCursor:
         if seen is None:
             return self._locate()
         if not seen.state.sealed:
-            file = reader.look(seen.header.number)
-            if file.watermark.position == seen.watermark.position and not file.state.sealed:
-                return False
-            self._file = file
-            return True
+            file = self._file = reader.look(seen.header.number)
+            return file.state.sealed or self._has_unread(file)
         number = seen.header.number + 1
         if reader.files.ends().newest < number and not self._exists(number):
             return False
@@ -384,7 +414,7 @@ class LaneCursor:
         if file.header.position <= self.position < file.watermark.position:
             self._file, self._place = file, (page, slot, self.position)
             self._walk = fragments.walk(
-                page_reader(file.path), file.path, *self._place, file.watermark, span=length + 1
+                file.read_pages, file.path, *self._place, file.watermark, span=length + 1
             )
         return self._file is not None
 

@@ -9,7 +9,9 @@ from kvlog_store.folder.lane_files import LaneFiles
 from kvlog_store.fs import disk
 
 # A marker's last error may quote a message.
-_ORIGINALS = tuple(name + layout.ORIGINAL_SUFFIX for name in (".dq", markers.POSITIONS))
+_ORIGINALS = tuple(
+    name + layout.ORIGINAL_SUFFIX for name in (".dq", layout.JOURNAL, markers.POSITIONS)
+)
 
 
 def remove_from_lane(files: LaneFiles) -> None:

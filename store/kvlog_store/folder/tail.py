@@ -6,8 +6,8 @@ Rules:
   there. The mapped write page is a copy for disk-queue readers. It is reused in place, so nothing
   can rest on it after a power cut or beside a writer.
 - Rewriting the last page only adds to it, so a torn rewrite spares the frames that it had.
-- The state is published after the data is written, and in durable mode after it is synced.
-  Readers stop at its watermark. It reaches the disk with the next sync.
+- The state is published after the data is written, and after its sync if that is not left to the
+  journal. Readers stop at its watermark. It reaches the disk with the next sync.
 - The activity byte is set while the data and the state may disagree.
 - A failed sync is never just retried, since the kernel may have marked the pages clean. Recovery
   checks everything after the synced mark and writes it again. Every sync is announced in the file
@@ -16,10 +16,11 @@ Rules:
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from kvlog_store.diagnostics import logger
 from kvlog_store.errors import CorruptionError
+from kvlog_store.folder.journal_reader import continuing
 from kvlog_store.folder.lane_files import PageFile
 from kvlog_store.format import fragments
 from kvlog_store.format.frames import Frame
@@ -180,8 +181,11 @@ class Tail:
         """Have the file recovered, after a sync outside the lock that may have failed."""
         self._map[ACTIVITY_AT] = SYNCING
 
-    def survey(self) -> tuple[Watermark, Watermark]:
-        """The last watermark that can be believed, and the end of the intact frames after it."""
+    def survey(self, journaled: Callable[[], list[Frame]]) -> tuple[Watermark, Watermark]:
+        """The last watermark that can be believed, and the end of the intact frames after it.
+
+        Frames that only the journal has are written to the file first.
+        """
         state = self.peek()
         same_generation = state.generation == self.generation
         known = (
@@ -192,10 +196,19 @@ class Tail:
         watermark = (
             known if state.sealed else fragments.find_watermark(self._read_pages, self.path, known)
         )
+        if not same_generation or watermark.position < state.watermark.position:
+            frames = continuing(journaled(), watermark.position, self.path, sealed=state.sealed)
+            watermark = self._replay(watermark, frames) if frames else watermark
         if same_generation and watermark.position < state.watermark.position:
             # Living readers may be past this point, so its positions cannot be used again.
             raise CorruptionError("the disk lost unsynced frames", self.path, watermark.page)
         return known, watermark
+
+    def _replay(self, end: Watermark, frames: list[Frame]) -> Watermark:
+        self._map[ACTIVITY_AT] = SYNCING
+        data, watermark = fragments.pack(self._page_at(end), end, frames)
+        disk.write_all(self.fd, data, page_offset(end.page))
+        return watermark
 
     def recover(self, known: Watermark, watermark: Watermark) -> None:
         """Make the file end at `watermark`, as `survey` found it."""

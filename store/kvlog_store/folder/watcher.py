@@ -1,21 +1,26 @@
-"""Tells readers of other processes' appends. One thread polls for the whole process.
+"""Tells readers of other processes' appends.
 
-The thread exists only while someone watches. Its work follows the number of watched logs, and not
-that of watchers: a log that has just changed is polled often, and all others once an interval.
+A process's first few watched logs each have a thread that sleeps until a writer wakes it. One more
+thread polls all the others, and those that no writer would wake: a log that has just changed often,
+and the rest once an interval. The threads exist only while someone watches, and their work does not
+follow the number of watchers.
 """
 
-import functools
 import threading
+import time
 from collections.abc import Callable
 
 from kvlog_store import process
-from kvlog_store.clock import steady
+from kvlog_store.clock import Deadline, steady
 from kvlog_store.diagnostics import logger
-from kvlog_store.folder.live import Live
+from kvlog_store.folder.live import BUSY_SECONDS, Live
+from kvlog_store.fs import futex
 from kvlog_store.threads import Wakeup, new_lock, new_thread
 
+MOST_WOKEN_LOGS = 4
 _SHORTEST_PAUSE = 0.0005
 _CHECK_SECONDS = 1.0
+_WAKE_AGAIN_SECONDS = 0.002
 
 
 class Watch:
@@ -24,11 +29,11 @@ class Watch:
     def __init__(self, live: Live, wake: Callable[[int], None], interval: float) -> None:
         process.check_fork()
         self.live, self.wake, self.interval = live, wake, interval
-        _poller.add(self)
+        _watcher.add(self)
 
     def close(self) -> None:
         process.check_fork()
-        _poller.remove(self)
+        _watcher.remove(self)
 
 
 class _WatchedLog:
@@ -38,8 +43,8 @@ class _WatchedLog:
         self._words = b""
         self._seen = live.ends()
 
-    def notice(self, lane: int) -> None:
-        self._seen[lane] = self.live.reached[lane]
+    def notice(self, lane: int, end: int) -> None:
+        self._seen[lane] = end
         self._wake(lane)
 
     def check(self) -> None:
@@ -67,69 +72,85 @@ class _WatchedLog:
                 logger.error("a reader could not be woken: %r", error)
 
 
-class _Poller:
+class _WatcherThread:
+    """It runs from `start` until `stop`."""
+
     def __init__(self) -> None:
-        self._lock = new_lock()
-        self._logs: dict[Live, _WatchedLog] = {}
-        self._intervals: list[float] = []
-        self._thread: threading.Thread | None = None
+        self.logs: tuple[_WatchedLog, ...] = ()
+        self._stopped = False
+        self._thread = new_thread("kvlog-watcher", self._run)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def wake(self) -> None:
+        raise NotImplementedError
+
+    def _run(self) -> None:
+        raise NotImplementedError
+
+    def stop(self) -> None:
+        self._stopped = True
+        self.wake()
+
+    def join(self) -> None:
+        # With a limit, since it may be waiting for what a signal handler's caller holds.
+        thread, deadline = self._thread, Deadline(_CHECK_SECONDS)
+        while thread.is_alive() and thread is not threading.current_thread():
+            thread.join(_WAKE_AGAIN_SECONDS)
+            if deadline.passed():
+                break
+            self.wake()
+
+
+class _Listener(_WatcherThread):
+    """For one log, whose writers wake it."""
+
+    def __init__(self, live: Live) -> None:
+        super().__init__()
+        self._live, self._futex = live, live.futex()
+
+    def wake(self) -> None:
+        if self._stopped:
+            self._futex.wake()
+
+    def _run(self) -> None:
+        live, check_at, before = self._live, steady() + _CHECK_SECONDS, -1
+        while logs := not self._stopped and self.logs:
+            commits = live.words[live.commits_at]
+            if (now := steady()) >= check_at:
+                check_at = now + _CHECK_SECONDS
+                logs[0].check()
+            if logs[0].poll() or commits != before:
+                time.sleep(BUSY_SECONDS)
+            else:
+                self._futex.wait(commits, check_at - now)
+            before = commits
+
+
+class _Poller(_WatcherThread):
+    def __init__(self) -> None:
+        super().__init__()
         self._changed = Wakeup()
 
-    def add(self, watch: Watch) -> None:
-        with self._lock:
-            live = watch.live
-            log = self._logs.get(live) or self._logs.setdefault(live, _WatchedLog(live))
-            log.watches += (watch,)
-            live.on_append = log.notice
-            self._intervals.append(watch.interval)
-            try:
-                if self._thread is None:
-                    self._changed = Wakeup()
-                    self._thread = new_thread(
-                        "kvlog-watcher", functools.partial(self._run, self._changed)
-                    )
-                    self._thread.start()
-            except BaseException:
-                self.remove(watch)
-                raise
-            self._changed.set()
+    def wake(self) -> None:
+        self._changed.set()
 
-    def remove(self, watch: Watch) -> None:
-        with self._lock:
-            log = self._logs.get(watch.live)
-            if log is None or watch not in log.watches:
-                return
-            log.watches = tuple(other for other in log.watches if other is not watch)
-            self._intervals.remove(watch.interval)
-            if not log.watches:
-                watch.live.on_append = None
-                del self._logs[watch.live]
-            if self._logs:
-                self._changed.set()
-                return
-            thread, self._thread = self._thread, None
-            changed, self._changed = self._changed, Wakeup()
-            changed.set()
-        if thread and thread.is_alive() and thread is not threading.current_thread():
-            thread.join(
-                _CHECK_SECONDS
-            )  # it may be waiting for what a signal handler's caller holds
-
-    def _run(self, changed: Wakeup) -> None:
+    def _run(self) -> None:
         active_at: dict[_WatchedLog, float] = {}
         interval = sweep_at = check_at = 0.0
         pause: float | None = None
         while True:
-            if changed.wait(pause):
-                if changed is not self._changed:
+            if self._changed.wait(pause):
+                if self._stopped:
                     return
-                interval = min(self._intervals.copy(), default=_CHECK_SECONDS)
-                sweep_at = 0
+                intervals = (watch.interval for log in self.logs for watch in log.watches)
+                interval, sweep_at = min(intervals, default=_CHECK_SECONDS), 0
             now = steady()
             if now < sweep_at:
-                logs = list(active_at)
+                logs = tuple(active_at)
             else:
-                logs, sweep_at = list(self._logs.copy().values()), now + interval
+                logs, sweep_at = self.logs, now + interval
                 if now >= check_at:
                     check_at = now + _CHECK_SECONDS
                     for log in logs:
@@ -143,12 +164,59 @@ class _Poller:
             pause = min(sweep_at - now, max(_SHORTEST_PAUSE, quiet / 8))
 
 
-_poller = _Poller()
+class _Watcher:
+    def __init__(self) -> None:
+        self._lock = new_lock()
+        self._logs: dict[Live, tuple[_WatchedLog, _WatcherThread]] = {}
+
+    def add(self, watch: Watch) -> None:
+        with self._lock:
+            live = watch.live
+            log, thread = self._logs.get(live) or (_WatchedLog(live), self._thread_for(live))
+            try:
+                log.watches += (watch,)
+                live.on_append = log.notice
+                if live not in self._logs:
+                    self._logs[live] = log, thread
+                    thread.logs += (log,)
+                    if len(thread.logs) == 1:
+                        thread.start()
+            except BaseException:
+                self.remove(watch)
+                raise
+            thread.wake()
+
+    def _thread_for(self, live: Live) -> _WatcherThread:
+        threads = {thread for _, thread in self._logs.values()}
+        poller = next((thread for thread in threads if isinstance(thread, _Poller)), None)
+        room = len(threads - {poller}) < MOST_WOKEN_LOGS
+        if room and live.can_be_woken() and futex.can_block():
+            return _Listener(live)
+        return poller or _Poller()
+
+    def remove(self, watch: Watch) -> None:
+        with self._lock:
+            if watch.live not in self._logs:
+                return
+            log, thread = self._logs[watch.live]
+            log.watches = tuple(other for other in log.watches if other is not watch)
+            if not log.watches:
+                watch.live.on_append = None
+                del self._logs[watch.live]
+                thread.logs = tuple(other for other in thread.logs if other is not log)
+            if thread.logs:
+                thread.wake()
+                return
+            thread.stop()
+        thread.join()
+
+
+_watcher = _Watcher()
 
 
 def _forget_parent() -> None:
-    global _poller
-    _poller = _Poller()
+    global _watcher
+    _watcher = _Watcher()
 
 
 process.on_fork(_forget_parent)

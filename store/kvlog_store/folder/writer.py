@@ -4,6 +4,7 @@ Rules:
 
 - A file is synced and sealed before its successor exists.
 - A new file has its name on disk, and is in the `lanes` table, before it takes a frame.
+- Frames that wait for the journal's sync are synced here before anything is decided by them.
 - The table gives up a file before the file is removed.
 - After a power cut or a restore, markers are moved back to the lane's end before the lane is used.
 """
@@ -17,6 +18,7 @@ import msgspec
 from kvlog_store.errors import CorruptionError, KvlogError, StoreBusyError, unexpected_end
 from kvlog_store.folder import reserve
 from kvlog_store.folder.holes import NO_HOLES, Holes, SparseFile
+from kvlog_store.folder.journal_reader import JournalReader, continuing
 from kvlog_store.folder.lane_files import (
     NOT_SEALED,
     Ends,
@@ -25,12 +27,13 @@ from kvlog_store.folder.lane_files import (
     ends_after,
     lane_bytes,
 )
-from kvlog_store.folder.lane_lock import LaneLock
 from kvlog_store.folder.live import GENERATION, Live
 from kvlog_store.folder.rewriter import settle
 from kvlog_store.folder.tail import Tail, create_file
+from kvlog_store.folder.write_lock import WriteLock
 from kvlog_store.format.frames import Frame
 from kvlog_store.format.holes import holes_in
+from kvlog_store.format.journal import Run
 from kvlog_store.format.metadata import SYNCING, UNSURE_AT, Header
 from kvlog_store.format.pages import MAPPED_BYTES, PAGE_BYTES
 from kvlog_store.fs import disk
@@ -56,12 +59,24 @@ def _split(frames: Sequence[Frame], slice_end_us: int) -> tuple[Sequence[Frame],
     return frames[:count], frames[count:]
 
 
+class Entry:
+    """What the journal must store for one commit."""
+
+    __slots__ = ("ends", "runs")
+
+    def __init__(self) -> None:
+        self.runs: list[Run] = []
+        self.ends: dict[int, int] = {}
+        """By lane, where its runs end."""
+
+
 class LaneWriter:
     def __init__(
         self,
         files: LaneFiles,
         live: Live,
-        lock: LaneLock,
+        lock: WriteLock[Tail],
+        journal: JournalReader,
         timeout: float,
         rewind: Callable[[int, int], None],
     ) -> None:
@@ -69,6 +84,7 @@ class LaneWriter:
         self._files = files
         self._live = live
         self._lock = lock
+        self._journal = journal
         self._timeout = timeout
         self._rewind = rewind
         self._size_at = live.sizes_at + files.lane
@@ -77,20 +93,28 @@ class LaneWriter:
     def set_options(self, options: StoredOptions) -> None:
         self._options, self._limit = options, file_limit_pages(options)
 
-    def append(self, request: AppendRequest) -> AppendResult:
-        offsets: list[int] = []
+    def append(self, request: AppendRequest, entry: Entry | None = None) -> AppendResult:
+        """The frames that it adds to `entry` are neither synced nor shown to readers."""
+        result = AppendResult([])
         try:
-            self._lock.run_with(self._append, request, offsets, self._timeout, True)
+            self._lock.run_with(self._append, request, result.offsets, entry, self._timeout, True)
         except KvlogError as error:
-            return AppendResult(offsets, error)
-        return AppendResult(offsets)
+            result.error = error
+        if entry is None or request.lane not in entry.ends:
+            self._live.wake_readers()
+        return result
 
-    def _append(self, request: AppendRequest, offsets: list[int], durable: bool = False) -> None:
-        frames = request.frames
-        tail = self._lock.tail
+    def _append(
+        self, request: AppendRequest, offsets: list[int], entry: Entry | None, durable: bool = False
+    ) -> None:
+        frames, live, lane = request.frames, self._live, request.lane
+        tail = self._lock.file
         if tail is None or tail.sealed or not tail.is_current():
             tail = self._catch_up()
         sparse = False
+        decides = request.decide or request.expected_end is not None or not frames
+        if decides and tail and live.has_format_2 and live.confirmed(lane) < self._end(tail):
+            self._sync_tail(tail)
         if request.decide:
             frames = request.decide(self._end(tail), 0)
         elif request.expected_end is not None:
@@ -113,13 +137,20 @@ class LaneWriter:
             before = tail.watermark
             position = before.position
             self._appended = True
-            tail.append(stored, durable or self._options.durable)
+            if entry and position not in (tail.synced.position, live.words[live.entered_at + lane]):
+                entry = None  # a replay could not reach these frames
+            tail.append(stored, not entry and (durable or self._options.durable))
             for frame in stored:
                 offsets.append(position)
                 position += frame.span
+            if entry:
+                fields = [(frame.span, frame.timestamp_us, frame.body) for frame in stored]
+                entry.runs.append((lane, before.position, fields))
+                entry.ends[lane] = position
             if pages := tail.watermark.page - before.page:
-                self._live.hints[self._size_at] += pages * PAGE_BYTES
-            self._live.announce(self._files.lane, position)
+                live.hints[self._size_at] += pages * PAGE_BYTES
+            if not entry:
+                live.announce(lane, position)
             if sparse:
                 self._list_holes(tail, sum(map(holes_in, stored)))
 
@@ -144,11 +175,25 @@ class LaneWriter:
             return
         gap = Frame(position - end, tail.watermark.newest_us, b"")
         # Durably, or a power cut could leave it in the list and give its place to messages.
-        self._append(AppendRequest(self._files.lane, [gap]), [], durable=True)
+        self._append(AppendRequest(self._files.lane, [gap]), [], None, durable=True)
         self._files.save_gaps((*self._files.gaps(), (end, position)))
 
     def recover(self) -> None:
         reserve.drawing(self._live.location, lambda: self._lock.run(self._catch_up, self._timeout))
+
+    def sync_in_lock(self, timeout: float) -> None:
+        """Put all that the lane has on disk, and show it to readers."""
+
+        def sync() -> None:
+            if tail := self._catch_up():
+                self._sync_tail(tail)
+
+        self._lock.run(sync, timeout)
+
+    def _sync_tail(self, tail: Tail) -> None:
+        if tail.synced != tail.watermark:
+            tail.append((), durable=True)
+        self._live.announce(self._files.lane, tail.watermark.position)
 
     def sync(self, file: PageFile) -> None:
         """Put on disk what `file` held, and advance its mark. Writers go on in the meantime."""
@@ -198,7 +243,7 @@ class LaneWriter:
         def seal() -> None:
             if (tail := self._catch_up()) and tail.header.number == number:
                 tail.seal()
-                self._lock.close_tail()
+                self._lock.close_file()
 
         self._lock.run(seal, self._timeout)
 
@@ -207,7 +252,7 @@ class LaneWriter:
 
         def run() -> None:
             self._catch_up()
-            self._lock.close_tail()
+            self._lock.close_file()
             settle(self._files)
             change()
             self._measure()
@@ -219,7 +264,7 @@ class LaneWriter:
 
     def _drop_before(self, position: int) -> None:
         tail = self._catch_up()
-        if self._live.may_have_holes and settle(self._files):
+        if self._live.has_format_2 and settle(self._files):
             self._measure()
         ends = kept = self._files.ends()
         for number in range(ends.oldest, ends.newest + 1):
@@ -230,7 +275,7 @@ class LaneWriter:
                 break
             if tail and number == ends.newest:
                 tail.seal()
-                self._lock.close_tail()
+                self._lock.close_file()
             after = ends_after(file.header, file.watermark)
             kept = msgspec.structs.replace(after, newest=ends.newest)
         if kept == ends:
@@ -254,19 +299,16 @@ class LaneWriter:
             if tail := self._catch_up():
                 tail.trim()
 
-        try:
-            if self._appended and not self._live.is_replaced():
-                _, file = self._files.newest()
-                if file and file.state.synced != file.watermark:
-                    self.sync(file)
-                with contextlib.suppress(StoreBusyError):
-                    self._lock.run(trim, _SHORT_WAIT)
-                _, file = self._files.newest()
-                if file:
-                    self.sync(file)  # this time for the mark itself
-                self._appended = False
-        finally:
-            self._lock.release(wait=True)
+        if self._appended and not self._live.is_replaced():
+            _, file = self._files.newest()
+            if file and file.state.synced != file.watermark:
+                self.sync(file)
+            with contextlib.suppress(StoreBusyError):
+                self._lock.run(trim, _SHORT_WAIT)
+            _, file = self._files.newest()
+            if file:
+                self.sync(file)  # this time for the mark itself
+            self._appended = False
 
     def _end(self, tail: Tail | None) -> int:
         return tail.watermark.position if tail else self._files.ends().position
@@ -275,11 +317,11 @@ class LaneWriter:
         self._live.hints[self._size_at] = lane_bytes(*self._files.newest(), self._holes())
 
     def _holes(self) -> Holes:
-        return self._files.holes() if self._live.may_have_holes else NO_HOLES
+        return self._files.holes() if self._live.has_format_2 else NO_HOLES
 
     def _catch_up(self) -> Tail | None:
         """The lane's newest file, recovered if need be, or None if it has no file."""
-        tail, lane, live = self._lock.tail, self._files.lane, self._live
+        tail, lane, live = self._lock.file, self._files.lane, self._live
         if (
             tail
             and (tail.is_current() or tail.refresh())
@@ -287,21 +329,25 @@ class LaneWriter:
             and tail.watermark.position >= live.end_known(lane)
         ):
             return tail
-        self._lock.close_tail()
+        self._lock.close_file()
         live.check()
         ends, file = self._files.newest()
         if file is None:
             live.check_end(lane, ends.position)
+            continuing(self._journal.frames(lane), ends.position, self._files.path, sealed=True)
             return None
         if live.vouches_for(file.state.generation):
-            live.check_end(lane, file.watermark.position)
+            live.check_end(lane, file.watermark.position)  # which may end the generation
+        vouched = live.vouches_for(file.state.generation)
         if file.header.number != ends.newest:
             disk.sync_folder(self._files.path)
             self._files.save_ends(msgspec.structs.replace(ends, newest=file.header.number))
-        tail = self._lock.tail = Tail(file, live.words[GENERATION])
+        tail = self._lock.file = Tail(file, live.words[GENERATION])
         if not tail.refresh():
-            known, watermark = tail.survey()
-            if not live.vouches_for(file.state.generation):
+            known, watermark = tail.survey(
+                lambda: self._journal.frames(lane, inherited=not vouched)
+            )
+            if not vouched:
                 live.check_end(lane, watermark.position)
                 tail.generation = live.words[GENERATION]
                 self._rewind(lane, watermark.position)
@@ -320,7 +366,7 @@ class LaneWriter:
             before = ends_after(sealed.header, sealed.watermark)
         else:
             self._rewind(self._files.lane, ends.position)
-        self._lock.close_tail()
+        self._lock.close_file()
         slice_us = round(self._options.timeslice * 1e6)
         header = Header(
             self._files.lane,

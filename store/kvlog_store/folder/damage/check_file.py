@@ -15,6 +15,7 @@ from kvlog_store.errors import CorruptionError, UnsupportedFormatError
 from kvlog_store.findings import Finding, finding_of
 from kvlog_store.folder.damage.observation import Findings, Writers
 from kvlog_store.folder.damage.salvage import METADATA_PAGE, WRITE_PAGE, Salvage, read_pages
+from kvlog_store.folder.journal_reader import continuing
 from kvlog_store.folder.lane_files import NOT_SEALED
 from kvlog_store.format import fragments, metadata
 from kvlog_store.format.frames import Frame, decode_body
@@ -77,13 +78,18 @@ class FileCheck(Findings):
     state: State | None = None
     watermark: Watermark | None = None
     """Where its frames end, if that is known."""
+    end: int | None = None
+    """The position there, or after the frames that the journal adds."""
     holes: int = 0
     salvageable: bool = False
     """False if it is missing, or is another file of the log under this one's name."""
 
 
 class FileChecker:
-    def __init__(self, fd: int, path: str, writers: Writers, tally: Tally) -> None:
+    def __init__(
+        self, fd: int, path: str, writers: Writers, tally: Tally, journaled: list[Frame]
+    ) -> None:
+        self._journaled = journaled
         self._fd = fd
         self._path = path
         self._writers = writers
@@ -117,7 +123,7 @@ class FileChecker:
         certain = state.sealed or self._writers.vouch_for(state.generation)
         known = state.watermark if certain else state.synced
         if state.sealed:
-            result.watermark = known
+            result.watermark, result.end = known, known.position
         expected = metadata.encode_metadata_page(header, state)
         if len(first_page) == PAGE_BYTES and not _same_but_for_state(first_page, expected):
             result.damage.append(self._finding("unused bytes are not zero", 0))
@@ -125,6 +131,9 @@ class FileChecker:
             result.damage.append(self._finding(NOT_SEALED, 0))
         self._check_frames(header, known)
         result.watermark = known if certain else self._count_unsynced(known)
+        result.end = result.watermark.position
+        if not certain:
+            self._count_journaled(result.end)
         if has_successor:
             result.damage += self._stale_parts(first_page, expected, result.watermark)
         elif not self._writers.present():
@@ -181,6 +190,15 @@ class FileChecker:
             ):
                 self._tally.count(frame)
         return watermark
+
+    def _count_journaled(self, end: int) -> None:
+        if frames := continuing(self._journaled, end, self._path):
+            for frame in frames:
+                self._tally.count(frame)
+            self._result.end = frames[-1].end
+            count = sum(frame.count for frame in frames)
+            problem = f"{count} messages are only in the journal, until a writer opens the log"
+            self._result.notes.append(Finding(problem=problem, file=self._path))
 
     def _stale_parts(
         self, first_page: bytes, expected: bytes, watermark: Watermark

@@ -15,6 +15,7 @@ from kvlog_store.folder.damage.salvage import METADATA_PAGE, read_pages
 from kvlog_store.folder.holes import NO_HOLES, Holes, SparseFile
 from kvlog_store.folder.lane_files import Ends, LaneFiles, Spans, ends_after
 from kvlog_store.format import metadata
+from kvlog_store.format.frames import Frame
 from kvlog_store.format.metadata import Header
 from kvlog_store.fs import disk
 from kvlog_store.records import LaneInfo
@@ -30,6 +31,7 @@ class LaneCheck(Findings):
     """None if the list is damaged."""
     gaps_unlisted: bool = False
     holes_unlisted: bool = False
+    journaled: list[Frame] = attrs.Factory(list)
 
     @property
     def needs_repair(self) -> bool:
@@ -72,9 +74,11 @@ def unlisted(start: int, end: int, listed: Spans) -> int:
     return LaneInfo(start=start, end=end, gaps=listed).count_from(start)
 
 
-def check_lane(files: LaneFiles, ends: Ends | None, writers: Writers) -> LaneCheck:
-    """`ends` is the lane's row, or None if that is lost."""
-    lane = LaneCheck(end=ends.position if ends else None)
+def check_lane(
+    files: LaneFiles, ends: Ends | None, writers: Writers, journaled: list[Frame]
+) -> LaneCheck:
+    """`ends` is the lane's row, or None if that is lost. The journal was read before the lane."""
+    lane = LaneCheck(end=ends.position if ends else None, journaled=journaled)
     if not os.path.isdir(files.path):
         lane.damage.append(Finding(problem="the lane's folder is missing", file=files.path))
     listed = files.listed_holes()
@@ -82,7 +86,7 @@ def check_lane(files: LaneFiles, ends: Ends | None, writers: Writers) -> LaneChe
     before = ends
     follow = True  # as a reader does: to the next file, unless the last one is still being filled
     while number <= newest or (follow and disk.exists(files.file_path(number))):
-        file = _check_file(files, number, number < newest, writers, lane.tally)
+        file = _check_file(files, number, number < newest, writers, lane)
         if file is None:
             before, lane.end, follow = None, None, False
         else:
@@ -97,9 +101,12 @@ def check_lane(files: LaneFiles, ends: Ends | None, writers: Writers) -> LaneChe
                 problem = "the file does not continue the one before it"
                 lane.damage.append(Finding(problem=problem, file=file.path, page=0))
             before = ends_after(header, watermark) if header and watermark else None
-            lane.end = watermark.position if watermark else None
+            lane.end = file.end
             follow = number == newest and file.state is not None and file.state.sealed
         number += 1
+    if journaled and lane.end is not None and lane.end < journaled[-1].end and not lane.damage:
+        problem = f"position {lane.end} is missing, and the journal goes on after it"
+        lane.damage.append(Finding(problem=problem, file=files.path))
     _check_gaps(files, lane)
     _check_holes(files, lane, listed, writers)
     return lane
@@ -129,13 +136,13 @@ def _extent(files: LaneFiles, ends: Ends | None) -> tuple[int, int]:
 
 
 def _check_file(
-    files: LaneFiles, number: int, has_successor: bool, writers: Writers, tally: Tally
+    files: LaneFiles, number: int, has_successor: bool, writers: Writers, lane: LaneCheck
 ) -> FileCheck | None:
     """None if retention has just taken it."""
     path = files.file_path(number)
     try:
         with disk.opened(path) as fd:
-            checker = FileChecker(fd, path, writers, tally)
+            checker = FileChecker(fd, path, writers, lane.tally, lane.journaled)
             return checker.run(files.lane, number, has_successor=has_successor)
     except FileNotFoundError:
         with contextlib.suppress(CorruptionError):

@@ -11,6 +11,7 @@ from kvlog_store.folder import layout, markers
 from kvlog_store.folder.damage import inference
 from kvlog_store.folder.damage.check_lane import LaneCheck, check_lane
 from kvlog_store.folder.damage.observation import Findings, Writers, check_table
+from kvlog_store.folder.journal_reader import damage_in, journal_path, read_journal
 from kvlog_store.folder.lane_files import Ends, LaneFiles
 from kvlog_store.folder.live import Live
 from kvlog_store.folder.settings import listed_name, read_settings
@@ -42,6 +43,7 @@ class LogCheck(Findings):
     interrupted_repair: bool = False
     rows: list[Ends | None] = attrs.Factory(list)
     table_damaged: bool = False
+    journal_damaged: bool = False
     lanes: list[LaneCheck] = attrs.Factory(list)
     markers: list[MarkerCheck] = attrs.Factory(list)
 
@@ -91,15 +93,18 @@ def check_log(folder: str, name: str | None, writers: Writers) -> LogCheck:
         log.notes.append(Finding(problem="a repair did not finish; run it again", file=flag))
     # Markers come first: one that is read after its lane may have passed the end that was seen.
     _check_markers(log, writers)
+    journal = read_journal(journal_path(folder))
+    if error := damage_in(journal, journal_path(folder)):
+        log.journal_damaged = True
+        log.damage.append(finding_of(error))
     table = os.path.join(folder, layout.LANES)
     log.rows, damage = check_table(table, Ends, log.options.lanes, writers)
     log.table_damaged = bool(damage)
     log.damage += damage
     for lane, ends in enumerate(log.rows):
         files = log.files(lane)
-        log.lanes.append(
-            check_lane(files, ends and files.after_merge(ends, files.holes()), writers)
-        )
+        ends = ends and files.after_merge(ends, files.holes())
+        log.lanes.append(check_lane(files, ends, writers, journal.frames.get(lane, [])))
         log.add(log.lanes[-1])
     for marker in log.markers:
         _check_reach(marker, log.lanes)

@@ -4,6 +4,7 @@ Each file is replaced in one step, oldest first, and no position changes. So a r
 interrupted leaves a lane that is damaged in fewer places, and the next one goes on from there.
 """
 
+import heapq
 import os
 from collections.abc import Iterator
 
@@ -23,9 +24,19 @@ from kvlog_store.fs import disk
 
 class LaneRepair:
     def __init__(
-        self, files: LaneFiles, lane: LaneCheck, originals: Originals, reached: int
+        self,
+        files: LaneFiles,
+        lane: LaneCheck,
+        originals: Originals,
+        reached: int,
+        *,
+        empties_journal: bool,
     ) -> None:
-        """`reached` is a position that the lane is known to have had."""
+        """`reached` is a position that the lane is known to have had.
+
+        With `empties_journal`, the lane's files get all its frames from there, on disk.
+        """
+        self._empties_journal = empties_journal
         self._files = files
         self._lane = lane
         self._originals = originals
@@ -46,9 +57,14 @@ class LaneRepair:
         for number in file_numbers(self._files.path):
             if number > newest:  # no part of the lane, but it would pass for the next file
                 self._originals.move(self._files.file_path(number))
+        journaled = self._lane.journaled
+        if not checked and journaled and journaled[-1].end > before.position:
+            newest += 1
+            checked = {newest: FileCheck(path=self._files.file_path(newest))}
         for number, file in checked.items():
             header, watermark = file.header, file.watermark
-            if header and watermark and not file.damage and continues(header, before):
+            sound = not file.damage and not (number == newest and self._lacks_journaled(file))
+            if header and watermark and sound and continues(header, before):
                 if header.bytes_before != before.bytes_before:  # the files before it have changed
                     header = header._replace(bytes_before=before.bytes_before)
                     write_header(file.path, header)
@@ -56,6 +72,11 @@ class LaneRepair:
                 header, watermark = self._rebuild(file, before, checked.get(number + 1))
             before = ends_after(header, watermark)
         return msgspec.structs.replace(ends, newest=newest)
+
+    def _lacks_journaled(self, newest: FileCheck) -> bool:
+        """Whether the journal has frames that no replay will put into the newest file."""
+        journaled = self._lane.journaled
+        return bool(journaled) and (self._empties_journal or (newest.end or 0) < journaled[-1].end)
 
     def _infer_start(self) -> Ends:
         checked = self._lane.files
@@ -102,7 +123,18 @@ class LaneRepair:
     ) -> Iterator[Frame]:
         limit = successor.header.position if successor and successor.header else None
         position, newest_us, saw_end = header.position, header.newest_us, False
-        for frame, stored_newest_us, ends_in_write_page in _salvaged(file, position, limit):
+        journaled = (
+            Saved(frame, frame.timestamp_us, False)
+            for frame in self._lane.journaled
+            if limit is None or frame.end <= limit
+        )
+        for frame, stored_newest_us, ends_in_write_page in heapq.merge(
+            _salvaged(file, position, limit),
+            () if successor and limit is None else journaled,
+            key=lambda saved: saved.frame.position,
+        ):
+            if frame.position < position:
+                continue
             if frame.position > position:
                 # A seek by time relies on the running maximum, which a lost frame may have set.
                 gap_us = stored_newest_us if stored_newest_us > frame.timestamp_us else newest_us

@@ -30,6 +30,7 @@ from kvlog_store.folder.damage.observation import Writers
 from kvlog_store.folder.damage.originals import Originals
 from kvlog_store.folder.damage.repair_lane import LaneRepair, write_header
 from kvlog_store.folder.holes import Holes
+from kvlog_store.folder.journal_reader import journal_path
 from kvlog_store.folder.lane_files import Ends
 from kvlog_store.folder.presence import alone_with
 from kvlog_store.folder.remnants import remove_given_up
@@ -90,6 +91,9 @@ class _LogRepair:
             table = os.path.join(log.folder, layout.LANES)
             self._originals.replace(table, tables.encode_table(rows))
             self._actions.append("the table of lanes was written again")
+        if log.journal_damaged:
+            self._originals.move(journal_path(log.folder))
+            self._actions.append("the journal's intact frames were put into their lanes")
         if not disk.exists(parent := os.path.join(log.folder, layout.MARKERS)):
             disk.make_folders(parent)
             self._actions.append("all markers are lost; each reader starts as a new one would")
@@ -119,16 +123,22 @@ class _LogRepair:
 
     def _repair_lane(self, lane: int, ends: Ends | None) -> Ends:
         files, old = self._log.files(lane), self._log.lanes[lane]
-        if ends is not None and not old.needs_repair:
+        if ends is not None and not self._needs_repair(lane):
             return ends
         if ends is not None and (holes := files.holes()).pending is not None:
             disk.sync_folder(files.path)  # its rewriter may have died just before this step
             ends = files.after_merge(ends, holes)
-        repair = LaneRepair(files, old, self._originals, self._reached(lane, ends))
+        repair = LaneRepair(
+            files,
+            old,
+            self._originals,
+            self._reached(lane, ends),
+            empties_journal=self._log.journal_damaged,
+        )
         ends = repair.run(ends)
         disk.remove_temporaries(files.path)
         self._actions += repair.actions
-        now = self._lanes[lane] = check_lane(files, ends, Writers())
+        now = self._lanes[lane] = check_lane(files, ends, Writers(), old.journaled)
         partition, bucket = divmod(lane, self._log.options.buckets)
         unknown = Loss(partition=partition, bucket=bucket, messages=None, after=None, before=None)
         known = old.listed_gaps
@@ -142,9 +152,20 @@ class _LogRepair:
                 self._losses.append(
                     attrs.evolve(unknown, messages=count, after=after, before=before)
                 )
-        if repair.end_unknown:
+        if repair.end_unknown or self._may_lack_journaled(lane):
             self._losses.append(attrs.evolve(unknown, after=_time(now.tally.last_us)))
         return ends
+
+    def _needs_repair(self, lane: int) -> bool:
+        old = self._log.lanes[lane]
+        in_journal = self._log.journal_damaged and bool(old.journaled)
+        return old.needs_repair or in_journal or self._may_lack_journaled(lane)
+
+    def _may_lack_journaled(self, lane: int) -> bool:
+        """A damaged entry does not tell its lanes. Only a file that is not sealed can be one."""
+        files = self._log.lanes[lane].files
+        state = files[max(files)].state if files else None
+        return self._log.journal_damaged and state is not None and not state.sealed
 
     def _reached(self, lane: int, ends: Ends | None) -> int:
         """The furthest position of a lane that anything outside its files remembers."""
@@ -198,14 +219,14 @@ class _LogRepair:
 
     def _list_holes(self, lane: int, now: LaneCheck) -> None:
         files, sparse = self._log.files(lane), tuple(now.sparse_files())
-        if self._log.lanes[lane].needs_repair and (sparse or disk.exists(files.holes_path)):
+        if self._needs_repair(lane) and (sparse or disk.exists(files.holes_path)):
             remove_given_up(files)
             files.save_holes(Holes(new_rewrite_id(), sparse))
             self._actions.append(f"the list of holes in {os.path.basename(files.path)} was renewed")
 
     def _list_gaps(self, lane: int, now: LaneCheck) -> None:
         gaps = tuple((gap.start, gap.end) for gap in now.tally.gaps)
-        if self._log.lanes[lane].needs_repair and gaps != now.listed_gaps:
+        if self._needs_repair(lane) and gaps != now.listed_gaps:
             files = self._log.files(lane)
             self._originals.keep(files.gaps_path)
             files.save_gaps(gaps)

@@ -1,12 +1,11 @@
-"""A lane's lock, among threads and processes, and the descriptors that go with it.
+"""A lane's or the journal's lock, among threads and processes, and the file that goes with it.
 
 Rules:
 
 - A signal handler cannot take the lock whose holder it has interrupted.
 - A forked child neither takes nor frees its parent's lock.
-- The lock's descriptor and the newest file's are closed after each use, except that a lane which
-  is appended to keeps them while the process has room, and the file's mapping in any
-  case. `release` ends that.
+- The lock's descriptor and the file's are closed after each use, except that appends keep them
+  while the process has room, and the file's mapping in any case. `release` ends that.
 - What is kept open may be unlinked in the meantime, so it is compared with its path twice a second.
 """
 
@@ -14,13 +13,12 @@ import math
 import os
 from collections.abc import Callable
 from fcntl import LOCK_EX, LOCK_NB, LOCK_UN, flock
-from typing import TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from kvlog_store import process
 from kvlog_store.clock import steady
 from kvlog_store.errors import CorruptionError, StoreBusyError
 from kvlog_store.folder.live import Live
-from kvlog_store.folder.tail import Tail
 from kvlog_store.fs import descriptors, disk
 from kvlog_store.fs.faults import store_error
 from kvlog_store.fs.locks import FileLock, inherited
@@ -31,13 +29,27 @@ TRUST_SECONDS = 0.5
 _TRY_LOCK = LOCK_EX | LOCK_NB
 _A = TypeVar("_A")
 _B = TypeVar("_B")
+_C = TypeVar("_C")
 
 
-class LaneLock:
-    def __init__(self, path: str, live: Live, keeping: set["LaneLock"]) -> None:
-        """It is in `keeping` while it keeps anything."""
-        self.tail: Tail | None = None
-        """The newest file, for the lock's holder."""
+class KeptFile(Protocol):
+    def reopen(self) -> bool:
+        """False if another file, or none, has taken this one's place."""
+
+    def close_descriptor(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+_F = TypeVar("_F", bound=KeptFile)
+
+
+class WriteLock(Generic[_F]):
+    def __init__(self, path: str, live: Live, keeping: set["WriteLock[Any]"], what: str) -> None:
+        """It is in `keeping` while it keeps anything. `what` is a noun for `path`."""
+        self._what = what
+        self.file: _F | None = None
+        """What the lock's holder writes to."""
         self.path = path
         self._live = live
         self._pid = live.pid
@@ -49,13 +61,19 @@ class LaneLock:
 
     def run(self, operation: Callable[[], object], timeout: float) -> None:
         """Call `operation` under the lock."""
-        self.run_with(lambda *_: operation(), None, None, timeout, False)
+        self.run_with(lambda *_: operation(), None, None, None, timeout, False)
 
     def run_with(
-        self, operation: Callable[[_A, _B], object], a: _A, b: _B, timeout: float, appends: bool
+        self,
+        operation: Callable[[_A, _B, _C], object],
+        a: _A,
+        b: _B,
+        c: _C,
+        timeout: float,
+        appends: bool,
     ) -> None:
         """`run`, with no closure to build. An append waits for other threads without a limit."""
-        # No context manager: a signal could come between its steps and leave the lane locked.
+        # No context manager: a signal could come between its steps and leave it locked.
         mutex = self._mutex
         if (process.pid if unforked[0] else os.getpid()) != self._pid:
             raise inherited(self.path)
@@ -72,7 +90,7 @@ class LaneLock:
                 flock(lock.fd, _TRY_LOCK)
             except BlockingIOError:
                 lock.lock(timeout)
-            operation(a, b)
+            operation(a, b, c)
             if self._kept:
                 flock(lock.fd, LOCK_UN)
             elif appends:
@@ -94,18 +112,18 @@ class LaneLock:
                 pass
 
     def _open(self, keep: bool) -> FileLock:
-        """The lock, and the newest file only if that is still in its place."""
+        """The lock, and the file only if that is still in its place."""
         self._trusted_until = -math.inf
         self._live.check()
-        if self.tail and not self.tail.reopen():
-            self.close_tail()
+        if self.file and not self.file.reopen():
+            self.close_file()
         if self._lock and not disk.is_at(self.path, disk.identity(self._lock.fd)):
             self.close()
         if self._lock is None:
             try:
                 self._lock = FileLock(self.path)
             except FileNotFoundError:
-                raise CorruptionError("the lane's folder is missing", self.path) from None
+                raise CorruptionError(f"the {self._what} is missing", self.path) from None
         if keep and not self._kept:
             self._keeping.add(self)
             self._kept = descriptors.keep(self)
@@ -113,7 +131,7 @@ class LaneLock:
         return self._lock
 
     def release(self, *, wait: bool) -> None:
-        """Close what is kept, unless the lane is in use and the caller will not `wait`."""
+        """Close what is kept, unless the lock is in use and the caller will not `wait`."""
         if not is_held_here(self._mutex):
             try:
                 if self._mutex.acquire(wait):
@@ -128,7 +146,7 @@ class LaneLock:
         """For the lock's holder, or a forked child."""
         self._kept, self._trusted_until = False, -math.inf
         try:
-            self.close_tail()
+            self.close_file()
         finally:
             self._close_descriptors()
             descriptors.give_back(self)
@@ -137,13 +155,13 @@ class LaneLock:
     def _close_descriptors(self) -> None:
         lock, self._lock = self._lock, None
         try:
-            if self.tail:
-                self.tail.close_descriptor()
+            if self.file:
+                self.file.close_descriptor()
         finally:
             if lock:
                 lock.close()
 
-    def close_tail(self) -> None:
-        tail, self.tail = self.tail, None
-        if tail:
-            tail.close()
+    def close_file(self) -> None:
+        file, self.file = self.file, None
+        if file:
+            file.close()

@@ -1,0 +1,56 @@
+"""Runs two steps at once, in an order that a seed decides and can repeat.
+
+Each step has a thread, and only one of them runs at a time. The other may take over before and
+after each change to a file, and always does when the first has to wait.
+"""
+
+import concurrent.futures
+import contextlib
+import threading
+from unittest import mock
+
+from kvlog_store.fs import futex, locks
+
+_STUCK_SECONDS = 60
+
+
+class _Scheduler:
+    def __init__(self, chance):
+        self._chance = chance
+        self._eagerness = chance.choice([0, 0, 0.1, 0.4])
+        self._turns = [threading.Semaphore(1), threading.Semaphore(0)]
+        self._finished = False
+        self._own = threading.local()
+
+    def run(self, number, step):
+        self._own.number = number
+        self._wait(number)
+        try:
+            return step()
+        finally:
+            self._finished = True
+            self._turns[1 - number].release()
+
+    def maybe_switch(self, operation):
+        if self._chance.random() < (0.5 if operation == "sync" else self._eagerness):
+            self.switch()
+
+    def switch(self, *_):
+        number = getattr(self._own, "number", None)
+        if number is not None and not self._finished:
+            self._turns[1 - number].release()
+            self._wait(number)
+
+    def _wait(self, number):
+        assert self._turns[number].acquire(timeout=_STUCK_SECONDS), "the other step is stuck"
+
+
+def interleave(recorder, chance, steps):
+    """Return both steps' results."""
+    scheduler = _Scheduler(chance)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(recorder, "around_changes", scheduler.maybe_switch))
+        stack.enter_context(mock.patch.object(locks, "time", mock.Mock(sleep=scheduler.switch)))
+        stack.enter_context(mock.patch.object(futex.Futex, "wait", scheduler.switch))
+        threads = stack.enter_context(concurrent.futures.ThreadPoolExecutor(2))
+        return list(threads.map(scheduler.run, range(2), steps))
