@@ -1,5 +1,6 @@
 import errno
 import random
+import threading
 
 import pytest
 
@@ -7,7 +8,9 @@ import kvlog
 from kvlog import ConfigError, CorruptionError, LogFullError, StoreError
 from kvlog.keys import newest, tombstones
 from kvlog.keys.compaction import CompactionPass
+from kvlog.keys.survey import LaneSurvey
 from kvlog_store.folder import rewriter
+from kvlog_store.folder.damage.check_lane import header_of
 from kvlog_store.fs import disk
 from tests.keys.test_conditions import make_dead_letters
 from tests.keys.verbs import (
@@ -230,14 +233,83 @@ def test_retention_and_compaction_keep_the_counts_together(local):
         assert status.bytes == sum(path.stat().st_size for path in page_files(local))
 
 
+def after(monkeypatch, owner, name, action):
+    """Have `action` follow the next call of that function."""
+    real = getattr(owner, name)
+
+    def call(*arguments):
+        monkeypatch.setattr(owner, name, real)
+        result = real(*arguments)
+        action()
+        return result
+
+    monkeypatch.setattr(owner, name, call)
+
+
+def test_what_is_added_during_a_pass_stays(local, monkeypatch):
+    with open_log(local, compact=True) as log:
+        fill(log, 14)
+        after(monkeypatch, LaneSurvey, "run", lambda: fill(log, 14, start=14))
+        assert log.compact().messages == 7
+        assert numbers(check_lookups(log)) == list(range(7, 28))
+
+
+def test_a_merge_does_not_bring_back_what_retention_takes_meanwhile(folder, monkeypatch):
+    with frozen() as clock, open_log(folder, compact=True) as log:
+        log.add(b"-1", "expired")
+        fill_files(log, clock, 3, 21, size=500)
+        after(monkeypatch, rewriter, "write_sealed", lambda: (log.configure(ttl=9000), log.trim()))
+        log.compact()
+        assert numbers(check_lookups(log, [b"expired", b"k0"])) == list(range(56, 63))
+        check_status(log)
+    assert kvlog.verify(folder).logs[0] == kvlog.VerifiedLog(name="log", messages=7)
+
+
+def test_a_merged_file_has_the_timeslice_of_its_last_part(folder):
+    with frozen() as clock, open_log(folder, compact=True) as log:
+        fill_files(log, clock, 3, 21, size=500)
+        last = header_of(str(page_files(folder)[-1]))
+        log.compact()
+        [merged] = page_files(folder)
+        assert header_of(str(merged)).slice_end_us == last.slice_end_us
+
+
+@pytest.mark.parametrize(
+    "retention", [{"ttl": 1e9}, {"delete_when_read": True}, {"when_full": "drop_oldest"}]
+)
+def test_files_stay_apart_for_retention(folder, retention):
+    with frozen() as clock, open_log(folder, compact=True, **retention) as log:
+        fill_files(log, clock, 3, 21, size=500)
+        assert (log.compact().messages, len(page_files(folder))) == (56, 3)
+
+
+def test_the_background_stops_when_compaction_is_turned_off(local, monkeypatch):
+    ended, run = threading.Event(), CompactionPass.run
+
+    def run_and_tell(self):
+        try:
+            run(self)
+        finally:
+            ended.set()
+
+    with open_log(local) as log:
+        fill(log, 100, size=1000)
+        monkeypatch.setattr(CompactionPass, "run", run_and_tell)
+        after(monkeypatch, LaneSurvey, "run", lambda: log.configure(compact=False))
+        log.configure(compact=True)
+        wait_for(ended.is_set)
+        assert log.status().messages == 100
+
+
 def test_a_redriven_message_stays_until_its_marker_has_had_it(local):
     with open_log(local, compact=True) as log:
         log.add(b"old", "a")
         make_dead_letters(log)
         log.add(b"new", "a").result()
+        assert drained(log) == [b"new"]
         log.redrive("m")
         log.compact()
-        assert drained(log) == [b"new", b"old"]
+        assert drained(log) == [b"old"]
         log.compact()
         assert (contents(log.read()), log.status().messages) == ([b"new"], 1)
 

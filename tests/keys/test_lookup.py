@@ -132,10 +132,10 @@ def test_a_log_of_format_1_has_lookups(location):
         check_lookups(log)
 
 
-def indexed(folder, **options):
+def indexed(folder, keys=700, **options):
     with open_log(folder, **options) as log:
         for start, count in ((0, 1400), (1400, 200), (1600, 60)):
-            fill(log, count, keys=700, batch=20, start=start)
+            fill(log, count, keys=keys, batch=20, start=start)
             log.get("k0")
     assert len(index_files(folder)) == 3
 
@@ -170,6 +170,30 @@ def test_damage_to_the_index_never_changes_an_answer(folder, still_open, monkeyp
                     assert numbers(log.read(key=key)) == list(range(int(key[1:]), 1660, 700))
 
 
+def first_run(folder):
+    [path] = (path for path in index_files(folder) if path.name.startswith("0-"))
+    return path
+
+
+def test_a_sound_block_of_the_index_in_the_wrong_place_is_not_believed(folder):
+    indexed(folder, durable=False)
+    data, size = first_run(folder).read_bytes(), runs._BLOCK_BYTES
+    first_run(folder).write_bytes(data[size : 2 * size] + data[:size] + data[2 * size :])
+    with open_log(folder) as log:
+        check_lookups(log, SOME)
+
+
+def test_runs_of_two_histories_do_not_make_a_chain(folder, tmp_path):
+    indexed(folder, durable=False)
+    indexed(tmp_path / "other", keys=699, durable=False)
+    own, foreign = first_run(folder), first_run(tmp_path / "other")
+    assert own.name.split("-")[:2] == foreign.name.split("-")[:2]
+    own.unlink()
+    shutil.copy(foreign, own.parent)
+    with open_log(folder) as log:
+        check_lookups(log, SOME)
+
+
 def test_an_index_that_cannot_be_written_lives_in_memory(folder):
     with open_log(folder) as log:
         (folder / "log.kvlog/index").write_text("in the way")
@@ -190,6 +214,35 @@ def test_the_index_of_another_history_is_not_believed(folder, tmp_path, regrown)
     with open_log(folder) as log:
         fill(log, regrown, keys=11, start=1000)
         assert len(check_lookups(log)) == 100 + regrown
+
+
+def test_a_read_only_user_does_not_keep_the_index_of_another_history(folder, tmp_path):
+    with open_log(folder) as log:
+        fill(log, 100)
+    backup = shutil.copytree(folder / "log.kvlog/0-0", tmp_path / "backup")
+    with open_log(folder) as log:
+        fill(log, 100, start=100)
+    with open_log(folder, read_only=True) as reader:
+        reader.get("k0")
+        shutil.rmtree(folder / "log.kvlog/0-0")
+        shutil.copytree(backup, folder / "log.kvlog/0-0")
+        with open_log(folder) as log:
+            fill(log, 200, keys=11, start=1000)
+        assert len(check_lookups(reader)) == 300
+
+
+def test_an_index_from_after_a_repair_does_not_hide_restored_messages(folder, tmp_path):
+    with open_log(folder) as log:
+        fill(log, 100, size=400)
+    backup = shutil.copytree(folder / "log.kvlog/0-0", tmp_path / "backup")
+    flip(page_files(folder)[0], at(4, 2000))
+    assert kvlog.repair(folder).lost == 10
+    with open_log(folder) as log:
+        log.get("k0")
+    shutil.rmtree(folder / "log.kvlog/0-0")
+    shutil.copytree(backup, folder / "log.kvlog/0-0")
+    with open_log(folder) as log:
+        assert len(check_lookups(log)) == 100
 
 
 def test_an_index_from_after_a_compaction_does_not_hide_restored_messages(folder, tmp_path):

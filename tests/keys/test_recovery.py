@@ -1,18 +1,29 @@
-"""What an erase or a repair does after other work was cut short."""
+"""What an erase, a compaction or a repair leaves when it or other work is cut short."""
 
 import contextlib
 import errno
 import os
+import signal
 from unittest import mock
 
 import pytest
 
 import kvlog
 from kvlog import StoreError
-from kvlog_store.folder import tables
+from kvlog_store.folder import rewriter, tables, writer
 from kvlog_store.fs import disk
-from tests.keys.verbs import files_with, fill_files, frozen, open_log, page_files
+from tests.keys.verbs import (
+    check_lookups,
+    check_status,
+    files_with,
+    fill,
+    fill_files,
+    frozen,
+    open_log,
+    page_files,
+)
 from tests.support.logs import named
+from tests.support.processes import run
 
 KEY, SECRET = b"customer-of-ours", b"a-private-matter"
 
@@ -63,6 +74,89 @@ def test_an_erase_that_is_cut_short_does_not_bring_a_deleted_key_back(folder, ne
         with failing("rename", f"{1 - newest}-0/000000000001.dq"):
             log.erase(KEY)
         assert log.get(KEY) is None
+
+
+@pytest.mark.usefixtures("no_background")
+@pytest.mark.parametrize("newest", [0, 1])
+def test_a_compaction_that_is_cut_short_does_not_bring_a_deleted_key_back(folder, newest):
+    with frozen() as clock, open_log(folder, partitions=2, compact=True, tombstone_ttl=0) as log:
+        log.add(SECRET, KEY, partition=1 - newest).result()
+        clock.tick(1)
+        log.delete(KEY, partition=newest).result()
+        clock.tick(1)
+        with failing("rename", f"{1 - newest}-0/000000000001.dq"):
+            log.compact()
+        assert log.get(KEY) is None
+        log.compact()
+        assert list(log.read()) == []
+
+
+@contextlib.contextmanager
+def unsettled():
+    """A rewrite gets as far as its file's new name, and nobody can finish it."""
+
+    def settle(files, count=None):
+        if files.holes().pending is not None:
+            raise StoreError("no disk")
+
+    with mock.patch.object(rewriter, "settle", settle), mock.patch.object(writer, "settle", settle):
+        yield
+
+
+@pytest.mark.usefixtures("no_background")
+def test_whoever_finishes_a_rewrite_counts_its_holes(folder):
+    with open_log(folder, compact=True) as log:
+        fill(log, 30)
+        with unsettled(), pytest.raises(StoreError):
+            log.compact()
+        assert check_status(log).messages == 7
+
+
+@pytest.mark.usefixtures("no_background", "small_runs")
+def test_no_index_is_stored_of_a_rewrite_that_a_power_cut_can_undo(folder):
+    with frozen() as clock, open_log(folder, compact=True, ttl=1e9) as log:
+        fill(log, 100)
+        clock.tick(3600)
+        fill(log, 70, keys=70, start=100)
+        old = page_files(folder)[0].read_bytes()
+        with unsettled():
+            with pytest.raises(StoreError):
+                log.compact()
+            assert len(check_lookups(log, [b"k0"])) == 70
+    page_files(folder)[0].write_bytes(old)
+    with open_log(folder, read_only=True) as log:
+        assert len(check_lookups(log, [b"k0"])) == 170
+
+
+@pytest.mark.usefixtures("no_background")
+def test_a_message_goes_only_for_one_that_is_on_disk(folder):
+    with frozen() as clock, open_log(folder, compact=True, durable=False, ttl=1e9) as log:
+        log.add(b"old", KEY).result()
+        clock.tick(3600)
+        log.add(b"new", KEY).result()
+        synced = []
+        with (
+            mock.patch.object(disk, "sync", lambda fd: synced.append(os.fstat(fd).st_ino)),
+            failing("rename", ".dq"),
+        ):
+            log.compact()
+        assert page_files(folder)[1].stat().st_ino in synced
+
+
+def test_an_erase_takes_what_a_writer_was_storing_when_it_died(folder):
+    code = f"""
+        from kvlog_store.fs import disk
+        log = LogManager(sys.argv[1]).open_log("log")
+        log.add(b"", "other").result()
+        disk.sync = lambda fd: os.kill(os.getpid(), signal.SIGKILL)
+        log.add({SECRET!r} * 1000, {KEY!r}).result()
+    """
+    with open_log(folder) as log:
+        log.add(b"", "other").result()
+        run(code, folder, status=-signal.SIGKILL)
+        assert files_with(folder, SECRET)
+        log.erase(KEY)
+        assert (log.get(KEY), files_with(folder, SECRET)) == (None, [])
 
 
 def test_an_erase_clears_an_error_that_quotes_a_later_message_of_a_batch(folder):
