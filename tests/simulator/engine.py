@@ -26,7 +26,7 @@ from tests.simulator.interleaving import interleave
 from tests.simulator.key_user import small_indexes
 from tests.simulator.plans import make_plan
 from tests.simulator.recorder import Recorder, no_syncs, write_image
-from tests.simulator.store_user import offering_in_lock
+from tests.simulator.store_user import offer_those_in
 
 _STEPS_UNDER_A_LASTING_FAULT = 3
 # Rounds of a few entries, and no choice that depends on the clock.
@@ -180,7 +180,6 @@ class Simulator:
             stack.enter_context(no_syncs())
             stack.enter_context(ApiUser.still_world())
             stack.enter_context(small_indexes())
-            stack.enter_context(offering_in_lock())
             stack.enter_context(mock.patch.object(writer, "MAX_FILE_BYTES", 8 * 4096))
             stack.enter_context(mock.patch.multiple(journal, **_SMALL_JOURNAL))
             stack.enter_context(mock.patch.object(descriptors, "keep", self._keep))
@@ -258,7 +257,7 @@ class Simulator:
     def _life(self, plan, image, facts, *, recorded):
         folder = self._base / str(next(self._numbers))
         write_image(folder, image)
-        recorder = Recorder(str(folder), self._without) if recorded else None
+        recorder = Recorder(str(folder), self._without, offer_those_in) if recorded else None
         life = Life(plan, folder, facts, recorder)
         try:
             with recorder.installed() if recorder else contextlib.nullcontext():

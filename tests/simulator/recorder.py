@@ -15,6 +15,7 @@ import sys
 import threading
 import traceback
 
+from kvlog_store.build import COMPILED
 from kvlog_store.fs import disk
 from tests.simulator.drive import (
     SECTOR,
@@ -70,8 +71,9 @@ class Recorder:
     Syncs of the kind `without` return as usual, and do nothing.
     """
 
-    def __init__(self, root, without=None):
+    def __init__(self, root, without=None, before_write=bool):
         self.without = without
+        self._before_write = before_write
         self.sites = set()
         self.hit_at = []  # where in the trace the fault struck
         self.left_out_at = []
@@ -242,8 +244,9 @@ class Recorder:
         return sorted(os.listdir(path), reverse=True)  # repeatable, and not the order hoped for
 
     def _pwrite(self, fd, data, offset):
-        hit = self._begin("pwrite")
         data = bytes(data)
+        self._before_write(data)
+        hit = self._begin("pwrite")
         eighths = 1 + len(self.operations) % 7 if hit else 8
         size = -(-len(data) * eighths // 8)
         if offset % SECTOR == 0 and len(data) in (SECTOR, 2 * SECTOR):
@@ -295,7 +298,7 @@ class Recorder:
             self._synced(Synced(inode), "sync_folder")
 
     def _synced(self, event, primitive):
-        site = sync_site(sys._getframe(3), primitive)
+        site = "any" if COMPILED else sync_site(sys._getframe(3), primitive)
         self.sites.add(site)
         if site == self.without:
             self.left_out_at.append(len(self.trace))

@@ -4,9 +4,15 @@ import contextlib
 import dis
 import functools
 
+import pytest
+
+from kvlog_store.build import COMPILED
 from kvlog_store.folder import lane_files, tables
 from kvlog_store.fs import disk
 
+uncompiled = pytest.mark.skipif(
+    COMPILED, reason="compiled code has no frames and takes no patches; set KVLOG_COMPILE=0"
+)
 _HELPERS = {module.__file__ for module in (contextlib, disk, lane_files, tables)}
 
 
@@ -17,9 +23,8 @@ def sync_site(frame, primitive):
         if frame.f_code.co_filename != contextlib.__file__:
             helper = frame.f_code.co_name
         frame = frame.f_back
-    outer = frame.f_back.f_back  # past `offering_in_lock`
-    if frame.f_code.co_qualname == "Tail.append" and outer.f_code.co_name == "_sync_tail":
-        frame, helper = outer.f_back, "_sync_tail"  # it serves both checkpoints and appends
+    if frame.f_back.f_code.co_name == "_sync_tail":  # it serves both checkpoints and appends
+        frame, helper = frame.f_back.f_back, "_sync_tail"
     caller = frame.f_code.co_qualname.removesuffix(".<locals>.<lambda>")
     if primitive == "msync":
         return "Tail > msync" if helper == "_sync_tail" else f"{caller.partition('.')[0]} > msync"

@@ -2,14 +2,12 @@
 
 import contextlib
 import random
-from unittest import mock
 
 import attrs
 
 from kvlog_store.errors import LogNotFoundError
 from kvlog_store.folder.markers import DAMAGED
 from kvlog_store.folder.store import FolderStore
-from kvlog_store.folder.tail import Tail
 from kvlog_store.format.frames import Body, decode_body, empty_frame, encode_frame
 from kvlog_store.protocol import AppendRequest
 from kvlog_store.records import Member, Progress, StoredOptions, Timeouts
@@ -20,19 +18,14 @@ from tests.support.stores import append_to
 _TIMEOUTS = Timeouts(write=2, read=2)  # nobody else is at work, so a wait is a leaked lock
 _MEMBER = Member(id="simulated", partitions=frozenset(range(LANES)))
 _offers = {}
-"""For the body of each frame that `spread` has on its way: what tells the ledger of it."""
+"""For the tag of each message that `spread` has on its way: what tells the ledger of it."""
 
 
-def offering_in_lock():
-    """The ledger must learn of messages in their lane's order, which two users race for."""
-    append = Tail.append
-
-    def offer_and_append(tail, frames, durable):
-        for frame in frames:
-            _offers.pop(bytes(frame.body), bool)()
-        append(tail, frames, durable)
-
-    return mock.patch.object(Tail, "append", offer_and_append)
+def offer_those_in(data):
+    """The ledger must learn of messages in their lane's order, which two users race for. So it is
+    told of each just before its first write."""
+    for tag in [tag for tag in _offers if tag in data]:
+        _offers.pop(tag)()
 
 
 def messages(log, lane, position):
@@ -62,12 +55,13 @@ class StoreUser(LogUser):
 
     def spread(self, *sizes):
         """One commit, with a message of each size in lanes 0 and 1, or none for "-"."""
-        log, requests, numbers = self.log, [], {}
+        log, requests, tags, numbers = self.log, [], [], {}
         for lane, size in enumerate(sizes):
             if size != "-":
-                name = f"{self.ledger.drafts}."
+                tag = b"<draft %d>" % self.ledger.drafts  # a page's edge can cut only one of two
                 self.tell("drafted")
-                content = b"%s:%s" % (name.encode(), random.Random(name).randbytes(int(size)))
+                tags.append(tag)
+                content = tag * 2 + random.Random(tag).randbytes(int(size))
                 frame = encode_frame(Body("s", 0, [content]), self.ledger.now * 10**6)
                 requests.append(AppendRequest(lane, [frame]))
 
@@ -75,8 +69,12 @@ class StoreUser(LogUser):
                     numbers[lane] = len(self.ledger.entries)
                     self.tell("offered", lane, [content])
 
-                _offers[bytes(frame.body)] = offer
-        results = log.append(requests)
+                _offers[tag] = offer
+        try:
+            results = log.append(requests)
+        finally:
+            for tag in tags:
+                _offers.pop(tag, None)
         outcomes = zip(requests, results, strict=True)
         stored = [numbers[request.lane] for request, result in outcomes if not result.error]
         self._sent += stored

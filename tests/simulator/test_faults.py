@@ -24,6 +24,7 @@ from tests.simulator.faults import DEATHS
 from tests.simulator.kills import kill_round
 from tests.simulator.ledger import BrokenPromise
 from tests.simulator.plans import written_plans
+from tests.simulator.sites import uncompiled
 
 SYNCS = {"sync", "sync_folder"}
 
@@ -78,6 +79,7 @@ def test_real_sigkills(tmp_path, seed):
     assert counts["messages confirmed amid SIGKILLs"]
 
 
+@uncompiled
 def test_a_failure_says_how_to_replay_it(monkeypatch):
     monkeypatch.setattr(Tail, "_settle", lambda tail, known, watermark: tail._publish(known, known))
     with pytest.raises(BrokenPromise) as first:

@@ -10,6 +10,7 @@ from kvlog_store.folder.tail import Tail
 from tests.simulator.engine import Scenario, Simulator
 from tests.simulator.faults import DEATHS
 from tests.simulator.ledger import BrokenPromise
+from tests.simulator.sites import uncompiled
 
 SYNCS = {"sync", "sync_folder"}
 
@@ -34,6 +35,7 @@ class CuttingAReplay(Simulator):
             super().check(plan, image, facts, chance, 1)
 
 
+@uncompiled
 def test_a_power_cut_at_every_operation_of_a_replay():
     with CuttingAReplay("brief") as simulator:
         simulator.run(Scenario("journal:lanes"))
@@ -54,6 +56,7 @@ def breaks_a_promise(*plans):
     assert raised.value.__notes__[0].startswith("power cut at")
 
 
+@uncompiled
 def test_a_loss_is_found_if_a_sync_confirms_entries_that_came_during_it(monkeypatch):
     sync = Journal._sync
 
@@ -66,6 +69,7 @@ def test_a_loss_is_found_if_a_sync_confirms_entries_that_came_during_it(monkeypa
     breaks_a_promise(*(f"journal:{seed}" for seed in range(20)))
 
 
+@uncompiled
 def test_a_loss_is_found_if_readers_do_not_wait_for_the_sync(monkeypatch):
     monkeypatch.setattr(LaneReader, "end_of", lambda _, file: file.watermark.position)
     breaks_a_promise("journal:shared-read")

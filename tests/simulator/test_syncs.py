@@ -11,7 +11,9 @@ from tests.simulator.engine import Scenario, Simulator
 from tests.simulator.faults import DEATHS
 from tests.simulator.ledger import BrokenPromise, DamageReported
 from tests.simulator.plans import journal_plans, plans_with_keys, written_plans
+from tests.simulator.sites import uncompiled
 
+pytestmark = uncompiled
 DEATH, FAILURE = DEATHS
 FULL = "ENOSPC"
 
@@ -44,7 +46,7 @@ NEEDED = {
     "Tail.seal > sync 2": ("api:roll", None),
     "Tail._settle > sync": ("store:lax-drain", FAILURE),
     "Tail._sync_again > sync": ("store:unsure-roll", FAILURE),
-    "LaneWriter._catch_up > sync_folder": ("store:roll", DEATH),
+    "LaneWriter._open_tail > sync_folder": ("store:roll", DEATH),
     "LaneWriter._sync_in_turn > sync": ("api:lax-drain", None),
     "LaneWriter._drop_before > save_ends > sync": ("api:trim", None),
     "LaneWriter._skip_to > save_ends > sync": ("store:skip", None),
@@ -88,7 +90,7 @@ NEEDED_IN_REPAIR = [
 # A power cut alone loses nothing without these. They let a file that goes missing later be noticed.
 NEEDED_FOR_DAMAGE = [
     "LaneWriter._roll > save_ends > sync",
-    "LaneWriter._catch_up > save_ends > sync",
+    "LaneWriter._open_tail > save_ends > sync",
 ]
 
 STAYING = {

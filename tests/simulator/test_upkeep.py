@@ -3,6 +3,7 @@
 import pytest
 
 from tests.simulator.ledger import BrokenPromise
+from tests.simulator.sites import uncompiled
 from tests.simulator.upkeep import simulate
 
 SYNCS = {"sync", "sync_folder"}
@@ -31,6 +32,7 @@ def test_a_second_repair_puts_on_disk_what_the_first_left():
         ("repair:missing_files", "write_header > sync"),
     ],
 )
+@uncompiled
 def test_a_loss_is_found_without(job, sync):
     with pytest.raises(BrokenPromise):
         simulate(job, ["death"], SYNCS, images=1, without=sync)

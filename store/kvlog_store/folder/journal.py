@@ -17,10 +17,8 @@ Rules:
 """
 
 import contextlib
-import operator
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from kvlog_store.clock import steady
 from kvlog_store.diagnostics import logger
@@ -38,7 +36,8 @@ from kvlog_store.folder.journal_reader import (
 from kvlog_store.folder.live import Live
 from kvlog_store.folder.write_lock import WriteLock
 from kvlog_store.folder.writer import Entry, LaneWriter
-from kvlog_store.format.journal import HEADER_BYTES, Run, encode_entry, encode_header
+from kvlog_store.format import journal
+from kvlog_store.format.journal import HEADER_BYTES, Run
 from kvlog_store.format.pages import PAGE_BYTES
 from kvlog_store.fs import disk
 from kvlog_store.protocol import AppendRequest, AppendResult
@@ -102,7 +101,7 @@ class Journal:
         reader: JournalReader,
         live: Live,
         writers: Sequence[LaneWriter],
-        keeping: set[WriteLock[Any]],
+        keeping: set[WriteLock],
         timeout: float,
     ) -> None:
         self.capacity = 0
@@ -115,23 +114,21 @@ class Journal:
         self._writers = writers
         self._timeout = timeout
         # The journal's own file comes and goes, so two that stay carry its locks.
-        self._write_lock: WriteLock[_OpenJournal] = WriteLock(
-            os.path.join(self._folder, layout.LIVE), live, keeping, "file"
-        )
-        self._sync_lock: WriteLock[_OpenJournal] = WriteLock(
-            os.path.join(self._folder, layout.LANES), live, keeping, "file"
-        )
+        self._write_lock = WriteLock(os.path.join(self._folder, layout.LIVE), live, keeping, "file")
+        self._sync_lock = WriteLock(os.path.join(self._folder, layout.LANES), live, keeping, "file")
         self._patience = self._write_patience = self._sync_patience = min(
             timeout, _PATIENCE_SECONDS
         )
         self._retry_at = 0.0
-        self.locks: list[WriteLock[Any]] = [self._write_lock, self._sync_lock]
+        self.locks = [self._write_lock, self._sync_lock]
 
     def commit(self, requests: Sequence[AppendRequest]) -> dict[int, AppendResult]:
         """Store the requests that it can, and return their results by lane."""
         commit = _Commit()
         for request in requests:
-            size = sum([len(frame.body) + _FRAME_OVERHEAD_BYTES for frame in request.frames])
+            size = 0
+            for frame in request.frames:
+                size += len(frame.body) + _FRAME_OVERHEAD_BYTES
             fits = 0 < size <= LARGE_BYTES and commit.size + size <= self.capacity // 2
             if fits and request.expected_end is None:
                 commit.requests.append(request)
@@ -153,7 +150,7 @@ class Journal:
                     commit.results[lane] = AppendResult([], error)
         return commit.results
 
-    def _write(self, commit: _Commit, *_: None) -> None:
+    def _write(self, commit: _Commit, _b: None, _c: None) -> None:
         words, hints, at = self._live.words, self._live.hints, self._at
         self._write_patience, self._retry_at = self._patience, 0.0
         try:
@@ -161,8 +158,8 @@ class Journal:
             if full or not words[at + SALT] or words[at + SYNC_STATE] == _FAILED:
                 self._checkpoint(self._start_round, self._patience)
             for request in commit.requests:
-                lane = request.lane
-                commit.results[lane] = self._writers[lane].append(request, commit)
+                writer = self._writers[request.lane]
+                commit.results[request.lane] = writer.append(request, commit)
             if commit.runs:
                 self._append_entry(commit.runs)
                 for lane, end in commit.ends.items():  # after the entry is safe from the next one
@@ -175,7 +172,7 @@ class Journal:
     def _append_entry(self, runs: list[Run]) -> None:
         words, hints, at = self._live.words, self._live.hints, self._at
         salt, offset = words[at + SALT], words[at + END]
-        data = encode_entry(salt, offset, words[at + SYNCED], runs)
+        data = journal.encode_entry(salt, offset, words[at + SYNCED], runs)
         end = offset + len(data)
         if end > words[at + FILLED]:
             # Zeros ahead: a sync that leaves the size alone skips the file system's own journal.
@@ -185,11 +182,12 @@ class Journal:
         disk.write_all(self._file(self._write_lock, salt), data, offset)
         hints[at + END] = end
 
-    def _file(self, lock: WriteLock[_OpenJournal], salt: int) -> int:
-        if lock.file is None or lock.file.salt != salt:
+    def _file(self, lock: WriteLock, salt: int) -> int:
+        file: _OpenJournal | None = lock.file
+        if file is None or file.salt != salt:
             lock.close_file()
-            lock.file = _OpenJournal(self.path, salt)
-        return lock.file.fd
+            file = lock.file = _OpenJournal(self.path, salt)
+        return file.fd
 
     # Syncing.
 
@@ -228,9 +226,12 @@ class Journal:
         return True
 
     def _is_confirmed(self, ends: dict[int, int]) -> bool:
-        return all(map(operator.ge, map(self._live.confirmed, ends), ends.values()))
+        for lane, end in ends.items():  # noqa: SIM110 - a generator cannot be compiled here
+            if self._live.confirmed(lane) < end:
+                return False
+        return True
 
-    def _sync(self, ends: dict[int, int], *_: None) -> None:
+    def _sync(self, ends: dict[int, int], _b: None, _c: None) -> None:
         """Raises `StoreError` if it cannot."""
         live, at = self._live, self._at
         words, hints = live.words, live.hints
@@ -306,7 +307,7 @@ class Journal:
             self._unlink()
             hints[at + FILLED] = HEADER_BYTES
         with contextlib.closing(_OpenJournal(self.path, salt, os.O_CREAT)) as file:
-            disk.write_all(file.fd, encode_header(salt), 0)
+            disk.write_all(file.fd, journal.encode_header(salt), 0)
             disk.sync(file.fd)
         if not reuse:
             disk.sync_folder(self._folder)

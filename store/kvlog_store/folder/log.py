@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
@@ -20,7 +20,6 @@ from kvlog_store.folder.markers import FolderMarkers
 from kvlog_store.folder.reader import LaneCursor, LaneReader
 from kvlog_store.folder.rewriter import LaneRewriter, rewriting
 from kvlog_store.folder.settings import encode_settings, read_settings
-from kvlog_store.folder.tail import Tail
 from kvlog_store.folder.watcher import Watch
 from kvlog_store.folder.write_lock import WriteLock
 from kvlog_store.folder.writer import LaneWriter
@@ -48,8 +47,8 @@ class FolderLog:
         self.live = Live(path, options.lanes, read_only=read_only, log_format=self.identity.format)
         self.markers = FolderMarkers(self, timeouts.write, read_only=read_only)
         lanes = [LaneFiles(path, lane, options.buckets) for lane in range(options.lanes)]
-        self._keeping: set[WriteLock[Any]] = set()
-        self._locks: list[WriteLock[Tail]] = [
+        self._keeping: set[WriteLock] = set()
+        self._locks = [
             WriteLock(files.path, self.live, self._keeping, "lane's folder") for files in lanes
         ]
         journal = self._journal_reader = JournalReader(path, self.live)

@@ -22,7 +22,7 @@ from kvlog_store.diagnostics import logger
 from kvlog_store.errors import CorruptionError
 from kvlog_store.folder.journal_reader import continuing
 from kvlog_store.folder.lane_files import PageFile
-from kvlog_store.format import fragments
+from kvlog_store.format import fragments, metadata
 from kvlog_store.format.frames import Frame
 from kvlog_store.format.metadata import (
     ACTIVITY_AT,
@@ -36,10 +36,7 @@ from kvlog_store.format.metadata import (
     Header,
     State,
     Watermark,
-    decode_state,
     encode_metadata_page,
-    encode_queue_metadata,
-    encode_state,
 )
 from kvlog_store.format.pages import (
     EMPTY_PAGE,
@@ -112,7 +109,7 @@ class Tail:
         return self._map[_STATE] == self._known and not self._map[ACTIVITY_AT]
 
     def peek(self) -> State:
-        return decode_state(self._map[:METADATA_BYTES], self.path)
+        return metadata.decode_state(self._map[:METADATA_BYTES], self.path)
 
     def refresh(self) -> bool:
         """Take in what other processes did. False if the file needs `recover` instead."""
@@ -121,7 +118,9 @@ class Tail:
             return False
         self._page = self._page_at(state.watermark)
         self.watermark, self.synced, _, self.sealed = state
-        self._known = encode_state(*state)
+        self._known = metadata.encode_state(
+            self.watermark, self.synced, state.generation, self.sealed
+        )
         return True
 
     def append(self, frames: Sequence[Frame], durable: bool) -> None:
@@ -265,10 +264,10 @@ class Tail:
         self._known = b""
         self.watermark = watermark
         self.synced = synced
-        state = encode_state(watermark, synced, self.generation, self.sealed)
+        state = metadata.encode_state(watermark, synced, self.generation, self.sealed)
         mapped = self._map
         mapped[_WRITE_PAGE] = self._page
-        mapped[_QUEUE_METADATA] = encode_queue_metadata(watermark)
+        mapped[_QUEUE_METADATA] = metadata.encode_queue_metadata(watermark)
         mapped[_STATE] = state
         mapped[_SPARE_STATE] = state
         self._known = state

@@ -13,7 +13,7 @@ import math
 import os
 from collections.abc import Callable
 from fcntl import LOCK_EX, LOCK_NB, LOCK_UN, flock
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from kvlog_store import process
 from kvlog_store.clock import steady
@@ -23,7 +23,7 @@ from kvlog_store.fs import descriptors, disk
 from kvlog_store.fs.faults import store_error
 from kvlog_store.fs.locks import FileLock, inherited
 from kvlog_store.process import unforked
-from kvlog_store.threads import is_held_here, new_lock
+from kvlog_store.threads import held_here_test, new_lock
 
 TRUST_SECONDS = 0.5
 _TRY_LOCK = LOCK_EX | LOCK_NB
@@ -41,20 +41,18 @@ class KeptFile(Protocol):
     def close(self) -> None: ...
 
 
-_F = TypeVar("_F", bound=KeptFile)
-
-
-class WriteLock(Generic[_F]):
-    def __init__(self, path: str, live: Live, keeping: set["WriteLock[Any]"], what: str) -> None:
+class WriteLock:
+    def __init__(self, path: str, live: Live, keeping: set["WriteLock"], what: str) -> None:
         """It is in `keeping` while it keeps anything. `what` is a noun for `path`."""
         self._what = what
-        self.file: _F | None = None
-        """What the lock's holder writes to."""
+        self.file: Any = None
+        """The `KeptFile` that the lock's holder writes to, or None."""
         self.path = path
         self._live = live
         self._pid = live.pid
         self._keeping = keeping
         self._mutex = new_lock()
+        self._is_held_here = held_here_test(self._mutex)
         self._lock: FileLock | None = None
         self._kept = False
         self._trusted_until = -math.inf
@@ -77,7 +75,7 @@ class WriteLock(Generic[_F]):
         mutex = self._mutex
         if (process.pid if unforked[0] else os.getpid()) != self._pid:
             raise inherited(self.path)
-        if is_held_here(mutex):
+        if self._is_held_here():
             raise StoreBusyError(f"a signal handler interrupted a change to {self.path}")
         lock = None
         try:
@@ -100,7 +98,7 @@ class WriteLock(Generic[_F]):
         except BaseException as error:
             if lock and lock.is_open():
                 flock(lock.fd, LOCK_UN)
-            if not self._kept and is_held_here(mutex):
+            if not self._kept and self._is_held_here():
                 self.close()
             if isinstance(error, OSError):
                 raise store_error(error, self.path) from error
@@ -132,7 +130,7 @@ class WriteLock(Generic[_F]):
 
     def release(self, *, wait: bool) -> None:
         """Close what is kept, unless the lock is in use and the caller will not `wait`."""
-        if not is_held_here(self._mutex):
+        if not self._is_held_here():
             try:
                 if self._mutex.acquire(wait):
                     self.close()

@@ -75,7 +75,7 @@ class LaneWriter:
         self,
         files: LaneFiles,
         live: Live,
-        lock: WriteLock[Tail],
+        lock: WriteLock,
         journal: JournalReader,
         timeout: float,
         rewind: Callable[[int, int], None],
@@ -108,7 +108,7 @@ class LaneWriter:
         self, request: AppendRequest, offsets: list[int], entry: Entry | None, durable: bool = False
     ) -> None:
         frames, live, lane = request.frames, self._live, request.lane
-        tail = self._lock.file
+        tail: Tail | None = self._lock.file
         if tail is None or tail.sealed or not tail.is_current():
             tail = self._catch_up()
         sparse = False
@@ -321,14 +321,18 @@ class LaneWriter:
 
     def _catch_up(self) -> Tail | None:
         """The lane's newest file, recovered if need be, or None if it has no file."""
-        tail, lane, live = self._lock.file, self._files.lane, self._live
+        tail: Tail | None = self._lock.file
         if (
-            tail
+            tail is not None
             and (tail.is_current() or tail.refresh())
             and not tail.sealed
-            and tail.watermark.position >= live.end_known(lane)
+            and tail.watermark.position >= self._live.end_known(self._files.lane)
         ):
             return tail
+        return self._open_tail()
+
+    def _open_tail(self) -> Tail | None:
+        lane, live = self._files.lane, self._live
         self._lock.close_file()
         live.check()
         ends, file = self._files.newest()

@@ -73,6 +73,8 @@ _HEADER = struct.Struct("<6sHIQqQqQQ")
 _STATE = struct.Struct("<" + "IHHQQqQ" * 2 + "Q?")
 _CHECKSUM_BYTES = 8
 _checksum = xxhash.xxh3_64_digest
+_new = tuple.__new__  # half the cost of calling the class, which contending writers pay often
+_pack_state, _pack_queue_metadata = _STATE.pack, pages.METADATA.pack
 
 HEADER_AT = 64
 UNSURE_AT = 190
@@ -85,15 +87,14 @@ METADATA_BYTES = SPARE_STATE_AT + STATE_BYTES
 
 
 def encode_state(watermark: Watermark, synced: Watermark, generation: int, sealed: bool) -> bytes:
-    fields = _STATE.pack(*(watermark + synced + (generation, sealed)))
+    fields = _pack_state(*(watermark + synced + (generation, sealed)))
     return fields + _checksum(fields)
 
 
 def encode_queue_metadata(watermark: Watermark) -> bytes:
     """What a disk-queue reader needs in order to see every fragment as an unread record."""
-    return pages.METADATA.pack(
-        pages.MAGIC, watermark.page, watermark.items, 1, 0, watermark.page, watermark.slots
-    )
+    page = watermark.page
+    return _pack_queue_metadata(pages.MAGIC, page, watermark.items, 1, 0, page, watermark.slots)
 
 
 def encode_metadata_page(header: Header, state: State) -> bytes:
@@ -131,7 +132,8 @@ def decode_state_copy(data: bytes, offset: int) -> State | None:
     if fields is None:
         return None
     values = _STATE.unpack(fields)
-    return State(Watermark(*values[:7]), Watermark(*values[7:14]), values[14], values[15])
+    watermarks = _new(Watermark, values[:7]), _new(Watermark, values[7:14])
+    return _new(State, watermarks + values[14:])
 
 
 def decode_state(data: bytes, path: str) -> State:
