@@ -65,7 +65,7 @@ class CompactionPass:
         if not spans:
             return
         store, survey, tombstones = self._store, LaneSurvey(spans), self._tombstones
-        store.sync_through(lane, survey.end)
+        store.sync_through(lane, spans[-1].stop)
         markers = functools.cache(store.markers.load)
 
         def is_awaited(marker: str, offset: int) -> bool:
@@ -78,7 +78,7 @@ class CompactionPass:
             self.removed += frame.count - new.count
             return new
 
-        frames = self._frames(lane, spans[0].start, survey.end)
+        frames = self._frames(lane, spans[0].start, spans[-1].stop)
         survey.run(frames, tombstones.keys, tombstones.doomed[lane], is_awaited)
         self.has_tombstones |= survey.has_tombstones
         before, merged = store.lane_info(lane).rewrite_id, self._count_to_merge(survey.segments)

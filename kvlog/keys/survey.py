@@ -38,8 +38,8 @@ class SegmentSurvey:
 class LaneSurvey:
     def __init__(self, spans: list[range]) -> None:
         self.segments = list(map(SegmentSurvey, spans))
-        self.end = spans[-1].stop if spans else 0
-        """Messages from here on are not looked at, and stay."""
+        self.end = 0
+        """Later messages were not seen, and stay. A segment may end in some that await a sync."""
         self.has_tombstones = False
         self._kept = array.array("Q")
 
@@ -61,7 +61,7 @@ class LaneSurvey:
             while frame.position >= self.segments[number].span.stop:
                 stretches.extend((number, self.segments[number].span.stop, messages, size))
                 number, messages, size = number + 1, 0, 0
-            body = decode_body(frame)
+            body, self.end = decode_body(frame), frame.end
             keys, offsets = keys_of(body), offsets_of(frame, body)
             if body.audience is not None:
                 others.extend(filter(functools.partial(is_awaited, body.audience), offsets))

@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import random
 import threading
@@ -12,6 +13,7 @@ from kvlog.keys.survey import LaneSurvey
 from kvlog_store.folder import rewriter
 from kvlog_store.folder.damage.check_lane import header_of
 from kvlog_store.fs import disk
+from kvlog_store.fs.locks import locked
 from tests.keys.test_conditions import make_dead_letters
 from tests.keys.verbs import (
     START,
@@ -252,6 +254,30 @@ def test_what_is_added_during_a_pass_stays(local, monkeypatch):
         after(monkeypatch, LaneSurvey, "run", lambda: fill(log, 14, start=14))
         assert log.compact().messages == 7
         assert numbers(check_lookups(log)) == list(range(7, 28))
+
+
+def test_a_message_that_waits_for_its_sync_during_a_pass_stays(folder, monkeypatch):
+    syncing, may_go_on, sync = threading.Event(), threading.Event(), disk.sync
+
+    def slow_sync(fd):
+        if threading.current_thread() is adder:
+            syncing.set()
+            may_go_on.wait()
+        sync(fd)
+
+    with open_log(folder, compact=True) as log, open_log(folder, send_delay=0) as other:
+        fill(log, 14)
+        adder = threading.Thread(target=other.add, args=(b"14", "late"))
+        monkeypatch.setattr(disk, "sync", slow_sync)
+        with contextlib.ExitStack() as busy:
+            adder.start()
+            busy.callback(adder.join)
+            busy.callback(may_go_on.set)
+            syncing.wait()
+            busy.enter_context(locked(str(folder / "log.kvlog/0-0"), 60))  # by a third writer
+            after(monkeypatch, LaneSurvey, "run", busy.close)
+            log.compact()
+        assert numbers(log.read()) == list(range(7, 15))
 
 
 def test_a_merge_does_not_bring_back_what_retention_takes_meanwhile(folder, monkeypatch):
