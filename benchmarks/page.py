@@ -53,8 +53,7 @@ OWN_FIGURES = [
     "{delivery|p99 ms|kvlog, default options} ms for 99 messages in 100. With `send_delay=0` and "
     "no sync those are {delivery|p50 ms|kvlog, immediate, no sync} and "
     "{delivery|p99 ms|kvlog, immediate, no sync} ms, and the first message after a quiet second "
-    "takes {first|median ms|kvlog, immediate, no sync} ms. `read_interval` bounds that wait, "
-    "and a shorter one costs more CPU when idle.",
+    "takes {first|median ms|kvlog, immediate, no sync} ms.",
     "**Lanes and threads.** Durable commits of 500 keyed messages run at "
     "{lanes|messages/s|kvlog, 1 lane} messages a second in one lane, and at "
     "{lanes|messages/s|kvlog, 64 lanes} over 64 lanes. 32 threads that each wait for one durable "

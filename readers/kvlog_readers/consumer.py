@@ -27,8 +27,6 @@ from kvlog_store.scan import is_hole
 from kvlog_store.threads import new_lock
 
 REBALANCE_INTERVAL = 0.2
-POLL_INTERVAL = 5.0
-"""How often a quiet lane is read, in case a watcher's hint was lost."""
 LARGE_BYTES = 1024 * 1024
 """Only a few lanes at a time may keep the rest of a batch that is larger than this."""
 

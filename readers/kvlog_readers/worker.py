@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 
 from kvlog_readers.callbacks import Callback, ReaderGone, UnawaitedError
-from kvlog_readers.consumer import POLL_INTERVAL, LaneConsumer
+from kvlog_readers.consumer import LaneConsumer
 from kvlog_readers.dispatcher import SAVE_INTERVAL, Dispatcher, Failure, describe, shortened
 from kvlog_readers.messages import Message
 from kvlog_readers.threads import Slots
@@ -148,7 +148,8 @@ class Worker:
         elif lane.position != lane.saved.position:
             self.wakeup.wait(min(source.read_interval, SAVE_INTERVAL))
         else:
-            self.wakeup.wait(source.read_interval if lane.fetcher.holding else POLL_INTERVAL)
+            holding = lane.fetcher.holding
+            self.wakeup.wait(source.read_interval if holding else source.store.recheck_seconds)
 
     def _round(self) -> Failure | bool:
         """False if there is no message."""

@@ -173,6 +173,10 @@ class LogStore(Protocol):
     @property
     def identity(self) -> LogIdentity: ...
 
+    @property
+    def recheck_seconds(self) -> float:
+        """How often a reader should read a quiet lane, in case `watch` has missed an append."""
+
     def options(self) -> StoredOptions:
         """The stored options, with other openings' changes. Cheap: each append calls it."""
 

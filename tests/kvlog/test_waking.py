@@ -16,9 +16,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere reade
 
 # No look by the clock may come to the rescue either.
 READER = """
-        from kvlog_readers import polling, worker
-        from kvlog_store.folder import watcher
-        watcher._CHECK_SECONDS = worker.POLL_INTERVAL = polling._IDLE_INTERVAL = 3600
+        from kvlog_store.folder import log, watcher
+        watcher._CHECK_SECONDS = log.FolderLog.recheck_seconds = 3600
 
         def show(message):
             print(message.content.decode(), flush=True)

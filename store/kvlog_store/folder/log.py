@@ -38,6 +38,8 @@ _T = TypeVar("_T")
 class FolderLog:
     """Made under the location's lock."""
 
+    recheck_seconds = 60.0
+
     def __init__(self, path: str, timeouts: Timeouts, *, read_only: bool) -> None:
         self.path = path
         self._timeout = timeouts.write

@@ -81,6 +81,8 @@ def _with_holes(info: LaneInfo, frames: list[Frame]) -> LaneInfo:
 class MemoryLog:
     """A log. Every opening is this same object."""
 
+    recheck_seconds = 60.0
+
     def __init__(self, options: StoredOptions, identity: LogIdentity) -> None:
         self.identity = identity
         self._options = options

@@ -38,6 +38,8 @@ _SEGMENT_BYTES = 64 * 1024 * 1024
 
 
 class NatsLog:
+    recheck_seconds = 5.0
+
     def __init__(
         self,
         streams: Streams,
