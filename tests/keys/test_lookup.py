@@ -7,6 +7,7 @@ import pytest
 import kvlog
 from kvlog import CorruptionError, JsonCodec, LogClosedError
 from kvlog.keys import runs
+from kvlog_store.folder.lane_files import LaneFiles
 from kvlog_store.folder.reader import LaneCursor
 from tests.keys.verbs import (
     START,
@@ -99,6 +100,16 @@ def test_a_later_process_reads_only_the_keys_own_frames(folder, monkeypatch):
     with open_log(folder, read_only=True) as log:
         assert numbers(log.read(key="k77")) == [77, 577, 1077, 1577]
     assert len(frames) == 5  # and the one that ties the index to the lane
+
+
+def test_a_lookup_does_not_read_its_files_header_for_each_frame(folder, monkeypatch):
+    with open_log(folder, durable=False) as log:
+        fill(log, 400, keys=20, batch=5)
+        log.get("k0")
+        look, looks = LaneFiles.look, []
+        monkeypatch.setattr(LaneFiles, "look", lambda *call: looks.append(1) or look(*call))
+        assert numbers(log.read(key="k0")) == list(range(0, 400, 20))
+        assert len(looks) < 5
 
 
 def test_the_index_has_few_files_however_it_grew(folder):

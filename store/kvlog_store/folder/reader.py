@@ -99,9 +99,20 @@ class LaneReader:
         self._recover = recover
         self._surveyed: tuple[PageFile, PageFile] | None = None
         self._index: FileIndex | None = None
+        self._recent: tuple[int, PageFile] | None = None
 
     def look(self, number: int) -> PageFile:
         return self._believable(self.files.look(number))
+
+    def look_through(self, number: int, position: int) -> PageFile:
+        """As it is, or as it was last time if it had `position` then: a lookup comes many times."""
+        revision, recent = self._live.revision(), self._recent
+        if recent and recent[0] == revision:
+            file = recent[1]
+            if file.header.number == number and position < file.watermark.position:
+                return file
+        self._recent = revision, (file := self.look(number))
+        return file
 
     def newest(self) -> tuple[Ends, PageFile | None]:
         while True:
@@ -410,7 +421,7 @@ class LaneCursor:
         rest, slot = divmod(place, 1 << _SLOT_BITS)
         rest, page = divmod(rest, 1 << _PAGE_BITS)
         number, length = divmod(rest, 1 << _LENGTH_BITS)
-        file = self._reader.look(number)
+        file = self._reader.look_through(number, self.position)
         if file.header.position <= self.position < file.watermark.position:
             self._file, self._place = file, (page, slot, self.position)
             self._walk = fragments.walk(
