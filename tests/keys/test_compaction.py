@@ -1,6 +1,7 @@
 import contextlib
 import errno
 import random
+import shutil
 import threading
 
 import pytest
@@ -298,6 +299,19 @@ def test_a_merged_file_has_the_timeslice_of_its_last_part(folder):
         log.compact()
         [merged] = page_files(folder)
         assert header_of(str(merged)).slice_end_us == last.slice_end_us
+
+
+def test_a_rewritten_file_is_a_disk_queue_of_fragments(folder, tmp_path):
+    with frozen() as clock, open_log(folder, compact=True) as log:
+        fill_files(log, clock, 3, 21, size=5000)
+        log.compact()
+        kept = contents(log.read())
+    [merged] = page_files(folder)
+    with kvlog.DiskQueue(shutil.copy(merged, tmp_path / "copy.dq")) as queue:
+        records = queue.dequeue_many(1000)
+        assert len(records) == queue.num_items
+    stored = b"".join(record[41 if record[0] <= 2 else 1 :] for record in records)
+    assert [content in stored for content in kept] == [True] * 7
 
 
 @pytest.mark.parametrize(
