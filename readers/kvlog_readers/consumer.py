@@ -10,7 +10,7 @@ Rules:
 import bisect
 import collections
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 from kvlog_readers.fetcher import Fetcher
@@ -202,6 +202,13 @@ class GroupConsumer:
         if self.name and (records := store.markers.load(self.name)):
             return {n: valid_progress(store, n, records[n].progress).position for n in lanes}
         return {lane: self._start[lane].position for lane in lanes}
+
+    def lags_outside(self, own: Container[int]) -> bool:
+        """Whether the marker is behind in another member's lane. That member may have died."""
+        source = self.source
+        others = [lane for lane in source.lanes if lane not in own]
+        positions = self.positions(others) if others else {}
+        return any(at < source.store.lane_info(lane).end for lane, at in positions.items())
 
     def _starting_progress(self, marker: ReadMarker) -> list[Progress]:
         source, markers = self.source, self.source.store.markers

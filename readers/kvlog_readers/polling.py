@@ -273,11 +273,8 @@ class Poller:
 
     def _others_lag(self) -> bool:
         """Their owner may have died, and no append need come to wake this member."""
-        others = [lane for lane in self.source.lanes if lane not in self._lanes]
-        if not others or steady() - self._active_at < 2 * REBALANCE_INTERVAL:
-            return False
-        ends = self.source.ends()
-        return any(at < ends[lane] for lane, at in self._group.positions(others).items())
+        quiet = steady() - self._active_at >= 2 * REBALANCE_INTERVAL
+        return quiet and self._group.lags_outside(self._lanes)
 
     def _take_on(self, lane: LaneConsumer) -> None:
         number = lane.lane

@@ -19,13 +19,15 @@ from kvlog_readers.threads import Slots
 from kvlog_readers.validation import Duration, check_timeout
 from kvlog_readers.worker import SetAside, Shared, Worker
 from kvlog_store import process
-from kvlog_store.clock import Deadline
+from kvlog_store.clock import Deadline, steady
 from kvlog_store.diagnostics import RAISED, logger
-from kvlog_store.errors import ConfigError, LogClosedError, StoreBusyError
+from kvlog_store.errors import ConfigError, KvlogError, LogClosedError, StoreBusyError
 from kvlog_store.threads import Flag, Wakeup, new_thread
 
 _OTHERS_POLL_INTERVAL = 0.05
 _REVOKE_WAIT = 2.0
+_IDLE_INTERVAL = 2.0
+"""How often a subscription looks at its group while that has nothing to read."""
 
 
 class Subscription:
@@ -98,7 +100,8 @@ class Coordinator:
         self._passed: dict[int, int] = {}
         self._workers: dict[int, Worker] = {}
         self._waiters: list[Wakeup] = []
-        self._error_raised = self._abandoned = False
+        self._error_raised = self._abandoned = self._idle = False
+        self._active_at = steady()
         self._wakeup = Wakeup()
         self._group = GroupConsumer(source, marker, self._wake)
 
@@ -212,6 +215,9 @@ class Coordinator:
         return behind
 
     def _wake(self, lane: int) -> None:
+        self._active_at = steady()
+        if self._idle:
+            self._wakeup.set()
         if worker := self._workers.get(lane):
             worker.wakeup.set()
 
@@ -250,16 +256,32 @@ class Coordinator:
             for worker in self._workers.values():
                 worker.dispatcher.interrupt()  # so that slow callbacks save, and take turns
             try:
+                self._idle = False
                 self._rebalance()
+                self._idle = self._is_idle()
                 complaint = None
             except StoreBusyError as error:
                 if complaint != str(error):
                     logger.warning("log %r: %s; trying again", self.source.name, error)
                 complaint = str(error)
-            self._wakeup.wait(REBALANCE_INTERVAL)
+            self._wakeup.wait(_IDLE_INTERVAL if self._idle else REBALANCE_INTERVAL)
+
+    def _is_idle(self) -> bool:
+        if steady() - self._active_at < _IDLE_INTERVAL:
+            return False
+        workers = self._workers
+        if all(worker.idle for worker in workers.values()):
+            with contextlib.suppress(KvlogError):  # that lane's owner reports it
+                if not self._group.lags_outside(workers):
+                    return True
+        self._active_at = steady()
+        return False
 
     def _rebalance(self) -> None:
+        members = self._group.members
         share = self._group.share()
+        if self._group.members != members or self._workers.keys() != share:
+            self._active_at = steady()
         for lane, worker in self._workers.copy().items():
             if lane not in share:
                 worker.stop()

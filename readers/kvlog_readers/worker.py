@@ -69,6 +69,8 @@ class Worker:
             self._warily_until = min(end, lane.position + source.read_batch_size)
         self._stopping = self._has_large_slot = self._needs_large_slot = False
         self._asked = self._answered = 0
+        self.idle = False
+        """Whether it has saved all that its lane had, and waits for more."""
         self.wakeup = Wakeup()
         self.thread = new_thread(f"kvlog-lane-{lane.lane}", self._run)
 
@@ -147,9 +149,12 @@ class Worker:
             pass
         elif lane.position != lane.saved.position:
             self.wakeup.wait(min(source.read_interval, SAVE_INTERVAL))
+        elif lane.fetcher.holding:
+            self.wakeup.wait(source.read_interval)
         else:
-            holding = lane.fetcher.holding
-            self.wakeup.wait(source.read_interval if holding else source.store.recheck_seconds)
+            self.idle = True
+            self.wakeup.wait(source.store.recheck_seconds)
+            self.idle = False
 
     def _round(self) -> Failure | bool:
         """False if there is no message."""

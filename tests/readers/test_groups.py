@@ -1,10 +1,12 @@
 import collections
 import contextlib
+import types
 
 import hypothesis
 from hypothesis import strategies as st
 
 from kvlog import LogManager
+from kvlog_readers import subscription as subscriptions
 from kvlog_readers.group import share_lanes
 from kvlog_store.records import Member, StoredOptions
 from tests.support.logs import contents, drained, named, numbered
@@ -56,18 +58,39 @@ def test_joining_and_leaving_under_load_repeats_nothing(manager, location):
 
         wait_for(step)
 
-    subscription = log.register_reader(named(), got.append)
+    first = log.register_reader(named(), got.append)
     busy_until([6])
     with LogManager(location) as second, LogManager(location) as third:
         second.open_log("log").register_reader(named(), got.append)
         busy_until([3, 3])
         third.open_log("log").register_reader(named(), got.append)
         busy_until([2, 2, 2])
-        subscription.wait_until_caught_up(30)
+        first.wait_until_caught_up(30)
         assert len(got) == len(sent)
     busy_until([6])
-    subscription.wait_until_caught_up(30)
+    first.wait_until_caught_up(30)
     assert sorted(contents(got), key=int) == sent
+
+
+def test_an_idle_member_looks_at_its_group_when_a_message_comes(manager, location, monkeypatch):
+    log, got, pauses = manager.open_log("log", partitions=2), [], []
+    monkeypatch.setattr(subscriptions, "_IDLE_INTERVAL", 0.05)
+    coordinator = log.register_reader(named(), got.append)._coordinator
+    wakeup = coordinator._wakeup
+
+    def wait(timeout):
+        pauses.append(timeout)
+        return wakeup.wait(3600 if timeout == 0.05 else timeout)
+
+    coordinator._wakeup = types.SimpleNamespace(set=wakeup.set, wait=wait)
+    wait_for(lambda: pauses[-1:] == [0.05])
+    monkeypatch.undo()
+    with LogManager(location) as second:
+        second.open_log("log").register_reader(named(), got.append)
+        assert max(shares(log)) == 2
+        log.add(b"a").result()
+        wait_for(lambda: shares(log) == [1, 1])
+    wait_for(lambda: contents(got) == [b"a"])
 
 
 def test_a_killed_workers_lanes_are_taken_over(folder, tmp_path):
