@@ -14,7 +14,7 @@ import pytest
 from kvlog_store.errors import LogClosedError, StoreBusyError
 from kvlog_store.fs import disk
 from kvlog_store.fs.locks import locked
-from kvlog_store.queue import DiskQueue, handle
+from kvlog_store.queue import DiskQueue
 from tests.support.waiting import wait_for
 
 FORK = multiprocessing.get_context("fork")
@@ -114,7 +114,7 @@ def test_one_user_closes_and_another_goes_on(path):
 
 
 def test_a_held_lock_is_waited_for_and_never_overridden(path, monkeypatch):
-    monkeypatch.setattr(handle, "_LOCK_TIMEOUT_SECONDS", 0.05)
+    monkeypatch.setattr("kvlog_store.queue.locked._LOCK_TIMEOUT_SECONDS", 0.05)
     with DiskQueue(path) as queue:
         with locked(path, 1), pytest.raises(StoreBusyError, match="stayed locked"):
             queue.enqueue(b"refused")

@@ -16,6 +16,7 @@ import secrets
 
 from kvlog_store.diagnostics import logger
 from kvlog_store.errors import CorruptionError
+from kvlog_store.format import metadata
 from kvlog_store.format.pages import MAPPED_BYTES, PAGE_BYTES, WRITE_PAGE_OFFSET, page_offset
 from kvlog_store.fs import disk
 from kvlog_store.queue import packing
@@ -34,6 +35,7 @@ from kvlog_store.queue.state import (
     SYNCED,
     SYNCING,
     State,
+    commit,
     decode_state,
     hash_page,
 )
@@ -59,12 +61,16 @@ def create_if_missing(path: str) -> None:
 
 
 class DurableFile:
+    read_only = False
+
     def __init__(self, path: str, fd: int) -> None:
         if disk.size(fd) < MAPPED_BYTES:
             raise CorruptionError(f"it is not a page file: it has under {MAPPED_BYTES} bytes", path)
         self.path = path
         self.fd = fd
         self.map = self._map()
+        self.written_through = not self.read_only and disk.copies_on_write(fd)
+        """Whether the mapping's stores are writes, each of which may fail."""
         self._name_synced = False
 
     def _map(self) -> mmap.mmap:
@@ -72,14 +78,6 @@ class DurableFile:
 
     def read_page(self, page: int) -> bytes:
         return disk.pread(self.fd, PAGE_BYTES, page_offset(page))
-
-    def commit(self, state: bytes) -> None:
-        # SIGKILL can stop a copy halfway, so one of the two copies is whole at any time.
-        mapped = self.map
-        mapped[NEXT] = state
-        mapped[PHASE] = COMMITTING
-        mapped[CURRENT] = state
-        mapped[PHASE] = READY
 
     def check(self) -> None:
         """Leave the file closed or ready, with a state that its pages bear out."""
@@ -182,7 +180,7 @@ class DurableFile:
             self.map[CHECKPOINT] = self.map[CURRENT]
         self.map[PHASE] = EDITING
         self.map[WRITE_PAGE_OFFSET:] = tail
-        self.commit(STATE.pack(*state))
+        commit(self.map, STATE.pack(*state), self.written_through)
 
     def _chain_holds(self, checkpoint: State, state: State) -> bool:
         if state.pages < checkpoint.pages or disk.size(self.fd) < page_offset(state.pages):
@@ -199,6 +197,27 @@ class DurableFile:
                 if (used, hash_page(tail, state.chain)) == (state.used, state.digest):
                     return tail
         return None
+
+
+class LogFileView(DurableFile):
+    """A page file of a log, which keeps its own state in the metadata page. It is never changed."""
+
+    read_only = True
+
+    def _map(self) -> mmap.mmap:
+        copy = mmap.mmap(-1, MAPPED_BYTES, mmap.MAP_PRIVATE)
+        copy[:] = disk.pread(self.fd, MAPPED_BYTES, 0)
+        return copy
+
+    def sync(self) -> None:
+        """There is nothing to sync."""
+
+    finish = sync
+
+
+def open_durable(path: str, fd: int) -> DurableFile:
+    of_a_log = metadata.has_signature(disk.pread(fd, metadata.METADATA_BYTES, 0))
+    return LogFileView(path, fd) if of_a_log else DurableFile(path, fd)
 
 
 def _new_life() -> int:

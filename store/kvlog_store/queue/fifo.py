@@ -4,16 +4,12 @@ Everything that can change is read from the mapping in each call, so another pro
 leaves nothing stale here. Finished pages never change within a life, and may be cached.
 """
 
-import mmap
-
 from kvlog_store.errors import ConfigError, CorruptionError
-from kvlog_store.format import metadata
 from kvlog_store.format.pages import (
     COUNT,
     COUNT_OFFSET,
     EMPTY_PAGE,
     MAGIC,
-    MAPPED_BYTES,
     METADATA,
     PAGE_BYTES,
     SLOT,
@@ -23,6 +19,7 @@ from kvlog_store.format.pages import (
 )
 from kvlog_store.fs import disk
 from kvlog_store.queue import packing
+from kvlog_store.queue import state as states
 from kvlog_store.queue.durability import DurableFile
 from kvlog_store.queue.state import (
     CHECKPOINT,
@@ -36,27 +33,33 @@ from kvlog_store.queue.state import (
 
 _FIRST_SLOT = slot_offset(0)
 _SLOT_BYTES = SLOT.size
+_unpack_state, _pack_state = STATE.unpack_from, STATE.pack
+_put_slot, _put_count = SLOT.pack_into, COUNT.pack_into
 
 
-class Fifo(DurableFile):
-    def __init__(self, path: str, fd: int) -> None:
-        super().__init__(path, fd)
-        self._write_page = memoryview(self.map)[WRITE_PAGE_OFFSET:]
+class Fifo:
+    def __init__(self, file: DurableFile) -> None:
+        self.file = file
+        self._map, self._path = file.map, file.path
+        self._written_through = file.written_through
+        self._in_place = not (file.written_through or file.read_only)
+        self._write_page = memoryview(self._map)[WRITE_PAGE_OFFSET:]
         # A life, a page, and that page's records or the number of records before it.
         self._decoded: tuple[int, int, list[bytes]] = (0, 0, [])
         self._counted = (0, 1, 0)
 
     def unmap(self) -> None:
         self._write_page.release()
-        self.map.close()
+        self._map.close()
 
     def enqueue(self, record: bytes) -> None:
-        mapped = self.map
+        if not self._in_place:
+            self.enqueue_many([record])  # which stores through no buffer
+            return
+        mapped = self._map
         if mapped[PHASE] != READY:
-            self.make_ready()
-        _, pages, items, read_page, read_slot, _, slot, used, life, chain, _ = STATE.unpack_from(
-            mapped
-        )
+            self.file.make_ready()
+        _, pages, items, read_page, read_slot, _, slot, used, life, chain, _ = _unpack_state(mapped)
         size = len(record)
         end = used + size
         slot_at = _FIRST_SLOT - _SLOT_BYTES * slot
@@ -64,18 +67,18 @@ class Fifo(DurableFile):
         if end > slot_at:
             self._store(page.tobytes(), pages)
             chain = hash_page(page, chain)
-            if (read_page, read_slot) == (pages, slot):
+            if read_page == pages and read_slot == slot:
                 read_page, read_slot = pages + 1, 0
             pages, slot, slot_at, used, end = pages + 1, 0, _FIRST_SLOT, 1, 1 + size
             mapped[PHASE] = EDITING
             page[:] = EMPTY_PAGE
         mapped[PHASE] = EDITING
         page[used:end] = record
-        SLOT.pack_into(page, slot_at, used, size)
-        COUNT.pack_into(page, COUNT_OFFSET, slot + 1)
+        _put_slot(page, slot_at, used, size)
+        _put_count(page, COUNT_OFFSET, slot + 1)
         digest = hash_page(page, chain)
-        self.commit(
-            STATE.pack(
+        self._commit(
+            _pack_state(
                 MAGIC, pages, items + 1, read_page, read_slot, pages, slot + 1,
                 end, life, chain, digest,
             )
@@ -83,12 +86,12 @@ class Fifo(DurableFile):
 
     def enqueue_many(self, records: list[bytes]) -> None:
         """Takes at least one record."""
-        mapped = self.map
+        if self.file.read_only:
+            raise ConfigError(f"{self._path} belongs to a log, so a DiskQueue can only read it")
+        mapped = self._map
         if mapped[PHASE] != READY:
-            self.make_ready()
-        _, pages, items, read_page, read_slot, _, slot, used, life, chain, _ = STATE.unpack_from(
-            mapped
-        )
+            self.file.make_ready()
+        _, pages, items, read_page, read_slot, _, slot, used, life, chain, _ = _unpack_state(mapped)
         if (read_page, read_slot) == (pages, slot) and used + len(records[0]) > slot_offset(slot):
             read_page, read_slot = pages + 1, 0
         finished, slot, used = packing.pack(mapped[WRITE_PAGE_OFFSET:], slot, used, records)
@@ -100,29 +103,32 @@ class Fifo(DurableFile):
                 chain = hash_page(page, chain)
         mapped[PHASE] = EDITING
         mapped[WRITE_PAGE_OFFSET:] = tail
-        self.commit(
-            STATE.pack(
+        self._commit(
+            _pack_state(
                 MAGIC, pages, items + len(records), read_page, read_slot, pages, slot,
                 used, life, chain, hash_page(tail, chain),
             )
         )  # fmt: skip
 
+    def _commit(self, state: bytes) -> None:
+        states.commit(self._map, state, self._written_through)
+
     def _store(self, data: bytes, first: int) -> None:
         """Write finished pages, so that the write page can be reused."""
-        _, synced_pages, *_, synced_slots = METADATA.unpack_from(self.map, CHECKPOINT.start)
+        _, synced_pages, *_, synced_slots = METADATA.unpack_from(self._map, CHECKPOINT.start)
         offset = page_offset(first)
         if synced_pages == first and synced_slots:
-            disk.write_all(self.fd, data[:PAGE_BYTES], offset)
-            self.sync()
+            disk.write_all(self.file.fd, data[:PAGE_BYTES], offset)
+            self.file.sync()
             data, offset = data[PAGE_BYTES:], offset + PAGE_BYTES
         if data:
-            disk.write_all(self.fd, data, offset)
+            disk.write_all(self.file.fd, data, offset)
 
     def dequeue(self, _: None) -> bytes | None:
-        if self.map[PHASE] != READY:
-            self.make_ready()
+        if self._map[PHASE] != READY:
+            self.file.make_ready()
         _magic, pages, items, page, slot, _page, write_slot, used, life, chain, digest = (
-            STATE.unpack_from(self.map)
+            _unpack_state(self._map)
         )
         if page < pages:
             records = self._finished(life, page, slot)
@@ -135,15 +141,15 @@ class Fifo(DurableFile):
             slot += 1
         else:
             return None
-        self.commit(
-            STATE.pack(
+        self._commit(
+            _pack_state(
                 MAGIC, pages, items, page, slot, pages, write_slot, used, life, chain, digest
             )
         )
         return record
 
     def dequeue_many(self, limit: int) -> list[bytes]:
-        self.make_ready()
+        self.file.make_ready()
         state = self.state()
         page, slot = state.read_page, state.read_slot
         taken: list[bytes] = []
@@ -159,10 +165,10 @@ class Fifo(DurableFile):
             page, slot = (page, end) if end < len(records) else (page + 1, 0)
         end = min(slot + limit - len(taken), state.write_slot)
         if page == state.pages and slot < end:
-            taken += packing.unpack(self.map[WRITE_PAGE_OFFSET:], end)[slot:]
+            taken += packing.unpack(self._map[WRITE_PAGE_OFFSET:], end)[slot:]
             slot = end
         if taken:
-            self.commit(STATE.pack(*state[:3], page, slot, *state[5:]))
+            self._commit(_pack_state(*state[:3], page, slot, *state[5:]))
         return taken
 
     def peek(self, _: None) -> bytes | None:
@@ -183,72 +189,35 @@ class Fifo(DurableFile):
         before -= sum(map(self._count, range(target, start)))
         unread = state.items - before - state.read_slot
         if not 0 <= unread <= state.items:
-            raise CorruptionError("its record counts do not add up", self.path, target)
+            raise CorruptionError("its record counts do not add up", self._path, target)
         self._counted = (state.life, target, before)
         return unread
 
     def state(self, _: None = None) -> State:
-        self.settle()
-        return State._make(STATE.unpack_from(self.map))
+        self.file.settle()
+        return State._make(_unpack_state(self._map))
 
     def _count(self, page: int) -> int:
         try:
-            return packing.count_records(self.read_page(page))
+            return packing.count_records(self.file.read_page(page))
         except CorruptionError as error:
-            raise CorruptionError(error.problem, self.path, page) from None
+            raise CorruptionError(error.problem, self._path, page) from None
 
     def _finished(self, life: int, page: int, slot: int) -> list[bytes]:
         """The records of a finished page, which has `slot`."""
         cached_life, cached_page, records = self._decoded
         if cached_page != page or cached_life != life:
-            data = self.read_page(page)
+            data = self.file.read_page(page)
             try:
                 records = packing.unpack(data, packing.count_records(data))
             except CorruptionError as error:
-                raise CorruptionError(error.problem, self.path, page) from None
+                raise CorruptionError(error.problem, self._path, page) from None
             self._decoded = (life, page, records)
         if slot >= len(records):
-            raise CorruptionError("the read cursor is past its records", self.path, page)
+            raise CorruptionError("the read cursor is past its records", self._path, page)
         return records
 
     def _unfinished(self, slot: int) -> bytes:
         offset, size = SLOT.unpack_from(self._write_page, _FIRST_SLOT - _SLOT_BYTES * slot)
         offset += WRITE_PAGE_OFFSET
-        return self.map[offset : offset + size]
-
-
-class WrittenFifo(Fifo):
-    """For a mapping whose stores are writes, each of which may fail."""
-
-    def enqueue(self, record: bytes) -> None:
-        self.enqueue_many([record])  # which stores through no buffer
-
-    def commit(self, state: bytes) -> None:
-        # In one write, so that a call which fails has had no effect.
-        self.map[: PHASE + 1] = state.ljust(PHASE, b"\0") + bytes([READY])
-
-
-class LogFileView(Fifo):
-    """A page file of a log, which keeps its own state in the metadata page. It is never changed."""
-
-    def _map(self) -> mmap.mmap:
-        copy = mmap.mmap(-1, MAPPED_BYTES, mmap.MAP_PRIVATE)
-        copy[:] = disk.pread(self.fd, MAPPED_BYTES, 0)
-        return copy
-
-    def enqueue(self, record: object) -> None:
-        raise ConfigError(f"{self.path} belongs to a log, so a DiskQueue can only read it")
-
-    def enqueue_many(self, records: object) -> None:
-        self.enqueue(records)
-
-    def sync(self) -> None:
-        """There is nothing to sync."""
-
-    finish = sync
-
-
-def open_fifo(path: str, fd: int) -> Fifo:
-    of_a_log = metadata.has_signature(disk.pread(fd, metadata.METADATA_BYTES, 0))
-    kind = LogFileView if of_a_log else WrittenFifo if disk.copies_on_write(fd) else Fifo
-    return kind(path, fd)
+        return self._map[offset : offset + size]

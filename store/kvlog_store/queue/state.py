@@ -8,6 +8,7 @@
 All of it is in one sector, which a power cut does not tear. `close` leaves only the crate's part.
 """
 
+import mmap
 import struct
 from typing import Final, NamedTuple
 
@@ -64,6 +65,17 @@ def decode_state(data: bytes) -> State:
     ):
         raise CorruptionError("its metadata is not that of a page file")
     return state
+
+
+def commit(mapped: mmap.mmap, state: bytes, written_through: bool) -> None:
+    if written_through:  # in one write, so that a call which fails has had no effect
+        mapped[: PHASE + 1] = state.ljust(PHASE, b"\0") + bytes([READY])
+        return
+    # SIGKILL can stop a copy halfway, so one of the two copies is whole at any time.
+    mapped[NEXT] = state
+    mapped[PHASE] = COMMITTING
+    mapped[CURRENT] = state
+    mapped[PHASE] = READY
 
 
 NEW_FILE = METADATA.pack(MAGIC, 1, 0, 1, 0, 1, 0).ljust(PAGE_BYTES, b"\0") + EMPTY_PAGE

@@ -1,0 +1,1 @@
+cpdef commit(mapped, state, bint written_through)
