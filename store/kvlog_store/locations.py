@@ -1,7 +1,6 @@
 """Chooses the back end for a location."""
 
 import contextlib
-import functools
 import os
 import re
 
@@ -24,7 +23,6 @@ def open_store(location: str | os.PathLike[str], *, read_only: bool) -> Store:
     path = os.fspath(location) if isinstance(location, os.PathLike) else location
     if not isinstance(path, str):
         raise TypeError(f"a location is a path or a URL, not {type(location).__name__}")
-    _keep_freed_buffers()
     url = _URL.match(path)
     if url is None:
         store = FolderStore(path, read_only=read_only)
@@ -61,14 +59,3 @@ def _doubt_about(location: str | os.PathLike[str], folder: str) -> str | None:
                 "so messages can be lost; use a local disk, or a nats:// location"
             )
     return None
-
-
-@functools.cache
-def _keep_freed_buffers() -> None:
-    """Stop glibc from handing each batch's buffers back to the kernel.
-
-    Faulting them in again halves the rate of a small program. glibc keeps free heap up to twice the
-    largest mapped block that was ever freed, so free one. Its pages are never touched, and a
-    program that has set malloc's thresholds itself is not affected.
-    """
-    bytes(4 * 1024 * 1024)

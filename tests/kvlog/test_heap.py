@@ -6,22 +6,22 @@ import pytest
 
 from tests.support.processes import run
 
-BATCHES = 200
-COUNT_FAULTS = f"""
-import resource
+COUNT_MAPPED_BLOCKS = """
+import ctypes
 
-batch = [bytes(100)] * 3000
+class Info(ctypes.Structure):
+    _fields_ = [("before", ctypes.c_int * 3), ("mapped", ctypes.c_int), ("rest", ctypes.c_int * 6)]
+
+libc = ctypes.CDLL(None)
+libc.mallinfo.restype = Info
 with LogManager(sys.argv[1]) as manager:
-    log = manager.open_log("orders", durable=False, send_delay=0)
-    log.add_many(batch)
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    for _ in range({BATCHES}):
-        log.add_many(batch)
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    manager.open_log("orders").add(b"one").result()
+    before = libc.mallinfo().mapped
+    block = bytes(2 * 1024 * 1024)
+    print(libc.mallinfo().mapped - before)
 """
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is about glibc's malloc")
-def test_batches_reuse_their_memory(tmp_path):
-    faults = run(COUNT_FAULTS, tmp_path).stdout
-    assert int(faults) / BATCHES < 10  # each copy of a batch has 75 pages
+def test_using_a_log_leaves_the_threshold_of_malloc_alone(tmp_path):
+    assert int(run(COUNT_MAPPED_BLOCKS, tmp_path).stdout) == 1
