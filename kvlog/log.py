@@ -13,6 +13,7 @@ from kvlog.options import ChangeableOptions, check_options, check_together
 from kvlog.persistor import ExternalPersistor, check_stageable, staged_message
 from kvlog.producer import bulk
 from kvlog.producer.bulk import Transaction
+from kvlog.producer.sender import Sender
 from kvlog.reading import Reading
 from kvlog.retention import Trimmed
 from kvlog.runtime.log_handle import LogHandle
@@ -43,8 +44,6 @@ class Log(Reading[T]):
     def __init__(self, handle: LogHandle) -> None:
         self._handle = handle
         self._codec = handle.options.codec
-        self._plain = bytes if self._codec is None else None
-        """The type of content that needs no encoding."""
 
     @property
     def name(self) -> str:
@@ -93,12 +92,11 @@ class Log(Reading[T]):
         idempotency_key: Any = None,
     ) -> Future[Message[Any]]:
         """Append a message. It is confirmed when the future resolves."""
-        sender = self._handle.sender
-        if sender is None or not unforked[0]:
-            sender = self._handle.writing()
-        if type(content) is not self._plain or (size := len(content)) > MAX_CONTENT_BYTES:
-            content = encode_content(content, self._codec)
-            size = len(content)
+        sender = _sender_of(self._handle)
+        codec = sender.codec
+        if codec is not None or type(content) is not bytes or len(content) > MAX_CONTENT_BYTES:
+            content = encode_content(content, codec)
+        size = len(content)
         if key is not None:
             key = check_key(key)
             size += len(key or b"")
@@ -154,7 +152,7 @@ class Log(Reading[T]):
         partition: int | None = None,
     ) -> Future[int]:
         """Append each of `contents`, in order but not atomically. Resolves to their count."""
-        sender = self._handle.writing()
+        sender = _sender_of(self._handle)
         details = sender.checked(check_details(headers, event_time, partition))
         return bulk.add_many(sender, contents, check_key(key), details)
 
@@ -260,6 +258,12 @@ class Log(Reading[T]):
 
     def __repr__(self) -> str:
         return f"<Log {self.name!r}{' (closed)' if self._handle.closing else ''}>"
+
+
+def _sender_of(handle: LogHandle) -> Sender:
+    """`handle.writing()`. Its declaration also tells Cython the type of what it gives."""
+    sender = handle.sender
+    return sender if sender is not None and unforked[0] else handle.writing()
 
 
 def handle_of(log: Log[Any]) -> LogHandle:

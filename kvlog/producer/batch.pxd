@@ -30,4 +30,4 @@ cdef class PendingBatch:
 
 cdef class BatchPointer:
     cdef public PendingBatch batch
-    cdef public object index
+    cdef public Py_ssize_t index

@@ -15,6 +15,7 @@ cdef class Sender:
     cdef Committer _committer
     cdef PendingBatch _open, _in_flight
     cdef object _store, _is_accepting, _is_committing, _followers, _failures, _to_wake, _task
+    cdef object _acquire, _release
     cdef double _delay
     cdef int64_t _batch_size, _room, _next_id, _looked_at_id
     cdef bint _closed, _scheduled

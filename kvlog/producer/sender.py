@@ -75,6 +75,7 @@ class Sender:
 
     def _make_locks(self) -> None:
         self.lock, self.commit_lock = new_lock(), new_lock()
+        self._acquire, self._release = self.lock.acquire, self.lock.release
         self._is_accepting = held_here_test(self.lock)
         self._is_committing = held_here_test(self.commit_lock)
         diagnostics.postpone_under(self.commit_lock)
@@ -90,7 +91,7 @@ class Sender:
         size += MESSAGE_OVERHEAD_BYTES
         while True:
             try:  # not `with`, which costs a twentieth of the call
-                self.lock.acquire()
+                self._acquire()
                 batch = self._open or self._open_batch(key, caller)
                 if batch.size + size <= self._room or not batch.count or self._must_not_wait():
                     if key is not batch.key and key != batch.key:
@@ -116,7 +117,7 @@ class Sender:
                     return future
             finally:
                 try:  # noqa: SIM105 - no call may come before this one
-                    self.lock.release()
+                    self._release()
                 except RuntimeError:  # the wait for it was interrupted
                     pass
             self.wait(batch, None)

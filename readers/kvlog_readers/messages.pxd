@@ -4,12 +4,12 @@ from libc.stdint cimport int64_t
 from kvlog_store.format.frames cimport Frame
 
 @cython.final
-@cython.no_gc
 cdef class Origin:
     cdef readonly int64_t timestamp_us, position
     cdef readonly object context
     cdef public object values
     cdef object decoded, encoded
+    cdef list keys
 
     cpdef body(self)
 
@@ -19,6 +19,7 @@ cpdef Origin origin_of_frame(Frame frame, body, context)
 @cython.locals(offset=int64_t, distance=int64_t)
 cdef int64_t _index_of(message, Origin origin) except? -1
 
+@cython.locals(offset=int64_t)
 cdef _key_of(message, Origin origin)
 
 cpdef _id_of(message, Origin origin)

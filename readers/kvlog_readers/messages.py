@@ -51,7 +51,7 @@ class LaneContext(msgspec.Struct, frozen=True, gc=False):
 class Origin:
     """What a frame's messages share."""
 
-    __slots__ = ("context", "decoded", "encoded", "position", "timestamp_us", "values")
+    __slots__ = ("context", "decoded", "encoded", "keys", "position", "timestamp_us", "values")
 
     def __init__(
         self,
@@ -64,6 +64,8 @@ class Origin:
         self.decoded: Body | None = body
         self.encoded = b""
         """The body that `lone_content` has accepted, if decoding it was put off."""
+        self.keys: list[bytes | None] | None = None
+        """A short cut to the body's keys, once it is known to have one for each offset."""
         self.timestamp_us = timestamp_us
         self.position = position
         self.context = context
@@ -84,7 +86,7 @@ class Origin:
 def origin_of_frame(frame: Frame, body: Body | None, context: LaneContext) -> Origin:
     """Without `body`, the frame is one that `lone_content` has accepted."""
     origin = Origin.__new__(Origin)  # compiled, this makes no Python integers
-    origin.decoded, origin.context, origin.values = body, context, None
+    origin.decoded, origin.context, origin.keys, origin.values = body, context, None, None
     origin.encoded = frame.body if body is None else b""  # type: ignore[assignment]
     origin.timestamp_us, origin.position = frame.timestamp_us, frame.position
     return origin
@@ -225,8 +227,15 @@ def _index_of(message: Message[Any], origin: Origin) -> int:
 
 
 def _key_of(message: Message[Any], origin: Origin) -> bytes | None:
-    keys = origin.body().keys
-    return keys[_index_of(message, origin)] if isinstance(keys, list) else keys
+    if origin.keys is not None:
+        offset = message.offset or 0
+        return origin.keys[offset - origin.position]
+    body = origin.body()
+    if not isinstance(keys := body.keys, list):
+        return keys
+    if type(body) is Body:
+        origin.keys = keys
+    return keys[_index_of(message, origin)]
 
 
 def _id_of(message: Message[Any], origin: Origin) -> int:

@@ -64,7 +64,7 @@ def walk(data, position, end, page=1):
 
     found = []
     with contextlib.suppress(CorruptionError):
-        for frame, *_ in fragments.walk(read, "file", page, 0, position, end):
+        for frame, *_ in fragments.Walk(read, "file", page, 0, position, end):
             found.append(plain(frame))
         return found, True
     return found, False

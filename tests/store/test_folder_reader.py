@@ -2,6 +2,7 @@
 
 import random
 import tracemalloc
+import weakref
 
 import pytest
 
@@ -144,10 +145,14 @@ def test_a_large_frame_is_held_once_and_only_by_the_caller(log, allocated):
     tracemalloc.reset_peak()
     assert cursor.peek() == (0, 7)
     assert allocated()[1] - before < MIB
-    assert cursor.read()[0].body == body
+    found = cursor.read()[0].body
+    assert found == body
+    mapping = weakref.ref(found.obj)  # tracemalloc does not see it
+    del found
+    assert mapping() is None
     held, peak = allocated()
     assert held - before < MIB
-    assert peak - before < 1.5 * len(body)
+    assert peak - before < len(body) / 4
 
 
 def test_a_closed_reader_holds_no_pages(log, allocated):

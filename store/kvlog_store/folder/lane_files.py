@@ -8,7 +8,6 @@ true one is the first that is not sealed or has no successor.
 import contextlib
 import os
 import time
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -51,8 +50,8 @@ class PageFile(NamedTuple):
 
     def walk(
         self, page: int, slot: int, position: int | None, footing_by: int | None = None
-    ) -> Iterator[fragments.Found]:
-        return fragments.walk(
+    ) -> fragments.Walk:
+        return fragments.Walk(
             self.read_pages, self.path, page, slot, position, self.watermark, footing_by
         )
 

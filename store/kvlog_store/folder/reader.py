@@ -6,8 +6,8 @@ with no rewrite begun in between.
 """
 
 import contextlib
-import itertools
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 from kvlog_store.errors import CorruptionError
@@ -31,7 +31,7 @@ from kvlog_store.records import LaneInfo, Segment
 if TYPE_CHECKING:
     from kvlog_store.folder.file_index import FileIndex
 
-_READ_BYTES = 64 * 1024  # more would leave the cache before it is decoded
+_READ_BYTES = 128 * 1024  # more would leave the cache before it is decoded
 _T = TypeVar("_T")
 
 Passed = Callable[[int, int], bool]
@@ -301,7 +301,7 @@ class LaneCursor:
         self._file: PageFile | None = None
         """None until `position` has been looked up."""
         self._place: Place = (1, 0, 0)
-        self._walk: Iterator[fragments.Found] | None = None
+        self._walk: fragments.Walk | None = None
         """One that goes on from `_place`, with the pages that it has read ahead."""
 
     @translated
@@ -344,30 +344,19 @@ class LaneCursor:
         room = self._read_bytes
         self._read_bytes = min(room * 64, _READ_BYTES)
         frames: list[Frame] = []
-        position, found = self.position, None
-        if self._placing:
-            walk, unplaced = _placed(walk, file.header.number, *self._place[:2]), walk
-        else:
-            unplaced = walk
-        if (end := self._reader.end_of(file)) < file.watermark.position:
-            walk = itertools.takewhile(lambda found: found[0].position < end, walk)
+        stop = end if (end := self._reader.end_of(file)) < file.watermark.position else None
+        place_of = functools.partial(_place_of, file.header.number) if self._placing else None
         try:
-            for found in walk:
-                frame = found[0]
-                if frame.position + frame.span > position and (size := len(frame.body)):
-                    frames.append(frame)
-                    room -= size
-                    if room <= 0:
-                        break
+            full = walk.take(frames, self.position, stop, room, place_of)
         except (CorruptionError, OSError):
-            if found is None:
+            if walk.passed() == self._place:
                 raise
-            room = 1  # the walk is over, and the next one meets this error first
-        if found is None:
-            raise CorruptionError(f"position {position} is missing", file.path, self._place[0])
-        self._pass(found)
-        if room <= 0 and self._place[2] != file.watermark.position:
-            self._walk = unplaced
+            full = False  # the walk is over, and the next one meets this error first
+        if (place := walk.passed()) == self._place:
+            raise CorruptionError(f"position {self.position} is missing", file.path, place[0])
+        self._pass(place)
+        if full and place[2] != file.watermark.position:
+            self._walk = walk
         return frames
 
     def _peek(self, file: PageFile) -> tuple[int, int] | None:
@@ -375,17 +364,15 @@ class LaneCursor:
         large = fragments.unfinished_frame(file.read_pages, *self._place, file.watermark)
         if large and large.end > self.position:
             return large.position, large.timestamp_us
-        found = next(file.walk(*self._place))
-        frame = found[0]
+        walk = file.walk(*self._place)
+        frame = next(walk)[0]
         if frame.body and frame.end > self.position:
             return frame.position, frame.timestamp_us
-        self._pass(found)
+        self._pass(walk.passed())
         return None
 
-    def _pass(self, found: fragments.Found) -> None:
-        frame, _, page, slot, _, _ = found
-        end = frame.position + frame.span
-        self._place, self.position = (page, slot, end), max(self.position, end)
+    def _pass(self, place: Place) -> None:
+        self._place, self.position = place, max(self.position, place[2])
 
     def _advance(self) -> bool:
         """Find more to walk through. False at the lane's end."""
@@ -424,7 +411,7 @@ class LaneCursor:
         file = self._reader.look_through(number, self.position)
         if file.header.position <= self.position < file.watermark.position:
             self._file, self._place = file, (page, slot, self.position)
-            self._walk = fragments.walk(
+            self._walk = fragments.Walk(
                 file.read_pages, file.path, *self._place, file.watermark, span=length + 1
             )
         return self._file is not None
@@ -442,14 +429,6 @@ class LaneCursor:
         return True
 
 
-def _placed(
-    walk: Iterator[fragments.Found], number: int, page: int, slot: int
-) -> Iterator[fragments.Found]:
-    """Each frame's place is where the one before it ends."""
-    for found in walk:
-        length = min(found[2] - page, (1 << _LENGTH_BITS) - 1)
-        found[0].place = (
-            (number << _LENGTH_BITS | length) << _PAGE_BITS | page
-        ) << _SLOT_BITS | slot
-        page, slot = found[2], found[3]
-        yield found
+def _place_of(number: int, page: int, slot: int, last_page: int) -> int:
+    length = min(last_page - page, (1 << _LENGTH_BITS) - 1)
+    return ((number << _LENGTH_BITS | length) << _PAGE_BITS | page) << _SLOT_BITS | slot

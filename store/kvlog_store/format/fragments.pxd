@@ -18,25 +18,30 @@ cdef Py_ssize_t _put(bytearray page, Py_ssize_t slot, Py_ssize_t used, bytes fra
 
 @cython.final
 cdef class Walk:
-    cdef readonly int64_t page
-    cdef readonly Py_ssize_t slot
+    cdef int64_t _page, _passed_page
+    cdef Py_ssize_t _slot, _passed_slot
     cdef object _read_pages, _path, _end
     cdef bytes _chunk
     cdef int64_t _last_page, _footing_by, _position, _newest_us, _walked
     cdef Py_ssize_t _span, _used, _base, _slots
 
+    @cython.locals(frame=Frame, page=int64_t, slot=Py_ssize_t, size=Py_ssize_t)
+    cpdef bint take(self, list frames, int64_t start, stop, Py_ssize_t room, place_of) except -1
+
     @cython.locals(
-        chunk=bytes, body=bytes, frame=Frame, at=Py_ssize_t, stop=Py_ssize_t, kind=Py_ssize_t,
+        chunk=bytes, body=object, frame=Frame, at=Py_ssize_t, stop=Py_ssize_t, kind=Py_ssize_t,
         first_page=int64_t, checksum=uint64_t, found=uint64_t, position=uint64_t, span=uint64_t,
         timestamp_us=int64_t, newest_us=int64_t,
     )
-    cpdef Frame next_frame(self)
+    cdef Frame _next_frame(self)
 
     @cython.locals(offset=Py_ssize_t, size=Py_ssize_t)
     cdef Py_ssize_t _take_fragment(self) except -1
 
     @cython.locals(pieces=list, at=Py_ssize_t)
-    cdef bytes _join(self, first)
+    cdef _join(self, first)
+
+    cdef _spill(self, list pieces, spilled, first_page)
 
     @cython.locals(chunk=bytes, base=Py_ssize_t, slots=Py_ssize_t)
     cdef bint _find_fragment(self, list pieces) except -1

@@ -5,7 +5,8 @@ the frame's envelope, which is never split. The rest of each fragment is a piece
 frame with an empty body is a gap: it takes up positions and holds no message.
 """
 
-import io
+import contextlib
+import mmap
 import struct
 from collections.abc import Callable, Sequence
 
@@ -155,28 +156,58 @@ class Walk:
             raise CorruptionError(f"position {position} is missing", path, page)
         self._position = -1 if position is None else position
         """That of the next frame, or -1 until the walk has found its footing."""
-        self.page, self.slot = page, slot
-        """With `_used` and `_walked`: where the last frame ended."""
+        self._page, self._slot = page, slot
+        self._passed_page, self._passed_slot = page, slot
         self._used = self._walked = self._newest_us = 0
         self._chunk = b""
         self._base = 0
-        """Where `page` is in `_chunk`."""
+        """Where `_page` is in `_chunk`."""
         self._slots = -1
-        """How many `page` has, or -1 until it has been looked at."""
+        """How many `_page` has, or -1 until it has been looked at."""
 
     def __iter__(self) -> "Walk":
         return self
 
     def __next__(self) -> Found:
-        if (frame := self.next_frame()) is None:
+        if (frame := self._next_frame()) is None:
             raise StopIteration
-        return frame, self._newest_us, self.page, self.slot, self._used, self._walked
+        return frame, self._newest_us, self._page, self._slot, self._used, self._walked
 
-    def next_frame(self) -> Frame | None:
-        while self.slot < self._slots or self._find_fragment(None):
+    def passed(self) -> tuple[int, int, int]:
+        """The page, slot and position at which the last sound frame ended, even after an error."""
+        return self._passed_page, self._passed_slot, self._position
+
+    def take(
+        self,
+        frames: list[Frame],
+        start: int,
+        stop: int | None,
+        room: int,
+        place_of: Callable[[int, int, int], int] | None,
+    ) -> bool:
+        """Add those to `frames` that are no gaps, end after `start`, and begin before `stop`.
+
+        True if it stopped because their bodies have filled `room`. A frame's place comes from
+        the page and slot at which the one before it ended, and its own last page.
+        """
+        while stop is None or self._position < stop:
+            page, slot = self._passed_page, self._passed_slot
+            if (frame := self._next_frame()) is None:
+                break
+            if self._position > start and (size := len(frame.body)):
+                if place_of is not None:
+                    frame.place = place_of(page, slot, self._page)
+                frames.append(frame)
+                if (room := room - size) <= 0:
+                    return True
+        return False
+
+    def _next_frame(self) -> Frame | None:
+        while self._slot < self._slots or self._find_fragment(None):
             at = self._take_fragment()
-            chunk, stop, first_page = self._chunk, self._base + self._used, self.page
+            chunk, stop, first_page = self._chunk, self._base + self._used, self._page
             kind = chunk[at]
+            body: bytes | memoryview
             if kind == _WHOLE and stop - at >= _HEAD_BYTES:
                 body = binary.cut(chunk, at + _HEAD_BYTES, stop)
             elif kind == _FIRST and stop - at >= _HEAD_BYTES:
@@ -188,7 +219,7 @@ class Walk:
             checksum, position, span, timestamp_us, newest_us = binary.envelope_at(chunk, at + 1)
             found = _hash(body, _hash(binary.cut(chunk, at + 9, at + _HEAD_BYTES)))
             if found != checksum:
-                extent = "" if self.page == first_page else f" that runs on to page {self.page}"
+                extent = "" if self._page == first_page else f" that runs on to page {self._page}"
                 raise CorruptionError(f"wrong checksum in a frame{extent}", self._path, first_page)
             if position > MAX_POSITION or span > MAX_POSITION - position:
                 raise CorruptionError("a frame's position is too large", self._path, first_page)
@@ -198,6 +229,7 @@ class Walk:
             if frame.position != self._position >= 0:
                 raise self._missing(first_page)
             self._position, self._newest_us = frame.position + frame.span, newest_us
+            self._passed_page, self._passed_slot = self._page, self._slot
             return frame
         if self._end is not None and 0 <= self._position != self._end.position:
             raise self._missing(self._last_page)
@@ -209,34 +241,41 @@ class Walk:
 
     def _take_fragment(self) -> int:
         """Move past the next slot, and return where in the chunk its fragment starts."""
-        self.slot += 1
-        offset, size = binary.pair_at(self._chunk, self._base + COUNT_OFFSET - 4 * self.slot)
+        self._slot += 1
+        offset, size = binary.pair_at(self._chunk, self._base + COUNT_OFFSET - 4 * self._slot)
         self._used = offset + size
         if not 0 < offset < self._used <= COUNT_OFFSET - 4 * self._slots:
-            raise CorruptionError("a slot points outside the page's records", self._path, self.page)
+            raise CorruptionError(
+                "a slot points outside the page's records", self._path, self._page
+            )
         self._walked += 1
         return self._base + offset
 
-    def _join(self, first: memoryview) -> bytes:
+    def _join(self, first: memoryview) -> bytes | memoryview:
         """The body that starts with this piece."""
-        pieces, first_page = [first], self.page
+        pieces, first_page = [first], self._page
         spilled = None  # a large body's earlier pieces, so that their pages can go
         while not self._find_fragment(pieces):
-            if self.page > self._last_page:
+            if self._page > self._last_page:
                 raise self._missing(self._last_page)
-            spilled = spilled or io.BytesIO()
-            spilled.writelines(pieces)
-            pieces.clear()
-            if spilled.tell() > MAX_BODY_BYTES:
-                raise CorruptionError("a frame never ends", self._path, first_page)
+            spilled = spilled or _room_for_a_body()
+            self._spill(pieces, spilled, first_page)
         at = self._take_fragment()
         if self._chunk[at] != _LAST:
-            raise CorruptionError("a fragment is out of place", self._path, self.page)
+            raise CorruptionError("a fragment is out of place", self._path, self._page)
         pieces.append(memoryview(self._chunk)[at + 1 : self._base + self._used])
         if spilled is None:
             return b"".join(pieces)
-        spilled.writelines(pieces)
-        return spilled.getvalue()  # this makes no copy
+        self._spill(pieces, spilled, first_page)
+        return memoryview(spilled)[: spilled.tell()].toreadonly()
+
+    def _spill(self, pieces: list[memoryview], spilled: mmap.mmap, first_page: int) -> None:
+        try:
+            for piece in pieces:
+                spilled.write(piece)
+        except ValueError:
+            raise CorruptionError("a frame never ends", self._path, first_page) from None
+        pieces.clear()
 
     def _find_fragment(self, pieces: list[memoryview] | None) -> bool:
         """Go to a page with a slot that has not been taken. False if there is none.
@@ -244,14 +283,14 @@ class Walk:
         Within a frame, the middle pages on the way go to `pieces`. Once those are many, it also
         gives False, and goes on in the next call.
         """
-        while self.slot >= self._slots:
+        while self._slot >= self._slots:
             if self._slots >= 0:
-                self.page, self._base = self.page + 1, self._base + PAGE_BYTES
-                self.slot, self._slots = 0, -1
-            if self.page > self._last_page:
+                self._page, self._base = self._page + 1, self._base + PAGE_BYTES
+                self._slot, self._slots = 0, -1
+            if self._page > self._last_page:
                 return False
             if self._base + PAGE_BYTES > len(self._chunk):
-                if pieces is None and self._position < 0 and self.page > self._footing_by:
+                if pieces is None and self._position < 0 and self._page > self._footing_by:
                     return False
                 if pieces is not None and len(pieces) > _SPILL_PIECES:
                     return False
@@ -260,19 +299,21 @@ class Walk:
                 continue
             chunk, base = self._chunk, self._base
             slots = chunk[base + COUNT_OFFSET] | chunk[base + COUNT_OFFSET + 1] << 8
-            if self.page == self._last_page and self._end is not None:
+            if self._page == self._last_page and self._end is not None:
                 slots = self._end.slots  # a writer may be changing this page's count right now
             if chunk[base] != MAGIC or slots > _MAX_SLOTS:
-                raise CorruptionError("not a record page", self._path, self.page)
+                raise CorruptionError("not a record page", self._path, self._page)
             self._slots = slots
         return True
 
     def _read(self) -> None:
         self._chunk, self._base = b"", 0
-        self._chunk = self._read_pages(self.page, min(self._span, self._last_page - self.page + 1))
+        self._chunk = self._read_pages(
+            self._page, min(self._span, self._last_page - self._page + 1)
+        )
         self._span = min(self._span * 4, _LONGEST_READ_PAGES)
         if len(self._chunk) < PAGE_BYTES:
-            raise CorruptionError("the file is cut short", self._path, self.page)
+            raise CorruptionError("the file is cut short", self._path, self._page)
 
     def _pass_middle_pages(self, pieces: list[memoryview] | None) -> bool:
         """Go past the chunk's next pages that hold one full MIDDLE fragment each, if any do."""
@@ -287,11 +328,16 @@ class Walk:
                 pieces.append(view[base + 2 : base + 2 + _PIECE_BYTES])
             base += PAGE_BYTES
         count = (base - self._base) // PAGE_BYTES
-        self.page, self._base, self._walked = self.page + count, base, self._walked + count
+        self._page, self._base, self._walked = self._page + count, base, self._walked + count
         return count > 0
 
 
-walk = Walk
+def _room_for_a_body() -> mmap.mmap:
+    """Memory that is taken only as it is written, so that a growing body is never moved."""
+    room = mmap.mmap(-1, MAX_BODY_BYTES, mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # small pages cost a fault each
+        room.madvise(mmap.MADV_HUGEPAGE)
+    return room
 
 
 def unfinished_frame(
@@ -315,7 +361,7 @@ def find_watermark(
 ) -> Watermark:
     """The end of the intact frames that follow `known`."""
     watermark = known
-    frames = walk(read_pages, path, known.page, known.slots, known.position, None)
+    frames = Walk(read_pages, path, known.page, known.slots, known.position, None)
     try:
         for frame, newest_us, page, slots, used, walked in frames:
             disorder_us = max(watermark.disorder_us, newest_us - frame.timestamp_us)

@@ -6,7 +6,6 @@ from kvlog_store.format cimport binary
 cdef Py_ssize_t _SMALL_LIMIT, _LONE_BYTES
 
 @cython.final
-@cython.no_gc
 cdef class Frame:
     cdef public int64_t span, timestamp_us, position
     cdef public object body, place

@@ -148,7 +148,7 @@ class FileChecker:
         page, watermark = bytearray(EMPTY_PAGE), header.start
         batch: list[Frame] = []
         first_page = 1
-        for frame, _, last_page, *_ in fragments.walk(
+        for frame, _, last_page, *_ in fragments.Walk(
             self._read, self._path, 1, 0, header.position, end
         ):
             self._count(frame, first_page)
@@ -185,7 +185,7 @@ class FileChecker:
         """Count what recovery would keep, and return its end."""
         watermark = fragments.find_watermark(self._read, self._path, synced)
         with contextlib.suppress(CorruptionError):  # a writer may be recovering it right now
-            for frame, *_ in fragments.walk(
+            for frame, *_ in fragments.Walk(
                 self._read, self._path, synced.page, synced.slots, synced.position, watermark
             ):
                 self._tally.count(frame)

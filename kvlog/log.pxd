@@ -1,0 +1,7 @@
+from kvlog.producer cimport bulk
+from kvlog.producer.sender cimport Sender
+
+cdef Py_ssize_t MAX_CONTENT_BYTES
+cdef object threading, unforked, check_key
+
+cdef Sender _sender_of(handle)
