@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo cluster-demo test cluster-test lint install-check hosts torture soak bench \
+.PHONY: demo cluster-demo test cluster-test lint install-check hosts torture soak fuzz bench \
 	compiled nats-server first-release clean
 
 demo: .venv/.core compiled
@@ -44,6 +44,9 @@ endif
 
 soak: .venv/.dev compiled nats-server
 	$(BIN)/python -m tests.soak $(ARGS)
+
+fuzz: .venv/.fuzz
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 bench: .venv/.bench compiled nats-server
 	$(BIN)/python -m benchmarks $(ARGS)

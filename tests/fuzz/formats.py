@@ -1,0 +1,256 @@
+"""Targets for the decoders that do no I/O. Most forge the checksum, to reach what is behind it."""
+
+import contextlib
+import functools
+import struct
+from unittest import mock
+
+import msgspec
+import xxhash
+
+from kvlog import ConfigError, CorruptionError, Cursor, UnsupportedFormatError
+from kvlog.keys import runs
+from kvlog_readers.messages import LogTag
+from kvlog_store.folder import settings, tables
+from kvlog_store.folder.holes import Holes, SparseFile
+from kvlog_store.folder.lane_files import Ends, Spans
+from kvlog_store.format import binary, compression, fragments, frames, journal, metadata
+from kvlog_store.format.frames import Body, ExtendedBody, Frame, encode_frame
+from kvlog_store.format.pages import EMPTY_PAGE, PAGE_BYTES
+from kvlog_store.nats import chain
+from kvlog_store.nats.entry import Entry
+from kvlog_store.queue import packing, state
+from kvlog_store.records import LogIdentity, MarkerRecord, Progress, StoredOptions
+from tests.fuzz.edits import edited, scripts
+from tests.fuzz.registry import target
+
+HEADER = metadata.Header(0, 1, 10**6, 5, 0, 0, 0)
+BODIES = [
+    Body("s", 1, [b"alone"]),
+    Body("sender " * 6, 2**40, [bytes(300)], b"key"),
+    Body("é", 300, [b""], b""),
+    Body("s", [1, 5], [b"a", b"b"], [b"k", None], headers=[None, {"a": "b"}], audience="m"),
+    ExtendedBody("s", 0, [b"a", b""], b"k", event_times=[7, None], tombstones=[False, True]),
+    ExtendedBody("s", 0, [b"a"], raw_headers=[[("a", None)]], offsets=[2], idempotency_keys=["i"]),
+]
+FRAMES = [encode_frame(body, 0) for body in BODIES]
+
+
+def refusing():
+    return contextlib.suppress(CorruptionError, UnsupportedFormatError)
+
+
+@target(lambda: [bytes([at, 9]) + bytes(range(100, 150)) for at in (0, 10, 11, 46, 47, 255)])
+def numbers(data):
+    start, stop = struct.unpack("bb", data[:2].ljust(2))
+    data = data[2:]
+
+    def outcome(function, *arguments):
+        with contextlib.suppress(IndexError):
+            return function(data, *arguments)
+
+    def unpacked(layout):
+        fits = 0 <= start <= len(data) - struct.calcsize(layout)
+        return struct.unpack_from(layout, data, start) if fits else None
+
+    piece = data[start:stop] if 0 <= start <= stop <= len(data) else None
+    assert outcome(binary.cut, start, stop) == piece
+    assert outcome(binary.is_ascii, start, stop) == (None if piece is None else piece.isascii())
+    assert outcome(binary.pair_at, start) == unpacked("<HH")
+    assert outcome(binary.envelope_at, start) == unpacked("<QQQqq")
+
+
+def check_body(frame):
+    with refusing():
+        body = frames.decode_body(frame)
+        offsets = list(frames.offsets_of(frame, body))
+        assert len(body.contents) == len(frames.keys_of(body)) == len(offsets) == frame.count
+        assert offsets == sorted(set(offsets) & set(range(frame.span)))
+
+
+@target(lambda: [bytes([frame.span]) + frame.body for frame in FRAMES])
+def bodies(data):
+    check_body(Frame(data[0] % 8 if data else 1, 0, data[1:]))
+
+
+@target(lambda: [frame.body for frame in FRAMES[:4]])
+def lone_bodies(data):
+    if (content := frames.lone_content(data)) is not None:
+        body = frames.decode_body(Frame(1, 0, data))
+        assert (body.contents, body.audience) == ([content], None)
+
+
+def _compressed_seeds():
+    plain = [bytes([len(body.contents), 0, 1]) + msgspec.msgpack.encode(body) for body in BODIES]
+    return plain + [seed[:2] + b"\0" + compression.compress(seed[3:]) for seed in plain]
+
+
+@target(_compressed_seeds)
+def compressed_bodies(data):
+    """The input is either what a frame unpacks to, or the zstd frame itself."""
+    (count, flags, pack), payload = data[:3].ljust(3, b"\0"), data[3:]
+    size = len(payload) if pack else payload[5] if len(payload) > 5 else 0  # as zstd states it
+    prefix = struct.pack("<BIII", frames.FLAGGED, flags | 32, count % 8, size)
+    check_body(Frame(count % 8, 0, prefix + (compression.compress(payload) if pack else payload)))
+
+
+def without_checksums():
+    return mock.patch.object(fragments, "_hash", lambda *_: 0)  # noqa: PT008 - a Mock is slow
+
+
+@functools.cache
+def page_sample(choice):
+    sizes = [[20] * 70, [4000, 30, 30], [13_000, 5, 4100], [0, 4040, 9000]][choice]
+    stored = [Frame(1 + n % 2, n, bytes([n]) * size) for n, size in enumerate(sizes)]
+    with without_checksums():
+        data, watermark = fragments.pack(bytearray(EMPTY_PAGE), HEADER.start, stored)
+    return bytes(data), watermark
+
+
+@target(scripts)
+def pages(data):
+    choice = data[0] if data else 0
+    sound, end = page_sample(choice % 4)
+    file = edited(sound, data[1:])
+
+    def read(first, count):
+        return file[(first - 1) * PAGE_BYTES :][: count * PAGE_BYTES]
+
+    with without_checksums():
+        for page, position in ((1, HEADER.position), (1 + choice // 4 % 5, None)):
+            with contextlib.suppress(CorruptionError):
+                for frame, *_ in fragments.Walk(read, "file", page, 0, position, end):
+                    assert position in (None, frame.position)
+                    position = frame.end
+                assert position in (None, end.position)
+        found = fragments.find_watermark(read, "file", HEADER.start)
+    assert found == end or file != sound
+    fragments.unfinished_frame(read, 1, choice // 4, HEADER.position, end)
+    with contextlib.suppress(CorruptionError):
+        assert len(fragments.cut_page(read(found.page, 1), found, "file")) == PAGE_BYTES
+
+
+def _metadata_seeds():
+    current = metadata.State(page_sample(0)[1], HEADER.start, 7, sealed=False)
+    return [metadata.encode_metadata_page(HEADER, current)[: metadata.METADATA_BYTES]]
+
+
+@target(_metadata_seeds)
+def metadata_pages(data):
+    def forged(data, offset, size):
+        return data[offset : offset + size] if offset + size + 8 <= len(data) else None
+
+    for checked in (metadata._checked, forged):
+        with mock.patch.object(metadata, "_checked", checked):
+            with refusing():
+                assert metadata.decode_header(data, "file").position >= 0
+            with refusing():
+                assert metadata.decode_state(data, "file").watermark.page >= 0
+
+
+RECORDS = {
+    MarkerRecord: MarkerRecord(progress=Progress(position=3, attempts=1, last_error="no")),
+    Ends: Ends(),
+    Holes: Holes(files=(SparseFile(1, 0, 9, 2, 0),)),
+    Spans: ((1, 4),),
+    str: "a marker's name",
+}
+
+
+@target(lambda: [msgspec.msgpack.encode(value) for value in RECORDS.values()])
+def records(data):
+    """Markers, the lanes' table, and the lists of gaps and holes."""
+    sealed = struct.pack("<QI", xxhash.xxh3_64_intdigest(data), len(data)) + data
+    for kind in RECORDS:
+        tables.decode_row(data, kind)
+        if (value := tables.decode_record(sealed, kind)) is not None:
+            assert tables.decode_record(tables.encode_record(value), kind) == value
+
+
+OPTIONS = StoredOptions(partitions=3, ttl=5.0, compression="zstd")
+
+
+@target(lambda: [settings.encode_settings("log", OPTIONS, LogIdentity.new())])
+def log_settings(data):
+    with refusing():
+        fields = settings._parse(data, "file")
+        forged = {**fields, "checksum": settings._checksum(fields)}
+        assert isinstance(settings.decode_settings(forged, "folder").options, StoredOptions)
+
+
+@target(lambda: [str(Cursor(LogTag(7, id), (0, 2**40))).encode() for id in (None, b"abcd")])
+def cursors(data):
+    text = data.decode(errors="replace")
+    with contextlib.suppress(ConfigError):
+        assert str(Cursor.parse(text)) == text.strip()
+
+
+@functools.cache
+def index_sample():
+    entries = [hash << runs.FRAME_BITS | hash % 3 for hash in range(700)]
+    extent = runs.Extent(0, None, runs.Anchor(2, 3, 0, "frame"), 0, len(entries), 3)
+    name = runs.RunName.new(extent)
+    return name, b"".join(runs.encode_run(name, extent, [entries], [[0, 10, 1, 11, 2, 12]]))
+
+
+@target(scripts)
+def index_runs(data):
+    """Damage may lose an answer, and never changes one."""
+    name, sound = index_sample()
+    runs.RunName.parse(data.decode(errors="replace"))
+    with contextlib.suppress(runs.UnreadableRunError):
+        run = runs.Run.in_memory(name, edited(sound, data[1:]))
+        for hash in (0, 511, 512, 699):
+            probe, location = hash << runs.FRAME_BITS | runs.FRAME_MASK, (hash % 3, hash % 3 + 10)
+            assert list(run.locations(probe)) == [location]
+            assert run.newest([probe]) == {probe: location}
+
+
+@target(scripts)
+def queue_pages(data):
+    sizes = [[0, 1, 9], [4089], [6] * 400, [100] * 30][data[0] % 4 if data else 0]
+    [sound], _, _ = packing.pack(EMPTY_PAGE, 0, 1, list(map(bytes, sizes)))
+    page = edited(sound, data[1:])
+    with contextlib.suppress(CorruptionError):
+        count = packing.count_records(page)
+        found = packing.unpack(page, count)
+        assert packing.pack(EMPTY_PAGE, 0, 1, found)[0] == [packing.rewind(page, count)[0]]
+
+
+@target(lambda: [state.NEW_FILE[: state.STATE.size]])
+def queue_states(data):
+    with contextlib.suppress(CorruptionError):
+        found = state.decode_state(data[: state.STATE.size].ljust(state.STATE.size, b"\0"))
+        assert 1 <= found.read_page <= found.pages
+
+
+@target(lambda: [msgspec.msgpack.encode([(0, 5, [(2, 7, b"body"), (1, 8, b"")]), (3, 0, [])])])
+def journals(data):
+    """The input is the runs of the second of three entries, and also edits of the whole."""
+    file = journal.encode_header(77)
+    for each in ([(9, 0, [(1, 0, b"first")])], msgspec.Raw(data), [(9, 1, [(1, 0, b"last")])]):
+        file += journal.encode_entry(77, len(file), len(file), each)
+    for lane in journal.decode(edited(file, data)).frames.values():
+        assert all(0 <= frame.position <= frame.end <= frames.MAX_POSITION for frame in lane)
+    found = journal.decode(file).frames[9]
+    assert (found[0].body, found[-1].body) == (b"first", b"last")
+
+
+def _nats_seeds():
+    entry = Entry.new("log", "id", OPTIONS, LogIdentity.new())
+    heads = [chain.with_frames(chain.Head(gaps=((1, 2),)), FRAMES), entry]
+    return [*map(msgspec.json.encode, heads), *chain.encode_batch(FRAMES[:4], 1000)]
+
+
+@target(_nats_seeds)
+def nats_messages(data):
+    """As a head, a batch and an entry of the catalog."""
+    checksum = xxhash.xxh3_64_hexdigest(data).encode()
+    for value in (data, b"1 %s %s" % (checksum, data)):
+        with refusing():
+            chain.decode_head(value, "stream")
+    with refusing():
+        found = chain.decode_batch(chain.Head(position=3, end=8), data, "stream")
+        assert (found[0].position, found[-1].end) == (3, 8)
+    with refusing(), contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):  # as Table does
+        Entry.check_readable(data, "stream")
