@@ -19,8 +19,8 @@ cpdef Origin origin_of_frame(Frame frame, body, context)
 @cython.locals(offset=int64_t, distance=int64_t)
 cdef int64_t _index_of(message, Origin origin) except? -1
 
-@cython.locals(offset=int64_t)
-cdef _key_of(message, Origin origin)
+@cython.locals(origin=Origin, offset=int64_t)
+cpdef _key_of(message)
 
 cpdef _id_of(message, Origin origin)
 

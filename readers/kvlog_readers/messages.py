@@ -92,6 +92,19 @@ def origin_of_frame(frame: Frame, body: Body | None, context: LaneContext) -> Or
     return origin
 
 
+def _key_of(message: "Message[Any]") -> bytes | None:
+    origin = message._origin  # noqa: SLF001
+    if origin.keys is not None:
+        offset = message.offset or 0
+        return origin.keys[offset - origin.position]
+    body = origin.body()
+    if not isinstance(keys := body.keys, list):
+        return keys
+    if type(body) is Body:
+        origin.keys = keys
+    return keys[_index_of(message, origin)]
+
+
 class Message(msgspec.Struct, Generic[T], frozen=True, eq=False, gc=False):
     """One message of a log. Read-only, and equal by value."""
 
@@ -115,9 +128,13 @@ class Message(msgspec.Struct, Generic[T], frozen=True, eq=False, gc=False):
         value: T = origin.values[self.offset]
         return value
 
-    @property
-    def key(self) -> bytes | None:
-        return _key_of(self, self._origin)
+    if TYPE_CHECKING:
+
+        @property
+        def key(self) -> bytes | None: ...
+
+    else:
+        key = property(_key_of)  # a method could have no C types
 
     @property
     def headers(self) -> Mapping[str, str]:
@@ -224,18 +241,6 @@ def _index_of(message: Message[Any], origin: Origin) -> int:
     if type(body) is not Body and isinstance(body, ExtendedBody) and body.offsets:
         return bisect.bisect_left(body.offsets, distance)
     return distance
-
-
-def _key_of(message: Message[Any], origin: Origin) -> bytes | None:
-    if origin.keys is not None:
-        offset = message.offset or 0
-        return origin.keys[offset - origin.position]
-    body = origin.body()
-    if not isinstance(keys := body.keys, list):
-        return keys
-    if type(body) is Body:
-        origin.keys = keys
-    return keys[_index_of(message, origin)]
 
 
 def _id_of(message: Message[Any], origin: Origin) -> int:

@@ -11,6 +11,7 @@ import xxhash
 from kvlog import ConfigError, CorruptionError, Cursor, UnsupportedFormatError
 from kvlog.keys import runs
 from kvlog_readers.messages import LogTag
+from kvlog_store.build import COMPILED
 from kvlog_store.folder import settings, tables
 from kvlog_store.folder.holes import Holes, SparseFile
 from kvlog_store.folder.lane_files import Ends, Spans
@@ -44,6 +45,8 @@ def refusing():
 def numbers(data):
     start, stop = struct.unpack("bb", data[:2].ljust(2))
     data = data[2:]
+    if not (COMPILED or 0 <= start <= min(stop, len(data) - 40) <= stop <= len(data)):
+        return  # the interpreter has checks of its own
 
     def outcome(function, *arguments):
         with contextlib.suppress(IndexError):

@@ -1,8 +1,9 @@
-"""Reads little-endian numbers and slices out of bytes. Each function checks its bounds.
+"""Reads little-endian numbers and slices out of bytes.
 
 These are the only steps of the decoders that differ with the build. Compiled, byte arithmetic
-through a pointer is fastest; the interpreter is fastest when it leaves the work to `struct`. No
-other module has a pointer, so Cython checks every index there.
+through a pointer is fastest; the interpreter is fastest when it leaves the work to `struct`. Each
+function checks its bounds before it uses a pointer. No other module has one, so Cython checks every
+index there.
 """
 
 import struct
@@ -16,6 +17,8 @@ _unpack_envelope = struct.Struct("<QQQqq").unpack_from
 
 def cut(data: bytes, start: int, stop: int) -> bytes:
     """`data[start:stop]`, which must lie inside `data`."""
+    if not _IN_C:
+        return data[start:stop]
     if not 0 <= start <= stop <= len(data):
         raise IndexError("a slice is out of range")
     pointer = data
@@ -23,10 +26,10 @@ def cut(data: bytes, start: int, stop: int) -> bytes:
 
 
 def is_ascii(data: bytes, start: int, stop: int) -> bool:
-    if not 0 <= start <= stop <= len(data):
-        raise IndexError("a slice is out of range")
     if not _IN_C:
         return data[start:stop].isascii()
+    if not 0 <= start <= stop <= len(data):
+        raise IndexError("a slice is out of range")
     pointer, bits = data, 0
     for at in range(start, stop):
         bits |= pointer[at]
@@ -35,20 +38,20 @@ def is_ascii(data: bytes, start: int, stop: int) -> bool:
 
 def pair_at(data: bytes, at: int) -> tuple[int, int]:
     """Two unsigned numbers of 16 bits."""
-    if not 0 <= at <= len(data) - 4:
-        raise IndexError("a number is out of range")
     if not _IN_C:
         return _unpack_pair(data, at)
+    if not 0 <= at <= len(data) - 4:
+        raise IndexError("a number is out of range")
     pointer = data
     return pointer[at] | pointer[at + 1] << 8, pointer[at + 2] | pointer[at + 3] << 8
 
 
 def envelope_at(data: bytes, at: int) -> tuple[int, int, int, int, int]:
     """Three unsigned and two signed numbers of 64 bits."""
-    if not 0 <= at <= len(data) - 40:
-        raise IndexError("a number is out of range")
     if not _IN_C:
         return _unpack_envelope(data, at)
+    if not 0 <= at <= len(data) - 40:
+        raise IndexError("a number is out of range")
     pointer = data
     return (
         _unsigned(pointer, at),

@@ -8,7 +8,6 @@ cdef Py_ssize_t PAGE_BYTES, COUNT_OFFSET, MAX_RECORD_BYTES, MAGIC
 cdef Py_ssize_t _HEAD_BYTES, _PIECE_BYTES, _MAX_SLOTS, _SPILL_PIECES
 cdef Py_ssize_t _WHOLE, _FIRST, _MIDDLE, _LAST
 cdef uint64_t MAX_POSITION
-cdef bytes _MIDDLE_START, _MIDDLE_END
 
 @cython.locals(frame=Frame, finished=list, slots=Py_ssize_t, used=Py_ssize_t, room=Py_ssize_t)
 cpdef tuple pack(bytearray tail, watermark, frames)
@@ -48,5 +47,5 @@ cdef class Walk:
 
     cdef _read(self)
 
-    @cython.locals(chunk=bytes, base=Py_ssize_t, last=Py_ssize_t, count=Py_ssize_t)
+    @cython.locals(chunk=bytes, base=Py_ssize_t, stop=Py_ssize_t, count=Py_ssize_t)
     cdef bint _pass_middle_pages(self, list pieces) except -1

@@ -7,6 +7,7 @@ frame with an empty body is a gap: it takes up positions and holds no message.
 
 import contextlib
 import mmap
+import re
 import struct
 from collections.abc import Callable, Sequence
 
@@ -37,6 +38,9 @@ _PIECE_BYTES = MAX_RECORD_BYTES - 1
 _MIDDLE_START = bytes([MAGIC, MIDDLE])
 _MIDDLE_END = SLOT.pack(1, MAX_RECORD_BYTES) + COUNT.pack(1)
 _BETWEEN_MIDDLES = _MIDDLE_END + _MIDDLE_START
+_match_middle_pages = re.compile(
+    b"(?s)(?:%s.{%d}%s)+" % (re.escape(_MIDDLE_START), _PIECE_BYTES, re.escape(_MIDDLE_END))
+).match
 _MAX_SLOTS = (COUNT_OFFSET - 1) // (SLOT.size + 1)
 _LONGEST_READ_PAGES = 64
 _SPILL_PIECES = 256
@@ -318,18 +322,15 @@ class Walk:
     def _pass_middle_pages(self, pieces: list[memoryview] | None) -> bool:
         """Go past the chunk's next pages that hold one full MIDDLE fragment each, if any do."""
         chunk, base = self._chunk, self._base
-        view, last = memoryview(chunk), len(chunk) - PAGE_BYTES
-        while (
-            base <= last
-            and chunk.startswith(_MIDDLE_START, base)
-            and chunk.startswith(_MIDDLE_END, base + 2 + _PIECE_BYTES)
-        ):
-            if pieces is not None:
-                pieces.append(view[base + 2 : base + 2 + _PIECE_BYTES])
-            base += PAGE_BYTES
-        count = (base - self._base) // PAGE_BYTES
-        self._page, self._base, self._walked = self._page + count, base, self._walked + count
-        return count > 0
+        if chunk[base + 1] != _MIDDLE or not (run := _match_middle_pages(chunk, base)):
+            return False
+        stop = run.end()
+        if pieces is not None:
+            view = memoryview(chunk)
+            pieces += [view[at : at + _PIECE_BYTES] for at in range(base + 2, stop, PAGE_BYTES)]
+        count = (stop - base) // PAGE_BYTES
+        self._page, self._base, self._walked = self._page + count, stop, self._walked + count
+        return True
 
 
 def _room_for_a_body() -> mmap.mmap:
