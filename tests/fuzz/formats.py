@@ -140,15 +140,19 @@ def _metadata_seeds():
 
 @target(_metadata_seeds)
 def metadata_pages(data):
-    def forged(data, offset, size):
-        return data[offset : offset + size] if offset + size + 8 <= len(data) else None
-
-    for checked in (metadata._checked, forged):
-        with mock.patch.object(metadata, "_checked", checked):
-            with refusing():
-                assert metadata.decode_header(data, "file").position >= 0
-            with refusing():
-                assert metadata.decode_state(data, "file").watermark.page >= 0
+    forged = bytearray(data)
+    for start, layout in (
+        (metadata.HEADER_AT, metadata._HEADER),
+        (metadata.STATE_AT, metadata._STATE),
+    ):
+        if (stop := start + layout.size) <= len(data):
+            forged[stop : stop + 8] = xxhash.xxh3_64_digest(data[start:stop])
+    for page in (data, bytes(forged)):
+        with refusing():
+            header = metadata.decode_header(page, "file")
+            assert struct.pack("<I", header.lane) in page
+        with refusing():
+            assert metadata.encode_state(*metadata.decode_state(page, "file"))[:80] in page
 
 
 RECORDS = {
