@@ -126,7 +126,7 @@ def _marker_status(
                 oldest_unread=_time_at(store, lane, info, progress.position) if lag else None,
                 owner=record.owner if record.owner in living else None,
                 attempts=progress.attempts,
-                last_error=progress.last_error,
+                last_error=progress.failure,
             )
         )
     oldest = min((lane.oldest_unread for lane in lanes if lane.oldest_unread), default=None)

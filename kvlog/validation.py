@@ -12,7 +12,7 @@ from kvlog_readers.messages import Codec
 from kvlog_readers.validation import check_count, check_name, check_time
 from kvlog_store.clock import to_us
 from kvlog_store.errors import ConfigError, MessageTooLargeError
-from kvlog_store.format.frames import RawHeaders
+from kvlog_store.format.frames import Body, RawHeaders
 
 MAX_LOG_NAME_BYTES = 255
 MAX_DEAD_LOG_NAME_BYTES = 1536
@@ -24,7 +24,7 @@ MAX_HEADER_PAIRS = 65_536
 MAX_IDEMPOTENCY_KEY_BYTES = 1024
 _PAIR_OVERHEAD_BYTES = 8
 _EVENT_TIME_BYTES = 9
-_TIMES_US = range(
+TIMES_US = range(
     to_us(datetime.datetime.min.replace(tzinfo=datetime.UTC)),
     to_us(datetime.datetime.max.replace(tzinfo=datetime.UTC)) + 1,
 )
@@ -52,6 +52,9 @@ class Details(msgspec.Struct, gc=False):
     idempotency_key: str | None = None
     awaited: bool = False
     """Whether its caller is sure to see the outcome, so that no `flush` need report a conflict."""
+    body: Body | None = None
+    """Messages that came as columns, as Kafka's batches do. One entry of an atomic request stands
+    for them all, and they become one frame. Its batch must have no conditions."""
 
     @property
     def needs_format_2(self) -> bool:
@@ -126,7 +129,7 @@ def check_details(headers: object, event_time: object, partition: object) -> Det
     if event_time is not None:
         details.event_time_us = to_us(check_time(event_time))  # type: ignore[arg-type]
         details.size += _EVENT_TIME_BYTES
-        if details.event_time_us not in _TIMES_US:
+        if details.event_time_us not in TIMES_US:
             raise ConfigError(f"event_time {event_time} is outside the years 1 to 9999 in UTC")
     if partition is not None:
         details.partition = check_count(partition, "partition", least=0, most=MAX_LANES - 1)

@@ -94,7 +94,7 @@ def _save_without_errors(store: RewritableLog, name: str, lanes: list[int]) -> N
 
 
 def _without_error(store: RewritableLog, lane: int, progress: Progress) -> Progress:
-    if progress.last_error is None:
+    if progress.failure is None:
         return progress
     if is_hole(store, lane, progress.position):
         return attrs.evolve(progress, attempts=0, last_error=None)

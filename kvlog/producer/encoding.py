@@ -65,6 +65,8 @@ def _split(batch: PendingBatch, indexes: Indexes, limit: int) -> list[Indexes]:
 
 
 def make_body(batch: PendingBatch, indexes: Indexes, sender_id: str, one_key: bool) -> Body:
+    if batch.details and (ready := batch.details.get(indexes[0], NO_DETAILS).body):
+        return ready
     contents, first = batch.contents, batch.first_id
     keys: Any = batch.key
     if len(indexes) < batch.count:

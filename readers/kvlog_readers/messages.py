@@ -307,6 +307,10 @@ def origin_of(message: Message[Any]) -> Origin:
     return message._origin  # noqa: SLF001
 
 
+def origins_of(batch: Batch[Any]) -> list[Origin]:
+    return batch._origins  # noqa: SLF001
+
+
 def given_event_time_us(message: Message[Any]) -> int | None:
     return message._extra("event_times")  # type: ignore[no-any-return]  # noqa: SLF001
 

@@ -124,12 +124,19 @@ class Progress:
     missed: int = 0
     """Messages before `position` that were removed unread."""
 
+    @property
+    def failure(self) -> str | None:
+        """`last_error`, if that tells of one."""
+        return None if self.last_error == UNCOMMITTED else self.last_error
+
     def at_most(self, end: int) -> "Progress":
         """Moved back to `end` if it is past that, as after a power cut or damage."""
         return self if self.position <= end else Progress(position=end, missed=self.missed)
 
 
 MAX_ERROR_BYTES = 240
+UNCOMMITTED = "no offset has been committed"
+"""The `last_error` of a lane in which a Kafka group has no offset yet. Other readers ignore it."""
 
 
 @attrs.frozen(kw_only=True)
