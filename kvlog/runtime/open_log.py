@@ -11,10 +11,11 @@ from kvlog.producer.sender import Sender
 from kvlog.retention import Retention
 from kvlog_readers.callbacks import Callback
 from kvlog_readers.drain import Drain
-from kvlog_readers.markers import ReadMarker
+from kvlog_readers.markers import ReadMarker, check_marker_name
 from kvlog_readers.polling import Poller
 from kvlog_readers.registry import Readers
-from kvlog_readers.source import Source
+from kvlog_readers.replay import Bounds, Replay
+from kvlog_readers.source import Source, valid_progress
 from kvlog_readers.subscription import Coordinator
 from kvlog_readers.validation import check_count
 from kvlog_store.clock import NEVER, Deadline
@@ -110,6 +111,19 @@ class OpenLog:
         self._check_marker(marker)
         self.readable()
         return self.readers.poller(marker)
+
+    def marker_offsets(self, name: str) -> dict[int, int] | None:
+        """Where a marker stands in each lane, or None if there is no such marker."""
+        if (records := self.store.markers.load(check_marker_name(name))) is None:
+            return None
+        return {
+            lane: valid_progress(self.store, lane, record.progress).position
+            for lane, record in enumerate(records)
+        }
+
+    def replay_for(self, marker: str, bounds: Bounds) -> Replay:
+        """What that marker's readers would get, within the bounds. The marker is not touched."""
+        return Replay(self.readable(), bounds, lambda: self.source, marker)
 
     def _check_marker(self, marker: ReadMarker) -> str | None:
         if not isinstance(marker, ReadMarker):

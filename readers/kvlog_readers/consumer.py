@@ -72,7 +72,9 @@ class LaneConsumer:
         at = bisect.bisect_left(batch.offsets, first) if batch else 0
         if first == self.position:
             self.position = batch.offsets[at] if batch else max(first, self.fetcher.position)
-        return batch[at : at + limit] if batch else None  # a copy, which a reader may change
+        if batch and (end := self.fetcher.end) is not None:  # it may lie inside a frame
+            limit = min(limit, bisect.bisect_left(batch.offsets, end) - at)
+        return batch[at : at + limit] if batch and limit > 0 else None  # a reader's own copy
 
     @property
     def holds_large(self) -> bool:

@@ -90,8 +90,16 @@ class Snapshot:
 class Replay:
     """The messages that a log holds now, within some bounds."""
 
-    def __init__(self, source: Source, bounds: Bounds, current: Callable[[], Source]) -> None:
+    def __init__(
+        self,
+        source: Source,
+        bounds: Bounds,
+        current: Callable[[], Source],
+        marker: str | None = None,
+    ) -> None:
+        """With a `marker`, it includes the dead letters that were handed back to that one."""
         self.source = source
+        self._marker = marker
         self._current = current
         self._since_us, self._until_us, self._last = bounds.since_us, bounds.until_us, bounds.last
         self._snapshot = Snapshot(source, bounds, current)
@@ -174,7 +182,12 @@ class Replay:
 
         bounded = since_us is not None or until_us is not None
         fetcher = Fetcher(
-            self._current(), lane, start, end=info.end, wanted=wanted if bounded else None
+            self._current(),
+            lane,
+            start,
+            marker=self._marker,
+            end=info.end,
+            wanted=wanted if bounded else None,
         )
         return fetcher
 
