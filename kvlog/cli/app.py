@@ -7,25 +7,48 @@ from typing import Annotated
 import typer
 
 from kvlog import KvlogError
-from kvlog.cli import append, copy, damage, markers, read, relay, status, stopping, terminal, upkeep
+from kvlog.cli import (
+    append,
+    copy,
+    damage,
+    markers,
+    read,
+    relay,
+    removal,
+    settings,
+    status,
+    stopping,
+    terminal,
+    upkeep,
+)
+from kvlog.cli.help import Command, Group
 from kvlog_store.build import COMPILED
 
 app = typer.Typer(
+    cls=Group,
     add_completion=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command()(append.append)
-app.command()(read.read)
-app.command()(status.status)
+for _command in (
+    append.append,
+    read.read,
+    status.status,
+    settings.create,
+    settings.configure,
+    upkeep.trim,
+    upkeep.compact,
+    removal.erase,
+    removal.delete,
+    upkeep.redrive,
+    damage.verify,
+    damage.repair,
+    copy.copy,
+    upkeep.upgrade,
+    relay.relay,
+):
+    app.command(cls=Command)(_command)
 app.add_typer(markers.app, name="markers")
-app.command()(upkeep.redrive)
-app.command()(upkeep.trim)
-app.command()(damage.verify)
-app.command()(damage.repair)
-app.command()(copy.copy)
-app.command()(upkeep.upgrade)
-app.command()(relay.relay)
 
 
 def _show_version(wanted: bool) -> None:

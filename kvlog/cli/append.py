@@ -5,31 +5,32 @@ the stored lines are the input's first, and it can say how many. A log is create
 there is a message for it, so that a failed attempt does not fix its shape.
 """
 
-import codecs
 import contextlib
 import functools
-import json
 import os
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Annotated
 
-import msgspec
 import typer
 
-from kvlog import ConfigError, KvlogError, Log, LogFullError, LogManager, LogNotFoundError
-from kvlog.cli import lines, stopping, terminal
-from kvlog.cli.arguments import Location, LogName, check_location
+from kvlog import ConfigError, KvlogError, Log, LogFullError, LogManager, LogNotFoundError, Message
+from kvlog.cli import entries, json_form, lines, stopping, terminal
+from kvlog.cli.arguments import Location, LogName, check_new_name, chosen_key
 from kvlog.cli.compression import UnpackError
+from kvlog.cli.entries import Entry, Parser
 from kvlog.cli.lines import STDIN, BadLineError
 from kvlog.cli.progress import progress_bar
 from kvlog.cli.terminal import counted
 from kvlog.log import handle_of
 from kvlog.options import MAX_BATCH_SIZE, LogOptions
 from kvlog.producer.batch import MESSAGE_OVERHEAD_BYTES
-from kvlog.validation import MAX_KEY_BYTES, check_key
+from kvlog.producer.sender import Sender
+from kvlog.validation import MAX_CONTENT_BYTES
 
-_FIELDS_SHOWN = 10
-_ARRAY_HINT = "; jq -c '.[]' turns an array into JSON Lines"
+_Outcome = Future[Message[bytes]] | None
+"""None for a line that is no message."""
 
 
 def append(
@@ -44,8 +45,21 @@ def append(
     ] = None,
     key_field: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="Read JSON Lines, and take each key from this field."),
+        typer.Option(
+            metavar="NAME",
+            help="Read JSON Lines, and take each key from this field, such as id or user.id.",
+        ),
     ] = None,
+    json: Annotated[
+        bool,
+        typer.Option(
+            "--json", help="Take what 'read --json' prints: keys, headers, times and tombstones."
+        ),
+    ] = False,
+    ack: Annotated[
+        bool,
+        typer.Option("--ack", help="Print each line's lane and offset once it is confirmed."),
+    ] = False,
     partitions: Annotated[
         int | None, typer.Option(metavar="N", help="A new log's partitions; by default 1.")
     ] = None,
@@ -59,9 +73,12 @@ def append(
     """
     if key is not None and key_field is not None:
         raise typer.BadParameter("give --key or --key-field, not both")
-    if log.startswith("nats://"):
-        raise ConfigError("the location comes first, and then the log's name")
-    key_bytes = None if key is None else check_key(os.fsencode(key))
+    if json and (key is not None or key_field is not None):
+        raise typer.BadParameter(
+            "with --json each line names its own key; to store lines as they are, leave out --json"
+        )
+    check_new_name(log)
+    key_bytes = chosen_key(key, None)
     paths = files or [STDIN]
     sizes = [lines.size_of(path) for path in paths]
     total = None if None in sizes else sum(filter(None, sizes))
@@ -71,19 +88,19 @@ def append(
     if buckets is not None:
         options["buckets"] = buckets
 
-    with LogManager(check_location(location)) as manager:
+    with LogManager(location) as manager:
         with contextlib.suppress(LogNotFoundError):  # reports bad options before any input comes
             manager.open_log(log, create=False, **options)
-        job = _Job(lambda: manager.open_log(log, **options), key_bytes, key_field)
+        job = _Job(lambda: manager.open_log(log, **options), key_bytes, key_field, json, ack)
         try:
-            typing = STDIN in paths and os.isatty(0)
-            with stopping.deferred(), progress_bar(wanted=not typing) as show:
+            in_use = (STDIN in paths and os.isatty(0)) or (ack and os.isatty(terminal.STDOUT))
+            with stopping.deferred(), progress_bar(wanted=not in_use) as show:
                 for path in paths:
                     job.store(path, lambda: show(counted(job.stored, "message"), job.bytes, total))
-        except stopping.Stopped as stop:
+        except (stopping.Stopped, terminal.OutputClosed) as stop:
             terminal.complain(f"{stop} before {job.place()}; {job.outcome()}")
             raise
-        except (BadLineError, UnpackError, KvlogError, OSError) as error:
+        except (BadLineError, UnpackError, KvlogError, OSError, terminal.OutputFailed) as error:
             terminal.complain(f"{job.place()}: {error}; {job.outcome()}")
             with contextlib.suppress(KvlogError):  # the same fault, a second time
                 manager.close()
@@ -96,12 +113,23 @@ def append(
 
 class _Job:
     def __init__(
-        self, open_log: Callable[[], Log[bytes]], key: bytes | None, key_field: str | None
+        self,
+        open_log: Callable[[], Log[bytes]],
+        key: bytes | None,
+        key_field: str | None,
+        json: bool,
+        ack: bool,
     ) -> None:
         self.stored = self.bytes = 0
         self._open_log = open_log
         self._key = key
-        self._key_field = key_field
+        self._json = json
+        self._ack = ack
+        self._parse: Parser | None = None
+        if json:
+            self._parse = entries.json_lines(json_form.entry_of)
+        elif key_field is not None:
+            self._parse = entries.json_lines(functools.partial(entries.keyed_by, key_field))
         self._path = STDIN
         self._lines_done = 0
         self._in_doubt = 0
@@ -109,6 +137,10 @@ class _Job:
     @functools.cached_property
     def _log(self) -> Log[bytes]:
         return self._open_log()
+
+    @functools.cached_property
+    def _sender(self) -> Sender:
+        return handle_of(self._log).writing()
 
     def place(self) -> str:
         """The first line that is not known to be stored."""
@@ -120,7 +152,9 @@ class _Job:
 
     def store(self, path: str, on_progress: Callable[[], None]) -> None:
         self._path, self._lines_done = path, 0
-        with contextlib.closing(lines.runs_of_lines(path)) as runs:
+        longest = json_form.LONGEST_LINE_BYTES if self._json else MAX_CONTENT_BYTES
+        # A producer that waits for each acknowledgement sends nothing more in the meantime.
+        with contextlib.closing(lines.runs_of_lines(path, longest, linger=not self._ack)) as runs:
             for run, size in runs:
                 if run := run if self.stored else self._from_first_message(run):
                     self._store_run(run)
@@ -129,35 +163,36 @@ class _Job:
 
     def _from_first_message(self, run: list[bytes]) -> list[bytes]:
         """Skip lines that give no message, and raise for a bad one, without touching the log."""
-        if self._key_field is None:
-            return run
         for index, line in enumerate(run):
-            if record := _record_in(line):
-                _key_of(record, self._key_field)
+            if self._parse is None or self._parse(line):
                 return run[index:]
             self._lines_done += 1
+            self._acknowledge([None])
         return []
 
     def _store_run(self, run: list[bytes]) -> None:
         # What overfills the send buffer becomes several commits, and a later one could succeed
-        # where an earlier one failed. A key is never longer than the line that it came from.
-        cost = sum(map(len, run)) * (1 if self._key_field is None else 2)
+        # where an earlier one failed. A message never takes more than twice its line.
+        cost = sum(map(len, run)) * (1 if self._parse is None else 2)
         cost += len(run) * (MESSAGE_OVERHEAD_BYTES + len(self._key or b""))
-        if len(run) > 1 and cost > handle_of(self._log).writing().room:
+        if len(run) > 1 and cost > self._sender.room:
             self._store_run(run[: len(run) // 2])
             self._store_run(run[len(run) // 2 :])
-        elif self._key_field is None:
-            self._store_lines(run)
-        else:
-            self._store_records(run, self._key_field)
-
-    def _store_lines(self, run: list[bytes]) -> None:
-        if self._key is None:
-            sender = handle_of(self._log).writing()
+            return
+        if self._parse is None and self._key is None:
             try:
-                sender.check_keyless()
+                self._sender.check_keyless()
             except ConfigError as error:
                 raise ConfigError(f"{error}; give --key or --key-field") from None
+        if self._parse or self._ack:
+            self._store_each(run, self._parse or self._as_it_is)
+        else:
+            self._store_together(run)
+
+    def _as_it_is(self, line: bytes) -> Entry:
+        return line, self._key, None
+
+    def _store_together(self, run: list[bytes]) -> None:
         try:
             self._log.add_many(run, self._key)
         except KvlogError as error:
@@ -166,18 +201,25 @@ class _Job:
         self._in_doubt = len(run)
         self._confirm(len(run))
 
-    def _store_records(self, run: list[bytes], field: str) -> None:
-        add = self._log.add
-        for index, line in enumerate(run):
-            if record := _record_in(line):
-                try:
-                    key = _key_of(record, field)
-                except BadLineError:
-                    self._confirm(index)
-                    raise
-                add(record, key)
+    def _store_each(self, run: list[bytes], parse: Parser) -> None:
+        sender, thread = self._sender, threading.get_ident()
+        outcomes: list[_Outcome] = []
+        refusal = None
+        try:
+            for line in run:
+                if (entry := parse(line)) is None:
+                    outcomes.append(None)
+                    continue
+                content, key, details = entry
+                size = len(content) + len(key or b"") + (details.size if details else 0)
+                outcomes.append(sender.accept(content, key, sender.checked(details), size, thread))
                 self._in_doubt += 1
-        self._confirm(len(run))
+        except (BadLineError, ConfigError) as error:
+            refusal = error
+        self._confirm(len(outcomes))
+        self._acknowledge(outcomes)
+        if refusal:
+            raise refusal
 
     def _confirm(self, line_count: int) -> None:
         try:
@@ -189,49 +231,13 @@ class _Job:
         self._in_doubt = 0
         self._lines_done += line_count
 
-
-def _record_in(line: bytes) -> bytes:
-    """Empty for a blank line."""
-    line = line.removeprefix(codecs.BOM_UTF8)  # of a later file, after cat(1)
-    return b"" if line.isspace() else line
+    def _acknowledge(self, outcomes: list[_Outcome]) -> None:
+        if self._ack:
+            terminal.write(b"".join(map(_acknowledgement, outcomes)))
 
 
-def _parse_like_python(line: bytes) -> object:
-    """Slower than msgspec, but takes all that Python's json writes, such as NaN."""
-    try:
-        return json.loads(line.decode())
-    except json.JSONDecodeError as error:
-        if error.doc.strip() == "[":
-            raise BadLineError(f"it starts an array{_ARRAY_HINT}") from None
-        near = error.doc[max(0, error.pos - 1) :][:20]
-        raise BadLineError(f"it is not one whole JSON object, near {near!r}: {error.msg}") from None
-    except UnicodeDecodeError as error:
-        raise BadLineError(
-            f"it is not one whole JSON object: byte {error.start + 1} is not UTF-8"
-        ) from None
-    except (ValueError, RecursionError) as error:
-        raise BadLineError(f"it is not one whole JSON object: {error}") from None
-
-
-def _key_of(line: bytes, field: str) -> bytes:
-    try:
-        record = msgspec.json.decode(line)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        record = _parse_like_python(line)
-    if type(record) is not dict:
-        hint = _ARRAY_HINT if type(record) is list else ""
-        raise BadLineError(f"it is JSON, but not an object{hint}")
-    if field not in record:
-        names = ", ".join(repr(name[:40]) for name in list(record)[:_FIELDS_SHOWN]) or "none"
-        raise BadLineError(f"it has no field {field!r} (it has {names})")
-    value = record[field]
-    if type(value) not in (str, int):
-        shown = json.dumps(value, ensure_ascii=False)[:40]
-        raise BadLineError(f"{field!r} is {shown}, and a key is a string or an integer")
-    try:
-        key = str(value).encode()
-    except UnicodeEncodeError:
-        raise BadLineError(f"{field!r} has half of a surrogate pair, which is not text") from None
-    if len(key) > MAX_KEY_BYTES:
-        raise BadLineError(f"its key has {len(key):,} bytes, and the limit is {MAX_KEY_BYTES:,}")
-    return key
+def _acknowledgement(outcome: _Outcome) -> bytes:
+    if outcome is None:
+        return b'{"lane":null,"offset":null}\n'
+    message = outcome.result()
+    return b'{"lane":%d,"offset":%d}\n' % (message.lane, message.offset or 0)

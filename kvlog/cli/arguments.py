@@ -1,21 +1,22 @@
 """The arguments that the commands share, and opening what they name."""
 
+import base64
 import contextlib
 import itertools
 import os
 import re
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from kvlog import ConfigError, KvlogError, Log, LogManager, LogNotFoundError
-
-Location = Annotated[str, typer.Argument(metavar="LOCATION", help="A folder, or a nats:// URL.")]
-LogName = Annotated[str, typer.Argument(metavar="LOG", help="The log's name.")]
-AnyLog = Annotated[str | None, typer.Argument(metavar="LOG", help="One log; by default, all.")]
-MarkerName = Annotated[str, typer.Argument(metavar="MARKER", help="The marker's name.")]
+from kvlog.log import handle_of
+from kvlog.validation import check_key
+from kvlog_store.locations import is_folder_of, log_folder_around
+from kvlog_store.records import StoredOptions
 
 _NEIGHBOURS_TRIED = 500
 
@@ -24,12 +25,47 @@ def check_location(location: str) -> str:
     """A mistyped URL would pass for a folder, with the password in its name."""
     if re.match(r"nats:(?!//)|nats/+.*@", location, re.I):
         raise ConfigError("a cluster's location starts with nats://")
+    folder = None if "://" in location or not location else log_folder_around(location)
+    if folder and not _logs_in(location):
+        raise ConfigError(_use_instead(location, folder))
     return location
+
+
+def location_argument(metavar: str, help: str) -> Any:
+    """It is checked before the arguments after it, which a log's own folder seems to replace."""
+    return typer.Argument(metavar=metavar, help=help, callback=check_location)
+
+
+Location = Annotated[str, location_argument("LOCATION", "A folder, or a nats:// URL.")]
+LogName = Annotated[str, typer.Argument(metavar="LOG", help="The log's name.")]
+AnyLog = Annotated[str | None, typer.Argument(metavar="LOG", help="One log; by default, all.")]
+MarkerName = Annotated[str, typer.Argument(metavar="MARKER", help="The marker's name.")]
+KeyBase64 = Annotated[
+    str | None,
+    typer.Option(metavar="TEXT", help="A binary key, as 'read --json' prints it in key_base64."),
+]
+
+
+def check_new_name(log: str) -> None:
+    if log.startswith("nats://"):
+        raise ConfigError("the location comes first, and then the log's name")
+
+
+def chosen_key(text: str | None, encoded: str | None) -> bytes | None:
+    if encoded is None:
+        return None if text is None else check_key(os.fsencode(text))
+    if text is not None:
+        raise typer.BadParameter("give the key as text or as --key-base64, not both")
+    try:
+        return check_key(base64.b64decode(encoded, validate=True))
+    except ValueError:
+        problem = f"{encoded[:80]!r} is not base64"
+        raise typer.BadParameter(problem, param_hint="--key-base64") from None
 
 
 def existing(location: str) -> str:
     """`location`, unless it is a folder that is not there."""
-    path = os.path.expanduser(check_location(location))
+    path = os.path.expanduser(location)
     if not location or "://" in location or os.path.exists(path):
         return location
     parent = next(folder for folder in Path(os.path.abspath(path)).parents if folder.is_dir())
@@ -39,9 +75,16 @@ def existing(location: str) -> str:
 
 
 @contextlib.contextmanager
-def existing_log(location: str, name: str, *, read_only: bool = False) -> Iterator[Log[bytes]]:
-    with LogManager(existing(location), read_only=read_only) as manager:
+def existing_log(
+    location: str, name: str, *, read_only: bool = False, partitions: Iterable[int] | None = None
+) -> Iterator[Log[bytes]]:
+    with LogManager(existing(location), read_only=read_only, read_partitions=partitions) as manager:
         yield manager.open_log(name, create=False)
+
+
+def stored_options(log: Log[bytes]) -> StoredOptions:
+    """Unlike `status`, this needs no lane or marker to be intact."""
+    return handle_of(log).use().store.options()
 
 
 def chosen_logs(manager: LogManager, name: str | None) -> list[str]:
@@ -52,7 +95,21 @@ def _locations_in(parent: Path) -> list[str]:
     found = []
     with contextlib.suppress(OSError):
         for folder in [parent, *itertools.islice(parent.iterdir(), _NEIGHBOURS_TRIED)]:
-            with contextlib.suppress(KvlogError), LogManager(folder, read_only=True) as manager:
-                if manager.log_names():
-                    found.append(str(folder))
+            if _logs_in(folder):
+                found.append(str(folder))
     return sorted(found)
+
+
+def _logs_in(folder: str | Path) -> list[str]:
+    with contextlib.suppress(KvlogError), LogManager(Path(folder), read_only=True) as manager:
+        return manager.log_names()
+    return []
+
+
+def _use_instead(location: str, log_folder: str) -> str:
+    parent = os.path.dirname(log_folder)
+    names = [name for name in _logs_in(parent) if is_folder_of(log_folder, name)]
+    shown = parent if os.path.isabs(os.path.expanduser(location)) else os.path.relpath(parent)
+    advice = f"use the location {shlex.quote(shown)}"
+    advice += "".join(f" and the log {shlex.quote(name)}" for name in names)
+    return f"{location!r} belongs to one log, and is not a location; {advice}"

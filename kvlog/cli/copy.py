@@ -6,14 +6,14 @@ import typer
 
 import kvlog
 from kvlog.cli import stopping
-from kvlog.cli.arguments import AnyLog, check_location, existing
+from kvlog.cli.arguments import AnyLog, existing, location_argument
 from kvlog.cli.progress import progress_bar
 from kvlog.cli.terminal import complain, counted, say
 
 
 def copy(
-    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A location; it may be in use.")],
-    destination: Annotated[str, typer.Argument(metavar="DESTINATION", help="Another location.")],
+    source: Annotated[str, location_argument("SOURCE", "A location; it may be in use.")],
+    destination: Annotated[str, location_argument("DESTINATION", "Another location.")],
     log: AnyLog = None,
 ) -> None:
     """Copy logs with their markers. A second run copies only what is missing."""
@@ -24,9 +24,7 @@ def copy(
                 stopping.check()
                 show(f"{now.log}: {now.done:,} of {now.total:,}", now.done, now.total)
 
-            report = kvlog.copy(
-                existing(source), check_location(destination), log, progress=on_progress
-            )
+            report = kvlog.copy(existing(source), destination, log, progress=on_progress)
     except stopping.Stopped as stop:
         complain(f"{stop}; run it again to finish the copy")
         raise

@@ -20,7 +20,7 @@ _GATHER_SECONDS = 0.01
 """A pipe gives 64 KiB at a time, and each commit costs a sync."""
 _STOP_CHECK_SECONDS = 0.1
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
-_TOO_LONG = f"it is longer than a message may be, {MAX_CONTENT_BYTES:,} bytes"
+_TOO_LONG = "it is longer than a message's line may be, {:,} bytes"
 _CR_ALONE = "its lines end in CR alone; turn each CR into LF first, as tr(1) can"
 
 
@@ -45,9 +45,14 @@ def describe(path: str) -> str:
     return "standard input" if path == STDIN else path
 
 
-def runs_of_lines(path: str) -> Generator[tuple[list[bytes], int], None, None]:
-    """Lines without their endings, as soon as they are whole, and the bytes that they took."""
-    for number, text in enumerate(_whole_lines(path)):
+def runs_of_lines(
+    path: str, longest: int = MAX_CONTENT_BYTES, *, linger: bool = True
+) -> Generator[tuple[list[bytes], int], None, None]:
+    """Lines without their endings, as soon as they are whole, and the bytes that they took.
+
+    With `linger`, it waits a moment for a pipe to give more.
+    """
+    for number, text in enumerate(_whole_lines(_unpacked_blocks(path, linger), longest)):
         size = len(text)
         if number == 0:
             if text.startswith(_WIDE_MARKS):
@@ -60,24 +65,24 @@ def runs_of_lines(path: str) -> Generator[tuple[list[bytes], int], None, None]:
         del text
         if not lines[-1]:
             lines.pop()
-        if lines and len(lines[0]) > MAX_CONTENT_BYTES:  # the others lie within one block
-            raise BadLineError(_TOO_LONG)
+        if lines and len(lines[0]) > longest:  # the others lie within one block
+            raise BadLineError(_TOO_LONG.format(longest))
         yield lines, size
 
 
-def _whole_lines(path: str) -> Iterator[bytes]:
+def _whole_lines(blocks: Iterator[bytes], longest: int) -> Iterator[bytes]:
     started: list[bytes] = []
     started_bytes, first = 0, True
-    for block in _unpacked_blocks(path):
+    for block in blocks:
         if end := block.rfind(b"\n") + 1:
             started.append(block[:end])
             yield _take(started)
             started_bytes, first = 0, False
         started.append(block[end:])
         started_bytes += len(block) - end
-        if started_bytes > MAX_CONTENT_BYTES + len(codecs.BOM_UTF8 + b"\r"):
+        if started_bytes > longest + len(codecs.BOM_UTF8 + b"\r"):
             cr_alone = first and any(b"\r" in piece for piece in started[:-1])
-            raise BadLineError(_CR_ALONE if cr_alone else _TOO_LONG)
+            raise BadLineError(_CR_ALONE if cr_alone else _TOO_LONG.format(longest))
     yield _take(started)
 
 
@@ -87,20 +92,20 @@ def _take(pieces: list[bytes]) -> bytes:
     return whole
 
 
-def _unpacked_blocks(path: str) -> Iterator[bytes]:
+def _unpacked_blocks(path: str, linger: bool) -> Iterator[bytes]:
     if not (kind := compression_of(path)):
-        yield from _blocks(path)
+        yield from _blocks(path, linger)
         return
     # A checksum comes after the lines that it covers, and a stored line cannot be taken back.
     if os.path.isfile(path):
-        for _ in unpack(_blocks(path), kind, _BLOCK_BYTES):
+        for _ in unpack(_blocks(path, linger), kind, _BLOCK_BYTES):
             stopping.check()
-    for block in unpack(_blocks(path), kind, _BLOCK_BYTES):
+    for block in unpack(_blocks(path, linger), kind, _BLOCK_BYTES):
         yield block
         stopping.check()
 
 
-def _blocks(path: str) -> Iterator[bytes]:
+def _blocks(path: str, linger: bool) -> Iterator[bytes]:
     with open(0 if path == STDIN else path, "rb", buffering=0, closefd=path != STDIN) as file:
         descriptor = file.fileno()
         regular = stat.S_ISREG(os.fstat(descriptor).st_mode)
@@ -116,7 +121,7 @@ def _blocks(path: str) -> Iterator[bytes]:
             while piece := os.read(descriptor, room):
                 pieces.append(piece)
                 room -= len(piece)
-                if not room or gathered.passed() or not ready(gathered.left()):
+                if not room or gathered.passed() or not ready(gathered.left() if linger else 0):
                     break
             yield _take(pieces)
             if not piece:

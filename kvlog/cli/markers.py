@@ -7,17 +7,18 @@ import typer
 from kvlog import LogManager
 from kvlog.cli import terminal
 from kvlog.cli.arguments import AnyLog, Location, LogName, MarkerName, existing, existing_log
+from kvlog.cli.help import Command, Group
 from kvlog.cli.status import Json, print_json, report_errors
 from kvlog.cli.survey import take_survey
 from kvlog.cli.times import parse_time
 from kvlog_store.errors import marker_not_found
 
-app = typer.Typer(help="List, reset and delete markers.")
+app = typer.Typer(cls=Group, help="List, reset and delete markers.")
 
 _ENDS: dict[str, Literal["start", "end"]] = {"start": "start", "end": "end"}
 
 
-@app.command("list")
+@app.command("list", cls=Command)
 def list_markers(location: Location, log: AnyLog = None, json: Json = False) -> None:
     """Show each marker's lag, owners and last error."""
     with LogManager(existing(location), read_only=True) as manager:
@@ -32,7 +33,7 @@ def list_markers(location: Location, log: AnyLog = None, json: Json = False) -> 
     raise typer.Exit(1 if survey.errors else 0)
 
 
-@app.command()
+@app.command(cls=Command)
 def reset(
     location: Location,
     log: LogName,
@@ -56,7 +57,7 @@ def reset(
     terminal.say(f"Marker {marker!r} now has {unread} to read.")
 
 
-@app.command()
+@app.command(cls=Command)
 def delete(location: Location, log: LogName, marker: MarkerName) -> None:
     """Forget a marker that is not in use."""
     with existing_log(location, log) as opened:

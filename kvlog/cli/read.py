@@ -2,27 +2,61 @@
 
 import contextlib
 import datetime
+import itertools
 from typing import Annotated
 
 import typer
 
-from kvlog import Batch, Log, ReadMarker
+from kvlog import Batch, ConfigError, Cursor, LaneLostError, ReadMarker
 from kvlog.cli import stopping, terminal
-from kvlog.cli.arguments import Location, LogName, existing_log
+from kvlog.cli.arguments import (
+    KeyBase64,
+    Location,
+    LogName,
+    chosen_key,
+    existing_log,
+    stored_options,
+)
 from kvlog.cli.printer import Printer
+from kvlog.cli.selection import Selection
 from kvlog.cli.times import parse_time
+from kvlog.cli.units import parse_count
 from kvlog.log import handle_of
+from kvlog.options import MAX_LANES
 from kvlog_readers.callbacks import Callback
+from kvlog_store.errors import StoreBusyError, marker_not_found
 
 _OUTPUT_CHECK_SECONDS = 0.2
+_POLL_MESSAGES = 10_000
+
+
+def _parse_cursor(typed: str) -> Cursor:
+    try:
+        return Cursor.parse(typed)
+    except ConfigError as error:
+        raise typer.BadParameter(f"{error}; --show-cursor prints cursors") from None
+
+
+def _parse_partition(typed: str) -> int:
+    if (number := parse_count(typed)) >= MAX_LANES:
+        raise typer.BadParameter(
+            f"a log's partitions are numbered from 0 to {MAX_LANES - 1} at most"
+        )
+    return number
 
 
 def read(
     location: Location,
     log: LogName,
-    marker: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="Save the place under this name, and resume from it."),
+    key: Annotated[
+        str | None, typer.Option("--key", metavar="KEY", help="Only this key's messages.")
+    ] = None,
+    key_base64: KeyBase64 = None,
+    partition: Annotated[
+        list[int] | None,
+        typer.Option(
+            metavar="N", parser=_parse_partition, help="Only this partition. It may be repeated."
+        ),
     ] = None,
     since: Annotated[
         datetime.datetime | None,
@@ -36,68 +70,137 @@ def read(
         datetime.datetime | None,
         typer.Option(metavar="TIME", parser=parse_time, help="Stop before this time."),
     ] = None,
+    after: Annotated[
+        Cursor | None,
+        typer.Option(
+            metavar="CURSOR",
+            parser=_parse_cursor,
+            help="Start at this cursor, unless the marker exists.",
+        ),
+    ] = None,
+    last: Annotated[
+        int | None, typer.Option(metavar="N", parser=parse_count, help="Only the last N messages.")
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option(metavar="N", parser=parse_count, help="Stop after N messages.")
+    ] = None,
+    marker: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Save the place under this name, and resume from it."),
+    ] = None,
+    peek: Annotated[
+        bool, typer.Option("--peek", help="Read from the marker without moving it.")
+    ] = False,
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="Go on printing messages as they come.")
     ] = False,
     json: Annotated[
         bool, typer.Option("--json", help="Print each message as JSON, with all its fields.")
     ] = False,
+    json_values: Annotated[
+        bool,
+        typer.Option(
+            "--json-values", help="Like --json, but give a JSON content as JSON, in 'value'."
+        ),
+    ] = False,
+    show_cursor: Annotated[
+        bool,
+        typer.Option("--show-cursor", help="Print JSON, with the cursor after each message."),
+    ] = False,
 ) -> None:
     """Print a log's messages, one a line."""
+    chosen = chosen_key(key, key_base64)
+    moved = None if peek else marker
     if follow and until:
         raise typer.BadParameter("give --follow or --until, not both")
     if since and until and since > until:
         raise typer.BadParameter("--since is later than --until")
-    start = _start(marker, since)
-    printer = Printer(json=json)
+    if peek and marker is None:
+        raise typer.BadParameter("--peek reads from a marker, so it needs --marker NAME")
+    if moved is not None and (chosen is not None or last is not None):
+        raise typer.BadParameter(
+            "with --key or --last, the marker would pass messages that are not printed; add --peek"
+        )
+    if moved is not None and show_cursor:
+        raise typer.BadParameter("a marker keeps its own place; add --peek to see its cursors")
+    printer = Printer(
+        "json-values" if json_values else "json" if json or show_cursor else "contents"
+    )
     with (
         contextlib.suppress(terminal.OutputClosed),
-        existing_log(location, log, read_only=marker is None) as opened,
+        existing_log(location, log, read_only=moved is None, partitions=partition) as opened,
     ):
-        if follow:
-            _follow(opened, start, printer)
-        elif marker is not None:
-            _drain(opened, start, until, printer)
-        elif len(handle_of(opened).use().source.lanes) > 1:
-            printer.read_all(opened.read(since, until))
-        else:
-            for batch in opened.read_batches(since, until):
-                printer.read_batch(batch)
+        if partition and max(partition) >= (count := stored_options(opened).partitions):
+            raise ConfigError(
+                f"log {log!r} has the partitions 0 to {count - 1}, and no {max(partition)}"
+            )
+        wanted = Selection(log=opened, since=since, until=until, after=after, key=chosen, last=last)
+        if moved is not None:
+            _read_and_move(wanted, moved, limit, follow, printer)
+            return
+        if marker is not None:
+            if not (unread := wanted.unread_by(marker)):
+                missing = marker_not_found(marker, opened.marker_names())
+                terminal.complain(f"warning: {missing}; this is what a new one would read")
+            wanted = unread or wanted
+        if show_cursor:
+            printer.cursor = wanted.start()
+        _read_only(wanted, limit, follow, printer)
 
 
-def _start(marker: str | None, since: datetime.datetime | None) -> ReadMarker:
-    if marker is None:
-        return ReadMarker.from_time(since) if since else ReadMarker.from_start()
-    if since:
-        return ReadMarker.from_identifier_or_time(marker, since)
-    return ReadMarker.from_identifier_or_start(marker)
+def _read_only(wanted: Selection, limit: int | None, follow: bool, printer: Printer) -> None:
+    log = wanted.log
+    whole = (wanted.key, wanted.last, wanted.marker, limit) == (None,) * 4
+    if follow:
+        end = log.cursor("end")
+        stored = (m for m in wanted.messages() if (m.offset or 0) < end.offsets[m.lane])
+        printer.read_all(itertools.islice(stored, limit))
+        _follow(wanted, ReadMarker.from_cursor(end), limit, printer)
+    elif whole and len(handle_of(log).use().source.lanes) == 1:  # the same, but faster
+        for batch in log.read_batches(wanted.since, wanted.until, after=wanted.after):
+            printer.read_batch(batch)
+    else:
+        printer.read_all(itertools.islice(wanted.messages(), limit))
 
 
-def _drain(
-    log: Log[bytes], marker: ReadMarker, until: datetime.datetime | None, printer: Printer
+def _read_and_move(
+    wanted: Selection, name: str, limit: int | None, follow: bool, printer: Printer
 ) -> None:
     def print_batch(messages: Batch[bytes]) -> None:
         stopping.check()  # between batches, so that the next run repeats nothing
         printer.read_batch(messages)
 
-    opened = handle_of(log).use()
+    marker = _named_marker(wanted, name)
+    if follow:
+        _follow(wanted, marker, limit, printer)
+        return
+    opened, ends = handle_of(wanted.log).use(), wanted.ends_for(name, limit)
     callback = Callback(printer, print_batch, batched=True, update_state=printer.sync)
     drain = opened.new_drain(marker, callback)
-    ends = None if until is None else dict(enumerate(log.cursor(until).offsets))
     with stopping.deferred():
         opened.readers.drain(drain, ends)
 
 
-def _follow(log: Log[bytes], marker: ReadMarker, printer: Printer) -> None:
-    sync = printer.sync if marker.identifier else None
-    callback = Callback(printer, printer.read_batch, batched=True, update_state=sync)
-    subscription = handle_of(log).use().subscribe(marker, [callback], 1, None).subscription
-    try:
-        while True:
-            with contextlib.suppress(TimeoutError):
-                return subscription.wait(_OUTPUT_CHECK_SECONDS)
+def _named_marker(wanted: Selection, name: str) -> ReadMarker:
+    if wanted.after:
+        return ReadMarker.from_identifier_or_cursor(name, wanted.start())
+    if wanted.since:
+        return ReadMarker.from_identifier_or_time(name, wanted.since)
+    return ReadMarker.from_identifier_or_start(name)
+
+
+def _follow(wanted: Selection, marker: ReadMarker, limit: int | None, printer: Printer) -> None:
+    with wanted.log.consumer(marker) as consumer:
+        while limit is None or printer.count < limit:
+            room = _POLL_MESSAGES if limit is None else min(_POLL_MESSAGES, limit - printer.count)
+            messages = consumer.poll(room, timeout=_OUTPUT_CHECK_SECONDS)
+            with stopping.deferred():  # so that the next run repeats nothing
+                printer.read_all(wanted.of_key(messages))
+                if marker.identifier:
+                    if messages:
+                        printer.sync()
+                    try:
+                        consumer.commit()
+                    except (LaneLostError, StoreBusyError) as error:
+                        terminal.complain(f"warning: {error}")  # the next commit makes up for it
             terminal.check_output_open()  # or `| head` would wait for the next message
-    finally:
-        # A write to a pipe that nobody empties never returns. Its batch comes again.
-        with contextlib.suppress(TimeoutError):
-            subscription.close(stopping.GRACE_SECONDS)

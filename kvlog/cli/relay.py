@@ -30,7 +30,10 @@ def relay(
         float, typer.Option(metavar="SECONDS", help="The pause when there is nothing to move.")
     ] = 0.1,
 ) -> None:
-    """Move an outbox's committed rows into a log, until it is stopped."""
+    """Move an outbox's committed rows into a log.
+
+    It runs until it is stopped.
+    """
     if not 0.001 <= interval <= 86400:
         raise typer.BadParameter("--interval is from 0.001 to 86400 seconds")
     check_table(table)

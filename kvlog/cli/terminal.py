@@ -11,7 +11,8 @@ from urllib.parse import unquote
 from kvlog_readers.callbacks import ReaderGone
 from kvlog_store.diagnostics import RAISED
 
-STDOUT, STDERR = 1, 2
+STDIN, STDOUT, STDERR = 0, 1, 2
+_LONGEST_ANSWER_BYTES = 4096
 
 # Control characters but the tab, and those that break a line or reverse the text after them.
 _UNSAFE = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -69,6 +70,15 @@ def say(line: str) -> None:
 def complain(line: str) -> None:
     with contextlib.suppress(OSError):
         _write_all(STDERR, f"kvlog: {printable(without_secrets(line))}\n".encode())
+
+
+def ask(question: str) -> str:
+    """The line that is typed in answer. It is empty at the end of the input."""
+    _write_all(STDERR, f"{printable(without_secrets(question))} ".encode())
+    answer = os.read(STDIN, _LONGEST_ANSWER_BYTES)
+    if not answer.endswith(b"\n"):
+        _write_all(STDERR, b"\n")
+    return answer.decode(errors="replace").strip()
 
 
 def without_secrets(text: str) -> str:

@@ -5,20 +5,10 @@ import re
 
 import typer
 
+from kvlog.cli.units import seconds_in
+
 FORMS = "2026-03-01, '2026-03-01 14:30', 2026-03-01T14:30+01:00, 14:30, 15m, 2h, 7d or today"
 
-_UNITS = {
-    name: unit
-    for unit, names in {
-        "seconds": "s sec secs second seconds",
-        "minutes": "m min mins minute minutes",
-        "hours": "h hr hrs hour hours",
-        "days": "d day days",
-        "weeks": "w week weeks",
-    }.items()
-    for name in names.split()
-}
-_SPAN = rf"([0-9]+(?:\.[0-9]+)?) ?({'|'.join(_UNITS)})(?![a-z]) ?"
 _CLOCK = r"[0-9]{1,2}:[0-9]{2}"
 _DATE = r"([0-9]{4})[-/]([0-9]{1,2})[-/]([0-9]{1,2})|([0-9]{4})([0-9]{2})([0-9]{2})"
 
@@ -41,10 +31,8 @@ def _parse(typed: str) -> datetime.datetime:
         return now
     if text.startswith("@"):
         return datetime.datetime.fromtimestamp(float(text[1:]), datetime.UTC)
-    if re.fullmatch(rf"-?(?:{_SPAN})+(?:ago)?", text):
-        spans = re.findall(_SPAN, text)
-        back = (datetime.timedelta(**{_UNITS[unit]: float(count)}) for count, unit in spans)
-        return now - sum(back, datetime.timedelta())
+    if (back := seconds_in(text.removeprefix("-").removesuffix("ago"))) is not None:
+        return now - datetime.timedelta(seconds=back)
     if re.match(_CLOCK, text):
         text = f"today {text}"
     match = re.fullmatch(rf"(today|yesterday|{_DATE})(?:[t ](.+))?", text)

@@ -1,10 +1,10 @@
-"""`kvlog redrive`, `kvlog trim` and `kvlog upgrade`."""
+"""`kvlog redrive`, `kvlog trim`, `kvlog compact` and `kvlog upgrade`."""
 
 from collections.abc import Callable
 
 import typer
 
-from kvlog import KvlogError, LogManager
+from kvlog import ConfigError, KvlogError, LogManager, Trimmed
 from kvlog.admin.family import heads
 from kvlog.cli.arguments import (
     AnyLog,
@@ -14,6 +14,7 @@ from kvlog.cli.arguments import (
     chosen_logs,
     existing,
     existing_log,
+    stored_options,
 )
 from kvlog.cli.terminal import complain, counted, say
 from kvlog_store.records import FORMAT_VERSION
@@ -36,14 +37,35 @@ def _trim(manager: LogManager, name: str) -> str:
         trimmed = opened.trim()
         options = opened.status().options
     if options.ttl or options.max_bytes or options.delete_when_read:
-        return f"removed {counted(trimmed.messages, 'message')}, {counted(trimmed.bytes, 'byte')}"
+        return _removed(trimmed)
     if options.compact:
         return "has no retention options, apart from compaction"
     return "has no retention options, so all is kept"
 
 
+def compact(location: Location, log: AnyLog = None) -> None:
+    """Remove each key's older messages and expired tombstones now."""
+
+    def work(manager: LogManager, name: str) -> str:
+        with manager.open_log(name, create=False) as opened:
+            if stored_options(opened).compact:
+                return _removed(opened.compact())
+        if log is None:
+            return "has compaction off, so nothing was removed"
+        raise ConfigError(f"log {name!r} has compaction off; 'kvlog configure --compact' sets it")
+
+    _for_each(location, log, list, work)
+
+
+def _removed(trimmed: Trimmed) -> str:
+    return f"removed {counted(trimmed.messages, 'message')}, {counted(trimmed.bytes, 'byte')}"
+
+
 def upgrade(location: Location, log: AnyLog = None) -> None:
-    """Bring closed logs and their dead-letter logs to the newest format."""
+    """Bring closed logs to the newest format.
+
+    Their dead-letter logs are upgraded with them.
+    """
     _for_each(location, log, heads, _upgrade)
 
 

@@ -6,6 +6,7 @@ import re
 
 from kvlog_store.diagnostics import logger
 from kvlog_store.errors import ConfigError
+from kvlog_store.folder import layout
 from kvlog_store.folder.store import FolderStore
 from kvlog_store.fs import disk, libc
 from kvlog_store.memory.store import MemoryStore
@@ -40,6 +41,21 @@ def open_store(location: str | os.PathLike[str], *, read_only: bool) -> Store:
             raise ConfigError("a nats:// location needs kvlog's extra 'nats' installed") from error
         return NatsStore(path, read_only=read_only)
     raise ConfigError(f"unknown kind of location {scheme}://; use a path, memory:// or nats://")
+
+
+def log_folder_around(path: str) -> str | None:
+    """The folder of the log that `path` is or lies in, if there is one."""
+    folder = os.path.realpath(os.path.expanduser(path))
+    while (parent := os.path.dirname(folder)) != folder:
+        files = (os.path.join(folder, name) for name in (layout.SETTINGS, layout.LANES))
+        if folder.endswith(layout.LOG_SUFFIX) and any(map(os.path.isfile, files)):
+            return folder
+        folder = parent
+    return None
+
+
+def is_folder_of(folder: str, log: str) -> bool:
+    return layout.log_folder(os.path.dirname(folder), log) == folder
 
 
 def _doubt_about(location: str | os.PathLike[str], folder: str) -> str | None:

@@ -8,7 +8,7 @@ import signal
 import pytest
 
 from kvlog import LogManager
-from kvlog.cli import lines
+from kvlog.cli import append, lines
 from kvlog.validation import MAX_CONTENT_BYTES
 from tests.cli.verbs import fill, finish, messages_in, stop, stored
 from tests.support.logs import numbered
@@ -242,7 +242,7 @@ def test_other_fields_may_hold_whatever_pythons_json_writes(cli, folder, file_of
 @pytest.mark.parametrize("data", [b"a\rb\r", b"a\rb", b"ab\r" * 2000])
 def test_lines_that_end_in_cr_alone_are_refused_by_name(cli, folder, file_of, monkeypatch, data):
     monkeypatch.setattr(lines, "_BLOCK_BYTES", 100)
-    monkeypatch.setattr(lines, "MAX_CONTENT_BYTES", 1000)
+    monkeypatch.setattr(append, "MAX_CONTENT_BYTES", 1000)
     assert "end in CR alone" in cli("append", folder, "log", file_of(data), status=1).complaint
     assert stored(folder) == []
 
@@ -269,3 +269,34 @@ def test_options_are_checked_without_any_input(cli, folder, file_of):
     fill(folder, [], partitions=2)
     assert "has partitions=2, not 3" in cli(*append, 3, status=1).complaint
     assert cli(*append, 2).err == ""
+
+
+@pytest.mark.parametrize(
+    ("record", "key"),
+    [
+        ({"a": {"b": {"c": 7}}}, b"7"),
+        ({"a": {"b": {"c": "nested"}}, "a.b.c": "own"}, b"own"),
+        ({"a": {"b": {"c": "nested"}, "b.c": "own"}}, b"own"),
+        ({"a": {"b": {"c": "nested"}}, "a.b": {"c": "own"}}, b"own"),
+        ({"a": {"b": {"c": "nested"}}, "a.b": {"x": 1}}, b"nested"),
+    ],
+)
+def test_a_key_field_may_be_nested_and_a_name_with_the_dot_wins(cli, folder, file_of, record, key):
+    line = json.dumps(record).encode()
+    cli("append", folder, "log", file_of(line), "--key-field", "a.b.c")
+    assert [(m.key, m.content) for m in messages_in(folder)] == [(key, line)]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b'{"user": {"ID": 1}}', "no field 'user.id' ('user' has 'ID')"),
+        (b'{"user": null}', "no field 'user.id' ('user' is null)"),
+        (b'{"user": [{"id": 1}]}', """no field 'user.id' ('user' is [{"id": 1}])"""),
+        (b'{"id": 1}', "no field 'user.id' (it has 'id')"),
+        (b'{"user": {"id": 1}, "user.id": null}', "'user.id' is null"),
+    ],
+)
+def test_a_missing_nested_field_says_what_is_there(cli, folder, file_of, line, cause):
+    done = cli("append", folder, "log", file_of(line), "--key-field", "user.id", status=1)
+    assert cause in done.complaint

@@ -15,6 +15,14 @@ NEED_A_LOG = [
     "read {} {}",
     "read {} {} --marker m",
     "read {} {} --follow",
+    "read {} {} --marker m --peek",
+    "configure {} {}",
+    "configure {} {} --ttl 7d",
+    "compact {} {}",
+    "erase {} {} key",
+    "erase {} {} key --yes",
+    "delete {} {}",
+    "delete {} {} --yes",
     "status {} {}",
     "status {} {} --watch",
     "markers list {} {}",
@@ -46,6 +54,33 @@ def test_what_is_missing_lists_what_exists_and_creates_nothing(cli, tmp_path, co
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.parametrize(
+    "command", [*NEED_A_LOG, "append {} {}", "create {} {}", "copy data {} {}", "read {}"]
+)
+def test_a_logs_own_folder_names_the_location_to_use(cli, tmp_path, command):
+    fill("data", [b"a"], "orders")
+    before = snapshot(tmp_path)
+    said = cli(*command.format("data/orders.kvlog", "orders").split(), status=1).complaint
+    assert said.endswith("is not a location; use the location data and the log orders")
+    assert snapshot(tmp_path) == before
+
+
+def test_so_does_any_path_inside_it(cli, tmp_path, monkeypatch):
+    fill("my data", [b"a"], "Q1 orders")
+    [file] = tmp_path.rglob("*.dq")
+    advice = "use the location {} and the log 'Q1 orders'"
+    assert advice.format(f"'{tmp_path}/my data'") in cli("status", file, status=1).complaint
+    monkeypatch.chdir(file.parent)
+    assert advice.format("../..") in cli("status", ".", status=1).complaint
+
+
+def test_a_location_that_only_looks_like_a_logs_folder_works(cli):
+    fill("all.kvlog", [b"a"], "outer")
+    fill("all.kvlog/outer.kvlog", [b"b"], "inner")
+    assert cli("read", "all.kvlog", "outer").lines == [b"a"]
+    assert cli("read", "all.kvlog/outer.kvlog", "inner").lines == [b"b"]
+
+
 def test_a_missing_log_on_a_cluster(cli, nats_location):
     fill(nats_location, [], "orders")
     assert "its logs are 'orders'" in cli("read", nats_location, "x", status=1).complaint
@@ -54,7 +89,7 @@ def test_a_missing_log_on_a_cluster(cli, nats_location):
 @pytest.mark.parametrize(
     ("arguments", "status", "cause"),
     [
-        (["reed"], 2, "Did you mean 'read'?"),
+        (["reed"], 2, "Did you mean 'read'"),
         (["read", "data"], 2, "Missing argument 'LOG' (see 'kvlog read --help')"),
         (["read", "data", "log", "--since", "soon"], 2, "'--since': 'soon' is not a time"),
         (["status", "data"], 1, "there is no folder 'data', and no logs in"),
@@ -81,6 +116,7 @@ def test_an_error_is_one_line(cli, arguments, status, cause):
         ["append", "nats:/ann:hunter2@127.0.0.1", "log"],
         ["append", "nats//ann:hunter2@127.0.0.1", "log"],
         ["append", "log", "nats://ann:hunter2@127.0.0.1"],
+        ["create", "log", "nats://ann:hunter2@127.0.0.1"],
         ["read", "ann:hunter2@127.0.0.1:4222", "log"],
         ["relay", ".", "log", "postgresql:/ann:hunter2@127.0.0.1/db"],
         ["relay", ".", "log", "mysql://ann:hunter2@127.0.0.1/db"],

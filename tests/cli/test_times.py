@@ -74,7 +74,7 @@ def test_days_by_name_are_local(typed, days, clock):
         "",
         "15",
         "1M",
-        "500ms",
+        "500us",
         "01/02/2026",
         "1701011200000",
         "2026-03",

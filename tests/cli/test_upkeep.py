@@ -165,3 +165,15 @@ def test_a_newer_log_is_not_called_damaged_and_hides_no_other(cli, folder, tmp_p
     assert "the option 'encryption'" in done.text + done.err
     assert "DAMAGED" not in done.text
     assert "kvlog repair" not in done.text
+
+
+def test_compact_passes_over_logs_that_keep_everything_unless_one_is_named(cli, folder):
+    with LogManager(folder) as manager:
+        for name in "plain", "prices":
+            manager.open_log(name, compact=name == "prices").add_many([b"old", b"new"], "tea")
+    plain, prices = cli("compact", folder).text.splitlines()
+    assert plain == "plain: has compaction off, so nothing was removed"
+    assert prices.startswith("prices: removed 1 message, ")
+    assert cli("read", folder, "prices").lines == [b"new"]
+    assert "'kvlog configure --compact'" in cli("compact", folder, "plain", status=1).complaint
+    assert cli("read", folder, "plain").lines == [b"old", b"new"]

@@ -89,6 +89,9 @@ class Terminal:
             self._shown += os.read(self._screen, 65536)
         return self._shown
 
+    def type(self, text):
+        os.write(self._screen, text)
+
     def wait_for(self, text):
         wait_for(lambda: text in self.shown())
         return self._shown

@@ -1,0 +1,176 @@
+"""A message as a JSON object: what `read --json` prints, and `append --json` takes."""
+
+import base64
+import datetime
+from typing import Annotated
+
+import msgspec
+
+from kvlog import Message
+from kvlog.cli.entries import Entry, parse_object
+from kvlog.cli.lines import BadLineError
+from kvlog.validation import (
+    MAX_CONTENT_BYTES,
+    check_details,
+    check_key,
+    check_tombstone,
+    encode_content,
+)
+from kvlog_store.errors import KvlogError
+
+LONGEST_LINE_BYTES = 6 * MAX_CONTENT_BYTES + 16 * 1024 * 1024
+"""A byte can take six as an escape. The rest is for the key and the headers."""
+
+_ABSENT = msgspec.Raw()
+_NULL = msgspec.Raw(b"null")
+_as_raw = msgspec.json.Decoder(msgspec.Raw).decode
+
+
+def record_of(message: Message[bytes], *, as_value: bool = False) -> dict[str, object]:
+    """With `as_value`, a content that is JSON comes as `value`. Any other comes beside a null."""
+    field, content = _text_or_base64("content", message.content)
+    deleted, headers = message.deleted, message.headers
+    record: dict[str, object] = {}
+    if as_value:
+        record["value"] = value = _json_in(message.content) if field == "content" else None
+    if not as_value or (value is None and not deleted):
+        record[field] = content
+    field, key = _text_or_base64("key", message.key)
+    record |= {
+        field: key,
+        "headers": headers,
+        "timestamp": message.timestamp,
+        "sender_id": message.sender_id,
+        "id": message.id,
+        "partition": message.partition,
+        "bucket": message.bucket,
+        "lane": message.lane,
+        "offset": message.offset,
+        "event_time": message.event_time,
+        "deleted": deleted,
+    }
+    pairs = message.raw_headers
+    if pairs and pairs != [(name, text.encode()) for name, text in headers.items()]:
+        record["raw_headers"] = [
+            dict([("name", name), _text_or_base64("value", raw)]) for name, raw in pairs
+        ]
+    return record
+
+
+def _json_in(content: bytes) -> msgspec.Raw | None:
+    """The content's own text, so that no number loses a digit. Only its line ends go."""
+    try:
+        _as_raw(content)
+    except (msgspec.DecodeError, RecursionError):
+        return None
+    return msgspec.Raw(content.translate(None, b"\r\n"))
+
+
+def _text_or_base64(field: str, value: bytes | None) -> tuple[str, str | None]:
+    if value is None:
+        return field, None
+    try:
+        return field, value.decode()
+    except UnicodeDecodeError:
+        return f"{field}_base64", base64.b64encode(value).decode()
+
+
+_Time = Annotated[datetime.datetime, msgspec.Meta(tz=True)]
+
+
+class _Header(msgspec.Struct, forbid_unknown_fields=True):
+    name: str
+    value: str | None = None
+    value_base64: bytes | None = None
+
+
+class _Record(msgspec.Struct, forbid_unknown_fields=True):
+    """A null counts as left out, since that is how tables write an absent field."""
+
+    content: str | None = None
+    content_base64: bytes | None = None
+    value: msgspec.Raw = _ABSENT
+    key: str | int | None = None
+    key_base64: bytes | None = None
+    headers: dict[str, str | None] | None = None
+    raw_headers: list[_Header] | None = None
+    event_time: _Time | None = None
+    timestamp: _Time | None = None
+    deleted: bool | None = None
+    # The log that stores the message gives it these anew.
+    sender_id: msgspec.Raw = _ABSENT
+    id: msgspec.Raw = _ABSENT
+    partition: msgspec.Raw = _ABSENT
+    bucket: msgspec.Raw = _ABSENT
+    lane: msgspec.Raw = _ABSENT
+    offset: msgspec.Raw = _ABSENT
+    cursor: msgspec.Raw = _ABSENT
+
+
+_decode = msgspec.json.Decoder(_Record).decode
+
+
+def entry_of(line: bytes) -> Entry:
+    """Raises `BadLineError` for whatever no log could store."""
+    try:
+        record = _decode(line.decode())  # from bytes, it would not check the text of `value`
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise _refusal(line, error) from None
+    key = _either("key", None if record.key is None else str(record.key), record.key_base64)
+    if record.deleted and key is None:
+        raise BadLineError("it is a tombstone, and a tombstone needs a key")
+    try:
+        content = encode_content(_content_of(record), None)
+        details = check_details(_headers_of(record), record.event_time or record.timestamp, None)
+        if record.deleted:
+            details = check_tombstone(key, details, None, None)[1]
+        return content, check_key(key), details
+    except KvlogError as error:
+        raise BadLineError(str(error)) from None
+
+
+def _refusal(line: bytes, error: Exception) -> BadLineError:
+    fields = parse_object(line)
+    for name in fields:
+        if name not in _Record.__struct_fields__:
+            return BadLineError(
+                f"it has the field {name[:40]!r}, which 'read --json' does not print; "
+                "to store each line as it is, leave out --json"
+            )
+    if isinstance(fields.get("content"), dict | list | int | float):
+        return BadLineError("'content' is a string; give any other JSON as 'value'")
+    return BadLineError(f"it is not a message as 'read --json' prints one: {error}")
+
+
+def _either(field: str, text: str | None, binary: bytes | None) -> bytes | None:
+    if text is not None and binary is not None:
+        raise BadLineError(f"it has both {field!r} and '{field}_base64'")
+    return binary if text is None else text.encode()
+
+
+def _content_of(record: _Record) -> bytes:
+    content = _either("content", record.content, record.content_base64)
+    has_value = record.value not in (_ABSENT, _NULL)
+    if record.deleted:
+        if content or has_value:
+            raise BadLineError("it is a tombstone, and a tombstone has no content")
+        return b""
+    if content is None:
+        if record.value == _ABSENT:
+            raise BadLineError("it has no 'content', 'content_base64' or 'value'")
+        return bytes(record.value)
+    if has_value:
+        raise BadLineError("it has both a content and a 'value'")
+    return content
+
+
+def _headers_of(record: _Record) -> list[tuple[str, str | bytes | None]] | None:
+    if record.raw_headers is None:
+        return list(record.headers.items()) if record.headers else None
+    pairs = [(h.name, _either("value", h.value, h.value_base64)) for h in record.raw_headers]
+    if record.headers is not None:  # or a change to it would be lost in silence
+        last = dict(pairs).items()
+        implied = {name: raw.decode(errors="replace") for name, raw in last if raw is not None}
+        if implied != {name: text for name, text in record.headers.items() if text is not None}:
+            raise BadLineError("its 'headers' and 'raw_headers' differ; leave one of them out")
+    return list(pairs)
