@@ -46,6 +46,10 @@ class Task:
         """For good. False if a run that is under way outlasts the deadline."""
         self.cancelled = True
         self.withdraw()
+        return self.join(deadline)
+
+    def join(self, deadline: Deadline) -> bool:
+        """False if a run that is under way outlasts the deadline."""
         while self.thread not in (None, threading.get_ident()):
             if deadline.passed():
                 return False

@@ -411,6 +411,10 @@ class Sender:
         self._committer.close()
         return True
 
+    def join_callbacks(self, deadline: Deadline) -> None:
+        """Wait for the done-callbacks that a background thread is running."""
+        self._task.join(deadline)
+
     def after_fork(self) -> None:
         """The parent stores what is buffered. Here, those futures fail without their callbacks."""
         self._make_locks()

@@ -141,6 +141,7 @@ class LogHandle(Lifecycle):
             opened.sender.immediate = True
             with contextlib.ExitStack() as steps:
                 steps.callback(opened.sender.raise_unseen, closing=True)
+                steps.callback(opened.sender.join_callbacks, deadline)
                 steps.callback(opened.sender.flush, NEVER)
                 self.join_readers(deadline)
 

@@ -1,5 +1,6 @@
 import contextlib
 import errno
+import itertools
 import random
 import shutil
 import threading
@@ -12,6 +13,7 @@ from kvlog.keys import newest, tombstones
 from kvlog.keys.compaction import CompactionPass
 from kvlog.keys.survey import LaneSurvey
 from kvlog_store.folder import rewriter
+from kvlog_store.folder.damage.check_file import FileChecker
 from kvlog_store.folder.damage.check_lane import header_of
 from kvlog_store.fs import disk
 from kvlog_store.fs.locks import locked
@@ -290,6 +292,31 @@ def test_a_merge_does_not_bring_back_what_retention_takes_meanwhile(folder, monk
         assert numbers(check_lookups(log, [b"expired", b"k0"])) == list(range(56, 63))
         check_status(log)
     assert kvlog.verify(folder).logs[0] == kvlog.VerifiedLog(name="log", messages=7)
+
+
+@pytest.mark.parametrize("shrinks", range(3))
+@pytest.mark.parametrize("merges", range(2, 6))
+def test_verify_sees_no_damage_in_rewrites_between_its_files(folder, monkeypatch, shrinks, merges):
+    check_file, steps = FileChecker.run, itertools.count()
+
+    def rewrite():
+        step = next(steps)
+        if step == shrinks:
+            log.erase("k0")
+        if step == merges:
+            log.compact()
+
+    def between_rewrites(*arguments, **options):
+        rewrite()  # the file is open by now
+        found = check_file(*arguments, **options)
+        rewrite()
+        return found
+
+    with frozen() as clock, open_log(folder, compact=True, durable=False) as log:
+        fill_files(log, clock, 3, 140, size=500)
+        monkeypatch.setattr(FileChecker, "run", between_rewrites)
+        assert kvlog.verify(folder).damage == ()
+        assert len(page_files(folder)) == 1
 
 
 def test_a_merged_file_has_the_timeslice_of_its_last_part(folder):

@@ -65,6 +65,27 @@ def test_an_exit_without_close_saves_markers(folder):
         assert drained(manager.open_log("log")) == []
 
 
+def test_an_exit_waits_for_a_done_callback(folder):
+    code = """
+        import atexit, threading, time
+        log = LogManager(sys.argv[1]).open_log("log", send_delay=600)
+        called, exiting = threading.Event(), threading.Event()
+        atexit.register(exiting.set)
+
+        def slowly(_):
+            called.set()
+            exiting.wait()
+            time.sleep(0.2)
+            print("finished")
+
+        future = log.add(b"a")
+        future.add_done_callback(slowly)
+        future.result(timeout=30)  # a background thread stores it
+        called.wait()
+    """
+    assert run(code, folder).stdout == "finished\n"
+
+
 def test_a_forked_child_is_a_sender_of_its_own(folder):
     code = """
         import concurrent.futures

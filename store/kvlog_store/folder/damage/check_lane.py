@@ -156,14 +156,15 @@ def _fits(header: Header, before: Ends) -> bool:
 
 
 def _fits_now(header: Header, before: Ends, files: LaneFiles) -> bool:
-    """Whether the file before has been rewritten, or has gone since it was seen."""
-    holes = files.listed_holes()
+    """Whether the file before was rewritten or has gone, or this one has been replaced."""
+    holes = files.listed_holes()  # before the row, which a merge changes before it clears its note
     if continues(header, before) and (holes is None or holes.touches(header.number - 1)):
         return True
     with contextlib.suppress(CorruptionError):
-        ends = files.after_merge(files.ends(), files.holes())
-        return header.number < ends.oldest or _fits(header, ends)
-    return False
+        ends = files.after_merge(files.ends(), holes or NO_HOLES)
+        if header.number < ends.oldest or _fits(header, ends):
+            return True
+    return header_of(files.file_path(header.number)) != header
 
 
 def _check_holes(files: LaneFiles, lane: LaneCheck, listed: Holes | None, writers: Writers) -> None:
