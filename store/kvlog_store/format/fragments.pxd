@@ -8,12 +8,16 @@ cdef Py_ssize_t PAGE_BYTES, COUNT_OFFSET, MAX_RECORD_BYTES, MAGIC
 cdef Py_ssize_t _HEAD_BYTES, _PIECE_BYTES, _MAX_SLOTS, _SPILL_PIECES
 cdef Py_ssize_t _WHOLE, _FIRST, _MIDDLE, _LAST
 cdef uint64_t MAX_POSITION
+cdef object _hash, _pack_fields, _pack_head, _pack_slot, _new_watermark
 
 @cython.locals(frame=Frame, finished=list, slots=Py_ssize_t, used=Py_ssize_t, room=Py_ssize_t)
 cpdef tuple pack(bytearray tail, watermark, frames)
 
 @cython.locals(end=Py_ssize_t)
 cdef Py_ssize_t _put(bytearray page, Py_ssize_t slot, Py_ssize_t used, bytes fragment) except -1
+
+@cython.locals(slots=Py_ssize_t, used=Py_ssize_t, slots_at=Py_ssize_t, cut=bytearray)
+cpdef bytearray cut_page(page, watermark, path)
 
 @cython.final
 cdef class Walk:

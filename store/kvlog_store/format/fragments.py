@@ -47,6 +47,7 @@ _SPILL_PIECES = 256
 _NO_LAST_PAGE = 2**62
 
 _hash = xxhash.xxh3_64_intdigest
+_pack_fields, _pack_head, _pack_slot = _FIELDS.pack, _HEAD.pack, SLOT.pack_into
 _new_watermark = tuple.__new__  # half the cost of Watermark(...), which each append pays
 
 
@@ -66,7 +67,7 @@ def pack(
             newest_us = timestamp_us
         else:
             disorder_us = max(disorder_us, newest_us - timestamp_us)
-        fields = _FIELDS.pack(position, frame.span, timestamp_us, newest_us)
+        fields = _pack_fields(position, frame.span, timestamp_us, newest_us)
         checksum = _hash(body, _hash(fields))
         position += frame.span
 
@@ -76,10 +77,10 @@ def pack(
             tail[:] = EMPTY_PAGE
             page, slots, used, room = page + 1, 0, 1, MAX_RECORD_BYTES - _HEAD_BYTES
         if len(body) <= room:
-            fragment = _HEAD.pack(_WHOLE, checksum, fields) + body
+            fragment = _pack_head(_WHOLE, checksum, fields) + body
         else:
             view = memoryview(body)
-            _put(tail, slots, used, _HEAD.pack(_FIRST, checksum, fields) + view[:room])
+            _put(tail, slots, used, _pack_head(_FIRST, checksum, fields) + view[:room])
             finished.append(bytes(tail))
             *middles, last = [
                 view[at : at + _PIECE_BYTES] for at in range(room, len(body), _PIECE_BYTES)
@@ -104,8 +105,8 @@ def pack(
 def _put(page: bytearray, slot: int, used: int, fragment: bytes) -> int:
     end = used + len(fragment)
     page[used:end] = fragment
-    SLOT.pack_into(page, COUNT_OFFSET - 4 * (slot + 1), used, end - used)
-    COUNT.pack_into(page, COUNT_OFFSET, slot + 1)
+    _pack_slot(page, COUNT_OFFSET - 4 * (slot + 1), used, end - used)
+    page[COUNT_OFFSET], page[COUNT_OFFSET + 1] = (slot + 1) & 0xFF, (slot + 1) >> 8
     return end
 
 
@@ -113,13 +114,14 @@ def cut_page(page: bytes, watermark: Watermark, path: str) -> bytearray:
     """The watermark's page as it was when `watermark` was the end."""
     if len(page) < PAGE_BYTES:
         raise CorruptionError("the file is cut short", path, watermark.page)
-    slots_at = COUNT_OFFSET - SLOT.size * watermark.slots
-    if page[0] != MAGIC or (
-        watermark.slots and sum(SLOT.unpack_from(page, slots_at)) != watermark.used
-    ):
+    slots, used = watermark.slots, watermark.used
+    slots_at = COUNT_OFFSET - 4 * slots
+    if page[0] != MAGIC or (slots and sum(SLOT.unpack_from(page, slots_at)) != used):
         raise CorruptionError("the page's layout is damaged", path, watermark.page)
-    records = page[: watermark.used].ljust(slots_at, b"\0")
-    return bytearray(records + page[slots_at:COUNT_OFFSET] + COUNT.pack(watermark.slots))
+    cut = bytearray(page)
+    cut[used:slots_at] = bytes(max(0, slots_at - used))
+    cut[COUNT_OFFSET:] = COUNT.pack(slots)
+    return cut
 
 
 Found = tuple[Frame, int, int, int, int, int]
