@@ -10,8 +10,8 @@ from kvlog.manager import LogManager
 from kvlog.persistor import ExternalPersistor
 from kvlog.producer.bulk import Transaction
 from kvlog.retention import Trimmed
-from kvlog.status import LaneStatus, LogStatus, MarkerLaneStatus, MarkerStatus
-from kvlog_readers.callbacks import BatchReader, MessageReader
+from kvlog.status import LaneStatus, LogStatus, MarkerLaneStatus, MarkerStatus, StuckMessage
+from kvlog_readers.callbacks import BatchReader, MessageReader, Retry
 from kvlog_readers.cursors import Cursor
 from kvlog_readers.markers import ReadMarker
 from kvlog_readers.messages import Batch, Codec, Message
@@ -69,7 +69,9 @@ __all__ = [
     "ReadMarker",
     "RepairReport",
     "RepairedLog",
+    "Retry",
     "StoreError",
+    "StuckMessage",
     "Subscription",
     "TextCodec",
     "Transaction",

@@ -7,6 +7,7 @@ from kvlog.manager import LogManager
 from kvlog.options import check_flag
 from kvlog.status import LogStatus
 from kvlog.validation import check_log_name
+from kvlog_store.clock import now_us, to_us
 from kvlog_store.diagnostics import logger
 from kvlog_store.errors import KvlogError
 
@@ -35,6 +36,7 @@ _METRICS: dict[str, tuple[tuple[str, ...], str]] = {
     "marker_owners": (_MARKER, "Living readers that own lanes."),
     "marker_failing_lanes": (_MARKER, "Lanes whose next message has an error."),
     "marker_attempts": (_MARKER, "The most failed attempts at a message that is still unread."),
+    "marker_stuck_seconds": (_MARKER, "The longest that a lane has been stuck on a message, or 0."),
     "lane_messages": (_LOG + _LANE, "Messages that are kept."),
     "lane_size_bytes": (_LOG + _LANE, "The size of what is kept."),
     "marker_lane_lag_messages": (_MARKER + _LANE, "Messages that are kept and unread."),
@@ -125,6 +127,8 @@ def _totals(log: LogStatus) -> Iterator[_Sample]:
         yield "marker_owners", labels, len(marker.owners)
         yield "marker_failing_lanes", labels, sum(lane.last_error is not None for lane in lanes)
         yield "marker_attempts", labels, marker.attempts
+        since = min((to_us(lane.stuck.since) for lane in lanes if lane.stuck), default=None)
+        yield "marker_stuck_seconds", labels, 0 if since is None else max(0, now_us() - since) / 1e6
 
 
 def _lanes(log: LogStatus) -> Iterator[_Sample]:

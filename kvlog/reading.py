@@ -11,6 +11,7 @@ from kvlog_readers.callbacks import Callback, Reader
 from kvlog_readers.cursors import Cursor
 from kvlog_readers.markers import ReadMarker, check_start
 from kvlog_readers.messages import Batch, Message, T
+from kvlog_readers.options import DEFAULT_BACKOFF, Order, Pauses
 from kvlog_readers.polling import Consumer
 from kvlog_readers.replay import Bounds, Replay
 from kvlog_readers.subscription import Subscription
@@ -28,10 +29,22 @@ class Reading(Generic[T]):
         *readers: Reader[T],
         concurrency: int = 1,
         max_attempts: int | None = None,
+        order: Order = "lane",
+        backoff: Pauses = DEFAULT_BACKOFF,
     ) -> Subscription:
-        """Have `readers` called, on background threads, with every message from `marker` on."""
+        """Have `readers` called, on background threads, with every message from `marker` on.
+
+        At most `concurrency` callbacks run at once. By `order`, never two of one "lane", never two
+        of one "key", or any with "none". `backoff` is the first and the longest pause after a
+        failure.
+        """
         return self.register_readers(
-            marker, readers, concurrency=concurrency, max_attempts=max_attempts
+            marker,
+            readers,
+            concurrency=concurrency,
+            max_attempts=max_attempts,
+            order=order,
+            backoff=backoff,
         )
 
     def register_readers(
@@ -41,12 +54,13 @@ class Reading(Generic[T]):
         *,
         concurrency: int = 1,
         max_attempts: int | None = None,
+        order: Order = "lane",
+        backoff: Pauses = DEFAULT_BACKOFF,
     ) -> Subscription:
         """`register_reader`, with the readers in an iterable."""
         callbacks = [Callback.threaded(reader) for reader in readers]
-        return (
-            self._handle.use().subscribe(marker, callbacks, concurrency, max_attempts).subscription
-        )
+        options = concurrency, max_attempts, order, backoff
+        return self._handle.use().subscribe(marker, callbacks, *options).subscription
 
     def unregister_reader(self, reader: Reader[T]) -> bool:
         """Stop calling `reader`, and say whether it was registered. Its marker stays."""

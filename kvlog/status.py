@@ -7,13 +7,14 @@ from collections.abc import Mapping
 
 import attrs
 
+from kvlog_readers.notes import Note, Stuck
 from kvlog_readers.source import valid_progress
 from kvlog_store.clock import from_us, now_us, to_us
-from kvlog_store.errors import CorruptionError
-from kvlog_store.format.frames import decode_body, offsets_of
+from kvlog_store.errors import CorruptionError, UnsupportedFormatError
+from kvlog_store.format.frames import decode_body, keys_of, offsets_of
 from kvlog_store.protocol import LogStore
 from kvlog_store.records import LaneInfo, MarkerRecord, StoredOptions
-from kvlog_store.scan import count_from, frames_between
+from kvlog_store.scan import count_from, first_frame, frames_between
 
 
 @attrs.frozen(kw_only=True)
@@ -22,6 +23,16 @@ class LaneStatus:
     bucket: int
     messages: int
     bytes: int
+
+
+@attrs.frozen(kw_only=True)
+class StuckMessage:
+    """A lane's oldest unfinished message, which has failed or whose callback does not return."""
+
+    offset: int
+    key: bytes | None
+    """None also if the message can no longer be read."""
+    since: datetime.datetime
 
 
 @attrs.frozen(kw_only=True)
@@ -39,6 +50,7 @@ class MarkerLaneStatus:
     attempts: int
     last_error: str | None
     """Why the next message has not been handled yet."""
+    stuck: StuckMessage | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -116,6 +128,8 @@ def _marker_status(
         if progress.position > info.end:
             progress = valid_progress(store, lane, progress)
         lag = count_from(store, lane, info, progress.position)
+        note = Note.parse(progress.failure)
+        stuck = note.stuck if note.stuck and note.stuck.offset >= progress.position else None
         lanes.append(
             MarkerLaneStatus(
                 partition=lane // buckets,
@@ -126,7 +140,8 @@ def _marker_status(
                 oldest_unread=_time_at(store, lane, info, progress.position) if lag else None,
                 owner=record.owner if record.owner in living else None,
                 attempts=progress.attempts,
-                last_error=progress.failure,
+                last_error=note.error,
+                stuck=_stuck_message(store, lane, info, stuck) if stuck else None,
             )
         )
     oldest = min((lane.oldest_unread for lane in lanes if lane.oldest_unread), default=None)
@@ -141,6 +156,17 @@ def _marker_status(
         last_error=worst.last_error or (None if living else stopped_by),
         lanes=tuple(lanes),
     )
+
+
+def _stuck_message(store: LogStore, lane: int, info: LaneInfo, stuck: Stuck) -> StuckMessage:
+    """The key comes from the log, so that no marker keeps one that has been erased."""
+    offset, key = stuck.offset, None
+    with contextlib.suppress(CorruptionError, UnsupportedFormatError):
+        if offset < info.end and (frame := first_frame(store, lane, offset, offset + 1)):
+            body = decode_body(frame)
+            if offset in (offsets := offsets_of(frame, body)):
+                key = keys_of(body)[offsets.index(offset)]
+    return StuckMessage(offset=offset, key=key, since=from_us(stuck.since_us))
 
 
 def _time_at(store: LogStore, lane: int, info: LaneInfo, position: int) -> datetime.datetime | None:

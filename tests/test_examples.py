@@ -297,3 +297,13 @@ def test_no_file_of_the_bank_has_an_erased_customer(manager, tmp_path, folder):
     assert erased == ["erased 45 events", "balance 0"]
     assert list(filter(logs_with, traces)) == []
     assert output_of("bank.py", tmp_path, "customer-14", "-25") == ["-25 accepted", "balance 200"]
+
+
+def test_the_job_queue_does_each_good_job_once_and_sets_the_bad_one_aside(tmp_path):
+    command = [sys.executable, EXAMPLES / "job_queue.py"]
+    out = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+    *done, letter = out.splitlines()
+    mails = [f"mail for {name}" for name in ("ada", "barbara", "edsger", "grace")]
+    assert sorted(done) == [*mails, "report for ada"]
+    assert done.index("report for ada") < done.index("mail for ada")
+    assert letter == 'gave up on {"task":"fax"} after ValueError: no such task: fax'

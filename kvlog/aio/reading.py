@@ -20,6 +20,7 @@ from kvlog_readers.callbacks import Callback, Reader
 from kvlog_readers.cursors import Cursor
 from kvlog_readers.markers import ReadMarker
 from kvlog_readers.messages import Batch, Message, T
+from kvlog_readers.options import DEFAULT_BACKOFF, Order, Pauses
 from kvlog_readers.replay import Bounds
 from kvlog_readers.subscription import Coordinator
 from kvlog_store.clock import NEVER
@@ -44,10 +45,22 @@ class Reading(Generic[T]):
         *readers: Reader[T],
         concurrency: int = 1,
         max_attempts: int | None = None,
+        order: Order = "lane",
+        backoff: Pauses = DEFAULT_BACKOFF,
     ) -> Subscription:
-        """Have `readers` called, on this event loop, with every message from `marker` on."""
+        """Have `readers` called, on this event loop, with every message from `marker` on.
+
+        At most `concurrency` callbacks run at once. By `order`, never two of one "lane", never two
+        of one "key", or any with "none". `backoff` is the first and the longest pause after a
+        failure.
+        """
         return await self.register_readers(
-            marker, readers, concurrency=concurrency, max_attempts=max_attempts
+            marker,
+            readers,
+            concurrency=concurrency,
+            max_attempts=max_attempts,
+            order=order,
+            backoff=backoff,
         )
 
     async def register_readers(
@@ -57,11 +70,14 @@ class Reading(Generic[T]):
         *,
         concurrency: int = 1,
         max_attempts: int | None = None,
+        order: Order = "lane",
+        backoff: Pauses = DEFAULT_BACKOFF,
     ) -> Subscription:
         """`register_reader`, with the readers in an iterable."""
 
         def start(callbacks: list[Callback]) -> Coordinator:
-            return self._handle.use().subscribe(marker, callbacks, concurrency, max_attempts)
+            options = concurrency, max_attempts, order, backoff
+            return self._handle.use().subscribe(marker, callbacks, *options)
 
         on_loop = [LoopReader(reader, self._handle) for reader in readers]
         await self._flush_for_reading()

@@ -53,7 +53,14 @@ class Survey:
         return {**fields, "markers": markers, **self._rate_json(log.name, None)}
 
     def _marker_json(self, log: LogStatus, marker: MarkerStatus) -> dict[str, object]:
-        return {**attrs.asdict(marker), **self._rate_json(log.name, marker.name)}
+        fields = attrs.asdict(marker)
+        for lane in fields["lanes"]:
+            if (stuck := lane["stuck"]) and (key := stuck["key"]) is not None:
+                try:
+                    stuck["key"] = key.decode()
+                except UnicodeDecodeError:
+                    stuck["key_base64"] = stuck.pop("key")  # which is how bytes are encoded
+        return {**fields, **self._rate_json(log.name, marker.name)}
 
     def _rate_json(self, log: str, marker: str | None) -> dict[str, object]:
         return {} if self.rates is None else {"rate": self.rates.get((log, marker))}

@@ -1,5 +1,6 @@
 """A survey, for people."""
 
+import datetime
 import os
 from collections.abc import Iterable, Iterator
 
@@ -9,12 +10,13 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from kvlog import LogStatus
+from kvlog import LogStatus, MarkerStatus
 from kvlog.cli import terminal
 from kvlog.cli.survey import Survey
 
 _WORDS = ("Log", "Marker", "Owners", "Retention")
 _UNLIMITED_WIDTH = 100_000
+_SHOWN_KEY_CHARACTERS = 100
 
 
 def overview(survey: Survey, *, lanes: bool) -> RenderableType:
@@ -29,7 +31,8 @@ def overview(survey: Survey, *, lanes: bool) -> RenderableType:
 
 
 def markers(survey: Survey) -> RenderableType:
-    rows, errors = [], []
+    rows = []
+    errors: list[Text] = []
     for log in survey.logs.values():
         for marker in log.markers.values():
             age = marker.oldest_unread_age
@@ -44,11 +47,27 @@ def markers(survey: Survey) -> RenderableType:
                     "Owners": ", ".join(marker.owners) or "-",
                 }
             )
+            lines = _stuck_lines(log, marker)
+            errors += (Text(terminal.printable(line), style="yellow") for line in lines)
             if marker.last_error:
                 attempts = f" (attempt {marker.attempts})" if marker.attempts else ""
                 line = f"Last error of {marker.name} in {log.name}{attempts}: {marker.last_error}"
                 errors.append(Text(terminal.printable(line), style="red"))
     return Group(_table(rows), *errors) if rows else Text("There are no markers.")
+
+
+def _stuck_lines(log: LogStatus, marker: MarkerStatus) -> Iterator[str]:
+    now = datetime.datetime.now(datetime.UTC)
+    for number, lane in enumerate(marker.lanes):
+        if stuck := lane.stuck:
+            message = f"lane {number}, offset {stuck.offset}"
+            if stuck.key is not None:
+                key = stuck.key.decode(errors="backslashreplace")
+                more = "..." if len(key) > _SHOWN_KEY_CHARACTERS else ""
+                message += f', key "{key[:_SHOWN_KEY_CHARACTERS]}{more}"'
+            since = stuck.since.astimezone().isoformat(" ", "seconds")
+            age = duration(max(0.0, (now - stuck.since).total_seconds()))
+            yield f"Stuck message of {marker.name} in {log.name}: {message}, since {since} ({age})"
 
 
 def show(renderable: RenderableType) -> None:

@@ -14,7 +14,7 @@ import attrs
 
 from kvlog.keys.tombstones import Order, order_of
 from kvlog_readers.group import new_member
-from kvlog_readers.worker import DIED
+from kvlog_readers.notes import DIED, Note
 from kvlog_store.format.frames import Frame, decode_body, keeping, keys_of
 from kvlog_store.protocol import AppendRequest, RewritableLog
 from kvlog_store.records import LaneInfo, Progress
@@ -98,6 +98,7 @@ def _without_error(store: RewritableLog, lane: int, progress: Progress) -> Progr
         return progress
     if is_hole(store, lane, progress.position):
         return attrs.evolve(progress, attempts=0, last_error=None)
-    if progress.last_error == DIED:
+    if (note := Note.parse(progress.last_error)).error in (None, DIED):
         return progress
-    return attrs.evolve(progress, last_error="an erase has removed the text of this error")
+    note = attrs.evolve(note, error="an erase has removed the text of this error")
+    return attrs.evolve(progress, last_error=note.text())

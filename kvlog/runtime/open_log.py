@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Callable, Sequence
 
+import attrs
+
 from kvlog import scheduler
 from kvlog.dead_letters import DeadLetters
 from kvlog.keys.index import Indexes
@@ -12,12 +14,12 @@ from kvlog.retention import Retention
 from kvlog_readers.callbacks import Callback
 from kvlog_readers.drain import Drain
 from kvlog_readers.markers import ReadMarker, check_marker_name
+from kvlog_readers.options import DEFAULT_BACKOFF, Order, Pauses, ReaderOptions
 from kvlog_readers.polling import Poller
 from kvlog_readers.registry import Readers
 from kvlog_readers.replay import Bounds, Replay
 from kvlog_readers.source import Source, valid_progress
 from kvlog_readers.subscription import Coordinator
-from kvlog_readers.validation import check_count
 from kvlog_store.clock import NEVER, Deadline
 from kvlog_store.errors import ConfigError
 from kvlog_store.protocol import Store
@@ -87,20 +89,23 @@ class OpenLog:
         callbacks: Sequence[Callback],
         concurrency: int,
         max_attempts: int | None,
+        order: Order = "lane",
+        backoff: Pauses = DEFAULT_BACKOFF,
     ) -> Coordinator:
         if not callbacks:
             raise ConfigError("give at least one reader")
-        concurrency = min(check_count(concurrency, "concurrency", most=2**31), MAX_LANES)
+        options = ReaderOptions.checked(concurrency, max_attempts, order, backoff)
+        if order == "lane":
+            options = attrs.evolve(options, concurrency=min(concurrency, MAX_LANES))
         name, set_aside = self._check_marker(marker), None
         if max_attempts is not None:
-            check_count(max_attempts, "max_attempts", most=2**31)
             if name is None:
                 raise ConfigError(
                     "max_attempts needs a named marker, which names the dead-letter log"
                 )
             set_aside = functools.partial(self.dead_letters.store, name)
         self.readable()
-        return self.readers.subscribe(marker, callbacks, concurrency, max_attempts, set_aside)
+        return self.readers.subscribe(marker, callbacks, options, set_aside)
 
     def new_drain(self, marker: ReadMarker, callback: Callback) -> Drain:
         """For `readers.drain`."""

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import attrs
 
 from kvlog_readers.messages import Batch, Message, T
+from kvlog_readers.validation import Duration, check_duration
 
 ASYNC_REFUSAL = "an async reader would never be awaited here; register it with kvlog.aio"
 
@@ -27,6 +28,33 @@ class BatchReader(Protocol[T]):
 Reader = Callable[[Message[T]], object] | MessageReader[T] | BatchReader[T]
 
 
+class Retry(Exception):
+    """A callback raises this to get its message again after a pause. It counts as an attempt.
+
+    Without `after`, the subscription's `backoff` gives the pause.
+    """
+
+    after: float | None = None
+
+    def __init__(self, after: Duration | None = None) -> None:
+        self.after = None if after is None else check_duration(after, "after")
+        super().__init__(self.after)
+
+    def __str__(self) -> str:
+        parts = [] if self.after is None else [f"after {self.after:g} s"]
+        if self.__cause__:
+            parts.append(f"because of {describe(self.__cause__)}")
+        return ", ".join(parts)
+
+
+def describe(error: BaseException) -> str:
+    try:
+        text = f"{type(error).__name__}: {error}".removesuffix(": ")
+    except Exception:
+        text = type(error).__name__
+    return text.encode(errors="backslashreplace").decode()
+
+
 class UnawaitedError(TypeError):
     """A reader returned a coroutine. Trying again cannot help."""
 
@@ -41,6 +69,16 @@ class ReaderGone(BaseException):
     """A reader can no longer be called. Its subscription stops, and that is not a failure."""
 
 
+class Executor(Protocol):
+    """Makes calls side by side: on threads, or on an event loop."""
+
+    def start(self, calls: "Sequence[Call]") -> None:
+        """Does not wait for them."""
+
+    def check(self) -> None:
+        """Called now and then while calls run. It finishes those that can no longer return."""
+
+
 @attrs.frozen(eq=False)
 class Callback:
     reader: object
@@ -49,6 +87,8 @@ class Callback:
     update_state: Callable[[], object] | None
     call_each: "Callable[[Round, Batch[Any]], None] | None" = None
     """For a reader on another thread, where a trip for each message would be slow."""
+    executor: Executor | None = None
+    """Where its jobs run, if not on the subscription's threads."""
 
     @classmethod
     def of(cls, reader: object) -> "Callback":
@@ -77,6 +117,26 @@ class Callback:
     def is_for(self, reader: object) -> bool:
         # Each mention of `items.append` makes a new object, equal to the others.
         return self.reader is reader or (inspect.isroutine(reader) and self.reader == reader)
+
+
+@attrs.define(eq=False)
+class Call:
+    """Gives one message to one reader, on an executor."""
+
+    callback: Callback
+    messages: Batch[Any]
+    decode: bool
+    on_finished: "Callable[[Call, BaseException | None], None]"
+
+    def argument(self) -> object:
+        message = self.messages[0]
+        if self.decode:
+            message.value  # noqa: B018 - a refusal is a failure, and the reader is spared it
+        return self.messages if self.callback.batched else message
+
+    def finish(self, error: BaseException | None) -> None:
+        """From any thread. Only the first time counts."""
+        self.on_finished(self, error)
 
 
 class Round:

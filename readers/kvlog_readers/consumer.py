@@ -13,15 +13,18 @@ import contextlib
 from collections.abc import Callable, Container, Iterable
 from typing import Any
 
+import attrs
+
 from kvlog_readers.fetcher import Fetcher
 from kvlog_readers.group import new_member, share_lanes
 from kvlog_readers.markers import ReadMarker, start_of
 from kvlog_readers.messages import Batch
+from kvlog_readers.notes import Note, Stuck
 from kvlog_readers.source import Source, valid_progress
 from kvlog_store.clock import steady
 from kvlog_store.diagnostics import logger
 from kvlog_store.errors import LaneLostError
-from kvlog_store.protocol import Lease
+from kvlog_store.protocol import Lease, Membership
 from kvlog_store.records import Member, Progress
 from kvlog_store.scan import is_hole
 from kvlog_store.threads import new_lock
@@ -118,6 +121,14 @@ class LaneConsumer:
                 self._lease.save(progress)
             self.saved, self.saved_at = progress, steady()
 
+    def save_stuck(self, stuck: Stuck) -> None:
+        """From any thread: add this to what is saved, unless that has or has passed its message."""
+        with self._lease_lock:
+            note = Note.parse(self.saved.failure)
+            if self.saved.position <= stuck.offset and not note.stuck_at(stuck.offset):
+                text = attrs.evolve(note, stuck=stuck).text()
+                self.save(attrs.evolve(self.saved, last_error=text))
+
     def release(self) -> None:
         with self._lease_lock:
             self.released = True
@@ -157,9 +168,12 @@ class GroupConsumer:
         self._share = frozenset(() if self.name else source.lanes)
         self._member = new_member(source.label, source.partitions if wake else frozenset())
         self._start = self._starting_progress(marker)
+        self._membership: Membership | None = None
+        self._offered: frozenset[int] | None = self._member.partitions
         with contextlib.ExitStack() as held:
             if self.name:
-                held.callback(source.store.markers.join(self.name, self._member).close)
+                self._membership = source.store.markers.join(self.name, self._member)
+                held.callback(self._membership.close)
             if wake:
                 held.callback(source.store.watch(wake, source.read_interval).close)
             self.close = held.pop_all().close
@@ -172,6 +186,21 @@ class GroupConsumer:
             self._share = frozenset(lane for lane, owner in owners if owner == self._member.id)
             self.members = members
         return self._share
+
+    @property
+    def withdrawn(self) -> bool:
+        return self._offered != self.source.partitions
+
+    def withdraw(self, withdrawn: bool) -> None:
+        """Take no share of the partitions that another member will take, or take it again."""
+        wanted = self.source.partitions
+        if withdrawn:
+            others = (member for member in self.members if member.id != self._member.id)
+            wanted = wanted.difference(*(member.partitions for member in others))
+        if self._membership and wanted != self._offered:
+            self._offered = None  # a change that raises may take effect all the same
+            self._membership.set_partitions(wanted)
+            self._offered = wanted
 
     def claim(self, lane: int) -> LaneConsumer | None:
         """None while the lane has another owner."""

@@ -1,4 +1,4 @@
-"""Hands one lane's messages to its readers, and knows how far they have all come.
+"""Hands one lane's messages to its readers in order, and knows how far they have all come.
 
 Rules:
 
@@ -10,6 +10,7 @@ Rules:
 """
 
 import bisect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,10 +19,14 @@ import attrs
 from kvlog_readers.callbacks import Callback, Round, refuse_coroutine
 from kvlog_readers.consumer import LaneConsumer
 from kvlog_readers.messages import Batch, undecoded
-from kvlog_store.clock import steady
+from kvlog_readers.notes import Note, Stuck
+from kvlog_store.backoff import Backoff
+from kvlog_store.clock import now_us, steady
 from kvlog_store.records import MAX_ERROR_BYTES, Progress
+from kvlog_store.scan import is_hole
 
 SAVE_INTERVAL = 0.2
+_NOTHING = Note()
 
 
 @attrs.frozen
@@ -32,16 +37,20 @@ class Failure:
     error: BaseException
 
 
-def describe(error: BaseException) -> str:
-    try:
-        text = f"{type(error).__name__}: {error}".removesuffix(": ")
-    except Exception:
-        text = type(error).__name__
-    return text.encode(errors="backslashreplace").decode()
+class Exhausted(Failure):
+    """The message had used up its attempts before this round, for all readers."""
 
 
-def shortened(text: str) -> str:
-    return text.encode()[:MAX_ERROR_BYTES].decode(errors="ignore")
+@attrs.define
+class Attempts:
+    """How one message has failed so far."""
+
+    offset: int
+    count: int = 0
+    error: str | None = None
+    stuck: Stuck | None = None
+    backoff: Backoff | None = None
+    is_dead_letter: bool = False
 
 
 class Dispatcher:
@@ -49,14 +58,27 @@ class Dispatcher:
         self.lane = lane
         self.delivered = 0
         """How many messages all readers have returned from."""
+        self.has_news = False
+        """Whether there is something to save at once, although the position may be the same."""
         self._decode = lane.source.codec is not None
         self._round = Round((), self._decode)
         self._stopping = False
         self._ahead: dict[Callback, int] = {}
         self._served: set[Callback] = set()
-        self._failed_at = lane.position
-        self._attempts = attempts
-        self._last_error = lane.start.last_error
+        self._batch_offset: int | None = None
+        self._resume_at: float | None = None
+        found = Note.parse(lane.start.failure)
+        self._failed = Attempts(lane.position, attempts, found.error, found.stuck_at(lane.position))
+
+    @property
+    def position(self) -> int:
+        """That of the oldest unfinished message, where the marker belongs."""
+        return self.lane.position
+
+    def in_hand(self) -> int | None:
+        """From any thread: the offset of the oldest unfinished message, if a callback has it."""
+        offset = self._round.offset
+        return self._batch_offset if offset is None else offset
 
     def interrupt(self, *, for_good: bool = False) -> None:
         """From any thread: end the round after the message in hand."""
@@ -69,7 +91,7 @@ class Dispatcher:
         """One round of at most `limit` messages. False if there is none, True if all went well."""
         lane = self.lane
         self._advance(callbacks)
-        if self._failed_at == lane.position:
+        if self._failed.offset == lane.position:
             lane.drop_if_removed()
         if (messages := lane.peek(limit)) is None:
             return False
@@ -90,20 +112,62 @@ class Dispatcher:
     def is_level(self, callbacks: Sequence[Callback]) -> bool:
         return all(self._done(callback) == self.lane.position for callback in callbacks)
 
-    def note(self, position: int, error: str, *, attempt: bool) -> int:
-        """Record an error at a message, and return how often that message has failed."""
-        if position != self._failed_at:
-            self._failed_at, self._attempts = position, 0
-        self._attempts += attempt
-        self._last_error = shortened(error)
-        return self._attempts
+    def attempts_at(self, offset: int) -> Attempts:
+        if offset != self._failed.offset:
+            self._failed = Attempts(offset)
+        return self._failed
+
+    def note(self, offset: int, error: str, *, attempt: bool) -> Attempts:
+        """Record an error at an unfinished message."""
+        attempts = self.attempts_at(offset)
+        attempts.count += attempt
+        attempts.error = error[:MAX_ERROR_BYTES]
+        if attempt and not attempts.stuck:
+            hung = Note.parse(self.lane.saved.last_error).stuck_at(offset)
+            attempts.stuck = hung or Stuck(offset, now_us())
+        self.has_news |= offset == self.position
+        return attempts
+
+    def pause(self, offset: int, seconds: float) -> None:
+        """Have a message that has failed wait, and with it those that must come after it."""
+        self._resume_at = steady() + seconds
+
+    def is_paused(self) -> bool:
+        """Whether the whole lane waits. Ask before each round."""
+        if self._resume_at is not None and self._resume_at <= steady():
+            self._resume_at = None
+        return self._resume_at is not None
+
+    def has_pauses(self) -> bool:
+        """From any thread: whether a message still waits for its next attempt."""
+        return (self._resume_at or 0.0) > steady()
+
+    def is_waiting(self) -> bool:
+        """Whether it has messages in hand between rounds."""
+        return self._resume_at is not None
+
+    def pause_left(self) -> float:
+        """The seconds until the next pause ends."""
+        return math.inf if self._resume_at is None else self._resume_at - steady()
+
+    def end_pauses(self) -> None:
+        self._resume_at = None
+
+    def forget_removed(self) -> None:
+        """Stop waiting for a message that has been erased or superseded. Its error may quote it."""
+        lane, failed = self.lane, self._failed
+        waiting = failed.error and failed.offset == lane.position
+        if waiting and is_hole(lane.source.store, lane.lane, lane.position):
+            lane.seek(lane.position)
+            self._failed, self.has_news = Attempts(lane.position), True
+            self.end_pauses()
 
     def excuse(
         self, excused: Sequence[Callback], position: int, callbacks: Sequence[Callback]
     ) -> None:
         """Let some readers pass the message at `position`, which is now a dead letter."""
         self._ahead.update(dict.fromkeys(excused, position + 1))
-        self._attempts = 0
+        self.has_news = True
         self._advance(callbacks)
 
     def _done(self, callback: Callback) -> int:
@@ -128,9 +192,12 @@ class Dispatcher:
                 break
         count = len(given)
         try:
+            self._batch_offset = messages.offsets[0]
             refuse_coroutine(callback.call(given))
         except BaseException as error:
             return Failure(callback, messages[:count], error)
+        finally:
+            self._batch_offset = None
         self._ahead[callback] = messages.offsets[count - 1] + 1
         return None
 
@@ -154,13 +221,18 @@ class Dispatcher:
 
     def progress(self) -> Progress:
         position = self.lane.position
-        failing = self._failed_at == position
-        return Progress(
-            position=position,
-            attempts=self._attempts if failing else 0,
-            last_error=self._last_error if failing else None,
-            missed=self.lane.missed(position),
-        )
+        return self._progress_at(position, self.lane.missed(position), self._failed)
+
+    def _progress_at(self, position: int, missed: int, failed: Attempts | None) -> Progress:
+        if failed and failed.offset == position:
+            count, text = failed.count, self.text_of(Note(failed.error, failed.stuck))
+        else:
+            count, text = 0, self.text_of(_NOTHING)
+        return Progress(position=position, attempts=count, last_error=text, missed=missed)
+
+    def text_of(self, note: Note) -> str | None:
+        """The note as a `last_error`."""
+        return note.text()
 
     def finished_so_far(self, callbacks: Sequence[Callback]) -> Progress:
         """From any thread: the progress up to the message in hand."""
@@ -181,7 +253,7 @@ class Dispatcher:
 
     def save_is_due(self) -> bool:
         lane = self.lane
-        unsaved = lane.position - lane.saved.position
+        unsaved = self.position - lane.saved.position
         late = steady() - lane.saved_at >= SAVE_INTERVAL
         return unsaved > 0 and (late or unsaved >= lane.source.read_batch_size)
 

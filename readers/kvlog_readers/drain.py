@@ -3,9 +3,9 @@
 import contextlib
 import time
 
-from kvlog_readers.callbacks import Callback
+from kvlog_readers.callbacks import Callback, describe
 from kvlog_readers.consumer import GroupConsumer, LaneConsumer
-from kvlog_readers.dispatcher import Dispatcher, Failure, describe
+from kvlog_readers.dispatcher import Dispatcher, Failure
 from kvlog_readers.markers import ReadMarker
 from kvlog_readers.source import Source
 from kvlog_store import process

@@ -4,15 +4,17 @@ import contextlib
 import time
 from collections.abc import Callable, Sequence
 
-from kvlog_readers.callbacks import Callback
-from kvlog_readers.dispatcher import describe
+from kvlog_readers.callbacks import Callback, describe
 from kvlog_readers.drain import Drain
 from kvlog_readers.markers import ReadMarker
+from kvlog_readers.options import ReaderOptions
 from kvlog_readers.polling import Poller
+from kvlog_readers.pool import Pool
 from kvlog_readers.replay import Replay
+from kvlog_readers.retries import SetAside
 from kvlog_readers.source import Source
 from kvlog_readers.subscription import Coordinator
-from kvlog_readers.worker import SetAside, Worker
+from kvlog_readers.worker import Worker
 from kvlog_store.clock import NEVER, Deadline
 from kvlog_store.diagnostics import logger
 from kvlog_store.errors import IncompatibleMarkerError, LogClosedError
@@ -39,28 +41,27 @@ class Readers:
         if part is self:
             return is_held_here(self._lock)
         return (
-            isinstance(part, Coordinator | Worker | Drain | Replay) and part.source is self._source
+            isinstance(part, Coordinator | Worker | Pool | Drain | Replay)
+            and part.source is self._source
         )
 
     def subscribe(
         self,
         marker: ReadMarker,
         callbacks: Sequence[Callback],
-        concurrency: int,
-        max_attempts: int | None,
+        options: ReaderOptions,
         set_aside: SetAside | None,
     ) -> Coordinator:
         with self._lock:
             self._check_running()
             self._subscriptions = list(old for old in self._subscriptions if not old.forgettable)
             if running := self._running(marker.identifier):
-                return self._join(running, callbacks, (concurrency, max_attempts))
+                return self._join(running, callbacks, options)
             coordinator = Coordinator(
                 self._source,
                 marker,
                 callbacks,
-                concurrency=concurrency,
-                max_attempts=max_attempts,
+                options=options,
                 set_aside=set_aside,
                 flush=self._flush,
                 log_is_calling=self._log_is_calling,
@@ -70,13 +71,11 @@ class Readers:
         return coordinator
 
     def _join(
-        self, running: Coordinator, callbacks: Sequence[Callback], options: tuple[int, int | None]
+        self, running: Coordinator, callbacks: Sequence[Callback], options: ReaderOptions
     ) -> Coordinator:
         if options != running.options:
             raise IncompatibleMarkerError(
-                "marker {!r} already runs here with concurrency={} and max_attempts={}".format(
-                    running.name, *running.options
-                )
+                f"marker {running.name!r} already runs here with {running.options}"
             )
         logger.warning(
             "log %r: marker %r already runs here; the new readers join at its current position",

@@ -1,7 +1,8 @@
 """A registered marker at work.
 
 One thread owns the subscription: it claims and gives up lanes, starts and joins a worker for each,
-and keeps the first error that stops one of them, for whoever waits or closes.
+and keeps the first error that stops one of them, for whoever waits or closes. It also watches for
+callbacks that hang, since the workers that wait for them cannot.
 """
 
 import contextlib
@@ -10,18 +11,21 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Self
 
-from kvlog_readers.callbacks import Callback, ReaderGone
+from kvlog_readers.callbacks import Callback, ReaderGone, describe
 from kvlog_readers.consumer import REBALANCE_INTERVAL, GroupConsumer
-from kvlog_readers.dispatcher import describe
+from kvlog_readers.job_worker import JobWorker
 from kvlog_readers.markers import ReadMarker
+from kvlog_readers.options import ReaderOptions
+from kvlog_readers.pool import Pool
+from kvlog_readers.retries import SetAside
 from kvlog_readers.source import Source
 from kvlog_readers.threads import Slots
 from kvlog_readers.validation import Duration, check_timeout
-from kvlog_readers.worker import SetAside, Shared, Worker
+from kvlog_readers.worker import Shared, Worker
 from kvlog_store import process
 from kvlog_store.clock import Deadline, steady
 from kvlog_store.diagnostics import RAISED, logger
-from kvlog_store.errors import ConfigError, KvlogError, LogClosedError, StoreBusyError
+from kvlog_store.errors import ConfigError, KvlogError, LogClosedError, StoreBusyError, StoreError
 from kvlog_store.threads import Flag, Wakeup, new_thread
 
 _OTHERS_POLL_INTERVAL = 0.05
@@ -69,8 +73,7 @@ class Coordinator:
         marker: ReadMarker,
         callbacks: Sequence[Callback],
         *,
-        concurrency: int,
-        max_attempts: int | None,
+        options: ReaderOptions,
         set_aside: SetAside | None,
         flush: Callable[[Deadline], bool],
         log_is_calling: Callable[[], bool],
@@ -79,7 +82,7 @@ class Coordinator:
         self.subscription = Subscription(self)
         self.source = source
         self.name = marker.identifier
-        self.options = concurrency, max_attempts
+        self.options = options
         self.log_is_calling = log_is_calling
         self.stopping = False
         self.error: BaseException | None = None
@@ -90,9 +93,10 @@ class Coordinator:
         self._shared = Shared(
             marker=self.name,
             callbacks=tuple(callbacks),
-            slots=Slots(concurrency),
-            large_slots=Slots(concurrency),
-            max_attempts=max_attempts,
+            options=options,
+            slots=Slots(options.concurrency),
+            large_slots=Slots(options.concurrency),
+            pool=Pool(source, options.concurrency),
             set_aside=set_aside,
             on_saved=self._on_saved,
             on_error=self._on_error,
@@ -169,7 +173,8 @@ class Coordinator:
 
     def _refuse_own_callback(self) -> None:
         process.check_fork()
-        if any(w.thread is threading.current_thread() for w in self._workers.copy().values()):
+        threads = [worker.thread for worker in self._workers.copy().values()]
+        if threading.current_thread() in {*threads, *self._shared.pool.threads.copy()}:
             raise ConfigError("a callback cannot wait for its own subscription")
 
     def wait(self, timeout: float | None) -> None:
@@ -255,6 +260,7 @@ class Coordinator:
         while not self.stopping:
             for worker in self._workers.values():
                 worker.dispatcher.interrupt()  # so that slow callbacks save, and take turns
+                worker.watch()
             try:
                 self._idle = False
                 self._rebalance()
@@ -278,25 +284,39 @@ class Coordinator:
         return False
 
     def _rebalance(self) -> None:
-        members = self._group.members
-        share = self._group.share()
-        if self._group.members != members or self._workers.keys() != share:
+        group = self._group
+        members = group.members
+        self._withdraw_if_stuck()
+        share = group.share()
+        if group.members != members or self._workers.keys() != share:
             self._active_at = steady()
         for lane, worker in self._workers.copy().items():
-            if lane not in share:
-                worker.stop()
+            if lane not in share and (not group.withdrawn or worker.is_movable()):
+                worker.leave()
             if not worker.thread.is_alive():
                 del self._workers[lane]
         for lane in sorted(share - self._workers.keys()):
             if not self.stopping:
                 self._start_worker(lane)
 
+    def _withdraw_if_stuck(self) -> None:
+        """Let the other members have the lanes that only wait for this one's callbacks."""
+        group = self._group
+        was_withdrawn = group.withdrawn
+        movable = was_withdrawn or any(worker.is_movable() for worker in self._workers.values())
+        with contextlib.suppress(StoreError):  # such as a full disk: it then keeps its lanes
+            group.withdraw(movable and self._shared.is_stuck())
+        if group.withdrawn and not was_withdrawn:
+            what = "log %r: the callbacks of marker %r do not return; offering its other lanes"
+            logger.info(what, self.source.name, self.name)
+
     def _start_worker(self, number: int) -> None:
         if (lane := self._group.claim(number)) is None:
             return
         try:
             self._on_saved(number, lane.position)
-            worker = self._workers[number] = Worker(self._shared, lane)
+            kind = Worker if self.options.order == "lane" else JobWorker
+            worker = self._workers[number] = kind(self._shared, lane)
             if self.stopping:
                 worker.stop()
             try:
@@ -309,8 +329,23 @@ class Coordinator:
 
     def _join_workers(self) -> None:
         self.stop()
+        next_look = Deadline(REBALANCE_INTERVAL)
         for worker in self._workers.values():
             while worker.thread.is_alive() and not self._abandoned:
                 worker.thread.join(_OTHERS_POLL_INTERVAL)
+                if next_look.passed():
+                    self._watch_while_closing()
+                    next_look = Deadline(REBALANCE_INTERVAL)
             if worker.thread.is_alive():
                 worker.revoke()
+        self._shared.pool.close(wait=not self._abandoned)
+
+    def _watch_while_closing(self) -> None:
+        """A close that waits for a callback must not leave the other lanes without a reader."""
+        with contextlib.suppress(Exception):  # it may be what has stopped the subscription
+            self._group.share()
+            self._group.withdraw(True)
+        for worker in self._workers.values():
+            worker.watch()
+            if self._group.withdrawn:
+                worker.leave()

@@ -1,4 +1,4 @@
-"""The thread that reads one lane of a subscription: rounds, retries, dead letters and saves.
+"""The thread that reads one lane of a subscription: rounds, pauses and saves.
 
 A lane fetches only while it has one of the subscription's slots, and keeps the rest of a large
 frame only while it has one of its large slots. So memory follows `concurrency`, not the lanes.
@@ -6,27 +6,28 @@ frame only while it has one of its large slots. So memory follows `concurrency`,
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
 
 import attrs
 
-from kvlog_readers.callbacks import Callback, ReaderGone, UnawaitedError
+from kvlog_readers.callbacks import Callback, ReaderGone, describe
 from kvlog_readers.consumer import LaneConsumer
-from kvlog_readers.dispatcher import SAVE_INTERVAL, Dispatcher, Failure, describe, shortened
-from kvlog_readers.messages import Message
-from kvlog_readers.threads import Slots
+from kvlog_readers.dispatcher import SAVE_INTERVAL, Dispatcher, Exhausted, Failure
+from kvlog_readers.notes import DIED, Note, Stuck
+from kvlog_readers.options import DEFAULT_BACKOFF, ReaderOptions
+from kvlog_readers.pool import Pool
+from kvlog_readers.retries import Retries, SetAside, may_pass
+from kvlog_readers.threads import KeyLocks, Slots
 from kvlog_store import process
 from kvlog_store.backoff import Backoff
-from kvlog_store.clock import Deadline
+from kvlog_store.clock import Deadline, now_us, steady
 from kvlog_store.diagnostics import logger
 from kvlog_store.errors import KvlogError, LaneLostError, StoreBusyError
 from kvlog_store.records import Progress
 from kvlog_store.threads import Wakeup, new_thread
 
-DIED = "the process ended while it was handling this message"
-
-SetAside = Callable[[Message[Any], int, str], None]
-"""Stores a dead letter, given its attempts and its error, and returns once that is confirmed."""
+STUCK_SECONDS = 2.0
+"""After this long, a callback counts as stuck."""
+_REMOVAL_CHECK_SECONDS = 1.0
 
 
 @attrs.define(kw_only=True)
@@ -35,19 +36,29 @@ class Shared:
 
     marker: str | None
     callbacks: tuple[Callback, ...]
+    options: ReaderOptions
     slots: Slots
     large_slots: Slots
-    max_attempts: int | None
+    pool: Pool
     set_aside: SetAside | None
     on_saved: Callable[[int, int], None]
     on_error: Callable[[BaseException], None]
+    keys: KeyLocks = attrs.Factory(KeyLocks)
     goals: dict[int, int] = attrs.Factory(dict)
     """For each lane, a position that someone is waiting to see saved."""
     stopped_by: str | None = None
     """An error that belongs to no lane, which each therefore records."""
+    poison_found_at: float | None = None
+    """When a message that killed its process was last set aside, on the steady clock."""
+
+    def is_stuck(self) -> bool:
+        """Whether callbacks that do not return keep every lane from its next message."""
+        return self.slots.blocked_seconds() >= STUCK_SECONDS
 
 
 class Worker:
+    """It calls the readers itself, with the lane's messages in order."""
+
     def __init__(self, shared: Shared, lane: LaneConsumer) -> None:
         source = self.source = lane.source
         self._shared = shared
@@ -55,29 +66,60 @@ class Worker:
         self._where = source.describe(lane.lane)
         if shared.marker:
             self._where += f", marker {shared.marker!r}"
-        attempts = lane.start.attempts
-        if shared.max_attempts and lane.start.last_error != DIED:
+        self.wakeup = Wakeup()
+        self._found = Note.parse(lane.start.failure)
+        attempts, limit = lane.start.attempts, shared.options.max_attempts
+        if limit and self._found.error != DIED:
             # An earlier reader may have counted a whole batch's failures against this message.
-            attempts = min(attempts, shared.max_attempts - 1)
-        self.dispatcher = Dispatcher(lane, attempts)
-        self._backoff = Backoff(0.02, 5.0)
-        self._singly_until = self._warily_until = 0
-        self._set_aside_at = -1
-        if lane.owner_died and shared.max_attempts:
+            attempts = min(attempts, limit - 1)
+        self.dispatcher = self._new_dispatcher(attempts)
+        self._retries = Retries(self.dispatcher, shared.options, shared.set_aside, self._where)
+        self._backoff = Backoff(*DEFAULT_BACKOFF)
+        self._suspects_until = 0
+        if limit and self._follows_a_death():
             # The last owner died, perhaps of one of the messages that it had not saved.
             end = source.store.lane_info(lane.lane).end
-            self._warily_until = min(end, lane.position + source.read_batch_size)
-        self._stopping = self._has_large_slot = self._needs_large_slot = False
-        self._asked = self._answered = 0
+            self._suspects_until = min(end, lane.position + source.read_batch_size)
+        self._stopping = self._leaving = self._calling = False
+        self._has_large_slot = self._needs_large_slot = False
+        self._asked = self._heard = self._answered = 0
+        self._removal_check = Deadline(_REMOVAL_CHECK_SECONDS)
+        self._watched: tuple[Stuck, Deadline] | None = None
         self.idle = False
         """Whether it has saved all that its lane had, and waits for more."""
-        self.wakeup = Wakeup()
         self.thread = new_thread(f"kvlog-lane-{lane.lane}", self._run)
+
+    def _new_dispatcher(self, attempts: int) -> Dispatcher:
+        return Dispatcher(self._lane, attempts)
+
+    def _follows_a_death(self) -> bool:
+        return self._lane.owner_died
+
+    # From other threads.
 
     def stop(self) -> None:
         self._stopping = True
         self.dispatcher.interrupt(for_good=True)
         self.wakeup.set()
+
+    def leave(self) -> None:
+        """Stop for another member, who must not wait for a stuck callback of another lane."""
+        self._leaving = True
+        self.stop()
+
+    def is_movable(self) -> bool:
+        """Whether another member could have the lane now, and would cut no pause short."""
+        return not (self._calling or self.dispatcher.has_pauses())
+
+    def watch(self) -> None:
+        """Called a few times a second. It saves which message the lane is stuck on."""
+        if (offset := self.dispatcher.in_hand()) is None:
+            self._watched = None
+        elif self._watched is None or self._watched[0].offset != offset:
+            self._watched = Stuck(offset, now_us()), Deadline(STUCK_SECONDS)
+        elif self._watched[1].passed():
+            with contextlib.suppress(KvlogError):  # the lane's own save reports it
+                self._lane.save_stuck(self._watched[0])
 
     def after_fork(self) -> None:
         """Its thread lives on in a child of gevent, or of a fork in its callback."""
@@ -98,11 +140,13 @@ class Worker:
             self._lane.release()
 
     def ask_to_save(self) -> Callable[[], bool]:
-        """Returns a test of whether the round in hand has ended and a save has been tried."""
+        """Returns a test of whether former readers are out of use and a save has been tried."""
         ticket = self._asked = self._asked + 1
         self.dispatcher.interrupt()
         self.wakeup.set()
         return lambda: self._answered >= ticket or not self.thread.is_alive()
+
+    # On its own thread.
 
     def _run(self) -> None:
         try:
@@ -119,76 +163,161 @@ class Worker:
                     "%s: the lane was taken over; unsaved messages come again", self._where
                 )
         except BaseException as error:
+            self._shared.on_error(error)
+            self._await_calls()
             if not isinstance(error, ReaderGone):
-                self.dispatcher.note(self._lane.position, describe(error), attempt=False)
+                self.dispatcher.note(self.dispatcher.position, describe(error), attempt=False)
             with contextlib.suppress(BaseException):
                 self._save()
-            self._shared.on_error(error)
         finally:
+            self._await_calls()
             self._lane.close()
             self._limit_memory()
 
     def _step(self) -> None:
         process.check_fork()
-        lane, source = self._lane, self.source
-        if not lane.held():
+        dispatcher = self.dispatcher
+        if not self._lane.held():
             raise LaneLostError("the lease ran out")
+        self._collect()
+        if self._heard != (asked := self._asked):  # the reader that failed may have left
+            self._heard = asked
+            dispatcher.end_pauses()
+        if dispatcher.is_waiting() and self._removal_check.passed():
+            self._removal_check = Deadline(_REMOVAL_CHECK_SECONDS)
+            dispatcher.forget_removed()
         if self._save_is_due() and not self._save():
             self._back_off()
             return
         try:
-            outcome = self._round()
+            busy = not dispatcher.is_paused() and self._round()
         finally:
             self._limit_memory()
-        if isinstance(outcome, Failure):
-            may_go_on = self._handle(outcome)
-            del outcome  # its message may be large, and the pause long
-            if not (self._save() and may_go_on):
-                self._back_off()
-        elif outcome or self._save_is_due():
-            pass
-        elif lane.position != lane.saved.position:
-            self.wakeup.wait(min(source.read_interval, SAVE_INTERVAL))
-        elif lane.fetcher.holding:
-            self.wakeup.wait(source.read_interval)
-        else:
-            self.idle = True
-            self.wakeup.wait(source.store.recheck_seconds)
-            self.idle = False
+        self._backoff.reset()
+        if not (busy or self._save_is_due()):
+            self._wait()
 
-    def _round(self) -> Failure | bool:
-        """False if there is no message."""
+    def _collect(self) -> None:
+        """Deal with the calls that have ended on other threads, if it has any."""
+
+    def _await_calls(self) -> None:
+        """Wait for those calls. Until then, the lane must not get another owner."""
+
+    def _wait(self) -> None:
+        lane, source, dispatcher = self._lane, self.source, self.dispatcher
+        if dispatcher.position != lane.saved.position:
+            seconds = min(source.read_interval, SAVE_INTERVAL)
+        elif lane.fetcher.holding:
+            seconds = source.read_interval
+        else:
+            seconds = source.store.recheck_seconds
+            self.idle = not dispatcher.is_waiting()
+        if dispatcher.is_waiting():
+            self._drop_large()
+            seconds = self._removal_check.left_up_to(min(seconds, dispatcher.pause_left()))
+        self.wakeup.wait(seconds)
+        self.idle = False
+
+    def _back_off(self) -> None:
+        self._drop_large()
+        deadline = Deadline(self._backoff.next())
+        while not (self._stopping or self._asked != self._heard or deadline.passed()):
+            self.wakeup.wait(deadline.left())
+            self._collect()
+
+    def _finish(self) -> None:
+        """Bring the readers level, so that a clean close repeats nothing, and save."""
         dispatcher, shared, lane = self.dispatcher, self._shared, self._lane
-        if self._needs_large_slot:
-            self._has_large_slot = shared.large_slots.acquire(self._has_other_work)
-            if not self._has_large_slot:
-                return True
-            self._needs_large_slot = False
-        wary = lane.position < self._warily_until
-        # A wary round runs alone, so that a death is blamed on the right lane.
-        with shared.slots.holding(self._has_other_work, shared.slots.count if wary else 1) as got:
+        if dispatcher.is_waiting():
+            with contextlib.suppress(KvlogError):
+                dispatcher.forget_removed()
+        if not dispatcher.is_level(shared.callbacks):
+            with shared.slots.holding(self._cannot_wait) as got:
+                while got and not (lane.released or dispatcher.is_level(shared.callbacks)):
+                    if self._deliver(self.source.read_batch_size) is not True:
+                        break
+        if shared.stopped_by and not Note.parse(dispatcher.progress().last_error).error:
+            dispatcher.note(dispatcher.position, shared.stopped_by, attempt=False)
+        self._save()
+
+    def _cannot_wait(self) -> bool:
+        return self._lane.released or (self._leaving and self._shared.is_stuck())
+
+    # Rounds.
+
+    def _round(self) -> bool:
+        """False if there is no message."""
+        dispatcher, shared = self.dispatcher, self._shared
+        if not self._may_fetch():
+            return True
+        alone, updated = self._runs_alone(), None
+        # A suspect runs alone, so that a death is blamed on the right message.
+        with shared.slots.holding(self._has_other_work, shared.slots.count if alone else 1) as got:
             if not got or self._stopping:
                 return True
-            # First, so that a reader who came before these messages is among the callbacks.
-            if (head := lane.peek(1)) is None:
-                return False
-            if shared.max_attempts is None:
-                return self._deliver(dispatcher.room())
-            progress = dispatcher.progress()
-            if progress.attempts >= shared.max_attempts:
-                return _Exhausted(shared.callbacks[0], head, Exception(progress.last_error or DIED))
-            if not wary:
-                return self._deliver(1 if lane.position < self._singly_until else dispatcher.room())
-            if not self._update_states():
-                return True
-            self._store(attrs.evolve(progress, attempts=progress.attempts + 1, last_error=DIED))
-            outcome = self._deliver(1)
-            if outcome is True and self._update_states():
-                self._store(dispatcher.progress())
-            return outcome
+            try:
+                self._calling = True
+                outcome = self._deliver_next(alone)
+                if outcome is True and dispatcher.save_is_due() and self._has_state_hooks():
+                    updated = self._update_states()  # now, since the next lane may keep the slot
+            finally:
+                self._calling = False
+        if isinstance(outcome, Failure):
+            self._handle(outcome)
+        elif updated:
+            self._store(dispatcher.progress())
+        elif updated is not None:
+            self._back_off()
+        return bool(outcome)
+
+    def _runs_alone(self) -> bool:
+        return self._lane.position < self._suspects_until
+
+    def _deliver_next(self, alone: bool) -> Failure | bool:
+        dispatcher, shared, lane = self.dispatcher, self._shared, self._lane
+        # First, so that a reader who came before these messages is among the callbacks.
+        if (head := lane.peek(1)) is None:
+            return False
+        if (limit := shared.options.max_attempts) is None:
+            return self._deliver(dispatcher.room())
+        if (attempts := dispatcher.attempts_at(lane.position)).count >= limit:
+            return Exhausted(shared.callbacks[0], head, Exception(attempts.error or DIED))
+        if not alone:
+            singly = lane.position < self._retries.singly_until
+            return self._deliver(1 if singly else dispatcher.room())
+        if not self._update_states():
+            return True
+        text = Note(DIED, attempts.stuck).text()
+        self._store(
+            attrs.evolve(dispatcher.progress(), attempts=attempts.count + 1, last_error=text)
+        )
+        outcome = self._deliver(1)
+        if outcome is True and self._update_states():
+            self._store(dispatcher.progress())
+        return outcome
+
+    def _deliver(self, limit: int) -> Failure | bool:
+        outcome = self.dispatcher.deliver(self._shared.callbacks, limit)
+        if isinstance(outcome, Failure) and not may_pass(outcome.error):
+            raise outcome.error
+        return outcome
+
+    def _handle(self, failure: Failure) -> None:
+        self._retries.handle(failure, self._shared.callbacks)
+        if isinstance(failure, Exhausted) and str(failure.error) == DIED:
+            self._shared.poison_found_at = steady()
 
     def _has_other_work(self) -> bool:
         return self._stopping or self._save_is_due()
+
+    # Memory.
+
+    def _may_fetch(self) -> bool:
+        if self._needs_large_slot:
+            slots = self._shared.large_slots
+            self._has_large_slot = slots.acquire(self._has_other_work, wakeup=self.wakeup)
+            self._needs_large_slot = not self._has_large_slot
+        return not self._needs_large_slot
 
     def _limit_memory(self) -> None:
         large_slots, lane = self._shared.large_slots, self._lane
@@ -196,110 +325,56 @@ class Worker:
             large_slots.release(self._has_large_slot)
             self._has_large_slot = False
         elif not self._has_large_slot:
-            self._has_large_slot = large_slots.acquire(lambda: True)
+            self._has_large_slot = large_slots.try_acquire()
             if not self._has_large_slot:
                 self._needs_large_slot = True
                 lane.seek(lane.position)
 
-    def _deliver(self, limit: int) -> Failure | bool:
-        before = self.dispatcher.delivered
-        outcome = self.dispatcher.deliver(self._shared.callbacks, limit)
-        if self.dispatcher.delivered > before:
-            self._backoff.reset()
-        if isinstance(outcome, Failure) and not _may_pass(outcome.error):
-            raise outcome.error
-        return outcome
-
-    def _handle(self, failure: Failure) -> bool:
-        """Whether the next round may start at once."""
-        offsets, limit = failure.messages.offsets, self._shared.max_attempts
-        if isinstance(failure, _Exhausted):
-            return self._give_up_on(
-                failure, self.dispatcher.progress().attempts, str(failure.error)
-            )
-        if limit and len(offsets) > 1:
-            logger.error(
-                "%s: a batch failed; trying its messages one by one",
-                self._where,
-                exc_info=failure.error,
-            )
-            self._singly_until = offsets[-1] + 1
-            return True
-        error = describe(failure.error)
-        attempts = self.dispatcher.note(offsets[0], error, attempt=True)
-        logger.error(
-            "%s: message (%s, %d) failed, attempt %d",
-            self._where,
-            failure.messages[0].sender_id,
-            failure.messages[0].id,
-            attempts,
-            exc_info=failure.error,
-        )
-        return (
-            limit is not None and attempts >= limit and self._give_up_on(failure, attempts, error)
-        )
-
-    def _give_up_on(self, failure: Failure, attempts: int, error: str) -> bool:
-        shared, offset = self._shared, failure.messages.offsets[0]
-        assert shared.set_aside is not None
-        if self._set_aside_at != offset:  # a second reader may fail on it too
-            try:
-                shared.set_aside(failure.messages[0], attempts, error)
-            except KvlogError as problem:
-                logger.error("%s: cannot store a dead letter: %s", self._where, problem)
-                return False
-            self._set_aside_at = offset
-        excused = shared.callbacks if isinstance(failure, _Exhausted) else [failure.callback]
-        self.dispatcher.excuse(excused, offset, shared.callbacks)
-        self._backoff.reset()
-        return True
-
-    def _back_off(self) -> None:
-        if self._lane.holds_large:  # other lanes must not wait for its slot in the meantime
+    def _drop_large(self) -> None:
+        """Other lanes must not wait for its large slot during a pause."""
+        if self._lane.holds_large:
             self._lane.seek(self._lane.position)
             self._limit_memory()
-        deadline = Deadline(self._backoff.next())
-        while not (self._stopping or self._asked != self._answered or deadline.passed()):
-            self.wakeup.wait(deadline.left())
 
-    def _finish(self) -> None:
-        """Bring the readers level, so that a clean close repeats nothing, and save."""
-        dispatcher, shared, lane = self.dispatcher, self._shared, self._lane
-        if not dispatcher.is_level(shared.callbacks):
-            with shared.slots.holding(lambda: lane.released):
-                while not (lane.released or dispatcher.is_level(shared.callbacks)):
-                    if self._deliver(self.source.read_batch_size) is not True:
-                        break
-        if shared.stopped_by and not dispatcher.progress().last_error:
-            dispatcher.note(lane.position, shared.stopped_by, attempt=False)
-        self._save()
+    # Saving.
 
     def _save_is_due(self) -> bool:
-        lane = self._lane
-        awaited = lane.saved.position < self._shared.goals.get(lane.lane, 0) <= lane.position
-        return awaited or self._asked != self._answered or self.dispatcher.save_is_due()
+        lane, dispatcher = self._lane, self.dispatcher
+        awaited = lane.saved.position < self._shared.goals.get(lane.lane, 0) <= dispatcher.position
+        asked = self._asked != self._answered and self._may_answer()
+        return awaited or asked or dispatcher.has_news or dispatcher.save_is_due()
+
+    def _may_answer(self) -> bool:
+        """Whether no former reader is still being called."""
+        return True
 
     def _save(self) -> bool:
         """False if a reader's `update_state` failed."""
-        asked, lane = self._asked, self._lane
+        dispatcher, lane, asked = self.dispatcher, self._lane, self._asked
+        asked = asked if self._may_answer() else self._answered
         try:
-            if self.dispatcher.progress() == lane.saved or lane.released:
-                return True
-            if self.dispatcher.state_hooks(self._shared.callbacks):
-                with self._shared.slots.holding(lambda: lane.released) as got:
-                    if not got or not self._update_states():
-                        return False
-            self._store(self.dispatcher.progress())
-            return True
+            needless = dispatcher.progress() == lane.saved or lane.released
+            saved = needless or not self._has_state_hooks() or self._update_states_in_turn()
+            if saved and not needless:
+                self._store(dispatcher.progress())
+            dispatcher.has_news = False
+            return saved
         finally:
             self._answered = asked
+
+    def _has_state_hooks(self) -> bool:
+        return bool(self.dispatcher.state_hooks(self._shared.callbacks))
+
+    def _update_states_in_turn(self) -> bool:
+        with self._shared.slots.holding(self._cannot_wait) as got:
+            return got and self._update_states()
 
     def _update_states(self) -> bool:
         try:
             self.dispatcher.update_states(self._shared.callbacks)
         except Exception as error:
             logger.error("%s: update_state failed; the marker stays", self._where, exc_info=error)
-            text = shortened(f"update_state: {describe(error)}")
+            text = self.dispatcher.text_of(Note(f"update_state: {describe(error)}"))
             self._store(attrs.evolve(self._lane.saved, last_error=text))
             return False
         return True
@@ -307,12 +382,3 @@ class Worker:
     def _store(self, progress: Progress) -> None:
         self._lane.save(progress)
         self._shared.on_saved(self._lane.lane, progress.position)
-
-
-class _Exhausted(Failure):
-    """The message had used up its attempts before this round, for all readers."""
-
-
-def _may_pass(error: BaseException) -> bool:
-    """`SystemExit` and its kind stop the subscription."""
-    return isinstance(error, Exception) and not isinstance(error, UnawaitedError)

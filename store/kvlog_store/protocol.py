@@ -109,6 +109,15 @@ class Lease(Protocol):
         """Clear the record's owner and free the lane. Raises no `KvlogError`."""
 
 
+class Membership(Protocol):
+    """A reader's place in a marker's group. It ends with `close` or the reader's death."""
+
+    def set_partitions(self, partitions: frozenset[int], /) -> None:
+        """Change those of which the member will take a share. Its leases stay."""
+
+    def close(self) -> None: ...
+
+
 class Markers(Protocol):
     """A log's named markers, and their groups. A marker is in use while it has members."""
 
@@ -134,7 +143,7 @@ class Markers(Protocol):
     def delete(self, name: str) -> None:
         """Raises `marker_not_found` or `marker_in_use`."""
 
-    def join(self, name: str, member: Member) -> Closable:
+    def join(self, name: str, member: Member) -> Membership:
         """Be a member until the result is closed or the process dies. Raises `marker_not_found`."""
 
     def members(self, name: str) -> list[Member]:

@@ -1,7 +1,8 @@
 """Reading through any back end's log: a range of its frames, and a check of all that it holds."""
 
+import bisect
 import contextlib
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 
 import attrs
 
@@ -31,10 +32,21 @@ def first_frame(
 
 def is_hole(log: LogStore, lane: int, position: int) -> bool:
     """Whether compaction or erasing has removed the message that was there."""
-    if not any(span.start <= position < span.end for span in log.lane_info(lane).sparse):
-        return False
-    frame = first_frame(log, lane, position, position + 1)
-    return frame is not None and position not in offsets_of(frame, decode_body(frame))
+    return bool(holes_among(log, lane, log.lane_info(lane), [position]))
+
+
+def holes_among(log: LogStore, lane: int, info: LaneInfo, positions: Sequence[int]) -> list[int]:
+    """Those of these rising positions whose messages compaction or erasing has removed."""
+
+    def between(start: int, end: int) -> Sequence[int]:
+        return positions[bisect.bisect_left(positions, start) : bisect.bisect_left(positions, end)]
+
+    holes: list[int] = []
+    for inside in filter(None, (between(span.start, span.end) for span in info.sparse)):
+        for frame in frames_between(log, lane, inside[0], inside[-1] + 1):
+            if wanted := between(frame.position, frame.end):
+                holes += sorted(set(wanted).difference(offsets_of(frame, decode_body(frame))))
+    return holes
 
 
 def count_from(log: LogStore, lane: int, info: LaneInfo, position: int) -> int:

@@ -86,6 +86,7 @@ def test_the_json_format(cli, behind):
     calm = {"missed": 0, "attempts": 0, "last_error": None}
     assert marker == {"name": "m", "lag": 1200, "owners": [], **calm}
     assert datetime.datetime.fromisoformat(lane.pop("oldest_unread")).tzinfo == datetime.UTC
+    assert lane.pop("stuck") is None
     assert lane == {"partition": 0, "bucket": 1, "lag": 600, "handled": 1, "owner": None, **calm}
 
 
@@ -96,9 +97,34 @@ def test_owners_and_errors_are_shown_as_text(cli, manager, location):
     wait_for(lambda: log.status().markers["[i]m\n"].last_error)
     [owner] = log.status().markers["[i]m\n"].owners
     for command in ["status"], ["markers", "list"]:
-        *_, marker, [error] = rows(cli(*command, location))
+        *_, marker, _, [error] = rows(cli(*command, location))
         assert marker[:3] + marker[-1:] == [r"[b]log :smile:\x1b", r"[i]m\n", "1", owner]
         assert error.endswith(r"ValueError: [red]no\x1b[2J")
+
+
+@pytest.mark.parametrize(
+    ("key", "shown", "field"),
+    [
+        ("[b]é\x1b", r', key "[b]é\x1b"', {"key": "[b]é\x1b"}),
+        (b"\xff", r', key "\xff"', {"key_base64": "/w=="}),
+        (None, "", {"key": None}),
+    ],
+)
+def test_a_stuck_message_is_named(cli, folder, key, shown, field):
+    with LogManager(folder) as manager:
+        log = manager.open_log("log", partitions=2)
+        log.add(b"first", partition=1)
+        drained(log)
+        log.add(b"second", key, partition=1)
+        log.register_reader(named(), refuse)
+        since = wait_for(lambda: log.status().markers["m"].lanes[1].stuck).since
+    assert (
+        f"Stuck message of m in log: lane 1, offset 1{shown}, since " in cli("status", folder).text
+    )
+    [report] = cli("status", folder, "--json").records
+    stuck = report["logs"][0]["markers"]["m"]["lanes"][1]["stuck"]
+    assert datetime.datetime.fromisoformat(stuck.pop("since")) == since
+    assert stuck == {"offset": 1, **field}
 
 
 def test_a_damaged_log_does_not_hide_the_others(cli, behind):

@@ -279,7 +279,8 @@ def test_a_loop_that_ends_stops_its_readers_before_the_unfinished_message(
 
 
 @pytest.mark.parametrize("ending", ["pass", "loop.close()"])
-def test_a_loop_that_just_stops_does_not_hold_up_the_exit(tmp_path, ending):
+@pytest.mark.parametrize("order", ["lane", "none"])
+def test_a_loop_that_just_stops_does_not_hold_up_the_exit(tmp_path, ending, order):
     code = f"""
         import asyncio, kvlog, kvlog.runtime.manager_handle
         kvlog.runtime.manager_handle.EXIT_WAIT = 1000
@@ -291,7 +292,8 @@ def test_a_loop_that_just_stops_does_not_hold_up_the_exit(tmp_path, ending):
                 if message.content == b"1":
                     stalled.set()
                     await asyncio.Event().wait()
-            await log.register_reader(ReadMarker.from_identifier_or_start("m"), read)
+            marker = ReadMarker.from_identifier_or_start("m")
+            await log.register_reader(marker, read, order="{order}")
             await stalled.wait()
         loop = asyncio.new_event_loop()
         loop.run_until_complete(main())

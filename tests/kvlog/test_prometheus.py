@@ -68,6 +68,7 @@ def test_every_figure(serve, manager, location):
         ("kvlog_marker_owners", "log", "m"): 0,
         ("kvlog_marker_failing_lanes", "log", "m"): 0,
         ("kvlog_marker_attempts", "log", "m"): 0,
+        ("kvlog_marker_stuck_seconds", "log", "m"): 0,
     }
 
 
@@ -83,6 +84,7 @@ def test_a_stuck_reader_with_awkward_names_and_its_lanes(serve, folder):
     assert figures["kvlog_marker_owners", name, marker] == 1
     assert figures["kvlog_marker_failing_lanes", name, marker] == 1
     assert figures["kvlog_marker_attempts", name, marker] >= 1
+    assert 0 < figures["kvlog_marker_stuck_seconds", name, marker] < 100
     assert figures["kvlog_lane_messages", name, "0", "1"] == 1
     assert [figures["kvlog_marker_lane_lag_messages", name, marker, "0", b] for b in "01"] == [0, 1]
 

@@ -3,6 +3,7 @@ import pytest
 import kvlog
 from kvlog import LogManager, ReadMarker, dead_letter_log
 from tests.support.formats import create_format_1
+from tests.support.jobs import dead
 from tests.support.logs import contents, drained, named, numbered
 from tests.support.processes import running
 from tests.support.stores import store_of
@@ -25,10 +26,6 @@ class RefusingBatches:
     def read_batch(self, messages):
         assert b"7" not in messages.contents
         self.got += messages.contents
-
-
-def dead(manager, marker="m"):
-    return list(manager.open_log(dead_letter_log("log", marker), create=False).read())
 
 
 def test_names_cannot_collide():

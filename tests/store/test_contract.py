@@ -431,6 +431,23 @@ def test_a_lane_has_one_owner(log, opening):
     wait_for(lambda: log.markers.members("m") == [])
 
 
+def test_a_member_changes_its_partitions_and_keeps_its_lane(log, opening):
+    other = opening()
+    log.markers.create("m", [Progress()] * 4)
+    membership = log.markers.join("m", member("a", 0, 1))
+    lease = log.markers.claim("m", 1, "a")
+    with contextlib.closing(other.markers.join("m", member("b"))):
+        for partitions in (), (0, 1):
+            membership.set_partitions(frozenset(partitions))
+            assert other.markers.members("m") == [member("a", *partitions), member("b")]
+            assert lease.held()
+            assert other.markers.claim("m", 1, "b") is None
+    membership.set_partitions(frozenset())
+    lease.close()
+    membership.close()
+    assert other.markers.members("m") == []
+
+
 def test_a_marker_in_use_is_neither_reset_nor_deleted(log):
     append_to(log, 0, [frame(b"a", 5)])
     markers, moved = log.markers, [Progress(position=4), *[Progress()] * 3]

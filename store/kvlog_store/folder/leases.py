@@ -1,7 +1,9 @@
 """What a running reader holds: its membership of a marker, and a lease on each of its lanes."""
 
 import contextlib
+import fcntl
 import os
+from collections.abc import Callable
 from typing import Protocol
 
 import attrs
@@ -39,9 +41,15 @@ def member_of(entry: str) -> Member | None:
 
 
 class Membership:
-    def __init__(self, folder: str, member: Member) -> None:
-        bits = sum(1 << partition for partition in member.partitions)
-        self.path = os.path.join(folder, f"{member.id}.{bits:x}")
+    def __init__(
+        self,
+        folder: str,
+        member: Member,
+        exclusive: Callable[[], contextlib.AbstractContextManager[object]],
+    ) -> None:
+        self._stem = os.path.join(folder, member.id)
+        self._exclusive = exclusive
+        self.path = self._path_for(member.partitions)
         # It gets its name once it is locked: an unlocked member file is a dead member's.
         self._lock = FileLock(disk.temporary_path(folder), os.O_RDONLY | os.O_CREAT)
         try:
@@ -51,12 +59,41 @@ class Membership:
             self._lock.close()
             raise
 
+    def _path_for(self, partitions: frozenset[int]) -> str:
+        return f"{self._stem}.{sum(1 << partition for partition in partitions):x}"
+
+    def set_partitions(self, partitions: frozenset[int]) -> None:
+        # A listing beside the rename may miss the member, and must not then reset its marker.
+        with self._exclusive():
+            if self._lock.is_open():
+                disk.rename(self.path, path := self._path_for(partitions))
+                self.path = path
+
     def close(self) -> None:
         own = self._lock.is_open()
         self._lock.close()
         if own:
             with contextlib.suppress(OSError):
                 disk.unlink(self.path)
+
+
+class UnlistedMembership:
+    """That of a reader which found no room for a member file."""
+
+    def __init__(self, folder: str, member: Member, timeout: float) -> None:
+        self.member = member
+        self.lock = FileLock(folder)
+        try:
+            self.lock.lock(timeout, fcntl.LOCK_SH)
+        except BaseException:
+            self.lock.close()
+            raise
+
+    def set_partitions(self, partitions: frozenset[int]) -> None:
+        self.member = attrs.evolve(self.member, partitions=partitions)
+
+    def close(self) -> None:
+        self.lock.close()
 
 
 class Lease:

@@ -27,7 +27,7 @@ from kvlog_store.errors import (
     marker_not_found,
 )
 from kvlog_store.folder import layout, presence, reserve, tables
-from kvlog_store.folder.leases import Lanes, Lease, Membership, member_of
+from kvlog_store.folder.leases import Lanes, Lease, Membership, UnlistedMembership, member_of
 from kvlog_store.folder.live import checked, way_out
 from kvlog_store.fs import descriptors, disk
 from kvlog_store.fs.faults import is_full, store_error, translated
@@ -63,7 +63,7 @@ class FolderMarkers:
         self._read_only = read_only
         self._mutex = new_lock()
         self._has_byte_locks = None if lanes.identity.format > 1 else False
-        self._unlisted: dict[tuple[str, Member], FileLock] = {}
+        self._unlisted: list[tuple[str, UnlistedMembership]] = []
 
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -135,7 +135,7 @@ class FolderMarkers:
             disk.discard_folder(self._unused(name))
 
     @translated
-    def join(self, name: str, member: Member) -> Membership | FileLock:
+    def join(self, name: str, member: Member) -> Membership | UnlistedMembership:
         with self.exclusive():
             folder = self._existing(name)
             # Whoever created it, or reset it, may have died just before these steps.
@@ -148,23 +148,20 @@ class FolderMarkers:
                 disk.mkdir(members)
             disk.remove_temporaries(members)
             try:
-                return reserve.drawing(self.live.location, lambda: Membership(members, member))
+                return reserve.drawing(
+                    self.live.location, lambda: Membership(members, member, self.exclusive)
+                )
             except OSError as error:
                 if not is_full(error):
                     raise
-            lock = self._unlisted[name, member] = FileLock(members)
-            try:
-                lock.lock(self._timeout, fcntl.LOCK_SH)
-            except BaseException:
-                lock.close()
-                raise
-            return lock
+            unlisted = UnlistedMembership(members, member, self._timeout)
+            self._unlisted.append((name, unlisted))
+            return unlisted
 
     @checked
     def members(self, name: str) -> list[Member]:
         folder = os.path.join(self._folder(name), _MEMBERS)
-        unlisted = self._unlisted.copy().items()
-        members = [member for (of, member), lock in unlisted if of == name and lock.is_open()]
+        members = [each.member for of, each in self._unlisted if of == name and each.lock.is_open()]
         with contextlib.suppress(FileNotFoundError):
             for entry in disk.listdir(folder):
                 member = member_of(entry)

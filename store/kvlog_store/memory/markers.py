@@ -1,12 +1,10 @@
 """The markers of a log in memory."""
 
-import contextlib
 from collections.abc import Sequence
 
 import attrs
 
 from kvlog_store.errors import LaneLostError, marker_in_use, marker_not_found
-from kvlog_store.protocol import Closable
 from kvlog_store.records import MarkerRecord, Member, Progress
 from kvlog_store.threads import Lock, new_lock
 
@@ -45,13 +43,11 @@ class MemoryMarkers:
             self._unused(name)
             del self._records[name]
 
-    def join(self, name: str, member: Member) -> Closable:
+    def join(self, name: str, member: Member) -> "_Membership":
         with self._lock:
             self._find(name)
             self._members[name, member.id] = member
-        membership = contextlib.ExitStack()
-        membership.callback(self._members.pop, (name, member.id))
-        return membership
+        return _Membership(self._members, (name, member.id))
 
     def members(self, name: str) -> list[Member]:
         joined = self._members.copy()
@@ -75,6 +71,18 @@ class MemoryMarkers:
         if members := self.members(name):
             raise marker_in_use(name, [member.id for member in members])
         return self._find(name)
+
+
+class _Membership:
+    def __init__(self, members: dict[tuple[str, str], Member], key: tuple[str, str]) -> None:
+        self._members = members
+        self._key = key
+
+    def set_partitions(self, partitions: frozenset[int]) -> None:
+        self._members[self._key] = attrs.evolve(self._members[self._key], partitions=partitions)
+
+    def close(self) -> None:
+        self._members.pop(self._key, None)
 
 
 class _Lease:

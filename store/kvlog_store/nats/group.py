@@ -9,6 +9,7 @@ import asyncio
 import random
 from collections.abc import Callable
 
+import attrs
 import msgspec
 from msgspec.structs import replace
 
@@ -92,8 +93,11 @@ class Membership:
         except (KvlogError, MarkerGone) as error:
             logger.debug("%s is left to expire: %s", self._label, error)
 
+    async def set_partitions(self, partitions: frozenset[int], budget: RetryBudget) -> None:
+        self.member = attrs.evolve(self.member, partitions=partitions)
+        await self._renew(budget)
+
     async def _renew(self, budget: RetryBudget) -> None:
-        seat = Seat(partitions=sorted(self.member.partitions), lease_us=round(self._lease * 1e6))
         sent_at = 0.0
 
         def sit(seats: dict[str, Seat]) -> None:
@@ -103,7 +107,9 @@ class Membership:
             if self.member.id not in seats:
                 self._trusted_until = 0.0
                 self.term += 1
-            seats[self.member.id] = seat
+            seats[self.member.id] = Seat(
+                partitions=sorted(self.member.partitions), lease_us=round(self._lease * 1e6)
+            )
             sent_at = steady()
 
         await self._change_seats(sit, budget)

@@ -17,8 +17,15 @@ from kvlog_store.nats.reserve import Reserve
 from kvlog_store.nats.retry import RetryBudget
 from kvlog_store.nats.streams import Streams
 from kvlog_store.nats.table import Row, Table
-from kvlog_store.protocol import Closable
 from kvlog_store.records import MarkerRecord, Member, Progress
+
+
+@attrs.frozen
+class _Joined:
+    """A membership, for callers outside the connection's thread."""
+
+    set_partitions: Callable[[frozenset[int]], None]
+    close: Callable[[], None]
 
 
 class NatsMarkers:
@@ -100,7 +107,7 @@ class NatsMarkers:
     def delete(self, name: str) -> None:
         self._replace_unused(name, lambda marker: replace(marker, lanes=[], deleted=True))
 
-    def join(self, name: str, member: Member) -> Closable:
+    def join(self, name: str, member: Member) -> _Joined:
         label = f"reader {member.id} of marker {name!r}"
         membership = Membership(
             self._connection, self._markers, self._layout.marker(name), member, label
@@ -110,6 +117,10 @@ class NatsMarkers:
             await membership.join(self._writing())
             self._memberships[name, member.id] = membership
 
+        def set_partitions(partitions: frozenset[int]) -> None:
+            with contextlib.suppress(MarkerGone):  # `members` reports that
+                self._run(membership.set_partitions(partitions, self._writing()))
+
         def leave() -> None:
             with contextlib.suppress(KvlogError):
                 self._run(self._leave(name, member.id))
@@ -118,9 +129,7 @@ class NatsMarkers:
             self._run(enter())
         except MarkerGone:
             raise marker_not_found(name, self.names()) from None
-        joined = contextlib.ExitStack()
-        joined.callback(leave)
-        return joined
+        return _Joined(set_partitions, leave)
 
     def members(self, name: str) -> list[Member]:
         try:
