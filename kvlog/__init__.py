@@ -87,6 +87,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from kvlog import aio as aio
+    from kvlog import logging as logging
     from kvlog.admin.log_copy import CopiedLog, CopyProgress, CopyReport, copy
     from kvlog.admin.verification import RepairReport, VerifyReport, repair, verify
     from kvlog.outbox import Outbox
@@ -103,8 +104,8 @@ else:
     }
 
     def __getattr__(name):
-        if name == "aio":
-            return importlib.import_module("kvlog.aio")
+        if name in ("aio", "logging"):
+            return importlib.import_module(f"kvlog.{name}")
         for module, names in _LATER.items():
             if name in names:
                 return globals().setdefault(name, getattr(importlib.import_module(module), name))

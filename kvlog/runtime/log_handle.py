@@ -1,7 +1,7 @@
 """What stands behind a `Log`, across forks and until it is closed.
 
-This, with the `OpenLog` that it gives, is the one internal interface that asyncio, the outbox and
-the command line may use beside the public API.
+This, with the `OpenLog` that it gives, is the one internal interface that asyncio, the outbox, the
+logging handler and the command line may use beside the public API.
 """
 
 import contextlib
@@ -37,6 +37,9 @@ class LogHandle(Lifecycle):
         self.opened: OpenLog | None = None
         self.sender: Sender | None = None
         """Set while messages can be added with no further step, if no fork has come in between."""
+        self.buffers: list[Callable[[Deadline], None]] = []
+        """Each stores what is on its way here. They are called before closing, and at the exit."""
+        self.exiting = False
         self._location = location
         self._manager = manager
         self._on_opened = on_opened
@@ -72,6 +75,23 @@ class LogHandle(Lifecycle):
         return (
             (process.unforked[0] and self.sender) or self.ready_sender() or self.writable().sender
         )
+
+    @property
+    def ending(self) -> bool:
+        return self.closing or self.exiting
+
+    def writing_buffered(self) -> Sender:
+        """For `buffers`. In a forked child, they may open the log also while it is closing."""
+        with self._lock:
+            if self.opened is None and self.state is not State.CLOSED:
+                self._open(None)
+                if self.ending:
+                    self.stop_readers()
+        return self.writable().sender
+
+    def _flush_buffers(self, deadline: Deadline) -> None:
+        for flush in self.buffers:
+            flush(deadline)
 
     def _open(self, create: StoredOptions | None) -> None:
         opened = OpenLog(
@@ -113,15 +133,17 @@ class LogHandle(Lifecycle):
 
     def _release(self, deadline: Deadline) -> None:
         left = deadline.left()
+        if self.opened is None:
+            self._flush_buffers(self.time_to_store(left))
         with self._lock:  # a reopening that is under way ends first
-            opened = self.opened
-        if opened is None:
-            self.state = State.CLOSED
-            return
+            if (opened := self.opened) is None:
+                self.state = State.CLOSED
+                return
         try:
             self.join_readers(deadline)
         finally:
-            if not opened.sender.close(self.time_to_store(left)):
+            self._flush_buffers(storing := self.time_to_store(left))
+            if not opened.sender.close(storing):
                 raise TimeoutError(f"log {self.name!r} is still storing, or in a done-callback")
             self.state, self.sender, self.opened = State.CLOSED, None, None
             opened.close_store()
@@ -137,12 +159,17 @@ class LogHandle(Lifecycle):
         """At exit. The log stays usable, since other exit handlers may still add to it."""
         if self.closing:
             self.finish_closing(deadline)
-        elif opened := self.opened:
+            return
+        self.exiting = True
+        self.stop_readers()
+        self._flush_buffers(NEVER)
+        if opened := self.opened:
             opened.sender.immediate = True
             with contextlib.ExitStack() as steps:
                 steps.callback(opened.sender.raise_unseen, closing=True)
                 steps.callback(opened.sender.join_callbacks, deadline)
                 steps.callback(opened.sender.flush, NEVER)
+                steps.callback(self._flush_buffers, NEVER)  # with what the callbacks have logged
                 self.join_readers(deadline)
 
     def after_fork(self) -> None:

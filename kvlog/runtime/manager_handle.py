@@ -80,7 +80,7 @@ class ManagerHandle(Lifecycle):
         log.sender.immediate |= self._exiting or process.forks_without_hooks()
         if self.state is State.INHERITED:
             self.state = State.OPEN
-        _hook_worker_exits()
+        hook_worker_exits()
 
     def _closed(self, log: LogHandle) -> None:
         self.logs.pop(log, None)
@@ -137,7 +137,7 @@ _managers: dict[ManagerHandle, None] = {}
 _hooked: set[str] = set()
 
 
-def _hook_worker_exits() -> None:
+def hook_worker_exits() -> None:
     """These hosts' workers end without running `atexit`. If one is not loaded, this is not one."""
     for name in ("multiprocessing.util", "billiard.util"):
         if name not in _hooked and (util := sys.modules.get(name)):

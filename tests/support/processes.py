@@ -14,15 +14,18 @@ os.register_at_fork = lambda **hooks: None
 """
 
 
-def _command(code, args, fork_hooks):
-    prelude = PRELUDE if fork_hooks else NO_FORK_HOOKS + PRELUDE
+def _command(code, args, fork_hooks, prelude=""):
+    prelude += PRELUDE if fork_hooks else NO_FORK_HOOKS + PRELUDE
     return [sys.executable, "-c", prelude + textwrap.dedent(code), *map(str, args)]
 
 
-def run(code, *args, status=0, fork_hooks=True):
-    """Run `code` in a new interpreter that has kvlog's names, and return how that went."""
+def run(code, *args, status=0, fork_hooks=True, prelude=""):
+    """Run `code` in a new interpreter that has kvlog's names, and return how that went.
+
+    `prelude` runs before kvlog is imported.
+    """
     done = subprocess.run(
-        _command(code, args, fork_hooks), capture_output=True, text=True, timeout=100
+        _command(code, args, fork_hooks, prelude), capture_output=True, text=True, timeout=100
     )
     assert done.returncode == status, done.stderr
     return done
