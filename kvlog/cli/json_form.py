@@ -38,7 +38,7 @@ def record_of(message: Message[bytes], *, as_value: bool = False) -> dict[str, o
     field, key = _text_or_base64("key", message.key)
     record |= {
         field: key,
-        "headers": headers,
+        "headers": (headers or None) if as_value else headers,  # Parquet has no empty struct
         "timestamp": message.timestamp,
         "sender_id": message.sender_id,
         "id": message.id,

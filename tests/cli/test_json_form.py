@@ -10,6 +10,7 @@ from kvlog import LogManager
 from kvlog.cli import append
 from tests.cli.verbs import fill, finish, messages_in, stored
 from tests.support.formats import create_format_1
+from tests.support.processes import run
 
 PIECES = [b"", b"a", "é\u2028😀".encode(), b"\xff", b"\x00", b"\r\n", b'"\\', b"null", b"[1.50]"]
 TIMES = [datetime.datetime.min, datetime.datetime.max, datetime.datetime(1969, 1, 2, 3, 4, 5)]
@@ -89,6 +90,17 @@ def test_json_values_keep_their_own_text_and_can_be_appended(cli, folder, tmp_pa
     assert (tombstone["value"], tombstone["deleted"]) == (None, True)
     cli("append", tmp_path / "copy", "log", "--json", file_of(done.out))
     assert stored(tmp_path / "copy") == [b'{ "a": 1}', *exact, *no_json, b""]
+
+
+def test_polars_makes_a_table_of_json_values_and_can_save_it(cli, folder):
+    code = """
+        import io, polars  # here, since its threads would stay with the tests that fork
+        polars.read_ndjson(sys.argv[1].encode()).write_parquet(saved := io.BytesIO())
+        print(polars.read_parquet(saved.getvalue())["value"].to_list())
+    """
+    values = [{"user": {"id": number}} for number in range(3)]
+    fill(folder, [json.dumps(value).encode() for value in values])
+    assert run(code, cli("read", folder, "log", "--json-values").text).stdout == f"{values}\n"
 
 
 def test_a_line_written_by_hand_needs_only_a_content(cli, folder, file_of):

@@ -7,7 +7,7 @@ from kvlog import LogManager, ReadMarker
 from tests.cli.verbs import fill, finish, messages_in, snapshot, stop
 from tests.support.logs import numbered
 
-KEYS = [b"ann", b"bob", b"", b"di", b"eve"]
+KEYS = [b"ann", b"bob", b"carl", b"di", b"eve"]
 ALL = numbered(30)
 
 
@@ -74,10 +74,12 @@ def test_a_cursor_from_the_last_messages_leads_to_no_older_one(read):
         assert read(f"--after {record['cursor']}").lines == ALL[29 + number :]
 
 
-def test_a_new_marker_starts_at_a_cursor(read):
+def test_a_marker_starts_at_a_cursor_and_is_reset_to_one(cli, read, folder):
     cursor = read("--limit 27 --show-cursor").records[-1]["cursor"]
     assert sorted(read(f"--marker m --after {cursor}").lines) == ALL[27:]
     assert read(f"--marker m --after {cursor}").lines == []
+    cli("markers", "reset", folder, "log", "m", "--to", cursor)
+    assert read("--marker m --peek").lines == ALL[27:]
 
 
 @pytest.mark.parametrize("options", ["", "--marker m", "--follow", "--show-cursor"])
