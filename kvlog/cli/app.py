@@ -15,6 +15,7 @@ from kvlog.cli import (
     read,
     relay,
     removal,
+    serve,
     settings,
     status,
     stopping,
@@ -46,6 +47,8 @@ for _command in (
     copy.copy,
     upkeep.upgrade,
     relay.relay,
+    serve.serve,
+    serve.passwd,
 ):
     app.command(cls=Command)(_command)
 app.add_typer(markers.app, name="markers")

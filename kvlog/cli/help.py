@@ -40,6 +40,11 @@ _EXAMPLES = {
     "kvlog copy": ["kvlog copy ./data ./backup"],
     "kvlog upgrade": ["kvlog upgrade ./data"],
     "kvlog relay": ["kvlog relay ./data orders shop.db --once"],
+    "kvlog serve": [
+        "kvlog serve ./data --partitions 4",
+        "kvlog serve ./data --host 0.0.0.0 --users users.txt --tls-cert server.pem",
+    ],
+    "kvlog passwd": ["kvlog passwd users.txt alice"],
     "kvlog markers": ["kvlog markers list ./data"],
     "kvlog markers list": ["kvlog markers list ./data orders"],
     "kvlog markers reset": [

@@ -39,4 +39,4 @@ def test_help_has_no_python_type_and_its_examples_run(cli, path):
         assert f"kvlog {path}" in example
         for program, *arguments in map(shlex.split, example.split("|")):
             if program == "kvlog":
-                cli(*arguments, *["--help"] * (path == "serve"))  # which would never end
+                cli(*arguments, *["--help"] * (path in ("serve", "passwd")))  # these would wait

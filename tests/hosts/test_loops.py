@@ -23,7 +23,13 @@ import kvlog_store
 _LOOPS = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp)
 _FUNCTIONS = (ast.FunctionDef, ast.Lambda, ast.GeneratorExp)
 # The command's process ends after a Ctrl-C, and no handler runs in the others' threads.
-_EXEMPT = ["kvlog/cli/*", "kvlog/scheduler.py", "kvlog_readers/*worker.py"]
+_EXEMPT = [
+    "kvlog/cli/*",
+    "kvlog/kafka/*",
+    "kvlog/kafka/*/*",
+    "kvlog/scheduler.py",
+    "kvlog_readers/*worker.py",
+]
 _ONLY_CATCH = ("contextlib.suppress(", "noting_damage(")
 
 

@@ -1,0 +1,224 @@
+"""Metadata, and the requests that create, describe, change and delete topics."""
+
+import collections
+from collections.abc import Awaitable
+from typing import Any
+
+from kvlog.kafka import configs
+from kvlog.kafka.client import Client
+from kvlog.kafka.protocol import apis
+from kvlog.kafka.protocol.apis import NODE_ID, Request
+from kvlog.kafka.protocol.errors import Code, KafkaError
+from kvlog.kafka.protocol.schema import Decoded, Values
+from kvlog.kafka.topics import Found, Topic, Topics, check_topic_name
+from kvlog.options import MAX_LANES
+from kvlog_store.errors import ConfigError
+from kvlog_store.records import StoredOptions
+
+_CLUSTER_ID = "kvlog"
+_TOPIC, _BROKER = 2, 4
+_SET_FOR_TOPIC, _SET_FOR_BROKER, _DEFAULT = 1, 4, 5
+_SET, _DELETE, _APPEND, _SUBTRACT = range(4)
+_NO_ACLS = KafkaError(Code.SECURITY_DISABLED, "kvlog has no ACLs").fields()
+_FIXED_PARTITIONS = KafkaError(Code.INVALID_PARTITIONS, "kvlog cannot add partitions").fields()
+_ON_THIS_NODE = {"leader_id": NODE_ID, "replica_nodes": [NODE_ID], "isr_nodes": [NODE_ID]}
+
+
+class AdminApi:
+    def __init__(self, topics: Topics, *, partitions: int, auto_create: bool) -> None:
+        self._topics = topics
+        self._partitions = partitions
+        self._auto_create = auto_create
+
+    async def metadata(self, request: Request, client: Client) -> Values:
+        body = request.body
+        if body.topics is None or (request.version == 0 and not body.topics):
+            found = await self._topics.find_all()
+        else:
+            found = await self._topics.find(each.name for each in body.topics)
+            await self._create_missing(found, self._auto_create and body.allow_auto_topic_creation)
+        host, port = client.server_address
+        return {
+            "brokers": [{"node_id": NODE_ID, "host": host, "port": port}],
+            "cluster_id": _CLUSTER_ID,
+            "controller_id": NODE_ID,
+            "topics": [_metadata_of(name, topic) for name, topic in found.items()],
+        }
+
+    async def _create_missing(self, found: Found, allowed: bool) -> None:
+        for name, topic in found.items():
+            if isinstance(topic, KafkaError) and topic.code == Code.UNKNOWN_TOPIC_OR_PARTITION:
+                try:
+                    check_topic_name(name)
+                    if allowed:
+                        options = _new_options(self._partitions, {})
+                        found[name] = await self._topics.create(name, options) or topic
+                except KafkaError as error:
+                    lost_race = error.code == Code.TOPIC_ALREADY_EXISTS
+                    found[name] = (await self._topics.find([name]))[name] if lost_race else error
+
+    async def create_topics(self, request: Request, _: Client) -> Values:
+        body = request.body
+        counts = collections.Counter(each.name for each in body.topics)
+        await self._topics.find(counts)
+
+        async def create(wanted: Decoded) -> None:
+            if counts[wanted.name] > 1:
+                raise KafkaError(Code.INVALID_REQUEST, "the request names this topic twice")
+            given = {config.name: config.value for config in wanted.configs}
+            options = _new_options(self._partitions_of(wanted), given)
+            await self._topics.create(wanted.name, options, only_check=body.validate_only)
+
+        distinct = {each.name: each for each in body.topics}.items()
+        return {"topics": [{"name": name, **await _outcome(create(t))} for name, t in distinct]}
+
+    def _partitions_of(self, wanted: Decoded) -> int:
+        count: int = self._partitions if wanted.num_partitions == -1 else wanted.num_partitions
+        if wanted.assignments:
+            count = len(wanted.assignments)
+            placed = {each.partition_index: each.broker_ids for each in wanted.assignments}
+            if placed != {lane: [NODE_ID] for lane in range(count)}:
+                problem = f"each partition from 0 on has one replica, on broker {NODE_ID}"
+                raise KafkaError(Code.INVALID_REPLICA_ASSIGNMENT, problem)
+        if wanted.replication_factor not in (-1, 1):
+            problem = "there is one broker, so the replication factor is 1"
+            raise KafkaError(Code.INVALID_REPLICATION_FACTOR, problem)
+        if not 1 <= count <= MAX_LANES:
+            raise KafkaError(Code.INVALID_PARTITIONS, f"a topic has 1 to {MAX_LANES} partitions")
+        return count
+
+    async def delete_topics(self, request: Request, _: Client) -> Values:
+        found = await self._topics.find(request.body.topic_names)
+
+        async def delete(name: str) -> None:
+            await self._topics.delete(found.topic(name))
+
+        return {"responses": [{"name": name, **await _outcome(delete(name))} for name in found]}
+
+    async def describe_configs(self, request: Request, client: Client) -> Values:
+        resources = _distinct(request.body.resources)
+        found = await self._find_resources(resources)
+
+        async def describe(resource: Decoded) -> Values:
+            if resource.resource_type == _BROKER:
+                entries = self._broker_configs(client)
+            else:
+                topic = _topic_of(found, resource)
+                entries = _topic_configs(await topic.run(topic.store.options))
+            keys = resource.configuration_keys
+            return {"configs": [entry for entry in entries if not keys or entry["name"] in keys]}
+
+        return {"results": [_named(each) | await _outcome(describe(each)) for each in resources]}
+
+    def _broker_configs(self, client: Client) -> list[Values]:
+        values = {
+            "advertised.listeners": "{}:{}".format(*client.server_address),
+            "auto.create.topics.enable": str(self._auto_create).lower(),
+            "broker.id": str(NODE_ID),
+            "default.replication.factor": "1",
+            "log.retention.ms": "-1",
+            "num.partitions": str(self._partitions),
+        }
+        return [
+            {"name": name, "value": value, "read_only": True, "config_source": _SET_FOR_BROKER}
+            for name, value in values.items()
+        ]
+
+    async def alter_configs(self, request: Request, _: Client) -> Values:
+        """Both kinds. The older resets every config that it leaves out."""
+        resources = _distinct(request.body.resources)
+        found = await self._find_resources(resources)
+
+        def change(topic: Topic, edits: list[Decoded]) -> None:
+            options = topic.store.options()
+            if request.api is apis.ALTER_CONFIGS:
+                given = dict.fromkeys(configs.DEFAULTS) | {edit.name: edit.value for edit in edits}
+            else:
+                given = {edit.name: _edited(options, edit) for edit in edits}
+            if (changes := configs.changes(options, given)) and not request.body.validate_only:
+                try:
+                    topic.log.configure(**changes)
+                except ConfigError as error:
+                    raise KafkaError(Code.INVALID_CONFIG, str(error)) from None
+
+        async def alter(resource: Decoded) -> None:
+            topic = _topic_of(found, resource)
+            await topic.run(change, topic, resource.configs, writes=True)
+
+        return {"responses": [_named(each) | await _outcome(alter(each)) for each in resources]}
+
+    async def _find_resources(self, resources: list[Decoded]) -> Found:
+        names = (each.resource_name for each in resources if each.resource_type == _TOPIC)
+        return await self._topics.find(names)
+
+
+async def create_partitions(request: Request, _: Client) -> Values:
+    return {"results": [{"name": each.name, **_FIXED_PARTITIONS} for each in request.body.topics]}
+
+
+async def describe_acls(_request: Request, _: Client) -> Values:
+    return _NO_ACLS
+
+
+async def create_acls(request: Request, _: Client) -> Values:
+    return {"results": [_NO_ACLS] * len(request.body.creations)}
+
+
+async def delete_acls(request: Request, _: Client) -> Values:
+    return {"filter_results": [_NO_ACLS] * len(request.body.filters)}
+
+
+async def _outcome(work: Awaitable[Values | None]) -> dict[str, Any]:
+    try:
+        return dict(await work or {})
+    except KafkaError as error:
+        return error.fields()
+
+
+def _metadata_of(name: str, topic: Topic | KafkaError) -> Values:
+    if isinstance(topic, KafkaError):
+        return {"name": name, "error_code": topic.code}
+    partitions = [{"partition_index": lane, **_ON_THIS_NODE} for lane in topic.lanes]
+    return {"name": name, "partitions": partitions}
+
+
+def _new_options(partitions: int, given: dict[str, str | None]) -> dict[str, Any]:
+    shape: dict[str, Any] = {"partitions": partitions, "partitioner": "murmur2"}
+    return shape | configs.changes(StoredOptions(**shape), given)
+
+
+def _distinct(resources: list[Decoded]) -> list[Decoded]:
+    return list({(each.resource_type, each.resource_name): each for each in resources}.values())
+
+
+def _named(resource: Decoded) -> dict[str, Any]:
+    return {"resource_type": resource.resource_type, "resource_name": resource.resource_name}
+
+
+def _topic_of(found: Found, resource: Decoded) -> Topic:
+    if resource.resource_type != _TOPIC:
+        raise KafkaError(Code.INVALID_REQUEST, "only a topic has configs that can be changed")
+    return found.topic(resource.resource_name)
+
+
+def _topic_configs(options: StoredOptions) -> list[Values]:
+    return [
+        {
+            "name": name,
+            "value": value,
+            "read_only": name in configs.FIXED,
+            "is_default": value == configs.DEFAULTS[name],
+            "config_source": _DEFAULT if value == configs.DEFAULTS[name] else _SET_FOR_TOPIC,
+        }
+        for name, value in configs.describe(options).items()
+    ]
+
+
+def _edited(options: StoredOptions, edit: Decoded) -> str | None:
+    if edit.config_operation in (_SET, _DELETE):
+        return edit.value if edit.config_operation == _SET else None
+    if edit.config_operation not in (_APPEND, _SUBTRACT) or edit.name != configs.POLICY:
+        raise KafkaError(Code.INVALID_CONFIG, f"only {configs.POLICY} is a list")
+    old = set(configs.describe(options)[configs.POLICY].split(","))
+    words = {word.strip() for word in (edit.value or "").split(",")}
+    return ",".join(old | words if edit.config_operation == _APPEND else old - words)

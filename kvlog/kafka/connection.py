@@ -1,0 +1,260 @@
+"""One client's requests, in order.
+
+Rules:
+
+- Produce requests overlap, so that they can share a commit. Any other starts once all before it are
+  answered, and holds up those behind it, as in Kafka.
+- Before sign-in, only ApiVersions and the sign-in itself are decoded.
+- The size and the API of a request are checked before the rest of it is read.
+"""
+
+import asyncio
+import collections
+import socket
+import ssl
+from collections.abc import Awaitable, Callable, Mapping
+
+import attrs
+
+from kvlog.kafka import limits
+from kvlog.kafka.channel import SIZE, Channel
+from kvlog.kafka.client import Client, ClientGone
+from kvlog.kafka.limits import Limits
+from kvlog.kafka.memory import RequestMemory, ResponseMemory
+from kvlog.kafka.produce import ProduceApi, has_failed
+from kvlog.kafka.protocol import apis
+from kvlog.kafka.protocol.apis import APIS, Api, Request
+from kvlog.kafka.protocol.errors import Code, KafkaError, ProtocolError
+from kvlog.kafka.protocol.schema import Values
+from kvlog.kafka.runtime import Runtime
+from kvlog.kafka.sasl import SignIn
+from kvlog.kafka.users import Users
+from kvlog_store.clock import steady
+
+Handler = Callable[[Request, Client], Awaitable[Values]]
+
+_OVERLAPPING = 16
+_START_BYTES = 8
+_TLS_HELLO = b"\x16\x03"
+_SIGN_IN_APIS = (apis.SASL_HANDSHAKE, apis.SASL_AUTHENTICATE)
+_BEFORE_SIGN_IN = {api.key for api in (apis.API_VERSIONS, *_SIGN_IN_APIS)}
+_REPEATED = {apis.FETCH.key, apis.HEARTBEAT.key}
+_REPEATED_BYTES = 2048
+_VERSIONS = [
+    {"api_key": key, "min_version": api.versions[0], "max_version": api.versions[-1]}
+    for key, api in APIS.items()
+]
+
+
+@attrs.frozen(kw_only=True)
+class Services:
+    """What a server's connections share."""
+
+    runtime: Runtime
+    limits: Limits
+    tls: ssl.SSLContext | None
+    users: Users | None
+    handlers: Mapping[Api, Handler]
+    produce: ProduceApi
+    requests: RequestMemory
+    responses: ResponseMemory
+    scratch: memoryview = attrs.Factory(lambda: memoryview(bytearray(limits.MIB)))
+
+
+class Connection:
+    def __init__(self, sock: socket.socket, client: Client, services: Services) -> None:
+        self.client = client
+        self._socket = sock
+        self._services = services
+        self._channel = Channel(client, services.scratch, services.responses, services.runtime.warn)
+        self._sign_in: SignIn | None = None
+        if users := services.users:
+            self._sign_in = SignIn(users, services.runtime.in_thread, encrypted=bool(services.tls))
+        self._producing: collections.deque[asyncio.Task[None]] = collections.deque()
+        self._last: dict[int, tuple[bytes, Request]] = {}
+        self._opened_at = steady()
+        self._idle_since: float | None = self._opened_at
+        """None while it is the server's turn."""
+        self._reserved_at: float | None = None
+        self._started = self._stopping = False
+
+    @property
+    def signed_in(self) -> bool:
+        return self._started and (self._sign_in is None or self._sign_in.done)
+
+    async def run(self) -> None:
+        try:
+            await self._start()
+            while not self._stopping:
+                await self._serve_next()
+        except ClientGone:
+            pass
+        except ProtocolError as error:
+            self._warn(str(error))
+        finally:
+            await self._finish_producing(0)
+            await self._channel.close()
+
+    def stop(self) -> None:
+        """Answer the Produce requests that are under way, and take no more."""
+        self._stopping = True
+        self.client.leave()
+
+    def abort(self, reason: str | None) -> None:
+        self._stopping = True
+        self._channel.abort(reason)
+
+    def check_time(self, now: float) -> None:
+        services = self._services
+        if not self.signed_in and now - self._opened_at > limits.SIGN_IN_SECONDS:
+            self.abort("it has not signed in in time")
+        elif self._idle_since is not None and now - self._idle_since > services.limits.idle_timeout:
+            self.abort(None)
+        elif (
+            self._reserved_at is not None
+            and now - self._reserved_at > limits.STALLED_SECONDS
+            and services.requests.is_short
+        ):
+            self.abort("its request is unfinished, and the server needs the memory")
+
+    async def _start(self) -> None:
+        loop, tls = self._services.runtime.loop, self._services.tls
+        opening = loop.create_task(
+            loop.connect_accepted_socket(lambda: self._channel, self._socket, ssl=tls)
+        )
+        try:
+            await self.client.wait(opening)
+        except OSError as error:
+            reason = error.reason if isinstance(error, ssl.SSLError) else "the client left"
+            raise ProtocolError(f"the TLS handshake failed: {reason}") from None
+        finally:
+            if opening.cancelled():
+                self._socket.close()
+        self._started = True
+
+    async def _serve_next(self) -> None:
+        channel, memory = self._channel, self._services.requests
+        size = self._checked_size(await channel.peek(SIZE.size))
+        key, version, _ = apis.peek((await channel.peek(SIZE.size + _START_BYTES))[SIZE.size : 12])
+        if not (self.signed_in or key in _BEFORE_SIGN_IN):
+            raise ProtocolError("it has not signed in")
+        if key != apis.PRODUCE.key and size > limits.OTHER_REQUEST_BYTES:
+            raise ProtocolError(f"only Produce may have over {limits.OTHER_REQUEST_BYTES} bytes")
+        overlaps = key == apis.PRODUCE.key and not memory.is_short
+        if self._producing:
+            await self._finish_producing(_OVERLAPPING - 1 if overlaps else 0)
+        await memory.reserve(size, self.client)
+        try:
+            self._reserved_at = steady() if size > limits.SMALL_BYTES else None
+            await channel.peek(SIZE.size + size)
+            self._reserved_at = self._idle_since = None
+            if key == apis.PRODUCE.key:
+                await self._produce(channel.take(size))
+                size = 0  # it stays reserved until it is stored
+            elif key == apis.API_VERSIONS.key and version not in apis.API_VERSIONS.versions:
+                values = {"error_code": Code.UNSUPPORTED_VERSION, "api_keys": _VERSIONS}
+                channel.send(channel.take(size)[4:8], apis.API_VERSIONS.response.encode(0, values))
+            else:
+                await self._answer(channel.take(size))
+        finally:
+            memory.release(size)
+            self._idle_since = steady()
+
+    def _checked_size(self, buffer: bytearray, least: int = _START_BYTES) -> int:
+        size: int = SIZE.unpack_from(buffer)[0]
+        most = self._services.limits.max_request_bytes
+        if least <= size <= (most := most if self.signed_in else limits.SIGN_IN_REQUEST_BYTES):
+            return size
+        if buffer.startswith(_TLS_HELLO):
+            raise ProtocolError("it speaks TLS, and the server has no certificate")
+        raise ProtocolError(
+            f"a request has {least} to {most} bytes, or this is not Kafka's protocol"
+        )
+
+    def _decode(self, data: bytes) -> Request:
+        """An idle consumer sends the same two requests over and over."""
+        key = data[0] << 8 | data[1]
+        if key not in _REPEATED or len(data) > _REPEATED_BYTES:
+            return apis.decode_request(data)
+        content, last = data[:4] + data[8:], self._last.get(key)
+        if last is None or last[0] != content:
+            last = self._last[key] = content, apis.decode_request(data)
+        return last[1]
+
+    async def _answer(self, data: bytes) -> None:
+        request = self._decode(data)
+        if request.api in _SIGN_IN_APIS:
+            await self._go_on_signing_in(data[4:8], request)
+            return
+        try:
+            if request.api is apis.API_VERSIONS:
+                values: Values = {"api_keys": _VERSIONS}
+            else:
+                values = await self._services.handlers[request.api](request, self.client)
+        except KafkaError as error:
+            if not request.api.has_error_code(request.version):
+                raise ProtocolError(f"{request.api.name} failed: {error.message}") from None
+            values = error.fields()
+        self._send(data[4:8], request, values)
+
+    def _send(self, correlation_id: bytes, request: Request, values: Values) -> None:
+        self._channel.send(correlation_id, request.api.response.encode(request.version, values))
+
+    # Producing.
+
+    async def _produce(self, data: bytes) -> None:
+        request, correlation_id, size = apis.decode_request(data), data[4:8], len(data)
+        stored = await self._services.produce.produce(request)
+        before = self._producing[-1] if self._producing else None
+
+        async def answer() -> None:
+            nonlocal before
+            try:
+                values = await stored
+                if before:
+                    await before
+            finally:
+                before = None
+                self._services.requests.release(size)
+                self._producing.popleft()
+            if request.body.acks:
+                self._send(correlation_id, request, values)
+            elif has_failed(values):  # only this tells the client to refresh its metadata
+                self._channel.abort("a Produce request without acks has failed")
+
+        self._producing.append(self._services.runtime.spawn(answer()))
+
+    async def _finish_producing(self, left: int) -> None:
+        while len(self._producing) > left:
+            await asyncio.wait([self._producing[0]])
+
+    # Signing in.
+
+    async def _go_on_signing_in(self, correlation_id: bytes, request: Request) -> None:
+        sign_in = self._sign_in
+        values: dict[str, object] = {"mechanisms": sign_in.mechanisms if sign_in else []}
+        try:
+            if sign_in is None or sign_in.done:
+                raise KafkaError(Code.ILLEGAL_SASL_STATE, "no sign-in is expected")
+            if request.api is apis.SASL_HANDSHAKE:
+                sign_in.choose(request.body.mechanism)
+            else:
+                values["auth_bytes"] = await sign_in.answer(request.body.auth_bytes)
+        except KafkaError as error:
+            self._send(correlation_id, request, values | error.fields())
+            raise ProtocolError(f"sign-in failed: {error.message}") from None
+        self._send(correlation_id, request, values)
+        if request.api is apis.SASL_HANDSHAKE and request.version == 0:
+            await self._exchange_bare_tokens(sign_in)
+
+    async def _exchange_bare_tokens(self, sign_in: SignIn) -> None:
+        while not sign_in.done:
+            size = self._checked_size(await self._channel.peek(SIZE.size), least=0)
+            await self._channel.peek(SIZE.size + size)
+            try:
+                self._channel.send(await sign_in.answer(self._channel.take(size)))
+            except KafkaError as error:
+                raise ProtocolError(f"sign-in failed: {error.message}") from None
+
+    def _warn(self, reason: str) -> None:
+        self._services.runtime.warn(f"closed a connection from {self.client.host}: {reason}")

@@ -1,0 +1,117 @@
+"""The groups that are in use, each with the markers that the server has claimed for it.
+
+Whatever touches a group's markers holds the group's lock. So a member that takes over a partition
+sees every commit that was accepted before.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Iterable
+
+import attrs
+
+from kvlog.kafka import limits
+from kvlog.kafka.group import Group, Member
+from kvlog.kafka.markers import MarkerClaim
+from kvlog.kafka.protocol.errors import Code, KafkaError
+from kvlog.kafka.runtime import Runtime
+from kvlog.kafka.topics import Topic, Topics
+from kvlog_readers.markers import check_marker_name
+from kvlog_store.errors import ConfigError
+
+
+@attrs.define(eq=False)
+class ActiveGroup:
+    name: str
+    membership: Group = attrs.Factory(Group)
+    claims: dict[Topic, MarkerClaim] = attrs.Factory(dict)
+    lock: asyncio.Lock = attrs.Factory(asyncio.Lock)
+    users: int = 0
+
+
+class Groups:
+    def __init__(self, topics: Topics, runtime: Runtime, max_groups: int) -> None:
+        self.active: dict[str, ActiveGroup] = {}
+        self._topics = topics
+        self._runtime = runtime
+        self._max_groups = max_groups
+
+    def membership(self, name: str) -> Group:
+        """For a request of one of its members."""
+        if (group := self.active.get(name)) is None:
+            raise KafkaError(Code.UNKNOWN_MEMBER_ID)
+        return group.membership
+
+    @contextlib.asynccontextmanager
+    async def using(self, name: str) -> AsyncIterator[ActiveGroup]:
+        """At the end, the claims that no member needs are given up."""
+        try:
+            check_marker_name(name)
+        except ConfigError as error:
+            raise KafkaError(Code.INVALID_GROUP_ID, str(error)) from None
+        group = self.active.get(name) or self.active.setdefault(name, ActiveGroup(name))
+        group.users += 1
+        try:
+            async with group.lock:
+                try:
+                    yield group
+                finally:
+                    needed = group.membership.topics
+                    for topic in [t for t in group.claims if t.gone or t.name not in needed]:
+                        await _release(group, topic)
+        finally:
+            group.users -= 1
+            if not (group.users or group.membership.members):
+                del self.active[name]
+
+    async def claim_topics(self, group: ActiveGroup, names: Iterable[str]) -> None:
+        for topic in (await self._topics.find(names)).existing():
+            await self.claim(group, topic, topic.lanes)
+
+    async def claim(self, group: ActiveGroup, topic: Topic, lanes: Iterable[int]) -> MarkerClaim:
+        """Raises `MarkerInUse`. For a topic that members subscribe to, give all its lanes."""
+        if topic in group.claims and not group.claims[topic].held():
+            await _release(group, topic)
+        if topic not in group.claims:
+            arguments = topic, group.name, lanes, self._max_groups
+            group.claims[topic] = await topic.run(MarkerClaim, *arguments, writes=True)
+        return group.claims[topic]
+
+    def check_room(self, group: Group, member: Member | None, size: int) -> None:
+        """For `size` more bytes, and for a new `member` if one is given."""
+        groups = [each.membership for each in self.active.values() if each.membership.members]
+        if member and not group.members and len(groups) >= self._max_groups:
+            problem = f"{self._max_groups} groups with members"
+        elif member and sum(len(each.members) for each in groups) >= limits.MEMBERS:
+            problem = f"{limits.MEMBERS} members of groups"
+        elif size > 0 and size + sum(g.size_bytes for g in groups) > limits.ALL_MEMBERS_BYTES:
+            problem = f"{limits.ALL_MEMBERS_BYTES} bytes of subscriptions and assignments"
+        else:
+            return
+        self._runtime.warn(f"the server has reached its limit of {problem}")
+        raise KafkaError(Code.GROUP_MAX_SIZE_REACHED)
+
+    def expire(self) -> None:
+        """Called several times a second."""
+        for group in self.active.values():
+            membership = group.membership
+            lost = any(not (topic.gone or claim.held()) for topic, claim in group.claims.items())
+            if lost and not group.users:  # embedded readers may have begun, so all must join anew
+                membership.remove(list(membership.members.values()))
+                self.tidy(group.name)
+            elif membership.expire():
+                self.tidy(group.name)
+
+    def tidy(self, name: str) -> None:
+        """After members have gone."""
+
+        async def pass_through() -> None:
+            async with self.using(name):
+                pass
+
+        self._runtime.spawn(pass_through())
+
+
+async def _release(group: ActiveGroup, topic: Topic) -> None:
+    with contextlib.suppress(KafkaError):  # a topic that has gone closes its claims itself
+        await topic.run(group.claims.pop(topic).close, writes=True)

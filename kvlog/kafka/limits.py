@@ -1,0 +1,35 @@
+"""What bounds the server's memory and time. docs/kafka.md states each of these."""
+
+import attrs
+
+KIB, MIB = 1024, 1024 * 1024
+
+SIGN_IN_REQUEST_BYTES = 8 * KIB
+SIGN_IN_SECONDS = 10.0
+OTHER_REQUEST_BYTES = 1 * MIB
+"""For any request but Produce."""
+UNPACKED_BYTES = 64 * MIB
+FETCH_BYTES = 8 * MIB
+SMALL_BYTES = 64 * KIB
+"""Any connection may hold this much. Whatever is larger counts towards the two totals below."""
+ALL_REQUESTS_BYTES = 128 * MIB
+ALL_RESPONSES_BYTES = 128 * MIB
+STALLED_SECONDS = 2.0
+"""How long a client may take over a large request while others wait for its room."""
+PARTITIONS = 20_000
+MEMBERS = 10_000
+ALL_MEMBERS_BYTES = 64 * MIB
+
+
+@attrs.frozen(kw_only=True)
+class Limits:
+    """Those that users can change."""
+
+    max_request_bytes: int = 16 * MIB
+    max_connections: int = 1000
+    max_topics: int = 1000
+    max_groups: int = 1000
+    idle_timeout: float = 600.0
+
+
+DEFAULTS = Limits()

@@ -1,0 +1,214 @@
+"""Produce and InitProducerId.
+
+Rules:
+
+- A request joins its topics' queues at once, so a connection's batches keep their order.
+- A topic has one commit under way. What comes meanwhile, from any connection, shares the next.
+- A commit is over before the next one's sequence numbers are checked. Within it a lane's frames are
+  stored in order. So nothing is ever stored after a batch that has failed.
+"""
+
+import asyncio
+import collections
+import threading
+import weakref
+
+import attrs
+
+from kvlog.kafka import limits
+from kvlog.kafka.client import Client
+from kvlog.kafka.producers import Append, Producers
+from kvlog.kafka.protocol.apis import Request
+from kvlog.kafka.protocol.batches import NO_TRANSACTIONS, Allowance, ProducedBatch, decode_batch
+from kvlog.kafka.protocol.errors import Code, KafkaError
+from kvlog.kafka.protocol.schema import Values
+from kvlog.kafka.runtime import Runtime
+from kvlog.kafka.topics import Topic, Topics
+from kvlog.producer.batch import PendingBatch
+from kvlog.producer.batch import Request as SenderRequest
+from kvlog.validation import Details
+from kvlog_store.clock import now_us
+from kvlog_store.errors import KvlogError, LogFullError, StoreError, needs_format_2
+
+
+@attrs.define(eq=False)
+class _Part:
+    """What a request has for one partition."""
+
+    lane: int
+    data: bytes
+    allowance: Allowance
+    append: Append = attrs.Factory(lambda: Append(0, 0))
+
+    def answer(self) -> Values:
+        if error := self.append.error:
+            return {"index": self.lane, **error.fields()}
+        return {"index": self.lane, "base_offset": self.append.offset}
+
+
+@attrs.frozen(eq=False)
+class _Queue:
+    parts: list[_Part]
+    stored: asyncio.Future[None]
+
+
+class ProduceApi:
+    def __init__(self, topics: Topics, runtime: Runtime) -> None:
+        self._topics = topics
+        self._runtime = runtime
+        self._producers = Producers()
+        self._queues: dict[Topic, _Queue] = {}
+        self._writing: set[Topic] = set()
+        self._next_ids: weakref.WeakKeyDictionary[Topic, int] = weakref.WeakKeyDictionary()
+        topics.on_close.append(self._producers.forget_topic)
+
+    async def init_producer_id(self, request: Request, _: Client) -> Values:
+        if request.body.transactional_id is not None:
+            raise KafkaError(*NO_TRANSACTIONS)
+        return {"producer_id": self._producers.new_id(), "producer_epoch": 0}
+
+    async def produce(self, request: Request) -> asyncio.Task[Values]:
+        """Returns once the batches are queued. The task gives the answer."""
+        body, allowance = request.body, Allowance(limits.UNPACKED_BYTES)
+        found = await self._topics.find(each.name for each in body.topic_data)
+        parts: list[tuple[str, list[_Part]]] = []
+        commits = set()
+        for each in body.topic_data:
+            given = [_Part(p.index, p.records or b"", allowance) for p in each.partition_data]
+            parts.append((each.name, given))
+            for part in given:
+                try:
+                    if body.acks not in (-1, 0, 1):
+                        raise KafkaError(Code.INVALID_REQUIRED_ACKS, "acks is 0, 1 or -1")
+                    if body.transactional_id is not None:
+                        raise KafkaError(*NO_TRANSACTIONS)
+                    commits.add(self._enqueue(found.topic(each.name, part.lane), part))
+                except KafkaError as error:
+                    part.append.error = error
+        return self._runtime.spawn(_answer(parts, commits))
+
+    def _enqueue(self, topic: Topic, part: _Part) -> asyncio.Future[None]:
+        if (queue := self._queues.get(topic)) is None:
+            queue = self._queues[topic] = _Queue([], self._runtime.loop.create_future())
+        queue.parts.append(part)
+        if topic not in self._writing:
+            self._writing.add(topic)
+            self._runtime.spawn(self._write(topic))
+        return queue.stored
+
+    async def _write(self, topic: Topic) -> None:
+        while queue := self._queues.pop(topic, None):
+            try:
+                await topic.run(self._store, topic, queue.parts, writes=True)
+            except Exception as error:
+                failure = error if isinstance(error, KafkaError) else topic.failure(_fault(error))
+                self._producers.forget_topic(topic)
+                for part in queue.parts:
+                    if part.append.offset is None:
+                        part.append.error = part.append.error or failure
+            queue.stored.set_result(None)
+        self._writing.discard(topic)
+
+    # In a thread.
+
+    def _store(self, topic: Topic, parts: list[_Part]) -> None:
+        sender, room = topic.opened.sender, topic.opened.sender.room
+        if not sender.has_format_2:
+            error = needs_format_2(topic.name, "place for a Kafka record's timestamp")
+            raise topic.failure(error, Code.UNSUPPORTED_FOR_MESSAGE_FORMAT)
+        together: collections.deque[tuple[_Part, ProducedBatch]] = collections.deque()
+        size = 0
+        for part in parts:
+            try:
+                batch = self._decode(topic, part)
+            except KafkaError as error:
+                part.append.error = error
+                continue
+            together.append((part, batch))
+            if (size := size + batch.size) >= room:
+                size = 0
+                while together:
+                    self._commit(topic, together)
+        while together:
+            self._commit(topic, together)
+
+    def _decode(self, topic: Topic, part: _Part) -> ProducedBatch:
+        batch, options = decode_batch(part.data, part.allowance), topic.store.options()
+        keys = batch.body.keys
+        if options.compact and not (isinstance(keys, list) and None not in keys):
+            raise KafkaError(Code.INVALID_RECORD, "a compacted topic's records need keys")
+        if options.max_bytes is not None and len(part.data) > options.max_bytes:
+            raise KafkaError(Code.MESSAGE_TOO_LARGE, "the batch is larger than the topic may be")
+        return batch
+
+    def _commit(
+        self, topic: Topic, waiting: collections.deque[tuple[_Part, ProducedBatch]]
+    ) -> None:
+        """Store as many as one of the sender's batches has room for."""
+        sender, thread, began_us = topic.opened.sender, threading.get_ident(), now_us()
+        accepted: list[tuple[_Part, int, PendingBatch, int]] = []
+        with sender.lock:  # or the scheduler could send the first ones by themselves
+            while waiting and (not accepted or sender.has_room(waiting[0][1].size)):
+                part, batch = waiting.popleft()
+                if self._is_new(topic, part, batch):
+                    partition, bucket = divmod(part.lane, topic.source.buckets)
+                    details = Details(partition=partition, bucket=bucket, body=batch.body)
+                    request = SenderRequest(thread, atomic=True, counts=False)
+                    pending = sender.accept_many([b""], b"", {0: details}, batch.size, request)
+                    accepted.append((part, batch.producer_id, pending, request.first))
+        for part, producer_id, pending, index in accepted:
+            if not pending.done:
+                sender.wait(pending, None)
+            sender.mark_seen(pending, thread)
+            topic.watch.notice(part.lane)
+            if error := pending.error_of(index):
+                part.append.error = _refusal(topic, error)
+                self._producers.failed(topic, part.lane, producer_id, part.append, began_us)
+            elif place := pending.place_of(index):
+                part.append.offset = place[1]
+
+    def _is_new(self, topic: Topic, part: _Part, batch: ProducedBatch) -> bool:
+        """It also gives the messages their identity."""
+        if batch.producer_id < 0:
+            first = batch.body.ids = self._next_ids.get(topic, 0)
+            batch.body.sender = topic.opened.sender.id
+            self._next_ids[topic] = first + len(batch.body.contents)
+            return True
+        try:
+            part.append, is_new = self._producers.admit(topic, part.lane, batch)
+        except KafkaError as error:
+            part.append.error = error
+        except KvlogError as error:
+            part.append.error = topic.failure(error)
+        else:
+            return is_new
+        return False
+
+
+async def _answer(
+    parts: list[tuple[str, list[_Part]]], commits: set[asyncio.Future[None]]
+) -> Values:
+    for commit in commits:
+        await commit
+    topics = [
+        {"name": name, "partition_responses": [part.answer() for part in given]}
+        for name, given in parts
+    ]
+    return {"responses": topics}
+
+
+def has_failed(answer: Values) -> bool:
+    parts = (part for topic in answer["responses"] for part in topic["partition_responses"])
+    return any("error_code" in part for part in parts)
+
+
+def _refusal(topic: Topic, error: KvlogError) -> KafkaError:
+    """Clients try again after a storage error, which is how `when_full="block"` makes them wait."""
+    if isinstance(error, LogFullError) and topic.store.options().when_full != "block":
+        too_large = topic.store.options().when_full == "drop_oldest"
+        return topic.failure(error, Code.MESSAGE_TOO_LARGE if too_large else Code.POLICY_VIOLATION)
+    return topic.failure(error)
+
+
+def _fault(error: Exception) -> StoreError:
+    return StoreError(f"storing failed: {error!r}")

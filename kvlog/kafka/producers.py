@@ -1,0 +1,201 @@
+"""Keeps an idempotent producer's batches from being stored twice, or out of order.
+
+Rules:
+
+- The log is the only record. A batch is one frame, whose sender names the producer, its epoch and
+  the lane, and whose message ids are the sequence numbers, counted on past their wrap.
+- Memory only spares reading that. A producer that is not remembered, or whose last append may have
+  failed halfway, is looked for backwards from the lane's end.
+- Producer ids count up from a random number. So none has to be saved, and the server knows which
+  ones cannot be in any log yet.
+- One thread at a time works on a topic.
+"""
+
+import collections
+import itertools
+import re
+import secrets
+from collections.abc import Iterator
+
+import attrs
+
+from kvlog.kafka.protocol.batches import ProducedBatch
+from kvlog.kafka.protocol.errors import Code, KafkaError
+from kvlog.kafka.topics import Topic
+from kvlog_store.clock import now_us
+from kvlog_store.format.frames import decode_body, id_of, offsets_of
+from kvlog_store.protocol import AppendRequest
+from kvlog_store.scan import frames_between
+from kvlog_store.threads import new_lock
+
+_SEQUENCES = 2**31
+_IN_FLIGHT = 5
+"""How many batches a producer may have unanswered for a partition."""
+_EXPIRY_US = 24 * 3600 * 10**6
+"""As in Kafka, a producer that has stored nothing for this long counts as new."""
+_LEAST_SEARCHED = 65_536
+"""So many of a lane's last offsets are searched whatever the clock says."""
+_FIRST_STEP = 256
+_REMEMBERED = 50_000
+_SENDER = re.compile(r"kafka-([0-9a-f]{1,16})-([0-9]{1,5})-([0-9]{1,3})")
+
+_Key = tuple[Topic, int, int]
+"""A topic, a lane and a producer id."""
+
+
+@attrs.define(eq=False)
+class Append:
+    """One batch. It has an offset or an error once its commit is over."""
+
+    first_id: int
+    count: int
+    offset: int | None = None
+    error: KafkaError | None = None
+
+
+@attrs.define(eq=False)
+class _Producer:
+    epoch: int
+    recent: list[Append] = attrs.Factory(list)
+    next_id: int = 0
+    may_skip: bool = False
+    """Whether later batches of it may have been removed from the log."""
+    in_doubt_since_us: int | None = None
+
+
+class Producers:
+    def __init__(self) -> None:
+        self._next_id = self._unused_from = secrets.randbits(62)
+        """No log has a batch of an id from `_unused_from` on that is not remembered."""
+        self._lock = new_lock()
+        self._known: collections.OrderedDict[_Key, _Producer] = collections.OrderedDict()
+        self._in_lane: dict[tuple[Topic, int], set[int]] = {}
+        """After a search that found nothing: the only forgotten producers that a lane has."""
+
+    def new_id(self) -> int:
+        self._next_id += 1
+        return self._next_id - 1
+
+    def admit(self, topic: Topic, lane: int, batch: ProducedBatch) -> tuple[Append, bool]:
+        """The batch's append, and whether that is a new one. It then names the batch's messages."""
+        producer = self._current((topic, lane, batch.producer_id), batch)
+        count = len(batch.body.contents)
+        for append in producer.recent:
+            if (append.first_id % _SEQUENCES, append.count) == (batch.sequence, count):
+                return append, False
+        ahead = (batch.sequence - producer.next_id) % _SEQUENCES
+        if ahead and not (producer.may_skip and (ahead < _SEQUENCES // 2 or not producer.recent)):
+            problem = f"the next sequence is {producer.next_id % _SEQUENCES}, not {batch.sequence}"
+            raise KafkaError(Code.OUT_OF_ORDER_SEQUENCE_NUMBER, problem)
+        append = Append(producer.next_id + ahead, count)
+        producer.recent = [*producer.recent[1 - _IN_FLIGHT :], append]
+        producer.next_id, producer.may_skip = append.first_id + count, False
+        batch.body.sender = f"kafka-{batch.producer_id:x}-{batch.epoch}-{lane}"
+        batch.body.ids = append.first_id
+        return append, True
+
+    def failed(self, topic: Topic, lane: int, producer_id: int, append: Append, at_us: int) -> None:
+        """The append began after `at_us`, and may be stored all the same."""
+        with self._lock:
+            producer = self._known.get((topic, lane, producer_id))
+        if producer:
+            if append in producer.recent:
+                del producer.recent[producer.recent.index(append) :]
+                producer.next_id = append.first_id
+            producer.in_doubt_since_us = producer.in_doubt_since_us or at_us
+
+    def forget_topic(self, topic: Topic) -> None:
+        with self._lock:
+            self._unused_from = self._next_id
+            for key in [key for key in self._known if key[0] is topic]:
+                del self._known[key]
+            for lane in topic.lanes:
+                self._in_lane.pop((topic, lane), None)
+
+    def _current(self, key: _Key, batch: ProducedBatch) -> _Producer:
+        with self._lock:
+            producer = self._known.get(key)
+            if producer is None and self._unused_from <= batch.producer_id < self._next_id:
+                producer = _Producer(batch.epoch)
+        if producer is None:
+            producer = self._recover(key, batch) or _Producer(batch.epoch, may_skip=True)
+        elif producer.in_doubt_since_us is not None:
+            found = _search(key, batch, producer.in_doubt_since_us, set())
+            if found and (found.epoch, found.next_id) > (producer.epoch, producer.next_id):
+                producer = found
+            producer.in_doubt_since_us = None
+        if batch.epoch > producer.epoch:
+            producer = _Producer(batch.epoch, may_skip=producer.may_skip)
+        self._remember(key, producer)
+        if batch.epoch < producer.epoch:
+            raise KafkaError(Code.INVALID_PRODUCER_EPOCH, "the producer has a newer epoch")
+        return producer
+
+    def _recover(self, key: _Key, batch: ProducedBatch) -> _Producer | None:
+        place = key[:2]
+        if batch.producer_id not in self._in_lane.get(place, (batch.producer_id,)):
+            return None
+        met: set[int] = set()
+        found = _search(key, batch, now_us() - _EXPIRY_US, met)
+        with self._lock:
+            if found is None and len(met) + sum(map(len, self._in_lane.values())) < _REMEMBERED:
+                self._in_lane[place] = met
+        return found
+
+    def _remember(self, key: _Key, producer: _Producer) -> None:
+        with self._lock:
+            self._known[key] = producer
+            self._known.move_to_end(key)
+            if len(self._known) > _REMEMBERED:
+                (topic, lane, producer_id), _ = self._known.popitem(last=False)
+                self._in_lane.pop((topic, lane), None)
+                if self._unused_from <= producer_id < self._next_id:
+                    self._unused_from = producer_id + 1
+
+
+def _search(key: _Key, batch: ProducedBatch, since_us: int, met: set[int]) -> _Producer | None:
+    """The producer as the log has it. It adds the ids of those that it comes across to `met`."""
+    topic, lane, _ = key
+    store = topic.store
+    store.append([AppendRequest(lane, [])])[0].confirmed()  # shows what a killed server has left
+    info = store.lane_info(lane)
+    start = max(info.start, min(store.seek_time(lane, since_us), info.end - _LEAST_SEARCHED))
+    producer = None
+    for epoch, append in _backwards(key, range(start, info.end), met):
+        if producer is None:
+            removed = itertools.chain(info.gaps, info.sparse)
+            may_skip = any(span[1] > (append.offset or 0) + append.count for span in removed)
+            producer = _Producer(epoch, [], append.first_id + append.count, may_skip)
+        if epoch != producer.epoch:
+            break
+        producer.recent.insert(0, append)
+        # A producer sends its oldest unanswered batch first, so it asks for none before this.
+        reached = (batch.sequence - append.first_id) % _SEQUENCES < _SEQUENCES // 2
+        if reached or epoch != batch.epoch or len(producer.recent) == _IN_FLIGHT:
+            break
+    return producer
+
+
+def _backwards(key: _Key, span: range, met: set[int]) -> Iterator[tuple[int, Append]]:
+    """The producer's batches with their epochs, newest first."""
+    topic, lane, producer_id = key
+    end, step = span.stop, _FIRST_STEP
+    while end > span.start:
+        start = max(span.start, end - step)
+        found: collections.deque[tuple[int, Append]] = collections.deque(maxlen=_IN_FLIGHT)
+        for frame in frames_between(topic.store, lane, start, end):
+            start = min(start, frame.position)
+            body = decode_body(frame) if frame.needs_format_2 else None
+            if body and body.audience is None and (named := _producer_of(body.sender, lane)):
+                if len(met) < _REMEMBERED:
+                    met.add(named[0])
+                if named[0] == producer_id:  # compaction may have taken its first messages
+                    first_id = id_of(body, 0) - (offsets_of(frame, body)[0] - frame.position)
+                    found.append((named[1], Append(first_id, frame.span, frame.position)))
+        yield from reversed(found)
+        end, step = start, step * 2
+
+
+def _producer_of(sender: str, lane: int) -> tuple[int, int] | None:
+    match = _SENDER.fullmatch(sender)
+    return (int(match[1], 16), int(match[2])) if match and int(match[3]) == lane else None

@@ -1,0 +1,1 @@
+"""Kafka's wire protocol, as pure functions with no I/O."""

@@ -1,0 +1,212 @@
+"""The requests that the server answers, with Kafka's names for their fields.
+
+None of these versions is a flexible one. Whole ranges are advertised, because clients infer
+features from them: librdkafka does not compress unless Produce starts at 0.
+"""
+
+import struct
+
+import attrs
+
+from kvlog.kafka.protocol.errors import ProtocolError
+from kvlog.kafka.protocol.schema import Decoded, Schema
+
+NODE_ID = 0
+"""That of the one broker."""
+
+_START = struct.Struct(">hhi")
+_CLIENT = Schema.parse("client_id?:string")
+SUBSCRIPTION = Schema.parse("version:int16 topics:[string]")
+"""How a member's metadata starts in a group of the protocol type `consumer`."""
+
+
+@attrs.frozen(eq=False)
+class Api:
+    name: str
+    key: int
+    versions: range
+    request: Schema
+    response: Schema
+
+    def has_error_code(self, version: int) -> bool:
+        """Whether its response has one for the whole request."""
+        return any(f.name == "error_code" and version in f.versions for f in self.response.fields)
+
+
+@attrs.frozen
+class Request:
+    api: Api
+    version: int
+    client_id: str
+    body: Decoded
+
+
+APIS: dict[int, Api] = {}
+
+
+def peek(data: bytes | bytearray) -> tuple[int, int, int]:
+    """A request's API key, version and correlation id."""
+    if len(data) < _START.size:
+        raise ProtocolError("the request is cut short")
+    return _START.unpack_from(data)
+
+
+def decode_request(data: bytes) -> Request:
+    key, version, _ = peek(data)
+    if (api := APIS.get(key)) is None or version not in api.versions:
+        raise ProtocolError(f"version {version} of API {api.name if api else key} is not supported")
+    header, at = _CLIENT.decode(0, data, _START.size)
+    return Request(api, version, header.client_id or "", api.request.decode(version, data, at)[0])
+
+
+def _api(name: str, key: int, first: int, last: int, request: str, response: str) -> Api:
+    api = Api(name, key, range(first, last + 1), Schema.parse(request), Schema.parse(response))
+    APIS[key] = api
+    return api
+
+
+_ERROR = "error_code:int16 error_message?:string"
+_UNKNOWN_OPERATIONS = "int32=-2147483648"
+_RESOURCE = "resource_type:int8 resource_name:string"
+_ACL = "principal:string host:string operation:int8 permission_type:int8"
+_ACL_FILTER = """resource_type_filter:int8 resource_name_filter?:string pattern_type_filter@1:int8=3
+    principal_filter?:string host_filter?:string operation:int8 permission_type:int8"""
+
+# fmt: off
+PRODUCE = _api("Produce", 0, 0, 8,
+    """transactional_id?@3:string acks:int16 timeout_ms:int32
+    topic_data:[ name:string partition_data:[ index:int32 records?:bytes ] ]""",
+    """responses:[ name:string partition_responses:[
+        index:int32 error_code:int16 base_offset:int64=-1 log_append_time_ms@2:int64=-1
+        log_start_offset@5:int64=-1
+        record_errors@8:[ batch_index:int32 batch_index_error_message?:string ]
+        error_message?@8:string ] ]
+    throttle_time_ms@1:int32""")
+FETCH = _api("Fetch", 1, 4, 11,
+    """replica_id:int32 max_wait_ms:int32 min_bytes:int32 max_bytes:int32 isolation_level:int8
+    session_id@7:int32 session_epoch@7:int32=-1
+    topics:[ topic:string partitions:[
+        partition:int32 current_leader_epoch@9:int32=-1 fetch_offset:int64
+        log_start_offset@5:int64=-1 partition_max_bytes:int32 ] ]
+    forgotten_topics_data@7:[ topic:string partitions:[int32] ] rack_id@11:string""",
+    """throttle_time_ms:int32 error_code@7:int16 session_id@7:int32
+    responses:[ topic:string partitions:[
+        partition_index:int32 error_code:int16 high_watermark:int64=-1 last_stable_offset:int64=-1
+        log_start_offset@5:int64=-1 aborted_transactions:[ producer_id:int64 first_offset:int64 ]
+        preferred_read_replica@11:int32=-1 records:bytes ] ]""")
+LIST_OFFSETS = _api("ListOffsets", 2, 1, 5,
+    """replica_id:int32 isolation_level@2:int8 topics:[ name:string partitions:[
+        partition_index:int32 current_leader_epoch@4:int32=-1 timestamp:int64 ] ]""",
+    """throttle_time_ms@2:int32 topics:[ name:string partitions:[
+        partition_index:int32 error_code:int16 timestamp:int64=-1 offset:int64=-1
+        leader_epoch@4:int32=-1 ] ]""")
+METADATA = _api("Metadata", 3, 0, 8,
+    """topics?:[ name:string ] allow_auto_topic_creation@4:bool=1
+    include_cluster_authorized_operations@8:bool include_topic_authorized_operations@8:bool""",
+    f"""throttle_time_ms@3:int32 brokers:[ node_id:int32 host:string port:int32 rack?@1:string ]
+    cluster_id?@2:string controller_id@1:int32
+    topics:[ error_code:int16 name:string is_internal@1:bool
+        partitions:[ error_code:int16 partition_index:int32 leader_id:int32 leader_epoch@7:int32=-1
+            replica_nodes:[int32] isr_nodes:[int32] offline_replicas@5:[int32] ]
+        topic_authorized_operations@8:{_UNKNOWN_OPERATIONS} ]
+    cluster_authorized_operations@8:{_UNKNOWN_OPERATIONS}""")
+OFFSET_COMMIT = _api("OffsetCommit", 8, 2, 7,
+    """group_id:string generation_id_or_member_epoch:int32 member_id:string
+    group_instance_id?@7:string retention_time_ms@2-4:int64=-1
+    topics:[ name:string partitions:[ partition_index:int32 committed_offset:int64
+        committed_leader_epoch@6:int32=-1 committed_metadata?:string ] ]""",
+    """throttle_time_ms@3:int32
+    topics:[ name:string partitions:[ partition_index:int32 error_code:int16 ] ]""")
+OFFSET_FETCH = _api("OffsetFetch", 9, 1, 5,
+    "group_id:string topics?:[ name:string partition_indexes:[int32] ]",
+    """throttle_time_ms@3:int32 topics:[ name:string partitions:[
+        partition_index:int32 committed_offset:int64=-1 committed_leader_epoch@5:int32=-1
+        metadata:string error_code:int16 ] ]
+    error_code@2:int16""")
+FIND_COORDINATOR = _api("FindCoordinator", 10, 0, 2,
+    "key:string key_type@1:int8",
+    """throttle_time_ms@1:int32 error_code:int16 error_message?@1:string
+    node_id:int32=-1 host:string port:int32=-1""")
+JOIN_GROUP = _api("JoinGroup", 11, 0, 5,
+    """group_id:string session_timeout_ms:int32 rebalance_timeout_ms@1:int32=-1 member_id:string
+    group_instance_id?@5:string protocol_type:string protocols:[ name:string metadata:bytes ]""",
+    """throttle_time_ms@2:int32 error_code:int16 generation_id:int32=-1 protocol_name:string
+    leader:string member_id:string
+    members:[ member_id:string group_instance_id?@5:string metadata:bytes ]""")
+HEARTBEAT = _api("Heartbeat", 12, 0, 3,
+    "group_id:string generation_id:int32 member_id:string group_instance_id?@3:string",
+    "throttle_time_ms@1:int32 error_code:int16")
+LEAVE_GROUP = _api("LeaveGroup", 13, 0, 3,
+    "group_id:string member_id@0-2:string members@3:[ member_id:string group_instance_id?:string ]",
+    """throttle_time_ms@1:int32 error_code:int16
+    members@3:[ member_id:string group_instance_id?:string error_code:int16 ]""")
+SYNC_GROUP = _api("SyncGroup", 14, 0, 3,
+    """group_id:string generation_id:int32 member_id:string group_instance_id?@3:string
+    assignments:[ member_id:string assignment:bytes ]""",
+    "throttle_time_ms@1:int32 error_code:int16 assignment:bytes")
+DESCRIBE_GROUPS = _api("DescribeGroups", 15, 0, 4,
+    "groups:[string] include_authorized_operations@3:bool",
+    f"""throttle_time_ms@1:int32 groups:[
+        error_code:int16 group_id:string group_state:string protocol_type:string
+        protocol_data:string
+        members:[ member_id:string group_instance_id?@4:string client_id:string client_host:string
+            member_metadata:bytes member_assignment:bytes ]
+        authorized_operations@3:{_UNKNOWN_OPERATIONS} ]""")
+LIST_GROUPS = _api("ListGroups", 16, 0, 2,
+    "",
+    "throttle_time_ms@1:int32 error_code:int16 groups:[ group_id:string protocol_type:string ]")
+SASL_HANDSHAKE = _api("SaslHandshake", 17, 0, 1,
+    "mechanism:string",
+    "error_code:int16 mechanisms:[string]")
+API_VERSIONS = _api("ApiVersions", 18, 0, 2,
+    "",
+    """error_code:int16 api_keys:[ api_key:int16 min_version:int16 max_version:int16 ]
+    throttle_time_ms@1:int32""")
+CREATE_TOPICS = _api("CreateTopics", 19, 0, 4,
+    """topics:[ name:string num_partitions:int32 replication_factor:int16
+        assignments:[ partition_index:int32 broker_ids:[int32] ]
+        configs:[ name:string value?:string ] ]
+    timeout_ms:int32 validate_only@1:bool""",
+    "throttle_time_ms@2:int32 topics:[ name:string error_code:int16 error_message?@1:string ]")
+DELETE_TOPICS = _api("DeleteTopics", 20, 0, 3,
+    "topic_names:[string] timeout_ms:int32",
+    "throttle_time_ms@1:int32 responses:[ name:string error_code:int16 ]")
+INIT_PRODUCER_ID = _api("InitProducerId", 22, 0, 1,
+    "transactional_id?:string transaction_timeout_ms:int32",
+    "throttle_time_ms:int32 error_code:int16 producer_id:int64=-1 producer_epoch:int16=-1")
+DESCRIBE_ACLS = _api("DescribeAcls", 29, 0, 1,
+    _ACL_FILTER,
+    f"""throttle_time_ms:int32 {_ERROR}
+    resources:[ {_RESOURCE} pattern_type@1:int8=3 acls:[ {_ACL} ] ]""")
+CREATE_ACLS = _api("CreateAcls", 30, 0, 1,
+    f"creations:[ {_RESOURCE} resource_pattern_type@1:int8=3 {_ACL} ]",
+    f"throttle_time_ms:int32 results:[ {_ERROR} ]")
+DELETE_ACLS = _api("DeleteAcls", 31, 0, 1,
+    f"filters:[ {_ACL_FILTER} ]",
+    f"""throttle_time_ms:int32 filter_results:[ {_ERROR}
+        matching_acls:[ {_ERROR} {_RESOURCE} pattern_type@1:int8=3 {_ACL} ] ]""")
+DESCRIBE_CONFIGS = _api("DescribeConfigs", 32, 0, 3,
+    f"""resources:[ {_RESOURCE} configuration_keys?:[string] ]
+    include_synonyms@1:bool include_documentation@3:bool""",
+    f"""throttle_time_ms:int32 results:[ {_ERROR} {_RESOURCE} configs:[
+        name:string value?:string read_only:bool config_source@1:int8=-1 is_default@0-0:bool
+        is_sensitive:bool synonyms@1:[ name:string value?:string source:int8 ]
+        config_type@3:int8 documentation?@3:string ] ]""")
+ALTER_CONFIGS = _api("AlterConfigs", 33, 0, 1,
+    f"resources:[ {_RESOURCE} configs:[ name:string value?:string ] ] validate_only:bool",
+    f"throttle_time_ms:int32 responses:[ {_ERROR} {_RESOURCE} ]")
+SASL_AUTHENTICATE = _api("SaslAuthenticate", 36, 0, 1,
+    "auth_bytes:bytes",
+    f"{_ERROR} auth_bytes:bytes session_lifetime_ms@1:int64")
+CREATE_PARTITIONS = _api("CreatePartitions", 37, 0, 1,
+    """topics:[ name:string count:int32 assignments?:[ broker_ids:[int32] ] ]
+    timeout_ms:int32 validate_only:bool""",
+    f"throttle_time_ms:int32 results:[ name:string {_ERROR} ]")
+DELETE_GROUPS = _api("DeleteGroups", 42, 0, 1,
+    "groups_names:[string]",
+    "throttle_time_ms:int32 results:[ group_id:string error_code:int16 ]")
+INCREMENTAL_ALTER_CONFIGS = _api("IncrementalAlterConfigs", 44, 0, 0,
+    f"""resources:[ {_RESOURCE} configs:[ name:string config_operation:int8 value?:string ] ]
+    validate_only:bool""",
+    f"throttle_time_ms:int32 responses:[ {_ERROR} {_RESOURCE} ]")
+# fmt: on
