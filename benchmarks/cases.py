@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from benchmarks import cluster, consumers, costs, keys
+from benchmarks import cluster, consumers, costs, jobs, keys
 from benchmarks.compression import json_batches
 from benchmarks.harness import MIB, Case
 from benchmarks.processes import FIRST, delivery, first_message, producers
@@ -219,6 +219,7 @@ CASES = [
         {"kvlog, poll": consumers.polls(300 * K), "kvlog, callback": callbacks(300 * K)},
         [Target(1, ("kvlog, callback",), "kvlog, poll")],
     ),
+    *jobs.CASES,
     Case(
         "queue",
         "`DiskQueue`, one record a call",
