@@ -4,6 +4,7 @@ An actor works until `user.steps` ends, which SIGTERM asks for. SIGINT raises in
 Either way its manager is then closed, and a new process takes its place.
 """
 
+import asyncio
 import contextlib
 import faulthandler
 import functools
@@ -11,13 +12,14 @@ import os
 import pathlib
 import signal
 import sys
+import time
 import warnings
 
 import attrs
 
-from kvlog import Cursor, LaneLostError, ReadMarker
+from kvlog import Cursor, LaneLostError, ReadMarker, aio
 from tests.soak.ledger import Ledger
-from tests.soak.user import GROUP, KEYS, PATIENCE, User, unique
+from tests.soak.user import GROUP, JOBS, KEYS, LONG_TIMEOUTS, PATIENCE, User, unique
 from tests.support.logs import named
 
 EVERY_SIGNAL = ("SIGINT", "SIGTERM", "SIGKILL", "SIGSTOP")
@@ -125,12 +127,55 @@ def subscriber(user):
         log.register_reader(named(GROUP), user.reader(log, GROUP), concurrency=2)
         for log in user.open_all(read_batch_size=user.random.choice([10, 10_000]))
     ]
+    keep_running(user, subscriptions)
+
+
+def keep_running(user, subscriptions):
     for _ in user.steps(0.1):
         try:
             user.random.choice(subscriptions).wait(0)  # raises what has stopped it
         except TimeoutError:
             continue
         raise AssertionError("a subscription has ended by itself")
+
+
+@actor(processes=2, interval=3)
+def job_worker(user):
+    """Runs the jobs of each order on threads."""
+
+    def run(log, marker, message):
+        with user.job(log, marker, message) as seconds:
+            time.sleep(seconds)
+
+    subscriptions = []
+    for marker, (name, _) in JOBS.items():
+        log = user.open(name, read_batch_size=user.random.choice([10, 10_000]))
+        reader = functools.partial(run, log, marker)
+        subscriptions.append(log.register_reader(named(marker), reader, **user.job_options(marker)))
+    keep_running(user, subscriptions)
+
+
+@actor(signals=("SIGTERM", "SIGKILL", "SIGSTOP"), interval=3)
+def async_job_worker(user):
+    """A member of the same groups, on an event loop."""
+
+    async def run(log, marker, message):
+        with user.job(log, marker, message) as seconds:
+            await asyncio.sleep(seconds)
+
+    async def main():
+        async with aio.LogManager(user.location) as manager:
+            subscriptions = []
+            for marker, (name, _) in JOBS.items():
+                log = await manager.open_log(name, **LONG_TIMEOUTS)
+                reader, options = functools.partial(run, log, marker), user.job_options(marker)
+                subscriptions.append(await log.register_reader(named(marker), reader, **options))
+            for _ in user.steps(0):
+                with contextlib.suppress(TimeoutError):
+                    await user.random.choice(subscriptions).wait(0.1)
+                    raise AssertionError("a subscription has ended by itself")
+
+    asyncio.run(main())
 
 
 @actor()

@@ -2,9 +2,10 @@
 
 import collections
 import functools
+import itertools
 import math
 
-from tests.soak.user import LOGS
+from tests.soak.user import JOBS, LOGS
 
 CHECKS = []
 Row = collections.namedtuple("Row", "name sender id lane offset")
@@ -50,6 +51,18 @@ class History:
             if entry.marker is not None and row.name in self.offers:
                 first[entry.log, entry.marker].setdefault(row.name, (entry.at, row))
         return first
+
+    @functools.cached_property
+    def ordered_deliveries(self):
+        return {of: first for of, first in self.deliveries.items() if of[1] not in JOBS}
+
+    @functools.cached_property
+    def jobs_by_key(self):
+        """For each lane and key: its jobs, in the order in which they ended."""
+        jobs = collections.defaultdict(list)
+        for entry in self.entries["job"]:
+            jobs[entry.lane, entry.key].append(entry)
+        return jobs
 
 
 def check(function):
@@ -118,7 +131,7 @@ def a_message_looks_the_same_to_all(history):
 @check
 def a_lane_keeps_its_order(history):
     """A message comes after those that were confirmed, or added by the same call, before it."""
-    for (log, marker), delivered in history.deliveries.items():
+    for (log, marker), delivered in history.ordered_deliveries.items():
         newest, last_of_call = {}, {}
         for name, (_, row) in delivered.items():
             offer = history.offers[name]
@@ -142,12 +155,33 @@ def an_offset_names_one_message(history):
 
 @check
 def offsets_rise(history):
-    for (log, marker), delivered in history.deliveries.items():
+    for (log, marker), delivered in history.ordered_deliveries.items():
         last = {}
         for _, row in delivered.values():
             if row.offset <= last.get(row.lane, -1):
                 yield f"marker {marker} of log {log} first got {row} after offset {last[row.lane]}"
             last[row.lane] = row.offset
+
+
+@check
+def jobs_keep_the_order_of_their_key(history):
+    """They may go back and repeat. But none first ends after a later one of its key."""
+    for (lane, key), jobs in history.jobs_by_key.items():
+        firsts = list(dict.fromkeys(job.offset for job in jobs))
+        for before, offset in itertools.pairwise(firsts):
+            if offset < before:
+                yield f"in lane {lane}, key {key}'s job {offset} first ended after {before}"
+
+
+@check
+def jobs_of_one_key_never_overlap(history):
+    began = {entry.id: entry.at for entry in history.entries["beginning"]}
+    for (lane, key), jobs in history.jobs_by_key.items():
+        last = {}
+        for job in jobs:
+            if (other := last.get(job.scope)) and began[job.id] < other.at:
+                yield f"in lane {lane}, key {key}'s jobs {other.offset} and {job.offset} overlap"
+            last[job.scope] = job
 
 
 @check

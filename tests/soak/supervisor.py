@@ -15,7 +15,7 @@ import kvlog
 from tests.soak.actors import ACTORS, actor_of
 from tests.soak.checks import faults
 from tests.soak.ledger import Ledger, read_ledger
-from tests.soak.user import GROUP, KEYED, KEYS, LOGS, PATIENCE, User
+from tests.soak.user import GROUP, JOBS, KEYED, KEYS, LOGS, PATIENCE, User
 from tests.support.forks import FORKS
 from tests.support.logs import named
 
@@ -106,6 +106,8 @@ def run_round(folder, location, seed, seconds, actors=ACTORS):
         with user.manager:
             for log in map(user.open, LOGS):
                 user.create_marker(log, GROUP)
+            for marker, (name, _) in JOBS.items():
+                user.create_marker(user.open(name), marker)
         with user.reporting():
             _play(folder, location, seed, seconds, actors, ledger)
         user = User(location, ledger, "supervisor", seed)

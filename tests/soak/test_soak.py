@@ -15,6 +15,7 @@ def test_a_few_seconds_of_everything_at_once(tmp_path, folder):
     errors = (tmp_path / "stderr").read_text()[-5000:]
     assert {check: each[:3] for check, each in found.items()} == {}, errors
     assert 0 < counts["messages confirmed"] <= counts["messages delivered"]
+    assert counts["jobs done"]
 
 
 def seen(*rows, marker="latecomer", log="kept"):
@@ -48,6 +49,11 @@ def looked_up(*names, how="get", log="compacted"):
     return [{"kind": "beginning", "id": 1}, found]
 
 
+def job(offset):
+    place = {"lane": 0, "key": "k", "offset": offset}
+    return [{"kind": "beginning", "id": offset}, {"kind": "job", "id": offset, "scope": 1, **place}]
+
+
 def counted(*counts):
     rows = zip((A, B), counts, strict=True)
     return [e for row, n in rows for e in keyed(row, "counter", log="conditional", count=n)]
@@ -74,6 +80,9 @@ CASES = [
     ("offsets_rise", [offered("a"), offered("b"), seen(B, A)]),
     ("a_cursor_repeats_nothing", [*ADDED, seen(A, A, marker="cursor-1")]),
     ("a_transaction_is_whole_or_absent", [offered("a", "b", atomic=True), seen(A)]),
+    (None, [*ADDED, seen(B, A, marker="jobs by key"), *job(0), *job(1)]),
+    ("jobs_keep_the_order_of_their_key", [*job(1), *job(0)]),
+    ("jobs_of_one_key_never_overlap", [job(1)[0], *job(0), job(1)[1]]),
     (None, counted(1, 2)),
     ("a_counter_has_no_gap_and_no_repeat", counted(1, 1)),
     ("a_counter_has_no_gap_and_no_repeat", counted(1, 3)),

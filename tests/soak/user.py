@@ -12,6 +12,7 @@
 | resolved | An add with this idempotency key gave this message. |
 | looked_up | A lookup that began at the entry `beginning` of that id gave these messages. |
 | erasing, erased | An erase of this key is about to begin; the one of that id has returned. |
+| job | The job that began at the entry `beginning` of that id has run, with `order="key"`. |
 | did | Something happened that the report counts. |
 | failed | Something happened that must not. |
 
@@ -50,8 +51,11 @@ LOGS = {**SHARED, **KEYED, "quiet": {"delete_when_read": True}}
 """An actor opens the shared logs with `open_all`, and one of the others by its name."""
 GROUP = "group"
 """A marker that each log has from the start."""
+JOBS = {"jobs by key": ("kept", "key"), "jobs in any order": ("queue", "none")}
+"""Further markers that are there from the start, each with its log and order."""
 PATIENCE = 60
 """Seconds after which something counts as stuck, even on a busy machine."""
+LONG_TIMEOUTS = {"max_write_time": PATIENCE, "max_read_time": PATIENCE}
 KEYS = [f"key-{number}" for number in range(16)]
 """Those of the compacted log."""
 
@@ -81,9 +85,8 @@ class User:
         self.manager = kvlog.LogManager(location)
 
     def open(self, name, **options):
-        patience = {"max_write_time": PATIENCE, "max_read_time": PATIENCE}
         stored = LOGS[name] if self.in_folder else LOGS[name] | {"compact": False}
-        return self.manager.open_log(name, **stored, **patience, **options)
+        return self.manager.open_log(name, **stored, **LONG_TIMEOUTS, **options)
 
     def open_all(self, **options):
         return [self.open(name, **options) for name in SHARED]
@@ -255,6 +258,32 @@ class User:
                 saw(log, messages, marker)
 
         return Reader()
+
+    @contextlib.contextmanager
+    def job(self, log, marker, message):
+        """Gives the seconds for which the job should wait. Some jobs then fail."""
+        self.record("beginning", id=(attempt := unique()))
+        [seconds] = self.random.choices([0, 0.005, 0.1, 2.5], [2000, 2000, 20, 1])
+        yield seconds
+        if self.random.random() < 0.02:
+            self.did("jobs retried")
+            raise kvlog.Retry(self.random.choice([None, 0.05]))
+        if message.key and JOBS[marker][1] == "key":
+            # On a cluster, a paused worker loses its lanes while its jobs run.
+            scope = None if self.in_folder else os.getpid()
+            where = {"lane": message.lane, "key": message.key.decode(), "offset": message.offset}
+            self.record("job", id=attempt, scope=scope, **where)
+        self.saw(log, [message], marker)
+        self.did("jobs done")
+
+    def job_options(self, marker):
+        """With `max_attempts`, a kill has the next owner look for a message to blame."""
+        return {
+            "order": JOBS[marker][1],
+            "concurrency": self.random.choice([1, 4, 30]),
+            "max_attempts": self.random.choice([None, 1000]),
+            "backoff": (0.001, 0.1),
+        }
 
     def create_marker(self, log, marker):
         self.catch_up(log, marker)
