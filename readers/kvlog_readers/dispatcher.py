@@ -26,7 +26,6 @@ from kvlog_store.records import MAX_ERROR_BYTES, Progress
 from kvlog_store.scan import is_hole
 
 SAVE_INTERVAL = 0.2
-_NOTHING = Note()
 
 
 @attrs.frozen
@@ -67,8 +66,7 @@ class Dispatcher:
         self._served: set[Callback] = set()
         self._batch_offset: int | None = None
         self._resume_at: float | None = None
-        found = Note.parse(lane.start.failure)
-        self._failed = Attempts(lane.position, attempts, found.error, found.stuck_at(lane.position))
+        self._failed = Attempts(lane.position, attempts, Note.parse(lane.start.failure).error)
 
     @property
     def position(self) -> int:
@@ -123,9 +121,8 @@ class Dispatcher:
         attempts.count += attempt
         attempts.error = error[:MAX_ERROR_BYTES]
         if attempt and not attempts.stuck:
-            hung = Note.parse(self.lane.saved.last_error).stuck_at(offset)
-            attempts.stuck = hung or Stuck(offset, now_us())
-        self.has_news |= offset == self.position
+            attempts.stuck = self._saved_stuck(offset) or Stuck(offset, now_us())
+        self.has_news = True
         return attempts
 
     def pause(self, offset: int, seconds: float) -> None:
@@ -158,8 +155,8 @@ class Dispatcher:
         lane, failed = self.lane, self._failed
         waiting = failed.error and failed.offset == lane.position
         if waiting and is_hole(lane.source.store, lane.lane, lane.position):
-            lane.seek(lane.position)
-            self._failed, self.has_news = Attempts(lane.position), True
+            lane.seek(lane.position + 1)
+            self.has_news = True
             self.end_pauses()
 
     def excuse(
@@ -224,11 +221,17 @@ class Dispatcher:
         return self._progress_at(position, self.lane.missed(position), self._failed)
 
     def _progress_at(self, position: int, missed: int, failed: Attempts | None) -> Progress:
+        count, error, stuck = 0, None, self._saved_stuck(position)
         if failed and failed.offset == position:
-            count, text = failed.count, self.text_of(Note(failed.error, failed.stuck))
-        else:
-            count, text = 0, self.text_of(_NOTHING)
+            count, error = failed.count, failed.error
+        if failed and failed.offset >= position:  # it is later while another reader lags
+            stuck = failed.stuck or stuck
+        text = self.text_of(Note(error, stuck))
         return Progress(position=position, attempts=count, last_error=text, missed=missed)
+
+    def _saved_stuck(self, offset: int) -> Stuck | None:
+        """What an earlier owner has saved, or the subscription while a callback hung."""
+        return Note.parse(self.lane.saved.last_error).stuck_at(offset)
 
     def text_of(self, note: Note) -> str | None:
         """The note as a `last_error`."""
@@ -242,9 +245,7 @@ class Dispatcher:
             max(self._done(callback), in_hand if callback in current.readers else 0)
             for callback in callbacks
         )
-        if position == self.lane.position:
-            return self.progress()
-        return Progress(position=position, missed=self.lane.missed(position))
+        return self._progress_at(position, self.lane.missed(position), self._failed)
 
     def room(self) -> int:
         """How many more messages may be delivered before the next save."""

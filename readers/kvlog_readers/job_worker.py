@@ -50,8 +50,8 @@ class JobWorker(Worker):
     def _follows_a_death(self) -> bool:
         return self._lane.owner_died or self._found.recovering or self._found.error == DIED
 
-    def is_movable(self) -> bool:
-        return not self.dispatcher.running and super().is_movable()
+    def is_calling(self) -> bool:
+        return bool(self.dispatcher.running) or super().is_calling()
 
     def _runs_alone(self) -> bool:
         shared, lane = self._shared, self._lane

@@ -35,6 +35,8 @@ class ReaderOptions:
             raise TypeError("backoff is a pair of the first and the longest pause, such as (1, 60)")
         first = check_duration(backoff[0], "backoff's first pause")
         longest = check_duration(backoff[1], "backoff's longest pause", least=first)
+        if longest and not first:
+            raise ConfigError("backoff's first pause must be above 0, or doubling leaves it at 0")
         return cls(concurrency, max_attempts, order, (first, longest))
 
     def __str__(self) -> str:

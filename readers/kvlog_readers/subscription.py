@@ -260,7 +260,7 @@ class Coordinator:
         while not self.stopping:
             for worker in self._workers.values():
                 worker.dispatcher.interrupt()  # so that slow callbacks save, and take turns
-                worker.watch()
+            self._watch()
             try:
                 self._idle = False
                 self._rebalance()
@@ -271,6 +271,11 @@ class Coordinator:
                     logger.warning("log %r: %s; trying again", self.source.name, error)
                 complaint = str(error)
             self._wakeup.wait(_IDLE_INTERVAL if self._idle else REBALANCE_INTERVAL)
+
+    def _watch(self) -> None:
+        self._shared.hangs.observe(self._shared.slots.stalled_seconds(), steady())
+        for worker in self._workers.values():
+            worker.watch()
 
     def _is_idle(self) -> bool:
         if steady() - self._active_at < _IDLE_INTERVAL:
@@ -286,7 +291,7 @@ class Coordinator:
     def _rebalance(self) -> None:
         group = self._group
         members = group.members
-        self._withdraw_if_stuck()
+        self._withdraw_if_hung()
         share = group.share()
         if group.members != members or self._workers.keys() != share:
             self._active_at = steady()
@@ -299,13 +304,13 @@ class Coordinator:
             if not self.stopping:
                 self._start_worker(lane)
 
-    def _withdraw_if_stuck(self) -> None:
+    def _withdraw_if_hung(self) -> None:
         """Let the other members have the lanes that only wait for this one's callbacks."""
         group = self._group
         was_withdrawn = group.withdrawn
         movable = was_withdrawn or any(worker.is_movable() for worker in self._workers.values())
         with contextlib.suppress(StoreError):  # such as a full disk: it then keeps its lanes
-            group.withdraw(movable and self._shared.is_stuck())
+            group.withdraw(movable and self._shared.hangs.is_hung)
         if group.withdrawn and not was_withdrawn:
             what = "log %r: the callbacks of marker %r do not return; offering its other lanes"
             logger.info(what, self.source.name, self.name)
@@ -342,10 +347,10 @@ class Coordinator:
 
     def _watch_while_closing(self) -> None:
         """A close that waits for a callback must not leave the other lanes without a reader."""
-        with contextlib.suppress(Exception):  # it may be what has stopped the subscription
-            self._group.share()
-            self._group.withdraw(True)
-        for worker in self._workers.values():
-            worker.watch()
-            if self._group.withdrawn:
-                worker.leave()
+        self._watch()
+        if any(worker.is_calling() for worker in self._workers.values()):
+            with contextlib.suppress(Exception):  # it may be what has stopped the subscription
+                self._group.share()
+                self._group.withdraw(True)
+        for worker in self._workers.values() if self._group.withdrawn else ():
+            worker.leave()

@@ -47,7 +47,7 @@ class Slots:
                 self.release(-1)
             return got
 
-    def blocked_seconds(self) -> float:
+    def stalled_seconds(self) -> float:
         """For how long no slot could be had, and none was given back."""
         with self._lock:
             return steady() - self._changed_at if self._line or not self._free else 0.0

@@ -12,6 +12,7 @@ import attrs
 from kvlog_readers.callbacks import Callback, ReaderGone, describe
 from kvlog_readers.consumer import LaneConsumer
 from kvlog_readers.dispatcher import SAVE_INTERVAL, Dispatcher, Exhausted, Failure
+from kvlog_readers.hangs import STUCK_SECONDS, HangDetector
 from kvlog_readers.notes import DIED, Note, Stuck
 from kvlog_readers.options import DEFAULT_BACKOFF, ReaderOptions
 from kvlog_readers.pool import Pool
@@ -25,8 +26,6 @@ from kvlog_store.errors import KvlogError, LaneLostError, StoreBusyError
 from kvlog_store.records import Progress
 from kvlog_store.threads import Wakeup, new_thread
 
-STUCK_SECONDS = 2.0
-"""After this long, a callback counts as stuck."""
 _REMOVAL_CHECK_SECONDS = 1.0
 
 
@@ -44,16 +43,13 @@ class Shared:
     on_saved: Callable[[int, int], None]
     on_error: Callable[[BaseException], None]
     keys: KeyLocks = attrs.Factory(KeyLocks)
+    hangs: HangDetector = attrs.Factory(HangDetector)
     goals: dict[int, int] = attrs.Factory(dict)
     """For each lane, a position that someone is waiting to see saved."""
     stopped_by: str | None = None
     """An error that belongs to no lane, which each therefore records."""
     poison_found_at: float | None = None
     """When a message that killed its process was last set aside, on the steady clock."""
-
-    def is_stuck(self) -> bool:
-        """Whether callbacks that do not return keep every lane from its next message."""
-        return self.slots.blocked_seconds() >= STUCK_SECONDS
 
 
 class Worker:
@@ -107,9 +103,12 @@ class Worker:
         self._leaving = True
         self.stop()
 
+    def is_calling(self) -> bool:
+        return self._calling
+
     def is_movable(self) -> bool:
         """Whether another member could have the lane now, and would cut no pause short."""
-        return not (self._calling or self.dispatcher.has_pauses())
+        return not (self.is_calling() or self.dispatcher.has_pauses())
 
     def watch(self) -> None:
         """Called a few times a second. It saves which message the lane is stuck on."""
@@ -241,7 +240,7 @@ class Worker:
         self._save()
 
     def _cannot_wait(self) -> bool:
-        return self._lane.released or (self._leaving and self._shared.is_stuck())
+        return self._lane.released or (self._leaving and self._shared.hangs.is_hung)
 
     # Rounds.
 
@@ -280,17 +279,17 @@ class Worker:
             return False
         if (limit := shared.options.max_attempts) is None:
             return self._deliver(dispatcher.room())
-        if (attempts := dispatcher.attempts_at(lane.position)).count >= limit:
-            return Exhausted(shared.callbacks[0], head, Exception(attempts.error or DIED))
+        progress = dispatcher.progress()
+        note = Note.parse(progress.last_error)
+        if progress.attempts >= limit:
+            return Exhausted(shared.callbacks[0], head, Exception(note.error or DIED))
         if not alone:
             singly = lane.position < self._retries.singly_until
             return self._deliver(1 if singly else dispatcher.room())
         if not self._update_states():
             return True
-        text = Note(DIED, attempts.stuck).text()
-        self._store(
-            attrs.evolve(dispatcher.progress(), attempts=attempts.count + 1, last_error=text)
-        )
+        text = Note(DIED, note.stuck).text()
+        self._store(attrs.evolve(progress, attempts=progress.attempts + 1, last_error=text))
         outcome = self._deliver(1)
         if outcome is True and self._update_states():
             self._store(dispatcher.progress())

@@ -81,6 +81,38 @@ def test_both_write_read_and_trim_one_log_at_once_in_one_group(old, new, locatio
     assert identity_of(location).format == 1
 
 
+def test_the_first_release_takes_the_lanes_of_a_worker_whose_job_hangs(
+    old, new, location, tmp_path
+):
+    hanging = f"""{OPEN}
+from kvlog_readers import hangs, worker
+hangs.STUCK_SECONDS = worker.STUCK_SECONDS = 0.05
+log.register_reader(marker, lambda _: (print("hung"), time.sleep(3600)), order="key").wait()
+"""
+    create_format_1(location, partitions=4)
+    (handled := tmp_path / "handled").touch()
+    with LogManager(location) as manager:
+        log = manager.open_log("log")
+
+        def add(n):
+            log.add(b"job %d" % n, "key", headers={"n": str(n)}, partition=n).result()
+
+        add(0)
+        hung = new.start(hanging, location)
+        assert next_line(hung) == "hung"
+        old.start(WORKER, location, handled, "old")
+        for n in range(1, 4):
+            add(n)
+        wait_for(lambda: handled.read_text().count("old job") == 3)
+        assert wait_for(lambda: log.status().markers["m"].lanes[0].stuck).key == b"key"
+        [shown] = old.run(f"{OPEN}print(log.status().markers['m'].last_error)", location)
+        assert shown.startswith("[stuck at 0 since ")
+        hung.kill()
+        wait_for(lambda: not log.status().markers["m"].lag)
+        assert log.status().markers["m"].lanes[0].stuck is None
+    assert handled.read_text().endswith("old job 0\n")
+
+
 def test_each_reads_the_same_messages_and_puts_a_key_in_the_same_partition(old, new, location):
     old.run("LogManager(sys.argv[1]).open_log('log', partitions=3, buckets=2)", location)
     write = f"""{OPEN}

@@ -298,6 +298,7 @@ def test_large_frames_in_more_lanes_than_slots(local):
         ({"backoff": 5}, TypeError, "a pair"),
         ({"backoff": (1, 2, 3)}, TypeError, "a pair"),
         ({"backoff": (5, 1)}, ConfigError, "longest pause must be from 5"),
+        ({"backoff": (0, 1)}, ConfigError, "first pause must be above 0"),
         ({"backoff": (float("nan"), 1)}, ConfigError, "first pause"),
     ],
 )

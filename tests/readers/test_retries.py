@@ -126,6 +126,17 @@ def test_a_pause_ends_when_its_reader_leaves(log, order):
     assert (jobs.started, other.finished) == ([b"a"], [b"a"])
 
 
+def test_attempts_count_while_a_batch_reader_lags(manager, log):
+    class Batches:
+        def read_batch(self, messages):
+            pass
+
+    (jobs := Jobs()).errors[b"2"] = [Retry(after=0)] * 5
+    log.add_many(numbered(4))
+    log.register_reader(named(), jobs, Batches(), max_attempts=2).wait_until_caught_up(30)
+    assert (jobs.started.count(b"2"), len(dead(manager))) == (2, 1)
+
+
 def test_a_batch_that_raises_retry_waits_before_it_is_split(folder):
     sizes = []
 

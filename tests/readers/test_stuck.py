@@ -8,7 +8,7 @@ import pytest
 from hypothesis import strategies as st
 
 from kvlog import LogManager, Retry
-from kvlog_readers import worker
+from kvlog_readers import hangs, worker
 from kvlog_readers.notes import Note, Stuck
 from kvlog_store.records import MAX_ERROR_BYTES
 from tests.keys.verbs import files_with
@@ -22,7 +22,8 @@ in_a_folder = pytest.mark.parametrize("location", ["folder"], indirect=True)
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(worker, "STUCK_SECONDS", 0.05)
+    for module in hangs, worker:
+        monkeypatch.setattr(module, "STUCK_SECONDS", 0.05)
     monkeypatch.setattr(worker, "_REMOVAL_CHECK_SECONDS", 0.05)
 
 
@@ -59,6 +60,20 @@ def test_a_note_fits_its_record_and_reads_back(error, stuck, recovering):
     assert note.error == error or error.startswith(note.error[:70])
 
 
+def test_callbacks_that_are_always_slow_hang_only_at_twice_their_time():
+    detector = hangs.HangDetector()
+
+    def hung_after(seconds, now):
+        detector.observe(seconds, now)
+        hung = detector.is_hung
+        detector.observe(0, now)
+        return hung
+
+    stalls = [(0.01, 0), (30, 30), (20, 50), (30, 80), (59, 140), (120, 260), (1, 9000)]
+    expected = [False, True, True, False, False, True, True]
+    assert [hung_after(*stall) for stall in stalls] == expected
+
+
 def test_an_error_that_only_looks_like_a_note_stays_whole():
     text = "[stuck at 1 since 2026-13-45T00:00:00.000Z]"
     assert Note.parse(text) == Note(text)
@@ -86,6 +101,18 @@ def test_status_names_a_message_whose_callback_hangs(log, order, kind, offset):
         assert before <= lane.stuck.since <= now()
     subscription.wait_until_caught_up(30)
     assert lanes(log)[0].stuck is None
+
+
+@in_a_folder
+def test_a_hung_job_stays_named_while_others_fail(log):
+    add_keyed(log, b"a1", b"b1")
+    with Jobs(b"a1") as jobs:
+        jobs.errors[b"b1"] = [Retry(after=0.001)] * 100_000
+        log.register_reader(named(), jobs, order="key", concurrency=2)
+        stuck = wait_for(lambda: lanes(log)[0].stuck)
+        seen, attempts = set(), len(jobs.started)
+        wait_for(lambda: seen.add(lanes(log)[0].stuck) or len(jobs.started) > attempts + 20)
+    assert seen == {stuck}
 
 
 @in_a_folder
