@@ -10,4 +10,7 @@ cpdef tuple encode_batch(PendingBatch batch, list routes, sender_id)
 
 cdef _frame(PendingBatch batch, indexes, sender_id, bint one_key)
 cpdef make_body(PendingBatch batch, indexes, sender_id, bint one_key)
+cdef _with_details(body, list details)
+cdef list _column(list values, absent)
+cdef list _pick_details(dict details, indexes)
 cdef list _pick(list column, indexes)

@@ -1,7 +1,6 @@
 """Turns a routed batch into frames. Nothing else in kvlog builds one from messages."""
 
 import itertools
-import operator
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -20,9 +19,6 @@ _SEARCHED_FRAME_BYTES = 48 * 1024
 _FRAME_MESSAGES = 4096
 
 _T = TypeVar("_T")
-_stored_details = operator.attrgetter(
-    "headers", "raw_headers", "event_time_us", "deleted", "idempotency_key"
-)
 
 
 def encode_batch(
@@ -30,7 +26,9 @@ def encode_batch(
 ) -> tuple[list[AppendRequest], list[list[Indexes]]]:
     """A request for each lane, and for each of them the messages in each of its frames."""
     limit = _FRAME_BYTES if batch.keys is None and batch.refused is None else _SEARCHED_FRAME_BYTES
-    small = batch.size <= limit and batch.count <= _FRAME_MESSAGES and not batch.details
+    small = batch.count == 1 or (
+        batch.size <= limit and batch.count <= _FRAME_MESSAGES and not batch.details
+    )
     if small and len(routes) == 1:  # the same as below, without the bookkeeping
         [(lane, indexes, atomic)] = routes
         return [AppendRequest(lane, [_frame(batch, indexes, sender_id, atomic)])], [[indexes]]
@@ -84,22 +82,26 @@ def _with_details(body: Body, details: list[Details]) -> Body:
     if identity := details[0].identity:
         body.sender, body.id_step, body.audience = identity[0], 1, details[0].audience
         body.ids = [each.identity[1] for each in details if each.identity]
-    absent, count = _stored_details(NO_DETAILS), len(details)
-    columns: list[Any] = [
-        None if column.count(nothing) == count else list(column)
-        for column, nothing in zip(
-            zip(*map(_stored_details, details), strict=True), absent, strict=True
-        )
-    ]
-    body.headers, raw_headers, event_times, tombstones, idempotency_keys = columns
+    body.headers = _column([each.headers for each in details], None)
+    raw_headers = _column([each.raw_headers for each in details], None)
+    event_times = _column([each.event_time_us for each in details], None)
+    tombstones = _column([each.deleted for each in details], False)
+    idempotency_keys = _column([each.idempotency_key for each in details], None)
     if not (raw_headers or event_times or tombstones or idempotency_keys):
         return body
     plain = msgspec.structs.astuple(body)
     return ExtendedBody(*plain, raw_headers, event_times, tombstones, None, idempotency_keys)  # type: ignore[call-arg]
 
 
+def _column(values: list[_T], absent: object) -> list[_T] | None:
+    for value in values:
+        if value is not absent:
+            return values
+    return None
+
+
 def _pick_details(details: dict[int, Details], indexes: Indexes) -> list[Details]:
-    return list(map(details.get, indexes, itertools.repeat(NO_DETAILS)))
+    return [details.get(index, NO_DETAILS) for index in indexes]
 
 
 def _pick(column: list[_T], indexes: Indexes) -> list[_T]:

@@ -7,6 +7,8 @@ from kvlog.producer.committer cimport Committer
 cdef Py_ssize_t MESSAGE_OVERHEAD_BYTES
 cdef object MessageFuture
 
+cdef double _due_of(PendingBatch batch) except? -1
+
 @cython.final
 cdef class Sender:
     cdef readonly object id, name, codec, context, shape, lock, commit_lock
@@ -53,6 +55,9 @@ cdef class Sender:
     cdef _send(self, PendingBatch batch)
 
     cdef Py_ssize_t _finish(self, PendingBatch batch, error) except -1
+
+    @cython.locals(batch=PendingBatch, due=double)
+    cdef double _first_due(self, double now) except? -1
 
     @cython.locals(batch=PendingBatch)
     cpdef after_fork(self)

@@ -44,6 +44,12 @@ from kvlog_store.records import FORMAT_VERSION
 from kvlog_store.threads import SIGNAL_CHECK_SECONDS, Flag, held_here_test, new_lock
 
 BUFFER_BYTES = 8 * 1024 * 1024
+_LEADER_SECONDS = 0.1
+"""How long the scheduler leaves a batch to a caller that waits for it, and may be interrupted."""
+
+
+def _due_of(batch: PendingBatch) -> float:
+    return batch.due + _LEADER_SECONDS if batch.due and batch.leader is not None else batch.due
 
 
 class Sender:
@@ -369,8 +375,16 @@ class Sender:
         """When to look again, if callers are sending their batches themselves."""
         busy, self._looked_at_id = self._looked_at_id != self._next_id, self._next_id
         now = steady()
-        due = min((b.due for b in (self._open, self._in_flight) if b), default=now + self._delay)
+        due = self._first_due(now)
         return due if busy and due > now and self._scheduled and not self._followers else None
+
+    def _first_due(self, now: float) -> float:
+        """No later than for a batch that opens now, since that will not wake the scheduler."""
+        due = now + self._delay
+        for batch in (self._open, self._in_flight):
+            if batch is not None:
+                due = min(due, _due_of(batch))
+        return due
 
     def _send_when_due(self) -> None:
         again = True
@@ -380,10 +394,10 @@ class Sender:
             self._notify()
             with self.lock:
                 waiting = list(batch for batch in (self._open, self._in_flight) if batch)
-                due = list(batch for batch in waiting if batch.due <= steady())
+                due = list(batch for batch in waiting if _due_of(batch) <= steady())
                 if not due:
-                    first = min((batch.due for batch in waiting), default=None)
-                    self._scheduled, again = first is not None and self._task.run_at(first), False
+                    first = self._first_due(steady())
+                    self._scheduled, again = bool(waiting) and self._task.run_at(first), False
                     return
             self._send(due[0])
         finally:

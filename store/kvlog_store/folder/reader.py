@@ -164,6 +164,10 @@ class LaneReader:
             return end
         return min(end, max(synced, self._live.confirmed(self.files.lane)))
 
+    def is_confirmed_end(self, position: int) -> bool:
+        """By the shared hint alone, which lacks the last frames of a writer that has died."""
+        return self._live.confirmed(self.files.lane) == position
+
     def info(self) -> LaneInfo:
         ends, file = self.newest()
         if file is None:
@@ -301,12 +305,20 @@ class LaneCursor:
         self._file: PageFile | None = None
         """None until `position` has been looked up."""
         self._place: Place = (1, 0, 0)
+        self._fresh = False
+        """Whether the last read gave frames."""
         self._walk: fragments.Walk | None = None
         """One that goes on from `_place`, with the pages that it has read ahead."""
 
     @translated
     def read(self) -> list[Frame]:
-        return self._next(self._take) or []
+        # A reader that has just come to the lane's end asks once more before it waits.
+        fresh, self._fresh = self._fresh, False
+        if fresh and self._reader.is_confirmed_end(self.position):
+            return []
+        frames = self._next(self._take) or []
+        self._fresh = bool(frames)
+        return frames
 
     @translated
     def peek(self) -> tuple[int, int] | None:
