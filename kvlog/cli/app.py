@@ -22,6 +22,7 @@ from kvlog.cli import (
     terminal,
     upkeep,
 )
+from kvlog.cli.arguments import advice_for_joined
 from kvlog.cli.help import Command, Group
 from kvlog_store.build import COMPILED
 
@@ -92,6 +93,8 @@ def run(arguments: list[str]) -> int:
         except typer.TyperException as error:
             context = getattr(error, "ctx", None)
             hint = f" (see '{context.command_path} --help')" if context else ""
+            if context and "location" in context.params and "log" not in context.params:
+                hint = advice_for_joined(context.params["location"]) + hint
             terminal.complain(error.format_message().removesuffix(".") + hint)
             return error.exit_code
         except (KvlogError, OSError) as error:

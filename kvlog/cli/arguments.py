@@ -27,7 +27,11 @@ def check_location(location: str) -> str:
         raise ConfigError("a cluster's location starts with nats://")
     folder = None if "://" in location or not location else log_folder_around(location)
     if folder and not _logs_in(location):
-        raise ConfigError(_use_instead(location, folder))
+        problem = f"{location!r} belongs to one log, and is not a location"
+        parent = os.path.dirname(folder)
+        names = [name for name in _logs_in(parent) if is_folder_of(folder, name)]
+        shown = parent if os.path.isabs(os.path.expanduser(location)) else os.path.relpath(parent)
+        raise ConfigError(problem + _use_instead(shown, names))
     return location
 
 
@@ -68,10 +72,20 @@ def existing(location: str) -> str:
     path = os.path.expanduser(location)
     if not location or "://" in location or os.path.exists(path):
         return location
+    if advice := advice_for_joined(location):
+        raise LogNotFoundError(f"there is no folder {location!r}{advice}")
     parent = next(folder for folder in Path(os.path.abspath(path)).parents if folder.is_dir())
     if found := ", ".join(map(repr, _locations_in(parent))):
         raise LogNotFoundError(f"there is no folder {location!r}; there are logs in {found}")
     raise LogNotFoundError(f"there is no folder {location!r}, and no logs in {parent}")
+
+
+def advice_for_joined(location: str) -> str:
+    """Empty, unless this is a location and a log's name joined by a slash."""
+    parent, name = os.path.split(location.rstrip("/"))
+    if "://" in location or os.path.exists(location) or name not in _logs_in(parent or "."):
+        return ""
+    return _use_instead(parent or ".", [name])
 
 
 @contextlib.contextmanager
@@ -106,10 +120,6 @@ def _logs_in(folder: str | Path) -> list[str]:
     return []
 
 
-def _use_instead(location: str, log_folder: str) -> str:
-    parent = os.path.dirname(log_folder)
-    names = [name for name in _logs_in(parent) if is_folder_of(log_folder, name)]
-    shown = parent if os.path.isabs(os.path.expanduser(location)) else os.path.relpath(parent)
-    advice = f"use the location {shlex.quote(shown)}"
-    advice += "".join(f" and the log {shlex.quote(name)}" for name in names)
-    return f"{location!r} belongs to one log, and is not a location; {advice}"
+def _use_instead(location: str, logs: list[str]) -> str:
+    named = "".join(f" and the log {shlex.quote(name)}" for name in logs)
+    return f"; use the location {shlex.quote(location)}{named}"

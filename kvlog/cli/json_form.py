@@ -2,7 +2,6 @@
 
 import base64
 import datetime
-from typing import Annotated
 
 import msgspec
 
@@ -75,9 +74,6 @@ def _text_or_base64(field: str, value: bytes | None) -> tuple[str, str | None]:
         return f"{field}_base64", base64.b64encode(value).decode()
 
 
-_Time = Annotated[datetime.datetime, msgspec.Meta(tz=True)]
-
-
 class _Header(msgspec.Struct, forbid_unknown_fields=True):
     name: str
     value: str | None = None
@@ -94,8 +90,8 @@ class _Record(msgspec.Struct, forbid_unknown_fields=True):
     key_base64: bytes | None = None
     headers: dict[str, str | None] | None = None
     raw_headers: list[_Header] | None = None
-    event_time: _Time | None = None
-    timestamp: _Time | None = None
+    event_time: str | None = None
+    timestamp: str | None = None
     deleted: bool | None = None
     # The log that stores the message gives it these anew.
     sender_id: msgspec.Raw = _ABSENT
@@ -121,7 +117,7 @@ def entry_of(line: bytes) -> Entry:
         raise BadLineError("it is a tombstone, and a tombstone needs a key")
     try:
         content = encode_content(_content_of(record), None)
-        details = check_details(_headers_of(record), record.event_time or record.timestamp, None)
+        details = check_details(_headers_of(record), _time_of(record), None)
         if record.deleted:
             details = check_tombstone(key, details, None, None)[1]
         return content, check_key(key), details
@@ -131,6 +127,10 @@ def entry_of(line: bytes) -> Entry:
 
 def _refusal(line: bytes, error: Exception) -> BadLineError:
     fields = parse_object(line)
+    if not isinstance(error, msgspec.ValidationError):
+        return BadLineError(
+            f"it is not strict JSON, which has no NaN, Infinity or lone surrogate ({error})"
+        )
     for name in fields:
         if name not in _Record.__struct_fields__:
             return BadLineError(
@@ -162,6 +162,19 @@ def _content_of(record: _Record) -> bytes:
     if has_value:
         raise BadLineError("it has both a content and a 'value'")
     return content
+
+
+def _time_of(record: _Record) -> datetime.datetime | None:
+    """Not by msgspec, which refuses the "+00" that DuckDB and PostgreSQL write."""
+    if (text := record.timestamp if record.event_time is None else record.event_time) is None:
+        return None
+    try:
+        time = datetime.datetime.fromisoformat(text)
+    except ValueError:
+        raise BadLineError(f"{text[:40]!r} is not a time such as 2026-03-01T14:30:00Z") from None
+    if time.tzinfo is None:
+        raise BadLineError(f"its time {text[:40]!r} has no zone; add Z for UTC, or such as +01:00")
+    return time
 
 
 def _headers_of(record: _Record) -> list[tuple[str, str | bytes | None]] | None:

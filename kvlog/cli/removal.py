@@ -27,6 +27,9 @@ def erase(
     location: Location,
     log: LogName,
     key: Annotated[str | None, typer.Argument(metavar="KEY", help="The key to erase.")] = None,
+    key_option: Annotated[
+        str | None, typer.Option("--key", metavar="KEY", help="The same, as 'read' takes it.")
+    ] = None,
     key_base64: KeyBase64 = None,
     yes: _Yes = False,
 ) -> None:
@@ -34,8 +37,9 @@ def erase(
 
     Its dead letters go too, and so do the damaged files that a repair has kept. It asks first.
     """
-    if (chosen := chosen_key(key, key_base64)) is None:
-        raise typer.BadParameter("give the KEY to erase")
+    chosen = chosen_key(key if key_option is None else key_option, key_base64)
+    if chosen is None or None not in (key, key_option):
+        raise typer.BadParameter("give one KEY to erase")
     named = f"key {chosen.decode(errors='backslashreplace')!r}"
     if not yes:
         with existing_log(location, log, read_only=True) as opened:
@@ -84,9 +88,8 @@ def _holdings(location: str, log: str) -> str:
 def _confirm(question: Callable[[], str]) -> None:
     """Return only if the answer is yes."""
     if not (os.isatty(terminal.STDIN) and os.isatty(terminal.STDERR)):
-        raise typer.BadParameter(
-            "this cannot be undone, and there is no terminal to ask; add --yes"
-        )
+        complain("this cannot be undone, and there is no terminal to ask; add --yes")
+        raise typer.Exit(2)
     if terminal.ask(f"{question()} This cannot be undone. [y/N]").lower() not in ("y", "yes"):
         complain("nothing was removed")
         raise typer.Exit(1)

@@ -143,11 +143,13 @@ def _given(context: typer.Context) -> dict[str, Any]:
             given[name] = typed
         elif typed is not None:
             cleared = name in _MAY_BE_NONE and typed.strip().lower() == "none"
+            if name in ("ttl", "max_bytes") and not (cleared or re.search("[1-9]", typed)):
+                problem = f"{typed!r} is not a limit; for no limit, write none"
+                raise typer.BadParameter(problem, param_hint=_flag(name))
             try:
                 given[name] = None if cleared else _PARSERS[name](typed)
             except typer.BadParameter as error:
-                hint = "; none sets no limit" if name in _MAY_BE_NONE else ""
-                raise typer.BadParameter(error.message + hint, param_hint=_flag(name)) from None
+                raise typer.BadParameter(error.message, param_hint=_flag(name)) from None
     with _naming_flags():
         return check_options(given)[0]
 

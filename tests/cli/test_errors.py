@@ -74,6 +74,13 @@ def test_so_does_any_path_inside_it(cli, tmp_path, monkeypatch):
     assert advice.format("../..") in cli("status", ".", status=1).complaint
 
 
+def test_so_does_a_logs_name_after_a_slash(cli):
+    fill("data", [], "orders")
+    advice = "; use the location data and the log orders"
+    assert advice in cli("status", "data/orders/", status=1).complaint
+    assert advice in cli("read", "data/orders", status=2).complaint
+
+
 def test_a_location_that_only_looks_like_a_logs_folder_works(cli):
     fill("all.kvlog", [b"a"], "outer")
     fill("all.kvlog/outer.kvlog", [b"b"], "inner")

@@ -59,7 +59,12 @@ def test_a_yes_from_a_pipe_does_not_count(spawn, terminal, people, command):
 def test_a_binary_key_is_given_as_base64(cli, people):
     assert cli("read", people, "log", "--key-base64", "AP8=").lines == [b"bob's"]
     cli("erase", people, "log", "--key-base64", "AP8=", "--yes")
-    for arguments in [], ["--key-base64", "ann!"], ["ann", "--key-base64", "AP8="]:
+    for arguments in (
+        [],
+        ["--key-base64", "ann!"],
+        ["ann", "--key-base64", "AP8="],
+        ["a", "--key=b"],
+    ):
         cli("erase", people, "log", *arguments, "--yes", status=2)
     assert stored(people) == [b"ann's secret", b"ann's other secret"]
 
@@ -82,3 +87,8 @@ def test_a_damaged_log_can_be_deleted(spawn, terminal, people):
 def test_a_cluster_refuses_an_erase_before_any_question(cli, nats_location):
     fill(nats_location, [])
     assert "needs a folder" in cli("erase", nats_location, "log", "k", status=1).complaint
+
+
+def test_erase_takes_the_key_as_read_does(cli, people):
+    cli("erase", people, "log", "--key", "ann", "--yes")
+    assert stored(people) == [b"bob's"]

@@ -97,7 +97,8 @@ def test_a_refusal_changes_no_option(cli, folder, command, status, cause):
     ("options", "cause"),
     [
         ("--ttl 1m", "--ttl: '1m' could mean minutes or months"),
-        ("--ttl 0", "--ttl must be from 0.001"),
+        ("--ttl 0", "for no limit, write none"),
+        ("--timeslice 0s", "--timeslice must be from 0.001"),
         ("--max-bytes 1,5GB", "--max-bytes: the comma"),
         ("--when-full wait", "--when-full is one of"),
         ("--compression gzip", "--compression is one of"),
