@@ -27,14 +27,14 @@ _as_raw = msgspec.json.Decoder(msgspec.Raw).decode
 
 def record_of(message: Message[bytes], *, as_value: bool = False) -> dict[str, object]:
     """With `as_value`, a content that is JSON comes as `value`. Any other comes beside a null."""
-    field, content = _text_or_base64("content", message.content)
+    field, content = text_or_base64("content", message.content)
     deleted, headers = message.deleted, message.headers
     record: dict[str, object] = {}
     if as_value:
         record["value"] = value = _json_in(message.content) if field == "content" else None
     if not as_value or (value is None and not deleted):
         record[field] = content
-    field, key = _text_or_base64("key", message.key)
+    field, key = text_or_base64("key", message.key)
     record |= {
         field: key,
         "headers": (headers or None) if as_value else headers,  # Parquet has no empty struct
@@ -51,7 +51,7 @@ def record_of(message: Message[bytes], *, as_value: bool = False) -> dict[str, o
     pairs = message.raw_headers
     if pairs and pairs != [(name, text.encode()) for name, text in headers.items()]:
         record["raw_headers"] = [
-            dict([("name", name), _text_or_base64("value", raw)]) for name, raw in pairs
+            dict([("name", name), text_or_base64("value", raw)]) for name, raw in pairs
         ]
     return record
 
@@ -65,7 +65,7 @@ def _json_in(content: bytes) -> msgspec.Raw | None:
     return msgspec.Raw(content.translate(None, b"\r\n"))
 
 
-def _text_or_base64(field: str, value: bytes | None) -> tuple[str, str | None]:
+def text_or_base64(field: str, value: bytes | None) -> tuple[str, str | None]:
     if value is None:
         return field, None
     try:

@@ -6,6 +6,7 @@ import attrs
 
 from kvlog import KvlogError, LogManager, LogNotFoundError, LogStatus, MarkerStatus
 from kvlog.cli.arguments import chosen_logs
+from kvlog.cli.json_form import text_or_base64
 from kvlog_store.clock import steady
 
 
@@ -55,11 +56,8 @@ class Survey:
     def _marker_json(self, log: LogStatus, marker: MarkerStatus) -> dict[str, object]:
         fields = attrs.asdict(marker)
         for lane in fields["lanes"]:
-            if (stuck := lane["stuck"]) and (key := stuck["key"]) is not None:
-                try:
-                    stuck["key"] = key.decode()
-                except UnicodeDecodeError:
-                    stuck["key_base64"] = stuck.pop("key")  # which is how bytes are encoded
+            if stuck := lane["stuck"]:
+                stuck.update([text_or_base64("key", stuck.pop("key"))])
         return {**fields, **self._rate_json(log.name, marker.name)}
 
     def _rate_json(self, log: str, marker: str | None) -> dict[str, object]:

@@ -5,6 +5,7 @@ import random
 import threading
 import time
 
+import freezegun
 import pytest
 
 import kvlog
@@ -13,6 +14,7 @@ from kvlog_readers import jobs as dispatching
 from tests.support.aio import new_threads
 from tests.support.jobs import Jobs, add_keyed, dead, lanes
 from tests.support.logs import contents, drained, named, numbered
+from tests.support.stores import store_of
 from tests.support.waiting import wait_for
 
 
@@ -260,6 +262,21 @@ def test_system_exit_stops_the_subscription_once_the_other_jobs_have_returned(lo
     with pytest.raises(SystemExit):
         subscription.wait(30)
     assert (lanes(log)[0].last_error, drained(log)) == ("SystemExit: 3", numbered(3, 1))
+
+
+def test_retention_keeps_a_slow_job_and_counts_each_loss_once(local):
+    log = local.open_log("log", ttl=60, delete_when_read=True)
+    drained(log)
+    with freezegun.freeze_time("2020-01-01"):
+        log.add_many(numbered(3)).result()
+    log.trim()
+    add_keyed(log, b"a1", b"b1")
+    with Jobs(b"a1") as jobs:
+        subscription = log.register_reader(named(), jobs, order="key", concurrency=2)
+        wait_for(lambda: jobs.finished and store_of(log).markers.load("m")[0].progress.position)
+        assert (log.trim().messages, lanes(log)[0].missed) == (0, 3)
+    subscription.wait_until_caught_up(30)
+    assert (log.trim().messages, lanes(log)[0].missed) == (2, 3)
 
 
 def test_jobs_wait_for_a_thread_that_cannot_start(local, monkeypatch, caplog):
