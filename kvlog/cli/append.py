@@ -211,8 +211,11 @@ class _Job:
                     outcomes.append(None)
                     continue
                 content, key, details = entry
-                size = len(content) + len(key or b"") + (details.size if details else 0)
-                outcomes.append(sender.accept(content, key, sender.checked(details), size, thread))
+                size = len(content) + len(key or b"")
+                if details is not None:
+                    sender.checked(details)
+                    size += details.size
+                outcomes.append(sender.accept(content, key, details, size, thread))
                 self._in_doubt += 1
         except (BadLineError, ConfigError) as error:
             refusal = error

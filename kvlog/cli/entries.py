@@ -58,7 +58,8 @@ def _parse_like_python(line: bytes) -> object:
 
 def keyed_by(field: str, line: bytes) -> Entry:
     record = parse_object(line)
-    if (value := _find(record, field)) is _MISSING:
+    value = record[field] if field in record else _find(record, field)
+    if value is _MISSING:
         raise BadLineError(f"it has no field {field!r} ({_what_there_is(record, field)})")
     if type(value) not in (str, int):
         raise BadLineError(f"{field!r} is {_shown(value)}, and a key is a string or an integer")

@@ -2,8 +2,10 @@
 
 import base64
 import datetime
+from collections.abc import Mapping
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
 from kvlog import Message
 from kvlog.cli.entries import Entry, parse_object
@@ -25,35 +27,75 @@ _NULL = msgspec.Raw(b"null")
 _as_raw = msgspec.json.Decoder(msgspec.Raw).decode
 
 
-def record_of(message: Message[bytes], *, as_value: bool = False) -> dict[str, object]:
+class Printed(msgspec.Struct, kw_only=True, gc=False):
+    """What is unset is left out."""
+
+    value: msgspec.Raw | UnsetType | None = UNSET
+    content: str | UnsetType = UNSET
+    content_base64: bytes | UnsetType = UNSET
+    key: str | UnsetType | None = None
+    key_base64: bytes | UnsetType = UNSET
+    headers: Mapping[str, str] | None
+    timestamp: datetime.datetime
+    sender_id: str
+    id: int
+    partition: int
+    bucket: int
+    lane: int
+    offset: int | None
+    event_time: datetime.datetime
+    deleted: bool
+    raw_headers: list[dict[str, str | None]] | UnsetType = UNSET
+    cursor: str | UnsetType = UNSET
+
+
+def record_of(message: Message[bytes], as_value: bool) -> Printed:
     """With `as_value`, a content that is JSON comes as `value`. Any other comes beside a null."""
-    field, content = text_or_base64("content", message.content)
-    deleted, headers = message.deleted, message.headers
-    record: dict[str, object] = {}
-    if as_value:
-        record["value"] = value = _json_in(message.content) if field == "content" else None
-    if not as_value or (value is None and not deleted):
-        record[field] = content
-    field, key = text_or_base64("key", message.key)
-    record |= {
-        field: key,
-        "headers": (headers or None) if as_value else headers,  # Parquet has no empty struct
-        "timestamp": message.timestamp,
-        "sender_id": message.sender_id,
-        "id": message.id,
-        "partition": message.partition,
-        "bucket": message.bucket,
-        "lane": message.lane,
-        "offset": message.offset,
-        "event_time": message.event_time,
-        "deleted": deleted,
-    }
     pairs = message.raw_headers
-    if pairs and pairs != [(name, text.encode()) for name, text in headers.items()]:
-        record["raw_headers"] = [
+    headers = message.headers if pairs else {}
+    record = Printed(
+        headers=(headers or None) if as_value else headers,  # Parquet has no empty struct
+        timestamp=message.timestamp,
+        sender_id=message.sender_id,
+        id=message.id,
+        partition=message.partition,
+        bucket=message.bucket,
+        lane=message.lane,
+        offset=message.offset,
+        event_time=message.event_time,
+        deleted=message.deleted,
+    )
+    text = _text_in(content := message.content)
+    if as_value:
+        record.value = None if text is None else _json_in(content)
+    if text is None:
+        record.content_base64 = content
+    elif not as_value or (record.value is None and not record.deleted):
+        record.content = text
+    if (key := message.key) is not None:
+        record.key = _text_in(key)
+        if record.key is None:
+            record.key, record.key_base64 = UNSET, key
+    if pairs and pairs != [(name, value.encode()) for name, value in headers.items()]:
+        record.raw_headers = [
             dict([("name", name), text_or_base64("value", raw)]) for name, raw in pairs
         ]
     return record
+
+
+def text_or_base64(field: str, value: bytes | None) -> tuple[str, str | None]:
+    text = None if value is None else _text_in(value)
+    if value is None or text is not None:
+        return field, text
+    return f"{field}_base64", base64.b64encode(value).decode()
+
+
+def _text_in(data: bytes) -> str | None:
+    """None for what is not UTF-8. msgspec writes such bytes as base64."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return None
 
 
 def _json_in(content: bytes) -> msgspec.Raw | None:
@@ -63,15 +105,6 @@ def _json_in(content: bytes) -> msgspec.Raw | None:
     except (msgspec.DecodeError, RecursionError):
         return None
     return msgspec.Raw(content.translate(None, b"\r\n"))
-
-
-def text_or_base64(field: str, value: bytes | None) -> tuple[str, str | None]:
-    if value is None:
-        return field, None
-    try:
-        return field, value.decode()
-    except UnicodeDecodeError:
-        return f"{field}_base64", base64.b64encode(value).decode()
 
 
 class _Header(msgspec.Struct, forbid_unknown_fields=True):

@@ -79,15 +79,15 @@ class Printer:
         # A frame stores its one key once, so a small batch can be a great deal of JSON.
         lines, size = [], 0
         for message in messages:
-            record = record_of(message, as_value=as_value)
-            if as_value and record["value"] is None and not (self._warned or record["deleted"]):
+            record = record_of(message, as_value)
+            if record.value is None and not (self._warned or record.deleted):
                 self._warn(
                     f"offset {message.offset} of lane {message.lane} is not JSON; such a message "
                     "has the value null, and keeps its content or content_base64"
                 )
             if self.cursor:
                 self.cursor = self.cursor.after(message)
-                record["cursor"] = str(self.cursor)
+                record.cursor = str(self.cursor)
             line = encoder.encode(record)
             lines.append(terminal.printable_json(line) if self._on_terminal else line)
             size += len(line)

@@ -190,17 +190,17 @@ def _named_marker(wanted: Selection, name: str) -> ReadMarker:
 
 
 def _follow(wanted: Selection, marker: ReadMarker, limit: int | None, printer: Printer) -> None:
-    with wanted.log.consumer(marker) as consumer:
+    with wanted.log.consumer(marker) as consumer, stopping.deferred():
         while limit is None or printer.count < limit:
+            stopping.check()  # after a commit, so that the next run repeats nothing
+            terminal.check_output_open()  # or `| head` would wait for the next message
             room = _POLL_MESSAGES if limit is None else min(_POLL_MESSAGES, limit - printer.count)
             messages = consumer.poll(room, timeout=_OUTPUT_CHECK_SECONDS)
-            with stopping.deferred():  # so that the next run repeats nothing
-                printer.read_all(wanted.of_key(messages))
-                if marker.identifier:
-                    if messages:
-                        printer.sync()
-                    try:
-                        consumer.commit()
-                    except (LaneLostError, StoreBusyError) as error:
-                        terminal.complain(f"warning: {error}")  # the next commit makes up for it
-            terminal.check_output_open()  # or `| head` would wait for the next message
+            printer.read_all(wanted.of_key(messages))
+            if marker.identifier:
+                if messages:
+                    printer.sync()
+                try:
+                    consumer.commit()
+                except (LaneLostError, StoreBusyError) as error:
+                    terminal.complain(f"warning: {error}")  # the next commit makes up for it

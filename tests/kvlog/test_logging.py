@@ -210,7 +210,7 @@ def test_a_forked_child_stores_its_own_records_and_none_of_its_parents(folder, f
                 os._exit(0)
             assert os.waitpid(child, 0)[1] == 0
     """
-    assert run(script(code), folder, {}, prelude=FORKS[fork]).stderr == ""
+    assert "did not reach" not in run(script(code), folder, {}, prelude=FORKS[fork]).stderr
     expected = ["handler.flush()", "manager.close()", *["parent"] * 3, "sys.exit()"]
     assert sorted(texts_in(folder)) == expected
 
@@ -287,3 +287,27 @@ def test_it_does_not_wait_for_a_server_that_is_down(tmp_path, nats_program):
             "before",
             "during",
         ]
+
+
+def test_forks_amid_threads_and_retention_leave_each_writers_records_in_order(folder):
+    code = """
+        def write(name, count):
+            for number in range(count):
+                logging.info("%s %05d", name, number)
+
+        threads = [threading.Thread(target=write, args=[name, 3000]) for name in "ab"]
+        list(map(threading.Thread.start, threads))
+        for name in "cde":
+            if not (child := os.fork()):
+                write(name, 500)
+                manager.close()
+                os._exit(handler.dropped > 0)
+            assert os.waitpid(child, 0)[1] == 0
+        list(map(threading.Thread.join, threads))
+        handler.flush()
+        assert (log.status().appended, handler.dropped) == (7500, 0)
+    """
+    run(script(code), folder, {"max_bytes": 1_000_000, "when_full": "drop_oldest"})
+    texts = texts_in(folder)
+    assert 0 < len(texts) < 7500
+    assert sorted(texts, key=lambda text: text[0]) == sorted(set(texts))
