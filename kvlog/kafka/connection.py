@@ -39,7 +39,6 @@ _TLS_HELLO = b"\x16\x03"
 _SIGN_IN_APIS = (apis.SASL_HANDSHAKE, apis.SASL_AUTHENTICATE)
 _BEFORE_SIGN_IN = {api.key for api in (apis.API_VERSIONS, *_SIGN_IN_APIS)}
 _REPEATED = {apis.FETCH.key, apis.HEARTBEAT.key}
-_REPEATED_BYTES = 2048
 _VERSIONS = [
     {"api_key": key, "min_version": api.versions[0], "max_version": api.versions[-1]}
     for key, api in APIS.items()
@@ -61,6 +60,16 @@ class Services:
     scratch: memoryview = attrs.Factory(lambda: memoryview(bytearray(limits.MIB)))
 
 
+@attrs.define
+class _Exchange:
+    """An idle consumer sends the same two requests over and over, and gets the same answers."""
+
+    content: bytes
+    request: Request
+    values: Values | None = None
+    response: bytes = b""
+
+
 class Connection:
     def __init__(self, sock: socket.socket, client: Client, services: Services) -> None:
         self.client = client
@@ -71,7 +80,7 @@ class Connection:
         if users := services.users:
             self._sign_in = SignIn(users, services.runtime.in_thread, encrypted=bool(services.tls))
         self._producing: collections.deque[asyncio.Task[None]] = collections.deque()
-        self._last: dict[int, tuple[bytes, Request]] = {}
+        self._last: dict[int, _Exchange] = {}
         self._opened_at = steady()
         self._idle_since: float | None = self._opened_at
         """None while it is the server's turn."""
@@ -134,8 +143,10 @@ class Connection:
 
     async def _serve_next(self) -> None:
         channel, memory = self._channel, self._services.requests
-        size = self._checked_size(await channel.peek(SIZE.size))
-        key, version, _ = apis.peek((await channel.peek(SIZE.size + _START_BYTES))[SIZE.size : 12])
+        buffer = await channel.peek(SIZE.size)
+        size = self._checked_size(buffer)
+        await channel.peek(SIZE.size + _START_BYTES)
+        key, version, _ = apis.peek(buffer[SIZE.size : SIZE.size + _START_BYTES])
         if not (self.signed_in or key in _BEFORE_SIGN_IN):
             raise ProtocolError("it has not signed in")
         if key != apis.PRODUCE.key and size > limits.OTHER_REQUEST_BYTES:
@@ -155,7 +166,7 @@ class Connection:
                 values = {"error_code": Code.UNSUPPORTED_VERSION, "api_keys": _VERSIONS}
                 channel.send(channel.take(size)[4:8], apis.API_VERSIONS.response.encode(0, values))
             else:
-                await self._answer(channel.take(size))
+                await self._answer(key, channel.take(size))
         finally:
             memory.release(size)
             self._idle_since = steady()
@@ -171,18 +182,17 @@ class Connection:
             f"a request has {least} to {most} bytes, or this is not Kafka's protocol"
         )
 
-    def _decode(self, data: bytes) -> Request:
-        """An idle consumer sends the same two requests over and over."""
-        key = data[0] << 8 | data[1]
-        if key not in _REPEATED or len(data) > _REPEATED_BYTES:
-            return apis.decode_request(data)
+    def _decode(self, key: int, data: bytes) -> _Exchange:
         content, last = data[:4] + data[8:], self._last.get(key)
-        if last is None or last[0] != content:
-            last = self._last[key] = content, apis.decode_request(data)
-        return last[1]
+        if last is None or last.content != content:
+            last = _Exchange(content, apis.decode_request(data))
+            if key in _REPEATED and last.request.is_small:
+                self._last[key] = last
+        return last
 
-    async def _answer(self, data: bytes) -> None:
-        request = self._decode(data)
+    async def _answer(self, key: int, data: bytes) -> None:
+        exchange = self._decode(key, data)
+        request = exchange.request
         if request.api in _SIGN_IN_APIS:
             await self._go_on_signing_in(data[4:8], request)
             return
@@ -195,7 +205,12 @@ class Connection:
             if not request.api.has_error_code(request.version):
                 raise ProtocolError(f"{request.api.name} failed: {error.message}") from None
             values = error.fields()
-        self._send(data[4:8], request, values)
+        response = exchange.response
+        if values != exchange.values:
+            response = request.api.response.encode(request.version, values)
+            if len(response) < limits.SMALL_BYTES // 8:
+                exchange.values, exchange.response = values, response
+        self._channel.send(data[4:8], response)
 
     def _send(self, correlation_id: bytes, request: Request, values: Values) -> None:
         self._channel.send(correlation_id, request.api.response.encode(request.version, values))

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import weakref
 from collections.abc import Callable
 
 from kvlog.aio.threads import wake
@@ -12,7 +13,7 @@ from kvlog.kafka.protocol.batches import empty_batch, encode_batch
 from kvlog.kafka.protocol.errors import Code, KafkaError
 from kvlog.kafka.protocol.schema import Decoded, Values
 from kvlog.kafka.reader_cache import ReaderCache
-from kvlog.kafka.topics import Topic, Topics
+from kvlog.kafka.topics import Found, Topic, Topics
 from kvlog.kafka.watch import Extent
 from kvlog_store.errors import CorruptionError, KvlogError, UnsupportedFormatError
 
@@ -20,7 +21,7 @@ _LONGEST_WAIT_SECONDS = 30.0
 _MOST_AWAITED_BYTES = 256 * limits.KIB
 """A higher `min_bytes` counts as this, since what has been read is held while waiting."""
 _LEAST_RECORD_BYTES = 7
-_TICK_SHARE = 10
+_TICK_SHARE = 5
 
 
 class _Partition:
@@ -49,13 +50,37 @@ class _Partition:
 
 
 class _Fetch:
-    __slots__ = ("over", "room", "size")
+    """One that has found nothing serves again if the same request comes, as it does when idle."""
 
-    def __init__(self, room: int) -> None:
-        self.room = room
+    __slots__ = ("answer", "asked", "over", "readable", "request", "room", "size", "waiters")
+
+    def __init__(self, request: Request, found: Found) -> None:
+        self.request = request
+        self.room: int = request.body.max_bytes
         self.size = 0
         self.over = False
         """Whether waiting would be of no use, because of an error or for lack of room."""
+        self.answer: Values | None = None
+        self.asked = [(t.topic, list(map(_Partition, t.partitions))) for t in request.body.topics]
+        self.readable: dict[Topic, list[_Partition]] = {}
+        for name, partitions in self.asked:
+            for each in partitions:
+                try:
+                    self.readable.setdefault(found.topic(name, each.lane), []).append(each)
+                except KafkaError as error:
+                    each.error, self.over = error.code, True
+        self.waiters = [t.watch.waiters[p.lane] for t, each in self.readable.items() for p in each]
+
+    def changed(self) -> dict[Topic, list[_Partition]]:
+        """The partitions that must be read. The others get their extents."""
+        changed: dict[Topic, list[_Partition]] = {}
+        for topic, partitions in self.readable.items():
+            for partition in partitions:
+                if not (extent := topic.watch.quiet_at(partition.lane, partition.offset)):
+                    changed.setdefault(topic, []).append(partition)
+                elif extent is not partition.extent:
+                    partition.extent, self.answer = extent, None
+        return changed
 
 
 class FetchApi:
@@ -64,62 +89,67 @@ class FetchApi:
         self._topics = topics
         self._response_room = response_room
         self._loop = asyncio.get_running_loop()
+        self._idle = weakref.WeakKeyDictionary[Client, _Fetch]()
+        self._timers: dict[float, set[Callable[[], None]]] = {}
 
     async def fetch(self, request: Request, client: Client) -> Values:
-        body = request.body
+        body, fetch = request.body, self._idle.get(client)
         if body.session_id and body.session_epoch > 0:
             raise KafkaError(Code.FETCH_SESSION_ID_NOT_FOUND)
-        found = await self._topics.find([each.topic for each in body.topics])
-        fetch = _Fetch(body.max_bytes)
-        asked = [(each.topic, list(map(_Partition, each.partitions))) for each in body.topics]
-        readable: dict[Topic, list[_Partition]] = {}
-        for name, partitions in asked:
-            for partition in partitions:
-                try:
-                    readable.setdefault(found.topic(name, partition.lane), []).append(partition)
-                except KafkaError as error:
-                    partition.error, fetch.over = error.code, True
-        deadline = self._deadline(body.max_wait_ms)
+        if not fetch or fetch.request is not request or any(t.gone for t in fetch.readable):
+            found = await self._topics.find([each.topic for each in body.topics])
+            fetch = self._idle[client] = _Fetch(request, found)
         enough = min(body.min_bytes, _MOST_AWAITED_BYTES)
-        waits = body.max_wait_ms > 0 and enough > 0
+        if body.max_wait_ms > 0 and enough > 0:
+            deadline, changed = self._deadline(body.max_wait_ms), fetch.changed()
+        else:  # it cannot rely on hints, which take a moment
+            deadline, changed = 0.0, fetch.readable
         while True:
-            for topic, partitions in readable.items():
-                # A fetch that does not wait cannot rely on hints, which take a moment.
-                if changed := _changed(topic, partitions) if waits else partitions:
-                    await self._read_topic(topic, changed, fetch)
+            for topic, partitions in changed.items():
+                await self._read_topic(topic, partitions, fetch)
             if fetch.over or fetch.size >= enough or self._loop.time() >= deadline:
                 break
-            if not await self._wait(readable, deadline, client):
-                break
-        topics = [{"topic": name, "partitions": [p.answer() for p in each]} for name, each in asked]
-        return {"responses": topics}
+            changed = await self._wait(fetch, deadline, client)
+        if fetch.over or fetch.size or not request.is_small:
+            del self._idle[client]
+        if fetch.answer is None:
+            topics = [{"topic": t, "partitions": [p.answer() for p in ps]} for t, ps in fetch.asked]
+            fetch.answer = {"responses": topics}
+        return fetch.answer
 
     def _deadline(self, max_wait_ms: int) -> float:
-        """Up to a tenth early, on a tick that others share: one wake-up then answers them all."""
-        seconds = min(max(max_wait_ms, 0) / 1000, _LONGEST_WAIT_SECONDS)
-        latest = self._loop.time() + seconds
-        return latest - latest % (seconds / _TICK_SHARE) if seconds else latest
+        """Up to a fifth early, on a tick that others share: one wake-up then answers them all."""
+        seconds = min(max_wait_ms / 1000, _LONGEST_WAIT_SECONDS)
+        tick = seconds / _TICK_SHARE
+        return (self._loop.time() + seconds) // tick * tick
 
     async def _wait(
-        self, readable: dict[Topic, list[_Partition]], deadline: float, client: Client
-    ) -> bool:
-        """Whether one of the partitions may have changed."""
+        self, fetch: _Fetch, deadline: float, client: Client
+    ) -> dict[Topic, list[_Partition]]:
+        """Until the deadline or an append. Returns the partitions that must be read."""
+        if (timer := self._timers.get(deadline)) is None:
+            timer = self._timers[deadline] = set()
+            self._loop.call_at(deadline, self._ring, deadline)
         waiter = self._loop.create_future()
         end = functools.partial(wake, waiter)
-        lists = [topic.watch.waiters[p.lane] for topic, each in readable.items() for p in each]
+        lists = [timer, *fetch.waiters]
         for waiters in lists:
             waiters.add(end)
-        timer = self._loop.call_at(deadline, end)
         try:
-            if not any(map(_changed, readable, readable.values())):  # before it was on the lists
-                await client.wait(waiter)
+            if changed := fetch.changed():  # before it was on the lists
+                return changed
+            await client.wait(waiter)
         finally:
-            timer.cancel()
             for waiters in lists:
                 waiters.discard(end)
-        return any(map(_changed, readable, readable.values()))
+        return fetch.changed() if deadline in self._timers else {}
+
+    def _ring(self, deadline: float) -> None:
+        for end in self._timers.pop(deadline):
+            end()
 
     async def _read_topic(self, topic: Topic, partitions: list[_Partition], fetch: _Fetch) -> None:
+        fetch.answer = None
         try:
             await topic.run(self._read_each, topic, partitions, fetch)
         except KafkaError as error:
@@ -174,14 +204,3 @@ class FetchApi:
                 break
         if consumer and consumer.position == partition.offset:
             self.readers.keep(topic, consumer, revision)
-
-
-def _changed(topic: Topic, partitions: list[_Partition]) -> list[_Partition]:
-    """Those that must be read. The others get their extents."""
-    changed = []
-    for partition in partitions:
-        if extent := topic.watch.quiet_at(partition.lane, partition.offset):
-            partition.extent = extent
-        else:
-            changed.append(partition)
-    return changed

@@ -1,32 +1,68 @@
 """The threads and tasks of one server, and its warnings."""
 
 import asyncio
+import queue
 from collections.abc import Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from kvlog_store.clock import steady
 from kvlog_store.diagnostics import logger
+from kvlog_store.threads import new_thread
 
 _THREADS = 8
 _QUIET_SECONDS = 60.0
 _MOST_WARNINGS = 50
 
 _T = TypeVar("_T")
+_Job = tuple[Callable[[], Any], asyncio.Future[Any]]
+
+
+class _Threads:
+    """Not an executor: that refuses work once the main thread has ended, before a broker closes."""
+
+    def __init__(self, name: str, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._jobs = queue.SimpleQueue[_Job | None]()
+        self._threads = [new_thread(name, self._work) for _ in range(_THREADS)]
+        for thread in self._threads:
+            thread.start()
+
+    def submit(self, call: Callable[[], _T]) -> asyncio.Future[_T]:
+        outcome = self._loop.create_future()
+        self._jobs.put((call, outcome))
+        return outcome
+
+    def close(self) -> None:
+        for _ in self._threads:
+            self._jobs.put(None)
+        for thread in self._threads:
+            thread.join()
+
+    def _work(self) -> None:
+        while self._perform(self._jobs.get()):
+            pass
+
+    def _perform(self, job: _Job | None) -> bool:
+        if job:
+            try:
+                self._loop.call_soon_threadsafe(job[1].set_result, job[0]())
+            except BaseException as error:
+                self._loop.call_soon_threadsafe(job[1].set_exception, error)
+        return job is not None
 
 
 class Runtime:
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
         # Apart, so that a slow disk's appends hold up no read.
-        self._readers = ThreadPoolExecutor(_THREADS, "kvlog-kafka-read")
-        self._writers = ThreadPoolExecutor(_THREADS, "kvlog-kafka-write")
+        self._readers = _Threads("kvlog-kafka-read", self.loop)
+        self._writers = _Threads("kvlog-kafka-write", self.loop)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._warned: set[str] = set()
         self._warned_until = 0.0
 
     def in_thread(self, call: Callable[[], _T], *, writes: bool = False) -> asyncio.Future[_T]:
-        return self.loop.run_in_executor(self._writers if writes else self._readers, call)
+        return (self._writers if writes else self._readers).submit(call)
 
     def spawn(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
         task = self.loop.create_task(work)
@@ -47,8 +83,8 @@ class Runtime:
             await asyncio.wait(self._tasks)
 
     def close(self) -> None:
-        self._readers.shutdown()
-        self._writers.shutdown()
+        self._readers.close()
+        self._writers.close()
 
     def _ended(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)

@@ -1,6 +1,7 @@
 """A client that sends single requests. kafka-python builds and reads its record batches."""
 
 import itertools
+import select
 import socket
 import struct
 
@@ -69,6 +70,9 @@ class Wire:
             return self._input.read(int.from_bytes(size)) if size else None
         except ConnectionResetError:
             return None
+
+    def is_silent(self):
+        return not select.select([self.socket], [], [], 0)[0]
 
     def send(self, api, version=None, **values):
         version, number = api.versions[-1] if version is None else version, next(self._ids)

@@ -14,6 +14,7 @@ from kvlog.kafka.protocol.schema import Decoded, Schema
 NODE_ID = 0
 """That of the one broker."""
 
+_SMALL_BYTES = 2048
 _START = struct.Struct(">hhi")
 _CLIENT = Schema.parse("client_id?:string")
 SUBSCRIPTION = Schema.parse("version:int16 topics:[string]")
@@ -39,6 +40,8 @@ class Request:
     version: int
     client_id: str
     body: Decoded
+    is_small: bool
+    """Whether a connection may keep it, in case the same comes again."""
 
 
 APIS: dict[int, Api] = {}
@@ -56,7 +59,8 @@ def decode_request(data: bytes) -> Request:
     if (api := APIS.get(key)) is None or version not in api.versions:
         raise ProtocolError(f"version {version} of API {api.name if api else key} is not supported")
     header, at = _CLIENT.decode(0, data, _START.size)
-    return Request(api, version, header.client_id or "", api.request.decode(version, data, at)[0])
+    body, _ = api.request.decode(version, data, at)
+    return Request(api, version, header.client_id or "", body, len(data) <= _SMALL_BYTES)
 
 
 def _api(name: str, key: int, first: int, last: int, request: str, response: str) -> Api:
