@@ -30,6 +30,7 @@ class Channel(asyncio.BufferedProtocol):
         self._loop = asyncio.get_running_loop()
         self._transport: asyncio.Transport | None = None
         self._buffer = bytearray()
+        self._output = bytearray()
         self._wanted = 0
         self._waiter: asyncio.Future[None] | None = None
         self._paused = self._blocked = False
@@ -99,8 +100,18 @@ class Channel(asyncio.BufferedProtocol):
         return data
 
     def send(self, *parts: bytes) -> None:
-        if self._transport and not self._transport.is_closing():
-            self._transport.write(b"".join([SIZE.pack(sum(map(len, parts))), *parts]))
+        """A small message leaves once the loop has done what else is ready.
+
+        Each write wakes a client, which may take the processor and its caches. So many idle
+        consumers cost much less if all their answers are made first.
+        """
+        if not self._output:
+            self._loop.call_soon(self._flush)
+        self._output += SIZE.pack(sum(map(len, parts)))
+        for part in parts:
+            self._output += part
+        if len(self._output) > limits.KIB:
+            self._flush()
 
     def unsent_bytes(self) -> int:
         return self._transport.get_write_buffer_size() if self._transport else 0
@@ -114,10 +125,16 @@ class Channel(asyncio.BufferedProtocol):
 
     async def close(self) -> None:
         """What is unsent gets a moment to leave."""
+        self._flush()
         if self._transport:
             self._transport.close()
             await asyncio.wait([self._lost], timeout=_LINGER_SECONDS)
             self.abort()
+
+    def _flush(self) -> None:
+        data, self._output = self._output, bytearray()
+        if data and self._transport and not self._transport.is_closing():
+            self._transport.write(data)
 
     def _room(self) -> int:
         return max(self._wanted, limits.SMALL_BYTES) - len(self._buffer)

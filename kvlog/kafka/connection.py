@@ -145,7 +145,8 @@ class Connection:
         channel, memory = self._channel, self._services.requests
         buffer = await channel.peek(SIZE.size)
         size = self._checked_size(buffer)
-        await channel.peek(SIZE.size + _START_BYTES)
+        if not (whole := len(buffer) >= SIZE.size + size):
+            await channel.peek(SIZE.size + _START_BYTES)
         key, version, _ = apis.peek(buffer[SIZE.size : SIZE.size + _START_BYTES])
         if not (self.signed_in or key in _BEFORE_SIGN_IN):
             raise ProtocolError("it has not signed in")
@@ -156,8 +157,9 @@ class Connection:
             await self._finish_producing(_OVERLAPPING - 1 if overlaps else 0)
         await memory.reserve(size, self.client)
         try:
-            self._reserved_at = steady() if size > limits.SMALL_BYTES else None
-            await channel.peek(SIZE.size + size)
+            if not whole:
+                self._reserved_at = steady() if size > limits.SMALL_BYTES else None
+                await channel.peek(SIZE.size + size)
             self._reserved_at = self._idle_since = None
             if key == apis.PRODUCE.key:
                 await self._produce(channel.take(size))

@@ -92,7 +92,7 @@ class Groups:
         raise KafkaError(Code.GROUP_MAX_SIZE_REACHED)
 
     def expire(self) -> None:
-        """Called several times a second."""
+        """Called more than once a second."""
         for group in self.active.values():
             membership = group.membership
             lost = any(not (topic.gone or claim.held()) for topic, claim in group.claims.items())

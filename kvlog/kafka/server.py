@@ -26,7 +26,7 @@ from kvlog.kafka.users import Users
 from kvlog.manager import LogManager
 from kvlog_store.clock import steady
 
-_SWEEP_SECONDS = 0.25
+_SWEEP_SECONDS = 0.4
 
 
 @attrs.frozen(kw_only=True)
