@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: demo cluster-demo test cluster-test lint install-check hosts torture soak fuzz bench \
-	compiled nats-server first-release clean
+	kafka-demo kafka-compat kafka-ledger kafka-bench compiled nats-server first-release clean
 
 demo: .venv/.core compiled
 	$(BIN)/python -m demo $(FILES)
@@ -50,6 +50,18 @@ fuzz: .venv/.fuzz
 
 bench: .venv/.bench compiled nats-server
 	$(BIN)/python -m benchmarks $(ARGS)
+
+kafka-demo: .venv/.dev compiled
+	$(BIN)/python -m demo.kafka $(FILES)
+
+kafka-compat: .venv/.dev compiled
+	$(BIN)/python -m tests.kafka.compat $(ARGS)
+
+kafka-ledger: .venv/.dev compiled
+	$(BIN)/python -m tests.kafka.ledger $(ARGS)
+
+kafka-bench: .venv/.dev compiled
+	$(BIN)/python -m benchmarks.kafka $(ARGS)
 
 # `import kvlog` would do this too, but in silence. KVLOG_COMPILE=0 runs any target uncompiled.
 compiled: .venv/.core

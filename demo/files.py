@@ -1,5 +1,7 @@
 """The files' lines as messages, and how those that arrived compare with them."""
 
+import argparse
+import os
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +19,24 @@ class Comparison:
     @property
     def ok(self) -> bool:
         return not (self.lost or self.wrong)
+
+
+def add_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "files", nargs="*", type=Path, metavar="FILE", help="by default, Python's own sources"
+    )
+
+
+def chosen(parser: argparse.ArgumentParser, given: list[Path]) -> tuple[list[Path], int]:
+    """The files to send, and how many lines they have."""
+    paths = given or standard_library()
+    for path in paths:
+        if not (path.is_file() and os.access(path, os.R_OK)):
+            parser.error(f"{str(path)!r} is not a file that can be read")
+    lines = sum(len(lines_of(path)) for path in paths)
+    if lines < 2:
+        parser.error("a process can be killed partway only if the files have two lines or more")
+    return paths, lines
 
 
 def standard_library() -> list[Path]:

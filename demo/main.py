@@ -27,20 +27,12 @@ def main(arguments: list[str]) -> int:
         "more that append through the same log. A reader is killed partway, and resumes. What "
         "arrived is compared with the files; exits 1 if they differ.",
     )
-    parser.add_argument(
-        "files", nargs="*", type=Path, metavar="FILE", help="by default, Python's own sources"
-    )
+    files.add_argument(parser)
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--location", metavar="URL", help="by default, a temporary folder")
     where.add_argument("--cluster", action="store_true", help="start three NATS nodes to run on")
     options = parser.parse_args(arguments)
-    paths = options.files or files.standard_library()
-    for path in paths:
-        if not (path.is_file() and os.access(path, os.R_OK)):
-            parser.error(f"{str(path)!r} is not a file that can be read")
-    lines = sum(len(files.lines_of(path)) for path in paths)
-    if lines < 2:
-        parser.error("a reader can be killed partway only if the files have two lines or more")
+    paths, lines = files.chosen(parser, options.files)
     if str(options.location).lower().startswith("memory://"):
         parser.error("processes cannot share a memory:// location")
 

@@ -147,6 +147,23 @@ class AdminApi:
 
         return {"responses": [_named(each) | await _outcome(alter(each)) for each in resources]}
 
+    async def describe_log_dirs(self, request: Request, _: Client) -> Values:
+        """The partitions' sizes. Clients are not told where the logs are."""
+        wanted = {each.topic: each.partitions for each in request.body.topics or ()}
+        every = request.body.topics is None
+        found = await (self._topics.find_all() if every else self._topics.find(wanted))
+
+        def sizes(topic: Topic) -> Values:
+            lanes = set(topic.lanes).intersection(wanted.get(topic.name, topic.lanes))
+            partitions = [
+                {"partition_index": lane, "partition_size": topic.store.lane_info(lane).bytes}
+                for lane in sorted(lanes)
+            ]
+            return {"partitions": partitions}
+
+        topics = [{"name": t.name, **await _outcome(t.run(sizes, t))} for t in found.existing()]
+        return {"results": [{"log_dir": _CLUSTER_ID, "topics": topics}]}
+
     async def _find_resources(self, resources: list[Decoded]) -> Found:
         names = (each.resource_name for each in resources if each.resource_type == _TOPIC)
         return await self._topics.find(names)

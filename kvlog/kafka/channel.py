@@ -12,6 +12,7 @@ from kvlog.kafka.memory import ResponseMemory
 
 SIZE = struct.Struct(">i")
 _LINGER_SECONDS = 1.0
+_PIECE_BYTES = 128 * limits.KIB
 
 
 class Channel(asyncio.BufferedProtocol):
@@ -33,7 +34,7 @@ class Channel(asyncio.BufferedProtocol):
         self._output = bytearray()
         self._wanted = 0
         self._waiter: asyncio.Future[None] | None = None
-        self._paused = self._blocked = False
+        self._paused = self._blocked = self._backed_up = False
         self._lost = self._loop.create_future()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -41,7 +42,7 @@ class Channel(asyncio.BufferedProtocol):
         self._transport.set_write_buffer_limits(limits.SMALL_BYTES)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._transport = None
+        self._transport, self._output = None, bytearray()
         self._client.leave()
         self._memory.drained(self)
         wake(self._lost)
@@ -59,20 +60,17 @@ class Channel(asyncio.BufferedProtocol):
 
     def pause_writing(self) -> None:
         self._blocked = True
-        self._memory.blocked(self)
 
     def resume_writing(self) -> None:
         self._blocked = False
-        self._memory.drained(self)
-        if self._waiter:
-            wake(self._waiter)
+        self._loop.call_soon(self._flush)
 
     async def peek(self, size: int) -> bytearray:
         """Once the client has read what was sent: a buffer that starts with the next `size` bytes.
 
         What has arrived stays readable after the client has gone, as a producer without acks needs.
         """
-        while len(self._buffer) < size or (self._blocked and not self._client.gone):
+        while len(self._buffer) < size or (self._backed_up and not self._client.gone):
             if self._transport is None:
                 raise ClientGone
             self._wanted = size
@@ -105,6 +103,8 @@ class Channel(asyncio.BufferedProtocol):
         Each write wakes a client, which may take the processor and its caches. So many idle
         consumers cost much less if all their answers are made first.
         """
+        if self._transport is None:
+            return
         if not self._output:
             self._loop.call_soon(self._flush)
         self._output += SIZE.pack(sum(map(len, parts)))
@@ -114,7 +114,7 @@ class Channel(asyncio.BufferedProtocol):
             self._flush()
 
     def unsent_bytes(self) -> int:
-        return self._transport.get_write_buffer_size() if self._transport else 0
+        return len(self._output)
 
     def abort(self, reason: str | None = None) -> None:
         if reason and not self._client.gone:
@@ -125,16 +125,29 @@ class Channel(asyncio.BufferedProtocol):
 
     async def close(self) -> None:
         """What is unsent gets a moment to leave."""
-        self._flush()
-        if self._transport:
+        if self._transport and not self._transport.is_closing():
+            self._transport.write(bytes(self._output))
             self._transport.close()
+        if self._transport:
             await asyncio.wait([self._lost], timeout=_LINGER_SECONDS)
             self.abort()
 
     def _flush(self) -> None:
-        data, self._output = self._output, bytearray()
-        if data and self._transport and not self._transport.is_closing():
-            self._transport.write(data)
+        """A piece at a time: with TLS, the transport does not tell how much it has taken on."""
+        transport, output = self._transport, self._output
+        if transport is None or transport.is_closing():
+            return
+        while output and not (self._blocked or transport.is_closing()):
+            transport.write(output[:_PIECE_BYTES])
+            del output[:_PIECE_BYTES]
+        if output:
+            self._backed_up = True
+            self._memory.blocked(self)
+        elif self._backed_up:
+            self._backed_up = False
+            self._memory.drained(self)
+            if self._waiter:
+                wake(self._waiter)
 
     def _room(self) -> int:
         return max(self._wanted, limits.SMALL_BYTES) - len(self._buffer)

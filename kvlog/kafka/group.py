@@ -104,6 +104,7 @@ class Group:
                     self.state is State.STABLE and member.id != leader
                 )
         self.members[member.id] = member
+        member.expires = self._clock() + member.session_timeout
         if not unchanged:
             self.rebalance()
         answer = member.awaiting = asyncio.get_running_loop().create_future()

@@ -2,13 +2,14 @@
 
 import bisect
 import weakref
+from collections.abc import Iterator
 
-from kvlog.kafka.client import Client
+from kvlog.kafka.client import Client, ClientGone
 from kvlog.kafka.protocol.apis import Request
 from kvlog.kafka.protocol.errors import Code, KafkaError
 from kvlog.kafka.protocol.schema import Decoded, Values
 from kvlog.kafka.topics import Found, Topic, Topics
-from kvlog_store.format.frames import ExtendedBody, Frame, decode_body, offsets_of
+from kvlog_store.format.frames import Body, ExtendedBody, Frame, decode_body, offsets_of
 from kvlog_store.protocol import LogStore
 from kvlog_store.scan import frames_between
 from kvlog_store.threads import new_lock
@@ -25,30 +26,38 @@ class TimeIndex:
         self._offsets = [0]
         self._latest_us = [-(2**63)]
 
-    def first_from(self, store: LogStore, lane: int, time_us: int) -> tuple[int, int] | None:
-        """The offset and time of the first message whose event time is at least `time_us`."""
+    def search(self, store: LogStore, lane: int, time_us: int) -> Iterator[Values | None]:
+        """Looks for the first message whose event time is at least `time_us`.
+
+        It gives None after each stride, so that a long search can share its thread.
+        """
+        info = store.lane_info(lane)
         with self._lock:
-            info = store.lane_info(lane)
             if self._offsets[-1] > info.end:  # it was restored to an older state
                 del self._offsets[1:], self._latest_us[1:]
             at = bisect.bisect_left(self._latest_us, time_us) - 1
-            latest_us, size = self._latest_us[at], 0
-            for frame in frames_between(store, lane, max(info.start, self._offsets[at]), info.end):
-                if (times := _event_times(frame)) and (newest_us := max(times)) > latest_us:
-                    if newest_us >= time_us:
-                        rows = zip(offsets_of(frame, decode_body(frame)), times, strict=True)
-                        return next(row for row in rows if row[1] >= time_us)
-                    latest_us = newest_us
-                size += frame.weight
-                if size >= _STRIDE_BYTES and frame.end > self._offsets[-1]:
-                    self._offsets.append(frame.end)
-                    self._latest_us.append(max(latest_us, self._latest_us[-1]))
-                    size = 0
-            return None
+            start, latest_us, size = max(info.start, self._offsets[at]), self._latest_us[at], 0
+        for frame in frames_between(store, lane, start, info.end):
+            body = decode_body(frame)
+            times = _event_times(frame, body)
+            if (latest_us := max([latest_us, *times])) >= time_us:
+                index = next(index for index, each in enumerate(times) if each >= time_us)
+                yield {"offset": offsets_of(frame, body)[index], "timestamp": times[index] // 1000}
+                return
+            if (size := size + frame.weight) >= _STRIDE_BYTES:
+                self._note(frame.end, latest_us)
+                size = 0
+                yield None
+        yield {}
+
+    def _note(self, offset: int, latest_us: int) -> None:
+        with self._lock:
+            if offset > self._offsets[-1]:
+                self._offsets.append(offset)
+                self._latest_us.append(max(latest_us, self._latest_us[-1]))
 
 
-def _event_times(frame: Frame) -> list[int]:
-    body = decode_body(frame)
+def _event_times(frame: Frame, body: Body) -> list[int]:
     if body.audience is not None:
         return []
     if isinstance(body, ExtendedBody) and body.event_times:
@@ -61,15 +70,15 @@ class ListOffsetsApi:
         self._topics = topics
         self._indexes = weakref.WeakKeyDictionary[Topic, dict[int, TimeIndex]]()
 
-    async def list_offsets(self, request: Request, _: Client) -> Values:
+    async def list_offsets(self, request: Request, client: Client) -> Values:
         found = await self._topics.find(each.name for each in request.body.topics)
         topics = []
         for each in request.body.topics:
-            partitions = [await self._answer(found, each.name, p) for p in each.partitions]
+            partitions = [await self._answer(found, each.name, p, client) for p in each.partitions]
             topics.append({"name": each.name, "partitions": partitions})
         return {"topics": topics}
 
-    async def _answer(self, found: Found, name: str, wanted: Decoded) -> Values:
+    async def _answer(self, found: Found, name: str, wanted: Decoded, client: Client) -> Values:
         lane, answer = wanted.partition_index, {"partition_index": wanted.partition_index}
         try:
             topic = found.topic(name, lane)
@@ -79,7 +88,10 @@ class ListOffsetsApi:
             if wanted.timestamp < 0:
                 raise KafkaError(Code.UNSUPPORTED_VERSION)
             index = self._indexes.setdefault(topic, {}).setdefault(lane, TimeIndex())
-            first = await topic.run(index.first_from, topic.store, lane, wanted.timestamp * 1000)
+            search = index.search(topic.store, lane, wanted.timestamp * 1000)
+            while (first := await topic.run(search.__next__)) is None:
+                if client.gone:
+                    raise ClientGone
         except KafkaError as error:
             return answer | error.fields()
-        return answer | ({"offset": first[0], "timestamp": first[1] // 1000} if first else {})
+        return {**answer, **first}

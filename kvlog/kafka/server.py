@@ -80,6 +80,7 @@ class Server:
             apis.DESCRIBE_CONFIGS: manage.describe_configs,
             apis.ALTER_CONFIGS: manage.alter_configs,
             apis.INCREMENTAL_ALTER_CONFIGS: manage.alter_configs,
+            apis.DESCRIBE_LOG_DIRS: manage.describe_log_dirs,
             apis.CREATE_PARTITIONS: admin.create_partitions,
             apis.DESCRIBE_ACLS: admin.describe_acls,
             apis.CREATE_ACLS: admin.create_acls,

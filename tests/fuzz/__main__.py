@@ -11,7 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.fuzz import files  # noqa: F401 - it and its imports register the targets
+from tests.fuzz import files, kafka  # noqa: F401 - they and their imports register the targets
 from tests.fuzz.registry import TARGETS
 
 WORK = Path(__file__).parents[2] / ".tools" / "fuzz"

@@ -6,7 +6,7 @@ import atheris
 
 if __name__ == "__main__":
     with atheris.instrument_imports(include=["kvlog", "kvlog_readers", "kvlog_store", "tests"]):
-        from tests.fuzz import files  # noqa: F401 - it and its imports register the targets
+        from tests.fuzz import files, kafka  # noqa: F401 - they and their imports register the targets
         from tests.fuzz.registry import TARGETS
 
     atheris.Setup([sys.argv[0], *sys.argv[2:]], TARGETS[sys.argv[1]][0])

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.fuzz import files
+from tests.fuzz import files, kafka  # noqa: F401 - it registers its targets
 from tests.fuzz.registry import TARGETS
 
 # Inputs with which `make fuzz` once found a bug.

@@ -2,13 +2,16 @@ import contextlib
 import logging
 import os
 import shutil
+import ssl
 import subprocess
 
 import pytest
+import trustme
 
 import kvlog
 from kvlog.kafka import Broker
-from tests.kafka.wire import Wire
+from kvlog.kafka.users import set_password
+from tests.kafka.wire import PASSWORD, Wire
 
 
 @pytest.fixture
@@ -68,3 +71,19 @@ def kcat():
         return done.stdout
 
     return kcat
+
+
+@pytest.fixture(scope="session")
+def files(tmp_path_factory):
+    folder, authority = tmp_path_factory.mktemp("secrets"), trustme.CA()
+    authority.cert_pem.write_to_path(folder / "ca.pem")
+    issued = authority.issue_cert("127.0.0.1")
+    issued.cert_chain_pems[0].write_to_path(folder / "cert.pem")
+    issued.private_key_pem.write_to_path(folder / "key.pem")
+    set_password(str(folder / "users"), "alice", PASSWORD)
+    return folder
+
+
+@pytest.fixture
+def tls(files):
+    return ssl.create_default_context(cafile=files / "ca.pem")

@@ -1,5 +1,6 @@
 """Past a limit, or on nonsense, one connection suffers and the others go on."""
 
+import random
 import socket
 import struct
 
@@ -8,7 +9,8 @@ import pytest
 from kvlog.kafka import limits
 from kvlog.kafka.protocol import apis
 from kvlog.kafka.protocol.errors import Code
-from tests.kafka.wire import batch, encode, records_in
+from kvlog.kafka.protocol.schema import Schema
+from tests.kafka.wire import batch, encode, records_in, subscription
 from tests.support.waiting import wait_for
 
 MIB = 2**20
@@ -129,19 +131,21 @@ def test_a_client_that_never_reads_gets_one_response_at_a_time(broker, wire, con
     assert deaf.produced() == [0]
 
 
-def test_many_that_never_read_are_closed(start, connect, monkeypatch, caplog):
+@pytest.mark.parametrize("encrypted", [False, True])
+def test_many_that_never_read_are_closed(
+    start, connect, monkeypatch, caplog, files, tls, encrypted
+):
     monkeypatch.setattr(limits, "ALL_RESPONSES_BYTES", 10 * MIB)
-    broker = start()
-    wire = connect(broker)
+    broker = start(tls_cert=files / "cert.pem", tls_key=files / "key.pem") if encrypted else start()
+    wire, *deaf = (connect(broker, tls=encrypted and tls) for _ in range(4))
     wire.create()
     wire.produce(batch(bytes(12 * MIB)))
-    deaf = [connect(broker) for _ in range(3)]
     for each in deaf:
         each.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65_536)
         each.send_fetch({("t", 0): 0})
-        wait_for(lambda each=each: not each.is_silent())
+        assert each.socket.recv(4)
     assert len(wire.values()) == 1
-    assert len(deaf[0].read() or b"") < 12 * MIB
+    assert deaf[0].bytes_until_closed() < 12 * MIB
     assert "it does not read its responses" in caplog.text
 
 
@@ -154,3 +158,38 @@ def test_an_unfinished_request_gives_its_memory_up_to_others(start, connect, mon
     wire.create()
     assert wire.produce(batch(bytes(100_000))) == 0
     assert stalled.read() is None
+
+
+def test_odd_values_in_any_request_cause_no_fault(start, connect):
+    """The fixture fails the test if the server logs a fault of its own."""
+    broker, chance = start("memory://", partitions=2, max_topics=20), random.Random(0)
+    choices = {"string": ["t", "t", "u", "", "consumer", "retention.ms", "\0", "é" * 16_000]}
+    choices |= {"bytes": [b"", batch(b"v"), subscription("t"), b"\xff" * 70], "bool": [0, 1]}
+
+    def values(schema):
+        def value(field):
+            if isinstance(field.kind, Schema):
+                return values(field.kind)
+            if field.name.endswith("_ms"):
+                return chance.choice([-(2**31), -1, 0, 1, 100 * (field.name[0] == "s")])
+            if field.kind in choices:
+                return chance.choice(choices[field.kind])
+            top = 2 ** (int(field.kind[3:]) - 1)
+            return chance.choice([0, 0, 1, 1, 2, -1, -1, -2, top - 1, -top])
+
+        def one(field):
+            if field.nullable and chance.random() < 0.6:
+                return None
+            if field.is_array:
+                return [value(field) for _ in range(chance.choice([0, 1, 1, 2]))]
+            return value(field)
+
+        return {field.name: one(field) for field in schema.fields}
+
+    signing_in = {apis.SASL_HANDSHAKE, apis.SASL_AUTHENTICATE}
+    others = [api for api in apis.APIS.values() if api not in signing_in]
+    wire = connect(broker)
+    for _ in range(2000):
+        api = chance.choice(others)
+        request = values(api.request) | {"acks": chance.choice([-1, 1, 7])}
+        wire.ask(api, chance.choice(api.versions), **request)

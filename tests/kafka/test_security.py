@@ -1,8 +1,6 @@
 import asyncio
-import contextlib
 import io
 import logging
-import ssl
 import stat
 import struct
 import sys
@@ -12,27 +10,14 @@ import confluent_kafka
 import kafka
 import pytest
 import scramp
-import trustme
 
 from kvlog import ConfigError
 from kvlog.cli.app import run
 from kvlog.kafka import limits
 from kvlog.kafka.protocol import apis
 from kvlog.kafka.protocol.errors import Code
-from kvlog.kafka.users import Users, set_password
-
-PASSWORD = "sésame, ouvre-toi"
-
-
-@pytest.fixture(scope="module")
-def files(tmp_path_factory):
-    folder, authority = tmp_path_factory.mktemp("secrets"), trustme.CA()
-    authority.cert_pem.write_to_path(folder / "ca.pem")
-    issued = authority.issue_cert("127.0.0.1")
-    issued.cert_chain_pems[0].write_to_path(folder / "cert.pem")
-    issued.private_key_pem.write_to_path(folder / "key.pem")
-    set_password(str(folder / "users"), "alice", PASSWORD)
-    return folder
+from kvlog.kafka.users import Users
+from tests.kafka.wire import PASSWORD
 
 
 @pytest.fixture
@@ -41,11 +26,6 @@ def secure(start, files, caplog):
     yield start(users=files / "users", tls_cert=files / "cert.pem", tls_key=files / "key.pem")
     logged = [each.getMessage() for each in caplog.get_records("call") if each.name == "kvlog"]
     assert not [line for line in logged if "sésame" in line]
-
-
-@pytest.fixture
-def tls(files):
-    return ssl.create_default_context(cafile=files / "ca.pem")
 
 
 @pytest.mark.parametrize("mechanism", ["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"])
@@ -145,15 +125,17 @@ def test_a_client_without_tls_is_closed_and_one_that_stalls_does_not_delay_closi
 ):
     stalled, plain = connect(secure), connect(secure)
     plain.send(apis.API_VERSIONS)
-    with contextlib.suppress(ConnectionResetError):
-        assert plain.socket.recv(100)[:1] in (b"", b"\x15")  # at most TLS's alert
+    assert plain.bytes_until_closed() <= 7  # TLS's alert
     secure.close()
     assert stalled.read() is None
 
 
-def test_other_machines_need_sign_in_or_permission(start):
+def test_other_machines_need_sign_in_or_permission(start, files, connect):
     with pytest.raises(ConfigError, match=r"--users.*--insecure"):
         start(host="0.0.0.0")
+    start(host="0.0.0.0", users=files / "users").close()
+    with start("memory://", host="0.0.0.0", insecure=True) as broker:
+        assert connect(broker).ask(apis.METADATA).brokers[0].host == "127.0.0.1"
 
 
 @pytest.mark.parametrize(

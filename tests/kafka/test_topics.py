@@ -146,3 +146,11 @@ def test_retention_applies_before_any_client_comes(folder, start):
     start()
     with LogManager(folder, read_only=True) as manager:
         wait_for(lambda: manager.open_log("t").status().messages == 0)
+
+
+def test_the_partitions_sizes(wire, embedded):
+    wire.produce(batch(bytes(50_000)), lane=1)
+    [topic] = wire.ask(apis.DESCRIBE_LOG_DIRS).results[0].topics
+    sizes = [lane.bytes for lane in embedded.open_log("t").status().lanes]
+    assert [each.partition_size for each in topic.partitions] == sizes
+    assert sizes[1] > 50_000

@@ -1,8 +1,10 @@
 """A client that sends single requests. kafka-python builds and reads its record batches."""
 
+import contextlib
 import itertools
 import select
 import socket
+import ssl
 import struct
 
 from kafka.record.default_records import DefaultRecordBatchBuilder
@@ -10,6 +12,8 @@ from kafka.record.memory_records import MemoryRecords
 
 from kvlog.kafka.protocol import apis
 from kvlog.kafka.protocol.errors import Code
+
+PASSWORD = "sésame, ouvre-toi"
 
 
 def record(value=b"v", key=None, headers=(), timestamp=1000):
@@ -70,6 +74,13 @@ class Wire:
             return self._input.read(int.from_bytes(size)) if size else None
         except ConnectionResetError:
             return None
+
+    def bytes_until_closed(self):
+        count = 0
+        with contextlib.suppress(ConnectionResetError, ssl.SSLError):
+            while data := self.socket.recv(2**20):
+                count += len(data)
+        return count
 
     def is_silent(self):
         return not select.select([self.socket], [], [], 0)[0]

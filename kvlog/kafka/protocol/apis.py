@@ -199,6 +199,11 @@ DESCRIBE_CONFIGS = _api("DescribeConfigs", 32, 0, 3,
 ALTER_CONFIGS = _api("AlterConfigs", 33, 0, 1,
     f"resources:[ {_RESOURCE} configs:[ name:string value?:string ] ] validate_only:bool",
     f"throttle_time_ms:int32 responses:[ {_ERROR} {_RESOURCE} ]")
+DESCRIBE_LOG_DIRS = _api("DescribeLogDirs", 35, 0, 1,
+    "topics?:[ topic:string partitions:[int32] ]",
+    """throttle_time_ms:int32 results:[ error_code:int16 log_dir:string topics:[ name:string
+        partitions:[ partition_index:int32 partition_size:int64 offset_lag:int64
+            is_future_key:bool ] ] ]""")
 SASL_AUTHENTICATE = _api("SaslAuthenticate", 36, 0, 1,
     "auth_bytes:bytes",
     f"{_ERROR} auth_bytes:bytes session_lifetime_ms@1:int64")
