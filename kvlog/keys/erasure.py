@@ -74,7 +74,8 @@ def _forget_errors(store: RewritableLog) -> None:
     for name in store.markers.names():
         with store.markers.exclusive():  # nobody deletes it, or finds it in use, meanwhile
             records = enumerate(store.markers.load(name) or ())
-            if lanes := [n for n, record in records if record.progress.position < whole_from(n)]:
+            lanes = list(n for n, record in records if record.progress.position < whole_from(n))
+            if lanes:
                 _save_without_errors(store, name, lanes)
 
 

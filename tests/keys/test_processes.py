@@ -93,7 +93,8 @@ def test_a_counter_has_no_gap_and_no_repeat_through_a_failover(tmp_path):
 @pytest.mark.parametrize("fork_hooks", [True, False])
 def test_forked_children_and_their_threads_store_each_message_once(folder, fork_hooks):
     code = """
-        import threading
+        import threading, warnings
+        warnings.filterwarnings("ignore", "This process .* is multi-threaded")
         log = LogManager(sys.argv[1]).open_log("log", partitions=2, send_delay=0)
         def add_all():
             for n in range(60):

@@ -90,6 +90,7 @@ JOURNALED = {
     "close": (DURABLE, "spread 30 3000 | look; close | spread 40 40"),
     "inherit": (DURABLE, "| spread 30 3000 | inspect; spread 40 40"),
     "roll": (DURABLE, "spread 30 30; wait 70 | spread 40 - | spread 50 50"),
+    "break": (DURABLE, "spread 5000 - | spread 30 - |"),
     "lax": (DURABLE, "spread 30 30; durable no | spread 40 40; durable yes | spread 50 50"),
     "trim": (WHEN_READ, "drain a; spread 30 30; drain a | trim | spread 40 40"),
     "shared": (DURABLE, f"{_OPEN} | {_SMALL}; {_BOTH} | {'; '.join([_SMALL] * 6)}"),

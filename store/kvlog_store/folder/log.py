@@ -285,6 +285,7 @@ class FolderLog:
                 # On disk, its write page may still hold messages that a power cut has taken.
                 if newest := reader.newest()[1]:
                     self._writers[lane].sync(newest)
+                continue  # for signals: see threads.py
             self._journal.remove(surely=True)
             remnants.remove_originals(self.path)
             remnants.remove_index(self.path)

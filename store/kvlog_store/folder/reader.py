@@ -305,19 +305,20 @@ class LaneCursor:
         self._file: PageFile | None = None
         """None until `position` has been looked up."""
         self._place: Place = (1, 0, 0)
-        self._fresh = False
-        """Whether the last read gave frames."""
+        self._at_end = False
+        """Whether the last read took the last frames that the lane had when it was looked at."""
         self._walk: fragments.Walk | None = None
         """One that goes on from `_place`, with the pages that it has read ahead."""
 
     @translated
     def read(self) -> list[Frame]:
         # A reader that has just come to the lane's end asks once more before it waits.
-        fresh, self._fresh = self._fresh, False
-        if fresh and self._reader.is_confirmed_end(self.position):
+        at_end, self._at_end = self._at_end, False
+        if at_end and self._reader.is_confirmed_end(self.position):
             return []
         frames = self._next(self._take) or []
-        self._fresh = bool(frames)
+        if frames and (file := self._file):
+            self._at_end = not file.state.sealed and self.position == file.watermark.position
         return frames
 
     @translated

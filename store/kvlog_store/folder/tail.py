@@ -197,11 +197,20 @@ class Tail:
         )
         if not same_generation or watermark.position < state.watermark.position:
             frames = continuing(journaled(), watermark.position, self.path, sealed=state.sealed)
+            if frames and not same_generation:
+                self._cut(watermark)
             watermark = self._replay(watermark, frames) if frames else watermark
         if same_generation and watermark.position < state.watermark.position:
             # Living readers may be past this point, so its positions cannot be used again.
             raise CorruptionError("the disk lost unsynced frames", self.path, watermark.page)
         return known, watermark
+
+    def _cut(self, end: Watermark) -> None:
+        """Or a replay that is cut short could join up with unconfirmed frames after the break."""
+        self._map[ACTIVITY_AT] = SYNCING
+        disk.truncate(self.fd, end.file_bytes)
+        disk.write_all(self.fd, self._page_at(end), page_offset(end.page))
+        disk.sync_mapped(self.fd, self._map)
 
     def _replay(self, end: Watermark, frames: list[Frame]) -> Watermark:
         self._map[ACTIVITY_AT] = SYNCING
