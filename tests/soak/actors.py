@@ -327,7 +327,7 @@ def main(location, ledger, name, seed):
 
     def interrupt(*_):
         if not user.stopping:
-            user.stopping = True
+            user.stopping = user.interrupted = True
             raise KeyboardInterrupt
 
     signal.signal(signal.SIGINT, interrupt)

@@ -79,7 +79,7 @@ class User:
         self.record = ledger.record
         self.location = location
         self.in_folder = "://" not in location
-        self.stopping = False
+        self.stopping = self.interrupted = False
         self._parent = os.getppid()
         self._unwaited = []
         self.manager = kvlog.LogManager(location)
@@ -129,7 +129,9 @@ class User:
     def close(self):
         """Close while other threads still add. What was accepted must be settled by then."""
         self.stopping = True
-        with contextlib.suppress(kvlog.LogFullError):
+        # An interrupt may have kept a conflict from being seen, and closing then raises it.
+        unseen = [kvlog.ConflictError] if self.interrupted else []
+        with contextlib.suppress(kvlog.LogFullError, *unseen):
             self.manager.close()
         for log, names, future in list(self._unwaited):
             with self._refusable(log):
