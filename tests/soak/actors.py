@@ -5,6 +5,7 @@ Either way its manager is then closed, and a new process takes its place.
 """
 
 import asyncio
+import atexit
 import contextlib
 import faulthandler
 import functools
@@ -64,13 +65,12 @@ def producer(user):
     """Three threads write to every log, and so does a signal handler."""
     logs = user.open_all(send_delay=user.random.choice([0.001, 0.005, 0.05]))
     signal.signal(signal.SIGVTALRM, lambda *_: user.stopping or user.add_and_go_on(logs[0]))
+    # However it is interrupted: once the interpreter's handlers are gone, the timer would kill it.
+    atexit.register(signal.setitimer, signal.ITIMER_VIRTUAL, 0)
     signal.setitimer(signal.ITIMER_VIRTUAL, 0.05, 0.05)
     for _ in range(2):
         user.in_thread(keep_writing, user, logs)
-    try:
-        keep_writing(user, logs)
-    finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+    keep_writing(user, logs)
 
 
 @actor(interval=3)
