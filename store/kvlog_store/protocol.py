@@ -197,7 +197,8 @@ class LogStore(Protocol):
 
         A request's frames are stored in order, each whole or not at all, and each at most once.
         One that fails does not stop the others, and its `KvlogError` is returned and not raised.
-        A request with no frames waits until the outcome of an interrupted append is known.
+        A request with no frames waits until the outcome of an interrupted append is known, also
+        if a process that has died began it.
         """
 
     def skip_to(self, lane: int, position: int) -> None:

@@ -91,8 +91,9 @@ def test_a_notice_tells_an_outcome_that_retention_has_removed(log, nats_location
     assert log.lane_info(0).end == 201
 
 
+@pytest.mark.parametrize("by", ["its writer", "another"])
 @pytest.mark.parametrize("lands", ["before", "after"])
-def test_an_empty_append_settles_a_write_in_doubt(nats_location, open_at, monkeypatch, lands):
+def test_an_empty_append_settles_a_write_in_doubt(nats_location, open_at, monkeypatch, lands, by):
     log, operator, sent = open_at(nats_location, Timeouts(write=0)), Operator(nats_location), []
 
     async def hold_back(self, subject, payload, timeout, headers=None):
@@ -107,7 +108,7 @@ def test_an_empty_append_settles_a_write_in_doubt(nats_location, open_at, monkey
     late = next(request for request in sent if b"late" in request[1])
     if lands == "before":
         operator.request(*late)
-    append_to(log, 0, [])
+    append_to(open_at(nats_location) if by == "another" else log, 0, [])
     with pytest.raises(AssertionError, match="wrong last sequence"):
         operator.request(*late)
     assert bodies(log) == ([b"a", b"late"] if lands == "before" else [b"a"])

@@ -142,8 +142,11 @@ class Writer:
         self._reserve.note_freed()
 
     async def _settle(self, budget: RetryBudget) -> None:
-        """Take the sequence of a message that may still be on its way, so that it cannot land."""
-        seq = self._lane.sent_seq
+        """Take the sequence of a message that may still be on its way, so that it cannot land.
+
+        That is this writer's last, or the next one, which a process may have sent before it died.
+        """
+        seq = max(self._lane.sent_seq, (await self._lane.refresh(budget)).seq + 1)
         await self._commit(lambda head: head if head.seq <= seq else None, [b""], budget)
 
     async def _commit(
