@@ -31,6 +31,16 @@ host = confluent_kafka.Producer({"test.mock.num.brokers": 1, "log_level": 0})
 print(f"{broker.host}:{broker.port}", flush=True)
 sys.stdin.read()
 """
+START = """
+import sys, time, confluent_kafka
+started = time.perf_counter()
+from kvlog.kafka import Broker
+with Broker(sys.argv[1]) as broker:
+    client = confluent_kafka.Producer({"bootstrap.servers": broker.bootstrap_servers})
+    assert client.list_topics("t").topics["t"].partitions
+    print(time.perf_counter() - started)
+    del client
+"""
 
 
 @contextlib.contextmanager
@@ -92,9 +102,9 @@ def throughput(options):
     rates = {produce: [], consume: []}
     for turn in range(options.rounds):
         found = {}
-        for start in (mock_broker, kvlog_broker)[:: (-1) ** turn]:
-            with start(options.folder) as address:
-                found[start] = {work: work(address, topics, values) for work in rates}
+        for broker in (mock_broker, kvlog_broker)[:: (-1) ** turn]:
+            with broker(options.folder) as address:
+                found[broker] = {work: work(address, topics, values) for work in rates}
         for work, pairs in rates.items():
             pairs.append((found[kvlog_broker][work], found[mock_broker][work]))
     for work, pairs in rates.items():
@@ -145,6 +155,18 @@ def idle(options):
     )
 
 
+def start(options):
+    """What the pytest fixture does, in a new interpreter."""
+    seconds = []
+    for _ in range(options.rounds):
+        with tempfile.TemporaryDirectory(dir=options.folder) as location:
+            seconds.append(float(subprocess.check_output([sys.executable, "-c", START, location])))
+    print(
+        f"start: {statistics.median(seconds):.2f} s, at most {max(seconds):.2f}, from the import to "
+        f"a first topic; target under 1 s: {verdict(max(seconds) < 1)}"
+    )
+
+
 def cpu_seconds(pid):
     fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
@@ -157,8 +179,8 @@ def verdict(met):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.kafka", description=__doc__)
     add = parser.add_argument
-    add("--only", choices=["throughput", "idle"])
-    add("--rounds", type=int, default=5, help="of throughput (%(default)s)")
+    add("--only", choices=["throughput", "idle", "start"])
+    add("--rounds", type=int, default=5, help="of throughput and start (%(default)s)")
     add("--topics", type=int, default=6, help="each of 140,000 records (%(default)s)")
     add("--consumers", type=int, default=200, help="idle ones, a multiple of 4 (%(default)s)")
     add("--seconds", type=float, default=20, help="for which they idle (%(default)s)")
@@ -171,7 +193,7 @@ def main():
     if not options.folder.is_dir() or machine.file_system(options.folder) in ("tmpfs", "ramfs"):
         parser.error(f"{options.folder} is not a folder on a disk")
     print(f"kvlog is {'' if COMPILED else 'not '}compiled, on {os.cpu_count()} cores.")
-    for case in throughput, idle:
+    for case in throughput, idle, start:
         if options.only in (None, case.__name__):
             case(options)
 

@@ -17,9 +17,16 @@ from kvlog.kafka.users import Users
 from kvlog.manager import LogManager
 from kvlog.options import MAX_LANES, check_flag
 from kvlog_readers.validation import Duration, check_count, check_duration
+from kvlog_store.clock import steady
 from kvlog_store.threads import Flag, new_thread
 
 _MOST = 1_000_000
+
+
+class _Loop(asyncio.SelectorEventLoop):
+    def time(self) -> float:
+        """freezegun would stop the usual clock, and every wait with it."""
+        return steady()
 
 
 class Broker:
@@ -85,7 +92,7 @@ class Broker:
             self._pid = os.getpid()
             self._ended = Flag()
             self._error: BaseException | None = None
-            self._loop = asyncio.SelectorEventLoop()
+            self._loop = _Loop()
             opened.callback(self._loop.close)
             self._stop: asyncio.Future[None] = self._loop.create_future()
             resources = opened.pop_all()

@@ -39,6 +39,7 @@ _TLS_HELLO = b"\x16\x03"
 _SIGN_IN_APIS = (apis.SASL_HANDSHAKE, apis.SASL_AUTHENTICATE)
 _BEFORE_SIGN_IN = {api.key for api in (apis.API_VERSIONS, *_SIGN_IN_APIS)}
 _REPEATED = {apis.FETCH.key, apis.HEARTBEAT.key}
+_WAITING = {apis.FETCH.key, apis.JOIN_GROUP.key, apis.SYNC_GROUP.key}
 _VERSIONS = [
     {"api_key": key, "min_version": api.versions[0], "max_version": api.versions[-1]}
     for key, api in APIS.items()
@@ -56,8 +57,17 @@ class Services:
     handlers: Mapping[Api, Handler]
     produce: ProduceApi
     requests: RequestMemory
+    decoded: RequestMemory
     responses: ResponseMemory
     scratch: memoryview = attrs.Factory(lambda: memoryview(bytearray(limits.MIB)))
+
+    @property
+    def is_short(self) -> bool:
+        return self.requests.is_short or self.decoded.is_short
+
+    def release(self, size: int, decoded_size: int) -> None:
+        self.requests.release(size)
+        self.decoded.release(decoded_size)
 
 
 @attrs.define
@@ -84,7 +94,8 @@ class Connection:
         self._opened_at = steady()
         self._idle_since: float | None = self._opened_at
         """None while it is the server's turn."""
-        self._reserved_at: float | None = None
+        self._holding_since: float | None = None
+        """While it holds much memory for as long as its client likes."""
         self._started = self._stopping = False
 
     @property
@@ -119,12 +130,8 @@ class Connection:
             self.abort("it has not signed in in time")
         elif self._idle_since is not None and now - self._idle_since > services.limits.idle_timeout:
             self.abort(None)
-        elif (
-            self._reserved_at is not None
-            and now - self._reserved_at > limits.STALLED_SECONDS
-            and services.requests.is_short
-        ):
-            self.abort("its request is unfinished, and the server needs the memory")
+        elif now - (self._holding_since or now) > limits.STALLED_SECONDS and services.is_short:
+            self.abort("its large request takes long, and the server needs the memory")
 
     async def _start(self) -> None:
         loop, tls = self._services.runtime.loop, self._services.tls
@@ -142,36 +149,55 @@ class Connection:
         self._started = True
 
     async def _serve_next(self) -> None:
-        channel, memory = self._channel, self._services.requests
-        buffer = await channel.peek(SIZE.size)
+        channel, services = self._channel, self._services
+        key, version, size = await self._next_header()
+        produces, decoded_size = key == apis.PRODUCE.key, 0
+        if self._producing:
+            overlaps = produces and not services.is_short
+            await self._finish_producing(_OVERLAPPING - 1 if overlaps else 0)
+        if not services.requests.try_reserve(size):
+            await services.requests.wait_to_reserve(size, self.client)
+        try:
+            self._hold(size)
+            await channel.peek(SIZE.size + size)
+            data = channel.take(size)
+            self._holding_since = self._idle_since = None
+            if key == apis.API_VERSIONS.key and version not in apis.API_VERSIONS.versions:
+                values = {"error_code": Code.UNSUPPORTED_VERSION, "api_keys": _VERSIONS}
+                channel.send(data[4:8], apis.API_VERSIONS.response.encode(0, values))
+                return
+            exchange = self._decode(key, data)
+            needed = exchange.request.items * limits.DECODED_ITEM_BYTES
+            if not services.decoded.try_reserve(needed):
+                del exchange
+                await services.decoded.wait_to_reserve(needed, self.client)
+                exchange = self._decode(key, data)
+            decoded_size = needed
+            if produces:
+                await self._produce(data[4:8], exchange.request, size, decoded_size)
+                size = decoded_size = 0  # they stay reserved until it is stored
+            else:
+                self._hold(max(size, decoded_size) if key in _WAITING else 0)
+                await self._answer(data[4:8], exchange)
+        finally:
+            services.release(size, decoded_size)
+            self._holding_since, self._idle_since = None, steady()
+
+    async def _next_header(self) -> tuple[int, int, int]:
+        """The API key, version and size of a request that may be read."""
+        buffer = await self._channel.peek(SIZE.size)
         size = self._checked_size(buffer)
-        if not (whole := len(buffer) >= SIZE.size + size):
-            await channel.peek(SIZE.size + _START_BYTES)
+        if len(buffer) < SIZE.size + _START_BYTES:
+            await self._channel.peek(SIZE.size + _START_BYTES)
         key, version, _ = apis.peek(buffer[SIZE.size : SIZE.size + _START_BYTES])
         if not (self.signed_in or key in _BEFORE_SIGN_IN):
             raise ProtocolError("it has not signed in")
         if key != apis.PRODUCE.key and size > limits.OTHER_REQUEST_BYTES:
             raise ProtocolError(f"only Produce may have over {limits.OTHER_REQUEST_BYTES} bytes")
-        overlaps = key == apis.PRODUCE.key and not memory.is_short
-        if self._producing:
-            await self._finish_producing(_OVERLAPPING - 1 if overlaps else 0)
-        await memory.reserve(size, self.client)
-        try:
-            if not whole:
-                self._reserved_at = steady() if size > limits.SMALL_BYTES else None
-                await channel.peek(SIZE.size + size)
-            self._reserved_at = self._idle_since = None
-            if key == apis.PRODUCE.key:
-                await self._produce(channel.take(size))
-                size = 0  # it stays reserved until it is stored
-            elif key == apis.API_VERSIONS.key and version not in apis.API_VERSIONS.versions:
-                values = {"error_code": Code.UNSUPPORTED_VERSION, "api_keys": _VERSIONS}
-                channel.send(channel.take(size)[4:8], apis.API_VERSIONS.response.encode(0, values))
-            else:
-                await self._answer(key, channel.take(size))
-        finally:
-            memory.release(size)
-            self._idle_since = steady()
+        return key, version, size
+
+    def _hold(self, size: int) -> None:
+        self._holding_since = steady() if size > limits.SMALL_BYTES else None
 
     def _checked_size(self, buffer: bytearray, least: int = _START_BYTES) -> int:
         size: int = SIZE.unpack_from(buffer)[0]
@@ -185,18 +211,17 @@ class Connection:
         )
 
     def _decode(self, key: int, data: bytes) -> _Exchange:
-        content, last = data[:4] + data[8:], self._last.get(key)
+        content, last = data[:4] + data[8:] if key in _REPEATED else b"", self._last.get(key)
         if last is None or last.content != content:
             last = _Exchange(content, apis.decode_request(data))
             if key in _REPEATED and last.request.is_small:
                 self._last[key] = last
         return last
 
-    async def _answer(self, key: int, data: bytes) -> None:
-        exchange = self._decode(key, data)
+    async def _answer(self, correlation_id: bytes, exchange: _Exchange) -> None:
         request = exchange.request
         if request.api in _SIGN_IN_APIS:
-            await self._go_on_signing_in(data[4:8], request)
+            await self._go_on_signing_in(correlation_id, request)
             return
         try:
             if request.api is apis.API_VERSIONS:
@@ -212,15 +237,14 @@ class Connection:
             response = request.api.response.encode(request.version, values)
             if len(response) < limits.SMALL_BYTES // 8:
                 exchange.values, exchange.response = values, response
-        self._channel.send(data[4:8], response)
+        self._channel.send(correlation_id, response)
 
     def _send(self, correlation_id: bytes, request: Request, values: Values) -> None:
         self._channel.send(correlation_id, request.api.response.encode(request.version, values))
 
     # Producing.
 
-    async def _produce(self, data: bytes) -> None:
-        request, correlation_id, size = apis.decode_request(data), data[4:8], len(data)
+    async def _produce(self, correlation_id: bytes, request: Request, *reserved: int) -> None:
         stored = await self._services.produce.produce(request)
         before = self._producing[-1] if self._producing else None
 
@@ -232,7 +256,7 @@ class Connection:
                     await before
             finally:
                 before = None
-                self._services.requests.release(size)
+                self._services.release(*reserved)
                 self._producing.popleft()
             if request.body.acks:
                 self._send(correlation_id, request, values)

@@ -13,7 +13,7 @@ from kvlog.kafka.markers import MarkerClaim, MarkerInUse
 from kvlog.kafka.protocol.apis import NODE_ID, SUBSCRIPTION, Request
 from kvlog.kafka.protocol.batches import NO_TRANSACTIONS
 from kvlog.kafka.protocol.errors import Code, KafkaError, ProtocolError
-from kvlog.kafka.protocol.schema import Decoded, Values
+from kvlog.kafka.protocol.schema import Decoded, Input, Values
 from kvlog.kafka.runtime import Runtime
 from kvlog.kafka.topics import Found, Topic, Topics
 from kvlog_store.errors import KvlogError
@@ -173,7 +173,7 @@ def _member_of(request: Request, client: Client) -> Member:
     topics: set[str] = set()
     if body.protocol_type == "consumer" and protocols:
         with contextlib.suppress(ProtocolError):  # its markers are then claimed for each commit
-            topics.update(SUBSCRIPTION.decode(0, body.protocols[0].metadata)[0].topics)
+            topics.update(SUBSCRIPTION.decode(0, Input(body.protocols[0].metadata)).topics)
     texts = body.group_instance_id or "", request.client_id, body.protocol_type, *protocols, *topics
     rebalance_ms = body.rebalance_timeout_ms
     return Member(

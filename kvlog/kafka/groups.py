@@ -99,6 +99,9 @@ class Groups:
             if lost and not group.users:  # embedded readers may have begun, so all must join anew
                 membership.remove(list(membership.members.values()))
                 self.tidy(group.name)
+            elif any(topic.gone for topic in group.claims) and not group.users:
+                membership.rebalance()  # if the log is still there, joining claims it again
+                self.tidy(group.name)
             elif membership.expire():
                 self.tidy(group.name)
 

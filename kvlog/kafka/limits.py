@@ -11,11 +11,14 @@ OTHER_REQUEST_BYTES = 1 * MIB
 UNPACKED_BYTES = 64 * MIB
 FETCH_BYTES = 8 * MIB
 SMALL_BYTES = 64 * KIB
-"""Any connection may hold this much. Whatever is larger counts towards the two totals below."""
+"""Any connection may hold this much. Whatever is larger counts towards the three totals below."""
 ALL_REQUESTS_BYTES = 128 * MIB
+ALL_DECODED_BYTES = 128 * MIB
+DECODED_ITEM_BYTES = 1024
+"""About what an item of a request's arrays takes, with its answer."""
 ALL_RESPONSES_BYTES = 128 * MIB
 STALLED_SECONDS = 2.0
-"""How long a client may take over a large request while others wait for its room."""
+"""How long a large request may be unfinished, or wait, while others need its room."""
 PARTITIONS = 20_000
 MEMBERS = 10_000
 ALL_MEMBERS_BYTES = 64 * MIB

@@ -1,7 +1,8 @@
 """Bounds the large requests and unsent responses of all connections together.
 
-A large request waits for room before it is read. A response cannot wait, so fetches shrink as
-unsent ones pile up. Past the limit, the connections that have been blocked longest are closed.
+A large request waits for room before it is read, and one of many items before it is decoded for
+good. A response cannot wait, so fetches shrink as unsent ones pile up. Past the limit, the
+connections that have been blocked longest are closed.
 """
 
 import asyncio
@@ -15,19 +16,22 @@ _SHARE_OF_ROOM = 16
 
 
 class RequestMemory:
-    def __init__(self) -> None:
-        self._free = limits.ALL_REQUESTS_BYTES
+    def __init__(self, total: int) -> None:
+        self._free = total
         self._waiting: collections.deque[tuple[int, asyncio.Future[None]]] = collections.deque()
 
     @property
     def is_short(self) -> bool:
         return bool(self._waiting) or self._free <= 0
 
-    async def reserve(self, size: int, client: Client) -> None:
-        """A small request never waits. Give the bytes back with `release`."""
-        if size <= limits.SMALL_BYTES or not self.is_short:
-            self._free -= size
-            return
+    def try_reserve(self, size: int) -> bool:
+        """A small request always gets its bytes. Give them back with `release`."""
+        if size > limits.SMALL_BYTES and self.is_short:
+            return False
+        self._free -= size
+        return True
+
+    async def wait_to_reserve(self, size: int, client: Client) -> None:
         granted = asyncio.get_running_loop().create_future()
         self._waiting.append((size, granted))
         try:

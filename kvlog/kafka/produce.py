@@ -88,6 +88,9 @@ class ProduceApi:
         return self._runtime.spawn(_answer(parts, commits))
 
     def _enqueue(self, topic: Topic, part: _Part) -> asyncio.Future[None]:
+        if not topic.opened.sender.has_format_2:
+            error = needs_format_2(topic.name, "place for a Kafka record's timestamp")
+            raise topic.failure(error, Code.UNSUPPORTED_FOR_MESSAGE_FORMAT)
         if (queue := self._queues.get(topic)) is None:
             queue = self._queues[topic] = _Queue([], self._runtime.loop.create_future())
         queue.parts.append(part)
@@ -112,10 +115,7 @@ class ProduceApi:
     # In a thread.
 
     def _store(self, topic: Topic, parts: list[_Part]) -> None:
-        sender, room = topic.opened.sender, topic.opened.sender.room
-        if not sender.has_format_2:
-            error = needs_format_2(topic.name, "place for a Kafka record's timestamp")
-            raise topic.failure(error, Code.UNSUPPORTED_FOR_MESSAGE_FORMAT)
+        room = topic.opened.sender.room
         together: collections.deque[tuple[_Part, ProducedBatch]] = collections.deque()
         size = 0
         for part in parts:

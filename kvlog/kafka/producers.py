@@ -23,6 +23,7 @@ from kvlog.kafka.protocol.batches import ProducedBatch
 from kvlog.kafka.protocol.errors import Code, KafkaError
 from kvlog.kafka.topics import Topic
 from kvlog_store.clock import now_us
+from kvlog_store.errors import KvlogError
 from kvlog_store.format.frames import decode_body, id_of, offsets_of
 from kvlog_store.protocol import AppendRequest
 from kvlog_store.scan import frames_between
@@ -60,7 +61,13 @@ class _Producer:
     next_id: int = 0
     may_skip: bool = False
     """Whether later batches of it may have been removed from the log."""
+    is_partial: bool = False
+    """Whether the log may have batches that belong before those in `recent`."""
     in_doubt_since_us: int | None = None
+
+    def find(self, batch: ProducedBatch) -> Append | None:
+        wanted = batch.sequence, len(batch.body.contents)
+        return next((a for a in self.recent if (a.first_id % _SEQUENCES, a.count) == wanted), None)
 
 
 class Producers:
@@ -78,12 +85,13 @@ class Producers:
 
     def admit(self, topic: Topic, lane: int, batch: ProducedBatch) -> tuple[Append, bool]:
         """The batch's append, and whether that is a new one. It then names the batch's messages."""
-        producer = self._current((topic, lane, batch.producer_id), batch)
-        count = len(batch.body.contents)
-        for append in producer.recent:
-            if (append.first_id % _SEQUENCES, append.count) == (batch.sequence, count):
-                return append, False
+        key, count = (topic, lane, batch.producer_id), len(batch.body.contents)
+        producer = self._current(key, batch)
         ahead = (batch.sequence - producer.next_id) % _SEQUENCES
+        if ahead >= _SEQUENCES // 2 and producer.is_partial and not producer.find(batch):
+            _complete(key, producer)
+        if repeated := producer.find(batch):
+            return repeated, False
         if ahead and not (producer.may_skip and (ahead < _SEQUENCES // 2 or not producer.recent)):
             problem = f"the next sequence is {producer.next_id % _SEQUENCES}, not {batch.sequence}"
             raise KafkaError(Code.OUT_OF_ORDER_SEQUENCE_NUMBER, problem)
@@ -120,7 +128,7 @@ class Producers:
         if producer is None:
             producer = self._recover(key, batch) or _Producer(batch.epoch, may_skip=True)
         elif producer.in_doubt_since_us is not None:
-            found = _search(key, batch, producer.in_doubt_since_us, set())
+            found = _search(key, producer.in_doubt_since_us, 1, set())
             if found and (found.epoch, found.next_id) > (producer.epoch, producer.next_id):
                 producer = found
             producer.in_doubt_since_us = None
@@ -135,8 +143,13 @@ class Producers:
         place = key[:2]
         if batch.producer_id not in self._in_lane.get(place, (batch.producer_id,)):
             return None
-        met: set[int] = set()
-        found = _search(key, batch, now_us() - _EXPIRY_US, met)
+        met, since_us = set[int](), now_us() - _EXPIRY_US
+        try:
+            found = _search(key, since_us, 1, met)
+        except KvlogError:  # its later batches must not pass for its first
+            doubted = _Producer(batch.epoch, [], batch.sequence, in_doubt_since_us=since_us)
+            self._remember(key, doubted)
+            raise
         with self._lock:
             if found is None and len(met) + sum(map(len, self._in_lane.values())) < _REMEMBERED:
                 self._in_lane[place] = met
@@ -153,8 +166,16 @@ class Producers:
                     self._unused_from = producer_id + 1
 
 
-def _search(key: _Key, batch: ProducedBatch, since_us: int, met: set[int]) -> _Producer | None:
-    """The producer as the log has it. It adds the ids of those that it comes across to `met`."""
+def _complete(key: _Key, producer: _Producer) -> None:
+    found = _search(key, now_us() - _EXPIRY_US, _IN_FLIGHT, set())
+    if found and found.epoch == producer.epoch:
+        first_id = producer.recent[0].first_id if producer.recent else producer.next_id
+        producer.recent[:0] = [append for append in found.recent if append.first_id < first_id]
+    producer.is_partial = False
+
+
+def _search(key: _Key, since_us: int, most: int, met: set[int]) -> _Producer | None:
+    """The producer with its last few batches. The ids of all that it meets are added to `met`."""
     topic, lane, _ = key
     store = topic.store
     store.append([AppendRequest(lane, [])])[0].confirmed()  # shows what a killed server has left
@@ -165,13 +186,13 @@ def _search(key: _Key, batch: ProducedBatch, since_us: int, met: set[int]) -> _P
         if producer is None:
             removed = itertools.chain(info.gaps, info.sparse)
             may_skip = any(span[1] > (append.offset or 0) + append.count for span in removed)
-            producer = _Producer(epoch, [], append.first_id + append.count, may_skip)
+            producer = _Producer(
+                epoch, [], append.first_id + append.count, may_skip, is_partial=True
+            )
         if epoch != producer.epoch:
             break
         producer.recent.insert(0, append)
-        # A producer sends its oldest unanswered batch first, so it asks for none before this.
-        reached = (batch.sequence - append.first_id) % _SEQUENCES < _SEQUENCES // 2
-        if reached or epoch != batch.epoch or len(producer.recent) == _IN_FLIGHT:
+        if len(producer.recent) == most or append.first_id == 0:
             break
     return producer
 

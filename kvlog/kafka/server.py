@@ -7,7 +7,7 @@ import ssl
 
 import attrs
 
-from kvlog.kafka import admin
+from kvlog.kafka import admin, limits
 from kvlog.kafka.client import Client
 from kvlog.kafka.connection import Connection, Handler, Services
 from kvlog.kafka.coordinator import CoordinatorApi
@@ -59,7 +59,8 @@ class Server:
             users=settings.users,
             handlers=self._handlers(produce),
             produce=produce,
-            requests=RequestMemory(),
+            requests=RequestMemory(limits.ALL_REQUESTS_BYTES),
+            decoded=RequestMemory(limits.ALL_DECODED_BYTES),
             responses=responses,
         )
 

@@ -10,7 +10,7 @@ import google_crc32c
 from kvlog.kafka.protocol import apis
 from kvlog.kafka.protocol.batches import Allowance, decode_batch, encode_batch
 from kvlog.kafka.protocol.errors import KafkaError, ProtocolError
-from kvlog.kafka.protocol.schema import Schema
+from kvlog.kafka.protocol.schema import Input, Schema
 from kvlog_readers.messages import Batch, LaneContext, Origin
 from kvlog_store.format.frames import ExtendedBody, decode_body, encode_frame
 from tests.fuzz.registry import target
@@ -99,5 +99,5 @@ def kafka_requests(data):
         return
     schema, version = request.api.request, request.version
     again = schema.encode(version, plain(request.body))
-    assert schema.decode(version, again) == (request.body, len(again))
+    assert schema.decode(version, Input(again)) == request.body
     assert len(again) <= len(data)

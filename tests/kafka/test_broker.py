@@ -6,6 +6,7 @@ import sys
 import threading
 
 import attrs
+import freezegun
 import pytest
 
 import kvlog
@@ -64,6 +65,11 @@ def test_the_advertised_address(start, connect, advertise, host, port):
 def test_unusable_options(start, options, cause):
     with pytest.raises(ConfigError, match=cause):
         start(**options)
+
+
+def test_waits_end_under_a_frozen_clock(wire):
+    with freezegun.freeze_time("2020-01-01"):
+        assert wire.fetch(wait=20).records == b""
 
 
 def test_a_port_that_is_taken(broker, folder, capfd):

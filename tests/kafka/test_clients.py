@@ -11,6 +11,8 @@ import pytest
 from confluent_kafka import admin
 
 from kvlog import LogManager
+from tests.kafka.wire import librdkafka
+from tests.support.logs import contents, named, numbered
 from tests.support.waiting import wait_for
 
 COMPRESSIONS = ["gzip", "snappy", "lz4", "zstd"]
@@ -41,9 +43,7 @@ def test_confluent_kafka_on_each_back_end(location, start):
     broker = start(location)
     for compression in COMPRESSIONS:
         settings = {"enable.idempotence": True, "compression.type": compression}
-        producer = confluent_kafka.Producer(
-            {"bootstrap.servers": broker.bootstrap_servers} | settings
-        )
+        producer = confluent_kafka.Producer(librdkafka(broker) | settings)
         producer.list_topics("t")
         for key, value, headers, timestamp in RECORDS:
             producer.produce("t", value, key, headers=headers, timestamp=timestamp)
@@ -147,8 +147,6 @@ def test_members_share_the_partitions(start, embedded, assignor):
 
 
 def test_a_group_moves_between_kafka_clients_and_embedded_readers(broker, embedded):
-    from tests.support.logs import contents, named, numbered
-
     log = embedded.open_log("t")
     log.add_many(numbered(30)).result()
     with consumer(broker, enable_auto_commit=False) as client:
@@ -168,7 +166,7 @@ def test_a_group_moves_between_kafka_clients_and_embedded_readers(broker, embedd
 
 
 def test_the_admin_client(broker, embedded):
-    client = admin.AdminClient({"bootstrap.servers": broker.bootstrap_servers})
+    client = admin.AdminClient(librdkafka(broker))
     new = admin.NewTopic("t", 3, config={"retention.ms": "60000"})
     client.create_topics([new])["t"].result()
     assert len(client.list_topics().topics["t"].partitions) == 3
@@ -192,7 +190,7 @@ def test_the_admin_client(broker, embedded):
 
 
 def test_what_is_lacking_fails_with_an_error_and_not_a_timeout(broker):
-    address = {"bootstrap.servers": broker.bootstrap_servers}
+    address = librdkafka(broker)
     with pytest.raises(
         confluent_kafka.KafkaException, match="TRANSACTIONAL_ID_AUTHORIZATION_FAILED"
     ):

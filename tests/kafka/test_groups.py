@@ -167,6 +167,14 @@ def test_a_topic_can_be_deleted_under_its_group(wire):
     assert (wire.committed(), wire.commit(0, member), wire.committed()) == ([-1], Code.NONE, [0])
 
 
+def test_after_a_refused_deletion_the_group_claims_its_marker_again(wire, embedded):
+    log, member = embedded.open_log("t"), wire.join()
+    assert wire.ask(apis.DELETE_TOPICS, topic_names=["t"]).responses[0].error_code
+    wait_for(lambda: heartbeat(wire, member) == Code.REBALANCE_IN_PROGRESS)
+    wire.join(member_id=member["member_id"])
+    assert log.status().markers["g"].owners
+
+
 def test_listing_and_deleting(wire, embedded):
     embedded.open_log("t").drain(named("embedded"), print)
     wire.join("busy", topics=[])

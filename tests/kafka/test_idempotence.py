@@ -1,6 +1,6 @@
 """An idempotent producer's batches are stored once and in order, whatever happens in between."""
 
-import errno
+from unittest import mock
 
 import pytest
 
@@ -110,14 +110,28 @@ def test_after_a_failed_append_the_log_decides(wire, monkeypatch, stored):
     def failing(log, requests):
         if stored:
             append(log, requests)
-        return [AppendResult([], StoreError(errno.errorcode[errno.EIO])) for _ in requests]
+        return [AppendResult([], StoreError("the sync has failed")) for _ in requests]
 
     with monkeypatch.context() as patch:
         patch.setattr(FolderLog, "append", failing)
         assert wire.produce(pair(me, 2)) == "KAFKA_STORAGE_ERROR"
     assert wire.produce(pair(me, 4)) == (4 if stored else OUT_OF_ORDER)
-    assert [wire.produce(pair(me, sequence)) for sequence in (2, 4)] == [2, 4]
+    assert [wire.produce(pair(me, sequence)) for sequence in (0, 2, 4)] == [0, 2, 4]
     assert wire.values() == numbered(6)
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_search_that_fails_lets_no_later_batch_overtake(wire, restarted, monkeypatch, stored):
+    me = wire.producer_id()
+    for sequence in (0, 2) if stored else ():
+        wire.produce(pair(me, sequence))
+    wire = restarted()
+    with monkeypatch.context() as patch:
+        patch.setattr(FolderLog, "seek_time", mock.Mock(side_effect=StoreError("it is away")))
+        assert wire.produce(pair(me, 0)) == "KAFKA_STORAGE_ERROR"
+    assert wire.produce(pair(me, 2)) == (2 if stored else OUT_OF_ORDER)
+    assert [wire.produce(pair(me, sequence)) for sequence in (0, 2)] == [0, 2]
+    assert wire.values() == numbered(4)
 
 
 def test_a_small_batch_does_not_overtake_one_that_a_full_log_has_refused(wire, embedded):

@@ -9,7 +9,7 @@ import pytest
 from kvlog.kafka import limits
 from kvlog.kafka.protocol import apis
 from kvlog.kafka.protocol.errors import Code
-from kvlog.kafka.protocol.schema import Schema
+from kvlog.kafka.protocol.schema import Input, Schema
 from tests.kafka.wire import batch, encode, records_in, subscription
 from tests.support.waiting import wait_for
 
@@ -44,7 +44,7 @@ def test_nonsense_closes_the_connection_without_waiting_for_more(
 
 def test_api_versions_that_is_too_new_gets_the_oldest_answer(wire):
     wire.write(struct.pack(">hhih", apis.API_VERSIONS.key, 99, 7, -1) + b"whatever follows")
-    answer, _ = apis.API_VERSIONS.response.decode(0, wire.read(), 4)
+    answer = apis.API_VERSIONS.response.decode(0, Input(wire.read(), 4))
     assert (answer.error_code, len(answer.api_keys)) == (Code.UNSUPPORTED_VERSION, len(apis.APIS))
     assert wire.ask(apis.API_VERSIONS).error_code == 0
 
@@ -158,6 +158,18 @@ def test_an_unfinished_request_gives_its_memory_up_to_others(start, connect, mon
     wire.create()
     assert wire.produce(batch(bytes(100_000))) == 0
     assert stalled.read() is None
+
+
+def test_a_waiting_fetch_of_many_partitions_does_the_same(start, connect, monkeypatch):
+    monkeypatch.setattr(limits, "ALL_DECODED_BYTES", 100 * limits.DECODED_ITEM_BYTES)
+    monkeypatch.setattr(limits, "STALLED_SECONDS", 0.2)
+    broker = start()
+    wire, waiting = connect(broker), connect(broker)
+    wire.create(partitions=60)
+    waiting.send_fetch({("t", lane): 0 for lane in range(60)}, wait=20_000)
+    wire.fetch()
+    wire.send_fetch({("t", lane): 0 for lane in range(60)})
+    assert (len(wire.fetched()), waiting.read()) == (60, None)
 
 
 def test_odd_values_in_any_request_cause_no_fault(start, connect):

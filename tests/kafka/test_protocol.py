@@ -10,6 +10,8 @@ import google_crc32c
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from kafka.codec import snappy_encode
+from kafka.errors import kafka_errors
 
 from kvlog.kafka.protocol import apis
 from kvlog.kafka.protocol.batches import Allowance, decode_batch, encode_batch
@@ -68,8 +70,6 @@ def test_each_version_has_kafkas_fields(api):
 
 
 def test_the_error_codes_are_kafkas():
-    from kafka.errors import kafka_errors
-
     other_names = {
         "NONE": "NO_ERROR",
         "INVALID_TOPIC_EXCEPTION": "INVALID_TOPIC",
@@ -136,6 +136,7 @@ def resealed(data, payload=None, codec=0, count=None):
 
 ONE = batch(b"value")
 TWO = batch(b"a", b"b")
+SNAPPY = snappy_encode(ONE[61:])
 
 
 @pytest.mark.parametrize(
@@ -151,6 +152,7 @@ TWO = batch(b"a", b"b")
         (resealed(TWO, count=1), Code.INVALID_RECORD),
         (resealed(TWO, ONE[61:] * 2), Code.INVALID_RECORD),
         (resealed(ONE, b"\xff" * 20), Code.INVALID_RECORD),
+        (resealed(ONE, SNAPPY[:16] + b"\0\0\0\1\0" * 99 + SNAPPY[16:], 2), Code.INVALID_RECORD),
         (resealed(ONE, codec=5), Code.UNSUPPORTED_COMPRESSION_TYPE),
         *((resealed(ONE, codec=codec), Code.INVALID_RECORD) for codec in (1, 2, 3, 4)),
         (batch(record(timestamp=2**62)), Code.INVALID_TIMESTAMP),

@@ -17,7 +17,7 @@ from kvlog.kafka import limits
 from kvlog.kafka.protocol import apis
 from kvlog.kafka.protocol.errors import Code
 from kvlog.kafka.users import Users
-from tests.kafka.wire import PASSWORD
+from tests.kafka.wire import PASSWORD, librdkafka
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def secure(start, files, caplog):
 def test_every_client_signs_in_over_tls(secure, files, tls, kcat, mechanism):
     settings = {"security.protocol": "SASL_SSL", "ssl.ca.location": str(files / "ca.pem")}
     settings |= {"sasl.mechanism": mechanism, "sasl.username": "alice", "sasl.password": PASSWORD}
-    producer = confluent_kafka.Producer(settings | {"bootstrap.servers": secure.bootstrap_servers})
+    producer = confluent_kafka.Producer(settings | librdkafka(secure))
     producer.list_topics("t")
     producer.produce("t", b"c" * 500_000)
     assert producer.flush(30) == 0

@@ -12,8 +12,14 @@ from kafka.record.memory_records import MemoryRecords
 
 from kvlog.kafka.protocol import apis
 from kvlog.kafka.protocol.errors import Code
+from kvlog.kafka.protocol.schema import Input
 
 PASSWORD = "sésame, ouvre-toi"
+
+
+def librdkafka(broker):
+    """Settings for a client, which must stay quiet if it outlives its broker."""
+    return {"bootstrap.servers": broker.bootstrap_servers, "log_level": 0}
 
 
 def record(value=b"v", key=None, headers=(), timestamp=1000):
@@ -94,8 +100,8 @@ class Wire:
     def receive(self):
         (api, version, number), data = self._sent.pop(0), self.read()
         assert data is not None, "the connection was closed"
-        answer, end = api.response.decode(version, data, 4)
-        assert (int.from_bytes(data[:4]), end) == (number, len(data))
+        answer = api.response.decode(version, source := Input(data, 4))
+        assert (int.from_bytes(data[:4]), source.at) == (number, len(data))
         return answer
 
     def ask(self, api, version=None, **values):

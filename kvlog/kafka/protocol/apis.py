@@ -9,7 +9,7 @@ import struct
 import attrs
 
 from kvlog.kafka.protocol.errors import ProtocolError
-from kvlog.kafka.protocol.schema import Decoded, Schema
+from kvlog.kafka.protocol.schema import Decoded, Input, Schema
 
 NODE_ID = 0
 """That of the one broker."""
@@ -40,6 +40,8 @@ class Request:
     version: int
     client_id: str
     body: Decoded
+    items: int
+    """In all its arrays."""
     is_small: bool
     """Whether a connection may keep it, in case the same comes again."""
 
@@ -58,9 +60,10 @@ def decode_request(data: bytes) -> Request:
     key, version, _ = peek(data)
     if (api := APIS.get(key)) is None or version not in api.versions:
         raise ProtocolError(f"version {version} of API {api.name if api else key} is not supported")
-    header, at = _CLIENT.decode(0, data, _START.size)
-    body, _ = api.request.decode(version, data, at)
-    return Request(api, version, header.client_id or "", body, len(data) <= _SMALL_BYTES)
+    source = Input(data, _START.size)
+    client_id = _CLIENT.decode(0, source).client_id or ""
+    body = api.request.decode(version, source)
+    return Request(api, version, client_id, body, source.items, len(data) <= _SMALL_BYTES)
 
 
 def _api(name: str, key: int, first: int, last: int, request: str, response: str) -> Api:

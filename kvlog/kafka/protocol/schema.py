@@ -38,11 +38,11 @@ class Field:
     default: Any
 
 
-class _Input:
-    def __init__(self, data: bytes, at: int) -> None:
+class Input:
+    def __init__(self, data: bytes, at: int = 0) -> None:
         self.data = data
         self.at = at
-        self.items_left = MAX_ARRAY_ITEMS
+        self.items = 0
 
     def number(self, layout: struct.Struct) -> int:
         value: int = layout.unpack_from(self.data, self.at)[0]
@@ -66,13 +66,13 @@ class _Input:
         count = self.number(_INT32)
         if count == -1 and nullable:
             return None
-        if not 0 <= count <= self.items_left:
+        if not 0 <= count <= MAX_ARRAY_ITEMS - self.items:
             raise ProtocolError(f"the request's arrays have more than {MAX_ARRAY_ITEMS} items")
-        self.items_left -= count
+        self.items += count
         return [read(self) for _ in range(count)]
 
 
-_Reader = Callable[[_Input], Any]
+_Reader = Callable[[Input], Any]
 _Writer = Callable[[list[bytes], Any], None]
 
 
@@ -84,15 +84,15 @@ class Schema:
     def parse(cls, text: str) -> "Schema":
         return cls(tuple(_parse(iter(text.split()))))
 
-    def decode(self, version: int, data: bytes, at: int = 0) -> tuple[Decoded, int]:
-        """The message, and where it ends. Raises `ProtocolError`."""
-        source = _Input(data, at)
+    def decode(self, version: int, source: Input) -> Decoded:
+        """Raises `ProtocolError`."""
         try:
-            return _reader(self, version)(source), source.at
+            message: Decoded = _reader(self, version)(source)
         except struct.error:
             raise ProtocolError("the request is cut short") from None
         except UnicodeDecodeError:
             raise ProtocolError("a string in the request is not UTF-8") from None
+        return message
 
     def encode(self, version: int, values: Values) -> bytes:
         """Values that this version has no field for are left out."""
