@@ -162,8 +162,8 @@ def start(options):
         with tempfile.TemporaryDirectory(dir=options.folder) as location:
             seconds.append(float(subprocess.check_output([sys.executable, "-c", START, location])))
     print(
-        f"start: {statistics.median(seconds):.2f} s, at most {max(seconds):.2f}, from the import to "
-        f"a first topic; target under 1 s: {verdict(max(seconds) < 1)}"
+        f"start: {statistics.median(seconds):.2f} s, at most {max(seconds):.2f}, from the import "
+        f"to a first topic; target under 1 s: {verdict(max(seconds) < 1)}"
     )
 
 

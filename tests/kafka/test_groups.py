@@ -148,6 +148,13 @@ def test_one_kind_of_member_waits_for_the_other(location, start, connect, cleanu
     assert (contents(got), wire.committed()) == (numbered(2, 4), [6])
 
 
+def test_an_embedded_member_keeps_kafka_clients_from_the_lanes_it_does_not_read(wire, folder):
+    with LogManager(folder, read_partitions=[1]) as manager:
+        with manager.open_log("t").consumer(named("g")):
+            assert wire.commit(0) == Code.UNKNOWN_MEMBER_ID
+        assert wire.commit(0) == Code.NONE
+
+
 def test_a_marker_is_free_once_no_member_subscribes_to_its_topic(wire, embedded):
     wire.create("other")
     member = wire.join(topics=["t", "other"])
