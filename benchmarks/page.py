@@ -58,6 +58,11 @@ OWN_FIGURES = [
     "{lanes|messages/s|kvlog, 1 lane} messages a second in one lane, and at "
     "{lanes|messages/s|kvlog, 64 lanes} over 64 lanes. 32 threads that each wait for one durable "
     "message at a time confirm {threads|messages/s|kvlog, 32 threads} a second.",
+    "**Jobs.** In one lane, jobs of 200 ms run at {jobs|messages/s} a second on 50 threads, where "
+    "250 is ideal, and at {jobs-asyncio|messages/s} with 1,000 at once in asyncio, where 5,000 is. "
+    "Behind one stuck job, a process takes {jobs-stuck|peak MB|kvlog, 20,000 of 1 kB} MB with "
+    "20,000 messages of 1 kB waiting, and {jobs-stuck|peak MB|kvlog, 400,000 of 1 kB} MB with "
+    "400,000.",
     "**Lanes on NATS.** Keyed adds in a loop run at {nats-lanes|messages/s|kvlog, 1 lane} a second "
     "in one lane, and at {nats-lanes|messages/s|kvlog, 16 lanes} over 16 lanes.",
     "**Idle cost.** An idle subscription of 64 lanes uses {idle|% of a core}% of a core, 200 "
