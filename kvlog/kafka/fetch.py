@@ -22,6 +22,8 @@ _MOST_AWAITED_BYTES = 256 * limits.KIB
 """A higher `min_bytes` counts as this, since what has been read is held while waiting."""
 _LEAST_RECORD_BYTES = 7
 _TICK_SHARE = 5
+_READS_AT_ONCE = 4
+"""Or the threads would run ahead of the loop, which counts a response only when it sends it."""
 
 
 class _Partition:
@@ -56,12 +58,14 @@ class _Fetch:
 
     def __init__(self, request: Request, found: Found) -> None:
         self.request = request
-        self.room: int = request.body.max_bytes
-        self.size = 0
+        self.room = self.size = 0
         self.over = False
         """Whether waiting would be of no use, because of an error or for lack of room."""
         self.answer: Values | None = None
-        self.asked = [(t.topic, list(map(_Partition, t.partitions))) for t in request.body.topics]
+        wanted: dict[str, dict[int, Decoded]] = {}  # so that a partition is read only once
+        for t in request.body.topics:
+            wanted.setdefault(t.topic, {}).update((p.partition, p) for p in t.partitions)
+        self.asked = [(name, list(map(_Partition, ps.values()))) for name, ps in wanted.items()]
         self.readable: dict[Topic, list[_Partition]] = {}
         for name, partitions in self.asked:
             for each in partitions:
@@ -90,6 +94,8 @@ class FetchApi:
         self._response_room = response_room
         self._loop = asyncio.get_running_loop()
         self._idle = weakref.WeakKeyDictionary[Client, _Fetch]()
+        self._reading = asyncio.Semaphore(_READS_AT_ONCE)
+        self._in_line = 0
         self._timers: dict[float, set[Callable[[], None]]] = {}
 
     async def fetch(self, request: Request, client: Client) -> Values:
@@ -149,18 +155,27 @@ class FetchApi:
             end()
 
     async def _read_topic(self, topic: Topic, partitions: list[_Partition], fetch: _Fetch) -> None:
+        """The more fetches are in line, the less each reads, so that the line keeps moving."""
         fetch.answer = None
+        self._in_line += 1
         try:
-            await topic.run(self._read_each, topic, partitions, fetch)
+            async with self._reading:
+                share = limits.FETCH_BYTES * _READS_AT_ONCE // self._in_line
+                room = max(
+                    limits.SMALL_BYTES, min(limits.FETCH_BYTES, share, self._response_room())
+                )
+                fetch.room = min(fetch.request.body.max_bytes, room)
+                await topic.run(self._read_each, topic, partitions, fetch)
         except KafkaError as error:
             fetch.over = True
             for partition in partitions:
                 partition.error = error.code
+        finally:
+            self._in_line -= 1
 
     # In a thread.
 
     def _read_each(self, topic: Topic, partitions: list[_Partition], fetch: _Fetch) -> None:
-        fetch.room = min(fetch.room, self._response_room())
         for partition in partitions:
             try:
                 self._read(topic, partition, fetch)

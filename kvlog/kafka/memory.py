@@ -62,9 +62,7 @@ class ResponseMemory:
         self._unsent = 0
 
     def fetch_room(self) -> int:
-        """From any thread."""
-        share = (limits.ALL_RESPONSES_BYTES - self._unsent) // _SHARE_OF_ROOM
-        return max(limits.SMALL_BYTES, min(limits.FETCH_BYTES, share))
+        return (limits.ALL_RESPONSES_BYTES - self._unsent) // _SHARE_OF_ROOM
 
     def blocked(self, connection: Sending) -> None:
         self._blocked[connection] = None

@@ -4,6 +4,7 @@ import pytest
 
 from kvlog import LogManager
 from kvlog.kafka import list_offsets
+from kvlog.kafka.protocol import apis
 from kvlog.kafka.protocol.errors import Code
 from kvlog_store.folder.log import FolderLog
 from tests.kafka.wire import batch, batches_in, record, records_in
@@ -139,3 +140,10 @@ def test_offsets_by_time_go_by_the_records_own_timestamps(wire, monkeypatch):
         found = wire.offset_at(wanted)
         expected = next(((n, time) for n, time in enumerate(times) if time >= wanted), (-1, -1))
         assert (found.offset, found.timestamp) == expected
+
+
+def test_a_partition_that_is_named_twice_is_read_once(wire):
+    wire.produce(batch(b"v"))
+    topic = {"topic": "t", "partitions": [{"partition": 0, "partition_max_bytes": 1000}] * 2}
+    wire.send(apis.FETCH, max_bytes=1000, topics=[topic] * 2)
+    assert len(wire.fetched()) == 1

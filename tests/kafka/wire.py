@@ -153,7 +153,7 @@ class Wire:
         self.send(apis.FETCH, max_wait_ms=wait, min_bytes=least, max_bytes=most, topics=topics)
 
     def fetched(self):
-        return [each.partitions[0] for each in self.receive().responses]
+        return [each for topic in self.receive().responses for each in topic.partitions]
 
     def fetch(self, offset=0, topic="t", lane=0, **options):
         self.send_fetch({(topic, lane): offset}, **options)
