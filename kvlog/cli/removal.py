@@ -63,7 +63,7 @@ def erase(
 def delete(location: Location, log: LogName, yes: _Yes = False) -> None:
     """Remove a whole log, with its messages and markers, for good.
 
-    The log must be closed everywhere. Its dead-letter logs stay. It asks first.
+    No program may have the log open for writing. Its dead-letter logs stay. It asks first.
     """
     if not yes:
         held = _holdings(location, log)

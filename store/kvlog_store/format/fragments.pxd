@@ -8,7 +8,7 @@ cdef Py_ssize_t PAGE_BYTES, COUNT_OFFSET, MAX_RECORD_BYTES, MAGIC
 cdef Py_ssize_t _HEAD_BYTES, _PIECE_BYTES, _MAX_SLOTS, _SPILL_PIECES
 cdef Py_ssize_t _WHOLE, _FIRST, _MIDDLE, _LAST
 cdef uint64_t MAX_POSITION
-cdef object _hash, _pack_fields, _pack_head, _pack_slot, _new_watermark
+cdef object _pack_fields, _pack_head, _pack_slot, _new_watermark
 
 @cython.locals(frame=Frame, finished=list, slots=Py_ssize_t, used=Py_ssize_t, room=Py_ssize_t)
 cpdef tuple pack(bytearray tail, watermark, frames)

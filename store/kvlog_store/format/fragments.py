@@ -46,7 +46,7 @@ _LONGEST_READ_PAGES = 64
 _SPILL_PIECES = 256
 _NO_LAST_PAGE = 2**62
 
-_hash = xxhash.xxh3_64_intdigest
+_hash = xxhash.xxh3_64_intdigest  # not in the .pxd, so that the fuzzer can replace it
 _pack_fields, _pack_head, _pack_slot = _FIELDS.pack, _HEAD.pack, SLOT.pack_into
 _new_watermark = tuple.__new__  # half the cost of Watermark(...), which each append pays
 
