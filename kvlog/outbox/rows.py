@@ -1,4 +1,4 @@
-"""The rows of a staging table. Their layout is stored data, described in docs/outbox.md.
+"""The rows of a staging table. Their layout is stored data, described in docs/integrations.md.
 
 A message's identity comes from the process that stages it, never from the database: a rollback,
 a dropped table, a copy and a restored backup all make a database hand out the same numbers again.
