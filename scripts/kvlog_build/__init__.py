@@ -1,1 +1,1 @@
-"""Compiles kvlog's hot modules with Cython, for a wheel or a checkout. See docs/compiling.md."""
+"""Compiles kvlog's hot modules with Cython, for a wheel or a checkout. See docs/architecture.md."""
