@@ -1,4 +1,4 @@
-"""The examples of cursors, consumers and keys, on real processes and servers."""
+"""The recipes and examples keep their promises under kills, races and failing servers."""
 
 import collections
 import contextlib
@@ -12,24 +12,30 @@ import subprocess
 import sys
 import threading
 import time
-from pathlib import Path
 
 import httpx
 import pytest
 
 from kvlog import JsonCodec
+from tests.support.manual import DOCS, recipes, save_files
 from tests.support.nats_cluster import free_ports
 from tests.support.processes import running, start_together
 from tests.support.servers import host, wait_until_listening
 from tests.support.waiting import wait_for
 
-EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
+PROJECTION = DOCS / "examples" / "projection.py"
 
 
 @pytest.fixture
 def location(folder):
     """The examples' "./data"."""
     return str(folder)
+
+
+@pytest.fixture(autouse=True)
+def _programs(tmp_path):
+    for recipe in recipes().values():
+        save_files(recipe, tmp_path)
 
 
 @contextlib.contextmanager
@@ -45,7 +51,7 @@ def events(client, last_id, count):
     with client.stream("GET", "/events", headers={"Last-Event-ID": last_id}) as reply:
         assert reply.status_code == 200
         lines = (line.partition(": ")[2] for line in reply.iter_lines() if line)
-        return [(next(lines), json.loads(next(lines))) for _ in range(count)]
+        return [(next(lines), json.loads(json.loads(next(lines)))) for _ in range(count)]
 
 
 def test_a_client_that_keeps_reconnecting_gets_each_event_once(manager, tmp_path):
@@ -62,12 +68,11 @@ def test_a_client_that_keeps_reconnecting_gets_each_event_once(manager, tmp_path
     [port] = free_ports(1)
     options = f"--port {port} --workers 2 --no-access-log --timeout-worker-healthcheck 60".split()
     with (
-        host(
-            "uvicorn", "event_stream:app", "--app-dir", EXAMPLES, *options, cwd=tmp_path
-        ) as server,
+        host("uvicorn", "stream:app", *options, cwd=tmp_path) as server,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as client,
     ):
         wait_until_listening(server, port)
+        assert 'new EventSource("/events")' in client.get("/").text
         for wrong in ("nonsense", str(manager.open_log("other", partitions=4).cursor("end"))):
             assert client.get("/events", headers={"Last-Event-ID": wrong}).status_code == 400
         with in_background(publish):
@@ -107,7 +112,7 @@ class FlakyHandler(http.server.BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def uploader(server, folder):
-    command = [sys.executable, EXAMPLES / "uploader.py", f"http://127.0.0.1:{server.server_port}"]
+    command = [sys.executable, "uploader.py", f"http://127.0.0.1:{server.server_port}"]
     with subprocess.Popen(command, cwd=folder, env={**os.environ, "no_proxy": "*"}) as process:
         try:
             yield
@@ -173,12 +178,12 @@ def killable(example, folder):
             print("kill", file=parent.stdin, flush=True)
             assert parent.stdout.readline() == "9\n"
 
-    with running(code, folder, EXAMPLES / example) as parent:
+    with running(code, folder, example) as parent:
         yield run_and_kill
 
 
 def output_of(example, folder, *arguments):
-    command = [sys.executable, EXAMPLES / example, *arguments]
+    command = [sys.executable, example, *arguments]
     return subprocess.check_output(command, cwd=folder, text=True).splitlines()
 
 
@@ -194,7 +199,7 @@ def test_the_projection_is_exact_after_50_sigkills(manager, tmp_path):
         log.flush()
 
     def run_to_the_end():
-        lines = output_of("projection.py", tmp_path)
+        lines = output_of(PROJECTION, tmp_path)
         return {account: int(cents) for account, cents in map(str.split, lines)}
 
     path = tmp_path / "balances.db"
@@ -202,7 +207,7 @@ def test_the_projection_is_exact_after_50_sigkills(manager, tmp_path):
     assert run_to_the_end() == expected
     with (
         contextlib.closing(sqlite3.connect(path)) as database,
-        killable("projection.py", tmp_path) as run_and_kill,
+        killable(PROJECTION, tmp_path) as run_and_kill,
     ):
 
         def query(sql):
@@ -265,7 +270,7 @@ def test_four_processes_cannot_overdraw_an_account_at_the_bank(manager, tmp_path
     """
     assert output_of("bank.py", tmp_path, "customer-7", "1505")[-1] == "balance 1505"
     with contextlib.ExitStack() as stack:
-        arguments = tmp_path / "data", EXAMPLES / "bank.py"
+        arguments = tmp_path / "data", tmp_path / "bank.py"
         tellers = [stack.enter_context(running(code, *arguments)) for _ in range(4)]
         start_together(tellers)
         accepted = [int(teller.communicate()[0]) for teller in tellers]
@@ -299,11 +304,10 @@ def test_no_file_of_the_bank_has_an_erased_customer(manager, tmp_path, folder):
     assert output_of("bank.py", tmp_path, "customer-14", "-25") == ["-25 accepted", "balance 200"]
 
 
-def test_the_job_queue_does_each_good_job_once_and_sets_the_bad_one_aside(tmp_path):
-    command = [sys.executable, EXAMPLES / "job_queue.py"]
-    out = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
-    *done, letter = out.splitlines()
-    mails = [f"mail for {name}" for name in ("ada", "barbara", "edsger", "grace")]
-    assert sorted(done) == [*mails, "report for ada"]
-    assert done.index("report for ada") < done.index("mail for ada")
-    assert letter == 'gave up on {"task":"fax"} after ValueError: no such task: fax'
+def test_the_dataframe_has_no_row_for_a_tombstone_and_keeps_late_fractions(manager, tmp_path):
+    orders = manager.open_log("orders", partitions=4, codec=JsonCodec())
+    for number in range(1000):
+        order = {"customer": f"customer-{number % 2}", "total": 10 if number < 500 else 10.5}
+        orders.add(order, key=f"order-{number}")
+    orders.delete("order-0").result()
+    assert output_of("totals.py", tmp_path)[1:] == ["customer-0 5125.0", "customer-1 5125.0"]

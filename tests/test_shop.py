@@ -1,4 +1,4 @@
-"""The worked example of docs/service.md, on real processes, with parts of it killed."""
+"""The whole service of docs/recipes.md, on real processes, with parts of it killed."""
 
 import collections
 import contextlib
@@ -11,15 +11,13 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import httpx
 import pytest
 
 from kvlog import JsonCodec, LogManager
+from tests.support.manual import recipes, save_files
 from tests.support.waiting import wait_for
-
-EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
 
 
 class Shop:
@@ -33,10 +31,10 @@ class Shop:
         )
 
     def _start(self, *module):
-        env = {**os.environ, "SHOP_HOME": str(self.home), "PYTHONPATH": str(EXAMPLES)}
+        env = {**os.environ, "SHOP_HOME": str(self.home), "PYTHONPATH": str(self.home)}
         env.pop("SHOP_LOCATION", None)
         process = subprocess.Popen(
-            [sys.executable, "-m", *module], env=env, stdout=subprocess.PIPE, process_group=0
+            [sys.executable, "-m", *module], env=env, stdout=subprocess.DEVNULL, process_group=0
         )
         self._stack.enter_context(process)
         self._stack.callback(lambda: process.poll() is None and os.killpg(process.pid, 9))
@@ -44,14 +42,19 @@ class Shop:
 
     def start_service(self):
         where = ["--host", "127.0.0.1", "--port", str(self._port)]
-        process = self._start("uvicorn", "shop.api:app", "--workers=2", "--no-access-log", *where)
+        process = self._start("uvicorn", "api:app", "--workers=2", "--no-access-log", *where)
         wait_for(self.status, timeout=60)
         return process
 
     def start_billing(self):
-        process = self._start("shop.billing")
-        assert process.stdout.readline() == b"billing\n"
+        process = self._start("billing")
+        wait_for(lambda: any(f"-{process.pid}-" in owner for owner in self.owners()), timeout=60)
         return process
+
+    def owners(self):
+        with LogManager(self.home / "logs") as manager:
+            markers = manager.open_log("orders", partitions=8).status().markers
+        return markers["billing"].owners if markers else ()
 
     def status(self):
         with contextlib.suppress(httpx.TransportError):
@@ -79,6 +82,7 @@ class Shop:
 
 @pytest.fixture
 def shop(tmp_path):
+    save_files(recipes()["A whole service"], tmp_path)
     with contextlib.ExitStack() as stack:
         yield Shop(tmp_path, stack)
 
