@@ -1,5 +1,6 @@
 """The docs' examples run, their links lead somewhere, and the API page names the whole API."""
 
+import collections
 import pathlib
 import re
 import runpy
@@ -10,13 +11,34 @@ import pytest
 
 import kvlog
 
-ROOT = pathlib.Path(__file__).parent.parent
+ROOT = pathlib.Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 EXAMPLES = sorted((ROOT / "docs" / "examples").glob("*.py"))
+
+FOLLOWED = ("tutorial.md", "recipes.md")  # by test_recipes.py
+SCRIPTS = [page for page in PAGES if page.name not in FOLLOWED]
 
 
 def python_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+
+
+def prose_of(page):
+    return re.sub(r"^ *```.*?^ *```", "", page.read_text(), flags=re.M | re.S)
+
+
+def links_of(page):
+    """Each link within the repository, as a path and an anchor, which may be empty."""
+    links = re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", prose_of(page))
+    return [((page.parent / (path or page.name)).resolve(), anchor) for path, anchor in links]
+
+
+def anchors_of(page):
+    """As GitHub makes them from the headings. A repeated heading gets a number."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.M)
+    texts = (re.sub(r"\]\(.*?\)", "", heading).lower() for heading in headings)
+    counts = collections.Counter(re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in texts)
+    return {*counts, *(f"{name}-{n}" for name, count in counts.items() for n in range(1, count))}
 
 
 def run(script, folder):
@@ -25,7 +47,7 @@ def run(script, folder):
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if python_of(p)], ids=lambda path: path.name)
+@pytest.mark.parametrize("page", [p for p in SCRIPTS if python_of(p)], ids=lambda path: path.name)
 def test_a_pages_python_blocks_run_as_one_script(page, tmp_path):
     (tmp_path / "page.py").write_text(python_of(page))
     run(tmp_path / "page.py", tmp_path / "empty")
@@ -37,9 +59,19 @@ def test_an_example_runs(example, tmp_path):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!\w+:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    broken = [
+        f"{path.name}#{anchor}".rstrip("#")
+        for path, anchor in links_of(page)
+        if not path.exists() or (anchor and anchor not in anchors_of(path))
+    ]
+    assert broken == []
+
+
+def test_the_readme_links_to_every_page():
+    readme, *pages = PAGES
+    linked = {path for path, _ in links_of(readme)}
+    assert [page.name for page in pages if page not in linked] == []
 
 
 @pytest.mark.parametrize("compression", [None, "zstd"])
