@@ -1,4 +1,4 @@
-"""The tutorial and each recipe work as written in an empty folder, and print what the page shows."""
+"""The tutorial and each recipe work in an empty folder, and print what their page shows."""
 
 import shutil
 
