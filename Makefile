@@ -1,6 +1,8 @@
 # Every target does its own set-up, in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests start many interpreters, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo cluster-demo test cluster-test lint install-check hosts torture soak fuzz bench \
 	kafka-demo kafka-compat kafka-ledger kafka-bench compiled nats-server first-release clean
@@ -11,8 +13,9 @@ demo: .venv/.core compiled
 cluster-demo: .venv/.nats compiled nats-server
 	$(BIN)/python -m demo --cluster $(FILES)
 
+# Four workers pay even on two cores, since many tests wait for other processes.
 test: .venv/.dev compiled nats-server first-release
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
 
 # On three nodes, of the oldest server and then of the newest.
 cluster-test: export KVLOG_TEST_NATS_NODES = 3
