@@ -4,8 +4,8 @@ BIN := .venv/bin
 # The tests start many interpreters, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo cluster-demo test cluster-test lint install-check hosts torture soak fuzz bench \
-	kafka-demo kafka-compat kafka-ledger kafka-bench compiled nats-server first-release clean
+.PHONY: demo cluster-demo test long-test cluster-test lint install-check hosts torture soak fuzz \
+	bench kafka-demo kafka-compat kafka-ledger kafka-bench compiled nats-server first-release clean
 
 demo: .venv/.core compiled
 	$(BIN)/python -m demo $(FILES)
@@ -14,8 +14,10 @@ cluster-demo: .venv/.nats compiled nats-server
 	$(BIN)/python -m demo --cluster $(FILES)
 
 # Four workers pay even on two cores, since many tests wait for other processes.
-test: .venv/.dev compiled nats-server first-release
-	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
+test: MARKS = not long
+long-test: MARKS = long
+test long-test: .venv/.dev compiled nats-server first-release
+	$(BIN)/pytest -n 4 --dist worksteal -m '$(MARKS)' $(ARGS)
 
 # On three nodes, of the oldest server and then of the newest.
 cluster-test: export KVLOG_TEST_NATS_NODES = 3

@@ -52,6 +52,7 @@ def checkout(tmp_path):
     return Checkout(tmp_path)
 
 
+@pytest.mark.long
 def test_an_edit_is_compiled_by_the_next_import_and_only_then(checkout):
     assert checkout.run() == "1 so"
     builds = checkout.builds()
@@ -64,6 +65,7 @@ def test_an_edit_is_compiled_by_the_next_import_and_only_then(checkout):
     assert not list((checkout.folder / "kvlog").glob("*.so"))
 
 
+@pytest.mark.long
 def test_a_module_is_rebuilt_when_declarations_that_it_uses_change(checkout):
     checkout.write("kinds.py", "")
     checkout.write("kinds.pxd", "ctypedef int number\n")

@@ -78,6 +78,7 @@ def test_a_counter_has_no_gap_and_no_repeat_through_kills(folder, tmp_path):
 
 @pytest.mark.timeout(300)
 @pytest.mark.usefixtures("nats_program")
+@pytest.mark.long
 def test_a_counter_has_no_gap_and_no_repeat_through_a_failover(tmp_path):
     with NatsCluster(tmp_path / "nats", 3, sync=True) as cluster, contextlib.ExitStack() as stack:
         log = stack.enter_context(open_log(cluster.url))

@@ -225,6 +225,7 @@ def test_lanes_whose_answers_are_lost_are_stored_once(log, monkeypatch, make):
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.long
 def test_commits_over_many_lanes_outlast_a_server(own_server, open_at):
     cluster, stop = own_server(3), threading.Event()
     logs = [open_at(cluster.url, Timeouts(read=90, write=90), partitions=6) for _ in range(2)]

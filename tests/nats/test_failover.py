@@ -83,6 +83,7 @@ def lines(reports):
 
 
 @pytest.mark.timeout(300 * ROUNDS)
+@pytest.mark.long
 def test_nothing_is_lost_doubled_or_reordered(own_server, cleanup, tmp_path):
     cluster = own_server(3, sync=True)
     # Shorter than an election, so that each failover also moves lanes between workers.

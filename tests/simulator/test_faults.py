@@ -52,6 +52,7 @@ def test_a_power_cut_at_every_operation(user):
     "plan",
     ["api:append", "store:roll", "store:lax-close", "queue:queue-create", "queue:queue-turn"],
 )
+@pytest.mark.long
 def test_each_operation_fails_in_every_way(plan):
     counts = run(lambda simulator: simulator.faults(plan))
     assert all(counts[f"faults: {kind}"] for kind in ("ENOSPC", "EIO", "short write", *DEATHS))
@@ -66,6 +67,7 @@ def test_the_disk_fills_where_overwriting_takes_space(plan):
 
 
 @pytest.mark.parametrize("plan", list(written_plans(["api"])))
+@pytest.mark.long
 def test_each_sync_fails_or_is_never_reached(plan):
     counts = run(lambda simulator: simulator.faults(plan, ["ENOSPC", *DEATHS], only=SYNCS))
     assert counts["faults: death"]
