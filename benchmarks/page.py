@@ -15,8 +15,12 @@ _LARGE = (
 )
 ADVICE = {
     "service p50": (
-        "SQLite lets one producer go on while the others sleep, which shortens the median and "
-        "lengthens the slowest waits."
+        "SQLite lets one producer go on while the others sleep, so most of its events wait for "
+        "nobody. kvlog serves all eight in turn."
+    ),
+    "service": (
+        "With ten processes on two cores, the interpreter's time is the limit, and not the fsync "
+        "that kvlog shares. Threads in one process share whole commits, and are far faster."
     ),
     "immediate": (
         "Each add is a commit of its own, with a lock, a frame and a checksum. Keep the default "
