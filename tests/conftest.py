@@ -1,4 +1,5 @@
 import os
+import signal
 import uuid
 
 import hypothesis
@@ -9,6 +10,8 @@ from tests.support.nats_cluster import NO_SERVER, NatsCluster, find_server
 
 hypothesis.settings.register_profile("kvlog", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("kvlog")
+# A script's background job starts with SIGINT ignored, and its children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,5 @@
 import contextlib
 import os
-import signal
 import subprocess
 
 import pytest
@@ -27,9 +26,6 @@ def cli(capfdbinary):
 def spawn():
     """Starts a command as a process with three pipes. It is killed when the test ends."""
     with contextlib.ExitStack() as running:
-        # A child would inherit an ignored SIGINT, as when the tests run as a background job.
-        former = signal.signal(signal.SIGINT, signal.default_int_handler)
-        running.callback(signal.signal, signal.SIGINT, former)
 
         def spawn(*arguments, **streams):
             streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE) | streams

@@ -316,7 +316,6 @@ def test_ctrl_c_closes_in_order(tmp_path):
                 await log.add_many([b"0", b"1", b"2"])
                 worker = await log.register_reader(ReadMarker.from_identifier_or_start("m"), read)
                 await worker.wait()
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         asyncio.run(main())
     """
     run(code, tmp_path, status=-2)

@@ -64,8 +64,6 @@ def _started(command, folder, output=None):
         "no_proxy": "*",
         "UVICORN_TIMEOUT_WORKER_HEALTHCHECK": "60",  # a busy machine starts workers slowly
     }
-    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # as in a script's background job
-        signal.signal(signal.SIGINT, lambda *_: None)  # which, unlike ignoring, no child inherits
     streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
     arguments = ["bash", "-o", "pipefail", "-c", command.strip()]
     with subprocess.Popen(
