@@ -1,5 +1,7 @@
 """The event loop's thread among forks, exits and frozen clocks."""
 
+import asyncio
+import concurrent.futures
 import subprocess
 import sys
 import textwrap
@@ -8,7 +10,8 @@ import threading
 import freezegun
 import pytest
 
-from kvlog import LogManager, StoreError
+from kvlog import LogClosedError, LogManager, StoreError
+from kvlog_store.nats.connection import Connection
 from tests.support.logs import contents, drained
 from tests.support.processes import run, running
 from tests.support.waiting import wait_for
@@ -258,3 +261,30 @@ def test_a_loop_that_dies_is_an_error_and_not_a_hang(nats_location):
                 print(error)
     """
     assert run(code, nats_location).stdout.count("has ended: ZeroDivisionError") == 2
+
+
+@pytest.mark.parametrize(
+    "call",
+    [lambda log: list(log.read()), lambda log: log.get("k"), lambda log: log.status()],
+    ids=["read", "get", "status"],
+)
+def test_a_call_that_close_overtakes_says_that_the_log_is_closed(nats_location, monkeypatch, call):
+    asking = threading.Event()
+
+    async def unanswered(*_, **__):
+        monkeypatch.undo()
+        asking.set()
+        await asyncio.Event().wait()
+
+    with LogManager(nats_location) as manager:
+        manager.open_log("log").add(b"v", "k")
+    with (
+        concurrent.futures.ThreadPoolExecutor() as pool,
+        LogManager(nats_location, read_only=True) as manager,
+    ):
+        log = manager.open_log("log")
+        monkeypatch.setattr(Connection, "request", unanswered)
+        outcome = pool.submit(call, log)
+        assert asking.wait(30)
+    assert isinstance(outcome.exception(), LogClosedError)
+    assert isinstance(outcome.exception(), StoreError)

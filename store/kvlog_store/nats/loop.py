@@ -24,7 +24,7 @@ from typing import Any, Generic, TypeVar
 
 from kvlog_store import process
 from kvlog_store.clock import steady
-from kvlog_store.errors import StoreBusyError, StoreError
+from kvlog_store.errors import LogClosedError, StoreBusyError, StoreError
 from kvlog_store.threads import Flag, new_lock, new_thread
 
 T = TypeVar("T")
@@ -134,6 +134,10 @@ class _Call(Generic[T]):
                 self.results.append(task.result())
         self.done.set()
         self.on_done()
+
+
+class ConnectionClosedError(LogClosedError, StoreError):
+    """Another thread has closed the manager. No append meets it, since closing waits for those."""
 
 
 class LoopThread:
@@ -254,7 +258,7 @@ class LoopThread:
 
     def _closed(self) -> StoreError:
         if self._failure is None:
-            return StoreError("the connection to NATS has been closed")
+            return ConnectionClosedError("the connection to NATS has been closed")
         return StoreError(f"the thread of the connection to NATS has ended: {self._failure!r}")
 
 
