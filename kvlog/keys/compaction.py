@@ -5,6 +5,8 @@ Rules:
 - A message goes only in favour of a newer one that is on disk, so a pass starts with a sync.
 - What a pass has decided stays right whatever happens meanwhile. So passes, erasing and retention
   may run beside each other, and a pass may stop anywhere.
+- Until a merge is finished, readers get the earlier files as they were and the last one as it
+  becomes. So that one must lose no tombstone, or they would see its key's older messages alone.
 - Damage in one lane stops nothing in the others, except that tombstones stay.
 """
 
@@ -107,6 +109,7 @@ class CompactionPass:
             count
             for count, size, left in zip(itertools.count(1), sizes, kept)
             if count > 1
+            and not segments[count - 1].has_doomed
             and left <= _LARGEST_MERGE_BYTES
             and _gains(size, left + _SEGMENT_OVERHEAD_BYTES)
             and _gains(

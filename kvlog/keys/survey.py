@@ -5,7 +5,7 @@ import bisect
 import functools
 import heapq
 import itertools
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 import attrs
 
@@ -33,6 +33,8 @@ class SegmentSurvey:
     """An estimate."""
     has_expired_key: bool = False
     """Whether it has a message of a key whose tombstone is about to go."""
+    has_doomed: bool = False
+    """Whether it loses a message that may be its key's newest in the lane."""
 
 
 class LaneSurvey:
@@ -47,7 +49,7 @@ class LaneSurvey:
         self,
         frames: Iterable[Frame],
         expired_keys: set[bytes],
-        doomed: Container[int],
+        doomed: Collection[int],
         is_awaited: Callable[[str, int], bool],
     ) -> None:
         """It keeps each key's newest message unless that is `doomed`, and those without a key.
@@ -81,6 +83,10 @@ class LaneSurvey:
         kept = heapq.merge(kept, others) if others else kept
         self._kept = array.array("Q", itertools.filterfalse(doomed.__contains__, kept))
         self._tally(stretches)
+        ordered = sorted(doomed)
+        for segment in self.segments:
+            first = bisect.bisect_left(ordered, segment.span.start)
+            segment.has_doomed = first < bisect.bisect_left(ordered, segment.span.stop)
 
     def _tally(self, stretches: "array.array[int]") -> None:
         before = 0

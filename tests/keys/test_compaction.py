@@ -497,3 +497,25 @@ def test_a_copy_carries_any_number_of_holes_and_can_go_on_after_more(location, t
         assert kvlog.verify(location).logs[0] == kvlog.VerifiedLog(
             name="log", messages=len(messages)
         )
+
+
+@pytest.mark.parametrize("files_after", [0, 1])
+def test_a_deleted_key_is_not_seen_again_amid_a_merge(folder, monkeypatch, files_after):
+    rename, seen = disk.rename, []
+
+    def rename_and_look(old, new):
+        rename(old, new)
+        if new.endswith(".dq"):
+            with open_log(folder, read_only=True) as reader:
+                seen.append(reader.get("k0"))
+
+    with frozen() as clock, open_log(folder, compact=True, tombstone_ttl=60) as log:
+        fill_files(log, clock, files=2, count=20, size=1000)
+        log.delete("k0")
+        for _ in range(files_after + 1):
+            log.add(b"other", "k1").result()
+            clock.tick(3600)
+        monkeypatch.setattr(disk, "rename", rename_and_look)
+        log.compact()
+        assert list(log.read(key="k0")) == []
+    assert set(seen) == {None}
