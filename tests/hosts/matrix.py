@@ -42,7 +42,7 @@ HOSTS = {
     "full-disks": Host(tests=["hosts/test_full_disks.py"]),
     "floors": Host(
         floors=True,
-        packages=["mypy"],
+        packages=["mypy", "polars"],
         tests=["cli", "kvlog/test_codecs.py", "kvlog/test_prometheus.py", "store/test_contract.py"],
     ),
 }
