@@ -170,7 +170,7 @@ def test_a_lane_that_fails_stops_no_other(log, monkeypatch, failing):
 def test_closing_the_connection_fails_the_lanes_that_are_not_stored(nats_location, open_at):
     log = open_at(nats_location, partitions=2)
     results = log.append([conditional(lane, log._connection.thread.stop) for lane in range(2)])
-    assert [type(result.error) for result in results] == [StoreError] * 2
+    assert [isinstance(result.error, StoreError) for result in results] == [True] * 2
 
 
 @pytest.mark.parametrize("moment", ["deciding", "publishing"])
