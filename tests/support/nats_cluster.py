@@ -67,6 +67,7 @@ class NatsCluster:
         return "nats://" + ",".join(f"127.0.0.1:{port}" for port in self.ports)
 
     def __enter__(self):
+        new = [path for node in self.nodes if not (path := self.folder / f"n{node}").exists()]
         try:
             self.start()
             retries = 3
@@ -74,6 +75,8 @@ class NatsCluster:
                 if (retries := retries - 1) < 0:
                     raise RuntimeError(f"the servers count {self.cluster_sizes()} peers")
                 self.kill()
+                for path in new:  # or the servers would read the wrong count back
+                    shutil.rmtree(path)
                 self.start()
         except BaseException:
             self.kill()
