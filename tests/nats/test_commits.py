@@ -11,6 +11,7 @@ import pytest
 from kvlog_store.errors import ConfigError, StoreError
 from kvlog_store.format.frames import Frame
 from kvlog_store.nats.connection import Connection
+from kvlog_store.nats.loop import ConnectionClosedError
 from kvlog_store.nats.retry import Unavailable
 from kvlog_store.nats.streams import Streams
 from kvlog_store.nats.writer import Writer
@@ -170,7 +171,7 @@ def test_a_lane_that_fails_stops_no_other(log, monkeypatch, failing):
 def test_closing_the_connection_fails_the_lanes_that_are_not_stored(nats_location, open_at):
     log = open_at(nats_location, partitions=2)
     results = log.append([conditional(lane, log._connection.thread.stop) for lane in range(2)])
-    assert [isinstance(result.error, StoreError) for result in results] == [True] * 2
+    assert [type(result.error) for result in results] == [ConnectionClosedError] * 2
 
 
 @pytest.mark.parametrize("moment", ["deciding", "publishing"])

@@ -22,6 +22,7 @@ from tests.simulator.drive import (
 from tests.simulator.engine import Scenario, Simulator
 from tests.simulator.faults import DEATHS
 from tests.simulator.kills import kill_round
+from tests.simulator.ledger import BrokenPromise
 from tests.simulator.plans import written_plans
 from tests.simulator.sites import uncompiled
 
@@ -83,9 +84,9 @@ def test_real_sigkills(tmp_path, seed):
 @uncompiled
 def test_a_failure_says_how_to_replay_it(monkeypatch):
     monkeypatch.setattr(Tail, "_settle", lambda tail, known, watermark: tail._publish(known, known))
-    with pytest.raises(Exception, match="to see it again") as first:
-        run(lambda _: [Scenario("api:3")])
-    with pytest.raises(first.type) as again:
+    with pytest.raises(BrokenPromise) as first:
+        run(lambda _: [Scenario("api:6")])
+    with pytest.raises(BrokenPromise) as again:
         torture.main(shlex.split(first.value.__notes__[-1].partition("torture")[2]))
     assert again.value.__notes__ == first.value.__notes__
 
