@@ -10,6 +10,8 @@ Rules:
   `try`; and a filter is `list(x for x in xs if x)`. tests/hosts/test_loops.py finds the places.
 - A signal that arrives just before a thread blocks, or in another thread, does not wake it. So no
   wait of the main thread blocks for longer than `SIGNAL_CHECK_SECONDS` at a time.
+- A handler that raises inside an import can leave the interpreter's import lock held, and the next
+  thread that imports then waits for ever. So no call on an open log loads a module.
 """
 
 import _thread

@@ -249,6 +249,7 @@ def test_importing_loads_only_the_core():
     loaded = run("print(*sys.modules)").stdout.split()
     assert "kvlog" in loaded
     assert not {"typer", "rich", "asyncio", "nats", "psycopg", "sqlite3"} & set(loaded)
+    assert [name for name in loaded if ".damage" in name] == []
 
 
 def test_a_persistor_that_cannot_stage_here_is_refused(log):

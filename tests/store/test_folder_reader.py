@@ -13,7 +13,6 @@ from kvlog_store.fs import disk
 from kvlog_store.records import StoredOptions
 from tests.support.damage import at, flip
 from tests.support.formats import opened
-from tests.support.processes import run
 from tests.support.stores import append_to
 
 SECOND = 10**6
@@ -74,11 +73,6 @@ def test_a_seek_opens_few_files_at_first_and_then_only_its_own(log, folder, file
             assert len(files_opened) == 1
             assert reader.seek_time(0, second * SECOND + 1) == 2 * second + 1
             assert len(files_opened) == 2  # the newest too, for the lane's end
-
-
-def test_importing_kvlog_loads_neither_the_index_nor_the_repairs():
-    loaded = run("print(*sys.modules)").stdout.split()
-    assert [name for name in loaded if "file_index" in name or ".damage" in name] == []
 
 
 def test_seeks_stay_right_beside_appends_retention_and_skips(log, folder):

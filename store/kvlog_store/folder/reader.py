@@ -8,9 +8,10 @@ with no rewrite begun in between.
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from kvlog_store.errors import CorruptionError
+from kvlog_store.folder.file_index import FileIndex
 from kvlog_store.folder.holes import NO_HOLES
 from kvlog_store.folder.journal_reader import JournalReader, continuing
 from kvlog_store.folder.lane_files import (
@@ -27,9 +28,6 @@ from kvlog_store.format.frames import Frame
 from kvlog_store.fs import disk
 from kvlog_store.fs.faults import translated
 from kvlog_store.records import LaneInfo, Segment
-
-if TYPE_CHECKING:
-    from kvlog_store.folder.file_index import FileIndex
 
 _READ_BYTES = 128 * 1024  # more would leave the cache before it is decoded
 _T = TypeVar("_T")
@@ -247,8 +245,6 @@ class LaneReader:
         """The last file that starts at or before the goal, or else the oldest."""
         if ends.newest <= ends.oldest:
             return self.look(ends.oldest)
-        from kvlog_store.folder.file_index import FileIndex  # keeps `import kvlog` short
-
         every = range(ends.oldest, ends.newest + 1)
         index = self._index = self._index or FileIndex()
         try:
@@ -266,7 +262,7 @@ class LaneReader:
         index = self._index = FileIndex()  # damage or a repair has outdated it
         return self._search(every, passed, index)
 
-    def _search(self, numbers: range, passed: Passed, index: "FileIndex") -> PageFile:
+    def _search(self, numbers: range, passed: Passed, index: FileIndex) -> PageFile:
         def probe(number: int, _: int) -> tuple[int, int] | None:
             header = self.files.look(number).header
             index.add(header)

@@ -1,5 +1,6 @@
 """zstd, from the standard library or its backport. Pure functions, no I/O."""
 
+import contextlib
 import functools
 import sys
 from typing import Any
@@ -9,13 +10,17 @@ _LEVEL = 1
 
 @functools.cache
 def zstd() -> Any:
-    """The module. It is loaded on first use, to keep `import kvlog` short."""
+    """The module. A Python that was built without it fails only where it is needed."""
     if sys.version_info >= (3, 14):
         from compression import zstd
     else:
         from backports import zstd
 
     return zstd
+
+
+with contextlib.suppress(ImportError):
+    zstd()  # now, since an open log must not import: see threads.py
 
 
 def compress(data: bytes | memoryview) -> bytes:
