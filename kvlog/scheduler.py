@@ -17,7 +17,7 @@ from collections.abc import Callable
 from kvlog_store import process
 from kvlog_store.clock import Deadline, steady
 from kvlog_store.diagnostics import logger
-from kvlog_store.threads import Wakeup, new_lock, new_thread
+from kvlog_store.threads import Wakeup, new_lock, new_thread, start_thread
 
 _AT_ONCE = 4
 _STUCK_SECONDS = 0.05
@@ -99,7 +99,7 @@ class _Scheduler:
         started = Wakeup()
         thread = new_thread("kvlog-worker", lambda: self._work(started))
         try:
-            thread.start()
+            start_thread(thread)
         except RuntimeError:  # the interpreter is ending, or the process may have no more
             return False
         self._threads.append(thread)

@@ -41,6 +41,7 @@ class MarkerClaim:
         with contextlib.ExitStack() as held:
             member = GroupConsumer(topic.source, ReadMarker.from_identifier_or_start(name), None)
             held.callback(member.close)
+            member.join()
             for lane in lanes:
                 if (claimed := member.claim(lane)) is None:
                     raise MarkerInUse

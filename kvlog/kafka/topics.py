@@ -20,8 +20,8 @@ from kvlog.kafka.watch import LaneWatch
 from kvlog.log import Log, handle_of
 from kvlog.manager import LogManager
 from kvlog_store.clock import Deadline
+from kvlog_store.closing import Closable
 from kvlog_store.errors import ConfigError, KvlogError, LogNotFoundError
-from kvlog_store.protocol import Closable
 
 _NAME = re.compile(r"(?!\.\.?$)[a-zA-Z0-9._-]{1,249}")
 

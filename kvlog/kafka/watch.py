@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kvlog.aio.threads import tell
 from kvlog_readers.source import Source
 from kvlog_store.clock import steady
-from kvlog_store.protocol import Closable
+from kvlog_store.closing import Closable
 from kvlog_store.threads import new_lock
 
 

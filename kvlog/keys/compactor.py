@@ -7,7 +7,7 @@ with the index, so that processes share it.
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import msgspec
 
@@ -155,13 +155,8 @@ class Compactor:
         logger.error("log %r: compaction failed: %s", self._name, error)
 
 
-@contextlib.contextmanager
-def _locked(cache: Cache | None) -> Iterator[bool]:
-    if cache and (lock := cache.try_lock()):
-        with contextlib.closing(lock):
-            yield True
-    else:
-        yield cache is None
+def _locked(cache: Cache | None) -> contextlib.AbstractContextManager[bool]:
+    return cache.try_lock() if cache else contextlib.nullcontext(True)
 
 
 def _load(cache: Cache | None) -> _Checkpoint | None:

@@ -6,7 +6,6 @@ erase that is cut short never makes an old message the key's newest.
 """
 
 import bisect
-import contextlib
 import functools
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ import attrs
 from kvlog.keys.tombstones import Order, order_of
 from kvlog_readers.group import new_member
 from kvlog_readers.notes import DIED, Note
+from kvlog_store.closing import Holder, closing
 from kvlog_store.format.frames import Frame, decode_body, keeping, keys_of
 from kvlog_store.protocol import AppendRequest, RewritableLog
 from kvlog_store.records import LaneInfo, Progress
@@ -86,10 +86,11 @@ def _whole_from(info: LaneInfo) -> int:
 
 def _save_without_errors(store: RewritableLog, name: str, lanes: list[int]) -> None:
     member = new_member("erase", frozenset())
-    with contextlib.closing(store.markers.join(name, member)):
+    with closing(Holder()) as membership:
+        store.markers.join(name, member, membership.keep)
         for lane in lanes:
-            if lease := store.markers.claim(name, lane, member.id):
-                with contextlib.closing(lease):
+            with closing(Holder()) as claim:
+                if lease := store.markers.claim(name, lane, member.id, claim.keep):
                     lease.save(_without_error(store, lane, lease.found.progress))
             continue  # for signals: see threads.py
 

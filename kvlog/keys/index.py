@@ -139,9 +139,8 @@ class LaneIndex:
         self, state: IndexState, info: LaneInfo, tail: int, *, current: bool
     ) -> IndexState:
         cache = self._usable_cache() if current else None
-        with contextlib.ExitStack() as held:
-            if cache and (lock := cache.try_lock()):
-                held.callback(lock.close)
+        with cache.try_lock() if cache else contextlib.nullcontext(False) as locked:
+            if cache and locked:
                 if {str(run.name) for run in state.runs} != set(cache.names()):
                     info = self.store.lane_info(self.lane)  # others may have come further
                     state = self._loaded(info, state.stamp)
@@ -179,9 +178,9 @@ def remove_stored_runs(store: LogStore, lane: int) -> None:
     """After a rewrite, which has made them void."""
     for kind in (KEYS, IDEMPOTENCY):
         cache = _cache_of(store, kind, lane)
-        if cache and cache.names() and (lock := cache.try_lock()):
-            with contextlib.closing(lock):
-                for name in cache.names():
+        if cache and cache.names():
+            with cache.try_lock() as locked:
+                for name in cache.names() if locked else ():
                     cache.remove(name)
 
 

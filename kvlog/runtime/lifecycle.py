@@ -17,7 +17,13 @@ import enum
 
 from kvlog_store import process
 from kvlog_store.clock import NEVER, Deadline
-from kvlog_store.threads import SIGNAL_CHECK_SECONDS, is_held_here, new_lock, new_thread
+from kvlog_store.threads import (
+    SIGNAL_CHECK_SECONDS,
+    is_held_here,
+    new_lock,
+    new_thread,
+    start_thread,
+)
 
 
 class State(enum.Enum):
@@ -46,7 +52,7 @@ class Lifecycle(abc.ABC):
             self.finish_closing(deadline)
             return
         with contextlib.suppress(RuntimeError):  # the interpreter is ending, and does it then
-            new_thread("kvlog-closer", self._finish_for_later).start()
+            start_thread(new_thread("kvlog-closer", self._finish_for_later))
 
     def begin_closing(self) -> None:
         process.check_fork()

@@ -22,6 +22,7 @@ from kvlog_readers.messages import Batch
 from kvlog_readers.notes import Note, Stuck
 from kvlog_readers.source import Source, valid_progress
 from kvlog_store.clock import steady
+from kvlog_store.closing import Holder
 from kvlog_store.diagnostics import logger
 from kvlog_store.errors import LaneLostError
 from kvlog_store.protocol import Lease, Membership
@@ -161,7 +162,7 @@ class GroupConsumer:
         self, source: Source, marker: ReadMarker, wake: Callable[[int], None] | None
     ) -> None:
         """With `wake`, which hears of appends, it takes a share of the lanes. Without, it takes
-        only what it finds free."""
+        only what it finds free. It holds nothing until `join`."""
         self.source = source
         self.name = marker.identifier
         self.members: list[Member] = []
@@ -170,13 +171,32 @@ class GroupConsumer:
         self._start = self._starting_progress(marker)
         self._membership: Membership | None = None
         self._offered: frozenset[int] | None = self._member.partitions
-        with contextlib.ExitStack() as held:
-            if self.name:
-                self._membership = source.store.markers.join(self.name, self._member)
-                held.callback(self._membership.close)
-            if wake:
-                held.callback(source.store.watch(wake, source.read_interval).close)
-            self.close = held.pop_all().close
+        self._wake = wake
+        self._joined, self._watch = Holder(), Holder()
+        self._claims: dict[int, Holder] = {}
+
+    def join(self) -> None:
+        """Call `close` also if this raises."""
+        store = self.source.store
+        if self.name:
+            self._membership = store.markers.join(self.name, self._member, self._joined.keep)
+        if self._wake:
+            self._watch.keep(store.watch(self._wake, self.source.read_interval))
+
+    def close(self) -> None:
+        """Release every lane, and leave. After an interrupt, another call does what was left."""
+        with contextlib.ExitStack() as steps:
+            steps.callback(self._joined.close)
+            steps.callback(self._watch.close)
+            self.release_all_but(())
+
+    def release_all_but(self, lanes: Container[int]) -> None:
+        """That includes a lane whose `claim` was interrupted, which the caller never got."""
+        for lane in tuple(self._claims):
+            if lane not in lanes:
+                self._claims[lane].close()
+                del self._claims[lane]
+            continue  # for signals: see threads.py
 
     def share(self) -> frozenset[int]:
         """The lanes that this member should own now."""
@@ -207,7 +227,8 @@ class GroupConsumer:
         source = self.source
         if self.name is None:
             return LaneConsumer(source, None, lane, self._start[lane], None)
-        if (lease := source.store.markers.claim(self.name, lane, self._member.id)) is None:
+        keep = self._claims.setdefault(lane, Holder()).keep
+        if (lease := source.store.markers.claim(self.name, lane, self._member.id, keep)) is None:
             return None
         try:
             saved = lease.found.progress

@@ -9,6 +9,7 @@ from kvlog_readers.dispatcher import Dispatcher, Failure
 from kvlog_readers.markers import ReadMarker
 from kvlog_readers.source import Source
 from kvlog_store import process
+from kvlog_store.closing import closing
 from kvlog_store.diagnostics import logger
 
 
@@ -35,7 +36,8 @@ class Drain:
     def run(self, ends: dict[int, int] | None = None) -> int:
         """Up to `ends`, or else the lanes' present ends. Returns how many messages it handled."""
         count, warned = 0, False
-        with contextlib.closing(GroupConsumer(self.source, self._marker, None)) as group:
+        with closing(GroupConsumer(self.source, self._marker, None)) as group:
+            group.join()
             ends = self.source.ends() if ends is None else ends
             while True:
                 ends = dict((n, ends[n]) for n, at in group.positions(ends).items() if at < ends[n])

@@ -96,12 +96,12 @@ class Poller:
         self._rebalanced_at = self._scanned_at = steady()
         self._backoff = Backoff(0.02, 2.0)
         self._group = GroupConsumer(source, marker, self._wake)
-        try:
-            with contextlib.suppress(StoreBusyError):  # the first poll tries again
-                self._rebalance(0)
-        except BaseException:
-            self.close()
-            raise
+
+    def start(self) -> None:
+        """Call `close` also if this raises."""
+        self._group.join()
+        with contextlib.suppress(StoreBusyError):  # the first poll tries again
+            self._rebalance(0)
 
     # Polling.
 
@@ -264,6 +264,7 @@ class Poller:
         share = group.share()
         for number in self._lanes.keys() - share:
             self._give_up(self._lanes[number])
+        group.release_all_but(self._lanes)
         for number in sorted(share - self._lanes.keys()):
             if claimed := group.claim(number):
                 self._take_on(claimed)
@@ -279,18 +280,21 @@ class Poller:
     def _take_on(self, lane: LaneConsumer) -> None:
         number = lane.lane
         self._returned[number], self._since[number] = [], lane.position
-        self._lanes[number], self._ready[number] = lane, None
-        offset, stood_at = self._seeks.pop(number, (0, None))
+        offset, stood_at = self._seeks.get(number, (0, None))
         if stood_at == lane.position:  # or another member has moved it since the seek
             self._seek_lane(lane, offset)
+        # No call comes between these, so no signal handler does.
+        self._lanes[number], self._ready[number] = lane, None
+        if stood_at is not None:
+            del self._seeks[number]
 
     def _give_up(self, lane: LaneConsumer) -> None:
         self._version += 1
+        lane.close()  # first: if the rest is interrupted, the next poll finds that it is not held
         self._had.add(lane.lane)
         self._rewound.discard(lane.lane)
         self._ready.pop(lane.lane, None)
         self._missed += lane.missed(lane.position) - lane.start.missed
-        lane.close()
         del self._lanes[lane.lane]
 
     # The marker and the cursor.
@@ -355,6 +359,7 @@ class Poller:
             self._version += 1
             self._seeks = {lane: (offsets[lane], stood_at) for lane, stood_at in others.items()}
             for number, lane in self._lanes.items():
+                self._ready[number] = None
                 self._seek_lane(lane, offsets[number])
         self._wake(0)
 
@@ -366,7 +371,7 @@ class Poller:
             earlier[:] = [*(s for s in earlier if not (s.start in span and s[-1] in span)), span]
         if offset < lane.saved.position:
             self._rewound.add(number)
-        self._since[number], self._ready[number] = offset, None
+        self._since[number] = offset
         lane.seek(offset)
 
     @property
@@ -408,12 +413,20 @@ class Poller:
         process.check_fork()
         self.stop()
         if not self.in_call_here:
-            with self._lock, contextlib.ExitStack() as steps:
-                if not self.ended.is_set:
-                    steps.callback(self.ended.set)
-                    steps.callback(self._group.close)
-                    for lane in list(self._lanes.values()):
-                        steps.callback(self._give_up, lane)
+            with self._lock:
+                try:
+                    self._leave()
+                except BaseException:
+                    self._leave()  # what an interrupt has left
+                    raise
+                finally:
+                    self.ended.set()
+
+    def _leave(self) -> None:
+        if not self.ended.is_set:
+            with contextlib.closing(self._group):
+                for lane in list(self._lanes.values()):
+                    self._give_up(lane)
 
     def after_fork(self) -> None:
         """Its lanes stay with the parent; in the child this is a closed consumer."""

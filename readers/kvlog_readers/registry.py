@@ -30,7 +30,7 @@ class Readers:
         self._log_is_calling = log_is_calling
         self._lock = new_lock()
         self._subscriptions: list[Coordinator] = []
-        self._drains: list[Drain] = []
+        self._drains: set[Drain] = set()
         self._pollers: list[Poller] = []
         self._stopping = False
 
@@ -66,8 +66,12 @@ class Readers:
                 flush=self._flush,
                 log_is_calling=self._log_is_calling,
             )
-            self._subscriptions.append(coordinator)
-            coordinator.start()
+            try:
+                self._subscriptions.append(coordinator)
+                coordinator.start()
+            except BaseException:
+                coordinator.cancel()
+                raise
         return coordinator
 
     def _join(
@@ -113,22 +117,27 @@ class Readers:
         try:
             with self._lock:
                 self._check_running()
-                busy = [d.name for d in self._drains] + list(
+                busy = [d.name for d in self._drains.copy()] + list(
                     p.name for p in self._pollers if not p.closing
                 )
                 if self._running(name) or (name and name in busy):
                     raise IncompatibleMarkerError(f"marker {name!r} already runs on this Log")
-                self._drains.append(drain)
+                self._drains.add(drain)
             return drain.run(ends)
         finally:
-            with contextlib.suppress(ValueError):
-                self._drains.remove(drain)
+            self._drains.discard(drain)  # no call may come before this one
 
     def poller(self, marker: ReadMarker) -> Poller:
         with self._lock:
             self._check_running()
             self._pollers = list(old for old in self._pollers if not old.ended.is_set)
-            self._pollers.append(poller := Poller(self._source, marker))
+            poller = Poller(self._source, marker)
+            try:
+                self._pollers.append(poller)
+                poller.start()
+            except BaseException:
+                poller.close()
+                raise
         return poller
 
     def errors(self) -> list[tuple[str | None, str]]:
@@ -149,7 +158,7 @@ class Readers:
         self._stopping = True
         every: list[Coordinator | Drain | Poller] = [
             *self._subscriptions,
-            *self._drains,
+            *self._drains.copy(),
             *self._pollers,
         ]
         for each in every:

@@ -6,6 +6,7 @@ callbacks that hang, since the workers that wait for them cannot.
 """
 
 import contextlib
+import itertools
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -26,7 +27,7 @@ from kvlog_store import process
 from kvlog_store.clock import Deadline, steady
 from kvlog_store.diagnostics import RAISED, logger
 from kvlog_store.errors import ConfigError, KvlogError, LogClosedError, StoreBusyError, StoreError
-from kvlog_store.threads import Flag, Wakeup, new_thread
+from kvlog_store.threads import Flag, Wakeup, new_thread, start_thread
 
 _OTHERS_POLL_INTERVAL = 0.05
 _REVOKE_WAIT = 2.0
@@ -108,15 +109,18 @@ class Coordinator:
         self._active_at = steady()
         self._wakeup = Wakeup()
         self._group = GroupConsumer(source, marker, self._wake)
+        self._tickets = itertools.count()
+        """Whoever draws the first, the thread or `cancel`, ends the subscription."""
 
     def start(self) -> None:
-        try:
-            new_thread("kvlog-subscription", self._run).start()
-        except RuntimeError:
-            self.stopping = True
-            self.ended.set()
-            self._group.close()
-            raise
+        """Call `cancel` if this raises."""
+        self._group.join()
+        start_thread(new_thread("kvlog-subscription", self._run))
+
+    def cancel(self) -> None:
+        """After an interrupted `start`, the thread may or may not come to run."""
+        self.stop()
+        self._run()
 
     @property
     def callbacks(self) -> tuple[Callback, ...]:
@@ -239,6 +243,8 @@ class Coordinator:
         self.stop()
 
     def _run(self) -> None:
+        if next(self._tickets):
+            return
         try:
             with contextlib.closing(self._group):
                 try:

@@ -9,6 +9,7 @@ Rules for every back end:
 - Every method is safe to call from any thread. A cursor or a lease has one user at a time.
 - Failures are `KvlogError`s. A fault that may pass is waited out for the log's `Timeouts`, and
   then raised as `StoreBusyError`.
+- A membership and a lease follow the rules of `kvlog_store.closing`.
 - Names are any non-empty Unicode text, compared exactly. Arguments are checked by the caller.
 - A store that was opened read-only changes nothing by itself, and is asked to change nothing.
 """
@@ -19,6 +20,7 @@ from typing import Protocol, runtime_checkable
 
 import msgspec
 
+from kvlog_store.closing import Closable, Keep, keep_nothing
 from kvlog_store.errors import KvlogError
 from kvlog_store.findings import RepairedLog, VerifiedLog
 from kvlog_store.format.frames import Frame
@@ -60,10 +62,6 @@ class AppendResult(msgspec.Struct):
         if self.error:
             raise self.error
         return self.offsets
-
-
-class Closable(Protocol):
-    def close(self) -> None: ...
 
 
 class FrameReader(Protocol):
@@ -143,13 +141,15 @@ class Markers(Protocol):
     def delete(self, name: str) -> None:
         """Raises `marker_not_found` or `marker_in_use`."""
 
-    def join(self, name: str, member: Member) -> Membership:
+    def join(self, name: str, member: Member, keep: Keep = keep_nothing) -> Membership:
         """Be a member until the result is closed or the process dies. Raises `marker_not_found`."""
 
     def members(self, name: str) -> list[Member]:
         """The living members, sorted by id. Each subscription calls this five times a second."""
 
-    def claim(self, name: str, lane: int, member_id: str) -> Lease | None:
+    def claim(
+        self, name: str, lane: int, member_id: str, keep: Keep = keep_nothing
+    ) -> Lease | None:
         """Take a lane for a member that has joined, or return None if it has a living owner."""
 
 
@@ -164,8 +164,8 @@ class Cache(Protocol):
     def read(self, name: str, offset: int, size: int) -> bytes:
         """Less than `size`, if that is all that can be read."""
 
-    def try_lock(self) -> Closable | None:
-        """The right to change it. None if another has that, or if it cannot be changed."""
+    def try_lock(self) -> AbstractContextManager[bool]:
+        """The right to change it. False if another has that, or if it cannot be changed."""
 
     def write(self, name: str, chunks: Iterable[bytes]) -> bool:
         """Create or replace a file in one step. False if that failed."""

@@ -139,3 +139,13 @@ def new_thread(name: str, work: Callable[[], object]) -> threading.Thread:
             Flag().wait()  # a greenlet that outlived a fork, which `threading` could not end
 
     return threading.Thread(target=run, name=name, daemon=True)
+
+
+def start_thread(thread: threading.Thread) -> None:
+    """A `RuntimeError` means that it did not start. After a handler's exception, it may have."""
+    try:
+        thread.start()
+    except RuntimeError as error:
+        if error.args == ("release unlocked lock",) and error.__context__:
+            raise error.__context__ from None  # the handler's, inside `threading.Event`
+        raise

@@ -2,8 +2,9 @@
 
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
+from kvlog_store.closing import Holder, Keep, closing
 from kvlog_store.errors import StoreError
 from kvlog_store.fs import disk
 from kvlog_store.fs.locks import FileLock
@@ -28,20 +29,21 @@ class FolderCache:
         except OSError:
             return b""
 
-    def try_lock(self) -> FileLock | None:
-        if self._read_only:
-            return None
-        with contextlib.suppress(OSError, StoreError), contextlib.ExitStack() as failing:
+    @contextlib.contextmanager
+    def try_lock(self) -> Iterator[bool]:
+        with closing(Holder()) as holder:
+            yield not self._read_only and self._lock(holder.keep)
+
+    def _lock(self, keep: Keep) -> bool:
+        with contextlib.suppress(OSError, StoreError):
             if not disk.exists(self._path):
                 for folder in (os.path.dirname(self._path), self._path):
                     with contextlib.suppress(FileExistsError):
                         disk.mkdir(folder)
                     continue  # for signals: see threads.py
-            lock = failing.enter_context(contextlib.closing(FileLock(self._path)))
-            if lock.try_lock():
-                failing.pop_all()
-                return lock
-        return None
+            keep(lock := FileLock(self._path))
+            return lock.try_lock()
+        return False
 
     def write(self, name: str, chunks: Iterable[bytes]) -> bool:
         unfinished, offset = f"{self._path}/{_UNFINISHED}", 0

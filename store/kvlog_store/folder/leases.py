@@ -8,6 +8,7 @@ from typing import Protocol
 
 import attrs
 
+from kvlog_store.closing import Keep
 from kvlog_store.errors import (
     LaneLostError,
     StoreError,
@@ -46,6 +47,7 @@ class Membership:
         folder: str,
         member: Member,
         exclusive: Callable[[], contextlib.AbstractContextManager[object]],
+        keep: Keep,
     ) -> None:
         self._stem = os.path.join(folder, member.id)
         self._exclusive = exclusive
@@ -53,6 +55,7 @@ class Membership:
         # It gets its name once it is locked: an unlocked member file is a dead member's.
         self._lock = FileLock(disk.temporary_path(folder), os.O_RDONLY | os.O_CREAT)
         try:
+            keep(self)
             self._lock.lock(0)
             disk.rename(self._lock.path, self.path)
         except BaseException:
@@ -80,10 +83,11 @@ class Membership:
 class UnlistedMembership:
     """That of a reader which found no room for a member file."""
 
-    def __init__(self, folder: str, member: Member, timeout: float) -> None:
+    def __init__(self, folder: str, member: Member, timeout: float, keep: Keep) -> None:
         self.member = member
         self.lock = FileLock(folder)
         try:
+            keep(self)
             self.lock.lock(timeout, fcntl.LOCK_SH)
         except BaseException:
             self.lock.close()

@@ -20,6 +20,7 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
+from kvlog_store.closing import Keep, closing, keep_nothing
 from kvlog_store.diagnostics import logger
 from kvlog_store.errors import (
     CorruptionError,
@@ -135,7 +136,9 @@ class FolderMarkers:
             disk.discard_folder(self._unused(name))
 
     @translated
-    def join(self, name: str, member: Member) -> Membership | UnlistedMembership:
+    def join(
+        self, name: str, member: Member, keep: Keep = keep_nothing
+    ) -> Membership | UnlistedMembership:
         with self.exclusive():
             folder = self._existing(name)
             # Whoever created it, or reset it, may have died just before these steps.
@@ -149,12 +152,12 @@ class FolderMarkers:
             disk.remove_temporaries(members)
             try:
                 return reserve.drawing(
-                    self.live.location, lambda: Membership(members, member, self.exclusive)
+                    self.live.location, lambda: Membership(members, member, self.exclusive, keep)
                 )
             except OSError as error:
                 if not is_full(error):
                     raise
-            unlisted = UnlistedMembership(members, member, self._timeout)
+            unlisted = UnlistedMembership(members, member, self._timeout, keep)
             self._unlisted.append((name, unlisted))
             return unlisted
 
@@ -171,14 +174,16 @@ class FolderMarkers:
 
     @translated
     @way_out
-    def claim(self, name: str, lane: int, member_id: str) -> Lease | None:
+    def claim(
+        self, name: str, lane: int, member_id: str, keep: Keep = keep_nothing
+    ) -> Lease | None:
         self.live.check_before_change()
         folder = self._folder(name)
         if not self._locks_bytes() and not descriptors.room_for_lock():
             raise presence.too_many_locks(
                 "lane that a named reader owns", self._lanes.path, self._lanes.identity.format
             )
-        lock = self._lane_lock(folder, lane, os.O_CREAT)
+        keep(lock := self._lane_lock(folder, lane, os.O_CREAT))
         try:
             if lock.try_lock():
                 info = self._lanes.lane_info(lane)  # recovery may move the marker back
@@ -187,7 +192,9 @@ class FolderMarkers:
                     found = _move_back(folder, lane, found, info.end, info.start)
                 if found.progress.last_error == DAMAGED:
                     logger.error("%s, lane %d: %s", folder, lane, DAMAGED)
-                return Lease(lock, positions_table(folder), self._lanes, lane, found, member_id)
+                lease = Lease(lock, positions_table(folder), self._lanes, lane, found, member_id)
+                keep(lease)
+                return lease
         except BaseException:
             lock.close()
             raise
@@ -223,7 +230,7 @@ class FolderMarkers:
     def _sync_row(self, folder: str, lane: int) -> None:
         table = positions_table(folder)
         # After a failed sync only a new write reaches the disk. A living owner makes its own.
-        with contextlib.closing(self._lane_lock(folder, lane)) as lock:
+        with closing(self._lane_lock(folder, lane)) as lock:
             if lock.try_lock() and (record := table.read(lane)):
                 table.write(lane, record, sync=False)
         with disk.opened(table.path) as fd:
@@ -243,7 +250,7 @@ class FolderMarkers:
         folder = self._existing(name)
         with (
             contextlib.suppress(FileNotFoundError),
-            contextlib.closing(FileLock(os.path.join(folder, _MEMBERS))) as lock,
+            closing(FileLock(os.path.join(folder, _MEMBERS))) as lock,
         ):
             if not lock.try_lock():
                 raise marker_in_use(name, ["a reader that joined on a full disk"])
@@ -261,7 +268,7 @@ class FolderMarkers:
         return MarkerRecord(progress=Progress(position=start, last_error=DAMAGED))
 
     def _alive(self, path: str) -> bool:
-        with contextlib.suppress(FileNotFoundError), contextlib.closing(FileLock(path)) as lock:
+        with contextlib.suppress(FileNotFoundError), closing(FileLock(path)) as lock:
             if not lock.try_lock(fcntl.LOCK_SH):
                 return True
             if not self._read_only:

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 
 import xxhash
 
+from kvlog_store.closing import closing
 from kvlog_store.errors import ConfigError
 from kvlog_store.folder import layout
 from kvlog_store.fs import descriptors, disk
@@ -49,7 +50,7 @@ def enter(log_folder: str, log_format: int) -> FileLock | ByteLock:
 
 
 def is_anyone_present(log_folder: str) -> bool:
-    with contextlib.closing(FileLock(log_folder)) as lock:
+    with closing(FileLock(log_folder)) as lock:
         if not lock.try_lock():
             return True
     try:
@@ -63,7 +64,7 @@ def alone_with(log_folder: str, timeout: float) -> Iterator[None]:
     """Take the location's lock, and make sure that nobody has a log open for writing."""
     with (
         locked(os.path.dirname(log_folder), timeout),
-        contextlib.closing(FileLock(log_folder)) as own,
+        closing(FileLock(log_folder)) as own,
     ):
         if is_anyone_present(log_folder) or not own.try_lock():
             raise ConfigError(f"the log in {log_folder} is open elsewhere; close it there first")

@@ -21,6 +21,7 @@ from typing import TypeVar
 
 from kvlog_store.backoff import Backoff
 from kvlog_store.clock import steady
+from kvlog_store.closing import closing
 from kvlog_store.errors import StoreError
 from kvlog_store.folder import layout
 from kvlog_store.fs import disk
@@ -84,7 +85,7 @@ def refill(location: str) -> None:
     """Make it whole, if there is one. Raises `OSError` only while the disk is too full for that."""
     folder = os.path.join(location, layout.RESERVE)
     try:
-        with contextlib.closing(FileLock(folder)) as lock:
+        with closing(FileLock(folder)) as lock:
             if not lock.try_lock():
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             size = _piece_bytes(disk.room(location))

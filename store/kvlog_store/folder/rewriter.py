@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 
 import msgspec
 
+from kvlog_store.closing import closing
 from kvlog_store.errors import CorruptionError, StoreBusyError
 from kvlog_store.folder import layout
 from kvlog_store.folder.holes import Holes, SparseFile
@@ -39,7 +40,7 @@ def rewriting(log_folder: str, live: Live, timeout: float) -> Iterator[None]:
     """Be the log's only rewriter. The timeout runs only while the present one makes no progress."""
     path = os.path.join(log_folder, layout.REWRITE_LOCK)
     live.check_before_change()
-    with contextlib.closing(FileLock(path, os.O_RDONLY | os.O_CREAT)) as lock:
+    with closing(FileLock(path, os.O_RDONLY | os.O_CREAT)) as lock:
         while True:
             revision = live.revision()
             try:

@@ -15,7 +15,7 @@ from kvlog_store.clock import Deadline, steady
 from kvlog_store.diagnostics import logger
 from kvlog_store.folder.live import BUSY_SECONDS, Live
 from kvlog_store.fs import futex
-from kvlog_store.threads import Wakeup, new_lock, new_thread
+from kvlog_store.threads import Wakeup, new_lock, new_thread, start_thread
 
 MOST_WOKEN_LOGS = 4
 _SHORTEST_PAUSE = 0.0005
@@ -81,7 +81,7 @@ class _WatcherThread:
         self._thread = new_thread("kvlog-watcher", self._run)
 
     def start(self) -> None:
-        self._thread.start()
+        start_thread(self._thread)
 
     def wake(self) -> None:
         raise NotImplementedError
@@ -181,10 +181,10 @@ class _Watcher:
                     thread.logs += (log,)
                     if len(thread.logs) == 1:
                         thread.start()
+                thread.wake()
             except BaseException:
                 self.remove(watch)
                 raise
-            thread.wake()
 
     def _thread_for(self, live: Live) -> _WatcherThread:
         threads = {thread for _, thread in self._logs.values()}

@@ -6,7 +6,6 @@ descriptor as soon as it notices the fork, and a descriptor that carries a lock 
 Only the process that opened it ever locks or unlocks it.
 """
 
-import collections
 import contextlib
 import errno
 import fcntl
@@ -20,6 +19,7 @@ from typing import cast
 from kvlog_store import process
 from kvlog_store.backoff import Backoff
 from kvlog_store.clock import Deadline
+from kvlog_store.closing import closing
 from kvlog_store.errors import StoreBusyError, StoreError
 from kvlog_store.fs import descriptors, disk
 from kvlog_store.threads import new_lock
@@ -88,12 +88,12 @@ class FileLock:
 
 @contextlib.contextmanager
 def locked(path: str, timeout: float) -> Iterator[None]:
-    with contextlib.closing(FileLock(path)) as lock:
+    with closing(FileLock(path)) as lock:
         lock.lock(timeout)
         yield
 
 
-_shared_files: dict[disk.Identity, tuple[FileLock, collections.Counter[int]]] = {}
+_shared_files: dict[disk.Identity, tuple[FileLock, dict[int, int]]] = {}
 """For each file with a `ByteLock`: its descriptor, and how many locks each of its bytes has."""
 
 
@@ -115,15 +115,18 @@ class ByteLock:
         with _no_fork:
             try:
                 self._identity = disk.identity(opened.fd)
-                file, counts = _shared_files.get(self._identity) or (opened, collections.Counter())
-                if kind == fcntl.F_WRLCK and counts[self._offset]:
+                file, counts = _shared_files.get(self._identity) or (opened, {})
+                if (count := counts.get(self._offset, 0)) and kind == fcntl.F_WRLCK:
                     return False
-                fcntl.fcntl(file.fd, _OFD_SETLK, _byte(kind, self._offset))
-                counts[self._offset] += 1
+                counts[self._offset] = count + 1  # first, so that `close` can undo the rest
                 self._file, _shared_files[self._identity] = file, (file, counts)
+                fcntl.fcntl(file.fd, _OFD_SETLK, _byte(kind, self._offset))
                 return True
-            except (BlockingIOError, PermissionError):
-                return False
+            except BaseException as error:
+                self.close()
+                if isinstance(error, BlockingIOError | PermissionError):
+                    return False
+                raise
             finally:
                 if self._file is not opened:
                     opened.close()
@@ -131,17 +134,20 @@ class ByteLock:
     def close(self) -> None:
         if not self.is_open():
             return
+        unlock = _byte(fcntl.F_UNLCK, self._offset)  # no call may come between the steps below
         with _no_fork:
             file, self._file = self._file, None
             if file is None:
                 return
             counts = _shared_files[self._identity][1]
             counts[self._offset] -= 1
-            if not counts[self._offset]:
-                del counts[self._offset]
-                fcntl.fcntl(file.fd, _OFD_SETLK, _byte(fcntl.F_UNLCK, self._offset))
+            if counts[self._offset]:
+                return
+            del counts[self._offset]
             if not counts:
                 del _shared_files[self._identity]
+            fcntl.fcntl(file.fd, _OFD_SETLK, unlock)
+            if not counts:
                 file.close()
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import attrs
 
+from kvlog_store.closing import Keep, keep_nothing
 from kvlog_store.errors import LaneLostError, marker_in_use, marker_not_found
 from kvlog_store.records import MarkerRecord, Member, Progress
 from kvlog_store.threads import Lock, new_lock
@@ -43,24 +44,28 @@ class MemoryMarkers:
             self._unused(name)
             del self._records[name]
 
-    def join(self, name: str, member: Member) -> "_Membership":
+    def join(self, name: str, member: Member, keep: Keep = keep_nothing) -> "_Membership":
+        keep(membership := _Membership(self._members, (name, member.id)))
         with self._lock:
             self._find(name)
             self._members[name, member.id] = member
-        return _Membership(self._members, (name, member.id))
+        return membership
 
     def members(self, name: str) -> list[Member]:
         joined = self._members.copy()
         return [joined[key] for key in sorted(joined) if key[0] == name]
 
-    def claim(self, name: str, lane: int, member_id: str) -> "_Lease | None":
+    def claim(
+        self, name: str, lane: int, member_id: str, keep: Keep = keep_nothing
+    ) -> "_Lease | None":
         with self._lock:
             records = self._find(name)
             found = records[lane]
             if (name, found.owner) in self._members:
                 return None
+            keep(lease := _Lease(records, lane, found, member_id))
             records[lane] = attrs.evolve(found, owner=member_id, epoch=found.epoch + 1)
-            return _Lease(records, lane, found)
+            return lease
 
     def _find(self, name: str) -> list[MarkerRecord]:
         if name not in self._records:
@@ -86,14 +91,17 @@ class _Membership:
 
 
 class _Lease:
-    def __init__(self, records: list[MarkerRecord], lane: int, found: MarkerRecord) -> None:
+    def __init__(
+        self, records: list[MarkerRecord], lane: int, found: MarkerRecord, owner: str
+    ) -> None:
+        self._owner = owner
         self._records = records
         self._lane = lane
         self.found = found
 
     def held(self) -> bool:
         record = self._records[self._lane]
-        return record.owner is not None and record.epoch == self.found.epoch + 1
+        return record.owner == self._owner and record.epoch == self.found.epoch + 1
 
     def save(self, progress: Progress) -> None:
         if not self.held():

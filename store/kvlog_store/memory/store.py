@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
+from kvlog_store.closing import Closable
 from kvlog_store.errors import ConfigError, KvlogError, log_not_found, unexpected_end
 from kvlog_store.format.frames import Frame
 from kvlog_store.format.holes import holes_in, joining_empty, widened
 from kvlog_store.memory.markers import MemoryMarkers
-from kvlog_store.protocol import AppendRequest, AppendResult, Closable
+from kvlog_store.protocol import AppendRequest, AppendResult
 from kvlog_store.records import LaneInfo, LogIdentity, Segment, StoredOptions, Timeouts
 from kvlog_store.threads import new_lock
 

@@ -84,9 +84,10 @@ class NatsLease:
 
     def close(self) -> None:
         if not self._closed:
-            self._closed = self._lost = True
+            self._lost = True
             with contextlib.suppress(KvlogError):
                 self._connection.thread.run(self._release())
+            self._closed = True
 
     async def take(
         self, marker: Marker, lane: int, seen: Row[LaneRecord] | None, budget: RetryBudget

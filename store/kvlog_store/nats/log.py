@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 
 from nats.aio.msg import Msg
 
+from kvlog_store.closing import Closable
 from kvlog_store.errors import (
     CorruptionError,
     KvlogError,
@@ -31,7 +32,7 @@ from kvlog_store.nats.retry import RetryBudget
 from kvlog_store.nats.search import LaneSearch
 from kvlog_store.nats.streams import Streams
 from kvlog_store.nats.writer import Writer
-from kvlog_store.protocol import AppendRequest, AppendResult, Closable
+from kvlog_store.protocol import AppendRequest, AppendResult
 from kvlog_store.records import LaneInfo, Segment, StoredOptions, Timeouts
 
 _SEGMENT_BYTES = 64 * 1024 * 1024

@@ -25,7 +25,7 @@ from typing import Any, Generic, TypeVar
 from kvlog_store import process
 from kvlog_store.clock import steady
 from kvlog_store.errors import LogClosedError, StoreBusyError, StoreError
-from kvlog_store.threads import Flag, new_lock, new_thread
+from kvlog_store.threads import Flag, new_lock, new_thread, start_thread
 
 T = TypeVar("T")
 
@@ -231,7 +231,7 @@ class LoopThread:
     def _start_thread(self, loop: _Loop) -> None:
         thread = new_thread("kvlog-nats", lambda: self._serve(loop))
         try:
-            thread.start()
+            start_thread(thread)
             self._thread = thread
         except RuntimeError as error:
             raise StoreError(f"cannot start the connection to NATS: {error}") from error

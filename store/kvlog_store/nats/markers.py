@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import attrs
 from msgspec.structs import replace
 
+from kvlog_store.closing import Keep, keep_nothing
 from kvlog_store.errors import KvlogError, StoreError, marker_in_use, marker_not_found
 from kvlog_store.nats.group import Marker, MarkerGone, Membership, Seat, living
 from kvlog_store.nats.lane import Lane
@@ -107,15 +108,15 @@ class NatsMarkers:
     def delete(self, name: str) -> None:
         self._replace_unused(name, lambda marker: replace(marker, lanes=[], deleted=True))
 
-    def join(self, name: str, member: Member) -> _Joined:
+    def join(self, name: str, member: Member, keep: Keep = keep_nothing) -> _Joined:
         label = f"reader {member.id} of marker {name!r}"
         membership = Membership(
             self._connection, self._markers, self._layout.marker(name), member, label
         )
 
         async def enter() -> None:
-            await membership.join(self._writing())
             self._memberships[name, member.id] = membership
+            await membership.join(self._writing())
 
         def set_partitions(partitions: frozenset[int]) -> None:
             with contextlib.suppress(MarkerGone):  # `members` reports that
@@ -125,11 +126,12 @@ class NatsMarkers:
             with contextlib.suppress(KvlogError):
                 self._run(self._leave(name, member.id))
 
+        keep(joined := _Joined(set_partitions, leave))
         try:
             self._run(enter())
         except MarkerGone:
             raise marker_not_found(name, self.names()) from None
-        return _Joined(set_partitions, leave)
+        return joined
 
     def members(self, name: str) -> list[Member]:
         try:
@@ -138,9 +140,11 @@ class NatsMarkers:
             raise marker_not_found(name, self.names()) from None
         return [Member(id=id, partitions=frozenset(seats[id].partitions)) for id in sorted(seats)]
 
-    def claim(self, name: str, lane: int, member_id: str) -> NatsLease | None:
+    def claim(
+        self, name: str, lane: int, member_id: str, keep: Keep = keep_nothing
+    ) -> NatsLease | None:
         try:
-            return self._run(self._claim(name, lane, member_id, self._writing()))
+            return self._run(self._claim(name, lane, member_id, keep, self._writing()))
         except MarkerGone:
             raise marker_not_found(name, self.names()) from None
 
@@ -181,11 +185,12 @@ class NatsMarkers:
         return living(row, await self._now_us(budget))
 
     async def _leave(self, name: str, member_id: str) -> None:
-        if (membership := self._memberships.pop((name, member_id), None)) is not None:
+        if (membership := self._memberships.get((name, member_id))) is not None:
             await membership.leave(self._connection.budget(PARTING_SECONDS))
+            self._memberships.pop((name, member_id), None)  # last, since it may be cancelled
 
     async def _claim(
-        self, name: str, lane: int, member_id: str, budget: RetryBudget
+        self, name: str, lane: int, member_id: str, keep: Keep, budget: RetryBudget
     ) -> NatsLease | None:
         async def generation_now(budget: RetryBudget) -> str | None:
             row = await self._find(name, budget)
@@ -206,6 +211,7 @@ class NatsMarkers:
         lease = NatsLease(
             self._lanes[lane], self._records, subject, membership, generation_now, self._writing
         )
+        keep(lease)
         return lease if await lease.take(marker.value, lane, seen, budget) else None
 
     def _replace_unused(self, name: str, edit: Callable[[Marker], Marker]) -> None:
