@@ -8,20 +8,22 @@ from kvlog.dead_letters import dead_letter_log
 def family(name: str, log_names: Callable[[], list[str]]) -> Iterator[str]:
     """A log, and then its dead-letter logs, which are listed only once it has been taken."""
     yield name
+    escaped = _escaped(name)
     for other in log_names():
-        if _holds_dead_letters_of(name, other):
+        if _escaped_parent(other) == escaped:
             yield from family(other, log_names)
 
 
 def heads(names: list[str]) -> list[str]:
     """The logs that are in no other one's family."""
-    return [
-        name
-        for name in names
-        if not (name.endswith(".dead") and any(_holds_dead_letters_of(n, name) for n in names))
-    ]
+    escaped = set(map(_escaped, names))
+    return [name for name in names if _escaped_parent(name) not in escaped]
 
 
-def _holds_dead_letters_of(log: str, other: str) -> bool:
-    prefix = dead_letter_log(log, "").removesuffix(".dead")
-    return other.startswith(prefix) and other.endswith(".dead") and other.count(".") == 2
+def _escaped(log: str) -> str:
+    return dead_letter_log(log, "").partition(".")[0]
+
+
+def _escaped_parent(name: str) -> str | None:
+    """None unless it is the name of a dead-letter log."""
+    return name.partition(".")[0] if name.endswith(".dead") and name.count(".") == 2 else None
