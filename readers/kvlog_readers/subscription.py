@@ -121,6 +121,7 @@ class Coordinator:
         """After an interrupted `start`, the thread may or may not come to run."""
         self.stop()
         self._run()
+        self.ended.wait(_REVOKE_WAIT)
 
     @property
     def callbacks(self) -> tuple[Callback, ...]:

@@ -36,7 +36,6 @@ ROUNDS = """
 def test_one_ctrl_c_in_an_add_loop_then_close(folder, seed):
     code = """
     def child(round, ready):
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         manager = LogManager(sys.argv[1])
         log, accepted = manager.open_log(str(round)), 0
         try:
