@@ -17,7 +17,7 @@ from tests.support.nats_cluster import find_server
 PROJECT = Path(__file__).parents[2]
 TOOLS = PROJECT / ".tools"
 _TEST_PACKAGES = ["freezegun", "hypothesis", "pytest", "pytest-timeout"]
-_EXTRAS = ["nats", "postgres", "prometheus"]
+_EXTRAS = ["kafka", "nats", "postgres", "prometheus"]
 
 
 class MissingError(Exception):

@@ -42,7 +42,21 @@ HOSTS = {
     "full-disks": Host(tests=["hosts/test_full_disks.py"]),
     "floors": Host(
         floors=True,
-        packages=["mypy", "polars"],
-        tests=["cli", "kvlog/test_codecs.py", "kvlog/test_prometheus.py", "store/test_contract.py"],
+        packages=[
+            "aiokafka",
+            "confluent-kafka",
+            "kafka-python[crc32c,lz4,snappy,zstd]",
+            "mypy",
+            "polars",
+            "trustme",
+        ],
+        tests=[
+            "cli",
+            "kafka/test_produce.py",
+            "kafka/test_security.py",
+            "kvlog/test_codecs.py",
+            "kvlog/test_prometheus.py",
+            "store/test_contract.py",
+        ],
     ),
 }
