@@ -20,6 +20,8 @@ _LONGEST_TEXT = 8192
 _Fields = tuple[int, int, bytes | None, tuple[Annotated[int, msgspec.Meta(ge=0)], ...]]
 """The version, the two parts of the log's tag, and the offsets."""
 
+_decode = msgspec.msgpack.Decoder(_Fields).decode
+
 
 def log_tag(name: str, shape: StoredOptions, identity: LogIdentity) -> LogTag:
     digest = xxhash.xxh32_intdigest(f"{shape.partitions} {shape.buckets} {name}".encode())
@@ -42,9 +44,7 @@ class Cursor:
         bare = text.strip()
         try:
             data = base64.urlsafe_b64decode(bare[:_LONGEST_TEXT] + "==")
-            _, shape, log_id, offsets = msgspec.msgpack.decode(
-                data[:-_CHECKSUM_BYTES], type=_Fields
-            )
+            _, shape, log_id, offsets = _decode(data[:-_CHECKSUM_BYTES])
             if str(cursor := cls(LogTag(shape, log_id), offsets)) == bare:
                 return cursor
         except (ValueError, binascii.Error, msgspec.DecodeError):

@@ -128,6 +128,8 @@ def test_interrupts_at_any_moment_spoil_no_condition_and_no_lookup(folder):
         def interrupt(*_):
             raise Interrupt
         signal.signal(signal.SIGALRM, interrupt)
+        import gc
+        gc.disable()  # a collection may run any callback in this thread, and swallow the interrupt
         with LogManager(sys.argv[1]) as manager:
             log, chance = manager.open_log("log", durable=False), random.Random(1)
             n, offset, interrupts = 0, -1, 0

@@ -1,16 +1,24 @@
-"""A KeyboardInterrupt inside an import can leave the interpreter's import lock held for ever."""
+"""What must be done at import, because a KeyboardInterrupt in the middle of it does harm.
+
+One inside an import can leave the interpreter's import lock held for ever. One inside msgspec's
+analysis of a type is discarded.
+"""
 
 from tests.support.processes import run
 
-WORK = """
-    import datetime, logging
+START = """
+    import datetime, logging, threading
     logging.disable()  # what a program's handlers load is the program's affair
     manager = LogManager(sys.argv[1])
+    seen = []
+"""
+
+OPEN = """
     log = manager.open_log("log", partitions=2, timeslice=0.001, compression="zstd")
     typed = manager.open_log("typed", codec=JsonCodec(), send_delay=0)
-    imported = []
-    sys.addaudithook(lambda event, args: event == "import" and imported.append(args[0]))
+"""
 
+WORK = """
     for n in range(50):
         log.add(b"a" * 1000, "key", headers={"n": str(n)}, idempotency_key=str(n)).result()
     log.add(b"b", "other", expected_offset=-1, event_time=datetime.datetime.now()).result()
@@ -46,12 +54,31 @@ WORK = """
         log.compact()
         assert log.erase("key")
     manager.close()
-    print(*imported)
+    print(*seen)
 """
 
 
 def test_an_open_log_imports_nothing(location):
-    assert run(WORK, location).stdout.split() == []
+    watch = """
+    sys.addaudithook(lambda event, args: event == "import" and seen.append(args[0]))
+    """
+    assert run(START + OPEN + watch + WORK, location).stdout.split() == []
+
+
+def test_no_call_has_msgspec_analyse_a_type_that_runs_python_code(location, tmp_path):
+    watch = """
+    def profile(frame, event, _):
+        if event == "call" and frame.f_globals.get("__name__") == "typing":
+            from_outside = frame.f_back.f_globals["__name__"] not in ("typing", "typing_extensions")
+            if from_outside and frame.f_code.co_name in ("__hash__", "__getattr__"):
+                seen.append(f"{frame.f_back.f_code.co_filename}:{frame.f_back.f_lineno}")
+
+    sys.setprofile(profile)
+    threading.setprofile(profile)
+    with DiskQueue(sys.argv[2]) as queue:
+        queue.enqueue_many([b"a"])
+    """
+    assert run(START + watch + OPEN + WORK, location, tmp_path / "queue").stdout.split() == []
 
 
 def test_a_python_without_zstd_can_use_logs_that_are_not_compressed(folder):

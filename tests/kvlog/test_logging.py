@@ -246,6 +246,8 @@ def test_signal_handlers_may_log_and_raise(folder):
             raise Interrupt
 
         signal.signal(signal.SIGALRM, on_alarm)
+        import gc
+        gc.disable()  # a collection may run any callback in this thread, and swallow the interrupt
         logging.info("main")
         record = logging.makeLogRecord({"name": "app", "msg": "main"})
         for number in range(300):

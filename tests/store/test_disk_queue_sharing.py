@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import gc
 import itertools
 import multiprocessing
 import os
@@ -161,6 +162,7 @@ def test_keyboard_interrupt_at_any_moment(path):
     def work(_):
         chance = random.Random(1)
         signal.signal(signal.SIGALRM, signal.default_int_handler)
+        gc.disable()  # a collection may run any callback in this thread, and swallow the interrupt
         with DiskQueue(path) as queue, DiskQueue(path) as other:
             for _ in range(3000):
                 try:

@@ -17,6 +17,7 @@ import xxhash
 from kvlog_store.build import COMPILED
 from kvlog_store.errors import CorruptionError, KvlogError, unsupported
 from kvlog_store.format import binary, compression
+from kvlog_store.schemas import analysed
 
 # Every store takes a body of this size: a full send buffer plus the largest message.
 MAX_BODY_BYTES = 128 * 1024 * 1024
@@ -153,6 +154,7 @@ class Frame:
         return xxhash.xxh3_128_hexdigest(self.body, self.timestamp_us % 2**64)
 
 
+@analysed
 class _Small(msgspec.Struct, array_like=True, gc=False):
     """`convert` remembers how to check a Struct, but would study a bare list's type each time."""
 

@@ -11,12 +11,13 @@ import msgspec
 
 from kvlog_store.errors import ConfigError, unsupported
 from kvlog_store.records import StoredOptions
+from kvlog_store.schemas import analysed
 
 _OF_FORMAT_1 = frozenset(
     {"partitions", "buckets", "timeslice", "durable"}
     | {"ttl", "max_bytes", "when_full", "delete_when_read"}
 )
-_FIELDS = attrs.fields_dict(StoredOptions)
+_FIELDS = attrs.fields_dict(analysed(StoredOptions))
 
 
 def encode_options(options: StoredOptions, log_format: int) -> dict[str, object]:

@@ -10,6 +10,7 @@ from kvlog_store.errors import unsupported
 from kvlog_store.format.options import decode_options, encode_options
 from kvlog_store.nats.table import Versioned
 from kvlog_store.records import FORMAT_VERSION, LogIdentity, StoredOptions
+from kvlog_store.schemas import analysed
 
 State = Literal["creating", "ready", "deleting", "deleted"]
 
@@ -22,6 +23,7 @@ class Listing(Versioned, frozen=True, kw_only=True):
     state: str
 
 
+@analysed
 class Entry(Versioned, frozen=True, kw_only=True, omit_defaults=True):
     """One that could not be written back whole is not read at all."""
 

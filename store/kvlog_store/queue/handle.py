@@ -12,10 +12,12 @@ from kvlog_store.errors import ConfigError, MessageTooLargeError
 from kvlog_store.format.pages import MAX_RECORD_BYTES
 from kvlog_store.queue.fifo import Fifo
 from kvlog_store.queue.locked import LockedFifo
+from kvlog_store.schemas import analysed
 
 _Record = bytes | bytearray | memoryview
 
 
+@analysed
 class _Batch(msgspec.Struct, array_like=True, gc=False):
     """Lets one pass in C check the records' types and sizes."""
 
