@@ -9,7 +9,6 @@ from kvlog.aio.log import Log, parts_of
 from kvlog.aio.threads import ThreadPool
 from kvlog.outbox.outbox import DEFAULT_TABLE, IN_TRANSACTION, check_durable, check_table, type_name
 from kvlog.outbox.rows import BATCH_ROWS, fitting, new_row, store_rows
-from kvlog.outbox.undeleted import Undeleted
 from kvlog_store.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -57,7 +56,7 @@ class Outbox:
     async def relay(self, log: Log[Any]) -> int:
         """Move the log's committed rows into it, and return how many.
 
-        When it is cancelled, the rows in hand stay. A log of format 1 may then get them twice.
+        When it is cancelled, the rows in hand stay.
         """
         if not isinstance(log, Log):
             raise TypeError(f"relay takes a kvlog.aio.Log, not {type_name(log)}")
@@ -72,20 +71,18 @@ class Outbox:
                 [(last,)] = await self._run(sql.LAST, log.name)
             else:
                 sql.check_not_hidden(await self._run(sql.HIDDEN_IN), self._name)
-        count, undeleted = 0, Undeleted(log)
+        count = 0
         while last is not None:
-            with undeleted.tracking():
-                async with self._connection.transaction():
-                    for statement in sql.SET_UP:
-                        await self._run(statement)
-                    sizes = await self._run(sql.FIRST, log.name, last, BATCH_ROWS)
-                    if not (positions := fitting(sizes, sender.room)):
-                        break
-                    taken = await self._run(sql.TAKE, log.name, positions)
-                    batch = sql.to_batch(taken, positions, self._name)
-                    await pool.run(store_rows, sender, undeleted.not_yet_stored(batch), self._name)
-                    check_durable(handle)
-                    undeleted.confirm(batch)
+            async with self._connection.transaction():
+                for statement in sql.SET_UP:
+                    await self._run(statement)
+                sizes = await self._run(sql.FIRST, log.name, last, BATCH_ROWS)
+                if not (positions := fitting(sizes, sender.room)):
+                    break
+                taken = await self._run(sql.TAKE, log.name, positions)
+                batch = sql.to_batch(taken, positions, self._name)
+                await pool.run(store_rows, sender, batch, self._name)
+                check_durable(handle)
             count += len(batch)
         return count
 

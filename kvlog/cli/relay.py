@@ -56,7 +56,7 @@ def relay(
 
 
 class _Service:
-    """The log stays open through the database's outages: it knows which rows are stored already."""
+    """Relays for ever, through outages of the database and of the store."""
 
     def __init__(self, source: Database, table: str, interval: float) -> None:
         self._source = source

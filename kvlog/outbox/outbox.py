@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from kvlog.log import Log, handle_of
 from kvlog.outbox.rows import Table, new_row, store_rows
-from kvlog.outbox.undeleted import Undeleted
 from kvlog.runtime.log_handle import LogHandle
 from kvlog_store.errors import ConfigError
 
@@ -69,14 +68,13 @@ class Outbox:
         if last is None:
             return 0
         self._table.check_deletable(log.name, last, sender.room)
-        count, undeleted = 0, Undeleted(log)
+        count = 0
         while True:
-            with undeleted.tracking(), self._table.take(log.name, last, sender.room) as batch:
+            with self._table.take(log.name, last, sender.room) as batch:
                 if not batch:
                     return count
-                store_rows(sender, undeleted.not_yet_stored(batch), self._name)
+                store_rows(sender, batch, self._name)
                 check_durable(handle)
-                undeleted.confirm(batch)
             count += len(batch)
 
     def __repr__(self) -> str:

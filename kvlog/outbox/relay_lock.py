@@ -2,18 +2,14 @@
 
 Rules:
 
-- The lock is a POSIX record lock on `NAME-relay`, because no forked child inherits one. It belongs
-  to a whole process, so threads exclude each other first.
-- Its holder also takes a `flock` on `NAME`, the only lock that the first release knows. A child
-  that was forked without Python's hooks keeps that one if its parent is killed. So `NAME-relay`
-  is one byte long during a turn, and whoever finds it so replaces a `NAME` that is still locked.
+- The lock is a POSIX record lock on a file beside the database, because no forked child inherits
+  one. It belongs to a whole process, so threads exclude each other first.
 - The database file is never opened here: closing it would drop this process's SQLite locks.
 """
 
 import contextlib
 import errno
 import fcntl
-import math
 import os
 import time
 from collections.abc import Iterator
@@ -23,7 +19,6 @@ import xxhash
 from kvlog_store import process
 from kvlog_store.backoff import Backoff
 from kvlog_store.errors import ConfigError, StoreError
-from kvlog_store.fs.locks import FileLock
 from kvlog_store.threads import Lock, new_lock
 
 _thread_locks: dict[str, Lock] = {}
@@ -34,11 +29,11 @@ process.on_fork(_thread_locks.clear)
 def relay_lock(database: str, table: str, log: str) -> Iterator[None]:
     """`database` is a file's path, or empty for a database in memory."""
     process.check_fork()
-    path = f"{database}-kvlog-{xxhash.xxh3_64_hexdigest(f'{table}/{log}'.encode())}"
+    path = f"{database}-kvlog-{xxhash.xxh3_64_hexdigest(f'{table}/{log}'.encode())}-relay"
     with _thread_locks.setdefault(path, new_lock()), contextlib.ExitStack() as held:
         if database:
             try:
-                _lock_files(database, path, held)
+                _lock_file(database, path, held)
             except OSError as error:
                 lasting = error.errno in (errno.EACCES, errno.EPERM, errno.EROFS)
                 raise (ConfigError if lasting else StoreError)(
@@ -47,22 +42,14 @@ def relay_lock(database: str, table: str, log: str) -> Iterator[None]:
         yield
 
 
-def _lock_files(database: str, path: str, held: contextlib.ExitStack) -> None:
-    _create_like(database, f"{path}-relay")
-    fd = os.open(f"{path}-relay", os.O_RDWR | os.O_NOFOLLOW)
+def _lock_file(database: str, path: str, held: contextlib.ExitStack) -> None:
+    _create_like(database, path)
+    fd = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
     held.callback(os.close, fd)
     # Not a blocking call: the kernel takes waiting threads of two processes for a deadlock.
     backoff = Backoff(0.0005, 0.02)
     while not _try_lock(fd):
         time.sleep(backoff.next())
-    if os.fstat(fd).st_size:
-        with contextlib.suppress(FileNotFoundError), contextlib.closing(FileLock(path)) as left:
-            if not left.try_lock():
-                os.unlink(path)
-    os.ftruncate(fd, 1)
-    held.callback(_end_turn, fd, os.getpid())
-    _create_like(database, path)
-    held.enter_context(contextlib.closing(FileLock(path))).lock(math.inf)
 
 
 def _try_lock(fd: int) -> bool:
@@ -71,11 +58,6 @@ def _try_lock(fd: int) -> bool:
     except (BlockingIOError, PermissionError):  # POSIX allows either
         return False
     return True
-
-
-def _end_turn(fd: int, holder: int) -> None:
-    if os.getpid() == holder:
-        os.ftruncate(fd, 0)
 
 
 def _create_like(database: str, path: str) -> None:

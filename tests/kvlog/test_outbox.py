@@ -22,7 +22,6 @@ from kvlog import (
     Outbox,
     StoreError,
 )
-from tests.support.formats import create_format_1
 from tests.support.logs import contents, drained, numbered
 from tests.support.outbox import (
     CONNECT,
@@ -295,13 +294,7 @@ def test_nothing_is_left_in_the_session_for_a_pooler_to_lose(db, log):
     assert db.execute(left).fetchall() == []
 
 
-@pytest.mark.parametrize(("log_format", "copies"), [(1, 2), (2, 1)])
-def test_a_kill_between_confirm_and_delete_repeats_only_in_format_1(
-    db, database, manager, tmp_path, log_format, copies
-):
-    if log_format == 1:
-        create_format_1(tmp_path / "data", "orders", partitions=2)
-    log = manager.open_log("orders", partitions=2)
+def test_a_kill_between_confirm_and_delete_repeats_nothing(db, database, log, tmp_path):
     staged = commit(log, db, b"a", b"b")
     code = CONNECT + (
         "from tests.support.stores import store_of\nstore = store_of(log)\nappend = store.append\n"
@@ -310,7 +303,7 @@ def test_a_kill_between_confirm_and_delete_repeats_only_in_format_1(
     )
     run(code, database.address, tmp_path / "data", status=-signal.SIGKILL)
     assert Outbox(db).relay(log) == 2
-    assert identities(log.read()) == identities(staged) * copies
+    assert identities(log.read()) == identities(staged)
 
 
 def test_two_relays_keep_each_keys_order_and_repeat_nothing(database, log, tmp_path):

@@ -151,6 +151,7 @@ def test_a_connection_lost_in_a_batch_repeats_nothing(db, database, log, folder,
         )
         with pytest.raises(psycopg.OperationalError):
             relay(database.address)
+        monkeypatch.undo()
         assert relay(database.address) == 3
     assert (contents(log.read()), database.rows()) == (numbered(3), 0)
 
@@ -264,15 +265,14 @@ def test_a_child_does_not_end_its_parents_turn(db, database, log, folder):
     )
     probe = """
         import fcntl
-        for path, lock in (sys.argv[1], fcntl.flock), (sys.argv[2], fcntl.lockf):
-            try:
-                lock(open(path, "r+"), fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                print("held", os.path.getsize(path))
+        try:
+            fcntl.lockf(open(sys.argv[1], "r+"), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            print("held")
     """
     with running(code, database.address, folder) as parent:
         parent.stdout.readline()
-        assert run(probe, *lock_files(database)).stdout == "held 0\nheld 1\n"
+        assert run(probe, *lock_files(database)).stdout == "held\n"
 
 
 def lock_files(database):
@@ -280,11 +280,11 @@ def lock_files(database):
 
 
 @only_sqlite
-def test_lock_files_take_the_databases_owner_and_mode(db, database, log):
+def test_the_lock_file_takes_the_databases_owner_and_mode(db, database, log):
     commit(log, db, b"a")
     owner = (4321, 8765) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
     os.chown(database.address, *owner)
     os.chmod(database.address, 0o660)
     Outbox(db).relay(log)
     found = [path.stat() for path in lock_files(database)]
-    assert [(s.st_uid, s.st_gid, s.st_mode & 0o777) for s in found] == [(*owner, 0o660)] * 2
+    assert [(s.st_uid, s.st_gid, s.st_mode & 0o777) for s in found] == [(*owner, 0o660)]
