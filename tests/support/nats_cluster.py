@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.parse
 import urllib.request
 from pathlib import Path
 
@@ -65,6 +66,9 @@ class NatsCluster:
     @property
     def url(self):
         return "nats://" + ",".join(f"127.0.0.1:{port}" for port in self.ports)
+
+    def url_with(self, **options):
+        return f"{self.url}?{urllib.parse.urlencode({'sync': 'always', **options})}"
 
     def __enter__(self):
         new = [path for node in self.nodes if not (path := self.folder / f"n{node}").exists()]

@@ -21,7 +21,7 @@ DEFAULT_LEASE_SECONDS = 20.0
 
 _TLS_SWITCHES = ("tls", "tls_handshake_first")
 _TLS_FILES = ("tls_ca", "tls_cert", "tls_key")
-_OPTIONS = ("creds", "lease", "prefix", "replicas", *_TLS_SWITCHES, *_TLS_FILES)
+_OPTIONS = ("creds", "lease", "prefix", "replicas", "sync", *_TLS_SWITCHES, *_TLS_FILES)
 _SERVER = re.compile(r"(?:nats://)?(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_.-]+)(?::([0-9]{1,5}))?", re.I)
 _CREDENTIALS = re.compile(
     rb"BEGIN NATS USER JWT-+\s+([\w.=-]+)\s.*BEGIN USER NKEY SEED-+\s+(SU[A-Z2-7]{56})\s", re.S
@@ -41,6 +41,8 @@ class Address:
     prefix: str = DEFAULT_PREFIX
     replicas: int | None = None
     lease: float = DEFAULT_LEASE_SECONDS
+    sync_always: bool = False
+    """The operator's statement that the servers have `sync_interval: always`."""
 
     @property
     def location(self) -> str:
@@ -72,6 +74,8 @@ def parse_address(url: str) -> Address:
     prefix = options.get("prefix", DEFAULT_PREFIX)
     if not re.fullmatch(r"[A-Za-z0-9-]{1,40}", prefix):
         raise ConfigError(f"prefix must be 1 to 40 letters, digits or hyphens, not {prefix!r}")
+    if options.get("sync", "always") != "always":
+        raise ConfigError("sync can only be 'always'; leave it out otherwise")
     address = Address(
         servers=servers,
         user=unquote(user) if secret else None,
@@ -82,6 +86,7 @@ def parse_address(url: str) -> Address:
         prefix=prefix,
         replicas=_replicas(options.get("replicas")),
         lease=_lease(options.get("lease")),
+        sync_always="sync" in options,
     )
     address.sign_in()
     return address
