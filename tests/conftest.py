@@ -6,8 +6,10 @@ import hypothesis
 import pytest
 
 import kvlog
+from tests.support import reaper
 from tests.support.nats_cluster import NO_SERVER, NatsCluster, find_server
 
+reaper.start()
 hypothesis.settings.register_profile("kvlog", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("kvlog")
 # A script's background job starts with SIGINT ignored, and its children would inherit that.

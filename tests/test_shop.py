@@ -17,6 +17,7 @@ import pytest
 
 from kvlog import JsonCodec, LogManager
 from tests.support.manual import recipes, save_files
+from tests.support.processes import process_group
 from tests.support.waiting import wait_for
 
 
@@ -33,12 +34,8 @@ class Shop:
     def _start(self, *module):
         env = {**os.environ, "SHOP_HOME": str(self.home), "PYTHONPATH": str(self.home)}
         env.pop("SHOP_LOCATION", None)
-        process = subprocess.Popen(
-            [sys.executable, "-m", *module], env=env, stdout=subprocess.DEVNULL, process_group=0
-        )
-        self._stack.enter_context(process)
-        self._stack.callback(lambda: process.poll() is None and os.killpg(process.pid, 9))
-        return process
+        command = [sys.executable, "-m", *module]
+        return self._stack.enter_context(process_group(command, env=env, stdout=subprocess.DEVNULL))
 
     def start_service(self):
         where = ["--host", "127.0.0.1", "--port", str(self._port)]

@@ -1,4 +1,4 @@
-"""Real file systems with no space or no inodes left. Every step is a program started afresh."""
+"""Real file systems with no space or no inodes left. Most steps are a program started afresh."""
 
 import contextlib
 import errno
@@ -9,6 +9,9 @@ import subprocess
 
 import pytest
 
+from kvlog import LogManager, StoreError
+from tests.hosts.mounts import mounted
+from tests.support.logs import contents, drained
 from tests.support.processes import run, running
 
 # The smallest image that each takes, in MiB, and how it is made.
@@ -94,7 +97,6 @@ def no_space():
 def disk(request, tmp_path):
     kind, shortage = request.param
     root, image = tmp_path / "disk", tmp_path / "image"
-    root.mkdir()
     source = ["-t", "tmpfs", "-o", "size=16m,nr_inodes=512", "tmpfs"]
     if kind in IMAGES:
         megabytes, mkfs = IMAGES[kind]
@@ -104,12 +106,43 @@ def disk(request, tmp_path):
         os.truncate(image, megabytes * 2**20)
         subprocess.run([*mkfs, image], check=True, capture_output=True)
         source = ["-o", "loop", image]
-    if subprocess.run(["mount", *source, root], capture_output=True).returncode:
-        pytest.skip(f"{kind} cannot be mounted here; that needs root on Linux")
-    (root / "ballast").touch()
-    yield Disk(root, kind, shortage)
-    subprocess.run(["umount", "--lazy", root], check=True)
+    with mounted(root, "mount", *source):
+        (root / "ballast").touch()
+        yield Disk(root, kind, shortage)
     image.unlink(missing_ok=True)
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    with mounted(tmp_path / "disk", "mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs") as root:
+        yield root
+
+
+@pytest.mark.parametrize("durable", [True, False])
+def test_a_full_disk_is_an_error_that_passes(small_disk, durable):
+    ballast = small_disk / "ballast"
+    with LogManager(small_disk) as manager:
+        log = manager.open_log("log", send_delay=0, durable=durable)
+        sent = [log.add(b"first").result().content]
+        assert drained(log) == sent
+        with contextlib.suppress(OSError):
+            ballast.write_bytes(bytes(2**21))
+
+        def fill():
+            while True:
+                sent.append(log.add(bytes(1000)).result().content)
+
+        with pytest.raises(StoreError, match="No space"):
+            fill()
+        with pytest.raises(StoreError, match="No space"):
+            manager.open_log("another")
+    with LogManager(small_disk) as manager:
+        log = manager.open_log("log")
+        assert drained(log) == sent[1:]
+        ballast.unlink()
+        log.add(bytes(100_000)).result()
+        assert contents(log.read()) == [*sent, bytes(100_000)]
+        assert manager.log_names() == ["log"]
 
 
 @pytest.mark.parametrize("durable", [True, False])

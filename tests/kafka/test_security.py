@@ -1,6 +1,7 @@
 import asyncio
 import io
 import logging
+import socket
 import stat
 import struct
 import sys
@@ -130,7 +131,21 @@ def test_a_client_without_tls_is_closed_and_one_that_stalls_does_not_delay_closi
     assert stalled.read() is None
 
 
-def test_other_machines_need_sign_in_or_permission(start, files, connect):
+class OnLoopback(socket.socket):
+    """A listener that claims the address it was given, but opens no port to other machines."""
+
+    def __init__(self, address, **_):
+        super().__init__()
+        self._host = address[0]
+        self.bind(("127.0.0.1", 0))
+        self.listen()
+
+    def getsockname(self):
+        return self._host, super().getsockname()[1]
+
+
+def test_other_machines_need_sign_in_or_permission(start, files, connect, monkeypatch):
+    monkeypatch.setattr(socket, "create_server", OnLoopback)
     with pytest.raises(ConfigError, match=r"--users.*--insecure"):
         start(host="0.0.0.0")
     start(host="0.0.0.0", users=files / "users").close()

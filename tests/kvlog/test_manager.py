@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import re
 import threading
 
 import pytest
@@ -122,15 +123,15 @@ def test_bad_locations(tmp_path):
 
 def test_a_folder_that_cannot_be_written(tmp_path):
     code = """
-        os.chdir(sys.argv[1])
+        os.chmod(sys.argv[1], 0o555)
         if os.getuid() == 0:
             os.setuid(65534)
         try:
-            LogManager("/usr/kvlog-test").open_log("log")
+            LogManager(sys.argv[1] + "/data").open_log("log")
         except StoreError as error:
             print(error, type(error.__cause__).__name__)
     """
-    assert "/usr/kvlog-test: " in run(code, tmp_path).stdout
+    assert re.search(r"/data\S*: Permission denied PermissionError", run(code, tmp_path).stdout)
 
 
 def test_names_stay_inside_the_location(tmp_path):

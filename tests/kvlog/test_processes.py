@@ -1,9 +1,8 @@
-"""Many processes, forks, exits, signals and a full disk."""
+"""Many processes, forks, exits and signals."""
 
 import contextlib
 import os
 import signal
-import subprocess
 
 import pytest
 
@@ -223,39 +222,3 @@ def test_a_signal_handler_may_add_and_close(folder, main):
         process.send_signal(signal.SIGTERM)
         assert process.wait(60) == 0
     assert contents(stored(folder)).count(b"bye") == 1
-
-
-@pytest.fixture
-def small_disk(tmp_path):
-    mount = ["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", tmp_path]
-    if subprocess.run(mount, capture_output=True).returncode:
-        pytest.skip("mounting a small file system needs root on Linux")
-    yield tmp_path
-    subprocess.run(["umount", "--lazy", tmp_path], check=True)
-
-
-@pytest.mark.parametrize("durable", [True, False])
-def test_a_full_disk_is_an_error_that_passes(small_disk, durable):
-    ballast = small_disk / "ballast"
-    with LogManager(small_disk) as manager:
-        log = manager.open_log("log", send_delay=0, durable=durable)
-        sent = [log.add(b"first").result().content]
-        assert drained(log) == sent
-        with contextlib.suppress(OSError):
-            ballast.write_bytes(bytes(2**21))
-
-        def fill():
-            while True:
-                sent.append(log.add(bytes(1000)).result().content)
-
-        with pytest.raises(kvlog.StoreError, match="No space"):
-            fill()
-        with pytest.raises(kvlog.StoreError, match="No space"):
-            manager.open_log("another")
-    with LogManager(small_disk) as manager:
-        log = manager.open_log("log")
-        assert drained(log) == sent[1:]
-        ballast.unlink()
-        log.add(bytes(100_000)).result()
-        assert contents(log.read()) == [*sent, bytes(100_000)]
-        assert manager.log_names() == ["log"]

@@ -28,11 +28,13 @@ from kvlog_store.records import StoredOptions
 from tests.support.damage import overwrite
 from tests.support.stores import append_to
 
-CRATE_FILES = pathlib.Path(__file__).resolve().parents[3] / "shared" / "disk-queue"
-crate_files = pytest.mark.parametrize(
-    "name",
-    sorted(file.stem for file in CRATE_FILES.glob("*.dq"))
-    or [pytest.param("", marks=pytest.mark.skip(reason="../shared/disk-queue is absent"))],
+TESTS = pathlib.Path(__file__).resolve().parents[1]
+# The crate's own files are not in the repository. They are checked too where they lie beside it.
+SAMPLES = [TESTS / "data" / "disk-queue", TESTS.parents[1] / "shared" / "disk-queue"]
+samples = pytest.mark.parametrize(
+    "sample",
+    [file for folder in SAMPLES for file in sorted(folder.glob("*.dq"))],
+    ids=lambda file: file.stem,
 )
 
 
@@ -41,8 +43,8 @@ def path(tmp_path):
     return tmp_path / "queue.dq"
 
 
-def crate_case(name):
-    case = json.loads((CRATE_FILES / f"{name}.json").read_text())
+def case_of(sample):
+    case = json.loads(sample.with_suffix(".json").read_text())
     operations = [None if step is None else bytes.fromhex(step) for step in case["operations"]]
     return case, operations
 
@@ -56,21 +58,21 @@ def make_file(path, records):
         queue.enqueue_many(records)
 
 
-@crate_files
-def test_reads_what_the_crate_wrote(name, path):
-    case, operations = crate_case(name)
+@samples
+def test_reads_a_sample(sample, path):
+    case, operations = case_of(sample)
     records = [step for step in operations if step is not None]
-    shutil.copyfile(CRATE_FILES / f"{name}.dq", path)
+    shutil.copyfile(sample, path)
     with DiskQueue(path) as queue:
         assert (queue.num_items, len(queue)) == (case["num_items"], case["unread"])
         assert list(iter(queue.dequeue, None)) == records[len(records) - case["unread"] :]
 
 
-@crate_files
+@samples
 @pytest.mark.parametrize("between", ["nothing", "sync", "reopen"])
-def test_writes_the_bytes_of_the_crate(name, between, path):
+def test_writes_the_bytes_of_a_sample(sample, between, path):
     queue = DiskQueue(path)
-    for index, step in enumerate(crate_case(name)[1]):
+    for index, step in enumerate(case_of(sample)[1]):
         queue.dequeue() if step is None else queue.enqueue(step)
         if between == "sync" and index % 7 == 0:
             queue.sync()
@@ -78,7 +80,7 @@ def test_writes_the_bytes_of_the_crate(name, between, path):
             queue.close()
             queue = DiskQueue(path)
     queue.close()
-    assert path.read_bytes() == (CRATE_FILES / f"{name}.dq").read_bytes()
+    assert path.read_bytes() == sample.read_bytes()
 
 
 SIZES = st.sampled_from([0, 1, 6, 2042, 2043, 4084, 4085, 4088, 4089]) | st.integers(0, 1500)

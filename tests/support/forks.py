@@ -12,7 +12,9 @@ import ctypes, os, sys, types
 sys.modules["uwsgi"] = types.SimpleNamespace(masterpid=lambda pid=os.getpid(): pid)
 def fork_in_c():
     assert len(sys._current_frames()) == 1, "another thread is running"
-    return ctypes.PyDLL(None).fork()
+    pid = ctypes.PyDLL(None).fork()
+    assert pid >= 0, "the fork failed"  # to kill and waitpid, -1 means every process
+    return pid
 os.fork = fork_in_c
 """
 

@@ -16,6 +16,7 @@ import tempfile
 from pathlib import Path
 
 from tests.support.nats_cluster import free_ports
+from tests.support.processes import process_group
 from tests.support.servers import wait_until_listening
 from tests.support.waiting import wait_for
 
@@ -54,7 +55,6 @@ def follow(text, folder, *, any_order=False):
     return printed
 
 
-@contextlib.contextmanager
 def _started(command, folder, output=None):
     variables = {
         **{name: value for name, value in os.environ.items() if not name.startswith("SHOP_")},
@@ -66,14 +66,7 @@ def _started(command, folder, output=None):
     }
     streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
     arguments = ["bash", "-o", "pipefail", "-c", command.strip()]
-    with subprocess.Popen(
-        arguments, cwd=folder, env=variables, process_group=0, **streams
-    ) as process:
-        try:
-            yield process
-        finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
+    return process_group(arguments, cwd=folder, env=variables, **streams)
 
 
 def _run(command, shown, folder, any_order):

@@ -59,6 +59,7 @@ def running_postgres():
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         options = ["-D", "data", "-h", "127.0.0.1", "-p", str(port), "-k", "", "-F"]
+        options += ["-c", "dynamic_shared_memory_type=mmap"]  # a kill leaves nothing in /dev/shm
         with subprocess.Popen([programs / "postgres", *options], **how) as process:
             try:
                 server = Postgres(port)

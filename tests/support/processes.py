@@ -1,4 +1,6 @@
 import contextlib
+import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -40,6 +42,20 @@ def running(code, *args, fork_hooks=True):
             yield process
         finally:
             process.kill()
+
+
+@contextlib.contextmanager
+def process_group(command, **options):
+    """Start a program in a group of its own, which is killed at the end if the program still runs.
+
+    Once the program has been waited for, its number may be a stranger's.
+    """
+    with subprocess.Popen(command, process_group=0, **options) as process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 def start_together(processes):

@@ -5,11 +5,11 @@ import contextlib
 import os
 import signal
 import socket
-import subprocess
 import sysconfig
 import urllib.request
 from pathlib import Path
 
+from tests.support.processes import process_group
 from tests.support.waiting import wait_for
 
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -20,14 +20,10 @@ def host(program, *arguments, cwd, stop=signal.SIGTERM, **variables):
     """Run a program of this environment. At the end it gets `stop`, and must end by itself."""
     command = [Path(sysconfig.get_path("scripts")) / program, *map(str, arguments)]
     variables = {**os.environ, **{name: str(value) for name, value in variables.items()}}
-    with subprocess.Popen(command, cwd=cwd, env=variables, process_group=0) as process:
-        try:
-            yield process
-            process.send_signal(stop)
-            process.wait(30)
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+    with process_group(command, cwd=cwd, env=variables) as process:
+        yield process
+        process.send_signal(stop)
+        process.wait(30)
 
 
 def wait_until_listening(process, port):
