@@ -5,6 +5,8 @@ from typing import Any, Generic, TypeVar, overload
 
 import msgspec
 
+from kvlog.round_trip import first_change
+
 _T = TypeVar("_T")
 
 
@@ -14,12 +16,18 @@ class _MsgspecCodec(Generic[_T]):
     _type: object
 
     def encode(self, value: _T, /) -> bytes:
+        # msgspec encodes whatever it is given. Better an error here than in every reader.
         content = self._encode(value)
         try:
-            # msgspec encodes whatever it is given. Better an error here than in every reader.
-            self._decode(content)
+            back = self._decode(content)
         except msgspec.DecodeError as error:
-            raise TypeError(f"{self!r} cannot take this {type(value).__name__}: {error}") from None
+            problem: str | None = str(error)
+        else:
+            if self._type is Any and back == value:
+                return content
+            problem = first_change(value, back)
+        if problem:
+            raise TypeError(f"{self!r} cannot take this {type(value).__name__}: {problem}")
         return content
 
     def decode(self, content: bytes, /) -> _T:
