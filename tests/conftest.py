@@ -33,7 +33,7 @@ def nats_server(nats_program, tmp_path_factory):
 @pytest.fixture
 def nats_location(nats_server):
     """The lease is short, so that a killed reader's lanes move soon."""
-    return f"{nats_server.url}?prefix={uuid.uuid4().hex}&lease=2"
+    return nats_server.url_with(prefix=uuid.uuid4().hex, lease=2)
 
 
 @pytest.fixture(params=["folder", "memory", "nats"])

@@ -19,7 +19,7 @@ def cluster(request, nats_program, tmp_path_factory):
 
 @pytest.fixture
 def location(cluster):
-    return f"{cluster.url}?prefix={uuid.uuid4().hex}&lease=4"
+    return cluster.url_with(prefix=uuid.uuid4().hex, lease=4)
 
 
 def at_once(count, code, location):

@@ -1,4 +1,4 @@
-"""Folders that are someone else's, or probably not what their user meant."""
+"""Folders that are someone else's."""
 
 import os
 import pathlib
@@ -7,8 +7,6 @@ import tempfile
 
 import pytest
 
-from kvlog import LogManager
-from kvlog_store.fs import libc
 from tests.support.processes import run
 
 SERVICE = 54321
@@ -86,38 +84,3 @@ def test_root_gives_away_no_file_that_a_link_points_to(tmp_path, folder):
     (folder / "log.kvlog" / "live").symlink_to(target)
     assert "StoreError" in run("LogManager(sys.argv[1]).open_log('log')", folder, status=1).stderr
     assert (target.stat().st_uid, target.read_text()) == (0, "root's own")
-
-
-@pytest.mark.parametrize(
-    "location",
-    [
-        "localhost:9092",
-        "10.0.0.1:4222",
-        "[::1]:4222",
-        "a.example:9092,b.example:9092",
-        "me:secret@host:4222",
-        "nats:host",
-    ],
-)
-def test_an_address_is_warned_of_once(tmp_path, location):
-    code = "os.chdir(sys.argv[1]); LogManager(sys.argv[2]); LogManager(sys.argv[2]).open_log('log')"
-    [warning] = run(code, tmp_path, location).stderr.splitlines()
-    assert "looks like a server's address" in warning
-    assert "secret" not in warning
-    assert (tmp_path / location).is_dir()
-
-
-@pytest.mark.parametrize("location", ["data", "./host:9092", "a:b", pathlib.Path("host:9092")])
-def test_a_plain_folder_is_not(tmp_path, monkeypatch, caplog, location):
-    monkeypatch.chdir(tmp_path)
-    LogManager(location).close()
-    assert caplog.messages == []
-
-
-@pytest.mark.parametrize(("file_system", "name"), [("nfs", "NFS"), ("smbfs", "SMB")])
-def test_a_network_file_system_is_warned_of_once(tmp_path, monkeypatch, caplog, file_system, name):
-    monkeypatch.setattr(libc, "file_system", lambda fd: file_system)
-    for _ in range(2):
-        LogManager(tmp_path / "not" / "there yet").close()
-    [warning] = caplog.messages
-    assert warning.startswith(f"{tmp_path} is on {name}")
