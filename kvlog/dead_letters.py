@@ -21,7 +21,7 @@ from kvlog_store.diagnostics import logger
 from kvlog_store.errors import ConfigError, LogNotFoundError, marker_not_found
 from kvlog_store.format.frames import RawHeaders
 from kvlog_store.protocol import LogStore, Store
-from kvlog_store.records import LogIdentity, StoredOptions, Timeouts
+from kvlog_store.records import StoredOptions, Timeouts
 from kvlog_store.scan import is_hole
 from kvlog_store.threads import new_lock
 
@@ -55,7 +55,6 @@ class DeadLetters:
         self, source: Source, location: Store, timeouts: Timeouts, options: LocalOptions
     ) -> None:
         self._source = source
-        self._identity = source.store.identity
         self._location = location
         self._timeouts = timeouts
         self._options = options
@@ -75,19 +74,17 @@ class DeadLetters:
             message.timestamp.isoformat(),
             attempts,
             error[:MAX_ERROR_CHARACTERS],
-            self._identity.id,
+            self._source.store.identity.id,
         )
         origin: RawHeaders = [
             (h, str(v).encode()) for h, v in zip(_HEADERS, values, strict=True) if v is not None
         ]
-        # The first release must be able to open the dead letters of a log that it can open.
-        identity = None if self._identity.id else LogIdentity()
         options = attrs.evolve(self._options, send_delay=0, codec=None)
         # Opened for each letter, so that it can be deleted or repaired while workers run.
         with (
             self._lock,
             contextlib.closing(
-                self._location.open_log(name, StoredOptions(), self._timeouts, identity)
+                self._location.open_log(name, StoredOptions(), self._timeouts)
             ) as store,
         ):
             retention = Retention(name, store, can_rewrite=self._location.can_rewrite)
@@ -107,7 +104,7 @@ class DeadLetters:
         """A marker that is reset may fail on a message whose letter has been handed back."""
         records = letters.markers.load(REDRIVE_MARKER) or ()
         redriven = sum(record.progress.position for record in records)
-        return f"{self._identity.id}:{message.lane}:{message.offset}:{redriven}"
+        return f"{self._source.store.identity.id}:{message.lane}:{message.offset}:{redriven}"
 
     def redrive(self, marker: str, sender: Sender) -> int:
         """Append a marker's dead letters to their lanes again, addressed to that marker alone."""
@@ -128,7 +125,7 @@ class DeadLetters:
             places = self._source.store.markers.load(marker) or ()
             futures = store_prepared(sender, originals)
             count += len(originals)
-            if places and sender.has_format_2 and not resumed:
+            if places and not resumed:
                 # A copy that the marker had passed is no leftover: someone has reset the redrive.
                 again = list(
                     original
@@ -163,7 +160,7 @@ class DeadLetters:
         )
 
     def _is_ours(self, letter: Message[Any]) -> bool:
-        headers, identity = letter.headers, self._identity
+        headers, identity = letter.headers, self._source.store.identity
         if "kvlog.log_id" in headers:
             return headers["kvlog.log_id"] == identity.id
         by_hand = "kvlog.sender_id" not in headers

@@ -24,7 +24,7 @@ from kvlog_store.clock import NEVER, Deadline
 from kvlog_store.errors import ConfigError
 from kvlog_store.locations import open_store
 from kvlog_store.protocol import Store
-from kvlog_store.records import FORMAT_VERSION, StoredOptions
+from kvlog_store.records import StoredOptions
 
 MAX_SENDER_LABEL_BYTES = 255
 
@@ -85,17 +85,8 @@ class LogManager:
         store.delete_log(name)
 
     def upgrade_log(self, name: str) -> bool:
-        """Bring a log and its dead letters to the newest format, and say whether that changed any.
-
-        They must be closed elsewhere. One that is open here and of an older format is closed first.
-        """
-
-        def release(member: str) -> None:
-            log = self._handle.find(member)
-            if log and (log.closing or log.use().store.identity.format < FORMAT_VERSION):
-                log.close(NEVER)
-
-        return upgrade(self._changing(name, "upgrade"), name, release)
+        """Upgrade a log and its dead letters now, and say whether any was of an older format."""
+        return upgrade(self._changing(name, "upgrade"), name)
 
     def close(self, timeout: Duration | None = None) -> None:
         """Close every log, as `Log.close` does."""

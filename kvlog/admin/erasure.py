@@ -4,17 +4,15 @@ import contextlib
 
 from kvlog.admin.family import family
 from kvlog.keys.erasure import erase_key
-from kvlog_store.errors import ConfigError, LogNotFoundError, needs_format_2
+from kvlog_store.errors import ConfigError, LogNotFoundError
 from kvlog_store.protocol import LogStore, RewritableLog, Store
-from kvlog_store.records import FORMAT_VERSION, Timeouts
+from kvlog_store.records import Timeouts
 
 
 def rewritable(location: Store, name: str, log: LogStore, what: str) -> RewritableLog:
     """Raises `ConfigError` if it is not. `what` is a noun for the job."""
     if not isinstance(log, RewritableLog):
         raise cannot_rewrite(location, what)
-    if log.identity.format < FORMAT_VERSION:
-        raise needs_format_2(name, what)
     return log
 
 

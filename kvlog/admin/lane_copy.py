@@ -4,7 +4,6 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 
-from kvlog_store.errors import ConfigError
 from kvlog_store.format.frames import Frame, decode_body, empty_frame
 from kvlog_store.format.holes import holes_in, is_empty
 from kvlog_store.protocol import AppendRequest, LogStore
@@ -86,11 +85,6 @@ class LaneCopy:
         """Bring the destination to the source's end, yielding the messages in each append."""
         end = self._held.end
         for run in self._runs():
-            if self._destination.identity.format == 1 and any(f.needs_format_2 for f in run):
-                raise ConfigError(
-                    f"the source has messages that need format 2 ({self.name}), and the "
-                    "destination has format 1; close the log there, and copy again"
-                )
             if run[0].position > end:
                 self._destination.skip_to(self._lane, run[0].position)
             [result] = self._destination.append([AppendRequest(self._lane, run, run[0].position)])

@@ -6,7 +6,8 @@ Rules:
   a second run needs, and each append names the end that it expects.
 - Markers are read before the messages and written after them, so none is ever ahead of the copy.
   That holds across a log and its dead-letter logs, since messages pass between them.
-- The destination gets the source's format and id before any message, so cursors hold in both.
+- The destination gets the source's id before any message, so cursors hold in both. A source of
+  format 1 has none, and its copy takes cursors without one.
 - The destination removes nothing from its first change until the last marker is in place.
 """
 
@@ -28,7 +29,7 @@ from kvlog_store.errors import (
 )
 from kvlog_store.locations import open_store
 from kvlog_store.protocol import LogStore, Store
-from kvlog_store.records import LogIdentity, Progress, StoredOptions
+from kvlog_store.records import Progress, StoredOptions
 
 _SHAPE = ("partitions", "buckets", "timeslice", "partitioner")
 
@@ -52,7 +53,7 @@ class CopiedLog:
     notes: tuple[str, ...] = ()
     """Where the copy differs from the source, and what it overwrote, a sentence each."""
     keeps_cursors: bool = True
-    """False if the destination was open, and so could not be given the source's format and id."""
+    """False if the destination was open, and so could not be given the source's id."""
     unsupported: str | None = None
     """What a newer kvlog has stored, because of which this log was left out."""
 
@@ -84,6 +85,7 @@ def copy(
     with (
         contextlib.closing(open_store(source, read_only=True)) as origin,
         contextlib.closing(open_store(destination, read_only=False)) as target,
+        contextlib.closing(open_store(destination, read_only=True)) as untouched,
     ):
         if origin.location == target.location:
             raise ConfigError(f"the source and the destination are both {origin.location}")
@@ -102,7 +104,7 @@ def copy(
         for name in names:
             with unless_newer(name):
                 for member in family(name, origin.log_names):
-                    _LogCopy(origin, target, member).check()  # a refusal comes before any change
+                    _LogCopy(origin, untouched, member).check()  # a refusal precedes any change
         for name in list(name for name in names if name not in copied):
             with unless_newer(name):
                 steps = [_LogCopy(origin, target, n) for n in family(name, origin.log_names)]
@@ -115,13 +117,6 @@ def copy(
     for name, reason in left_out.items():
         logger.warning("log %r was not copied: %s", name, reason)
     return CopyReport(logs=tuple(copied[name] for name in sorted(copied)))
-
-
-def _identity_of_copy(source: LogIdentity, held: LogIdentity, *, empty: bool) -> LogIdentity:
-    """The source's, unless that would undo an upgrade or lower the format under messages."""
-    if source.format >= held.format or (empty and not held.upgraded):
-        return source
-    return attrs.evolve(held, upgraded=True)  # the source's cursors have no id
 
 
 def _keeping_all(options: StoredOptions) -> StoredOptions:
@@ -182,24 +177,22 @@ class _LogCopy:
         """Create the destination, or change its identity, which needs it closed."""
         with self._open(self._origin) as source:
             options, timeouts = _keeping_all(self._options), self._target.timeouts
+            wanted = source.identity.current()
             with contextlib.closing(
-                self._target.open_log(self.name, options, timeouts, source.identity)
+                self._target.open_log(self.name, options, timeouts, wanted)
             ) as destination:
                 held = destination.identity
-                if held == source.identity:
+                if wanted.id != source.identity.id:  # it has none
+                    wanted = attrs.evolve(held, upgraded=True)
+                if held == wanted:
                     return
                 empty = all(lane.empty for lane in self._plan(source, destination))
-            wanted = _identity_of_copy(source.identity, held, empty=empty)
         try:
             self._target.change_identity(self.name, lambda now: wanted if now == held else now)
         except ConfigError:  # it is open, which does not stop a copy
             self._keeps_cursors = False
             return
-        if wanted.format > source.identity.format:
-            self._notes.append(f"the destination keeps format {wanted.format}")
-        elif wanted.format > held.format:
-            self._notes.append(f"the destination was upgraded to format {wanted.format}")
-        elif wanted.id != held.id and not empty:
+        if wanted.id != held.id and not empty:
             self._notes.append("the destination now has the source's id; its own cursors are void")
 
     def finish(self) -> CopiedLog:

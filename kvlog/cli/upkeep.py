@@ -62,7 +62,7 @@ def _removed(trimmed: Trimmed) -> str:
 
 
 def upgrade(location: Location, log: AnyLog = None) -> None:
-    """Bring closed logs to the newest format.
+    """Bring logs to the newest format now, as writing to them does.
 
     Their dead-letter logs are upgraded with them.
     """

@@ -28,7 +28,7 @@ from kvlog.producer.batch import PendingBatch
 from kvlog.producer.batch import Request as SenderRequest
 from kvlog.validation import Details
 from kvlog_store.clock import now_us
-from kvlog_store.errors import KvlogError, LogFullError, StoreError, needs_format_2
+from kvlog_store.errors import KvlogError, LogFullError, StoreError
 
 
 @attrs.define(eq=False)
@@ -88,9 +88,6 @@ class ProduceApi:
         return self._runtime.spawn(_answer(parts, commits))
 
     def _enqueue(self, topic: Topic, part: _Part) -> asyncio.Future[None]:
-        if not topic.opened.sender.has_format_2:
-            error = needs_format_2(topic.name, "place for a Kafka record's timestamp")
-            raise topic.failure(error, Code.UNSUPPORTED_FOR_MESSAGE_FORMAT)
         if (queue := self._queues.get(topic)) is None:
             queue = self._queues[topic] = _Queue([], self._runtime.loop.create_future())
         queue.parts.append(part)

@@ -206,7 +206,7 @@ def _backwards(key: _Key, span: range, met: set[int]) -> Iterator[tuple[int, App
         found: collections.deque[tuple[int, Append]] = collections.deque(maxlen=_IN_FLIGHT)
         for frame in frames_between(topic.store, lane, start, end):
             start = min(start, frame.position)
-            body = decode_body(frame) if frame.needs_format_2 else None
+            body = decode_body(frame) if frame.has_flags else None
             if body and body.audience is None and (named := _producer_of(body.sender, lane)):
                 if len(met) < _REMEMBERED:
                     met.add(named[0])

@@ -123,14 +123,9 @@ class Prepared(NamedTuple):
 
 
 def store_prepared(sender: Sender, messages: Iterable[Prepared]) -> list[MessageFuture]:
-    """Return once all are confirmed. After an error, a leading part may be stored in each lane.
-
-    Their idempotency keys count where the log's format has those.
-    """
+    """Return once all are confirmed. After an error, a leading part may be stored in each lane."""
     request, futures = Request(threading.get_ident(), counts=False), []
     for content, key, details in messages:
-        if not sender.has_format_2:
-            details.idempotency_key = None
         sender.checked(details)
         size = len(content) + len(key or b"") + details.size
         futures.append(sender.accept(content, key, details, size, request))

@@ -33,14 +33,7 @@ from kvlog_readers.threads import call_within
 from kvlog_store import diagnostics, process
 from kvlog_store.clock import Deadline, steady
 from kvlog_store.diagnostics import emitting, postponed
-from kvlog_store.errors import (
-    ConfigError,
-    KvlogError,
-    LogClosedError,
-    added_before_fork,
-    needs_format_2,
-)
-from kvlog_store.records import FORMAT_VERSION
+from kvlog_store.errors import ConfigError, KvlogError, LogClosedError, added_before_fork
 from kvlog_store.threads import SIGNAL_CHECK_SECONDS, Flag, held_here_test, new_lock
 
 BUFFER_BYTES = 8 * 1024 * 1024
@@ -63,7 +56,6 @@ class Sender:
         self.immediate = options.send_delay == 0
         self.shape = source.store.options()
         self._committer = Committer(self.id, source, retention, indexes)
-        self.has_format_2 = source.store.identity.format >= FORMAT_VERSION
         self._make_locks()
         self._store = source.store
         self._delay = options.send_delay
@@ -197,11 +189,6 @@ class Sender:
             raise ConfigError(
                 f"log {self.name!r} has the partitions 0 to {count - 1}, and no {details.partition}"
             )
-        if not self.has_format_2:
-            if details.expected_offset is not None or details.idempotency_key is not None:
-                raise needs_format_2(self.name, "expected_offset or idempotency_key")
-            if details.needs_format_2:
-                raise needs_format_2(self.name, "event times, tombstones or raw headers")
         if details.expected_offset is not None and self.shape.buckets > 1:
             raise ConfigError(
                 f"expected_offset needs buckets=1, and log {self.name!r} spreads each key over "

@@ -260,7 +260,7 @@ def single_message(
     codec: Codec[Any] | None,
     lane: int = 0,
 ) -> Message[Any]:
-    """A message without an offset. Pickles of the first release call this by name."""
+    """A message without an offset."""
     body = Body(sender, message_id, [], key, headers=[headers])
     context = LaneContext(None, lane, partition, bucket, codec)
     return Message(content, Origin(body, timestamp_us, 0, context), None)

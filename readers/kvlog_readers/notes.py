@@ -1,7 +1,6 @@
 """What a reader says about a lane in its marker's `last_error`.
 
-The records of format 1 cannot get more fields, so what the first release did not know follows the
-error as text, in both formats. That release shows it as part of the error. A note names a message
+A marker's record has no fields for these, so they follow the error as text. A note names a message
 by its offset alone, since its key may be erased.
 """
 

@@ -94,10 +94,10 @@ def unexpected_end(where: str, end: int, expected: int | None) -> UnexpectedEndE
     return UnexpectedEndError(f"{where} ends at {end}, not at {expected}")
 
 
-def needs_format_2(log: str, what: str) -> ConfigError:
+def open_in_older_release(name: str, location: str) -> ConfigError:
     return ConfigError(
-        f"log {log!r} is of format 1, which has no {what}; "
-        "close it everywhere, and run `kvlog upgrade LOCATION [LOG]`"
+        f"log {name!r} in {location} is open in a process of an older kvlog release; "
+        "stop that first, since writing to the log upgrades it"
     )
 
 

@@ -12,6 +12,7 @@ Rules for every back end:
 - A membership and a lease follow the rules of `kvlog_store.closing`.
 - Names are any non-empty Unicode text, compared exactly. Arguments are checked by the caller.
 - A store that was opened read-only changes nothing by itself, and is asked to change nothing.
+  It reads logs of older formats whole, also while they are upgraded. No other store writes them.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -180,7 +181,8 @@ class LogStore(Protocol):
     def markers(self) -> Markers: ...
 
     @property
-    def identity(self) -> LogIdentity: ...
+    def identity(self) -> LogIdentity:
+        """A read-only opening of a log without an id shows the one that an upgrade gives it."""
 
     @property
     def recheck_seconds(self) -> float:
@@ -191,6 +193,9 @@ class LogStore(Protocol):
 
     def configure(self, change: Callable[[StoredOptions], StoredOptions]) -> None:
         """Replace the stored options atomically. `change` keeps the shape, and may run twice."""
+
+    def check_append(self) -> None:
+        """Raise `ConfigError` if `append` would refuse every frame. Cheap: each batch calls it."""
 
     def append(self, requests: Sequence[AppendRequest]) -> list[AppendResult]:
         """Store one commit, which has at most one request for each lane, and say how each ended.
@@ -214,7 +219,7 @@ class LogStore(Protocol):
     def revision(self, lane: int) -> int:
         """Changes before any message of the lane is removed, and may change at other times. Cheap.
 
-        Inside `AppendRequest.decide`, no removal is under way. In format 1 it may miss retention.
+        Inside `AppendRequest.decide`, no removal is under way.
         """
 
     def cache(self, name: str) -> Cache | None:
@@ -261,7 +266,7 @@ class LogStore(Protocol):
 
 @runtime_checkable
 class RewritableLog(LogStore, Protocol):
-    """A log of a store that `can_rewrite`. These methods need format 2."""
+    """A log of a store that `can_rewrite`."""
 
     def segments(self, lane: int) -> list[range]:
         """The positions of each run of frames that `rewrite` replaces as one, oldest first."""
@@ -304,8 +309,11 @@ class Store(Protocol):
     ) -> LogStore:
         """Open a log. A missing one is created with `create`, or raises `log_not_found`.
 
-        It gets `identity`, or else a new one. When several callers create it at once, one wins
-        and all open that one.
+        It gets `identity`, which is of the present format, or else a new one. When several callers
+        create it at once, one wins and all open that one.
+
+        Unless the store is read-only, a log of an older format first gets `identity.current()`,
+        durably and in one step, or the call raises `open_in_older_release`. Here too one wins.
         """
 
     def log_names(self) -> list[str]:
@@ -316,7 +324,7 @@ class Store(Protocol):
         can tell that it is open."""
 
     def change_identity(self, name: str, change: Callable[[LogIdentity], LogIdentity]) -> None:
-        """Replace a log's identity atomically, to upgrade it. `change` may run twice.
+        """Replace a log's identity atomically, for a copy. `change` may run twice.
 
         Raises as `delete_log` does, unless `change` changes nothing.
         """

@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 
 import attrs
 
-FORMAT_VERSION = 2
-"""That of new logs, and the highest that this kvlog reads."""
+FORMAT_VERSION = 3
+"""The only one that this kvlog writes, and the highest that it reads."""
 
 Compression = Literal["zstd"]
 Partitioner = Literal["xxh3", "murmur2", "crc32"]
@@ -26,7 +26,6 @@ class StoredOptions:
     when_full: WhenFull = "refuse"
     delete_when_read: bool = False
     partitioner: Partitioner = "xxh3"
-    """This and the options below need format 2, unless they have their default."""
     compression: Compression | None = None
     compact: bool = False
     tombstone_ttl: float = 86_400.0
@@ -50,6 +49,12 @@ class LogIdentity:
     @classmethod
     def new(cls, *, upgraded: bool = False) -> "LogIdentity":
         return cls(format=FORMAT_VERSION, id=os.urandom(16).hex(), upgraded=upgraded)
+
+    def current(self) -> "LogIdentity":
+        """What an upgrade makes of it. One without an id gets another at each call."""
+        if self.id is None:
+            return self.new(upgraded=True)
+        return attrs.evolve(self, format=FORMAT_VERSION)
 
 
 def lane_name(lane: int, buckets: int) -> str:

@@ -262,7 +262,7 @@ class Journal:
         it stays if another process is busy with it or a lane is in trouble."""
         timeout = self._timeout if surely else self._patience
         try:
-            if self._live.has_format_2 and disk.exists(self.path):
+            if disk.exists(self.path):
                 self._write_lock.run(lambda: self._checkpoint(self._unlink, timeout), timeout)
         except (KvlogError, OSError):
             if surely:

@@ -61,10 +61,7 @@ class JournalReader:
 
     def contents(self) -> Contents:
         """Raises `CorruptionError`. What an earlier generation has left is read only once."""
-        live = self._live
-        if not live.has_format_2:
-            return Contents({})
-        generation, kept = live.words[GENERATION], self._inherited
+        generation, kept = self._live.words[GENERATION], self._inherited
         if self._has_started():
             contents = read_journal(self.path)
         elif kept and kept[0] == generation:
@@ -78,7 +75,7 @@ class JournalReader:
 
     def frames(self, lane: int, *, inherited: bool = True) -> list[Frame]:
         """With `inherited`, only those of an earlier generation are wanted."""
-        if inherited and self._live.has_format_2 and self._has_started():
+        if inherited and self._has_started():
             return []
         return self.contents().frames.get(lane, [])
 

@@ -18,13 +18,12 @@ from kvlog_store.folder.live import Live, way_out
 from kvlog_store.fs import descriptors, disk
 from kvlog_store.fs.faults import translated
 from kvlog_store.fs.locks import ByteLock, FileLock
-from kvlog_store.records import LaneInfo, LogIdentity, MarkerRecord, Member, Progress
+from kvlog_store.records import LaneInfo, MarkerRecord, Member, Progress
 
 
 class Lanes(Protocol):
     path: str
     live: Live
-    identity: LogIdentity
 
     def lane_info(self, lane: int) -> LaneInfo: ...
 

@@ -5,9 +5,12 @@ draws a new number. A power cut always ends a generation, so a file's state that
 number can be believed without a scan.
 
 The other words are hints: a count of option changes, which is odd during one so that a death there
-hides nothing, and each lane's end and size. Format 2 has more: a word that changes before each
-removal, one that changes after commits and can be waited for, and the journal's state. Its readers
-see a lane only up to the highest of its end here, its journaled end and its file's synced mark.
+hides nothing, each lane's end and size, a word that changes before each removal, one that changes
+after commits and can be waited for, and the journal's state. Readers see a lane only up to the
+highest of its end here, its journaled end and its file's synced mark.
+
+A read-only opening may find the file missing, or cut off after the sizes as in format 1. It then
+works with a copy of what there is, until a writer has made the file whole.
 
 The file also tells a log from a later one of its name, since its inode is not used again while it
 is mapped. All other files are found by path. So an opening calls `check` before it changes one, and
@@ -43,9 +46,8 @@ class LogReplacedError(LogNotFoundError, StoreError):
     """The log that was opened is no longer there. For a writer, the store has failed."""
 
 
-def live_bytes(lanes: int, log_format: int) -> int:
-    more = _JOURNAL + JOURNAL_WORDS + 2 * lanes if log_format > 1 else 0
-    return (ENDS + 2 * lanes + more) * _WORD_BYTES
+def live_bytes(lanes: int) -> int:
+    return (ENDS + _JOURNAL + JOURNAL_WORDS + 4 * lanes) * _WORD_BYTES
 
 
 def _new_generation() -> int:
@@ -74,13 +76,10 @@ class _WrittenWords:
 class Live:
     """Made under the location's lock, so that nobody comes or probes in the meantime."""
 
-    def __init__(
-        self, log_folder: str, lanes: int, *, read_only: bool, log_format: int = 1
-    ) -> None:
+    def __init__(self, log_folder: str, lanes: int, *, read_only: bool) -> None:
         self.lanes = lanes
         self.sizes_at = ENDS + lanes
         self.sizes = slice(self.sizes_at, self.sizes_at + lanes)
-        self.has_format_2 = log_format > 1
         self._removals_at = self.sizes.stop + _REMOVALS
         self.commits_at = self.sizes.stop + _COMMITS
         self.journal_at = self.sizes.stop + _JOURNAL
@@ -99,10 +98,11 @@ class Live:
         self.location = os.path.dirname(log_folder)
         self._folder = log_folder
         self._path = os.path.join(log_folder, layout.LIVE)
-        self._size = live_bytes(lanes, log_format)
+        self._size = live_bytes(lanes)
         self._read_only = read_only
         self._fate: str | None = None
         self._lock: FileLock | ByteLock | None = None
+        self._copy: bytearray | None = None
         self.words = memoryview(bytearray(self._size)).cast("Q")
         self.hints: memoryview | _WrittenWords = self.words
         """The same words, for changing them."""
@@ -110,10 +110,13 @@ class Live:
         if not read_only:
             reserve.prepare(self.location)
             reserve.drawing(self.location, self._map_for_writing)
-            self._lock = presence.enter(log_folder, log_format)
+            self._lock = presence.enter(log_folder)
         elif not self._map_for_reading():
             self._lock = FileLock(log_folder)  # only to keep its inode
             self._known_by = log_folder, disk.identity(self._lock.fd)
+            self._copy = bytearray(self._size)
+            self.words = memoryview(self._copy).cast("Q")
+            self._map_for_reading()
         self._generation = self.words[GENERATION]
         self._generations = {self._generation}  # those that this opening can go on in
         self._ended_generation = self._generation if read_only and self.alone else 0
@@ -130,13 +133,16 @@ class Live:
         self.end_option_change()
 
     def _map_for_reading(self) -> bool:
-        """False if there is no such file yet, as in some copies of a log."""
+        """False if the file is missing or short. The copy is then brought up to date."""
         with contextlib.suppress(FileNotFoundError), disk.opened(self._path) as fd:
+            if self._lock and not disk.is_at(*self._known_by):
+                return False
             if disk.size(fd) >= self._size:
                 words, identity = disk.view_file(fd, self._size).cast("Q"), disk.identity(fd)
-                if not self._lock or disk.is_at(*self._known_by):
-                    self.words, self._known_by = words, (self._path, identity)
-                    return True
+                self.words, self._known_by, self._copy = words, (self._path, identity), None
+                return True
+            if copy := self._copy:
+                copy[:] = disk.pread(fd, self._size, 0).ljust(self._size, b"\0")
         return False
 
     def check(self) -> None:
@@ -146,7 +152,7 @@ class Live:
                 if not disk.is_at(*self._known_by):
                     self._fate = _REPLACED
                 elif self._read_only:
-                    if self._known_by[0] != self._path:
+                    if self._copy is not None:
                         self._map_for_reading()
                 elif (generation := self.words[GENERATION]) not in self._generations:
                     self._fate = _RESTORED if any(self.reached) else None
@@ -178,11 +184,12 @@ class Live:
         return max(self.reached[lane], self.confirmed(lane))
 
     def confirmed(self, lane: int) -> int:
-        end = self.words[ENDS + lane]
-        return max(end, self.words[self.journaled_at + lane]) if self.has_format_2 else end
+        if self._copy is not None:
+            self._map_for_reading()
+        return max(self.words[ENDS + lane], self.words[self.journaled_at + lane])
 
     def journaled(self, lane: int) -> int:
-        return self.words[self.journaled_at + lane] if self.has_format_2 else 0
+        return self.words[self.journaled_at + lane]
 
     def check_end(self, lane: int, end: int) -> None:
         """Deal with a lane that has gone back. The caller holds the lane's lock.
@@ -201,18 +208,19 @@ class Live:
         self.reached[lane] = end
 
     def vouches_for(self, generation: int) -> bool:
+        if self._copy is not None:
+            self._map_for_reading()
         return generation == self.words[GENERATION] and generation not in (
             0,
             self._ended_generation,
         )
 
     def revision(self) -> int:
-        return self.words[GENERATION] ^ (self.words[self._removals_at] if self.has_format_2 else 0)
+        return self.words[GENERATION] ^ self.words[self._removals_at]
 
     def announce_removal(self) -> None:
         """A random number and not a count, since each lane's writer has only that lane's lock."""
-        if self.has_format_2:
-            self.hints[self._removals_at] = _new_generation()
+        self.hints[self._removals_at] = _new_generation()
 
     def end_option_change(self) -> None:
         """The caller holds the location's lock."""
@@ -222,9 +230,8 @@ class Live:
     def ends(self) -> list[int]:
         """Each lane's end, as a hint. All change with the generation, and when the log goes."""
         words = self.words
-        ends = words[ENDS : self.sizes_at].tolist()
-        if self.has_format_2:
-            ends = list(map(max, ends, words[self.journaled_at : self.entered_at]))
+        journaled = words[self.journaled_at : self.entered_at]
+        ends = list(map(max, words[ENDS : self.sizes_at], journaled))
         if words[GENERATION] == self._generation and not self._fate:
             return ends
         shift = 2**64 if self._fate else words[GENERATION]
@@ -237,10 +244,10 @@ class Live:
             on_append(lane, end)
 
     def can_be_woken(self) -> bool:
-        return self.has_format_2 and self._known_by[0] == self._path
+        return self._copy is None
 
     def futex(self) -> Futex:
-        """That of the word at `commits_at`, in format 2."""
+        """That of the word at `commits_at`."""
         futex = self._futex = self._futex or Futex(self.words, self.commits_at)
         return futex
 
@@ -253,18 +260,17 @@ class Live:
         (self._futex or self.futex()).wake()
 
     def wake_readers(self) -> None:
-        if self.has_format_2:
-            now = steady()
-            busy, self._busy_until = now < self._busy_until, now + BUSY_SECONDS / 2
-            if not busy:
-                self.wake_all()
+        now = steady()
+        busy, self._busy_until = now < self._busy_until, now + BUSY_SECONDS / 2
+        if not busy:
+            self.wake_all()
 
     def close(self) -> None:
         if self._lock:
             self._lock.close()
         # The mapping goes with its last view; a thread that is still here sees a copy.
         self.words = self.hints = memoryview(bytearray(self.words)).cast("Q")
-        self._futex = None
+        self._futex = self._copy = None
 
 
 class _OfALog(Protocol):

@@ -6,8 +6,6 @@ import os
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-import msgspec
-
 from kvlog_store.clock import steady
 from kvlog_store.errors import CorruptionError, KvlogError, StoreError
 from kvlog_store.folder import layout, remnants, reserve
@@ -19,16 +17,15 @@ from kvlog_store.folder.live import OPTION_CHANGES, Live, checked, way_out
 from kvlog_store.folder.markers import FolderMarkers
 from kvlog_store.folder.reader import LaneCursor, LaneReader
 from kvlog_store.folder.rewriter import LaneRewriter, rewriting
-from kvlog_store.folder.settings import encode_settings, read_settings
+from kvlog_store.folder.settings import encode_settings, read_settings, save_settings
 from kvlog_store.folder.watcher import Watch
 from kvlog_store.folder.write_lock import WriteLock
 from kvlog_store.folder.writer import LaneWriter
 from kvlog_store.format.frames import Frame
-from kvlog_store.fs import disk
 from kvlog_store.fs.faults import is_full, translated
 from kvlog_store.fs.locks import locked
 from kvlog_store.protocol import AppendRequest, AppendResult
-from kvlog_store.records import LaneInfo, Segment, StoredOptions, Timeouts
+from kvlog_store.records import LaneInfo, LogIdentity, Segment, StoredOptions, Timeouts
 
 _CHECK_SECONDS = 0.9
 _IDLE_SIZE_CHECK_SECONDS = 10.0
@@ -45,8 +42,8 @@ class FolderLog:
         self._timeout = timeouts.write
         self._read_only = read_only
         settings = read_settings(path)
-        options, self.identity = settings.options, settings.identity
-        self.live = Live(path, options.lanes, read_only=read_only, log_format=self.identity.format)
+        options, self._identity = settings.options, settings.identity
+        self.live = Live(path, options.lanes, read_only=read_only)
         self.markers = FolderMarkers(self, timeouts.write, read_only=read_only)
         lanes = [LaneFiles(path, lane, options.buckets) for lane in range(options.lanes)]
         self._keeping: set[WriteLock] = set()
@@ -72,10 +69,23 @@ class FolderLog:
 
     def _adopt(self, options: StoredOptions, changes: int) -> None:
         self._options = options
-        self._journal.capacity = capacity_bytes(options) if self.live.has_format_2 else 0
+        self._journal.capacity = capacity_bytes(options)
         for writer in self._writers:
             writer.set_options(options)
         self._changes = -1 if changes % 2 else changes  # amid a change, look again each time
+
+    @property
+    def identity(self) -> LogIdentity:
+        if self._identity.id is None:
+            self._reload_identity()
+        return self._identity
+
+    @translated
+    def _reload_identity(self) -> None:
+        with contextlib.suppress(CorruptionError):
+            identity = read_settings(self.path).identity
+            if not self.live.is_replaced():
+                self._identity = identity
 
     def options(self) -> StoredOptions:
         if self.live.words[OPTION_CHANGES] != self._changes:
@@ -85,11 +95,7 @@ class FolderLog:
     @checked
     def _reload(self) -> None:
         changes = self.live.words[OPTION_CHANGES]
-        try:
-            settings = read_settings(self.path)
-        except CorruptionError:
-            settings = read_settings(self.path)  # it may have been torn by `_save_settings`
-        self._adopt(settings.options, changes)
+        self._adopt(read_settings(self.path).options, changes)
 
     @checked
     def configure(self, change: Callable[[StoredOptions], StoredOptions]) -> None:
@@ -100,27 +106,15 @@ class FolderLog:
             data = encode_settings(settings.name, options, settings.identity)
             try:
                 self.live.hints[OPTION_CHANGES] |= 1
-                self._save_settings(data)
+                reserve.drawing(self.live.location, lambda: save_settings(self.path, data))
             finally:
                 self.live.end_option_change()
         if options.durable:  # also if it was already: that change may have stopped short of this
             for lane in range(options.lanes):
                 self.sync_through(lane, self.lane_info(lane).end)
 
-    @way_out
-    def _save_settings(self, data: bytes) -> None:
-        path = os.path.join(self.path, layout.SETTINGS)
-        try:
-            disk.replace_file(path, data)
-        except OSError as error:
-            if not is_full(error):
-                raise
-            # Without its indentation it fits in place of the old, and one sector is atomic.
-            compact = msgspec.json.format(data, indent=-1)
-            size = len(disk.read_file(path, disk.SECTOR_BYTES + 1))
-            if not len(compact) <= size <= disk.SECTOR_BYTES:
-                raise
-            disk.overwrite_file(path, compact.ljust(size))
+    def check_append(self) -> None:
+        """Every log that is open for writing takes frames."""
 
     def append(self, requests: Sequence[AppendRequest]) -> list[AppendResult]:
         if self.live.words[OPTION_CHANGES] != self._changes or self._met_full_disk:

@@ -5,8 +5,8 @@ Rules:
 - A marker's folder appears whole. If its positions are damaged or missing it starts again from
   each lane's oldest message: repeats, never skips.
 - A position is saved only after the lane is synced that far.
-- Owning a lane is holding a lock: on the first byte of its row, or on a file of its own in
-  format 1 and where bytes cannot be locked. Being a member is holding a member file.
+- Owning a lane is holding a lock: on the first byte of its row, or on a file of its own where
+  bytes cannot be locked. Being a member is holding a member file.
 - A reader that finds no room for that file is *unlisted*: it holds a shared lock on `members`,
   which keeps the marker in use, but other openings do not count it when they share out the lanes.
 - A forked child leaves its parent's memberships and leases alone.
@@ -63,7 +63,7 @@ class FolderMarkers:
         self._timeout = timeout
         self._read_only = read_only
         self._mutex = new_lock()
-        self._has_byte_locks = None if lanes.identity.format > 1 else False
+        self._has_byte_locks: bool | None = None
         self._unlisted: list[tuple[str, UnlistedMembership]] = []
 
     @contextlib.contextmanager
@@ -180,9 +180,7 @@ class FolderMarkers:
         self.live.check_before_change()
         folder = self._folder(name)
         if not self._locks_bytes() and not descriptors.room_for_lock():
-            raise presence.too_many_locks(
-                "lane that a named reader owns", self._lanes.path, self._lanes.identity.format
-            )
+            raise presence.too_many_locks("lane that a named reader owns", self._lanes.path)
         keep(lock := self._lane_lock(folder, lane, os.O_CREAT))
         try:
             if lock.try_lock():

@@ -1,8 +1,8 @@
 """Who has a log open for writing. The caller holds the location's lock.
 
 An opening shows itself with a shared `flock` on the log's folder, which takes a descriptor. So
-where the format and the system allow it, only a process's first few do that. The rest each lock one
-byte of the location's folder, and have one descriptor between them.
+where the system allows it, only a process's first few do that. The rest each lock one byte of the
+location's folder, and have one descriptor between them.
 """
 
 import contextlib
@@ -23,23 +23,22 @@ _FEW_LOCKS = 16
 _MAY_LOCK_BYTES = sys.platform == "linux"  # on macOS they would conflict with the location's lock
 
 
-def too_many_locks(what: str, log_folder: str, log_format: int) -> ConfigError:
-    upgrade = ", or bring the log to format 2 with `kvlog upgrade`" if log_format == 1 else ""
+def too_many_locks(what: str, log_folder: str) -> ConfigError:
     return ConfigError(
         f"{log_folder} takes a descriptor for each {what}, and this process is near its limit of "
-        f"{descriptors.limit()}; raise that with `ulimit -n`{upgrade}"
+        f"{descriptors.limit()}; raise that with `ulimit -n`"
     )
 
 
-def enter(log_folder: str, log_format: int) -> FileLock | ByteLock:
+def enter(log_folder: str) -> FileLock | ByteLock:
     """Be present until the result is closed. The caller has mapped the `live` file."""
-    if log_format > 1 and _MAY_LOCK_BYTES and len(descriptors.locks) >= _FEW_LOCKS:
+    if _MAY_LOCK_BYTES and len(descriptors.locks) >= _FEW_LOCKS:
         place = _byte_of(log_folder)
         byte = ByteLock(*place, os.O_RDONLY)
         if is_byte_locked(*place) is not None and byte.try_lock():
             return byte
     if not descriptors.room_for_lock():
-        raise too_many_locks("opening", log_folder, log_format)
+        raise too_many_locks("opening", log_folder)
     lock = FileLock(log_folder)
     try:
         lock.lock(0, fcntl.LOCK_SH)

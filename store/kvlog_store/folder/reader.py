@@ -12,7 +12,6 @@ from typing import TypeVar
 
 from kvlog_store.errors import CorruptionError
 from kvlog_store.folder.file_index import FileIndex
-from kvlog_store.folder.holes import NO_HOLES
 from kvlog_store.folder.journal_reader import JournalReader, continuing
 from kvlog_store.folder.lane_files import (
     NOT_SEALED,
@@ -158,7 +157,7 @@ class LaneReader:
     def end_of(self, file: PageFile) -> int:
         """Where its frames end for readers: before any that wait for the journal's sync."""
         end, synced = file.state.watermark.position, file.state.synced.position
-        if end == synced or not self._live.has_format_2:
+        if end == synced:
             return end
         return min(end, max(synced, self._live.confirmed(self.files.lane)))
 
@@ -170,7 +169,7 @@ class LaneReader:
         ends, file = self.newest()
         if file is None:
             return LaneInfo(start=ends.position, end=ends.position, disorder_us=ends.disorder_us)
-        holes = self.files.holes() if self._live.has_format_2 else NO_HOLES
+        holes = self.files.holes()
         return LaneInfo(
             start=ends.position,
             end=self.end_of(file),

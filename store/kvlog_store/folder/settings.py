@@ -15,6 +15,7 @@ from kvlog_store.errors import CorruptionError, UnsupportedFormatError, unsuppor
 from kvlog_store.folder import layout
 from kvlog_store.format.options import decode_options, encode_options
 from kvlog_store.fs import disk
+from kvlog_store.fs.faults import is_full
 from kvlog_store.records import FORMAT_VERSION, LogIdentity, StoredOptions
 
 _LIMIT_BYTES = 64 * 1024
@@ -37,17 +38,39 @@ class _Fields(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def encode_settings(name: str, options: StoredOptions, identity: LogIdentity) -> bytes:
-    fields: dict[str, object] = {"format": identity.format}
-    if identity.format > 1:
-        fields |= {"id": identity.id, "upgraded": identity.upgraded}
-    fields |= {"name": name, "options": encode_options(options, identity.format)}
+    fields: dict[str, object] = {
+        "format": identity.format,
+        "id": identity.id,
+        "upgraded": identity.upgraded,
+        "name": name,
+        "options": encode_options(options),
+    }
     encoded = msgspec.json.encode({**fields, "checksum": _checksum(fields)})
     return msgspec.json.format(encoded) + b"\n"
 
 
+def save_settings(log_folder: str, data: bytes) -> None:
+    """Durably and atomically. The caller holds the location's lock."""
+    path = os.path.join(log_folder, layout.SETTINGS)
+    try:
+        disk.replace_file(path, data)
+    except OSError as error:
+        if not is_full(error):
+            raise
+        # Without its indentation it fits in place of the old, and one sector is atomic.
+        compact = msgspec.json.format(data, indent=-1)
+        size = len(disk.read_file(path, disk.SECTOR_BYTES + 1))
+        if not len(compact) <= size <= disk.SECTOR_BYTES:
+            raise
+        disk.overwrite_file(path, compact.ljust(size))
+
+
 def read_settings(log_folder: str) -> Settings:
     path = os.path.join(log_folder, layout.SETTINGS)
-    return decode_settings(_parse(read_text(log_folder), path), log_folder)
+    try:
+        return decode_settings(_parse(read_text(log_folder), path), log_folder)
+    except CorruptionError:  # `save_settings` may have been overwriting it
+        return decode_settings(_parse(read_text(log_folder), path), log_folder)
 
 
 def read_text(log_folder: str) -> bytes | None:

@@ -13,6 +13,7 @@ from kvlog_store.folder.live import live_bytes
 from kvlog_store.folder.log import FolderLog
 from kvlog_store.folder.presence import alone_with
 from kvlog_store.folder.settings import encode_settings, listed_name, read_settings
+from kvlog_store.folder.upgrade import upgrade
 from kvlog_store.fs import disk
 from kvlog_store.fs.faults import translated
 from kvlog_store.fs.locks import locked
@@ -53,7 +54,10 @@ class FolderStore:
                     reserve.drawing(self.path, creating)
                 else:
                     creating()
-            log = FolderLog(self._require(name), timeouts, read_only=self._read_only)
+            self._require(name)
+            if not self._read_only:
+                upgrade(folder)
+            log = FolderLog(folder, timeouts, read_only=self._read_only)
             try:
                 if log.live.alone and not self._read_only:
                     # Whoever created or upgraded it may have died just before this step.
@@ -72,7 +76,7 @@ class FolderStore:
         files = {
             layout.SETTINGS: encode_settings(name, options, identity),
             layout.LANES: tables.encode_row(Ends()) * options.lanes,
-            layout.LIVE: bytes(live_bytes(options.lanes, identity.format)),
+            layout.LIVE: bytes(live_bytes(options.lanes)),
         }
         with disk.building(folder) as temporary:
             disk.mkdir(temporary)
@@ -108,7 +112,6 @@ class FolderStore:
     def change_identity(self, name: str, change: Callable[[LogIdentity], LogIdentity]) -> None:
         folder = self._require(name)
         if change(found := read_settings(folder).identity) == found:
-            disk.sync_folder(folder)  # whoever changed it may have died just before this step
             return
         with alone_with(folder, self.timeouts.write):
             old = read_settings(folder)

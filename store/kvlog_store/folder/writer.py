@@ -17,7 +17,7 @@ import msgspec
 
 from kvlog_store.errors import CorruptionError, KvlogError, StoreBusyError, unexpected_end
 from kvlog_store.folder import reserve
-from kvlog_store.folder.holes import NO_HOLES, Holes, SparseFile
+from kvlog_store.folder.holes import SparseFile
 from kvlog_store.folder.journal_reader import JournalReader, continuing
 from kvlog_store.folder.lane_files import (
     NOT_SEALED,
@@ -113,7 +113,7 @@ class LaneWriter:
             tail = self._catch_up()
         sparse = False
         decides = request.decide or request.expected_end is not None or not frames
-        if decides and tail and live.has_format_2 and live.confirmed(lane) < self._end(tail):
+        if decides and tail and live.confirmed(lane) < self._end(tail):
             self._sync_tail(tail)
         if request.decide:
             frames = request.decide(self._end(tail), 0)
@@ -264,7 +264,7 @@ class LaneWriter:
 
     def _drop_before(self, position: int) -> None:
         tail = self._catch_up()
-        if self._live.has_format_2 and settle(self._files):
+        if settle(self._files):
             self._measure()
         ends = kept = self._files.ends()
         for number in range(ends.oldest, ends.newest + 1):
@@ -280,7 +280,7 @@ class LaneWriter:
             kept = msgspec.structs.replace(after, newest=ends.newest)
         if kept == ends:
             return
-        if shrunk := self._holes().of(kept.oldest - 1):
+        if shrunk := self._files.holes().of(kept.oldest - 1):
             kept = msgspec.structs.replace(
                 kept, bytes_before=kept.bytes_before + shrunk.freed_bytes
             )
@@ -314,10 +314,7 @@ class LaneWriter:
         return tail.watermark.position if tail else self._files.ends().position
 
     def _measure(self) -> None:
-        self._live.hints[self._size_at] = lane_bytes(*self._files.newest(), self._holes())
-
-    def _holes(self) -> Holes:
-        return self._files.holes() if self._live.has_format_2 else NO_HOLES
+        self._live.hints[self._size_at] = lane_bytes(*self._files.newest(), self._files.holes())
 
     def _catch_up(self) -> Tail | None:
         """The lane's newest file, recovered if need be, or None if it has no file."""

@@ -2,8 +2,8 @@
 
 A store treats a frame's body as opaque bytes, and adds a position and a checksum of its own.
 
-A body that needs nothing of format 2 is the same in both formats. Any other starts with a byte that
-MessagePack never uses, and with flags that name what it needs. So no reader can mistake it.
+A plain body is a MessagePack array. Any other starts with a byte that MessagePack never uses, and
+with flags that name what it needs. So no reader can mistake it.
 """
 
 import contextlib
@@ -52,7 +52,7 @@ class Body(msgspec.Struct, array_like=True, forbid_unknown_fields=True, gc=False
 
 
 class ExtendedBody(Body, gc=False):
-    """A body with columns of format 2. Each that is present has a flag: 1, 2, 4 and so on."""
+    """A body with further columns. Each that is present has a flag: 1, 2, 4 and so on."""
 
     raw_headers: list[RawHeaders | None] | None = None
     """Headers that a mapping cannot hold: they repeat a name, or have a value that is not text."""
@@ -114,13 +114,13 @@ class Frame:
         return self.position + self.span
 
     @property
-    def needs_format_2(self) -> bool:
+    def has_flags(self) -> bool:
         return len(self.body) > _PREFIX.size and self.body[0] == FLAGGED
 
     @property
     def count(self) -> int:
         """How many messages it holds."""
-        return _PREFIX.unpack_from(self.body)[2] if self.needs_format_2 else self.span
+        return _PREFIX.unpack_from(self.body)[2] if self.has_flags else self.span
 
     @property
     def has_idempotency_keys(self) -> bool:
@@ -135,7 +135,7 @@ class Frame:
         return self._has(_COMPRESSED)
 
     def _has(self, flag: int) -> bool:
-        return self.needs_format_2 and bool(self.body[1] & flag)
+        return self.has_flags and bool(self.body[1] & flag)
 
     @property
     def unpacked_bytes(self) -> int:
@@ -204,7 +204,7 @@ def encode_frame(body: Body, timestamp_us: int, contents: bytes | None = None) -
 def compressed(frame: Frame) -> Frame:
     """The same messages in a compressed body, or the frame itself if that would be no smaller."""
     data, flags = memoryview(frame.body), 0
-    if frame.needs_format_2:
+    if frame.has_flags:
         data, flags = data[_PREFIX.size :], _PREFIX.unpack_from(data)[1]
     if len(data) <= _NEVER_SHRINKS_BYTES:
         return frame

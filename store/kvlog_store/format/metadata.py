@@ -13,7 +13,7 @@ from kvlog_store.errors import CorruptionError, unsupported
 from kvlog_store.format import pages
 
 PAGE_FILE_VERSION = 1
-"""Page files are the same in logs of format 1 and 2."""
+"""Page files are the same in logs of every format."""
 
 NEVER_US = -(2**62)
 """Earlier than any timestamp."""

@@ -1,7 +1,7 @@
 """A log's options as they are stored, in JSON's types. Pure functions, no I/O.
 
-Format 1's options are always written. Any later one is left out while it has its default, so only
-a log that uses an option is closed to the releases before it.
+The basic options are always written. Any other is left out while it has its default, so only a
+log that uses an option is closed to the releases before it.
 """
 
 from collections.abc import Mapping
@@ -9,27 +9,23 @@ from collections.abc import Mapping
 import attrs
 import msgspec
 
-from kvlog_store.errors import ConfigError, unsupported
+from kvlog_store.errors import unsupported
 from kvlog_store.records import StoredOptions
 from kvlog_store.schemas import analysed
 
-_OF_FORMAT_1 = frozenset(
+_BASIC = frozenset(
     {"partitions", "buckets", "timeslice", "durable"}
     | {"ttl", "max_bytes", "when_full", "delete_when_read"}
 )
 _FIELDS = attrs.fields_dict(analysed(StoredOptions))
 
 
-def encode_options(options: StoredOptions, log_format: int) -> dict[str, object]:
-    """Raises `ConfigError` for an option that a log of this format cannot have."""
-    stored = {
+def encode_options(options: StoredOptions) -> dict[str, object]:
+    return {
         name: value
         for name, value in msgspec.to_builtins(options).items()
-        if name in _OF_FORMAT_1 or value != _FIELDS[name].default
+        if name in _BASIC or value != _FIELDS[name].default
     }
-    if log_format == 1 and (later := stored.keys() - _OF_FORMAT_1):
-        raise ConfigError(f"{min(later)} needs format 2; run 'kvlog upgrade' on the log first")
-    return stored
 
 
 def decode_options(stored: Mapping[str, object], where: str) -> StoredOptions:

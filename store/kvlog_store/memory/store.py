@@ -111,6 +111,9 @@ class MemoryLog:
         with self._lock:
             self._options = change(self._options)
 
+    def check_append(self) -> None:
+        """Every log that is open for writing takes frames."""
+
     def append(self, requests: Sequence[AppendRequest]) -> list[AppendResult]:
         with self._turn:
             results = list(map(self._append, requests))

@@ -60,7 +60,7 @@ class Entry(Versioned, frozen=True, kw_only=True, omit_defaults=True):
     def changed(self, options: StoredOptions, identity: LogIdentity) -> "Entry":
         return replace(
             self,
-            stored_options=encode_options(options, identity.format),
+            stored_options=encode_options(options),
             format=identity.format,
             log_id=identity.id,
             upgraded=identity.upgraded,

@@ -44,7 +44,6 @@ class Tally:
     end: int = 0
     last_us: int | None = None
     gaps: list[Gap] = attrs.Factory(list)
-    needs_format_2: bool = False
     unsupported: str | None = None
     """The first frame of a newer kind."""
 
@@ -68,7 +67,6 @@ class Tally:
         except UnsupportedFormatError as error:
             self.unsupported = self.unsupported or str(error)
         self.holes += holes_in(frame)
-        self.needs_format_2 |= frame.needs_format_2
 
 
 @attrs.define

@@ -1,6 +1,5 @@
 """Checks a log's folder. It changes nothing, and holds no lock while it reads."""
 
-import contextlib
 import os
 
 import attrs
@@ -109,20 +108,7 @@ def check_log(folder: str, name: str | None, writers: Writers) -> LogCheck:
     for marker in log.markers:
         _check_reach(marker, log.lanes)
         log.add(marker)
-    if log.identity.format == 1 and any(lane.tally.needs_format_2 for lane in log.lanes):
-        _check_upgraded(log)
     return log
-
-
-def _check_upgraded(log: LogCheck) -> None:
-    """Its frames have shown the log to be of format 2, which its settings did not say."""
-    with contextlib.suppress(CorruptionError):
-        if read_settings(log.folder).identity.format > 1:
-            return  # it was upgraded during the check
-        path = os.path.join(log.folder, layout.SETTINGS)
-        log.damage.append(Finding(problem="it says format 1, but frames have format 2", file=path))
-    log.identity = LogIdentity.new(upgraded=True)
-    log.rewrite_settings["identity"] = inference.NEW_ID
 
 
 def _check_settings(folder: str, name: str | None) -> LogCheck:

@@ -35,8 +35,6 @@ _CONVINCING_BITS = 10
 """A wrong partitioner explains that many keys' partitions by chance once in a thousand times."""
 _ID = re.compile("[0-9a-f]{32}")
 
-NEW_ID = "the log has format 2 and a new id, since the old one is lost; earlier cursors are refused"
-
 
 def _within_a_bit(data: bytes) -> Iterator[bytes]:
     yield data
@@ -75,26 +73,18 @@ def settings(folder: str, stem: str) -> tuple[Settings, dict[str, str]]:
     options = StoredOptions(
         partitions=partitions, buckets=buckets, timeslice=timeslice, partitioner=partitioner
     )
-    identity, account["identity"] = _identity(folder, data, options)
+    identity, account["identity"] = _identity(folder, data)
     return Settings(_name_for(stem, _texts(data, b"name")) or stem, options, identity), account
 
 
-def _identity(folder: str, data: bytes, options: StoredOptions) -> tuple[LogIdentity, str]:
-    """Format 2 needs a sign of it, since the first release may be using a log of format 1."""
+def _identity(folder: str, data: bytes) -> tuple[LogIdentity, str]:
     version = _stated(data, b"format")
     if version and version > FORMAT_VERSION:
         raise newer_version(folder, int(version))
     new = LogIdentity.new(upgraded=not re.search(rb'"upgraded": *false', data))
     for id in filter(_ID.fullmatch, _texts(data, b"id")):
-        return attrs.evolve(new, id=id), f"the log keeps format 2 and the id {id}"
-    if version == 2 or b'"upgraded"' in data or options.partitioner != StoredOptions().partitioner:
-        return new, NEW_ID
-    if version == 1:
-        return LogIdentity(), "the log keeps format 1"
-    return LogIdentity(), (
-        "the log's format is lost, and all that it holds fits format 1, which it now has; if it "
-        "had format 2, run 'kvlog upgrade', and note that its id and earlier cursors are lost"
-    )
+        return attrs.evolve(new, id=id), f"the log keeps the id {id}"
+    return new, "the log has a new id; if it had one before, earlier cursors are refused"
 
 
 def _partitioner(folder: str, data: bytes, partitions: int) -> Partitioner:

@@ -15,6 +15,7 @@ import os
 import attrs
 
 from kvlog_store.clock import from_us
+from kvlog_store.errors import CorruptionError, UnsupportedFormatError
 from kvlog_store.findings import Loss, RepairedLog
 from kvlog_store.folder import layout, live, markers, tables
 from kvlog_store.folder.damage import inference
@@ -36,6 +37,7 @@ from kvlog_store.folder.presence import alone_with
 from kvlog_store.folder.remnants import remove_given_up
 from kvlog_store.folder.rewriter import new_rewrite_id
 from kvlog_store.folder.settings import encode_settings
+from kvlog_store.folder.upgrade import upgrade
 from kvlog_store.fs import disk
 from kvlog_store.records import MarkerRecord, Progress, lane_name
 
@@ -43,6 +45,8 @@ _MOST_MESSAGES_A_FILE = 2**28
 
 
 def repair_log(folder: str, name: str | None, timeout: float) -> RepairedLog:
+    with alone_with(folder, timeout), contextlib.suppress(CorruptionError, UnsupportedFormatError):
+        upgrade(folder)  # damaged settings are written anew below
     # A repair keeps every log of the location from opening, so sound ones are spared it.
     found = verify_log(folder, name, timeout)
     if not (found.damage or found.notes):
@@ -116,7 +120,8 @@ class _LogRepair:
         log = self._log
         if log.rewrite_settings:
             path = os.path.join(log.folder, layout.SETTINGS)
-            self._originals.replace(path, encode_settings(log.name, log.options, log.identity))
+            data = encode_settings(log.name, log.options, log.identity.current())
+            self._originals.replace(path, data)
             self._actions += log.rewrite_settings.values()
             if layout.log_folder(os.path.dirname(log.folder), log.name) != log.folder:
                 self._actions.append("the log's name is lost; repair it by name to restore that")
@@ -173,7 +178,7 @@ class _LogRepair:
         records = [marker.records[lane] for marker in log.markers if marker.records]
         positions = [record.progress.position for record in records if record]
         reached = max(log.lanes[lane].tally.end, ends.position if ends else 0, *positions)
-        size = live.live_bytes(log.options.lanes, 1)
+        size = live.live_bytes(log.options.lanes)
         hints = disk.read_or_none(os.path.join(log.folder, layout.LIVE), size) or b""
         hint = array.array("Q", hints.ljust(size, b"\0"))[live.ENDS + lane]
         # The hint has no checksum.
