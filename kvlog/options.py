@@ -2,15 +2,24 @@
 
 import difflib
 import functools
+import re
 from collections.abc import Callable, Mapping
-from typing import Any, TypedDict, get_args
+from typing import Any, Literal, TypedDict
 
 import attrs
 
 from kvlog_readers.messages import Codec
-from kvlog_readers.validation import Duration, check_count, check_duration
+from kvlog_readers.validation import (
+    Duration,
+    Size,
+    check_choice,
+    check_count,
+    check_duration,
+    check_size,
+)
 from kvlog_store.errors import ConfigError
 from kvlog_store.records import Compression, Partitioner, StoredOptions, WhenFull
+from kvlog_store.units import parse_lifetime, quoted
 
 MAX_LANES = 512
 MIN_BYTES_A_LANE = 32 * 1024
@@ -20,8 +29,8 @@ MAX_BATCH_SIZE = 1_000_000
 class ChangeableOptions(TypedDict, total=False):
     durable: bool
     ttl: Duration | None
-    max_bytes: int | None
-    when_full: WhenFull
+    max_bytes: Size | None
+    when_full: WhenFull | Literal["drop-oldest"]
     delete_when_read: bool
     compact: bool
     tombstone_ttl: Duration
@@ -69,13 +78,11 @@ def check_flag(value: object, what: str) -> bool:
     return value
 
 
-def _check_choice(kind: object, value: object, what: str) -> object:
-    if not isinstance(value, str):
-        raise TypeError(f"{what} is a str, not {type(value).__name__}")
-    if value not in get_args(kind):
-        choices = ", ".join(map(repr, get_args(kind)))
-        raise ConfigError(f"{what} is one of {choices}, not {value!r}")
-    return value
+def _check_limit(check: "_Check", value: object, what: str) -> object:
+    """Elsewhere, 0 or -1 often stands for no limit."""
+    if isinstance(value, str) and not re.search("^[^-]*[1-9]", value):
+        raise ConfigError(f"{what}: {quoted(value)} is not a limit; for no limit, write none")
+    return check(value, what)
 
 
 def _check_codec(value: object, what: str) -> object:
@@ -87,19 +94,21 @@ def _check_codec(value: object, what: str) -> object:
 
 _Check = Callable[[object, str], object]
 _positive_duration = functools.partial(check_duration, least=0.001)
+_lifetime = functools.partial(check_duration, parse=parse_lifetime)
+_log_size = functools.partial(check_size, least=MIN_BYTES_A_LANE, most=2**62)
 _CHECKS: dict[str, _Check] = {
     "partitions": functools.partial(check_count, most=MAX_LANES),
     "buckets": functools.partial(check_count, most=MAX_LANES),
     "timeslice": _positive_duration,
     "durable": check_flag,
-    "ttl": _positive_duration,
-    "max_bytes": functools.partial(check_count, least=MIN_BYTES_A_LANE, most=2**62),
-    "when_full": functools.partial(_check_choice, WhenFull),
-    "partitioner": functools.partial(_check_choice, Partitioner),
+    "ttl": functools.partial(_check_limit, functools.partial(_lifetime, least=0.001)),
+    "max_bytes": functools.partial(_check_limit, _log_size),
+    "when_full": functools.partial(check_choice, WhenFull),
+    "partitioner": functools.partial(check_choice, Partitioner),
     "delete_when_read": check_flag,
     "compact": check_flag,
-    "tombstone_ttl": check_duration,
-    "compression": functools.partial(_check_choice, Compression),
+    "tombstone_ttl": _lifetime,
+    "compression": functools.partial(check_choice, Compression),
     "send_delay": check_duration,
     "send_batch_size": functools.partial(check_count, most=MAX_BATCH_SIZE),
     "max_write_time": check_duration,
@@ -123,6 +132,8 @@ def check_options(given: Mapping[str, object]) -> tuple[dict[str, Any], dict[str
                 f"; did you mean {m!r}?" for m in difflib.get_close_matches(name, _CHECKS, 1)
             )
             raise TypeError(f"there is no option {name!r}{hint}")
+        if name in _MAY_BE_NONE and isinstance(value, str) and value.strip().lower() == "none":
+            value = None
         if value is not None or name not in _MAY_BE_NONE:
             value = _CHECKS[name](value, name)
         (stored if name in _STORED else local)[name] = value

@@ -1,23 +1,22 @@
 """The methods of `Log` that read."""
 
-import datetime
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Generic, Literal
+from typing import Generic
 
 from kvlog.keys.lookup import KeyLookup
 from kvlog.runtime.log_handle import LogHandle
 from kvlog.validation import Key, check_key, require_key
 from kvlog_readers.callbacks import Callback, Reader
 from kvlog_readers.cursors import Cursor
-from kvlog_readers.markers import ReadMarker, check_start
+from kvlog_readers.markers import ReadMarker, Start, check_start
 from kvlog_readers.messages import Batch, Message, T
 from kvlog_readers.options import DEFAULT_BACKOFF, Order, Pauses
 from kvlog_readers.polling import Consumer
 from kvlog_readers.replay import Bounds, Replay
 from kvlog_readers.subscription import Subscription
-from kvlog_readers.validation import check_count
+from kvlog_readers.validation import Time, check_count
 
-Place = Literal["start", "end"] | datetime.datetime | Mapping[int, int]
+Place = Start | Mapping[int, int]
 
 
 class Reading(Generic[T]):
@@ -77,8 +76,8 @@ class Reading(Generic[T]):
 
     def read(
         self,
-        since: datetime.datetime | None = None,
-        until: datetime.datetime | None = None,
+        since: Time | None = None,
+        until: Time | None = None,
         *,
         after: Cursor | None = None,
         last: int | None = None,
@@ -103,8 +102,8 @@ class Reading(Generic[T]):
 
     def read_batches(
         self,
-        since: datetime.datetime | None = None,
-        until: datetime.datetime | None = None,
+        since: Time | None = None,
+        until: Time | None = None,
         *,
         after: Cursor | None = None,
     ) -> Iterator[Batch[T]]:
@@ -124,7 +123,7 @@ class Reading(Generic[T]):
                 for lane, offset in at.items()
             }
         else:
-            check_start(at)
+            at = check_start(at)
         opened = self._handle.use()
         opened.flush_for_reading()
         return Cursor(opened.source.tag, tuple(opened.source.offsets_at(at)))

@@ -9,7 +9,7 @@ import msgspec
 
 from kvlog.options import MAX_LANES
 from kvlog_readers.messages import Codec
-from kvlog_readers.validation import check_count, check_name, check_time
+from kvlog_readers.validation import check_count, check_moment, check_name
 from kvlog_store.clock import to_us
 from kvlog_store.errors import ConfigError, MessageTooLargeError
 from kvlog_store.format.frames import Body, RawHeaders
@@ -127,7 +127,7 @@ def check_details(headers: object, event_time: object, partition: object) -> Det
             f"headers are a mapping of str to str, or a list of pairs, not {type(headers).__name__}"
         )
     if event_time is not None:
-        details.event_time_us = to_us(check_time(event_time))  # type: ignore[arg-type]
+        details.event_time_us = to_us(check_moment(event_time))
         details.size += _EVENT_TIME_BYTES
         if details.event_time_us not in TIMES_US:
             raise ConfigError(f"event_time {event_time} is outside the years 1 to 9999 in UTC")

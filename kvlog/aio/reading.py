@@ -1,7 +1,6 @@
 """The methods of the asyncio `Log` that read."""
 
 import asyncio
-import datetime
 from collections.abc import AsyncIterator, Iterable
 from typing import Generic
 
@@ -23,6 +22,7 @@ from kvlog_readers.messages import Batch, Message, T
 from kvlog_readers.options import DEFAULT_BACKOFF, Order, Pauses
 from kvlog_readers.replay import Bounds
 from kvlog_readers.subscription import Coordinator
+from kvlog_readers.validation import Time
 from kvlog_store.clock import NEVER
 
 _THREADS = 8
@@ -110,8 +110,8 @@ class Reading(Generic[T]):
 
     def read(
         self,
-        since: datetime.datetime | None = None,
-        until: datetime.datetime | None = None,
+        since: Time | None = None,
+        until: Time | None = None,
         *,
         after: Cursor | None = None,
         last: int | None = None,
@@ -135,8 +135,8 @@ class Reading(Generic[T]):
 
     def read_batches(
         self,
-        since: datetime.datetime | None = None,
-        until: datetime.datetime | None = None,
+        since: Time | None = None,
+        until: Time | None = None,
         *,
         after: Cursor | None = None,
     ) -> AsyncIterator[Batch[T]]:

@@ -4,35 +4,48 @@ import base64
 import contextlib
 import itertools
 import os
-import re
-import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 
-from kvlog import ConfigError, KvlogError, Log, LogManager, LogNotFoundError
+from kvlog import ConfigError, Log, LogManager, LogNotFoundError
 from kvlog.log import handle_of
 from kvlog.validation import check_key
-from kvlog_store.locations import is_folder_of, log_folder_around
+from kvlog_readers.validation import check_duration, check_time
+from kvlog_store import units
+from kvlog_store.locations import check_location, logs_in, use_instead
 from kvlog_store.records import StoredOptions
 
 _NEIGHBOURS_TRIED = 500
 
 
-def check_location(location: str) -> str:
-    """A mistyped URL would pass for a folder, with the password in its name."""
-    if re.match(r"nats:(?!//)|nats/+.*@", location, re.I):
-        raise ConfigError("a cluster's location starts with nats://")
-    folder = None if "://" in location or not location else log_folder_around(location)
-    if folder and not _logs_in(location):
-        problem = f"{location!r} belongs to one log, and is not a location"
-        parent = os.path.dirname(folder)
-        names = [name for name in _logs_in(parent) if is_folder_of(folder, name)]
-        shown = parent if os.path.isabs(os.path.expanduser(location)) else os.path.relpath(parent)
-        raise ConfigError(problem + _use_instead(shown, names))
-    return location
+_Value = TypeVar("_Value")
+
+
+def as_parser(parse: Callable[[str], _Value]) -> Callable[[str], _Value]:
+    """For an option's `parser`. typer would drop the reason that a `ValueError` gives."""
+
+    def parser(typed: str) -> _Value:
+        try:
+            return parse(typed)
+        except ConfigError as error:
+            raise typer.BadParameter(str(error)) from None
+
+    return parser
+
+
+def _interval(typed: str | float) -> float:
+    """A bare number is in seconds."""
+    with contextlib.suppress(ValueError):
+        typed = float(typed)
+    return check_duration(typed, "the interval", least=0.001)
+
+
+parse_count = as_parser(units.parse_count)
+parse_time = as_parser(check_time)
+parse_interval = as_parser(_interval)
 
 
 def location_argument(metavar: str, help: str) -> Any:
@@ -69,12 +82,11 @@ def chosen_key(text: str | None, encoded: str | None) -> bytes | None:
 
 def existing(location: str) -> str:
     """`location`, unless it is a folder that is not there."""
-    path = os.path.expanduser(location)
-    if not location or "://" in location or os.path.exists(path):
+    if "://" in location or os.path.exists(location):
         return location
     if advice := advice_for_joined(location):
         raise LogNotFoundError(f"there is no folder {location!r}{advice}")
-    parent = next(folder for folder in Path(os.path.abspath(path)).parents if folder.is_dir())
+    parent = next(folder for folder in Path(os.path.abspath(location)).parents if folder.is_dir())
     if found := ", ".join(map(repr, _locations_in(parent))):
         raise LogNotFoundError(f"there is no folder {location!r}; there are logs in {found}")
     raise LogNotFoundError(f"there is no folder {location!r}, and no logs in {parent}")
@@ -83,9 +95,9 @@ def existing(location: str) -> str:
 def advice_for_joined(location: str) -> str:
     """Empty, unless this is a location and a log's name joined by a slash."""
     parent, name = os.path.split(location.rstrip("/"))
-    if "://" in location or os.path.exists(location) or name not in _logs_in(parent or "."):
+    if "://" in location or os.path.exists(location) or name not in logs_in(parent or "."):
         return ""
-    return _use_instead(parent or ".", [name])
+    return use_instead(parent or ".", [name])
 
 
 @contextlib.contextmanager
@@ -109,17 +121,6 @@ def _locations_in(parent: Path) -> list[str]:
     found = []
     with contextlib.suppress(OSError):
         for folder in [parent, *itertools.islice(parent.iterdir(), _NEIGHBOURS_TRIED)]:
-            if _logs_in(folder):
+            if logs_in(str(folder)):
                 found.append(str(folder))
     return sorted(found)
-
-
-def _logs_in(folder: str | Path) -> list[str]:
-    with contextlib.suppress(KvlogError), LogManager(Path(folder), read_only=True) as manager:
-        return manager.log_names()
-    return []
-
-
-def _use_instead(location: str, logs: list[str]) -> str:
-    named = "".join(f" and the log {shlex.quote(name)}" for name in logs)
-    return f"; use the location {shlex.quote(location)}{named}"

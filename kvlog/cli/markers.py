@@ -1,23 +1,27 @@
 """`kvlog markers`."""
 
-import contextlib
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
-from kvlog import ConfigError, Cursor, LogManager
+from kvlog import LogManager
 from kvlog.cli import terminal
-from kvlog.cli.arguments import AnyLog, Location, LogName, MarkerName, existing, existing_log
+from kvlog.cli.arguments import (
+    AnyLog,
+    Location,
+    LogName,
+    MarkerName,
+    as_parser,
+    existing,
+    existing_log,
+)
 from kvlog.cli.help import Command, Group
 from kvlog.cli.status import Json, print_json, report_errors
 from kvlog.cli.survey import take_survey
-from kvlog.cli.times import parse_time
-from kvlog_readers.markers import Start
+from kvlog_readers.markers import check_start
 from kvlog_store.errors import marker_not_found
 
 app = typer.Typer(cls=Group, help="List, reset and delete markers.")
-
-_ENDS: dict[str, Literal["start", "end"]] = {"start": "start", "end": "end"}
 
 
 @app.command("list", cls=Command)
@@ -48,7 +52,7 @@ def reset(
     ],
 ) -> None:
     """Move a marker that is not in use."""
-    place = _parse_place(to)
+    place = as_parser(check_start)(to)
     with existing_log(location, log) as opened:
         # A marker made by a typing error would hold back `delete_when_read` for ever.
         if marker not in (names := opened.marker_names()):
@@ -56,16 +60,6 @@ def reset(
         opened.reset_marker(marker, place)
         unread = terminal.counted(opened.status().markers[marker].lag, "message")
     terminal.say(f"Marker {marker!r} now has {unread} to read.")
-
-
-def _parse_place(typed: str) -> Start:
-    with contextlib.suppress(ConfigError):
-        return Cursor.parse(typed)
-    try:
-        return _ENDS.get(typed.lower()) or parse_time(typed)
-    except typer.BadParameter as error:
-        problem = f"{error.message}, nor start or end, nor a cursor"
-        raise typer.BadParameter(problem, param_hint="--to") from None
 
 
 @app.command(cls=Command)

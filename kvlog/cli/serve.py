@@ -11,9 +11,9 @@ import typer
 
 from kvlog import ConfigError
 from kvlog.cli import stopping
-from kvlog.cli.arguments import check_location
+from kvlog.cli.arguments import as_parser, location_argument, parse_count
 from kvlog.cli.terminal import complain, say
-from kvlog.cli.units import parse_count, parse_duration, parse_size
+from kvlog_store.units import parse_duration, parse_size
 
 _ENOUGH_DESCRIPTORS = 65_536
 _LONGEST_PASSWORD = 1024
@@ -25,7 +25,7 @@ def _option(metavar: str, text: str) -> Any:
 
 def serve(
     location: Annotated[
-        str, typer.Argument(metavar="LOCATION", help="A folder, memory://, or a nats:// URL.")
+        str, location_argument("LOCATION", "A folder, memory://, or a nats:// URL.")
     ],
     host: Annotated[
         str, _option("ADDRESS", "Where to listen; 0.0.0.0 is everywhere.")
@@ -64,7 +64,7 @@ def serve(
     with (
         contextlib.suppress(stopping.Stopped),  # how a service is meant to end
         Broker(
-            check_location(location),
+            location,
             parse_count(port),
             host=host,
             advertise=advertise,
@@ -74,11 +74,11 @@ def serve(
             tls_key=tls_key,
             users=users,
             insecure=insecure,
-            max_request_bytes=parse_size(max_request_bytes),
+            max_request_bytes=as_parser(parse_size)(max_request_bytes),
             max_connections=parse_count(max_connections),
             max_topics=parse_count(max_topics),
             max_groups=parse_count(max_groups),
-            idle_timeout=parse_duration(idle_timeout),
+            idle_timeout=as_parser(parse_duration)(idle_timeout),
         ) as broker,
     ):
         if users and not tls_cert:

@@ -2,33 +2,22 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import attrs
 import typer
 
 from kvlog import ConfigError, LogManager, LogNotFoundError
-from kvlog.cli import units
 from kvlog.cli.arguments import Location, LogName, check_new_name, existing_log, stored_options
 from kvlog.cli.terminal import complain, say
 from kvlog.options import ChangeableOptions, check_options, check_together
+from kvlog_readers.validation import parsed
+from kvlog_store import units
 from kvlog_store.records import StoredOptions
 
 _NAMES = list(attrs.fields_dict(StoredOptions))
 _CHANGEABLE = ChangeableOptions.__annotations__.keys()
-_PARSERS: dict[str, Callable[[str], object]] = {
-    "partitions": units.parse_count,
-    "buckets": units.parse_count,
-    "timeslice": units.parse_duration,
-    "ttl": units.parse_lifetime,
-    "max_bytes": units.parse_size,
-    "when_full": lambda typed: typed.lower().replace("-", "_"),
-    "partitioner": str.lower,
-    "compression": str.lower,
-    "tombstone_ttl": units.parse_lifetime,
-}
-_MAY_BE_NONE = ("ttl", "max_bytes", "compression")
 
 
 def _value(metavar: str, help: str) -> Any:
@@ -136,21 +125,10 @@ def configure(
 
 def _given(context: typer.Context) -> dict[str, Any]:
     """The stored options among a command's parameters, as `open_log` takes them."""
-    given: dict[str, Any] = {}
-    for name in _NAMES:
-        typed = context.params[name]
-        if isinstance(typed, bool):
-            given[name] = typed
-        elif typed is not None:
-            cleared = name in _MAY_BE_NONE and typed.strip().lower() == "none"
-            if name in ("ttl", "max_bytes") and not (cleared or re.search("[1-9]", typed)):
-                problem = f"{typed!r} is not a limit; for no limit, write none"
-                raise typer.BadParameter(problem, param_hint=_flag(name))
-            try:
-                given[name] = None if cleared else _PARSERS[name](typed)
-            except typer.BadParameter as error:
-                raise typer.BadParameter(error.message, param_hint=_flag(name)) from None
+    given = {name: context.params[name] for name in _NAMES if context.params[name] is not None}
     with _naming_flags():
+        for name in given.keys() & {"partitions", "buckets"}:
+            given[name] = parsed(units.parse_count, given[name], name)
         return check_options(given)[0]
 
 

@@ -11,7 +11,7 @@ import typer
 
 from kvlog import KvlogError, LogManager
 from kvlog.cli import terminal
-from kvlog.cli.arguments import AnyLog, Location, existing
+from kvlog.cli.arguments import AnyLog, Location, existing, parse_interval
 from kvlog.cli.survey import Survey, take_survey
 
 Json = Annotated[bool, typer.Option("--json", help="Print one line of JSON, for scripts.")]
@@ -25,12 +25,11 @@ def status(
         bool, typer.Option("--watch", "-w", help="Keep it up to date, with rates.")
     ] = False,
     interval: Annotated[
-        float, typer.Option(metavar="SECONDS", help="The time between updates.")
+        float,
+        typer.Option(metavar="DURATION", parser=parse_interval, help="The time between updates."),
     ] = 1.0,
 ) -> None:
     """Show logs, their sizes, and how far each marker is behind."""
-    if not 0.01 <= interval <= 86400:
-        raise typer.BadParameter("--interval is from 0.01 to 86400 seconds")
     with LogManager(existing(location), read_only=True) as manager:
         first = take_survey(manager, log)
         surveys = _watch(manager, log, first, interval) if watch else iter([first])

@@ -1,17 +1,19 @@
 """Where a reader starts."""
 
+import contextlib
 import datetime
-from typing import Literal
 
 import attrs
 
 from kvlog_readers.cursors import Cursor, check_cursor
-from kvlog_readers.validation import check_name, check_time
+from kvlog_readers.validation import Time, check_name, check_time
 from kvlog_store.errors import ConfigError
+from kvlog_store.times import End, end_named
 
 MAX_MARKER_NAME_BYTES = 255
 
-Start = Literal["start", "end"] | datetime.datetime | Cursor
+Start = Time | Cursor
+"""A text may also be a cursor's, or a word for one of the log's ends."""
 
 
 def check_marker_name(name: str) -> str:
@@ -36,7 +38,7 @@ class ReadMarker:
         return cls(None, "end")
 
     @classmethod
-    def from_time(cls, t: datetime.datetime) -> "ReadMarker":
+    def from_time(cls, t: Time) -> "ReadMarker":
         """From each lane's first message stored at or after `t`. A naive time is local."""
         return cls(None, check_time(t))
 
@@ -56,7 +58,7 @@ class ReadMarker:
         return cls(check_marker_name(name), "end")
 
     @classmethod
-    def from_identifier_or_time(cls, name: str, t: datetime.datetime) -> "ReadMarker":
+    def from_identifier_or_time(cls, name: str, t: Time) -> "ReadMarker":
         """From where `name` stopped; the first time, as `from_time`."""
         return cls(check_marker_name(name), check_time(t))
 
@@ -70,10 +72,13 @@ def start_of(marker: ReadMarker) -> Start:
     return marker._start  # noqa: SLF001
 
 
-def check_start(start: Start) -> Start:
-    if isinstance(start, str) and start not in ("start", "end"):
-        raise ConfigError(f"a place is 'start', 'end', a datetime or a Cursor, not {start[:80]!r}")
-    if not isinstance(start, str | datetime.datetime | Cursor):
-        kind = type(start).__name__
-        raise TypeError(f"a place is 'start', 'end', a datetime or a Cursor, not {kind}")
-    return start
+def check_start(start: Start) -> End | datetime.datetime | Cursor:
+    if isinstance(start, str):
+        if end := end_named(start):
+            return end
+        with contextlib.suppress(ConfigError):
+            return Cursor.parse(start)
+    try:
+        return start if isinstance(start, Cursor) else check_time(start)
+    except (ConfigError, TypeError) as error:
+        raise type(error)(f"a place is 'start', 'end', a cursor or a time, and {error}") from None

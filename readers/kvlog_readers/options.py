@@ -1,11 +1,10 @@
 """The options of a subscription."""
 
-import typing
 from typing import Literal
 
 import attrs
 
-from kvlog_readers.validation import Duration, check_count, check_duration
+from kvlog_readers.validation import Duration, check_choice, check_count, check_duration
 from kvlog_store.errors import ConfigError
 
 Order = Literal["lane", "key", "none"]
@@ -27,10 +26,7 @@ class ReaderOptions:
         check_count(concurrency, "concurrency", most=2**31)
         if max_attempts is not None:
             check_count(max_attempts, "max_attempts", most=2**31)
-        if not isinstance(order, str):
-            raise TypeError(f"order is a str, not {type(order).__name__}")
-        if order not in typing.get_args(Order):
-            raise ConfigError(f"order is 'lane', 'key' or 'none', not {order[:80]!r}")
+        order = check_choice(Order, order, "order")
         if not isinstance(backoff, tuple | list) or len(backoff) != 2:
             raise TypeError("backoff is a pair of the first and the longest pause, such as (1, 60)")
         first = check_duration(backoff[0], "backoff's first pause")

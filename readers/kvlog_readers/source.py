@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kvlog_readers.cursors import Cursor, log_tag, tag_of
-from kvlog_readers.markers import Start
+from kvlog_readers.markers import Start, check_start
 from kvlog_readers.messages import Codec, LaneContext
 from kvlog_store.clock import steady, to_us
 from kvlog_store.errors import ConfigError, KvlogError
@@ -66,6 +66,8 @@ class Source:
     def offsets_at(self, start: Start | Mapping[int, int]) -> list[int]:
         """Each lane's offset there. Raises `ConfigError` for a place that this log never had."""
         store = self.store
+        if not isinstance(start, Mapping):
+            start = check_start(start)
         if isinstance(start, datetime.datetime):
             return [store.seek_time(lane, to_us(start)) for lane in self.all_lanes]
         if start == "start":
@@ -95,7 +97,9 @@ class Source:
         tag = tag_of(cursor)
         if tag.shape != self.tag.shape or len(cursor.offsets) != len(self.all_lanes):
             raise ConfigError(f"the cursor is of another log than {self.name!r}")
-        if tag.id != self.tag.id and not (tag.id is None and self.store.identity.upgraded):
+        identity = self.store.identity  # a read-only opening's may have got an id since
+        own = log_tag(self.name, self.store.options(), identity).id
+        if tag.id != own and not (tag.id is None and identity.upgraded):
             raise ConfigError(
                 f"the cursor is of another log named {self.name!r}: "
                 "one that was deleted, or is in another location"

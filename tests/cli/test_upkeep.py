@@ -35,7 +35,7 @@ def test_listing_resetting_and_deleting_a_marker(cli, log, location):
 def test_resetting_to_a_time(cli, three_days):
     cli("read", three_days, "log", "--marker", "m")
     reset = "markers", "reset", three_days, "log", "m", "--to"
-    assert "nor start or end" in cli(*reset, "begin", status=2).complaint
+    assert "'start', 'end', a cursor" in cli(*reset, "begin", status=2).complaint
     cli(*reset, "2020-03-02T00:00Z")
     assert cli("read", three_days, "log", "--marker", "m").lines == [b"second", b"third"]
 

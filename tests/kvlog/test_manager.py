@@ -54,7 +54,7 @@ def test_stored_options_are_read_back(manager):
         (TypeError, {"partitions": 2.0}),
         (TypeError, {"partitions": True}),
         (TypeError, {"durable": "no"}),
-        (TypeError, {"ttl": "1h"}),
+        (TypeError, {"ttl": b"1h"}),
         (TypeError, {"codec": kvlog.TextCodec}),
         (TypeError, {"partitons": 2}),
     ],
@@ -76,7 +76,7 @@ def test_senseless_options_create_nothing(folder, error, options):
         (TypeError, {"headers": [("a", 5)]}),
         (TypeError, {"headers": ["ab"]}),
         (TypeError, {"headers": "ab"}),
-        (TypeError, {"event_time": 5}),
+        (TypeError, {"event_time": True}),
         (TypeError, {"partition": "0"}),
         (ConfigError, {"partition": 1}),
         (ConfigError, {"partition": -1}),
@@ -108,7 +108,7 @@ def test_oversized_and_misshapen_input(log):
     with pytest.raises(TypeError, match="ReadMarker"):
         log.register_reader("billing", print)
     with pytest.raises(TypeError, match="datetime"):
-        log.read(since="2026-01-01")
+        log.read(since=(2026, 1, 1))
     assert (list(log.read()), log.marker_names()) == ([], [])
 
 

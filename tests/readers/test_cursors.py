@@ -98,7 +98,7 @@ def test_a_place_that_the_log_never_had_is_refused(manager):
     for place, cause in ({0: 1}, "past the end"), ({2: 0}, "no lane 2"), ({0: -1}, "offset"):
         with pytest.raises(ConfigError, match=cause):
             log.cursor(place)
-    for wrong in (lambda: log.read(after=str(old)), lambda: log.cursor(5), lambda: old.after(5)):
+    for wrong in (lambda: log.read(after=str(old)), lambda: log.cursor([]), lambda: old.after(5)):
         with pytest.raises(TypeError):
             wrong()
     assert log.marker_names() == ["m"]

@@ -10,6 +10,7 @@ import msgspec
 
 from kvlog_store.errors import ConfigError, MessageTooLargeError
 from kvlog_store.format.pages import MAX_RECORD_BYTES
+from kvlog_store.paths import local_path
 from kvlog_store.queue.fifo import Fifo
 from kvlog_store.queue.locked import LockedFifo
 from kvlog_store.schemas import analysed
@@ -33,9 +34,11 @@ class DiskQueue:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         name = os.fsdecode(path)
-        if not name or "\0" in name:
-            raise ConfigError(f"{name!r} is not a path for a queue's file")
-        self._path = os.path.realpath(name)
+        self._path = os.path.realpath(local_path(name, "queue's path", "the path of a file"))
+        if os.path.isfile(name) and os.path.realpath(name) != self._path:
+            raise ConfigError(
+                f"{name!r} could mean {self._path} or {os.path.abspath(name)}; write one of those"
+            )
         if os.path.exists(self._path) and not os.path.isfile(self._path):
             raise ConfigError(f"a queue is one ordinary file, and {self._path} is not")
         self._fifo = LockedFifo(self._path)

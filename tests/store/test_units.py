@@ -1,10 +1,10 @@
 import re
 
 import pytest
-import typer
 from hypothesis import given, strategies
 
-from kvlog.cli import units
+from kvlog import ConfigError
+from kvlog_store import units
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_sizes(typed, size):
     ids=lambda value: value[:20] if isinstance(value, str) else "",
 )
 def test_what_is_unclear_is_refused_by_name(parse, typed, cause):
-    with pytest.raises(typer.BadParameter, match=re.escape(cause)):
+    with pytest.raises(ConfigError, match=re.escape(cause)):
         parse(typed)
 
 

@@ -2,9 +2,9 @@ import datetime
 import time
 
 import pytest
-import typer
 
-from kvlog.cli.times import parse_time
+from kvlog import ConfigError
+from kvlog_store.times import parse_time
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +30,14 @@ def _berlin(monkeypatch):
         ("2026-03-01T14:30:00-05:00", "2026-03-01T19:30"),
         ("2026-03-01 14:30:00 +0530", "2026-03-01T09:00"),
         ("20260301T143000Z", "2026-03-01T14:30"),
+        ("2026-03-01 14:30:15,250", "2026-03-01T13:30:15.25"),
+        ("2026-03-01T14", "2026-03-01T13:00"),
+        ("2026-10-25T02:30+01:00", "2026-10-25T01:30"),
         ("@1772375400", "2026-03-01T14:30"),
+        ("1772375400", "2026-03-01T14:30"),
+        ("1772375400.5", "2026-03-01T14:30:00.5"),
+        ("@86400", "1970-01-02T00:00"),
+        ("0", "1970-01-01T00:00"),
     ],
 )
 def test_dates(typed, utc):
@@ -72,21 +79,48 @@ def test_days_by_name_are_local(typed, days, clock):
     "typed",
     [
         "",
-        "15",
         "1M",
         "500us",
         "01/02/2026",
-        "1701011200000",
         "2026-03",
         "2026-02-30",
         "2026-03-01+02:00",
         "2026-03-01 2:30 pm",
         "2026-03-01 14:30 EST",
+        "2026-03-01 14:30-15:00",
+        "2026-03-01 14-05",
+        "2026-03-01 14:30+05.30",
+        "2026-03-01 14:30+05:75",
+        "2026-03-01 14:30:15:25",
+        "2026-03-01 14300000",
         "99999999999w",
         "@nan",
         "@1e99",
     ],
 )
 def test_what_is_unclear_is_refused_with_examples(typed):
-    with pytest.raises(typer.BadParameter, match="such as 2026-03-01"):
+    with pytest.raises(ConfigError, match="such as 2026-03-01"):
+        parse_time(typed)
+
+
+@pytest.mark.parametrize(
+    ("typed", "cause"),
+    [
+        ("2026-03-01 14.30", "use colons"),
+        ("2026-03-01T14,30", "use colons"),
+        ("2026-03-01 14:30.5", "use colons"),
+        ("yesterday 9.15", "use colons"),
+        ("14.30", "could be a date, a duration"),
+        ("15", "could be a date, a duration"),
+        ("2026", "could be a date, a duration"),
+        ("2099030114", "could be a date, a duration"),
+        ("202603011430", "write a date as in"),
+        ("1772375400000", "divide milliseconds"),
+        ("@1772375400000", "divide milliseconds"),
+        ("2026-10-25 02:30", "twice or never"),
+        ("2026-03-29 02:30", "twice or never"),
+    ],
+)
+def test_what_could_mean_two_things_is_refused_by_name(typed, cause):
+    with pytest.raises(ConfigError, match=cause):
         parse_time(typed)
