@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from kvlog_store.records import INTERNAL_SUFFIX
+
 
 class KvlogError(Exception):
     """The base of kvlog's errors."""
@@ -13,6 +15,13 @@ class ConfigError(KvlogError):
 
 class UnsupportedFormatError(ConfigError):
     """A newer kvlog stored this: a version, flag or option is unknown here. It is not damage."""
+
+
+class MissedDeletionsError(ConfigError):
+    """Compaction has removed tombstones that this reader or cursor had not come to.
+
+    It may hold keys that have been deleted, so it must drop what it has and read from the start.
+    """
 
 
 class IncompatibleMarkerError(KvlogError):
@@ -82,6 +91,10 @@ class StoreBusyError(StoreError):
     """
 
 
+class StoreFullError(StoreBusyError):
+    """The disk or the server has no room."""
+
+
 class LaneLostError(StoreError):
     """The lane has a new owner, so the former one may not move its marker."""
 
@@ -112,7 +125,7 @@ def added_before_fork() -> StoreError:
 
 
 def log_not_found(name: str, location: str, existing: Iterable[str]) -> LogNotFoundError:
-    names = ", ".join(map(repr, existing))
+    names = ", ".join(repr(other) for other in existing if not other.endswith(INTERNAL_SUFFIX))
     there = f"its logs are {names}" if names else "it has no logs"
     return LogNotFoundError(f"there is no log {name!r} in {location}; {there}")
 

@@ -1,12 +1,16 @@
 """The values that cross the Store protocol."""
 
 import os
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import attrs
 
 FORMAT_VERSION = 3
 """The only one that this kvlog writes, and the highest that it reads."""
+
+INTERNAL_SUFFIX = " (kvlog receipts)"
+"""Ends the name of a log that kvlog keeps for itself."""
 
 Compression = Literal["zstd"]
 Partitioner = Literal["xxh3", "murmur2", "crc32"]
@@ -34,6 +38,11 @@ class StoredOptions:
     def lanes(self) -> int:
         """Lanes are numbered from 0, as `partition * buckets + bucket`."""
         return self.partitions * self.buckets
+
+    @property
+    def ttl_step_us(self) -> int:
+        """The span of time whose messages expire together, or 0 without a `ttl`."""
+        return round(max(self.ttl / 16, 0.5) * 1e6) if self.ttl else 0
 
 
 @attrs.frozen(kw_only=True)
@@ -78,6 +87,22 @@ class SparseSpan(NamedTuple):
     """How many of its positions they have emptied."""
 
 
+class Purged(NamedTuple):
+    """The tombstones that compaction has removed from a lane while they were their keys' newest."""
+
+    total: int = 0
+    end: int = 0
+    """All of them were before this position."""
+
+    def plus(self, positions: Sequence[int]) -> "Purged":
+        """They rise."""
+        end = max(self.end, positions[-1] + 1) if positions else self.end
+        return Purged(self.total + len(positions), end)
+
+
+NONE_PURGED = Purged()
+
+
 @attrs.frozen(kw_only=True)
 class LaneInfo:
     start: int = 0
@@ -92,6 +117,7 @@ class LaneInfo:
     sparse: tuple[SparseSpan, ...] = ()
     rewrite_id: int | None = 0
     """Changes with each `rewrite`. None while a power cut could still undo the last one."""
+    purged: Purged = NONE_PURGED
 
     def lost_from(self, position: int) -> int:
         """How many positions from there on have gone by retention, or lie in a gap."""
