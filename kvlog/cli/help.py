@@ -49,7 +49,7 @@ _EXAMPLES = {
     "kvlog markers list": ["kvlog markers list ./data orders"],
     "kvlog markers reset": [
         "kvlog markers reset ./data orders billing --to start",
-        "kvlog markers reset ./data orders billing --to 2h",
+        "kvlog markers reset ./data orders billing --to end --yes",
     ],
     "kvlog markers delete": ["kvlog markers delete ./data orders billing"],
 }

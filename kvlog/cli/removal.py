@@ -1,10 +1,5 @@
-"""`kvlog erase` and `kvlog delete`.
+"""`kvlog erase` and `kvlog delete`."""
 
-Until the answer is yes, the log is only opened read-only, so that not even retention changes it.
-"""
-
-import os
-from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -12,15 +7,11 @@ import typer
 from kvlog import CorruptionError, LogManager, UnsupportedFormatError
 from kvlog.admin.erasure import rewritable
 from kvlog.admin.family import family
-from kvlog.cli import terminal
 from kvlog.cli.arguments import KeyBase64, Location, LogName, chosen_key, existing, existing_log
+from kvlog.cli.asking import FINAL, Yes, confirm
 from kvlog.cli.stopping import Stopped
 from kvlog.cli.terminal import complain, counted, say
 from kvlog.log import handle_of
-
-_Yes = Annotated[
-    bool, typer.Option("--yes", "-y", help="Do not ask first. Needed without a terminal.")
-]
 
 
 def erase(
@@ -31,7 +22,7 @@ def erase(
         str | None, typer.Option("--key", metavar="KEY", help="The same, as 'read' takes it.")
     ] = None,
     key_base64: KeyBase64 = None,
-    yes: _Yes = False,
+    yes: Yes = False,
 ) -> None:
     """Remove a key's messages from the disk for good.
 
@@ -45,12 +36,8 @@ def erase(
         with existing_log(location, log, read_only=True) as opened:
             inner = handle_of(opened).use()
             rewritable(inner.location, log, inner.store, "erasing")
-
-            def question() -> str:
-                found = counted(sum(1 for _ in opened.read(key=chosen)), "message")
-                return f"Erase {named} from {log!r}, with its {found} and its dead letters?"
-
-            _confirm(question)
+            found = counted(sum(1 for _ in opened.read(key=chosen)), "message")
+        confirm(f"Erase {named} from {log!r}, with its {found} and its dead letters? {FINAL}")
     try:
         with existing_log(location, log) as opened:
             count = opened.erase(chosen)
@@ -60,14 +47,13 @@ def erase(
     say(f"Erased {counted(count, 'message')} of {named} from {log!r}.")
 
 
-def delete(location: Location, log: LogName, yes: _Yes = False) -> None:
+def delete(location: Location, log: LogName, yes: Yes = False) -> None:
     """Remove a whole log, with its messages and markers, for good.
 
     No program may have the log open for writing. Its dead-letter logs stay. It asks first.
     """
     if not yes:
-        held = _holdings(location, log)
-        _confirm(lambda: f"Delete the log {log!r}, {held}?")
+        confirm(f"Delete the log {log!r}, {_holdings(location, log)}? {FINAL}")
     with LogManager(existing(location)) as manager:
         manager.delete_log(log)
         say(f"Deleted {log!r}.")
@@ -83,13 +69,3 @@ def _holdings(location: str, log: str) -> str:
         return f"which cannot be read ({error})"
     messages, markers = counted(status.messages, "message"), counted(len(status.markers), "marker")
     return f"with its {messages} and {markers}"
-
-
-def _confirm(question: Callable[[], str]) -> None:
-    """Return only if the answer is yes."""
-    if not (os.isatty(terminal.STDIN) and os.isatty(terminal.STDERR)):
-        complain("this cannot be undone, and there is no terminal to ask; add --yes")
-        raise typer.Exit(2)
-    if terminal.ask(f"{question()} This cannot be undone. [y/N]").lower() not in ("y", "yes"):
-        complain("nothing was removed")
-        raise typer.Exit(1)

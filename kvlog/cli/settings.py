@@ -9,8 +9,20 @@ import attrs
 import typer
 
 from kvlog import ConfigError, LogManager, LogNotFoundError
-from kvlog.cli.arguments import Location, LogName, check_new_name, existing_log, stored_options
-from kvlog.cli.terminal import complain, say
+from kvlog.admin.erasure import rewritable
+from kvlog.admin.family import family
+from kvlog.cli.arguments import (
+    Location,
+    LogName,
+    check_new_name,
+    existing,
+    existing_log,
+    stored_options,
+)
+from kvlog.cli.asking import FINAL, Yes, confirm_loss
+from kvlog.cli.forecast import Forecast
+from kvlog.cli.terminal import complain, counted, say
+from kvlog.log import handle_of
 from kvlog.options import ChangeableOptions, check_options, check_together
 from kvlog_readers.validation import parsed
 from kvlog_store import units
@@ -105,22 +117,43 @@ def configure(
     buckets: _Fixed = None,
     timeslice: _Fixed = None,
     partitioner: _Fixed = None,
+    yes: Yes = False,
 ) -> None:
     """Change a log's options, or with none given, show them.
 
-    The log may be in use. What is left out stays as it is.
+    The log may be in use. What is left out stays as it is. It asks before a change that removes
+    messages.
     """
     given = _given(context)
     changes = {name: value for name, value in given.items() if name in _CHANGEABLE}
-    with existing_log(location, log, read_only=not changes) as opened:
-        before = stored_options(opened)
+    with LogManager(existing(location), read_only=True) as manager:
+        options = before = stored_options(manager.open_log(log, create=False))
         _check_same(log, {name: given[name] for name in given if name not in changes}, before)
-        if changes:
-            with _naming_flags():
-                check_together(attrs.evolve(before, **changes))
+        with _naming_flags():
+            wanted = check_together(attrs.evolve(before, **changes))
+        if not yes:
+            confirm_loss(f"Change the options of {log!r}?", lambda: _loss(manager, log, wanted))
+    if changes:
+        with existing_log(location, log) as opened:
             opened.configure(**changes)
-        options = stored_options(opened)
+            options = stored_options(opened)
     _show(options, given, before)
+
+
+def _loss(manager: LogManager, log: str, wanted: StoredOptions) -> str | None:
+    opened, losses = handle_of(manager.open_log(log)).use(), []
+    before = opened.store.options()
+    if wanted.compact and not before.compact:
+        rewritable(opened.location, log, opened.store, "compaction")
+    if going := Forecast(opened.store).of_options(wanted):
+        about = "" if going.exact else "about "
+        losses.append(f"{about}{counted(going.messages, 'message')} ({going.unread:,} unread)")
+    for name in list(family(log, manager.log_names))[1:] if wanted.ttl != before.ttl else ():
+        with manager.open_log(name) as letters:
+            store = handle_of(letters).use().store
+            if going := Forecast(store).of_options(attrs.evolve(store.options(), ttl=wanted.ttl)):
+                losses.append(f"{counted(going.messages, 'dead letter')} in {name!r}")
+    return f"That removes {' and '.join(losses)}. {FINAL}" if losses else None
 
 
 def _given(context: typer.Context) -> dict[str, Any]:
@@ -158,12 +191,6 @@ def _show(
     for name in sorted(_NAMES, key=lambda name: name in _CHANGEABLE):
         now, was = (_shown(name, getattr(each, name)) for each in (options, before or options))
         say(f"{name.replace('_', '-'):<18}{now}" + (f" (was {was})" if was != now else ""))
-    if "ttl" in given and options.ttl and options.ttl < options.timeslice:
-        longest = units.show_duration(options.ttl + options.timeslice)
-        complain(
-            "warning: the ttl is shorter than the timeslice, and only whole files are removed, "
-            f"so a message may stay for {longest}"
-        )
     if given.get("when_full", "refuse") != "refuse" and options.max_bytes is None:
         complain("warning: --when-full has no effect until the log has --max-bytes")
 

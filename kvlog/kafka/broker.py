@@ -16,7 +16,7 @@ from kvlog.kafka.server import Server, Settings
 from kvlog.kafka.users import Users
 from kvlog.manager import LogManager
 from kvlog.options import MAX_LANES, check_flag
-from kvlog_readers.validation import Duration, check_count, check_duration
+from kvlog_readers.validation import Duration, Size, check_count, check_duration, check_size
 from kvlog_store.clock import steady
 from kvlog_store.threads import Flag, new_thread
 
@@ -45,14 +45,14 @@ class Broker:
         tls_key: Path | None = None,
         users: Path | None = None,
         insecure: bool = False,
-        max_request_bytes: int = DEFAULTS.max_request_bytes,
+        max_request_bytes: Size = DEFAULTS.max_request_bytes,
         max_connections: int = DEFAULTS.max_connections,
         max_topics: int = DEFAULTS.max_topics,
         max_groups: int = DEFAULTS.max_groups,
         idle_timeout: Duration = DEFAULTS.idle_timeout,
     ) -> None:
         checked = Limits(
-            max_request_bytes=check_count(
+            max_request_bytes=check_size(
                 max_request_bytes, "max_request_bytes", least=limits.KIB, most=limits.UNPACKED_BYTES
             ),
             max_connections=_affordable(

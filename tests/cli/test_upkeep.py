@@ -26,7 +26,7 @@ def test_listing_resetting_and_deleting_a_marker(cli, log, location):
     assert cli(*reset, "start").text == "Marker 'm' now has 3 messages to read.\n"
     [marker] = cli("markers", "list", location, "--json").records[0]["markers"]
     assert (marker["log"], marker["name"], marker["lag"]) == ("log", "m", 3)
-    cli(*reset, "end")
+    cli(*reset, "end", "--yes")
     assert drained(log) == []
     cli("markers", "delete", location, "log", "m")
     assert log.marker_names() == []
