@@ -69,7 +69,8 @@ def append(
 ) -> None:
     """Store each line as a message, creating the log if need be.
 
-    A FILE whose name ends in .gz, .bz2, .xz or .zst is unpacked.
+    A FILE whose name ends in .gz, .bz2, .xz or .zst is unpacked. In a .csv or .tsv, a row is one
+    message, even if it has a line break between quotes.
     """
     if key is not None and key_field is not None:
         raise typer.BadParameter("give --key or --key-field, not both")
@@ -131,6 +132,7 @@ class _Job:
         elif key_field is not None:
             self._parse = entries.json_lines(functools.partial(entries.keyed_by, key_field))
         self._path = STDIN
+        self._table = False
         self._lines_done = 0
         self._in_doubt = 0
 
@@ -153,8 +155,10 @@ class _Job:
     def store(self, path: str, on_progress: Callable[[], None]) -> None:
         self._path, self._lines_done = path, 0
         longest = json_form.LONGEST_LINE_BYTES if self._json else MAX_CONTENT_BYTES
+        self._table = self._parse is None and lines.is_table(path)
         # A producer that waits for each acknowledgement sends nothing more in the meantime.
-        with contextlib.closing(lines.runs_of_lines(path, longest, linger=not self._ack)) as runs:
+        runs = lines.runs_of_lines(path, longest, linger=not self._ack, table=self._table)
+        with contextlib.closing(runs):
             for run, size in runs:
                 if run := run if self.stored else self._from_first_message(run):
                     self._store_run(run)
@@ -199,7 +203,7 @@ class _Job:
             self._in_doubt = getattr(error, "accepted", 0)
             raise
         self._in_doubt = len(run)
-        self._confirm(len(run))
+        self._confirm(run)
 
     def _store_each(self, run: list[bytes], parse: Parser) -> None:
         sender, thread = self._sender, threading.get_ident()
@@ -219,12 +223,12 @@ class _Job:
                 self._in_doubt += 1
         except (BadLineError, ConfigError) as error:
             refusal = error
-        self._confirm(len(outcomes))
+        self._confirm(run[: len(outcomes)])
         self._acknowledge(outcomes)
         if refusal:
             raise refusal
 
-    def _confirm(self, line_count: int) -> None:
+    def _confirm(self, run: list[bytes]) -> None:
         try:
             self._log.flush()
         except LogFullError:  # the only error that rules out a write to every lane
@@ -232,7 +236,7 @@ class _Job:
             raise
         self.stored += self._in_doubt
         self._in_doubt = 0
-        self._lines_done += line_count
+        self._lines_done += lines.lines_in(run) if self._table else len(run)
 
     def _acknowledge(self, outcomes: list[_Outcome]) -> None:
         if self._ack:

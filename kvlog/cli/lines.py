@@ -2,7 +2,10 @@
 
 import codecs
 import errno
+import io
+import itertools
 import os
+import re
 import select
 import stat
 from collections.abc import Generator, Iterator
@@ -10,6 +13,7 @@ from collections.abc import Generator, Iterator
 from kvlog import ConfigError
 from kvlog.cli import stopping
 from kvlog.cli.compression import check_not_packed, compression_of, unpack
+from kvlog.cli.csv_rows import QuoteError, rows_of
 from kvlog.validation import MAX_CONTENT_BYTES
 from kvlog_store.clock import Deadline
 
@@ -20,6 +24,8 @@ _GATHER_SECONDS = 0.01
 """A pipe gives 64 KiB at a time, and each commit costs a sync."""
 _STOP_CHECK_SECONDS = 0.1
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_HEAD_BYTES = 16 * 1024
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f\ud800-\udfff]")
 _TOO_LONG = "it is longer than a message's line may be, {:,} bytes"
 _CR_ALONE = "its lines end in CR alone; turn each CR into LF first, as tr(1) can"
 
@@ -45,64 +51,101 @@ def describe(path: str) -> str:
     return "standard input" if path == STDIN else path
 
 
+def is_table(path: str) -> bool:
+    name = os.path.splitext(path)[0] if compression_of(path) else path
+    return name.lower().endswith((".csv", ".tsv"))
+
+
 def runs_of_lines(
-    path: str, longest: int = MAX_CONTENT_BYTES, *, linger: bool = True
+    path: str, longest: int = MAX_CONTENT_BYTES, *, linger: bool = True, table: bool = False
 ) -> Generator[tuple[list[bytes], int], None, None]:
-    """Lines without their endings, as soon as they are whole, and the bytes that they took.
+    """Lines without their endings, as soon as they are whole, and about the bytes that they took.
 
-    With `linger`, it waits a moment for a pipe to give more.
+    With `linger`, it waits a moment for a pipe to give more. In a `table`, a line break between
+    quotes stays in its row.
     """
-    for number, text in enumerate(_whole_lines(_unpacked_blocks(path, linger), longest)):
-        size = len(text)
-        if number == 0:
-            if text.startswith(_WIDE_MARKS):
-                raise BadLineError("this is UTF-16 or UTF-32; save it as UTF-8")
-            check_not_packed(text)
-            if b"\n" not in text and b"\r" in text[:-1]:  # with no LF, this is the whole input
-                raise BadLineError(_CR_ALONE)
-            text = text.removeprefix(codecs.BOM_UTF8)
-        lines = (text.replace(b"\r\n", b"\n") if b"\r" in text else text).split(b"\n")
-        del text
-        if not lines[-1]:
-            lines.pop()
-        if lines and len(lines[0]) > longest:  # the others lie within one block
-            raise BadLineError(_TOO_LONG.format(longest))
-        yield lines, size
-
-
-def _whole_lines(blocks: Iterator[bytes], longest: int) -> Iterator[bytes]:
-    started: list[bytes] = []
-    started_bytes, first = 0, True
-    for block in blocks:
-        if end := block.rfind(b"\n") + 1:
-            started.append(block[:end])
-            yield _take(started)
-            started_bytes, first = 0, False
-        started.append(block[end:])
-        started_bytes += len(block) - end
-        if started_bytes > longest + len(codecs.BOM_UTF8 + b"\r"):
-            cr_alone = first and any(b"\r" in piece for piece in started[:-1])
-            raise BadLineError(_CR_ALONE if cr_alone else _TOO_LONG.format(longest))
-    yield _take(started)
-
-
-def _take(pieces: list[bytes]) -> bytes:
-    whole = b"".join(pieces)
-    pieces.clear()
-    return whole
-
-
-def _unpacked_blocks(path: str, linger: bool) -> Iterator[bytes]:
-    if not (kind := compression_of(path)):
-        yield from _blocks(path, linger)
-        return
     # A checksum comes after the lines that it covers, and a stored line cannot be taken back.
-    if os.path.isfile(path):
-        for _ in unpack(_blocks(path, linger), kind, _BLOCK_BYTES):
-            stopping.check()
-    for block in unpack(_blocks(path, linger), kind, _BLOCK_BYTES):
-        yield block
+    if compression_of(path) and os.path.isfile(path):
+        good = 0
+        try:
+            for run in _runs(path, longest, linger, table):
+                good += lines_in(run) if table else len(run)
+        except BadLineError as error:
+            where = f"the file is checked first, and line {good + 1} is refused: " if good else ""
+            raise BadLineError(f"{where}{error}") from None
+    for run in _runs(path, longest, linger, table):
+        yield run, sum(map(len, run)) + len(run)
+
+
+def lines_in(rows: list[bytes]) -> int:
+    return len(rows) + sum(row.count(b"\n") for row in rows)
+
+
+def _runs(path: str, longest: int, linger: bool, table: bool) -> Iterator[list[bytes]]:
+    blocks = _blocks(path, linger)
+    if kind := compression_of(path):
+        blocks = unpack(blocks, kind, _BLOCK_BYTES)
+    runs = _split(_after_checked_head(blocks), longest, keep_cr=table)
+    try:
+        yield from map(_without_cr, rows_of(runs, longest)) if table else runs
+    except QuoteError as error:
+        raise BadLineError(error) from None
+
+
+def _after_checked_head(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    head = b""
+    for block in blocks:
+        head += block
+        if b"\n" in block or len(head) >= _HEAD_BYTES:
+            break
+    check_not_packed(head)
+    if head.startswith(_WIDE_MARKS) or _is_wide(head[:_HEAD_BYTES]):
+        raise BadLineError("this is UTF-16 or UTF-32; save it as UTF-8, as iconv(1) can")
+    return itertools.chain([head.removeprefix(codecs.BOM_UTF8)], blocks)
+
+
+def _is_wide(head: bytes) -> bool:
+    """Without a mark. A line may be binary, so a zero byte alone proves nothing."""
+    if b"\0" not in head:
+        return False
+    is_narrow = not _CONTROL.search(head.replace(b"\0", b"").decode(errors="surrogateescape"))
+    for encoding in "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be":
+        try:
+            text = codecs.getincrementaldecoder(encoding)().decode(head)
+        except UnicodeDecodeError:
+            continue
+        if len(text) > 1 and not _CONTROL.search(text):
+            mostly_ascii = 2 * len(text.encode("ascii", "ignore")) > len(text)
+            if mostly_ascii or (not is_narrow and ("\n" in text or " " in text)):
+                return True
+    return False
+
+
+def _split(blocks: Iterator[bytes], longest: int, *, keep_cr: bool) -> Iterator[list[bytes]]:
+    """Only a run's first line can be longer than a block."""
+    started, first = io.BytesIO(), True  # unlike a join, it gives its bytes without a copy
+    for block in blocks:
         stopping.check()
+        lines = block.split(b"\n")
+        started.write(lines[0])
+        if started.tell() > longest and started.getvalue()[longest:] != b"\r":
+            cr_alone = first and started.getvalue().find(b"\r", 0, longest) >= 0
+            raise BadLineError(_CR_ALONE if cr_alone else _TOO_LONG.format(longest))
+        if len(lines) > 1:
+            lines[0], started, first = started.getvalue(), io.BytesIO(), False
+            started.write(lines.pop())
+            has_cr = lines[0].endswith(b"\r") or b"\r" in block
+            yield _without_cr(lines) if has_cr and not keep_cr else lines
+    if last := started.getvalue():
+        if first and last.find(b"\r", 0, -1) >= 0:
+            raise BadLineError(_CR_ALONE)
+        if len(last) > longest:
+            raise BadLineError(_TOO_LONG.format(longest))
+        yield [last]
+
+
+def _without_cr(lines: list[bytes]) -> list[bytes]:
+    return [line.removesuffix(b"\r") for line in lines]
 
 
 def _blocks(path: str, linger: bool) -> Iterator[bytes]:
@@ -123,6 +166,6 @@ def _blocks(path: str, linger: bool) -> Iterator[bytes]:
                 room -= len(piece)
                 if not room or gathered.passed() or not ready(gathered.left() if linger else 0):
                     break
-            yield _take(pieces)
+            yield b"".join(pieces)
             if not piece:
                 return
