@@ -5,8 +5,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-import msgspec
-
+from kvlog.cli.json_objects import LONG_BYTES, parse_object
 from kvlog.cli.lines import BadLineError
 from kvlog.validation import MAX_KEY_BYTES, Details
 
@@ -16,7 +15,6 @@ Parser = Callable[[bytes], Entry | None]
 """Gives None for a line that is no message, and raises `BadLineError` for a bad one."""
 
 _FIELDS_SHOWN = 10
-_ARRAY_HINT = "; jq -c '.[]' turns an array into JSON Lines"
 _MISSING = object()
 
 
@@ -28,39 +26,14 @@ def json_lines(parse: Callable[[bytes], Entry]) -> Parser:
     return parse_unless_blank
 
 
-def parse_object(line: bytes) -> dict[str, Any]:
-    try:
-        record = msgspec.json.decode(line)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        record = _parse_like_python(line)
-    if type(record) is not dict:
-        hint = _ARRAY_HINT if type(record) is list else ""
-        raise BadLineError(f"it is JSON, but not an object{hint}")
-    return record
-
-
-def _parse_like_python(line: bytes) -> object:
-    """Slower than msgspec, but takes all that Python's json writes, such as NaN."""
-    try:
-        return json.loads(line.decode())
-    except json.JSONDecodeError as error:
-        if error.doc.strip() == "[":
-            raise BadLineError(f"it starts an array{_ARRAY_HINT}") from None
-        near = error.doc[max(0, error.pos - 1) :][:20]
-        raise BadLineError(f"it is not one whole JSON object, near {near!r}: {error.msg}") from None
-    except UnicodeDecodeError as error:
-        raise BadLineError(
-            f"it is not one whole JSON object: byte {error.start + 1} is not UTF-8"
-        ) from None
-    except (ValueError, RecursionError) as error:
-        raise BadLineError(f"it is not one whole JSON object: {error}") from None
-
-
 def keyed_by(field: str, line: bytes) -> Entry:
-    record = parse_object(line)
+    record = parse_object(line, field)
     value = record[field] if field in record else _find(record, field)
     if value is _MISSING:
-        raise BadLineError(f"it has no field {field!r} ({_what_there_is(record, field)})")
+        others = f" ({_what_there_is(record, field)})" if len(line) <= LONG_BYTES else ""
+        raise BadLineError(f"it has no field {field!r}{others}")
+    if value is ...:
+        raise BadLineError(f"{field!r} is far longer than a key may be, {MAX_KEY_BYTES:,} bytes")
     if type(value) not in (str, int):
         raise BadLineError(f"{field!r} is {_shown(value)}, and a key is a string or an integer")
     try:

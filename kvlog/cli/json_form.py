@@ -3,28 +3,30 @@
 import base64
 import datetime
 from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 from msgspec import UNSET, UnsetType
 
 from kvlog import Message
-from kvlog.cli.entries import Entry, parse_object
+from kvlog.cli.entries import Entry
+from kvlog.cli.json_objects import LONG_BYTES, check_utf8, is_json, is_pythons_json, parse_object
 from kvlog.cli.lines import BadLineError
-from kvlog.validation import (
-    MAX_CONTENT_BYTES,
-    check_details,
-    check_key,
-    check_tombstone,
-    encode_content,
-)
+from kvlog.validation import MAX_CONTENT_BYTES, Details, check_details, check_key, encode_content
 from kvlog_store.errors import KvlogError
 
-LONGEST_LINE_BYTES = 6 * MAX_CONTENT_BYTES + 16 * 1024 * 1024
-"""A byte can take six as an escape. The rest is for the key and the headers."""
+_DETAILS_BYTES = 8 * 1024 * 1024
+"""Ample for the JSON of the longest key and headers."""
+LONGEST_LINE_BYTES = 6 * MAX_CONTENT_BYTES + _DETAILS_BYTES
+"""A byte can take six as an escape."""
 
 _ABSENT = msgspec.Raw()
 _NULL = msgspec.Raw(b"null")
-_as_raw = msgspec.json.Decoder(msgspec.Raw).decode
+_CONTENT_FIELDS = ("content", "content_base64", "value")
+
+
+class NoJsonValueError(Exception):
+    """A content is JSON to Python, and yet no JSON reader would get the same value."""
 
 
 class Printed(msgspec.Struct, kw_only=True, gc=False):
@@ -100,32 +102,34 @@ def _text_in(data: bytes) -> str | None:
 
 def _json_in(content: bytes) -> msgspec.Raw | None:
     """The content's own text, so that no number loses a digit. Only its line ends go."""
-    try:
-        _as_raw(content)
-    except (msgspec.DecodeError, RecursionError):
-        return None
-    return msgspec.Raw(content.translate(None, b"\r\n"))
+    if is_json(content):
+        return msgspec.Raw(content.translate(None, b"\r\n"))
+    if is_pythons_json(content):
+        raise NoJsonValueError("has NaN, Infinity or a lone surrogate, which JSON cannot hold")
+    return None
+
+
+_Absent = UnsetType | None
+"""A null counts as left out, since that is how tables write an absent field."""
 
 
 class _Header(msgspec.Struct, forbid_unknown_fields=True):
     name: str
-    value: str | None = None
-    value_base64: bytes | None = None
+    value: str | _Absent = UNSET
+    value_base64: bytes | _Absent = UNSET
 
 
-class _Record(msgspec.Struct, forbid_unknown_fields=True):
-    """A null counts as left out, since that is how tables write an absent field."""
-
-    content: str | None = None
-    content_base64: bytes | None = None
+class _Record(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+    content: str | _Absent = UNSET
+    content_base64: bytes | _Absent = UNSET
     value: msgspec.Raw = _ABSENT
-    key: str | int | None = None
-    key_base64: bytes | None = None
-    headers: dict[str, str | None] | None = None
-    raw_headers: list[_Header] | None = None
-    event_time: str | None = None
-    timestamp: str | None = None
-    deleted: bool | None = None
+    key: str | int | _Absent = UNSET
+    key_base64: bytes | _Absent = UNSET
+    headers: dict[str, str | None] | _Absent = UNSET
+    raw_headers: list[_Header] | _Absent = UNSET
+    event_time: str | _Absent = UNSET
+    timestamp: str | _Absent = UNSET
+    deleted: bool | _Absent = UNSET
     # The log that stores the message gives it these anew.
     sender_id: msgspec.Raw = _ABSENT
     id: msgspec.Raw = _ABSENT
@@ -136,26 +140,59 @@ class _Record(msgspec.Struct, forbid_unknown_fields=True):
     cursor: msgspec.Raw = _ABSENT
 
 
+_Unparsed = msgspec.defstruct(
+    "_Unparsed",
+    [(name, msgspec.Raw, _ABSENT) for name in _Record.__struct_fields__],
+    forbid_unknown_fields=True,
+)
 _decode = msgspec.json.Decoder(_Record).decode
+_encode = msgspec.json.Encoder().encode
 
 
 def entry_of(line: bytes) -> Entry:
     """Raises `BadLineError` for whatever no log could store."""
     try:
-        record = _decode(line.decode())  # from bytes, it would not check the text of `value`
+        if len(line) > LONG_BYTES:
+            _check_sizes(line)
+        record = _decode(line)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise _refusal(line, error) from None
-    key = _either("key", None if record.key is None else str(record.key), record.key_base64)
-    if record.deleted and key is None:
-        raise BadLineError("it is a tombstone, and a tombstone needs a key")
+    check_utf8(line)
+    if _repeats_a_field(line, record):
+        raise BadLineError("it has a field or a header twice; repeated headers go in 'raw_headers'")
+    text = str(record.key) if isinstance(record.key, int) else record.key
+    key = _either("key", text, record.key_base64)
+    if record.deleted and key is None and record.key is UNSET:
+        raise BadLineError('a tombstone needs a key, or "key": null for a Kafka record without one')
     try:
         content = encode_content(_content_of(record), None)
         details = check_details(_headers_of(record), _time_of(record), None)
         if record.deleted:
-            details = check_tombstone(key, details, None, None)[1]
+            details = details or Details()
+            details.deleted = True
         return content, check_key(key), details
     except KvlogError as error:
         raise BadLineError(str(error)) from None
+
+
+def _check_sizes(line: bytes) -> None:
+    """Before anything is built of them."""
+    fields: Any = msgspec.json.decode(line, type=_Unparsed)
+    content_bytes = sum(len(getattr(fields, name)) for name in _CONTENT_FIELDS)
+    if len(line) - content_bytes > _DETAILS_BYTES:
+        raise BadLineError("its key, headers or other fields are far longer than they may be")
+    escapes = line.count(b"\\") - line.count(b"\\\\") + 4 * line.count(b"\\u")
+    as_base64 = MAX_CONTENT_BYTES * 4 // 3 + _DETAILS_BYTES
+    if content_bytes - escapes > as_base64 or len(fields.value) > MAX_CONTENT_BYTES:
+        raise BadLineError(f"its content is longer than it may be, {MAX_CONTENT_BYTES:,} bytes")
+
+
+def _repeats_a_field(line: bytes, record: _Record) -> bool:
+    """msgspec keeps the last one in silence, and then a colon of the line is not accounted for."""
+    if not (content := record.content):
+        return line.count(b":") > _encode(record).count(b":")
+    rest = _encode(msgspec.structs.replace(record, content=""))  # escapes can make it very long
+    return line.count(b":") > rest.count(b":") + content.count(":")
 
 
 def _refusal(line: bytes, error: Exception) -> BadLineError:
@@ -175,10 +212,12 @@ def _refusal(line: bytes, error: Exception) -> BadLineError:
     return BadLineError(f"it is not a message as 'read --json' prints one: {error}")
 
 
-def _either(field: str, text: str | None, binary: bytes | None) -> bytes | None:
-    if text is not None and binary is not None:
+def _either(field: str, text: str | _Absent, binary: bytes | _Absent) -> bytes | None:
+    if not isinstance(binary, bytes):
+        return text.encode() if isinstance(text, str) else None
+    if isinstance(text, str):
         raise BadLineError(f"it has both {field!r} and '{field}_base64'")
-    return binary if text is None else text.encode()
+    return binary
 
 
 def _content_of(record: _Record) -> bytes:
@@ -199,7 +238,8 @@ def _content_of(record: _Record) -> bytes:
 
 def _time_of(record: _Record) -> datetime.datetime | None:
     """Not by msgspec, which refuses the "+00" that DuckDB and PostgreSQL write."""
-    if (text := record.timestamp if record.event_time is None else record.event_time) is None:
+    text = record.event_time if isinstance(record.event_time, str) else record.timestamp
+    if not isinstance(text, str):
         return None
     try:
         time = datetime.datetime.fromisoformat(text)
@@ -211,10 +251,10 @@ def _time_of(record: _Record) -> datetime.datetime | None:
 
 
 def _headers_of(record: _Record) -> list[tuple[str, str | bytes | None]] | None:
-    if record.raw_headers is None:
+    if not isinstance(record.raw_headers, list):
         return list(record.headers.items()) if record.headers else None
     pairs = [(h.name, _either("value", h.value, h.value_base64)) for h in record.raw_headers]
-    if record.headers is not None:  # or a change to it would be lost in silence
+    if isinstance(record.headers, dict):  # or a change to it would be lost in silence
         last = dict(pairs).items()
         implied = {name: raw.decode(errors="replace") for name, raw in last if raw is not None}
         if implied != {name: text for name, text in record.headers.items() if text is not None}:

@@ -75,8 +75,12 @@ def test_a_line_may_be_longer_than_its_message(cli, folder, tmp_path, file_of, m
 
 
 def test_json_values_keep_their_own_text_and_can_be_appended(cli, folder, tmp_path, file_of):
-    exact = [b'{"n": 1.10, "big": 123456789012345678901234567890}', b"null", b'"\\u00e9"']
-    no_json = [b"paid", b"", b"NaN", b"1 2", b'"\\ud800"', b"[" * 100_000, b'"\xff"']
+    exact = [
+        b'{"n": 1.10, "big": 123456789012345678901234567890, "n": 1e999}',
+        b"null",
+        b'"\\u00e9"',
+    ]
+    no_json = [b"paid", b"", b"NaN cake", b"1 2", b'"\\u"', b"[" * 100_000, b'"\xff"']
     fill(folder, [b'{\r\n "a": 1\n}\n', *exact, *no_json])
     with LogManager(folder) as manager:
         manager.open_log("log").delete("k")
@@ -90,6 +94,27 @@ def test_json_values_keep_their_own_text_and_can_be_appended(cli, folder, tmp_pa
     assert (tombstone["value"], tombstone["deleted"]) == (None, True)
     cli("append", tmp_path / "copy", "log", "--json", file_of(done.out))
     assert stored(tmp_path / "copy") == [b'{ "a": 1}', *exact, *no_json, b""]
+
+
+@pytest.mark.parametrize("content", [b'{"a": [NaN]}', b"-Infinity", rb'["NaN", "\ud800"]'])
+@pytest.mark.parametrize("options", [[], ["--marker", "m"], ["--marker", "m", "--follow"]])
+def test_a_value_that_json_cannot_hold_is_refused(cli, folder, content, options):
+    fill(folder, [b'"NaN"', content])
+    done = cli("read", folder, "log", "--json-values", *options, status=1)
+    assert "offset 1 of lane 0 has NaN, Infinity or" in done.complaint
+    assert [record["value"] for record in done.records] == ["NaN"]
+    again = cli("read", folder, "log", "--json", "--marker", "m").records
+    assert again[-1]["content"].encode() == content
+
+
+@pytest.mark.parametrize("form", ["--json", "--json-values"])
+def test_kafkas_null_record_without_a_key_goes_back_in(cli, folder, tmp_path, file_of, form):
+    cli("append", folder, "log", "--json", file_of(b'{"key": null, "deleted": true}'))
+    printed = cli("read", folder, "log", form).out
+    cli("append", tmp_path / "copy", "log", "--json", file_of(printed))
+    [message] = messages_in(tmp_path / "copy")
+    assert (message.key, message.deleted) == (None, True)
+    cli("verify", tmp_path / "copy")
 
 
 def test_polars_makes_a_table_of_json_values_and_can_save_it(cli, folder):
@@ -135,6 +160,9 @@ def test_a_line_written_by_hand_needs_only_a_content(cli, folder, file_of):
         ('{"content": "a", "event_time": "01/02/2026"}', "is not a time"),
         ('{"content": "a", "event_time": "0001-01-01T00:00:00+01:00"}', "outside the years"),
         ('{"deleted": true}', "needs a key"),
+        ('{"content": "a:", "content": "b:"}', "twice"),
+        ('{"content": "a", "key": null, "value": null, "key": "k"}', "twice"),
+        ('{"value": 1, "headers": {"h": "a", "h": "b"}}', "twice"),
         ('{"deleted": true, "key": "k", "content": "a"}', "has no content"),
         ('{"content": "a", "key": "' + "k" * 70_000 + '"}', "the key has 70000 bytes"),
         ('{"value": NaN}', "has no NaN"),
