@@ -1,5 +1,6 @@
 """Writes messages to standard output, one a line."""
 
+import errno
 import os
 import stat
 from collections.abc import Iterable, Sequence
@@ -8,8 +9,8 @@ from typing import Literal
 import msgspec
 
 from kvlog import Batch, Cursor, Message
-from kvlog.cli import terminal
-from kvlog.cli.json_form import record_of
+from kvlog.cli import pipe, terminal
+from kvlog.cli.json_form import NoJsonValueError, record_of
 
 Form = Literal["contents", "json", "json-values"]
 
@@ -18,15 +19,19 @@ _CHUNK_MESSAGES = 4096
 
 
 class Printer:
-    """A batch reader. What it has returned from is out of the process."""
+    """A batch reader. What it has returned from is out of the process.
 
-    def __init__(self, form: Form) -> None:
+    With `moves_marker`, the reader of a pipe has taken it too.
+    """
+
+    def __init__(self, form: Form, *, moves_marker: bool) -> None:
         self.count = 0
         self.cursor: Cursor | None = None
         """If this is set to where the messages start, each JSON object has the cursor after it."""
         self._form = form
         self._on_terminal = os.isatty(terminal.STDOUT)
         self._to_file = stat.S_ISREG(os.fstat(terminal.STDOUT).st_mode)
+        self._deliver = pipe.hand_over if moves_marker and pipe.is_output() else terminal.write
         self._warned = False
 
     def read_batch(self, messages: Batch[bytes]) -> None:
@@ -71,15 +76,24 @@ class Printer:
         data = b"\n".join([*contents, b""])
         if not self._warned and data.count(b"\n") != len(contents):
             self._warn("a message spans lines; --json keeps each on one")
-        terminal.write(data)
+        self._deliver(data)
         self.count += len(contents)
 
     def _write_json(self, messages: Sequence[Message[bytes]]) -> None:
         encoder, as_value = msgspec.json.Encoder(), self._form == "json-values"
         # A frame stores its one key once, so a small batch can be a great deal of JSON.
-        lines, size = [], 0
+        lines: list[bytes] = []
+        size = 0
         for message in messages:
-            record = record_of(message, as_value)
+            if size >= _CHUNK_BYTES:
+                terminal.write(b"\n".join([*lines, b""]))
+                lines, size = [], 0
+            try:
+                record = record_of(message, as_value)
+            except NoJsonValueError as error:
+                terminal.write(b"\n".join([*lines, b""]))
+                cause = f"offset {message.offset} of lane {message.lane} {error}; use --json"
+                raise terminal.OutputFailed(OSError(errno.EDOM, cause)) from None
             if record.value is None and not (self._warned or record.deleted):
                 self._warn(
                     f"offset {message.offset} of lane {message.lane} is not JSON; such a message "
@@ -91,10 +105,7 @@ class Printer:
             line = encoder.encode(record)
             lines.append(terminal.printable_json(line) if self._on_terminal else line)
             size += len(line)
-            if size >= _CHUNK_BYTES:
-                terminal.write(b"\n".join([*lines, b""]))
-                lines, size = [], 0
-        terminal.write(b"\n".join([*lines, b""]))
+        self._deliver(b"\n".join([*lines, b""]))
         self.count += len(messages)
 
     def _warn(self, text: str) -> None:

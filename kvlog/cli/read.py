@@ -124,7 +124,8 @@ def read(
     if moved is not None and show_cursor:
         raise typer.BadParameter("a marker keeps its own place; add --peek to see its cursors")
     printer = Printer(
-        "json-values" if json_values else "json" if json or show_cursor else "contents"
+        "json-values" if json_values else "json" if json or show_cursor else "contents",
+        moves_marker=moved is not None,
     )
     with (
         contextlib.suppress(terminal.OutputClosed),
