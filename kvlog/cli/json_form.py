@@ -14,6 +14,7 @@ from kvlog.cli.json_objects import LONG_BYTES, check_utf8, is_json, is_pythons_j
 from kvlog.cli.lines import BadLineError
 from kvlog.validation import MAX_CONTENT_BYTES, Details, check_details, check_key, encode_content
 from kvlog_store.errors import KvlogError
+from kvlog_store.times import parse_date_and_time
 
 _DETAILS_BYTES = 8 * 1024 * 1024
 """Ample for the JSON of the longest key and headers."""
@@ -242,8 +243,8 @@ def _time_of(record: _Record) -> datetime.datetime | None:
     if not isinstance(text, str):
         return None
     try:
-        time = datetime.datetime.fromisoformat(text)
-    except ValueError:
+        time = parse_date_and_time(text)
+    except (ValueError, KvlogError):
         raise BadLineError(f"{text[:40]!r} is not a time such as 2026-03-01T14:30:00Z") from None
     if time.tzinfo is None:
         raise BadLineError(f"its time {text[:40]!r} has no zone; add Z for UTC, or such as +01:00")

@@ -15,12 +15,12 @@ from kvlog.cli.arguments import (
     LogName,
     chosen_key,
     existing_log,
+    parse_count,
+    parse_time,
     stored_options,
 )
 from kvlog.cli.printer import Printer
 from kvlog.cli.selection import Selection
-from kvlog.cli.times import parse_time
-from kvlog.cli.units import parse_count
 from kvlog.log import handle_of
 from kvlog.options import MAX_LANES
 from kvlog_readers.callbacks import Callback

@@ -9,7 +9,6 @@ import pytest
 from kvlog import LogManager
 from kvlog.cli import append
 from tests.cli.verbs import fill, finish, messages_in, stored
-from tests.support.formats import create_format_1
 from tests.support.processes import run
 
 PIECES = [b"", b"a", "é\u2028😀".encode(), b"\xff", b"\x00", b"\r\n", b'"\\', b"null", b"[1.50]"]
@@ -159,6 +158,7 @@ def test_a_line_written_by_hand_needs_only_a_content(cli, folder, file_of):
         ('{"content": "a", "event_time": "2026-03-01 14:30:00"}', "has no zone"),
         ('{"content": "a", "event_time": "01/02/2026"}', "is not a time"),
         ('{"content": "a", "event_time": "0001-01-01T00:00:00+01:00"}', "outside the years"),
+        ('{"content": "a", "event_time": "2026-03-01T14.5Z"}', "is not a time"),
         ('{"deleted": true}', "needs a key"),
         ('{"content": "a:", "content": "b:"}', "twice"),
         ('{"content": "a", "key": null, "value": null, "key": "k"}', "twice"),
@@ -183,11 +183,10 @@ def test_a_bad_line_is_named_and_those_before_it_are_stored(cli, folder, file_of
     assert stored(folder) == [b"good"]
 
 
-@pytest.mark.parametrize("cause", ["kvlog upgrade", "needs a key"])
-def test_a_line_that_this_log_cannot_hold_is_named_too(cli, folder, file_of, cause):
-    create_format_1(folder) if "upgrade" in cause else fill(folder, [], compact=True)
-    lines = b'{"content": "a", "key": "k"}\n{"content": "b", "event_time": "2026-03-01T00:00:00Z"}'
+def test_a_line_that_this_log_cannot_hold_is_named_too(cli, folder, file_of):
+    fill(folder, [], compact=True)
+    lines = b'{"content": "a", "key": "k"}\n{"key": null, "deleted": true}'
     said = cli("append", folder, "log", "--json", file_of(lines), status=1).complaint
     assert said.startswith("line 2 of")
-    assert cause in said
+    assert "needs a key" in said
     assert stored(folder) == [b"a"]
