@@ -48,24 +48,25 @@ def erase(
 
 
 def delete(location: Location, log: LogName, yes: Yes = False) -> None:
-    """Remove a whole log, with its messages and markers, for good.
+    """Remove a whole log, with its messages, markers and dead letters, for good.
 
-    No program may have the log open for writing. Its dead-letter logs stay. It asks first.
+    No program may have the log open for writing. It asks first.
     """
     if not yes:
         confirm(f"Delete the log {log!r}, {_holdings(location, log)}? {FINAL}")
     with LogManager(existing(location)) as manager:
         manager.delete_log(log)
-        say(f"Deleted {log!r}.")
-        for name in list(family(log, manager.log_names))[1:]:
-            say(f"Its dead letters are still in the log {name!r}.")
+    say(f"Deleted {log!r}.")
 
 
 def _holdings(location: str, log: str) -> str:
     try:
-        with existing_log(location, log, read_only=True) as opened:
-            status = opened.status()
+        with LogManager(existing(location), read_only=True) as manager:
+            own, *dead = (
+                manager.open_log(name).status() for name in family(log, manager.log_names)
+            )
     except (CorruptionError, UnsupportedFormatError) as error:
         return f"which cannot be read ({error})"
-    messages, markers = counted(status.messages, "message"), counted(len(status.markers), "marker")
-    return f"with its {messages} and {markers}"
+    messages, markers = counted(own.messages, "message"), counted(len(own.markers), "marker")
+    letters = counted(sum(status.messages for status in dead), "dead letter")
+    return f"with its {messages}, {markers} and {letters}"

@@ -151,7 +151,8 @@ def _loss(manager: LogManager, log: str, wanted: StoredOptions) -> str | None:
     for name in list(family(log, manager.log_names))[1:] if wanted.ttl != before.ttl else ():
         with manager.open_log(name) as letters:
             store = handle_of(letters).use().store
-            if going := Forecast(store).of_options(attrs.evolve(store.options(), ttl=wanted.ttl)):
+            ttl = wanted.ttl if (own := store.options()).ttl == before.ttl else own.ttl
+            if going := Forecast(store).of_options(attrs.evolve(own, ttl=ttl)):
                 losses.append(f"{counted(going.messages, 'dead letter')} in {name!r}")
     return f"That removes {' and '.join(losses)}. {FINAL}" if losses else None
 

@@ -30,12 +30,12 @@ def test_erase_asks_and_then_leaves_the_key_in_no_file(spawn, terminal, people):
     assert not any(b"secret" in data for data in snapshot(people).values() if data)
 
 
-def test_delete_asks_and_says_what_stays(spawn, terminal, people):
+def test_delete_asks_and_counts_the_dead_letters(spawn, terminal, people):
     fill(people, [b"letter"], dead_letter_log("log", "m"))
     done = finish(answering(spawn, terminal, b" YES\n", "delete", people, "log"))
-    assert b"Delete the log 'log', with its 3 messages and 0 markers?" in terminal.shown()
-    assert "still in the log 'log.m.dead'" in done.text
-    assert [path.name for path in people.glob("*.kvlog")] == ["log.m.dead.kvlog"]
+    assert b"with its 3 messages, 0 markers and 1 dead letter?" in terminal.shown()
+    assert done.text == "Deleted 'log'.\n"
+    assert not (people / "log.kvlog").exists()
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,11 @@ import pytest
 
 import kvlog
 from kvlog import ConfigError
-from kvlog.cli import serve, units
+from kvlog.cli import serve
 from kvlog.cli.app import run as run_command
 from kvlog.kafka import Broker, limits
 from kvlog.kafka.protocol import apis
+from kvlog_store import units
 from tests.kafka.server import ServerProcess
 from tests.kafka.wire import batch
 from tests.support.logs import contents, numbered
