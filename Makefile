@@ -5,7 +5,7 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo cluster-demo test long-test cluster-test lint install-check hosts torture soak fuzz \
-	bench kafka-demo kafka-compat kafka-ledger kafka-bench compiled nats-server first-release clean
+	bench kafka-demo kafka-compat kafka-ledger kafka-bench compiled nats-server clean
 
 demo: .venv/.core compiled
 	$(BIN)/python -m demo $(FILES)
@@ -16,7 +16,7 @@ cluster-demo: .venv/.nats compiled nats-server
 # Four workers pay even on two cores, since many tests wait for other processes.
 test: MARKS = not long
 long-test: MARKS = long
-test long-test: .venv/.dev compiled nats-server first-release
+test long-test: .venv/.dev compiled nats-server
 	$(BIN)/pytest -n 4 --dist worksteal -m '$(MARKS)' $(ARGS)
 
 # On three nodes, of the oldest server and then of the newest.
@@ -36,6 +36,7 @@ lint: .venv/.dev
 install-check:
 	PYTHON=$(PYTHON) scripts/check-install.sh
 
+# Only this target mounts or fills file systems, and only as root.
 hosts: .venv/.core nats-server
 	$(BIN)/python -m tests.hosts $(ARGS)
 
@@ -75,9 +76,6 @@ compiled: .venv/.core
 # Where there is none to be had, whatever needs it is skipped with that reason.
 nats-server:
 	-@[ -n "$$NATS_SERVER" ] || scripts/get-nats-server.sh
-
-first-release: .venv/.dev
-	-@scripts/get-first-release.sh
 
 clean:
 	rm -rf .venv .tools dist
