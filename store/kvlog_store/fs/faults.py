@@ -5,9 +5,9 @@ import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from kvlog_store.errors import StoreBusyError, StoreError
+from kvlog_store.errors import StoreBusyError, StoreError, StoreFullError
 
-_PASSING = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOLCK, errno.ENOSPC, errno.EDQUOT)
+_PASSING = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOLCK)
 """The machine is short of something for now, so readers wait and try again."""
 
 _P = ParamSpec("_P")
@@ -23,6 +23,8 @@ def is_full(error: BaseException | None) -> bool:
 
 def store_error(error: OSError, path: str) -> StoreError:
     kind = StoreBusyError if error.errno in _PASSING else StoreError
+    if is_full(error):
+        kind = StoreFullError
     return kind(f"cannot use {error.filename or path}: {error.strerror or error}")
 
 
