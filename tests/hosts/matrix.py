@@ -40,6 +40,7 @@ HOSTS = {
     "nats-oldest": Host(tests=_SERVER),
     "nats-newest": Host(nats="newest", tests=_SERVER),
     "full-disks": Host(tests=["hosts/test_full_disks.py"]),
+    "mounts": Host(tests=["hosts/test_mounts.py"]),
     "floors": Host(
         floors=True,
         packages=[

@@ -24,7 +24,8 @@ def mounted(point, *command):
     """Run a command that mounts something at its last argument, `point`."""
     if not _has_own_mounts():
         pytest.skip("mounting needs root on Linux")
-    point.mkdir(parents=True, exist_ok=True)
+    if not point.exists():
+        point.mkdir(parents=True)
     done = subprocess.run([*command, point], capture_output=True, text=True)
     if done.returncode:
         pytest.skip(f"it cannot be mounted here: {done.stderr.strip()}")

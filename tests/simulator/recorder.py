@@ -219,7 +219,7 @@ class Recorder:
             folders.setdefault(os.stat(folder).st_ino, {})[name] = inode
         self.trace += [Named(folder, entries) for folder, entries in folders.items()]
 
-    def _open_file(self, path, flags):
+    def _open_file(self, path, flags, like=None):
         new = flags & os.O_CREAT and not os.path.exists(path)
         self._begin("create" if new else "truncate" if flags & os.O_TRUNC else "open")
         fd = os.open(path, flags, 0o666)
@@ -320,7 +320,7 @@ class Recorder:
         os.unlink(path)
         self._name({path: None})
 
-    def _mkdir(self, path):
+    def _mkdir(self, path, like=None):
         self._begin("mkdir")
         os.mkdir(path)
         self.trace.append(Found(os.stat(path).st_ino, None))

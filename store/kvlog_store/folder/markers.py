@@ -79,7 +79,7 @@ class FolderMarkers:
             raise store_error(error, self.path) from error
 
     def folders(self) -> list[str]:
-        entries = disk.listdir(self.path)
+        entries = disk.entries(self.path)
         return [os.path.join(self.path, entry) for entry in entries if not entry.startswith(".")]
 
     @checked

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 
+from kvlog_store.folder import layout
 from kvlog_store.format import fragments, metadata
 from kvlog_store.format.frames import Frame
 from kvlog_store.format.metadata import Header, State, Watermark
@@ -15,7 +16,8 @@ _WRITE_BYTES = 1024 * 1024
 def write_sealed(path: str, header: Header, frames: Iterable[Frame]) -> Watermark:
     """Create and sync it. Its name is safe only once its folder is synced."""
     page, watermark = bytearray(EMPTY_PAGE), header.start
-    with disk.opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
+    replaced = layout.page_file(os.path.dirname(path), header.number)
+    with disk.opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, like=replaced) as fd:
         for batch in _batches(frames):
             at = page_offset(watermark.page)
             data, watermark = fragments.pack(page, watermark, batch)

@@ -14,7 +14,7 @@ from kvlog_store.folder.log import FolderLog
 from kvlog_store.folder.presence import alone_with
 from kvlog_store.folder.settings import encode_settings, listed_name, read_settings
 from kvlog_store.folder.upgrade import upgrade
-from kvlog_store.fs import disk
+from kvlog_store.fs import disk, mounts
 from kvlog_store.fs.faults import translated
 from kvlog_store.fs.locks import locked
 from kvlog_store.records import LogIdentity, StoredOptions, Timeouts
@@ -25,12 +25,11 @@ class FolderStore:
     can_rewrite = True
 
     def __init__(self, path: str, *, read_only: bool) -> None:
-        if not path or "\0" in path:
-            raise ConfigError(f"{path!r} is not a usable location")
-        self.path = self.location = os.path.realpath(os.path.expanduser(path))
+        self.path = self.location = os.path.realpath(path)
         if os.path.exists(self.path) and not os.path.isdir(self.path):
             raise ConfigError(f"{self.path} is a file; a location is a folder")
         self._read_only = read_only
+        self._check_writable(self.path)
         self._logs: weakref.WeakSet[FolderLog] = weakref.WeakSet()
 
     @translated
@@ -42,6 +41,7 @@ class FolderStore:
         identity: LogIdentity | None = None,
     ) -> FolderLog:
         folder = layout.log_folder(self.path, name)
+        self._check_writable(folder)
         if create is None:
             self._require(name)
         elif not disk.exists(folder):
@@ -78,13 +78,20 @@ class FolderStore:
             layout.LANES: tables.encode_row(Ends()) * options.lanes,
             layout.LIVE: bytes(live_bytes(options.lanes)),
         }
+        lanes = [layout.lane_folder("", lane, options.buckets) for lane in range(options.lanes)]
+        source = _source_of(name)
+
+        def like(entry: str) -> str | None:
+            """Dead letters are as private as the log that they come from."""
+            return source and os.path.join(layout.log_folder(self.path, source), entry)
+
         with disk.building(folder) as temporary:
-            disk.mkdir(temporary)
-            disk.mkdir(os.path.join(temporary, layout.MARKERS))
-            for lane in range(options.lanes):
-                disk.mkdir(layout.lane_folder(temporary, lane, options.buckets))
+            disk.mkdir(temporary, like(""))
+            disk.mkdir(os.path.join(temporary, layout.MARKERS), like(layout.MARKERS))
+            for lane in lanes:
+                disk.mkdir(os.path.join(temporary, lane), like(lanes[0]))
             for entry, data in files.items():
-                disk.write_file(os.path.join(temporary, entry), data)
+                disk.write_file(os.path.join(temporary, entry), data, like(entry))
             disk.sync_folder(temporary)
 
     def _folders(self, name: str | None) -> list[str]:
@@ -92,7 +99,7 @@ class FolderStore:
         if name is not None:
             return [self._require(name)]
         try:
-            entries = disk.listdir(self.path)
+            entries = disk.entries(self.path)
         except FileNotFoundError:
             return []
         paths = [os.path.join(self.path, e) for e in entries if e.endswith(layout.LOG_SUFFIX)]
@@ -105,6 +112,7 @@ class FolderStore:
     @translated
     def delete_log(self, name: str) -> None:
         folder = self._require(name)
+        self._check_writable(folder)
         with alone_with(folder, self.timeouts.write):
             reserve.drawing(self.path, lambda: disk.discard_folder(folder))
 
@@ -113,6 +121,7 @@ class FolderStore:
         folder = self._require(name)
         if change(found := read_settings(folder).identity) == found:
             return
+        self._check_writable(folder)
         with alone_with(folder, self.timeouts.write):
             old = read_settings(folder)
             data = encode_settings(old.name, old.options, change(old.identity))
@@ -131,6 +140,7 @@ class FolderStore:
 
         folders = self._folders(name)
         for folder in folders:
+            self._check_writable(folder)
             with alone_with(folder, self.timeouts.write):
                 pass  # a refusal comes before any change
         return [repair_log(folder, name, self.timeouts.write) for folder in folders]
@@ -143,8 +153,20 @@ class FolderStore:
     def close(self) -> None:
         """Only its logs hold anything."""
 
+    def _check_writable(self, folder: str) -> None:
+        """A log's folder may be a mount or a link, so the location's does not speak for it."""
+        if not self._read_only:
+            mounts.check_writable(folder)
+
     def _require(self, name: str) -> str:
         folder = layout.log_folder(self.path, name)
         if not disk.exists(folder):
             raise log_not_found(name, self.location, self.log_names())
         return folder
+
+
+def _source_of(name: str) -> str | None:
+    """The log whose dead letters are in the log `name`, if it is such a log."""
+    if not name.endswith(".dead") or name.count(".") != 2:
+        return None
+    return name.partition(".")[0].replace("%2E", ".").replace("%25", "%")

@@ -20,6 +20,7 @@ from collections.abc import Callable, Sequence
 
 from kvlog_store.diagnostics import logger
 from kvlog_store.errors import CorruptionError
+from kvlog_store.folder import layout
 from kvlog_store.folder.journal_reader import continuing
 from kvlog_store.folder.lane_files import PageFile
 from kvlog_store.format import fragments, metadata
@@ -58,7 +59,8 @@ _WRITE_PAGE = slice(WRITE_PAGE_OFFSET, MAPPED_BYTES)
 
 def create_file(path: str, header: Header, generation: int) -> None:
     state = State(header.start, header.start, generation, sealed=False)
-    disk.replace_file(path, encode_metadata_page(header, state) + EMPTY_PAGE * 2)
+    previous = layout.page_file(os.path.dirname(path), header.number - 1)
+    disk.replace_file(path, encode_metadata_page(header, state) + EMPTY_PAGE * 2, like=previous)
 
 
 class Tail:

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from kvlog_store.fs import libc, ownership
+from kvlog_store.fs import libc, permissions
 
 Identity = tuple[int, int]
 """A file's device and inode. No other file has them while this one is open or mapped."""
@@ -21,6 +21,7 @@ Identity = tuple[int, int]
 SECTOR_BYTES = 512
 _COPY_ON_WRITE = ("btrfs", "zfs", "bcachefs")
 _MADV_POPULATE_WRITE = 23
+_NOT_SUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.EINVAL)
 
 # Primitives.
 
@@ -31,14 +32,17 @@ truncate = os.ftruncate
 rename = os.rename
 link = os.link
 unlink = os.unlink
-mkdir = ownership.create_folder
+mkdir = permissions.create_folder
 rmdir = os.rmdir
 listdir = os.listdir
 room = os.statvfs
 
 
-def open_file(path: str, flags: int) -> int:
-    return ownership.create_file(path, flags) if flags & os.O_CREAT else os.open(path, flags)
+def open_file(path: str, flags: int, like: str | None = None) -> int:
+    """A new file is open to those to whom `like` is, or else its log: see `permissions`."""
+    if flags & os.O_CREAT:
+        return permissions.create_file(path, flags, like)
+    return os.open(path, flags)
 
 
 def identity(file: str | int) -> Identity:
@@ -100,7 +104,12 @@ def msync(mapping: mmap.mmap) -> None:
 
 def _flush(fd: int, *, folder: bool) -> None:
     if sys.platform == "darwin":
-        fcntl.fcntl(fd, fcntl.F_FULLFSYNC)  # there, fsync leaves the data in the drive's cache
+        try:
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)  # there, fsync leaves the data in the drive's cache
+        except OSError as error:
+            if error.errno not in _NOT_SUPPORTED:
+                raise  # a second sync could succeed although the data is lost
+            os.fsync(fd)
     elif folder:
         os.fsync(fd)
     else:
@@ -116,6 +125,10 @@ def sync_folder(path: str) -> None:
     fd = os.open(path, os.O_RDONLY)
     try:
         _flush(fd, folder=True)
+    except OSError as error:
+        # squashfs and its like have no sync, and nothing to sync.
+        if error.errno != errno.EINVAL or not os.fstatvfs(fd).f_flag & os.ST_RDONLY:
+            raise
     finally:
         os.close(fd)
 
@@ -123,11 +136,13 @@ def sync_folder(path: str) -> None:
 # Helpers.
 
 TEMPORARY_PREFIX = ".kvlog-tmp-"
+_DISCARDING = TEMPORARY_PREFIX + "discarding-"
+_DISCARDED = ".kvlog-discarded"
 
 
 @contextlib.contextmanager
-def opened(path: str, flags: int = os.O_RDONLY) -> Iterator[int]:
-    fd = open_file(path, flags)
+def opened(path: str, flags: int = os.O_RDONLY, like: str | None = None) -> Iterator[int]:
+    fd = open_file(path, flags, like)
     try:
         yield fd
     finally:
@@ -140,11 +155,20 @@ def sync_mapped(fd: int, mapping: mmap.mmap) -> None:
 
 
 def exists(path: str) -> bool:
+    """False also for what is left of a discarded folder."""
     try:
         close(open_file(path, os.O_RDONLY))
+        return not _is_discarded(path)
     except FileNotFoundError:
         return False
-    return True
+
+
+def entries(folder: str) -> list[str]:
+    """The names in a folder, without what is left of discarded ones."""
+    names = listdir(folder)
+    noted = [name.removeprefix(_DISCARDING) for name in names if name.startswith(_DISCARDING)]
+    gone = [name for name in noted if not exists(os.path.join(folder, name))]
+    return [name for name in names if name not in gone]
 
 
 def is_at(path: str, expected: Identity) -> bool:
@@ -184,9 +208,9 @@ def read_at(path: str, size: int, offset: int) -> bytes:
         close(fd)
 
 
-def write_file(path: str, data: bytes) -> None:
+def write_file(path: str, data: bytes, like: str | None = None) -> None:
     """Write and sync a file's content. Its name is safe only once its folder is synced."""
-    with opened(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as fd:
+    with opened(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, like) as fd:
         write_all(fd, data, 0)
         sync(fd)
 
@@ -211,9 +235,9 @@ def building(path: str) -> Iterator[str]:
     sync_folder(folder)
 
 
-def replace_file(path: str, data: bytes) -> None:
+def replace_file(path: str, data: bytes, like: str | None = None) -> None:
     with building(path) as temporary:
-        write_file(temporary, data)
+        write_file(temporary, data, like or path)
 
 
 def overwrite_file(path: str, data: bytes) -> None:
@@ -232,8 +256,9 @@ def make_folders(path: str) -> None:
         with contextlib.suppress(FileExistsError):
             mkdir(path)
     # Also when it exists: whoever made it may have died before this step.
-    with contextlib.suppress(PermissionError):
-        sync_folder(parent)
+    if not os.path.ismount(path):  # then its parent may be of a kind that has no sync
+        with contextlib.suppress(PermissionError):
+            sync_folder(parent)
 
 
 def remove_tree(path: str) -> None:
@@ -246,15 +271,50 @@ def remove_tree(path: str) -> None:
 
 
 def discard_folder(path: str) -> None:
-    """Remove a folder so that a crash leaves it whole, or under a temporary name."""
+    """Remove a folder so that after a crash it is whole, or no longer `exists`."""
     parent = os.path.dirname(path)
-    rename(path, temporary_path(parent))
+    try:
+        rename(path, temporary_path(parent))
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        # overlayfs renames no folder of a lower layer, so it is emptied where it is. The note tells
+        # `remove_temporaries` where to look, and the flag is the step that discards it.
+        for mark in (_note_for(path), os.path.join(path, _DISCARDED)):
+            close(open_file(mark, os.O_WRONLY | os.O_CREAT))
+            sync_folder(os.path.dirname(mark))
     sync_folder(parent)
     remove_temporaries(parent)
+
+
+def _note_for(folder: str) -> str:
+    parent, name = os.path.split(folder)
+    return os.path.join(parent, _DISCARDING + name)
+
+
+def _is_discarded(folder: str) -> bool:
+    """The note alone is not enough: someone may have restored the folder since."""
+    if not os.path.lexists(_note_for(folder)):
+        return False
+    names = listdir(folder)
+    return _DISCARDED in names or not names
+
+
+def _finish_discarding(folder: str) -> None:
+    if os.path.isdir(folder) and _is_discarded(folder):
+        sync_folder(folder)  # whoever set the flag may have died just before this step
+        paths = [os.path.join(folder, name) for name in listdir(folder) if name != _DISCARDED]
+        for path in sorted(paths, key=os.path.isdir):  # by a log's files, readers see it gone
+            remove_tree(path)
+        sync_folder(folder)  # the flag goes last
+        remove_tree(folder)
+    sync_folder(os.path.dirname(folder))  # and then the note
 
 
 def remove_temporaries(folder: str) -> None:
     """Clear what crashes left. The caller holds the lock under which they are made."""
     for name in listdir(folder):
+        if name.startswith(_DISCARDING):
+            _finish_discarding(os.path.join(folder, name.removeprefix(_DISCARDING)))
         if name.startswith(TEMPORARY_PREFIX):
             remove_tree(os.path.join(folder, name))

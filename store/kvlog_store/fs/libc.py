@@ -26,8 +26,14 @@ _LINUX_TYPES = {
     0x58465342: "xfs",
     0x6969: "nfs",
     0x517B: "smbfs",
-    0xFF534D42: "smbfs",
-    0xFE534D42: "smbfs",
+    0xFF534D42: "cifs",
+    0xFE534D42: "smb3",
+    0x65735546: "fuse",  # and virtiofs
+    0x01021997: "9p",
+    0x786F4256: "vboxsf",
+    0x00C36400: "ceph",
+    0x01161970: "gfs2",
+    0x7461636F: "ocfs2",
 }
 
 _M = TypeVar("_M", bound=mmap.mmap)

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from kvlog_store import process
 from kvlog_store.errors import LogClosedError, StoreBusyError, StoreError
-from kvlog_store.fs import disk
+from kvlog_store.fs import disk, mounts
 from kvlog_store.fs.locks import FileLock
 from kvlog_store.queue.durability import create_if_missing, open_durable
 from kvlog_store.queue.fifo import Fifo
@@ -30,6 +30,7 @@ class LockedFifo:
         self._last_lock: FileLock | None = None
 
     def open(self) -> None:
+        mounts.check_writable(self._path)
         try:
             try:
                 create_if_missing(self._path)

@@ -148,7 +148,7 @@ def _check_settings(folder: str, name: str | None) -> LogCheck:
 def _check_markers(log: LogCheck, writers: Writers) -> None:
     parent = os.path.join(log.folder, layout.MARKERS)
     try:
-        entries = sorted(disk.listdir(parent))
+        entries = sorted(disk.entries(parent))
     except FileNotFoundError:
         log.damage.append(Finding(problem="the markers' folder is missing", file=parent))
         return
@@ -156,7 +156,7 @@ def _check_markers(log: LogCheck, writers: Writers) -> None:
         if not entry.startswith("."):
             folder = os.path.join(parent, entry)
             marker = _check_marker(folder, log.options.lanes, writers)
-            if os.path.exists(folder):  # or it has just been deleted
+            if disk.exists(folder):  # or it has just been deleted
                 log.markers.append(marker)
 
 
