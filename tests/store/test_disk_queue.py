@@ -164,7 +164,7 @@ def test_creates_missing_folders_and_leaves_only_its_file(tmp_path):
 def test_a_path_that_cannot_be_a_queue(tmp_path):
     with pytest.raises(ConfigError, match="ordinary file"):
         DiskQueue(tmp_path)
-    with pytest.raises(ConfigError, match="not a path"):
+    with pytest.raises(ConfigError, match="1 to 4096 characters"):
         DiskQueue("")
     (tmp_path / "file").touch()
     with pytest.raises(StoreError, match="Not a directory"):
