@@ -9,7 +9,6 @@ from kvlog.kafka.protocol.errors import Code
 from kvlog_store.folder.log import FolderLog
 from tests.kafka.wire import batch, batches_in, record, records_in
 from tests.support.damage import Victim, at, flip
-from tests.support.formats import create_format_1
 from tests.support.logs import numbered
 from tests.support.processes import run
 
@@ -33,14 +32,6 @@ def test_embedded_messages_come_with_all_they_have(wire, embedded):
     ]
     assert [each.timestamp for each in found] == times
     assert times[2] == 1234
-
-
-def test_a_log_of_format_1_is_read_and_has_groups(wire, folder, embedded):
-    create_format_1(folder, "old")
-    embedded.open_log("old").add_many(numbered(3)).result()
-    assert wire.values(1, "old") == numbered(2, 1)
-    assert wire.commit(2, wire.join(topics=["old"]), "old") == Code.NONE
-    assert embedded.open_log("old").status().markers["g"].lag == 1
 
 
 def test_a_waiting_fetch_is_woken_by_each_kind_of_producer(location, start, connect):

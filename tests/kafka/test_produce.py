@@ -4,7 +4,6 @@ from kvlog.kafka.protocol import apis
 from kvlog.kafka.protocol.errors import Code
 from kvlog_store.folder.log import FolderLog
 from tests.kafka.wire import batch, record
-from tests.support.formats import create_format_1
 from tests.support.logs import contents, numbered
 from tests.support.waiting import wait_for
 
@@ -56,14 +55,12 @@ def test_a_failure_without_acks_closes_the_connection(wire):
     assert wire.read() is None
 
 
-def test_each_partition_has_its_own_error(wire, embedded, folder):
-    create_format_1(folder, "old")
+def test_each_partition_has_its_own_error(wire, embedded):
     embedded.open_log("full", max_bytes=32_768).add(bytes(20_000)).result()
     embedded.open_log("blocks", max_bytes=32_768, when_full="block").add(bytes(20_000)).result()
     embedded.open_log("compact", compact=True)
     good, large = batch(b"v"), batch(bytes(20_000))
     sent = {
-        ("old", 0): (good, "UNSUPPORTED_FOR_MESSAGE_FORMAT"),
         ("full", 0): (large, "POLICY_VIOLATION"),
         ("blocks", 0): (large, "KAFKA_STORAGE_ERROR"),
         ("compact", 0): (batch(record(key=b"k"), b"no key"), "INVALID_RECORD"),
@@ -74,14 +71,8 @@ def test_each_partition_has_its_own_error(wire, embedded, folder):
     }
     wire.send_batches({place: data for place, (data, _) in sent.items()})
     assert wire.produced() == [outcome for _, outcome in sent.values()]
-    assert "kvlog upgrade" in wire.answers[0].error_message
-    assert "max_bytes=32768, and is full" in wire.answers[1].error_message
-    assert [len(wire.values(topic=name)) for name in ("old", "full", "compact", "t")] == [
-        0,
-        1,
-        0,
-        0,
-    ]
+    assert "max_bytes=32768, and is full" in wire.answers[0].error_message
+    assert [len(wire.values(topic=name)) for name in ("full", "compact", "t")] == [1, 0, 0]
 
 
 def test_a_partition_is_a_lane(wire, embedded):

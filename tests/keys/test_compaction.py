@@ -31,7 +31,6 @@ from tests.keys.verbs import (
     page_files,
 )
 from tests.support.damage import at, flip
-from tests.support.formats import create_format_1
 from tests.support.logs import contents, drained, named
 from tests.support.stores import store_of
 from tests.support.waiting import wait_for
@@ -462,11 +461,8 @@ def test_compaction_is_refused_where_it_cannot_work(nats_location, folder):
         assert (log.get("a").content, log.status().options.compact) == (b"kept", False)
     with open_log("memory://") as log, pytest.raises(ConfigError, match="configure"):
         log.compact()
-    create_format_1(folder)
-    with open_log(folder) as log:
-        for call in (lambda: log.configure(compact=True), log.compact, lambda: log.erase("a")):
-            with pytest.raises(ConfigError, match="kvlog upgrade"):
-                call()
+    with open_log(folder):
+        pass
     with open_log(folder, read_only=True) as log:
         for call in (log.compact, lambda: log.erase("a")):
             with pytest.raises(ConfigError, match="read-only"):

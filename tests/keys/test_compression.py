@@ -19,7 +19,6 @@ from kvlog_store.format.frames import (
 )
 from kvlog_store.scan import frames_between
 from tests.keys.verbs import START, open_log
-from tests.support.formats import create_format_1
 from tests.support.logs import contents
 from tests.support.stores import append_to, store_of
 
@@ -69,15 +68,12 @@ def test_frames_that_unpack_to_much_are_not_joined_into_one_batch(folder):
         assert [len(batch) for batch in log.read_batches()] == [1] * 5
 
 
-def test_the_option_is_checked(folder):
+def test_the_option_is_checked():
     with (
         pytest.raises(ConfigError, match="'zstd', not 'gzip'"),
         open_log("memory://", compression="gzip"),
     ):
         pass
-    create_format_1(folder)
-    with open_log(folder) as log, pytest.raises(ConfigError, match="kvlog upgrade"):
-        log.configure(compression="zstd")
 
 
 def with_payload(payload, size):

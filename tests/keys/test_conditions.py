@@ -11,7 +11,6 @@ from kvlog_store.nats.writer import Writer
 from kvlog_store.protocol import AppendResult
 from tests.keys.verbs import fill, frozen, numbers, open_log
 from tests.support.aio import in_loop
-from tests.support.formats import create_format_1
 from tests.support.logs import contents, named
 from tests.support.stores import store_of
 from tests.support.waiting import wait_for
@@ -256,15 +255,12 @@ def test_bad_input_is_refused_by_name(options, arguments, error, words):
 
 
 @pytest.mark.parametrize("condition", [{"expected_offset": -1}, {"idempotency_key": "i"}])
-def test_conditions_need_format_2_and_no_persistor(folder, condition):
+def test_conditions_take_no_persistor(condition):
     class Persistor:
         stage = print
 
     with open_log("memory://") as log, pytest.raises(ConfigError, match="a persistor"):
         log.add(b"", "a", persistor=Persistor(), **condition)
-    create_format_1(folder)
-    with open_log(folder) as log, pytest.raises(ConfigError, match="kvlog upgrade"):
-        log.add(b"", "a", **condition)
 
 
 def make_dead_letters(log):

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 import kvlog
-from kvlog import ConfigError, CorruptionError, LogManager
+from kvlog import CorruptionError, LogManager
 from kvlog.keys.erasure import erase_key
 from tests.keys.verbs import (
     check_lookups,
@@ -16,7 +16,6 @@ from tests.keys.verbs import (
     page_files,
 )
 from tests.support.damage import at, flip
-from tests.support.formats import create_format_1
 from tests.support.logs import contents, drained, named
 from tests.support.stores import store_of
 from tests.support.waiting import wait_for
@@ -88,18 +87,6 @@ def test_a_dead_letter_that_is_made_during_the_erase_goes_too(local, monkeypatch
         monkeypatch.setattr("kvlog.admin.erasure.erase_key", add_letter_and_erase)
         assert log.erase(KEY) == 1
         assert (letters.status().appended, list(letters.read())) == (1, [])
-
-
-def test_dead_letters_of_format_1_stop_an_erase_before_any_change(folder):
-    names = ["log", kvlog.dead_letter_log("log", "a"), kvlog.dead_letter_log("log", "b")]
-    create_format_1(folder, names[2])
-    with LogManager(folder) as manager:
-        logs = list(map(manager.open_log, names))
-        for log in logs:
-            log.add(SECRET, KEY).result()
-        with pytest.raises(ConfigError, match=r"'log\.b\.dead' is of format 1"):
-            logs[0].erase(KEY)
-        assert [contents(log.read()) for log in logs] == [[SECRET]] * 3
 
 
 @pytest.mark.parametrize("running", [False, True])

@@ -21,7 +21,6 @@ from tests.keys.verbs import (
     page_files,
 )
 from tests.support.damage import at, cut, flip, snapshot, zero
-from tests.support.formats import create_format_1
 from tests.support.logs import named
 from tests.support.waiting import wait_for
 
@@ -134,13 +133,6 @@ def test_a_read_only_user_writes_nothing(folder):
     with open_log(folder, read_only=True) as log:
         check_lookups(log)
     assert snapshot(folder) == before
-
-
-def test_a_log_of_format_1_has_lookups(location):
-    create_format_1(location)
-    with open_log(location) as log:
-        fill(log, 50)
-        check_lookups(log)
 
 
 def indexed(folder, keys=700, **options):

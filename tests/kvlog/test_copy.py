@@ -5,15 +5,12 @@ import pytest
 
 import kvlog
 from kvlog import ConfigError, CorruptionError, LogManager, LogNotFoundError, dead_letter_log
-from kvlog.admin.lane_copy import LaneCopy
-from kvlog_store.format.frames import ExtendedBody, encode_frame
 from kvlog_store.format.partitioners import hash_key
-from kvlog_store.records import LogIdentity, StoredOptions
+from kvlog_store.records import StoredOptions
 from tests.support.damage import PER_FILE, Victim, at, flip, snapshot, zero
-from tests.support.formats import create_format_1, identity_of, opened
+from tests.support.formats import identity_of, opened, unpack
 from tests.support.logs import drained, named, numbered
 from tests.support.processes import run, running
-from tests.support.stores import append_to
 
 
 @pytest.fixture
@@ -229,44 +226,17 @@ def test_another_shape_is_refused(source, backup, shape):
         kvlog.copy(source, backup)
 
 
-def upgrade(location):
-    with LogManager(location) as manager:
-        manager.upgrade_log("log")
-
-
-@pytest.mark.parametrize("held", [None, LogIdentity(), LogIdentity.new()], ids=["no", "1", "2"])
-@pytest.mark.parametrize("identity", [LogIdentity(), LogIdentity.new()], ids=["1", "2"])
-def test_a_missing_or_empty_destination_gets_the_format_and_id(source, location, identity, held):
-    for place, given in ((source, identity), (location, held)):
-        if given:
-            with opened(place, create=StoredOptions(), identity=given):
-                pass
-    add(source, numbered(3))
-    assert kvlog.copy(source, location).logs[0].keeps_cursors
-    assert (identity_of(location), stored(location)) == (identity, stored(source))
-
-
-def test_a_source_that_was_upgraded_between_two_runs_upgrades_its_copy(source, location):
-    create_format_1(source)
-    add(source, numbered(3))
-    kvlog.copy(source, location)
-    upgrade(source)
-    assert notes(kvlog.copy(source, location)) == "the destination was upgraded to format 2"
-    assert identity_of(location) == identity_of(source)
-
-
-def test_a_copy_that_was_upgraded_by_itself_keeps_its_id_until_the_source_has_one(source, location):
-    create_format_1(source)
-    add(source, numbered(3))
-    kvlog.copy(source, location)
-    upgrade(location)
-    own = identity_of(location)
-    add(source, [b"more"])
-    assert notes(kvlog.copy(source, location)) == "the destination keeps format 2"
-    assert (identity_of(location), stored(location)) == (own, stored(source))
-    upgrade(source)
-    assert "its own cursors" in notes(kvlog.copy(source, location))
-    assert identity_of(location) == identity_of(source)
+@pytest.mark.parametrize("empty", [False, True], ids=["missing", "empty"])
+@pytest.mark.parametrize("release", [1, 2])
+def test_a_missing_or_empty_copy_takes_older_cursors(tmp_path, location, release, empty):
+    source = unpack(f"release-{release}", tmp_path / "source")
+    if empty:
+        add(location, [], "orders", partitions=2)
+    for _ in range(2):
+        assert kvlog.copy(source, location, "orders").logs[0].keeps_cursors
+    with LogManager(source, read_only=True) as old, LogManager(location) as new:
+        cursor = old.open_log("orders").cursor("start")
+        assert len(list(new.open_log("orders").read(after=cursor))) == {1: 8, 2: 14}[release]
 
 
 def test_an_open_destination_gets_the_id_at_a_later_run(source, location):
@@ -276,38 +246,6 @@ def test_an_open_destination_gets_the_id_at_a_later_run(source, location):
     assert (copied.messages, copied.keeps_cursors) == (3, False)
     assert kvlog.copy(source, location).logs[0].keeps_cursors
     assert identity_of(location) == identity_of(source)
-
-
-def add_sparse(location):
-    with opened(location) as log:
-        append_to(log, 0, [encode_frame(ExtendedBody("s", 0, [b"a", b"b"], offsets=[0, 9]), 0)])
-
-
-def test_no_frame_of_format_2_lands_in_an_open_destination_of_format_1(source, location):
-    add(source, [])
-    add_sparse(source)
-    create_format_1(location)
-    with opened(location) as log:
-        with pytest.raises(ConfigError, match=r"need format 2.*close the log there"):
-            kvlog.copy(source, location)
-        assert log.lane_info(0).end == 0
-    report = kvlog.copy(source, location)
-    assert (report.messages, notes(report)) == (2, "the destination was upgraded to format 2")
-
-
-def test_nor_does_one_from_a_source_that_is_upgraded_during_the_run(source, backup, monkeypatch):
-    def upgrading(*arguments):
-        upgrade(source)
-        add_sparse(source)
-        return LaneCopy(*arguments)
-
-    create_format_1(source)
-    with monkeypatch.context() as patch:
-        patch.setattr("kvlog.admin.log_copy.LaneCopy", upgrading)
-        with pytest.raises(ConfigError, match="need format 2"):
-            kvlog.copy(source, backup)
-    assert kvlog.copy(source, backup).messages == 2
-    assert identity_of(backup) == identity_of(source)
 
 
 def test_an_earlier_log_of_the_name_is_refused_though_no_frame_can_tell(source, backup):

@@ -2,7 +2,6 @@
 
 import json
 import re
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -11,30 +10,37 @@ import kvlog
 from kvlog import LogManager
 from kvlog_store.clock import to_us
 from kvlog_store.folder.settings import read_settings
-from kvlog_store.format.frames import decode_body
+from kvlog_store.format.frames import Body, ExtendedBody, decode_body
+from kvlog_store.records import LogIdentity, StoredOptions
 from kvlog_store.scan import frames_between
-from tests.data.make_format_2 import BODIES, IDENTITY, OPTIONS, RAW
-from tests.support.formats import opened
+from tests.support.formats import opened, unpack
 from tests.support.logs import drained
 
 ROOT = Path(__file__).parents[2]
 NAME = "Orders/Zürich"
-
-
-def unpack(version, folder):
-    with tarfile.open(ROOT / f"tests/data/format-{version}.tar.gz") as tar:
-        tar.extractall(folder, filter="data")
-    return folder / "data"
+OPTIONS = StoredOptions(partitions=4, partitioner="murmur2")
+IDENTITY = LogIdentity(format=2, id="5f0c1e7a9b3d4c2e8a6f1d0b7c9e3a42", upgraded=True)
+RAW = [("via", b"a"), ("via", b"\xff"), ("empty", None)]
+BODIES = [
+    Body("s", 0, [b"plain"], b"a", headers=[{"trace": "é"}]),
+    ExtendedBody("s", 1, [b"raw", b"none"], b"a", raw_headers=[RAW, None]),
+    ExtendedBody("s", 3, [b"1970", b"now"], b"a", event_times=[1, None]),
+    ExtendedBody("s", 5, [b"sparse", b"x" * 9000], b"a", offsets=[1, 4]),
+    ExtendedBody(
+        "s", 7, [b"once", b""], b"a", tombstones=[False, True], idempotency_keys=["i", None]
+    ),
+]
+"""What the sample of format 2 holds."""
 
 
 @pytest.fixture
 def stored(tmp_path):
-    return unpack(1, tmp_path)
+    return unpack("format-1", tmp_path)
 
 
 @pytest.fixture
 def stored_2(tmp_path):
-    return unpack(2, tmp_path)
+    return unpack("format-2", tmp_path)
 
 
 @pytest.fixture
@@ -48,20 +54,18 @@ def row(message):
     return [*origin, message.id, key, dict(message.headers), message.content.decode()]
 
 
-def test_its_messages_and_options_are_all_there(stored, expected):
+@pytest.mark.parametrize("read_only", [False, True])
+def test_its_messages_and_options_are_all_there(stored, expected, read_only):
     assert kvlog.verify(stored).logs == (kvlog.VerifiedLog(name=NAME, messages=9),)
-    with LogManager(stored) as manager:
+    with LogManager(stored, read_only=read_only) as manager:
         assert manager.log_names() == [NAME]
         shape = {"partitions": 2, "buckets": 2, "timeslice": 60}
         log = manager.open_log(NAME, max_bytes=10**7, when_full="drop_oldest", **shape)
         assert sorted(map(row, log.read()), key=lambda found: found[:2]) == expected
 
 
-@pytest.mark.parametrize("upgrade", [False, True])
-def test_its_markers_resume_and_it_takes_more(stored, upgrade):
+def test_its_markers_resume_and_it_takes_more(stored):
     with LogManager(stored) as manager:
-        if upgrade:
-            assert manager.upgrade_log(NAME)
         log = manager.open_log(NAME)
         assert log.marker_names() == ["Billing", "audit"]
         billing = log.status().markers["Billing"]
@@ -103,7 +107,7 @@ OFFSETS_2 = [0, 1, 2, 3, 4, 6, 9, 10, 11]
 def test_the_sample_of_format_2_has_its_id_options_and_columns(stored_2):
     [verified] = kvlog.verify(stored_2).logs
     assert (verified.ok, verified.messages) == (True, 9)
-    with opened(stored_2, NAME) as log:
+    with opened(stored_2, NAME, read_only=True) as log:
         assert (log.identity, log.options()) == (IDENTITY, OPTIONS)
         assert list(map(decode_body, frames_between(log, 0, 0, 12))) == BODIES
     contents = [content for body in BODIES for content in body.contents]

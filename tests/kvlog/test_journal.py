@@ -8,7 +8,6 @@ import pytest
 
 import kvlog
 from kvlog import CorruptionError, LogManager
-from tests.support.formats import create_format_1
 from tests.support.logs import contents, drained
 from tests.support.processes import run, running
 from tests.support.waiting import wait_for
@@ -199,11 +198,9 @@ def test_a_closed_log_has_no_journal(folder, journal):
     assert stored(folder) == commits("a")
 
 
-def test_format_1_and_logs_that_are_not_durable_have_none(folder):
-    create_format_1(folder)
+def test_a_log_that_is_not_durable_has_none(folder):
     with LogManager(folder) as manager:
-        for log in (manager.open_log("log"), manager.open_log("lax", durable=False)):
-            log.add(b"a").result()
+        manager.open_log("lax", durable=False).add(b"a").result()
         assert not list(folder.rglob("journal"))
 
 

@@ -9,7 +9,6 @@ from kvlog import LogManager, UnsupportedFormatError
 from kvlog_store.folder import tables
 from kvlog_store.format import metadata
 from kvlog_store.format.frames import Body, ExtendedBody, encode_frame
-from kvlog_store.records import LogIdentity
 from tests.support.damage import PER_FRAME, Victim, at, flip, overwrite, snapshot
 from tests.support.formats import (
     edit_settings,
@@ -17,7 +16,7 @@ from tests.support.formats import (
     frame_with_a_newer_flag,
     opened,
 )
-from tests.support.logs import contents, numbered
+from tests.support.logs import numbered
 from tests.support.processes import run
 from tests.support.stores import append_to
 
@@ -174,14 +173,3 @@ def test_verify_counts_messages_and_not_the_holes_between_them(location):
         append_to(log, 0, [encode_frame(sparse, 0), encode_frame(Body("s", 2, [b"c"]), 0)], 0)
         assert log.lane_info(0).end == 11
     assert kvlog.verify(location).logs == (kvlog.VerifiedLog(name="log", messages=3),)
-
-
-def test_a_frame_of_format_2_under_settings_of_format_1_is_put_right(folder):
-    Victim(folder, identity=LogIdentity())
-    with opened(folder) as log:
-        append_to(log, 1, [encode_frame(ExtendedBody("s", 0, [b"late"], event_times=[1]), 0)])
-    assert "says format 1" in kvlog.verify(folder).damage[0].problem
-    assert "format 2 and a new id" in kvlog.repair(folder).logs[0].actions[0]
-    assert kvlog.verify(folder).ok
-    with LogManager(folder) as manager:
-        assert b"late" in contents(manager.open_log("log").read())

@@ -10,7 +10,6 @@ import pytest
 import kvlog
 from kvlog import ConfigError, JsonCodec, Outbox, dead_letter_log
 from kvlog_store.format.partitioners import murmur2
-from tests.support.formats import create_format_1
 from tests.support.logs import contents, named, numbered
 
 THEN = datetime.datetime(1969, 7, 20, 20, 17, 40, 5, tzinfo=datetime.UTC)
@@ -94,31 +93,6 @@ def test_dead_letters_and_redrives_keep_them(manager, log):
     assert (got[0].event_time, got[1].event_time) == (THEN, got[1].timestamp)
 
 
-def test_a_format_1_log_refuses_what_it_cannot_hold_until_it_is_upgraded(manager, location):
-    def transact(log):
-        with log.transaction() as transaction:
-            transaction.add(b"x", event_time=THEN)
-
-    create_format_1(location, "log", partitions=2)
-    log = manager.open_log("log")
-    uses = [
-        lambda log: log.add(b"x", event_time=THEN),
-        lambda log: log.add_many([b"x"], headers=RAW),
-        lambda log: log.delete("k"),
-        transact,
-    ]
-    for use in uses:
-        with pytest.raises(ConfigError, match="kvlog upgrade"):
-            use(log)
-    message = log.add(b"a", headers=[("h", b"text")], partition=1).result()
-    assert (message.lane, message.offset, message.headers) == (1, 0, {"h": "text"})
-    assert log.consumer(named()).poll() == list(log.read()) == [message]
-    assert (manager.upgrade_log("log"), manager.upgrade_log("log")) == (True, False)
-    for use in uses:
-        use(manager.open_log("log"))
-    assert len(list(manager.open_log("log").read())) == 5
-
-
 def test_a_persistor_refuses_what_it_would_drop(manager):
     log, outbox = (
         manager.open_log("log", partitions=5, partitioner="crc32"),
@@ -162,13 +136,3 @@ def test_a_partitioner_is_stored_and_fixed(manager, name, hash_of):
     ):
         with pytest.raises(kvlog.ConfigError, match="partitioner"):
             refused()
-
-
-def test_a_pickle_of_the_first_release_loads():
-    pickled = (
-        "8004956a000000000000008c166b766c6f675f726561646572732e6d65737361676573948c0e73696e676c65"
-        "5f6d657373616765949394284301619443016b947d948c0168948c017694738c12732d613763623535653466"
-        "39306661313064944b008a07258766068663064b004b004e749452942e"
-    )
-    message = pickle.loads(bytes.fromhex(pickled))
-    assert (message.content, message.key, message.headers) == (b"a", b"k", {"h": "v"})

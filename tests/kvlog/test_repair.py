@@ -11,9 +11,7 @@ import kvlog
 from kvlog import ConfigError, LogManager, Loss, ReadMarker, StoreError
 from kvlog.options import ChangeableOptions
 from kvlog_store.clock import from_us
-from kvlog_store.format.frames import ExtendedBody, encode_frame
 from kvlog_store.fs import disk
-from kvlog_store.records import LogIdentity
 from tests.support.damage import (
     MINUTE_US,
     PAGE,
@@ -30,7 +28,6 @@ from tests.support.damage import (
 )
 from tests.support.formats import identity_of, opened
 from tests.support.logs import contents, drained, numbered
-from tests.support.stores import append_to
 
 SECOND_US = START_US + MINUTE_US
 
@@ -223,7 +220,7 @@ def test_remains_of_the_settings_keep_the_id_and_the_partitioner(tmp_path):
     victim = Victim(tmp_path, partitioner="crc32")
     identity, path = identity_of(tmp_path), victim.folder / "log.json"
     cut(path, path.read_bytes().index(b"checksum"))
-    assert f"keeps format 2 and the id {identity.id}" in victim.repair().actions[1]
+    assert f"keeps the id {identity.id}" in victim.repair().actions[1]
     assert (identity_of(tmp_path), status(victim).options.partitioner) == (identity, "crc32")
 
 
@@ -247,7 +244,6 @@ def test_enough_keys_show_the_partitioner_of_a_log_without_settings(
     assert f"partitions by {found}" in kvlog.repair(folder).logs[0].actions[0]
     with opened(folder) as log:
         assert log.options().partitioner == found
-        assert log.identity.format == (1 if found == "xxh3" else 2)
 
 
 def test_a_lost_id_is_replaced_and_reported(victim):
@@ -255,23 +251,13 @@ def test_a_lost_id_is_replaced_and_reported(victim):
     zero(path, path.read_bytes().index(old.id.encode()), 8)
     assert "a new id" in victim.repair().actions[1]
     new = identity_of(victim.location)
-    assert (new.format, new.upgraded, new.id == old.id) == (2, False, False)
+    assert (new.format, new.upgraded, new.id == old.id) == (3, False, False)
 
 
-@pytest.mark.parametrize(("kept", "said"), [(30, "keeps format 1"), (0, "format is lost")])
-def test_a_repair_does_not_upgrade(tmp_path, kept, said):
-    victim = Victim(tmp_path, identity=LogIdentity())
-    cut(victim.folder / "log.json", kept)
-    assert said in victim.repair().actions[1]
-    assert identity_of(tmp_path) == LogIdentity()
-
-
-def test_frames_show_the_format_of_a_log_without_settings(victim):
-    with opened(victim.location) as log:
-        append_to(log, 1, [encode_frame(ExtendedBody("s", 0, [b""], tombstones=[True]), 0)])
+def test_a_log_without_settings_takes_cursors_without_an_id(victim):
     (victim.folder / "log.json").unlink()
-    assert "format 2 and a new id" in kvlog.repair(victim.location).logs[0].actions[1]
-    assert identity_of(victim.location).format == 2
+    assert "a new id" in kvlog.repair(victim.location).logs[0].actions[1]
+    assert identity_of(victim.location).upgraded
 
 
 def test_a_timeslice_written_by_hand_is_taken_if_the_files_agree(victim):

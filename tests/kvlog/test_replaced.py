@@ -9,17 +9,8 @@ import pytest
 
 import kvlog
 from kvlog import LogManager
-from kvlog_store.folder.store import FolderStore
-from kvlog_store.records import LogIdentity, StoredOptions, Timeouts
 from tests.support.logs import contents, drained, numbered
 from tests.support.processes import run, running
-
-FORMATS = pytest.mark.parametrize("identity", [LogIdentity, LogIdentity.new], ids=["1", "2"])
-
-
-def create(folder, identity):
-    store = FolderStore(str(folder), read_only=False)
-    store.open_log("log", StoredOptions(), Timeouts(), identity()).close()
 
 
 def add(folder, messages):
@@ -167,10 +158,9 @@ FOLLOWERS = {
 }
 
 
-@FORMATS
 @pytest.mark.parametrize("follower", FOLLOWERS)
 @pytest.mark.parametrize("again", [True, False], ids=["created again", "only deleted"])
-def test_a_read_only_follower_of_a_deleted_log_gets_an_error(folder, identity, follower, again):
+def test_a_read_only_follower_of_a_deleted_log_gets_an_error(folder, follower, again):
     code = f"""
         log, got = LogManager(sys.argv[1], read_only=True).open_log("log"), []
         {FOLLOWERS[follower]}
@@ -184,7 +174,6 @@ def test_a_read_only_follower_of_a_deleted_log_gets_an_error(folder, identity, f
     """
 
     def fill(word, count):
-        create(folder, identity)
         with LogManager(folder) as manager:
             log = manager.open_log("log", send_delay=0)
             for _ in range(count):

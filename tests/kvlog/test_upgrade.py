@@ -1,132 +1,247 @@
-import datetime
+"""What the two older releases stored opens whole, and the first writer upgrades it."""
 
-import attrs
+import contextlib
+import errno
+import json
+import queue
+from unittest import mock
+
 import pytest
 
 import kvlog
-from kvlog import ConfigError, LogManager, LogNotFoundError, dead_letter_log
-from kvlog_store.records import LogIdentity
-from tests.support.damage import Victim, snapshot
-from tests.support.formats import create_format_1, identity_of, opened
-from tests.support.logs import drained, named, numbered
-from tests.support.processes import run
+from kvlog import ConfigError, Cursor, DiskQueue, LogManager, LogNotFoundError, ReadMarker
+from kvlog_store.folder import live
+from kvlog_store.fs import disk
+from tests.support.damage import flip, snapshot
+from tests.support.formats import identity_of, open_in_older_release, unpack
+from tests.support.logs import contents, drained, named, numbered
+from tests.support.processes import run, running, start_together
 
-DEAD = dead_letter_log("log", "m")
+DEAD = "orders.billing.dead"
+CURSORS = {1: "lAHO4lkilMCSAAHK9H3D", 2: "lAHO4lkilMQIf5tP-SYeCaGSAAFfeqT9"}
+"""Just after the first message of "orders", as the second release gave them."""
+
+
+@pytest.fixture(params=[1, 2])
+def release(request):
+    return request.param
+
+
+@pytest.fixture
+def stored(release, tmp_path):
+    yield unpack(f"release-{release}", tmp_path)
+    assert kvlog.verify(tmp_path / "data").damage == ()
+
+
+@pytest.fixture
+def expected(stored):
+    return json.loads(stored.with_name("expected.json").read_text())
+
+
+def describe(log):
+    messages = [
+        [m.partition, m.timestamp.isoformat(), m.sender_id, m.id, repr(fields)]
+        for m in log.read()
+        for fields in [(m.key, m.content, dict(m.headers))]
+    ]
+    markers = {name: [m.lag, m.attempts, m.last_error] for name, m in log.status().markers.items()}
+    return {"messages": messages, "markers": markers}
+
+
+def everything(location, **options):
+    with LogManager(location, **options) as manager:
+        return {name: describe(manager.open_log(name)) for name in manager.log_names()}
+
+
+def after_the_cursor(location, release, **options):
+    with LogManager(location, **options) as manager:
+        return len(list(manager.open_log("orders").read(after=Cursor.parse(CURSORS[release]))))
 
 
 def formats(location, *names):
     return [identity_of(location, name).format for name in names]
 
 
-def test_it_keeps_messages_options_and_markers_and_happens_once(location, manager):
-    create_format_1(location, max_bytes=10**7)
-    log = manager.open_log("log")
-    log.add_many(numbered(3))
-    drained(log)
-    log.add(b"unread")
-    assert manager.upgrade_log("log") is True
-    identity = identity_of(location)
-    assert (identity.format, len(identity.id), identity.upgraded) == (2, 32, True)
-    log = manager.open_log("log", max_bytes=10**7)
-    assert manager.upgrade_log("log") is False
-    assert (drained(log), identity_of(location)) == ([b"unread"], identity)
+def test_the_crash_has_left_messages_only_in_the_journal(tmp_path):
+    files = snapshot(unpack("release-2", tmp_path))
+    assert [p.name for p, data in files.items() if b"journaled" in (data or b"")] == ["journal"]
+    assert (tmp_path / "expected.json").read_text().count("journaled") == 6
 
 
-def test_it_changes_no_file_but_the_settings(folder):
-    victim = Victim(folder, identity=LogIdentity())
-    before = snapshot(folder)
-    assert run("print(LogManager(sys.argv[1]).upgrade_log('log'))", folder).stdout == "True\n"
-    after = snapshot(folder)
-    assert before.keys() == after.keys()
-    assert [path for path in after if after[path] != before[path]] == [victim.folder / "log.json"]
+def test_reading_verifying_and_copying_find_everything_and_change_nothing(stored, expected):
+    before = snapshot(stored)
+    assert everything(stored, read_only=True) == expected
+    counts = {log.name: log.messages for log in kvlog.verify(stored).logs}
+    assert counts == {name: len(log["messages"]) for name, log in expected.items()}
+    kvlog.copy(stored, backup := stored.with_name("backup"))
+    assert everything(backup, read_only=True) == expected
+    assert set(formats(backup, *expected)) == {3}
+    assert snapshot(stored) == before
 
 
-def test_dead_letter_logs_follow_their_log(location, manager):
-    names = "log", DEAD, dead_letter_log(DEAD, "again"), dead_letter_log("other", "m")
-    for name in names:
-        create_format_1(location, name)
-    with opened(location), pytest.raises(ConfigError, match="open elsewhere"):
-        manager.upgrade_log("log")
-    assert formats(location, *names) == [1, 1, 1, 1]
-    with opened(location, DEAD), pytest.raises(ConfigError, match="open elsewhere"):
-        manager.upgrade_log("log")
-    assert manager.upgrade_log("log") is True
-    assert formats(location, *names) == [2, 2, 2, 1]
-
-
-def test_a_missing_log_or_a_read_only_manager_is_refused(location, manager):
-    create_format_1(location)
-    with pytest.raises(LogNotFoundError, match="'log'"):
-        manager.upgrade_log("lag")
-    with LogManager(location, read_only=True) as reader, pytest.raises(ConfigError):
-        reader.upgrade_log("log")
-    assert formats(location, "log") == [1]
-
-
-def test_format_1_takes_no_option_of_format_2(folder):
-    create_format_1(folder)
-    with opened(folder) as log, pytest.raises(ConfigError, match="kvlog upgrade"):
-        log.configure(lambda options: attrs.evolve(options, partitioner="crc32"))
-    assert kvlog.verify(folder).ok
-
-
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda log: log.add(b"a", event_time=datetime.datetime.now(datetime.UTC)),
-        lambda log: log.add(b"a", headers=[("twice", "1"), ("twice", "2")]),
-        lambda log: log.add_many([b"a"], headers=[("binary", b"\xff")]),
-        lambda log: log.delete("key"),
-    ],
-    ids=["event time", "repeated header", "binary header", "tombstone"],
-)
-def test_what_needs_format_2_is_refused_until_the_upgrade(location, manager, use):
-    create_format_1(location)
-    with pytest.raises(ConfigError, match="kvlog upgrade"):
-        use(manager.open_log("log")).result()
-    manager.upgrade_log("log")
-    use(log := manager.open_log("log")).result()
-    assert [message.offset for message in log.read()] == [0]
-
-
-def test_a_dead_letter_from_before_the_upgrade_is_redriven_after_it(location, manager):
-    create_format_1(location)
-    log = manager.open_log("log")
-    log.add(b"poison").result()
-    with log.register_reader(named(), lambda m: int(m.content), max_attempts=1) as reader:
-        reader.wait_until_caught_up(30)
-    manager.open_log(DEAD)
-    assert formats(location, "log", DEAD) == [1, 1]
-    manager.upgrade_log("log")
-    assert formats(location, "log", DEAD) == [2, 2]
-    assert manager.open_log("log").redrive("m") == 1
-
-
-def test_cursors_outlast_an_upgrade_and_a_copy(folder, tmp_path):
+def test_a_writer_upgrades_it_and_goes_on(stored, expected, release):
+    old, count = identity_of(stored, "orders"), len(expected["orders"]["messages"])
+    assert everything(stored) == expected
+    new = identity_of(stored, "orders")
+    assert (old.format, new.format, new.upgraded) == (release, 3, release == 1)
+    assert new.id == old.id if release == 2 else len(new.id) == 32
     code = """
-        def after(location, cursor):
-            with LogManager(location) as manager:
-                return [m.offset for m in manager.open_log("log").read(after=Cursor.parse(cursor))]
-
-        source, backup, other = sys.argv[1:]
-        cursors = []
-        with LogManager(source) as manager:
-            for _ in range(2):
-                log = manager.open_log("log")
-                log.add(b"before").result()
-                cursors.append(str(log.cursor("end")))
-                log.add(b"after").result()
-                copy(source, backup)
-                print([after(place, c) for place in (source, backup) for c in cursors])
-                manager.upgrade_log("log")
-        with LogManager(other) as manager:
-            manager.open_log("log").add_many([b""] * 9)
-        for cursor in cursors:
-            try:
-                after(other, cursor)
-            except ConfigError:
-                print("refused")
+        with LogManager(sys.argv[1]) as manager:
+            log, got = manager.open_log("orders"), []
+            log.add(b"new", key="k", idempotency_key="i").result()
+            print(log.redrive("billing"))
+            log.drain(ReadMarker.from_identifier_or_start("billing"), got.append)
+            print(sorted(m.content for m in got if b"journaled" not in m.content), len(got))
     """
-    create_format_1(folder)
-    lines = run(code, folder, tmp_path / "backup", tmp_path / "other").stdout.splitlines()
-    assert lines == ["[[1], [1]]", str([[1, 2, 3], [3]] * 2), "refused", "refused"]
+    assert run(code, stored).stdout == f"1\n[b'new', b'order 3'] {count - 6}\n"
+    assert after_the_cursor(stored, release) == count
+    assert identity_of(stored, "orders") == new
+
+
+def test_a_compacted_log_has_its_keys(tmp_path):
+    with LogManager(unpack("release-2", tmp_path)) as manager:
+        prices = manager.open_log("prices", compact=True, compression="zstd")
+        assert (prices.get("0"), prices.get("1").content) == (None, b"19 " * 50)
+        prices.add(b"new", key="1")
+        assert prices.compact().messages == 1
+    assert kvlog.verify(tmp_path / "data").ok
+
+
+def test_a_queue_goes_on(stored):
+    with DiskQueue(stored.with_name("queue")) as records:
+        assert records.dequeue_many(99) == [bytes([n]) * (n * 40) for n in range(5, 20)]
+
+
+def test_processes_that_open_it_at_once_all_succeed(stored, expected):
+    code = """
+        with LogManager(sys.argv[1]) as manager:
+            print(flush=True)
+            input()
+            log = manager.open_log("orders")
+            print(log.cursor("start"))
+            log.add(b"new").result()
+    """
+    with contextlib.ExitStack() as stack:
+        processes = [stack.enter_context(running(code, stored)) for _ in range(3)]
+        start_together(processes)
+        assert len({process.stdout.read() for process in processes}) == 1
+        assert [process.wait() for process in processes] == [0] * 3
+    found = everything(stored)["orders"]["messages"]
+    assert len(found) == len(expected["orders"]["messages"]) + 3
+
+
+@pytest.mark.parametrize("lock", ["flock", "byte"])
+def test_it_is_refused_while_an_older_release_has_the_log_open(stored, expected, lock):
+    before = snapshot(stored / "orders.kvlog")
+    with open_in_older_release(stored / "orders.kvlog", lock), LogManager(stored) as manager:
+        for use in (manager.open_log, manager.upgrade_log):
+            with pytest.raises(ConfigError, match=r"'orders'.*older kvlog release"):
+                use("orders")
+        with LogManager(stored, read_only=True) as reader:
+            assert len(list(reader.open_log("orders").read())) >= 8
+    assert snapshot(stored / "orders.kvlog") == before
+    assert everything(stored) == expected
+
+
+def test_a_read_only_manager_goes_on_when_it_is_upgraded(stored, expected):
+    old, got = len(expected["orders"]["messages"]), queue.Queue()
+    with LogManager(stored, read_only=True) as reader, LogManager(stored) as writer:
+        seen = reader.open_log("orders")
+        start = seen.cursor("start")
+        seen.register_reader(ReadMarker.from_now(), got.put).wait_until_caught_up(30)
+        log = writer.open_log("orders")
+        end = log.cursor("end")
+        for content in numbered(3):
+            log.add(content, key="k").result()
+            assert seen.get("k").content == content
+        assert contents(got.get(timeout=30) for _ in range(3)) == numbered(3)
+        assert contents(seen.read(after=end)) == numbered(3)
+        assert len(list(seen.read(after=start))) == len(list(log.read(after=start))) == old + 3
+        log.erase("k")
+        assert (seen.get("k"), seen.status().messages) == (None, old)
+
+
+def test_a_full_disk_does_not_stop_it(stored, expected):
+    full = OSError(errno.ENOSPC, "full")
+    with mock.patch.object(disk, "write_file", side_effect=full), LogManager(stored) as manager:
+        assert len(drained(manager.open_log("orders"), "stuck")) > 0
+    assert formats(stored, "orders") == [3]
+    assert everything(stored)["orders"]["messages"] == expected["orders"]["messages"]
+
+
+def test_a_disk_too_full_to_go_on_leaves_it_readable(stored, expected):
+    full = OSError(errno.ENOSPC, "full")
+    with mock.patch.object(disk, "pwrite", side_effect=full), pytest.raises(kvlog.StoreError):
+        everything(stored)
+    assert everything(stored, read_only=True) == everything(stored) == expected
+
+
+def test_upgrade_log_takes_the_dead_letters_along_and_happens_once(stored, release):
+    with LogManager(stored, read_only=True) as reader, pytest.raises(ConfigError):
+        reader.upgrade_log("orders")
+    assert formats(stored, "orders", DEAD) == [release] * 2
+    with LogManager(stored) as manager:
+        with pytest.raises(LogNotFoundError, match="'orders'"):
+            manager.upgrade_log("odors")
+        assert manager.upgrade_log("orders") is True
+        assert formats(stored, "orders", DEAD) == [3, 3]
+        manager.open_log("orders")
+        assert manager.upgrade_log("orders") is False
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_a_repair_upgrades_it(stored, expected, release, damaged):
+    if damaged:
+        flip(stored / "orders.kvlog/log.json", 40)
+    assert kvlog.repair(stored).lost == 0
+    assert set(formats(stored, *expected)) == {3}
+    assert everything(stored, read_only=True) == expected
+    assert after_the_cursor(stored, release) == len(expected["orders"]["messages"]) - 1
+
+
+def test_a_copy_keeps_cursors_and_dead_letters_before_and_after_the_upgrade(stored, release):
+    backup, count = stored.with_name("backup"), after_the_cursor(stored, release, read_only=True)
+    kvlog.copy(stored, backup)
+    first = identity_of(backup, "orders")
+    again = kvlog.copy(stored, backup)
+    assert {(log.messages, log.notes, log.keeps_cursors) for log in again.logs} == {(0, (), True)}
+    assert (identity_of(backup, "orders"), after_the_cursor(backup, release)) == (first, count)
+    with LogManager(stored) as manager:
+        manager.open_log("orders").add(b"new")
+    assert kvlog.copy(stored, backup).messages == 1
+    assert identity_of(backup, "orders") == identity_of(stored, "orders")
+    assert after_the_cursor(backup, release) == count + 1
+    with LogManager(backup) as manager:
+        assert manager.open_log("orders").redrive("billing") == 1
+
+
+def test_a_refused_copy_does_not_upgrade_its_destination(stored, tmp_path):
+    with LogManager(tmp_path / "other") as manager:
+        manager.open_log("orders", partitions=2).add(b"other")
+    before = snapshot(stored)
+    with pytest.raises(ConfigError, match="other messages"):
+        kvlog.copy(tmp_path / "other", stored)
+    assert snapshot(stored) == before
+
+
+def test_a_later_log_of_its_name_takes_neither_its_cursors_nor_its_dead_letters(stored, release):
+    with LogManager(stored) as manager:
+        (stored / "orders.kvlog").rename(stored.with_name("gone"))
+        log = manager.open_log("orders", partitions=2)
+        log.add_many(numbered(9))
+        log.drain(named("billing"), id)
+        assert log.redrive("billing") == 0
+    with pytest.raises(ConfigError, match="another log"):
+        after_the_cursor(stored, release)
+
+
+def test_format_1_is_read_to_its_end_while_its_writer_lives(folder):
+    """Its `live` is too short to be mapped, and its unsynced messages show only by that."""
+    with LogManager(folder) as writer:
+        writer.open_log("log", durable=False).add(b"0").result()
+        with mock.patch.object(live, "live_bytes", return_value=4096):
+            seen = (reader := LogManager(folder, read_only=True)).open_log("log")
+        with reader:
+            for count in (2, 3):
+                writer.open_log("log").add(b"%d" % (count - 1)).result()
+                assert contents(seen.read()) == numbered(count)

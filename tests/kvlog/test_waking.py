@@ -8,7 +8,6 @@ import pytest
 
 from kvlog import LogManager
 from kvlog_store.fs import futex
-from tests.support.formats import create_format_1
 from tests.support.processes import running
 from tests.support.waiting import wait_for
 
@@ -63,12 +62,3 @@ def test_the_last_message_of_a_burst_is_never_left_waiting(folder):
                 while reader.stdout.readline() != "last\n":
                     pass
         assert log.status().messages == sum(burst % 20 + 1 for burst in range(300))
-
-
-def test_a_log_of_format_1_is_polled(folder):
-    create_format_1(folder)
-    code = READER.replace("read_interval=3600", "read_interval=0.01")
-    with LogManager(folder) as manager, running(code, folder, False) as reader:
-        for letter in "abc":
-            manager.open_log("log").add(letter.encode()).result()
-            assert reader.stdout.readline() == letter + "\n"

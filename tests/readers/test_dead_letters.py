@@ -2,7 +2,6 @@ import pytest
 
 import kvlog
 from kvlog import LogManager, ReadMarker, dead_letter_log
-from tests.support.formats import create_format_1
 from tests.support.jobs import dead
 from tests.support.logs import contents, drained, named, numbered
 from tests.support.processes import running
@@ -140,12 +139,7 @@ def test_max_attempts_needs_a_name(log):
         log.register_reader(ReadMarker.from_start(), print, max_attempts=1)
 
 
-@pytest.mark.parametrize("old_format", [1, 2])
-def test_an_earlier_logs_letters_are_not_redriven_into_the_new_one(
-    manager, location, caplog, old_format
-):
-    if old_format == 1:
-        create_format_1(location, "log")
+def test_an_earlier_logs_letters_are_not_redriven_into_the_new_one(manager, caplog):
     for content in (b"old", b"new"):
         log = manager.open_log("log")
         log.add(content)

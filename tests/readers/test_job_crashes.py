@@ -5,7 +5,6 @@ import collections
 import pytest
 
 from kvlog import LogManager
-from tests.support.formats import create_format_1
 from tests.support.jobs import add_keyed, dead, lanes
 from tests.support.logs import drained, numbered
 from tests.support.processes import run, running
@@ -51,10 +50,8 @@ POISONED = {
 }
 
 
-@pytest.mark.parametrize(("kind", "log_format"), [("threads", 1), ("asyncio", 2)])
-def test_a_job_that_kills_its_process_is_the_only_one_set_aside(folder, kind, log_format):
-    if log_format == 1:
-        create_format_1(folder, partitions=2)
+@pytest.mark.parametrize("kind", ["threads", "asyncio"])
+def test_a_job_that_kills_its_process_is_the_only_one_set_aside(folder, kind):
     with LogManager(folder) as manager:
         log = manager.open_log("log", partitions=2)
         for content in numbered(60):

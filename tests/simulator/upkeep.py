@@ -18,19 +18,18 @@ import kvlog
 from kvlog import CorruptionError, LogManager, StoreError
 from kvlog_store.folder import journal
 from kvlog_store.folder.settings import read_settings
-from kvlog_store.format.frames import Body, ExtendedBody, encode_frame
-from kvlog_store.records import LogIdentity
+from kvlog_store.format.frames import ExtendedBody, encode_frame
 from tests.simulator.drive import EVENTS, Drive, Luck
 from tests.simulator.engine import Fact
 from tests.simulator.faults import FAULTS, Fault
 from tests.simulator.ledger import require
 from tests.simulator.recorder import Recorder, no_syncs, write_image
 from tests.support.damage import MINUTE_US, START_US, Victim, at, cut, flip, zero
-from tests.support.formats import create_format_1, identity_of, opened
+from tests.support.formats import identity_of, opened, unpack
 from tests.support.logs import drained
 from tests.support.stores import append_to
 
-DEAD = kvlog.dead_letter_log("log", "m")
+UPGRADED = "orders", "orders.billing.dead"
 LAST_MINUTE_US = START_US + 2 * MINUTE_US
 
 
@@ -38,18 +37,16 @@ def read_image(folder):
     return {p.name: read_image(p) if p.is_dir() else p.read_bytes() for p in folder.iterdir()}
 
 
-def read_all(location):
-    with LogManager(location) as manager:
-        batches = manager.open_log("log", create=False).read_batches()
+def read_all(location, name="log", **options):
+    with LogManager(location, **options) as manager:
+        batches = manager.open_log(name, create=False).read_batches()
         return [content for batch in batches for content in batch.contents]
 
 
-def write(location, tell):
-    """Append a message, with a column of format 2 if the log has that."""
-    with opened(location) as log:
-        body = Body("later", 0, [b"later"])
-        if log.identity.format == 2:
-            body = ExtendedBody("later", 0, [b"later"], event_times=[1])
+def write(location, tell, name="log"):
+    """Append a message, which upgrades the log."""
+    with opened(location, name) as log:
+        body = ExtendedBody("later", 0, [b"later"], event_times=[1])
         with mock.patch.object(journal, "LARGE_BYTES", 0):  # its sync of the folder would help
             append_to(log, 0, [encode_frame(body, LAST_MINUTE_US)])
         tell("written", log.identity)
@@ -60,12 +57,12 @@ def write_if_possible(location, tell):
         write(location, tell)
 
 
-def check_messages(location, expected, facts):
-    found = read_all(location)
+def check_messages(location, expected, facts, name="log"):
+    found = read_all(location, name)
     require([m for m in found if m != b"later"] == expected, "the log's messages have changed")
     if "written" in facts:
         require(b"later" in found, "a confirmed message is lost")
-        require(identity_of(location) == facts["written"], "a writer's log has another identity")
+        require(identity_of(location, name) == facts["written"], "a writer's identity has changed")
 
 
 def check_sound(location):
@@ -74,26 +71,36 @@ def check_sound(location):
 
 
 class Upgrade:
-    def __init__(self, location):
-        self.messages = Victim(location, identity=LogIdentity()).messages
-        create_format_1(location, DEAD)
-        self.sequels = [[write], [self.run]]
+    """Of what a release has stored. The second has left a journal that must be replayed."""
+
+    def __init__(self, location, release):
+        unpack(f"release-{release}", location.parent)
+        shutil.rmtree(location / "prices.kvlog", ignore_errors=True)
+        self.before = [identity_of(location, name) for name in UPGRADED]
+        self.messages = read_all(location, "orders", read_only=True)
+        self.sequels = [[self.write], [self.run]]
+
+    def write(self, location, tell):
+        write(location, tell, "orders")
 
     def run(self, location, tell):
         with LogManager(location) as manager:
-            manager.upgrade_log("log")
-        tell("done", [identity_of(location, name) for name in ("log", DEAD)])
+            manager.upgrade_log("orders")
+        tell("done", [identity_of(location, name) for name in UPGRADED])
 
     def check(self, location, facts):
         check_sound(location)
-        found = [identity_of(location, name) for name in ("log", DEAD)]
+        found = [identity_of(location, name) for name in UPGRADED]
         require(found == facts.get("done", found), "a finished upgrade is undone")
         require(found[0].format >= found[1].format, "the dead-letter log was upgraded first")
-        check_messages(location, self.messages, facts)
+        unchanged = read_all(location, "orders", read_only=True)
+        require(set(unchanged) >= set(self.messages), "a read-only manager misses messages")
+        check_messages(location, self.messages, facts, "orders")
         after = {}
         self.run(location, after.__setitem__)
-        for old, new in zip(found, after["done"], strict=True):
-            require(new.upgraded and old in (new, LogIdentity()), f"{old} became {new}")
+        for first, old, new in zip(self.before, found, after["done"], strict=True):
+            kept = new.id == first.id if first.id else new.upgraded
+            require(kept and old in (first, new) and new == new.current(), f"{old} became {new}")
 
 
 def _frame(victim):
@@ -185,7 +192,7 @@ class Repair:
             return set(drained(manager.open_log("log")))
 
 
-JOBS = ["upgrade", *(f"repair:{injury}" for injury in INJURIES)]
+JOBS = ["upgrade:1", "upgrade:2", *(f"repair:{injury}" for injury in INJURIES)]
 
 
 def simulate(job_name, kinds=("death", "EIO", "ENOSPC"), only=None, images=3, without=None):
@@ -213,8 +220,8 @@ class _Simulation:
     def __init__(self, scratch, job_name, images, without):
         self._location = scratch / "data"
         self._name, self._images, self._without = job_name, images, without
-        kind, _, injury = job_name.partition(":")
-        self.job = Repair(self._location, injury) if injury else Upgrade(self._location)
+        kind, _, variant = job_name.partition(":")
+        self.job = (Repair if kind == "repair" else Upgrade)(self._location, variant)
         self._start = read_image(self._location)
         self._counter = f"images: {kind}"
         self.counts = collections.Counter()

@@ -287,27 +287,27 @@ def identity_of(store, name="log", create=None, identity=None):
 
 def test_each_new_log_has_an_id_of_its_own(store):
     first = identity_of(store, create=SHAPE)
-    assert (first.format, len(first.id), first.upgraded) == (2, 32, False)
+    assert (first.format, len(first.id), first.upgraded) == (3, 32, False)
     assert identity_of(store) == first
     store.delete_log("log")
     assert identity_of(store, create=SHAPE).id != first.id
 
 
-@pytest.mark.parametrize("given", [LogIdentity(), LogIdentity.new(upgraded=True)], ids=["1", "2"])
-def test_the_first_creator_fixes_the_identity(store, given):
+def test_the_first_creator_fixes_the_identity(store):
+    given = LogIdentity.new(upgraded=True)
     assert identity_of(store, create=SHAPE, identity=given) == given
     assert identity_of(store, create=SHAPE, identity=LogIdentity.new()) == given
 
 
 def test_an_identity_changes_only_while_the_log_is_closed(store):
-    new = LogIdentity.new(upgraded=True)
-    with contextlib.closing(store.open_log("log", SHAPE, store.timeouts, LogIdentity())) as log:
+    old, new = LogIdentity.new(), LogIdentity.new(upgraded=True)
+    with contextlib.closing(store.open_log("log", SHAPE, store.timeouts, old)) as log:
         append_to(log, 0, [frame(b"a")])
         log.markers.create("m", [Progress(position=1), *[Progress()] * 3])
         store.change_identity("log", lambda same: same)
         with pytest.raises(ConfigError, match="open elsewhere"):
             store.change_identity("log", lambda _: new)
-    assert identity_of(store) == LogIdentity()
+    assert identity_of(store) == old
     store.change_identity("log", lambda _: new)
     with contextlib.closing(store.open_log("log", None, store.timeouts)) as log:
         assert (log.options(), bodies(log)) == (SHAPE, [b"a"])

@@ -7,7 +7,7 @@ import pytest
 
 from kvlog import DiskQueue, IncompatibleMarkerError, LogManager
 from kvlog_store.folder.store import FolderStore
-from kvlog_store.records import LogIdentity, StoredOptions, Timeouts
+from kvlog_store.records import StoredOptions, Timeouts
 from tests.support.logs import contents
 from tests.support.processes import run, running
 
@@ -117,8 +117,7 @@ def test_a_child_that_exits_from_an_append_leaves_the_lane_alone(folder, hooks, 
 
 
 @FORKS
-@pytest.mark.parametrize("identity", [LogIdentity(), LogIdentity.new()], ids=["1", "2"])
-def test_a_child_that_exits_from_a_callback_leaves_the_marker_alone(folder, hooks, identity):
+def test_a_child_that_exits_from_a_callback_leaves_the_marker_alone(folder, hooks):
     code = """
         def reader(message):
             if message.content == b"b":
@@ -132,9 +131,7 @@ def test_a_child_that_exits_from_a_callback_leaves_the_marker_alone(folder, hook
             log.add_many([b"a", b"b"]).result()
             assert log.drain(ReadMarker.from_identifier_or_start("m"), reader) == 2
     """
-    log = FolderStore(str(folder), read_only=False).open_log(
-        "log", StoredOptions(), Timeouts(), identity
-    )
+    log = FolderStore(str(folder), read_only=False).open_log("log", StoredOptions(), Timeouts())
     with running(code, folder, fork_hooks=hooks) as parent:
         assert parent.stdout.readline() == "0\n"
         [member], [record] = log.markers.members("m"), log.markers.load("m")

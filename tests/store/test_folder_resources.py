@@ -13,7 +13,7 @@ from kvlog_store.folder import watcher
 from kvlog_store.folder.store import FolderStore
 from kvlog_store.format.frames import Body, encode_frame
 from kvlog_store.fs import descriptors, disk, locks
-from kvlog_store.records import LogIdentity, Progress, StoredOptions, Timeouts
+from kvlog_store.records import Progress, StoredOptions, Timeouts
 from tests.support.processes import run, running
 from tests.support.stores import append_to
 from tests.support.waiting import wait_for
@@ -35,9 +35,9 @@ LIMITED = """
 def opening(folder):
     with contextlib.ExitStack() as stack:
 
-        def open_log(name="log", *, read_only=False, identity=None, **options):
+        def open_log(name="log", *, read_only=False, **options):
             store = FolderStore(str(folder), read_only=read_only)
-            log = store.open_log(name, StoredOptions(**options), Timeouts(), identity)
+            log = store.open_log(name, StoredOptions(**options), Timeouts())
             return stack.enter_context(contextlib.closing(log))
 
         yield open_log
@@ -181,8 +181,9 @@ def test_markers_that_wait_for_a_slow_disk_leave_descriptors_free(folder):
 
 
 @pytest.mark.parametrize("lanes", [128, 512])
-def test_format_1_refuses_before_it_runs_out(folder, opening, lanes):
+def test_without_byte_locks_it_refuses_before_it_runs_out(folder, opening, lanes):
     code = """
+        sys.modules["kvlog_store.folder.markers"].is_byte_locked = lambda *_: None
         log = LogManager(sys.argv[1]).open_log("log")
         log.add(b"a").result()
         assert log.drain(ReadMarker.from_identifier_or_start("m"), id) == 1
@@ -193,9 +194,9 @@ def test_format_1_refuses_before_it_runs_out(folder, opening, lanes):
             open_files(50)
             print(error)
     """
-    opening(partitions=lanes, identity=LogIdentity())
+    opening(partitions=lanes)
     advice = run(LIMITED + code, folder).stdout
-    assert ("limit of 256" in advice and "kvlog upgrade" in advice) == (lanes == 512)
+    assert ("limit of 256" in advice) == (lanes == 512)
 
 
 def test_a_system_without_byte_locks_gets_files_instead(folder, opening, monkeypatch):

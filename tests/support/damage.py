@@ -30,12 +30,12 @@ class Victim:
     Marker "m" has read the first frame of the first lane.
     """
 
-    def __init__(self, location, name="log", identity=None, **options):
+    def __init__(self, location, name="log", **options):
         self.location, self.name = Path(location), name
         self.lanes = [[], []]
         store = FolderStore(str(location), read_only=False)
         shape = StoredOptions(partitions=2, timeslice=60.0, **options)
-        log = store.open_log(name, shape, store.timeouts, identity)
+        log = store.open_log(name, shape, store.timeouts)
         self.folder = Path(log.path)
         chance = random.Random(1)
         for minute in range(FILES):

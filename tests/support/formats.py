@@ -3,13 +3,17 @@
 import contextlib
 import json
 import struct
+import sys
+import tarfile
+from pathlib import Path
 
 import msgspec
+import pytest
 import xxhash
 
 from kvlog_store.format.frames import Frame
 from kvlog_store.locations import open_store
-from kvlog_store.records import LogIdentity, StoredOptions
+from tests.support.processes import running
 
 
 @contextlib.contextmanager
@@ -22,9 +26,34 @@ def opened(location, name="log", *, create=None, identity=None, read_only=False)
         yield log
 
 
-def create_format_1(location, name="log", **options):
-    with opened(location, name, create=StoredOptions(**options), identity=LogIdentity()):
-        pass
+def unpack(sample, folder):
+    """The location in one of the archives of `tests/data`."""
+    with tarfile.open(Path(__file__).parents[1] / f"data/{sample}.tar.gz") as tar:
+        tar.extractall(folder, filter="data")
+    return folder / "data"
+
+
+@contextlib.contextmanager
+def open_in_older_release(log_folder, lock="flock"):
+    """A process that holds what those releases hold. Only the second ever locks a byte."""
+    code = """
+        import fcntl, struct, xxhash
+        folder, lock = sys.argv[1:]
+        if lock == "flock":
+            fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)
+        else:
+            location, entry = os.path.split(folder)
+            at = xxhash.xxh3_64_intdigest(entry.encode(), os.stat(folder + "/live").st_ino) >> 2
+            byte = struct.pack("hhqqi0q", fcntl.F_RDLCK, os.SEEK_SET, at, 1, 0)
+            fcntl.fcntl(os.open(location, os.O_RDONLY), 37, byte)  # F_OFD_SETLK
+        print("open", flush=True)
+        input()
+    """
+    if lock == "byte" and sys.platform != "linux":
+        pytest.skip("an opening locks a byte only on Linux")
+    with running(code, log_folder, lock) as process:
+        assert process.stdout.readline() == "open\n"
+        yield
 
 
 def identity_of(location, name="log"):
