@@ -16,17 +16,17 @@ from tests.support.nats_cluster import NO_SERVER, NatsCluster, find_server
 def three_nodes(folder):
     if find_server() is None:
         raise Unavailable(NO_SERVER)
-    with NatsCluster(folder / "nats") as cluster:
-        yield f"{cluster.url}?replicas=3"
+    with NatsCluster(folder / "nats", sync=False) as cluster:
+        yield cluster.url_with(replicas=3)
 
 
 def through_kvlog(count):
     def contender(run):
         contents = messages(run.scaled(count))
-        with KvlogBuffered(run.server, True) as store, run.timed():
+        with KvlogBuffered(run.server, False) as store, run.timed():
             store.write_each(contents)
         written = len(contents) / run.seconds
-        with KvlogBuffered(run.server, True) as store:
+        with KvlogBuffered(run.server, False) as store:
             with run.timed():
                 read = [message.content for message in store.log.read()]
             store.db.delete_log(store.log.name)

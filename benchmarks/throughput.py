@@ -156,8 +156,8 @@ def keyed(lanes, count, *, flush_every=None, keys=10_000):
         pairs = [(content, f"key-{index % keys}") for index, content in enumerate(contents)]
         commits = batched(pairs, flush_every or len(pairs))
         firsts = [[b"%d" % n] for n in range(20 * lanes)]  # enough keys to reach every lane
-        location = run.server or run.path
-        with Kvlog(location, True, partitions=lanes) as store:
+        location, durable = run.server or run.path, not run.server  # the servers sync seldom
+        with Kvlog(location, durable, partitions=lanes) as store:
             add, flush = store.log.add, store.log.flush
             for [content] in firsts:  # making a lane's files is part of opening
                 add(content, content)
@@ -167,7 +167,7 @@ def keyed(lanes, count, *, flush_every=None, keys=10_000):
                     for content, key in commit:
                         add(content, key)
                     flush()
-        with Kvlog(location, True) as store:
+        with Kvlog(location, durable) as store:
             check_interleaved(store.scan(), firsts + [contents[at::keys] for at in range(keys)])
             if run.server:
                 store.db.delete_log(store.log.name)

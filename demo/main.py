@@ -64,12 +64,12 @@ def _start_cluster(folder: Path, cleanup: contextlib.ExitStack) -> str:
     from tests.support.nats_cluster import NatsCluster
 
     try:
-        cluster = NatsCluster(folder, nodes=3, sync=True)  # type: ignore[no-untyped-call]
+        cluster = NatsCluster(folder, nodes=3)  # type: ignore[no-untyped-call]
         url = cleanup.enter_context(cluster).url
     except RuntimeError as error:
         raise DemoError(str(error)) from None
     _say(f"Started three NATS nodes at {url}.")
-    return f"{url}?lease=4"  # how long a killed reader keeps its lanes
+    return f"{url}&lease=4"  # how long a killed reader keeps its lanes
 
 
 def _remove_if_empty(folder: str) -> None:

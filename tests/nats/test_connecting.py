@@ -93,7 +93,7 @@ def test_a_credentials_file(own_server, open_at, tmp_path):
         lines = ["-----BEGIN NATS USER JWT-----", account.issue(user, "user", **free)]
         lines += ["------END NATS USER JWT------", "", "-----BEGIN USER NKEY SEED-----", key.seed]
         (tmp_path / key.public).write_text("\r\n".join([*lines, "------END USER NKEY SEED------"]))
-        return f"{server.url}?creds={tmp_path / key.public}"
+        return f"{server.url}&creds={tmp_path / key.public}"
 
     assert works(open_at(url_with(user)))
     with pytest.raises(ConfigError, match="refused the user"):
@@ -113,9 +113,9 @@ def test_tls_before_the_servers_greeting(own_server, nats_location, open_at, cer
     cert, key = certificate
     files = f'cert_file: "{cert}", key_file: "{key}"'
     url = own_server(config=f"tls {{ {files}, handshake_first: true, timeout: 10 }}").url
-    assert works(open_at(f"{url}?tls_ca={cert}&tls_handshake_first=true"))
+    assert works(open_at(f"{url}&tls_ca={cert}&tls_handshake_first=true"))
     with pytest.raises(StoreBusyError, match="needs tls_handshake_first=true"):
-        open_at(f"{url}?tls_ca={cert}")
+        open_at(f"{url}&tls_ca={cert}")
     with pytest.raises(ConfigError, match=r"TLS with .* failed.*tls_handshake_first"):
         open_at(f"{nats_location}&tls_handshake_first=true")
 
@@ -124,12 +124,12 @@ def test_tls_with_a_client_certificate(own_server, open_at, certificate):
     cert, key = certificate
     files = f'cert_file: "{cert}", key_file: "{key}", ca_file: "{cert}"'
     server = own_server(config=f"tls {{ {files}, verify: true, timeout: 10 }}")
-    assert works(open_at(f"{server.url}?tls_ca={cert}&tls_cert={cert}&tls_key={key}"))
+    assert works(open_at(f"{server.url}&tls_ca={cert}&tls_cert={cert}&tls_key={key}"))
     with pytest.raises(ConfigError, match="certificate verify failed"):
         open_at(server.url)
     # The server may hang up before its complaint has been read.
     with pytest.raises((ConfigError, StoreBusyError), match=r"tls_cert|cannot reach"):
-        open_at(f"{server.url}?tls_ca={cert}")
+        open_at(f"{server.url}&tls_ca={cert}")
 
 
 def test_tls_is_never_dropped_in_silence(nats_location, open_at):
@@ -158,7 +158,7 @@ def test_a_server_that_was_never_reached_is_not_waited_for(own_server, connect):
     server = own_server()
     server.kill()
     store = connect(server.url)
-    with pytest.raises(StoreBusyError, match=f"cannot reach {server.url}"):
+    with pytest.raises(StoreBusyError, match=f"cannot reach {server.plain_url}"):
         store.log_names()
     server.start()
     assert store.log_names() == []
@@ -166,7 +166,7 @@ def test_a_server_that_was_never_reached_is_not_waited_for(own_server, connect):
 
 def test_one_living_server_is_enough(nats_server, open_at):
     dead = ",".join(f"127.0.0.1:{port}" for port in free_ports(3))
-    assert works(open_at(f"{nats_server.url},{dead}?prefix=one-living"))
+    assert works(open_at(nats_server.url_with(prefix="one-living").replace("?", f",{dead}?")))
 
 
 def test_a_server_without_jetstream(own_server, open_at):

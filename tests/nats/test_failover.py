@@ -85,9 +85,9 @@ def lines(reports):
 @pytest.mark.timeout(300 * ROUNDS)
 @pytest.mark.long
 def test_nothing_is_lost_doubled_or_reordered(own_server, cleanup, tmp_path):
-    cluster = own_server(3, sync=True)
+    cluster = own_server(3)
     # Shorter than an election, so that each failover also moves lanes between workers.
-    url = f"{cluster.url}?lease=3"
+    url = f"{cluster.url}&lease=3"
     log = cleanup.enter_context(LogManager(url)).open_log("orders", partitions=3, buckets=2)
     hasty = cleanup.enter_context(LogManager(url)).open_log("hasty", max_write_time=1)
     confirmed = [tmp_path / f"p{n}" for n in range(4)]

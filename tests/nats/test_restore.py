@@ -110,7 +110,7 @@ def test_a_reader_in_a_restored_lane_gets_an_error(log, nats_location, open_at, 
 def test_a_server_that_is_restored_from_its_files_under_a_running_service(own_server, tmp_path):
     server, got = own_server(), []
     marker = ReadMarker.from_identifier_or_start("m")
-    with LogManager(f"{server.url}?lease=1") as manager:
+    with LogManager(f"{server.url}&lease=1") as manager:
         log = manager.open_log("log")
         log.add(b"kept").result()
         shutil.copytree(server.folder / "n0", tmp_path / "backup")

@@ -44,11 +44,12 @@ def free_ports(count):
 class NatsCluster:
     """A context manager. One node is a plain server; more are a cluster.
 
-    `sync=True` runs the configuration that docs/cluster.md gives. `config` is added to each node's
-    file, and `jetstream` to its section of that name; None turns JetStream off.
+    It runs the configuration that docs/cluster.md gives, and `url` says so. With `sync=False` the
+    servers have their default `sync_interval`. `config` is added to each node's file, and
+    `jetstream` to its section of that name; None turns JetStream off.
     """
 
-    def __init__(self, folder, nodes=3, *, sync=False, config="", jetstream=""):
+    def __init__(self, folder, nodes=3, *, sync=True, config="", jetstream=""):
         self.program = find_server()
         if self.program is None:
             raise RuntimeError(NO_SERVER)
@@ -58,17 +59,23 @@ class NatsCluster:
         self.ports, self._route_ports, self._monitor_ports = ports[::3], ports[1::3], ports[2::3]
         self._processes = {}
         self.folder.mkdir(parents=True, exist_ok=True)
-        if sync:
+        self._statement = {"sync": "always"} if sync else {}
+        if sync and jetstream is not None:
             jetstream += "\nsync_interval: always"
         for node in self.nodes:
             (self.folder / f"n{node}.conf").write_text(self._config(node, config, jetstream))
 
     @property
     def url(self):
+        return self.url_with()
+
+    @property
+    def plain_url(self):
         return "nats://" + ",".join(f"127.0.0.1:{port}" for port in self.ports)
 
     def url_with(self, **options):
-        return f"{self.url}?{urllib.parse.urlencode({'sync': 'always', **options})}"
+        query = urllib.parse.urlencode(self._statement | options)
+        return f"{self.plain_url}?{query}".removesuffix("?")
 
     def __enter__(self):
         new = [path for node in self.nodes if not (path := self.folder / f"n{node}").exists()]

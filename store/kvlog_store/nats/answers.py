@@ -69,6 +69,11 @@ class StreamInfo(msgspec.Struct):
     def metadata(self) -> dict[str, str]:
         return self.config.get("metadata") or {}
 
+    @property
+    def never_syncs(self) -> bool:
+        """Whether the stream's own settings overrule the server's `sync_interval`."""
+        return self.config.get("persist_mode") == "async" or self.config.get("storage") == "memory"
+
 
 class _Limits(msgspec.Struct):
     max_storage: int = -1

@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import random
 import ssl
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any
 
 import nats.errors
@@ -16,6 +16,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
+from kvlog_store.clock import Deadline
 from kvlog_store.diagnostics import nats_logger as logger
 from kvlog_store.errors import ConfigError, StoreBusyError
 from kvlog_store.nats.address import Address
@@ -38,11 +39,13 @@ class _Client(Client):
 
     payload_limit = 0
     clustered = False
+    site = ""
 
     async def _process_info(self, info: dict[str, Any], initial_connection: bool = False) -> None:
         if info.get("max_payload", 0) > 0:
             self.payload_limit = info["max_payload"]
         self.clustered |= "cluster" in info
+        self.site = info.get("cluster") or info.get("server_id", "")
         await super()._process_info(info, initial_connection)
 
 
@@ -73,6 +76,8 @@ class Connection:
         self.connections = 0
         self.max_payload = LEAST_MAX_PAYLOAD_BYTES
         self.clustered = False
+        self.site = ""
+        """The cluster's name, or the id of a single server."""
         self.on_stall: Callable[[], None] = lambda: None
         """Called while a request has been failing for longer than an election takes."""
         self._client: _Client | None = None
@@ -122,6 +127,23 @@ class Connection:
         if (task := asyncio.current_task()) is not None and task.cancelling():
             raise asyncio.CancelledError  # nats-py drops one that comes together with the answer
         return answer.data
+
+    async def ask_all(self, subject: str, seconds: float) -> AsyncGenerator[bytes, None]:
+        """The answers that come in time. It does not wait if nobody listens, or may be asked."""
+        if (client := self._client) is None:
+            return
+        deadline = Deadline(seconds)
+        with contextlib.suppress(*_CLIENT_ERRORS):
+            inbox = await client.subscribe(client.new_inbox())
+            try:
+                await client.publish(subject, reply=inbox.subject)
+                await client.flush(_CLOSE_SECONDS)
+                while f'"{subject.lower()}"' not in self._complaint and not deadline.passed():
+                    if not (answer := await inbox.next_msg(deadline.left_up_to(seconds))).data:
+                        break
+                    yield answer.data
+            finally:
+                await inbox.unsubscribe()
 
     async def hint(self, subject: str, payload: bytes) -> None:
         """Publish something that may be lost."""
@@ -178,7 +200,7 @@ class Connection:
                 reasons[server] = str(error) or "no answer"
             else:
                 self._client, self.max_payload = client, client.payload_limit
-                self.clustered = client.clustered
+                self.clustered, self.site = client.clustered, client.site
                 self.connections += 1
                 for listener in list(self._listeners):
                     await listener.attach(client)

@@ -45,6 +45,7 @@ class Lane:
         self.head = self.stored_head
         self.head_seen_at = 0.0
         self.loaded = False
+        self.never_syncs = False
         self.sent_seq = 0
         """The highest that this process has written for. Whose head won it is not forgotten."""
         self._number = number
@@ -165,6 +166,7 @@ class Lane:
         if behind and not await self._stores((known.seq, known.token), known.end, budget):
             self._note_gone_back()
         self.check_intact()
+        self.never_syncs = info.never_syncs
         self._annotated = max(self._annotated, self._start_in(info))
         self._update_head()
         if self._inspection_due is due:

@@ -31,6 +31,7 @@ from kvlog_store.nats.reserve import Reserve
 from kvlog_store.nats.retry import RetryBudget
 from kvlog_store.nats.search import LaneSearch
 from kvlog_store.nats.streams import Streams
+from kvlog_store.nats.syncing import not_durable
 from kvlog_store.nats.writer import Writer
 from kvlog_store.protocol import AppendRequest, AppendResult
 from kvlog_store.records import LaneInfo, Segment, StoredOptions, Timeouts
@@ -52,6 +53,7 @@ class NatsLog:
     ) -> None:
         self._connection = streams.connection
         self._run = streams.connection.thread.run
+        self._syncing = streams.syncing
         self._catalog = catalog
         self._refresher = refresher
         self.catalog_subject = catalog.subject_of(entry.name)
@@ -114,6 +116,10 @@ class NatsLog:
         self._run(work(self._writing()))
         self._check_usable()
 
+    def check_append(self) -> None:
+        if self._options.durable:
+            self._syncing.check_stated(self._entry.name)
+
     def append(self, requests: Sequence[AppendRequest]) -> list[AppendResult]:
         return Commit(self._connection.thread, self, requests).store()
 
@@ -128,12 +134,16 @@ class NatsLog:
         await self._writers[lane].write_queue.release(token)
 
     async def write(self, request: AppendRequest, offsets: list[int], token: str) -> None:
+        budget = self._writing()
         await self._listen_to_writers()
+        if request.frames and self._options.durable:
+            await self._check_syncs(self._lanes[request.lane], budget)
         await self._writers[request.lane].append(
-            request, offsets, self._segment_bytes(), self._slice_us, self._writing(), token
+            request, offsets, self._segment_bytes(), self._slice_us, budget, token
         )
 
     def skip_to(self, lane: int, position: int) -> None:
+        self.check_append()
         self._run(self._writers[lane].skip_to(position, self._writing()))
 
     def cursor(self, lane: int, position: int, place: int | None = None) -> NatsCursor:
@@ -211,6 +221,17 @@ class NatsLog:
     def _check_usable(self) -> None:
         if self._failure is not None:
             raise copy.copy(self._failure)
+
+    async def _check_syncs(self, lane: Lane, budget: RetryBudget) -> None:
+        await self._syncing.check(self._entry.name)
+        if not lane.loaded:
+            await lane.refresh(budget)
+        if lane.never_syncs:
+            raise not_durable(
+                self._entry.name,
+                f"its stream {lane.stream} has `persist_mode: async` or `storage: memory`",
+                "copy the log to new streams",
+            )
 
     def _known_bytes(self) -> int:
         return sum(lane.head.bytes - lane.head.start_bytes for lane in self._lanes)

@@ -33,6 +33,7 @@ from kvlog_store.nats.answers import (
 )
 from kvlog_store.nats.connection import Connection
 from kvlog_store.nats.retry import RetryBudget, ServerOffline, Unavailable
+from kvlog_store.nats.syncing import Syncing
 
 # Bounds the answers that wait for this client, which the server cuts off at 64 MiB.
 _CONCURRENT_READS = 32
@@ -86,6 +87,7 @@ class _Slots:
 class Streams:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
+        self.syncing = Syncing(connection)
         self._has_worked = False
         self.lane_reads = _Slots(_CONCURRENT_READS)
         self._large_writes = _Slots(_LARGE_WRITE_BYTES)
