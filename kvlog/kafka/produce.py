@@ -28,7 +28,7 @@ from kvlog.producer.batch import PendingBatch
 from kvlog.producer.batch import Request as SenderRequest
 from kvlog.validation import Details
 from kvlog_store.clock import now_us
-from kvlog_store.errors import KvlogError, LogFullError, StoreError
+from kvlog_store.errors import ConfigError, KvlogError, LogFullError, StoreError
 
 
 @attrs.define(eq=False)
@@ -136,6 +136,10 @@ class ProduceApi:
             raise KafkaError(Code.INVALID_RECORD, "a compacted topic's records need keys")
         if options.max_bytes is not None and len(part.data) > options.max_bytes:
             raise KafkaError(Code.MESSAGE_TOO_LARGE, "the batch is larger than the topic may be")
+        try:
+            topic.store.check_append()
+        except ConfigError as error:
+            raise _refusal(topic, error) from None
         return batch
 
     def _commit(
@@ -201,6 +205,8 @@ def has_failed(answer: Values) -> bool:
 
 def _refusal(topic: Topic, error: KvlogError) -> KafkaError:
     """Clients try again after a storage error, which is how `when_full="block"` makes them wait."""
+    if isinstance(error, ConfigError):
+        return topic.failure(error, Code.POLICY_VIOLATION)
     if isinstance(error, LogFullError) and topic.store.options().when_full != "block":
         too_large = topic.store.options().when_full == "drop_oldest"
         return topic.failure(error, Code.MESSAGE_TOO_LARGE if too_large else Code.POLICY_VIOLATION)

@@ -203,6 +203,7 @@ class Sender:
     def _open_batch(self, key: bytes | None, caller: Caller) -> PendingBatch:
         if self._closed:
             self.check_open()
+        self._store.check_append()
         options = self._store.options()
         if options.compact and key is None:
             self.check_keyless()

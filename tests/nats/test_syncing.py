@@ -1,14 +1,18 @@
 """A durable log takes messages only where the servers are known to sync each write."""
 
 import contextlib
+import re
 import sqlite3
 
 import pytest
 
 import kvlog
 from kvlog import ConfigError, LogManager, Outbox, ReadMarker
+from kvlog.kafka import Broker
+from tests.kafka.wire import Wire, batch, record
 from tests.nats.verbs import Operator
 from tests.support.processes import run
+from tests.support.waiting import wait_for
 
 BOTH_WAYS_OUT = r"sync_interval: always.*sync=always.*durable=False"
 MARKER = ReadMarker.from_identifier_or_start("m")
@@ -64,17 +68,19 @@ def test_the_refusal_follows_the_logs_option(unstated, open_log):
     log.add(b"a").result()
     log.configure(durable=True)
     with pytest.raises(ConfigError, match=BOTH_WAYS_OUT):
-        log.add(b"b").result()
+        log.add(b"b")
     log.configure(durable=False)
     log.add(b"c").result()
     assert contents(log) == [b"a", b"c"]
 
 
-def test_a_refused_dead_letter_or_redrive_keeps_its_message(nats_location, unstated, open_log):
+def test_a_refused_dead_letter_or_redrive_keeps_its_message(
+    nats_location, unstated, open_log, caplog
+):
     stated, log = open_log(nats_location), open_log(unstated)
     stated.add(b"a").result()
-    with pytest.raises(ConfigError, match=BOTH_WAYS_OUT):
-        log.register_reader(MARKER, fail, max_attempts=1).wait(30)
+    with log.register_reader(MARKER, fail, max_attempts=1):
+        wait_for(lambda: re.search(f"cannot store a dead letter: .*{BOTH_WAYS_OUT}", caplog.text))
     with stated.register_reader(MARKER, fail, max_attempts=1) as subscription:
         subscription.wait_until_caught_up(30)
     with pytest.raises(ConfigError, match=BOTH_WAYS_OUT):
@@ -98,6 +104,13 @@ def test_a_refused_copy_can_be_run_again(folder, nats_location, unstated, open_l
     with pytest.raises(ConfigError, match=BOTH_WAYS_OUT):
         kvlog.copy(folder, unstated)
     assert kvlog.copy(folder, nats_location).messages == 1
+
+
+def test_a_kafka_producer_is_told_not_to_try_again(unstated):
+    with Broker(unstated) as broker, contextlib.closing(Wire(broker.bootstrap_servers)) as wire:
+        wire.create()
+        assert wire.produce(batch(record())) == "POLICY_VIOLATION"
+        assert "sync=always" in wire.answers[0].error_message
 
 
 @pytest.mark.parametrize("sync", [True, False])

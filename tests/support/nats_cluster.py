@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import resource
 import shutil
 import signal
 import socket
@@ -122,12 +123,39 @@ class NatsCluster:
         for process in processes:
             process.wait()
 
+    def stop(self):
+        """End all nodes in good order."""
+        for process in self._processes.values():
+            process.terminate()
+            process.wait()
+        self._processes.clear()
+
     def pause(self, node):
         self._processes[node].send_signal(signal.SIGSTOP)
         os.waitpid(self._processes[node].pid, os.WUNTRACED)
 
     def resume(self, node):
         self._processes[node].send_signal(signal.SIGCONT)
+
+    def reconfigure(self, old, new):
+        """Replace text in the nodes' files, and wait until the running ones have reloaded them."""
+        for node in self.nodes:
+            path = self.folder / f"n{node}.conf"
+            path.write_text(path.read_text().replace(old, new))
+        for node, process in self._processes.items():
+            before = self._loaded_at(node)
+            process.send_signal(signal.SIGHUP)
+            self._wait_until(lambda node, before=before: self._loaded_at(node) != before, node)
+
+    @contextlib.contextmanager
+    def out_of_descriptors(self):
+        """Meanwhile the running nodes can open no file, and take no connection. Linux only."""
+        with contextlib.ExitStack() as restoring:
+            for process in self._processes.values():
+                limits = resource.prlimit(process.pid, resource.RLIMIT_NOFILE)
+                resource.prlimit(process.pid, resource.RLIMIT_NOFILE, (0, limits[1]))
+                restoring.callback(resource.prlimit, process.pid, resource.RLIMIT_NOFILE, limits)
+            yield
 
     def streams(self, node=None):
         """The details of each stream on a running node, by name."""
@@ -177,6 +205,9 @@ class NatsCluster:
         socket.create_connection(("127.0.0.1", self.ports[node]), timeout=2).close()
         routes = self._monitor(node, "routez")["num_routes"]
         return routes >= _ROUTES_TO_A_PEER * (len(self._processes) - 1)
+
+    def _loaded_at(self, node):
+        return self._monitor(node, "varz")["config_load_time"]
 
     def _is_healthy(self, node):
         return self._monitor(node, "healthz")["status"] == "ok"

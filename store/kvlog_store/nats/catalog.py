@@ -10,9 +10,11 @@ import contextlib
 import functools
 import secrets
 from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, TypeVar
 
 from kvlog_store.errors import KvlogError, StoreBusyError
-from kvlog_store.nats.answers import ServerFullError
+from kvlog_store.nats import quota
+from kvlog_store.nats.answers import MaxBytesRequired, ServerFullError
 from kvlog_store.nats.entry import Entry, Listing, State
 from kvlog_store.nats.layout import (
     DEFAULT_REPLICAS,
@@ -27,6 +29,8 @@ from kvlog_store.nats.streams import Streams, TooFewServers
 from kvlog_store.nats.table import Row, Table
 from kvlog_store.records import LogIdentity, StoredOptions
 
+T = TypeVar("T")
+
 _STREAMS_AT_ONCE = 16
 
 
@@ -36,6 +40,7 @@ class Catalog:
         self._reserve = reserve
         self._address = streams.connection.address
         self._layout = CatalogLayout(self._address.prefix)
+        self._every_marker = LogLayout(self._address.prefix, "*").subject("marker", "*")
         self._table = Table(streams, reserve, self._layout.stream, Entry)
         self._listings = Table(streams, reserve, self._layout.stream, Listing)
         self._seen: tuple[str, int] | None = None
@@ -56,28 +61,18 @@ class Catalog:
     async def changes(self, budget: RetryBudget) -> set[str] | None:
         """The subjects of the entries that have changed since the last call, or None for any."""
         info = await budget.retry(lambda: self._streams.info(self._layout.stream, budget))
-        seen, seq = self._seen, info.state.last_seq
-        changed: set[str] | None = None
-        if seen is not None and seen[0] == info.created and seen[1] <= seq:
-            changed = set()
-            if seen[1] < seq:
-                changed.update(
-                    await self._table.changed_since(seen[1], self._layout.all_logs, budget)
-                )
-        self._seen = info.created, seq
+        seen, state = self._seen, info.state
+        changed = None
+        if seen is not None and seen[0] == info.created and seen[1] <= state.last_seq:
+            changed = await self._changed_after(seen[1], state.first_seq, state.last_seq, budget)
+        self._seen = info.created, state.last_seq
         return changed
 
     async def find(self, name: str, budget: RetryBudget) -> Entry | None:
         """In any state."""
-
-        async def step() -> Entry | None:
-            try:
-                row = await self._table.read_once(self._layout.log(name), budget)
-            except NoStream:
-                return None
-            return None if row is None else row.value
-
-        return await budget.retry(step)
+        subject = self._layout.log(name)
+        row = await self._if_there(lambda: self._table.read_once(subject, budget), budget)
+        return None if row is None else row.value
 
     async def read(self, name: str, budget: RetryBudget) -> Entry | None:
         """As `find`, for a log that was there. So a missing catalog is an error."""
@@ -89,7 +84,9 @@ class Catalog:
     ) -> Entry:
         """Returns the ready log of that name, whoever made it."""
         if not await self._exists(budget):
-            await self._create_own_stream(budget)
+            # Every log needs this stream, so a first log with few replicas does not weaken it.
+            replicas = max(self._address.replicas or 0, DEFAULT_REPLICAS)
+            await self._create_streams([self._layout.config()], budget, replicas)
 
         def begin(row: Row[Entry] | None) -> Entry | None:
             if row is not None and row.value.state != "deleted":
@@ -131,9 +128,7 @@ class Catalog:
         prefix, layouts = self._address.prefix, []
         if len(name) >= DESCRIBED_CHARACTERS:
             return []
-        for stream in await self._stream_names(
-            LogLayout(prefix, "*").subject("marker", "*"), budget
-        ):
+        for stream in await self._stream_names(self._every_marker, budget):
             ask = functools.partial(self._streams.info, stream, budget, stale=True)
             if (await budget.retry(ask)).config.get("description") == marker_stream_description(
                 name
@@ -175,8 +170,7 @@ class Catalog:
     async def _finish_creating(self, entry: Entry, budget: RetryBudget) -> None:
         configs = self.layout_of(entry).configs(entry.name, entry.options.lanes)
         try:
-            steps = [functools.partial(self._create_stream, config, budget) for config in configs]
-            await _run_all(steps, budget)
+            await self._create_streams(configs, budget)
         except KvlogError as error:
             if isinstance(error, StoreBusyError) and not isinstance(error, ServerFullError):
                 raise
@@ -193,7 +187,35 @@ class Catalog:
         if now.id != entry.id or now.state != "ready":
             await self._delete_streams(entry, budget)
 
-    async def _create_stream(self, config: dict[str, object], budget: RetryBudget) -> None:
+    async def _create_streams(
+        self, configs: list[dict[str, Any]], budget: RetryBudget, replicas: int | None = None
+    ) -> None:
+        async def create_all(configs: Iterable[dict[str, Any]]) -> None:
+            steps = (functools.partial(self._create_stream, c, replicas, budget) for c in configs)
+            await _run_all(steps, budget)
+
+        with contextlib.suppress(MaxBytesRequired):
+            return await create_all(configs)
+        allowance = await budget.retry(lambda: self._streams.allowance(budget))
+        room, lanes = quota.room_in(allowance), len(configs) - 1
+        while True:
+            *others, last = (quota.sized(config, room, lanes, allowance) for config in configs)
+            try:
+                await create_all([last])
+                return await create_all(others)
+            except ServerFullError:
+                # The server has less room than the account, and does not say how much.
+                if last["max_bytes"] <= quota.LEAST_BYTES:
+                    raise
+                room = last["max_bytes"] // 8
+
+    async def _create_stream(
+        self, config: dict[str, Any], replicas: int | None, budget: RetryBudget
+    ) -> None:
+        """With that many replicas if it can be, and otherwise with the URL's number."""
+        if replicas is not None:
+            with contextlib.suppress(TooFewServers):
+                return await self._streams.create(config, replicas, budget)
         try:
             await self._streams.create(config, self._address.replicas or DEFAULT_REPLICAS, budget)
         except TooFewServers as error:
@@ -201,25 +223,36 @@ class Catalog:
                 raise
             await self._streams.create(config, 1, budget)
 
-    async def _create_own_stream(self, budget: RetryBudget) -> None:
-        """Every log needs this stream, so a first log with few replicas does not weaken it."""
-        config = self._layout.config()
-        replicas = max(self._address.replicas or 0, DEFAULT_REPLICAS)
-        try:
-            await budget.retry(lambda: self._streams.create(config, replicas, budget))
-        except TooFewServers:
-            await budget.retry(lambda: self._create_stream(config, budget))
-        budget.progressed()
-
     async def _exists(self, budget: RetryBudget) -> bool:
-        async def step() -> bool:
+        ask = functools.partial(self._streams.info, self._layout.stream, budget)
+        return await self._if_there(ask, budget) is not None
+
+    async def _if_there(self, ask: Callable[[], Awaitable[T]], budget: RetryBudget) -> T | None:
+        """None if the location is unused, and not if a server fails to find just this stream."""
+
+        async def step() -> T | None:
             try:
-                await self._streams.last_seq(self._layout.stream, budget)
+                return await ask()
             except NoStream:
-                return False
-            return True
+                if await self._streams.names(self._every_marker, budget):
+                    problem = f"stream {self._layout.stream} is missing, and logs' streams are not"
+                    raise NoStream(problem) from None
+                return None
 
         return await budget.retry(step)
+
+    async def _changed_after(
+        self, seq: int, first_seq: int, last_seq: int, budget: RetryBudget
+    ) -> set[str] | None:
+        changed = set()
+        while seq < last_seq:
+            search = functools.partial(self._streams.search, self._layout.stream, seq + 1, budget)
+            if seq < first_seq or (stored := await budget.retry(search)) is None:
+                return None
+            changed.add(stored.subject)
+            seq = stored.seq
+            budget.progressed()
+        return changed
 
     async def _move(self, entry: Entry, old: list[State], new: State, budget: RetryBudget) -> Entry:
         return await self._change(entry, old, lambda now: now.in_state(new), budget)

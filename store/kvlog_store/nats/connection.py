@@ -2,6 +2,8 @@
 
 It reconnects by itself, with a new client each time. nats-py's own reconnection gives up for good
 on some errors, and sends what it had buffered long after the caller was told of a failure.
+
+A refusal is a `ConfigError` at first. Once the same thing has worked, it is a fault that may pass.
 """
 
 import asyncio
@@ -20,6 +22,7 @@ from kvlog_store.clock import Deadline
 from kvlog_store.diagnostics import nats_logger as logger
 from kvlog_store.errors import ConfigError, StoreBusyError
 from kvlog_store.nats.address import Address
+from kvlog_store.nats.layout import DEFAULT_REPLICAS
 from kvlog_store.nats.loop import LoopThread
 from kvlog_store.nats.retry import NoResponders, RetryBudget, Unavailable
 
@@ -31,6 +34,7 @@ _RECONNECT_PAUSE_SECONDS = 0.2
 _CLOSE_SECONDS = 1
 _CONNECT_SECONDS = 2
 _STALL_SECONDS = 10
+_DEAF = 'subscription to "_inbox.'
 _CLIENT_ERRORS = (OSError, nats.errors.Error)
 
 
@@ -83,9 +87,16 @@ class Connection:
         self._client: _Client | None = None
         self._connecting: asyncio.Task[None] | None = None
         self._failure: Exception = Unavailable("not connected yet")
-        self._complaint = ""
+        self._denials: set[str] = set()
+        self._permitted: set[str] = set()
+        """The kinds of request that have been answered."""
         self._listeners: set[Listener] = set()
         self._awaited: set[asyncio.Timeout] = set()
+
+    @property
+    def replicas(self) -> int:
+        """Those of a new stream, as far as the server's greeting tells."""
+        return self.address.replicas or (DEFAULT_REPLICAS if self.clustered else 1)
 
     def budget(self, seconds: float, check: Callable[[], None] = lambda: None) -> RetryBudget:
         """`check` raises if there is no point in another try."""
@@ -114,16 +125,14 @@ class Connection:
                 raise ConfigError(f"JetStream is not enabled on {self.address.location}") from None
             raise NoResponders("the stream has no leader") from error
         except TimeoutError as error:
-            denials = (f'publish to "{subject.lower()}"', 'subscription to "_inbox.')
-            if any(denial in self._complaint for denial in denials):
-                complaint, self._complaint = self._complaint, ""
-                raise ConfigError(f"{self.address.location} refused: {complaint}") from None
+            await self._check_permitted(subject)
             if self._client is None or not self._client.is_connected:
                 raise Unavailable("no server is connected") from error
             raise Unavailable("no answer; the cluster may have no leader or quorum") from error
         except _CLIENT_ERRORS as error:
             raise Unavailable(f"the connection broke: {error}") from error
         self.answered = True
+        self._permitted.add(_kind_of(subject))
         if (task := asyncio.current_task()) is not None and task.cancelling():
             raise asyncio.CancelledError  # nats-py drops one that comes together with the answer
         return answer.data
@@ -138,7 +147,7 @@ class Connection:
             try:
                 await client.publish(subject, reply=inbox.subject)
                 await client.flush(_CLOSE_SECONDS)
-                while f'"{subject.lower()}"' not in self._complaint and not deadline.passed():
+                while not (self._denial(f'"{subject.lower()}"') or deadline.passed()):
                     if not (answer := await inbox.next_msg(deadline.left_up_to(seconds))).data:
                         break
                     yield answer.data
@@ -174,6 +183,19 @@ class Connection:
         if self._client is not None:
             await _discard(self._client)
 
+    def _denial(self, *phrases: str) -> str | None:
+        return next((said for said in self._denials if any(p in said for p in phrases)), None)
+
+    async def _check_permitted(self, subject: str) -> None:
+        if (denial := self._denial(_DEAF, f'publish to "{subject.lower()}"')) is None:
+            return
+        self._denials.discard(denial)
+        if _DEAF in denial and self._client is not None:
+            await _discard(self._client)  # only a new one subscribes again
+        if self.answered if _DEAF in denial else _kind_of(subject) in self._permitted:
+            raise Unavailable(denial)
+        raise ConfigError(f"{self.address.location} refused: {denial}")
+
     async def _connected(self) -> Client:
         if self._client is None or not self._client.is_connected:
             if self._connecting is None or self._connecting.done():
@@ -186,6 +208,7 @@ class Connection:
     async def _connect(self) -> None:
         """Try each server once. Leaves a client, or the reason why there is none."""
         lost, self._client = self._client, None
+        self._denials.clear()
         if lost is not None:
             logger.warning("lost the connection to %s; reconnecting", self.address.location)
             self.thread.spawn(_discard(lost))
@@ -195,7 +218,7 @@ class Connection:
             try:
                 client = await self._connect_to(server)
             except ConfigError as error:
-                refusal = error
+                refusal, reasons[server] = error, str(error)
             except _CLIENT_ERRORS as error:
                 reasons[server] = str(error) or "no answer"
             else:
@@ -206,11 +229,11 @@ class Connection:
                     await listener.attach(client)
                 return
         why = "; ".join(f"{server}: {reasons[server]}" for server in sorted(reasons))
-        if refusal is not None:
-            self._failure = refusal
-        elif self.answered:
+        if self.answered:
             self._failure = Unavailable(f"no server can be reached ({why})")
             await asyncio.sleep(_RECONNECT_PAUSE_SECONDS)
+        elif refusal is not None:
+            self._failure = refusal
         else:
             if "no answer" in why and not self.address.tls_handshake_first:
                 why += "; a server that waits for TLS needs tls_handshake_first=true"
@@ -223,7 +246,7 @@ class Connection:
         async def on_error(error: Exception) -> None:
             heard[:] = heard or [error]
             if "permissions violation" in str(error):
-                self._complaint = str(error)
+                self._denials.add(str(error))
 
         async def on_closed() -> None:
             """No answer can come any more, so no request waits for one."""
@@ -261,6 +284,14 @@ class Connection:
             cause = heard[0] if heard else error
             raise (_refusal(cause, server) or cause) from None
         return client
+
+
+def _kind_of(subject: str) -> str:
+    """The subject without what names a log, a lane or a marker."""
+    tokens = subject.split(".")
+    if subject.startswith("$"):
+        return ".".join(tokens[:-1])
+    return tokens[2 if len(tokens) > 3 else 1]
 
 
 def _refusal(error: Exception, server: str) -> ConfigError | None:

@@ -144,7 +144,6 @@ class NatsCursor:
         return top.resume_seq if holder is None else holder.first_part_seq
 
     async def _pass_retention(self, after_hole: Head) -> None:
-        self._lane.doubt()
         top = await self._lane.refresh(self._new_budget())
         if top.start <= self.position:
             resumes = after_hole.position if after_hole.position > self.position else after_hole.end

@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from kvlog_store.clock import Deadline, steady
+from kvlog_store.clock import steady
 from kvlog_store.errors import CorruptionError, StoreError
 from kvlog_store.nats import chain
 from kvlog_store.nats.answers import Stored, StreamInfo
@@ -24,7 +24,6 @@ from kvlog_store.nats.retry import RetryBudget, Unavailable
 from kvlog_store.nats.streams import Streams
 
 _REMEMBERED_HEADS = 128
-_INSPECT_SECONDS = 1.0
 _START_KEY = "kvlog_start"
 
 Start = tuple[int, int, int]
@@ -52,7 +51,6 @@ class Lane:
         self._on_change = on_change
         self._heads: dict[int, Head] = {}
         self._annotated: Start = (0, 0, 1)
-        self._inspection_due = Deadline(0)
         self._expected_end = 0
         self._went_back = False
 
@@ -80,14 +78,9 @@ class Lane:
     def observe_notice(self, head: Head) -> None:
         """One that is not news has come late, or from a stream that has gone back."""
         if head.seq < self.head.seq and head.seq not in self._heads:
-            self.doubt()
             self._on_change(self._number)
         else:
             self.observe(head)
-
-    def doubt(self) -> None:
-        """Have the next refresh look at the stream's state and metadata."""
-        self._inspection_due = Deadline(0)
 
     def expect(self, position: int) -> None:
         """Somebody has seen this end. The next refresh makes sure before it reports a lower one."""
@@ -143,8 +136,6 @@ class Lane:
         """The lane's last head."""
         self.check_intact()
         expected_end = self._expected_end
-        if self._inspection_due.passed():
-            await self.inspect(budget)
         await self._load(budget)
         if self.head.end < expected_end:
             await self.streams.catch_up(self.stream, budget)
@@ -160,7 +151,7 @@ class Lane:
             async with self.streams.lane_reads.taken(budget):
                 return await self.streams.info(self.stream, budget)
 
-        known, due = self.head, self._inspection_due
+        known = self.head
         info = await budget.retry(step)
         behind = info.state.last_seq < known.seq
         if behind and not await self._stores((known.seq, known.token), known.end, budget):
@@ -169,8 +160,6 @@ class Lane:
         self.never_syncs = info.never_syncs
         self._annotated = max(self._annotated, self._start_in(info))
         self._update_head()
-        if self._inspection_due is due:
-            self._inspection_due = Deadline(_INSPECT_SECONDS)
         return info
 
     async def annotate_start(self, start: Start, budget: RetryBudget) -> None:
@@ -194,9 +183,7 @@ class Lane:
             if stored is None and seq <= known_seq:
                 if (await self.inspect(budget)).state.last_seq < known_seq:
                     raise Unavailable(f"the leader of stream {self.stream} is behind")
-                # Two more answers from a leader that has the message's place, and still none.
-                stored = await self._next(seq, budget) or await self._next(seq, budget)
-                if stored is None:
+                if (stored := await self._next(seq, budget)) is None:
                     raise self.removed(seq)
             return stored
 
@@ -213,8 +200,8 @@ class Lane:
         return head
 
     async def check_not_emptied(self, budget: RetryBudget) -> None:
-        await self.inspect(budget)
-        await budget.retry(lambda: self._last(budget))
+        if last_seq := (await self.inspect(budget)).state.last_seq:
+            await self._last(last_seq, budget)
 
     def removed(self, seq: int) -> CorruptionError:
         return CorruptionError("it is gone, and kvlog did not remove it", self.where(seq))
@@ -237,33 +224,30 @@ class Lane:
         self._on_change(self._number)
 
     async def _load(self, budget: RetryBudget) -> None:
-        # Asking for a successor first spares an idle lane from sending its last payload again.
-        if self.loaded:
-            if (successor := await self.fetch(self.head.seq + 1, budget)) is None:
-                return
+        last_seq = (await self.inspect(budget)).state.last_seq
+        behind = last_seq > self.head.seq
+        if behind and self.loaded and (successor := await self.fetch(self.head.seq + 1, budget)):
             with contextlib.suppress(CorruptionError):  # the last head may be sound all the same
                 self.observe(self.head_of(successor))
-        last = await budget.retry(lambda: self._last(budget))
-        if last is not None:
-            self.observe(self.head_of(last))
+        if last_seq > self.head.seq:
+            self.observe(self.head_of(await self._last(last_seq, budget)))
         self.loaded = True
 
     async def _next(self, seq: int, budget: RetryBudget) -> Stored | None:
         async with self.streams.lane_reads.taken(budget):
-            return await self.streams.next(self.stream, self.subject, seq, budget)
+            return await self.streams.first_from(self.stream, seq, budget)
 
-    async def _last(self, budget: RetryBudget) -> Stored | None:
-        """None if nothing was ever stored. An emptied stream must not pass for a new lane."""
+    async def _last(self, last_seq: int, budget: RetryBudget) -> Stored:
+        """Of a stream that has had messages. An emptied one must not pass for a new lane."""
 
-        async def ask() -> Stored | None:
+        async def step() -> Stored | None:
             async with self.streams.lane_reads.taken(budget):
                 return await self.streams.last(self.stream, self.subject, budget)
 
-        if (stored := await ask()) is not None:
-            return stored
-        if (last_seq := await self.streams.last_seq(self.stream, budget)) == 0:
-            return None
-        if (stored := await ask()) is None:
+        if (stored := await budget.retry(step)) is None:
+            await self.streams.catch_up(self.stream, budget)
+            stored = await budget.retry(step)
+        if stored is None:
             raise self.removed(last_seq)
         return stored
 

@@ -128,7 +128,6 @@ class NatsLease:
         return self._is_mine(self._row)
 
     async def _start_again(self, marker: str, budget: RetryBudget) -> None:
-        self._lane.doubt()
         start = (await self._lane.refresh(budget)).start
         logger.warning(
             "stream %s no longer has what marker %r had read, as after a restore from a backup; "

@@ -9,7 +9,6 @@ import math
 
 from kvlog_store.clock import Deadline
 from kvlog_store.errors import KvlogError
-from kvlog_store.nats.layout import DEFAULT_REPLICAS
 from kvlog_store.nats.retry import Unavailable
 from kvlog_store.nats.streams import Streams
 
@@ -37,9 +36,8 @@ class Pacer:
             self._allowed_bytes -= size
 
     async def _begin_period(self) -> None:
-        replicas = self._connection.address.replicas or DEFAULT_REPLICAS
         try:
-            room = await self._streams.room(replicas, self._connection.budget(0))
+            room = (await self._streams.allowance(self._connection.budget(0))).unused
         except (Unavailable, KvlogError):
             room = math.inf
         self._allowed_bytes = max(_LEAST_BYTES, room * _SHARE)

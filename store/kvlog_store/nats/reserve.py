@@ -20,7 +20,7 @@ from kvlog_store.diagnostics import nats_logger as logger
 from kvlog_store.errors import KvlogError, StoreBusyError, StoreError
 from kvlog_store.nats.answers import ServerFullError
 from kvlog_store.nats.chain import HEADER_ROOM_BYTES
-from kvlog_store.nats.layout import DEFAULT_REPLICAS, ReserveLayout
+from kvlog_store.nats.layout import ReserveLayout
 from kvlog_store.nats.pacer import Pacer
 from kvlog_store.nats.retry import NoStream, RetryBudget, ServerOffline, Unavailable
 from kvlog_store.nats.streams import Streams
@@ -73,6 +73,8 @@ class Reserve:
             try:
                 return await self._streams.publish(subject, payload, after, budget, headers)
             except ServerFullError as full:
+                if full.of_one_stream:
+                    raise
                 if not released:
                     released = True
                     await self._release(full, budget)
@@ -102,7 +104,7 @@ class Reserve:
                 raise self._refusal()
             return await self._streams.publish(subject, payload, after, budget, headers)
         except ServerFullError as full:
-            if self._refusing.passed():
+            if self._refusing.passed() and not full.of_one_stream:
                 await self._release(full, budget)
             raise
 
@@ -157,10 +159,8 @@ class Reserve:
         try:
             state = (await streams.info(layout.stream, budget)).state
         except NoStream:
-            default = DEFAULT_REPLICAS if self._connection.clustered else 1
-            replicas = self._connection.address.replicas or default
             try:
-                await streams.create(layout.config(), replicas, budget)
+                await streams.create(layout.config(), self._connection.replicas, budget)
             except ServerOffline as error:
                 raise StoreError(str(error)) from error  # lanes work with a server down
             state = (await streams.info(layout.stream, budget)).state

@@ -2,12 +2,14 @@
 
 Reads go to the stream's leader. Consumers are not used: they stall long after a failover, and pass
 over purged messages in silence. Direct gets are not used: any replica may answer, however stale.
+
+The server says "no message found" also when it fails to read one. So a message counts as missing
+only if the stream's state agrees.
 """
 
 import asyncio
 import contextlib
 import datetime
-import math
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -25,7 +27,9 @@ from kvlog_store.nats.answers import (
     NOT_REMOVED,
     WRONG_LAST_SEQUENCE,
     Account,
+    Allowance,
     Answer,
+    ServerFullError,
     Stored,
     StreamInfo,
     decode_answer,
@@ -104,6 +108,8 @@ class Streams:
         problem = f"cannot place {replicas} replicas of stream {name}: {error.description}"
         if "offline" in error.description:
             raise ServerOffline(problem)
+        if "max_bytes" in config and "insufficient storage" in error.description:
+            raise ServerFullError(f"{self.connection.address.location} is full: {problem}")
         refusal = TooFewServers(f"{problem}; replicas= in the URL sets their number")
         refusal.clustered = error.err_code != NOT_CLUSTERED
         raise refusal
@@ -112,8 +118,8 @@ class Streams:
         """Whether there was such a stream."""
         return (await self._call("DELETE", stream, None, budget, NO_STREAM)).error is None
 
-    async def room(self, replicas: int, budget: RetryBudget) -> float:
-        """How many more bytes the account allows in a stream with that many replicas."""
+    async def allowance(self, budget: RetryBudget) -> Allowance:
+        """For the streams that this process creates."""
         raw = await self.connection.request("$JS.API.INFO", b"", budget.timeout())
         try:
             account = msgspec.json.decode(raw, type=Account)
@@ -121,12 +127,7 @@ class Streams:
             raise Unavailable("the account's limits cannot be read") from error
         if account.error is not None:
             raise Unavailable(account.error.description)
-        # Use counts every replica. So does an account's limit, but a tier's counts one.
-        if tier := account.tiers.get(f"R{replicas}"):
-            limit, used = float(tier.limits.max_storage), tier.storage
-        else:
-            limit, used = account.limits.max_storage / replicas, account.storage
-        return limit - used / replicas if limit > 0 else math.inf
+        return account.allowance(self.connection.replicas)
 
     async def names(self, subjects: str, budget: RetryBudget) -> list[str]:
         """Of the streams that take any of these subjects. No stream's leader is needed."""
@@ -138,8 +139,10 @@ class Streams:
             if not answer.streams or len(names) >= answer.total:
                 return names
 
-    async def info(self, stream: str, budget: RetryBudget, *, stale: bool = False) -> StreamInfo:
-        answer = await self._call("INFO", stream, None, budget)
+    async def info(
+        self, stream: str, budget: RetryBudget, *, stale: bool = False, **details: object
+    ) -> Answer:
+        answer = await self._call("INFO", stream, details or None, budget)
         # While there is no leader, any replica answers this request.
         if answer.cluster is not None and not answer.cluster.leader and not stale:
             raise Unavailable(f"stream {stream} has no leader")
@@ -159,21 +162,38 @@ class Streams:
             request = {"keep": _MORE_THAN_ANY_STREAM_HOLDS}
             await budget.retry(lambda: self._call("PURGE", stream, request, budget))
 
-    async def last_seq(self, stream: str, budget: RetryBudget) -> int:
-        return (await self.info(stream, budget)).state.last_seq
-
     async def now_us(self, stream: str, budget: RetryBudget) -> int:
         """By the clock that stamps the stream's messages."""
         return to_us(datetime.datetime.fromisoformat((await self.info(stream, budget)).ts))
 
-    async def last(self, stream: str, subject: str, budget: RetryBudget) -> Stored | None:
-        request = {"last_by_subj": subject}
-        return (await self._call("MSG.GET", stream, request, budget, NO_MESSAGE)).message
+    async def subjects(self, stream: str, wanted: str, budget: RetryBudget) -> list[str]:
+        """Those that match `wanted` and have a message."""
+        found: list[str] = []
+        while True:
+            answer = await self.info(stream, budget, subjects_filter=wanted, offset=len(found))
+            found += answer.state.subjects
+            if not answer.state.subjects or len(found) >= answer.total:
+                return found
 
-    async def next(self, stream: str, subject: str, seq: int, budget: RetryBudget) -> Stored | None:
-        """The first message at or after `seq`."""
-        request = {"next_by_subj": subject, "seq": seq}
-        return (await self._call("MSG.GET", stream, request, budget, NO_MESSAGE)).message
+    async def last(self, stream: str, subject: str, budget: RetryBudget) -> Stored | None:
+        stored = await self._get(stream, budget, last_by_subj=subject)
+        if stored is None and await self.subjects(stream, subject, budget):
+            return await self._get_listed(stream, budget, last_by_subj=subject)
+        return stored
+
+    async def first_from(self, stream: str, seq: int, budget: RetryBudget) -> Stored | None:
+        """The first message at or after `seq`, in a stream from whose middle few are deleted."""
+        if (stored := await self._get(stream, budget, seq=seq)) is not None:
+            return stored
+        listed = (await self.info(stream, budget, deleted_details=True)).state.first_from(seq)
+        return None if listed is None else await self._get_listed(stream, budget, seq=listed)
+
+    async def search(self, stream: str, seq: int, budget: RetryBudget) -> Stored | None:
+        """As `first_from`, in any stream, but None may be a failure to read.
+
+        Unless the stream begins before `seq`, the server may also pass over a file that fails.
+        """
+        return await self._get(stream, budget, seq=seq, next_by_subj=">")
 
     async def publish(
         self,
@@ -203,6 +223,14 @@ class Streams:
 
     async def remove(self, stream: str, seq: int, budget: RetryBudget) -> None:
         await self._call("MSG.DELETE", stream, {"seq": seq, "no_erase": True}, budget, *NOT_REMOVED)
+
+    async def _get(self, stream: str, budget: RetryBudget, **request: object) -> Stored | None:
+        return (await self._call("MSG.GET", stream, request, budget, NO_MESSAGE)).message
+
+    async def _get_listed(self, stream: str, budget: RetryBudget, **request: object) -> Stored:
+        if (stored := await self._get(stream, budget, **request)) is None:
+            raise Unavailable(f"the server cannot read a message that stream {stream} has")
+        return stored
 
     async def _call(
         self, verb: str, stream: str, request: object, budget: RetryBudget, *expected: int

@@ -62,27 +62,22 @@ class Table(Generic[V]):
         return await budget.retry(lambda: self.read_once(subject, budget))
 
     async def scan(self, subjects: str, budget: RetryBudget) -> list[V]:
-        """`subjects` covers the table. A record that changes meanwhile moves ahead of the scan."""
-        floors = dict(self._newest_seen)
-        found = await self.changed_since(0, subjects, budget)
-        if any(subject not in found or found[subject].seq < seq for subject, seq in floors.items()):
+        """`subjects` covers the table."""
+
+        async def listed() -> set[str]:
+            return set(await self._streams.subjects(self._stream, subjects, budget))
+
+        seen = set(self._newest_seen)
+        if not seen <= (found := await budget.retry(listed)):
             await self._streams.catch_up(self._stream, budget)
             self._newest_seen.clear()
-            found = await self.changed_since(0, subjects, budget)
-        return [self._decode(stored).value for stored in found.values()]
-
-    async def changed_since(
-        self, seq: int, subjects: str, budget: RetryBudget
-    ) -> dict[str, Stored]:
-        found: dict[str, Stored] = {}
-
-        async def step() -> Stored | None:
-            return await self._streams.next(self._stream, subjects, seq + 1, budget)
-
-        while (stored := await budget.retry(step)) is not None:
-            found[stored.subject], seq = stored, stored.seq
+            found = await budget.retry(listed)
+        values = []
+        for subject in found:
+            if (row := await self.read(subject, budget)) is not None:
+                values.append(row.value)
             budget.progressed()
-        return found
+        return values
 
     async def update(
         self,
