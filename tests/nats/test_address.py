@@ -10,7 +10,7 @@ SECRET = "hunter2"
 
 def test_a_full_url():
     address = parse_address(
-        f"nats://me:{SECRET}%2F%40@a,b:1,nats://[::1]:2/?prefix=shop&replicas=5&lease=7.5&tls=true"
+        f"nats://me:{SECRET}%2F%40@a,b:1,nats://[::1]:2/?prefix=shop&replicas=5&lease=7500ms&tls=true"
     )
     assert address.servers == ("a:4222", "b:1", "[::1]:2")
     assert address.sign_in() == {"user": "me", "password": f"{SECRET}/@"}
@@ -38,6 +38,7 @@ def test_a_full_url():
         ("a?lease=", "one value"),
         ("a?lease=nan", "1 to 3600"),
         ("a?lease=0.5", "1 to 3600"),
+        ("a?sync=never", "only be 'always'"),
         ("a?replicas=6", "1 to 5"),
         ("a?prefix=a.b", "letters, digits or hyphens"),
         ("a?tls=no", "only be 'true'"),

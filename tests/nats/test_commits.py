@@ -139,16 +139,16 @@ def test_rivals_with_conditions_on_every_lane_all_get_through(log, nats_location
 
 @pytest.mark.parametrize("failing", ["turn", "decide", "publish", "plain"])
 def test_a_lane_that_fails_stops_no_other(log, monkeypatch, failing):
-    last = Streams.last
+    info = Streams.info
 
     def refuse():
         if failing == "decide":
             raise ConfigError("refused by the test")
 
-    async def refuse_reading(self, stream, *rest):
+    async def refuse_reading(self, stream, *rest, **more):
         if failing == "turn" and stream.endswith("_1"):
             raise StoreError("refused by the test")
-        return await last(self, stream, *rest)
+        return await info(self, stream, *rest, **more)
 
     async def refuse_publishing(lane):
         if lane == 1:
@@ -157,7 +157,7 @@ def test_a_lane_that_fails_stops_no_other(log, monkeypatch, failing):
 
     second = plain(1) if failing == "plain" else conditional(1, refuse)
     with monkeypatch.context() as patch:
-        patch.setattr(Streams, "last", refuse_reading)
+        patch.setattr(Streams, "info", refuse_reading)
         if failing in ("publish", "plain"):
             before_publishing(patch, refuse_publishing)
         results = log.append([conditional(0), second, plain(2), conditional(3)])

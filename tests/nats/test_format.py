@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import json
-import os
 
 import attrs
 import pytest
@@ -12,9 +11,8 @@ import xxhash
 from kvlog import LogManager
 from kvlog_store.errors import ConfigError, UnsupportedFormatError
 from kvlog_store.format.frames import Frame
-from kvlog_store.records import LaneInfo, LogIdentity, MarkerRecord, Member, Progress, StoredOptions
+from kvlog_store.records import LaneInfo, MarkerRecord, Member, Progress, StoredOptions
 from tests.nats.verbs import Operator, bodies
-from tests.support.processes import running
 from tests.support.stores import append_to
 from tests.support.waiting import wait_for
 
@@ -98,8 +96,8 @@ def test_a_newer_version_is_refused_by_name(nats_location, open_at, newer):
         log = open_at(nats_location)
         return bodies(log), log.markers.load("moved")
 
-    write_by_hand(nats_location, **{newer: 3})
-    with pytest.raises(ConfigError, match=r"format version 3.*upgrade kvlog"):
+    write_by_hand(nats_location, **{newer: 4})
+    with pytest.raises(ConfigError, match=r"format version 4.*upgrade kvlog"):
         use()
 
 
@@ -113,7 +111,7 @@ def stored_entry(location):
 @pytest.mark.parametrize(
     ("newer", "named"),
     [
-        ({"entry_format": 3, "options": ["of another kind"]}, "format version 3"),
+        ({"entry_format": 4, "options": ["of another kind"]}, "format version 4"),
         ({"entry_format": 2, "options": {**OPTIONS, "colour": "red"}}, "the option 'colour'"),
         ({"entry_format": 2, "options": {**OPTIONS, "when_full": "spill"}}, "when_full='spill'"),
         ({"entry_format": 2, "tier": "cold"}, "the setting 'tier'"),
@@ -141,38 +139,3 @@ def test_an_option_that_a_newer_kvlog_sets_stops_an_open_log(nats_location, open
     assert stored_entry(nats_location) == entry
     with pytest.raises(UnsupportedFormatError, match="colour"):
         wait_for(lambda: not append_to(log, 0, [Frame(1, 0, b"a")]))
-
-
-def test_an_entry_of_format_1_keeps_the_first_releases_fields(nats_location, open_at):
-    write_by_hand(nats_location)
-    before = stored_entry(nats_location)
-    open_at(nats_location).configure(lambda options: attrs.evolve(options, ttl=1.0))
-    assert stored_entry(nats_location) == {**before, "options": {**OPTIONS, "ttl": 1.0}}
-
-
-def test_a_deleted_log_leaves_nothing_that_the_first_release_refuses(nats_location):
-    with LogManager(nats_location) as manager:
-        manager.open_log("log").close()
-        assert stored_entry(nats_location)["format"] == 2
-        manager.delete_log("log")
-    entry = stored_entry(nats_location)
-    assert (entry["format"], entry["options"].keys()) == (1, OPTIONS.keys())
-    assert entry.keys() == {"format", "name", "id", "state", "options"}
-
-
-def test_an_upgrade_waits_for_a_process_that_is_only_paused(nats_location, connect):
-    write_by_hand(nats_location)
-    store, new = connect(nats_location), LogIdentity.new(upgraded=True)
-    follower = connect(nats_location, read_only=True).open_log("log", None, store.timeouts)
-    code = """
-        log = LogManager(sys.argv[1]).open_log("log")
-        os.kill(os.getpid(), signal.SIGSTOP)
-    """
-    with running(code, nats_location) as paused:
-        os.waitpid(paused.pid, os.WUNTRACED)
-        with pytest.raises(ConfigError, match="open elsewhere"):
-            store.change_identity("log", lambda _: new)
-    assert stored_entry(nats_location)["format"] == 1
-    store.change_identity("log", lambda _: new)
-    wait_for(lambda: follower.identity == new)
-    assert stored_entry(nats_location)["options"] == OPTIONS

@@ -14,6 +14,7 @@ import nkeys  # type: ignore[import-untyped]
 from nats.aio.client import RawCredentials
 
 from kvlog_store.errors import ConfigError
+from kvlog_store.units import seconds_in
 
 DEFAULT_PREFIX = "kvlog"
 # An election takes 4 to 9 s, and a split vote takes a second one.
@@ -127,9 +128,10 @@ def _replicas(text: str | None) -> int | None:
 def _lease(text: str | None) -> float:
     if text is None:
         return DEFAULT_LEASE_SECONDS
-    if not re.fullmatch(r"[0-9]+(\.[0-9]+)?", text) or not 1 <= float(text) <= 3600:
+    seconds = float(text) if re.fullmatch(r"[0-9]+(\.[0-9]+)?", text) else seconds_in(text.lower())
+    if seconds is None or not 1 <= seconds <= 3600:
         raise ConfigError(f"lease must be from 1 to 3600 seconds, not {text!r}")
-    return float(text)
+    return seconds
 
 
 def _tls(options: dict[str, str]) -> ssl.SSLContext | None:

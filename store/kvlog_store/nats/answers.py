@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from kvlog_store.clock import to_us
-from kvlog_store.errors import ConfigError, StoreBusyError, StoreError
+from kvlog_store.errors import ConfigError, StoreError, StoreFullError
 from kvlog_store.nats.retry import Deferred, NoStream, Unavailable
 
 # The server's error codes, from its errors.json.
@@ -145,7 +145,7 @@ class Answer(StreamInfo):
     total: int = 0
 
 
-class ServerFullError(StoreBusyError):
+class ServerFullError(StoreFullError):
     """The server or the account has no room. It is raised without a wait."""
 
     stops_leaders = False

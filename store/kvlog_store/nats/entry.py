@@ -1,4 +1,4 @@
-"""A log's record in the catalog. In format 1 it has exactly the fields of the first release."""
+"""A log's record in the catalog."""
 
 import sys
 from typing import Any, ClassVar, Literal
@@ -67,9 +67,7 @@ class Entry(Versioned, frozen=True, kw_only=True, omit_defaults=True):
         )
 
     def in_state(self, state: State) -> "Entry":
-        """What is left of a deleted log is of format 1, so that any release can reuse its name."""
-        entry = self.changed(StoredOptions(), LogIdentity()) if state == "deleted" else self
-        return replace(entry, state=state)
+        return replace(self, state=state)
 
 
 class _Named(msgspec.Struct):

@@ -10,8 +10,8 @@ import attrs
 
 from kvlog_store.errors import unsupported
 
-RECORD_VERSION = 1
-"""That of heads and markers, which are the same in logs of format 1 and 2."""
+RECORD_VERSION = 2
+"""That of heads and markers. They have the fields of version 1, but older releases refuse them."""
 DESCRIBED_CHARACTERS = 200
 """How much of a log's name is in its streams' descriptions."""
 DEFAULT_REPLICAS = 3

@@ -181,6 +181,9 @@ class NatsLog:
     def seek_time(self, lane: int, timestamp_us: int) -> int:
         return self._run(self._searches[lane].seek_time(timestamp_us, self._reading()))
 
+    def removed_us(self, lane: int) -> int | None:
+        return self._run(self._searches[lane].removed_us(self._reading()))
+
     def known_ends(self) -> list[int]:
         self._load_heads()
         return [lane.head.end for lane in self._lanes]

@@ -39,6 +39,13 @@ class LaneSearch:
         """The head that took the lane's end past `position`."""
         return await self._search(top, lambda head: head.end > position, budget)
 
+    async def removed_us(self, budget: RetryBudget) -> int | None:
+        top = await self._lane.refresh(budget)
+        if top.start == 0:
+            return None
+        first = await self.holder(top, top.start, budget)
+        return top.newest_us if first is None else first.newest_before_us
+
     async def seek_time(self, timestamp_us: int, budget: RetryBudget) -> int:
         top = await self._lane.refresh(budget)
         found = await self._search(

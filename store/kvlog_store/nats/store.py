@@ -2,17 +2,25 @@
 
 from collections.abc import Callable
 
-from kvlog_store.errors import ConfigError, StoreBusyError, StoreError, log_not_found
+from kvlog_store.errors import (
+    ConfigError,
+    StoreBusyError,
+    StoreError,
+    log_not_found,
+    open_in_older_release,
+)
 from kvlog_store.nats.address import parse_address
 from kvlog_store.nats.catalog import Catalog
 from kvlog_store.nats.connection import Connection
+from kvlog_store.nats.entry import Entry
 from kvlog_store.nats.layout import LogLayout
 from kvlog_store.nats.log import NatsLog
 from kvlog_store.nats.refresher import Refresher
 from kvlog_store.nats.reserve import Reserve
 from kvlog_store.nats.retry import NoResponders, RetryBudget, Unavailable
 from kvlog_store.nats.streams import Streams
-from kvlog_store.records import LogIdentity, StoredOptions, Timeouts
+from kvlog_store.nats.upgrade import upgrade
+from kvlog_store.records import FORMAT_VERSION, LogIdentity, StoredOptions, Timeouts
 
 _OPENINGS_SECONDS = 0.5
 _OPENINGS_TRIES = 3
@@ -54,6 +62,10 @@ class NatsStore:
                 entry = await self._catalog.create(
                     name, create, identity or LogIdentity.new(), budget
                 )
+            if entry.format < FORMAT_VERSION and not self._read_only:
+                if (upgraded := await self._upgrade(entry)) is None:
+                    return await work()
+                entry = upgraded
             log = NatsLog(
                 self._streams, self._reserve, self._catalog, self._refresher, entry, timeouts
             )
@@ -97,7 +109,7 @@ class NatsStore:
                 return False
             if change(entry.identity) == entry.identity:
                 return True
-            await self._check_closed(name, self._catalog.layout_of(entry), surely=True)
+            await self._check_closed(name, self._catalog.layout_of(entry), or_paused=True)
             now = await self._catalog.change_identity(entry, change, self._writing())
             return now.id == entry.id and now.state == "ready"
 
@@ -130,6 +142,15 @@ class NatsStore:
     def _writing(self) -> RetryBudget:
         return self._connection.budget(self.timeouts.write)
 
+    async def _upgrade(self, entry: Entry) -> Entry | None:
+        """None if another process has upgraded, changed or deleted the log meanwhile."""
+        if await self._is_open(self._catalog.layout_of(entry), or_paused=True):
+            if await self._catalog.find(entry.name, self._writing()) != entry:
+                return None
+            raise open_in_older_release(entry.name, self.location)
+        now = await upgrade(self._streams, self._reserve, self._catalog, entry, self._writing())
+        return now if now.id == entry.id and now.state == "ready" else None
+
     async def _delete_without_catalog(self, name: str) -> bool:
         """Whether a log's streams were deleted, to bring a full cluster back."""
         if not self._connection.clustered:
@@ -144,18 +165,23 @@ class NatsStore:
             await self._catalog.delete_by_layout(layout, self._writing())
         return bool(layouts)
 
-    async def _check_closed(self, name: str, layout: LogLayout, *, surely: bool = False) -> None:
-        """With `surely`, a listener that does not answer counts too: it may only be paused."""
-        for _ in range(_OPENINGS_TRIES if surely else 1):
-            try:
-                await self._connection.request(layout.subject("open"), b"", _OPENINGS_SECONDS)
-            except NoResponders:
-                return
-            except Unavailable:
-                continue
+    async def _check_closed(self, name: str, layout: LogLayout, *, or_paused: bool = False) -> None:
+        if await self._is_open(layout, or_paused=or_paused):
             raise ConfigError(f"log {name!r} is open elsewhere; close it there first")
-        if surely:
-            raise ConfigError(
-                f"log {name!r} may be open elsewhere: a client listens to "
-                f"{layout.subject('open')} and does not answer"
-            )
+
+    async def _is_open(self, layout: LogLayout, *, or_paused: bool) -> bool:
+        """For writing. A silent listener is a paused process, unless it listens to everything."""
+        for _ in range(_OPENINGS_TRIES if or_paused else 1):
+            if (answered := await self._knock(layout.subject("open"))) is not None:
+                return answered
+        return or_paused and await self._knock(layout.subject("unused")) is False
+
+    async def _knock(self, subject: str) -> bool | None:
+        """True for an answer, False if nobody listens, and None for silence."""
+        try:
+            await self._connection.request(subject, b"", _OPENINGS_SECONDS)
+        except NoResponders:
+            return False
+        except Unavailable:
+            return None
+        return True

@@ -97,6 +97,11 @@ class Writer:
             queue.hold(token, ticket)
             return end
 
+    async def restate(self, budget: RetryBudget) -> None:
+        """Store a head that changes nothing."""
+        await self._lane.refresh(budget)
+        await self._commit(lambda head: head, [b""], budget)
+
     async def skip_to(self, position: int, budget: RetryBudget) -> None:
         def plan(head: Head) -> Head | None:
             return chain.with_gap(head, position) if position > head.end else None
@@ -119,7 +124,7 @@ class Writer:
         except ServerFullError:
             await lane.annotate_start(start, budget)
             await self._purge(budget)
-            # The first release knows only the start in a head, so one follows as soon as it can.
+            # An update of the metadata can be undone by another, so a head follows if it can.
             with contextlib.suppress(ServerFullError):
                 await self._commit(plan, [b""], budget)
         await self._purge(budget)
