@@ -10,15 +10,15 @@ from urllib.parse import unquote
 
 from kvlog_readers.callbacks import ReaderGone
 from kvlog_store.diagnostics import RAISED
+from kvlog_store.redaction import UNSAFE, masked, secret_settings
+from kvlog_store.redaction import printable as printable
 
 STDIN, STDOUT, STDERR = 0, 1, 2
 _LONGEST_ANSWER_BYTES = 4096
 
-# Control characters but the tab, and those that break a line or reverse the text after them.
-_UNSAFE = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNSAFE = re.compile(UNSAFE)
 # Also of a URL whose scheme is mistyped or left out.
 _SIGN_IN = re.compile(r"(?:\b[a-z][a-z0-9+]*(?::/+|//)|^(?=[^/]*:[^/]*@))(.*)@", re.I | re.S)
-_PASSWORD = re.compile(r"password ?= ?('[^']*'|[^& ]+)", re.I)
 
 _secrets: list[str] = []
 
@@ -31,10 +31,6 @@ class OutputClosed(ReaderGone):
 class OutputFailed(BaseException):
     def __init__(self, cause: OSError) -> None:
         super().__init__(f"cannot write the output: {cause.strerror}")
-
-
-def printable(text: str) -> str:
-    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def printable_json(line: bytes) -> bytes:
@@ -82,9 +78,7 @@ def ask(question: str) -> str:
 
 
 def without_secrets(text: str) -> str:
-    for secret in _secrets:
-        text = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", "***", text)
-    return text
+    return masked(text, _secrets)
 
 
 @contextlib.contextmanager
@@ -101,7 +95,7 @@ def reporting(arguments: list[str]) -> Iterator[None]:
 
 
 def _secrets_in(argument: str) -> Iterator[str]:
-    secrets = [password.strip("'") for password in _PASSWORD.findall(argument)]
+    secrets = secret_settings(argument)
     if match := _SIGN_IN.search(argument):
         token, _, password = match[1].partition(":")
         secrets.append(password if password or argument.startswith("postgres") else token)

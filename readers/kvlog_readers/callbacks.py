@@ -9,6 +9,7 @@ import attrs
 
 from kvlog_readers.messages import Batch, Message, T
 from kvlog_readers.validation import Duration, check_duration
+from kvlog_store.redaction import masked
 
 ASYNC_REFUSAL = "an async reader would never be awaited here; register it with kvlog.aio"
 
@@ -48,11 +49,12 @@ class Retry(Exception):
 
 
 def describe(error: BaseException) -> str:
+    """The only way in which a callback's error becomes text that is stored."""
     try:
         text = f"{type(error).__name__}: {error}".removesuffix(": ")
     except Exception:
         text = type(error).__name__
-    return text.encode(errors="backslashreplace").decode()
+    return masked(text).encode(errors="backslashreplace").decode()
 
 
 class UnawaitedError(TypeError):

@@ -5,6 +5,7 @@ Rules:
 - A record that arises while this thread's handler has another is dropped, or there would be no end.
 - Handlers have a lock, and one may wait for a commit while it holds that. So whoever a commit
   depends on never calls them: its records wait for the commit's end, or go to another thread.
+- No handler gets a secret or a control character, whatever is in a record's arguments or error.
 """
 
 import _thread
@@ -12,10 +13,13 @@ import collections
 import contextlib
 import logging
 import threading
+import traceback
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from kvlog_store import process
+from kvlog_store.redaction import masked, printable
 from kvlog_store.threads import Lock, is_held_here
 
 RAISED = "kvlog_raised"
@@ -43,9 +47,35 @@ def _emit(record: logging.LogRecord) -> None:
     if thread not in emitting:
         try:
             emitting.add(thread)
+            _clean(record)
             logging.getLogger(record.name).handle(record)
         finally:
             emitting.discard(thread)
+
+
+def _clean(record: logging.LogRecord) -> None:
+    try:
+        text = record.getMessage()
+    except Exception:  # in an argument's `__str__`
+        text = str(record.msg)
+    record.msg, record.args = printable(masked(text)), ()
+    if record.exc_info and (error := record.exc_info[1]):
+        raw = "".join(_traceback(error)).removesuffix("\n")
+        record.exc_text = "\n".join(map(printable, masked(raw).split("\n")))
+        if record.exc_text != raw:
+            record.exc_info = None  # or a handler could format it again
+
+
+def _traceback(error: BaseException) -> Iterator[str]:
+    """An error's further lines and its notes are indented, so that none passes for a record."""
+    in_error = False
+    for part in traceback.format_exception(error):
+        if part.startswith("\n") and part.endswith(":\n\n"):  # between the errors of a chain
+            in_error = False
+        elif in_error or not part.startswith((" ", "Traceback (")):
+            part = "  " * in_error + part[:-1].replace("\n", "\n  ") + "\n"
+            in_error = True
+        yield part
 
 
 class _Logger(logging.LoggerAdapter[logging.Logger]):
