@@ -7,7 +7,7 @@ from typing import Any
 from kvlog.log import Log, handle_of
 from kvlog.logging import buffer
 from kvlog.logging.records import encode_record
-from kvlog_readers.validation import check_count
+from kvlog_readers.validation import Size, check_size
 from kvlog_store import process
 from kvlog_store.clock import Deadline
 
@@ -29,15 +29,16 @@ class Handler(logging.Handler):
         log: Log[Any],
         level: int | str = logging.NOTSET,
         *,
-        buffer_bytes: int = 32 * 1024 * 1024,
+        buffer_bytes: Size = 32 * 1024 * 1024,
     ) -> None:
         if not isinstance(log, Log):
             raise TypeError(
                 f"log is a Log from kvlog.LogManager.open_log, not {type(log).__name__}"
             )
-        check_count(buffer_bytes, "buffer_bytes", least=1024, most=2**62)
+        buffer_bytes = check_size(buffer_bytes, "buffer_bytes", least=1024, most=2**62)
         self._log = handle_of(log)
         self._log.writing().check_keyless()
+        self._log.use().store.check_append()
         self._buffer = buffer.Buffer(self._log, buffer_bytes)
         super().__init__(level)
 

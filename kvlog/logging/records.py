@@ -5,6 +5,8 @@ import logging
 
 import msgspec
 
+from kvlog.logging.values import as_text, shown
+
 _STANDARD = frozenset(
     (*vars(logging.LogRecord("", 0, "", 0, "", None, None)), "message", "asctime")
 )
@@ -30,7 +32,7 @@ def encode_record(record: logging.LogRecord) -> bytes:
         "exception": exception,
         "stack": record.stack_info,
     }
-    extra = {name: value for name, value in vars(record).items() if name not in _STANDARD}
+    extra = {name: shown(value) for name, value in vars(record).items() if name not in _STANDARD}
     try:
         return _encode({**fields, "extra": extra or None})
     except Exception:  # one value that JSON cannot hold must not cost the whole record
@@ -38,23 +40,14 @@ def encode_record(record: logging.LogRecord) -> bytes:
 
 
 def _one_by_one(values: dict[str, object]) -> dict[str, object]:
-    return {_text(name): _json_or_text(value) for name, value in values.items()}
+    return {as_text(name): _json_or_text(value) for name, value in values.items()}
 
 
 def _json_or_text(value: object) -> object:
     try:
         return msgspec.Raw(_encode(value))
     except Exception:
-        return _text(value)
+        return as_text(value)
 
 
-def _text(value: object) -> str:
-    """Valid Unicode, which a file's name need not be."""
-    try:
-        text = str(value)
-    except Exception:
-        text = object.__repr__(value)
-    return text.encode(errors="backslashreplace").decode()
-
-
-_encode = msgspec.json.Encoder(enc_hook=_text).encode
+_encode = msgspec.json.Encoder(enc_hook=as_text).encode
