@@ -10,7 +10,7 @@ import attrs
 
 from kvlog.admin.erasure import erase, rewritable
 from kvlog.options import ChangeableOptions, check_options, check_together
-from kvlog.persistor import ExternalPersistor, check_stageable, staged_message
+from kvlog.persistor import ExternalPersistor, check_stageable, staged_message, staging_for
 from kvlog.producer import bulk
 from kvlog.producer.bulk import Transaction
 from kvlog.producer.sender import Sender
@@ -112,7 +112,8 @@ class Log(Reading[T]):
             if key is None:
                 sender.check_keyless()
             text_headers = check_stageable(persistor, details, awaited=False)
-            identity = persistor.stage(self.name, content, key, text_headers)
+            with staging_for(self._handle):
+                identity = persistor.stage(self.name, content, key, text_headers)
             staged: Future[Message[Any]] = Future()
             staged.set_result(staged_message(sender, content, key, text_headers, identity))
             return staged

@@ -1,15 +1,20 @@
 """Storing a message inside a transaction of the caller's own."""
 
+import contextlib
+import contextvars
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
 from kvlog.producer.sender import Sender
+from kvlog.runtime.log_handle import LogHandle
 from kvlog.validation import Details
 from kvlog_readers.messages import Message, single_message
 from kvlog_store.clock import now_us
 from kvlog_store.errors import ConfigError
 from kvlog_store.format.partitioners import HASHES
+
+_staging = contextvars.ContextVar[tuple[str, str | None] | None]("kvlog_staging", default=None)
 
 
 class ExternalPersistor(Protocol):
@@ -22,6 +27,22 @@ class ExternalPersistor(Protocol):
 
         It is called in the thread that called `add`, and its exception passes through `add`.
         """
+
+
+@contextlib.contextmanager
+def staging_for(log: LogHandle) -> Iterator[None]:
+    """Surrounds `stage`, which gets only a name, and may be a user's wrapper of an outbox."""
+    token = _staging.set((log.name, log.use().store.identity.id))
+    try:
+        yield
+    finally:
+        _staging.reset(token)
+
+
+def staging_id(log: str) -> str | None:
+    """The id of the log of that name, if its `add` is the caller."""
+    name, log_id = _staging.get() or (None, None)
+    return log_id if name == log else None
 
 
 def check_stageable(persistor: object, details: Details | None, *, awaited: bool) -> dict[str, str]:

@@ -12,7 +12,7 @@ from kvlog.aio.closing import Closer
 from kvlog.aio.reading import Reading
 from kvlog.aio.writing import Transaction, Writer
 from kvlog.options import ChangeableOptions
-from kvlog.persistor import ExternalPersistor, check_stageable, staged_message
+from kvlog.persistor import ExternalPersistor, check_stageable, staged_message, staging_for
 from kvlog.retention import Trimmed
 from kvlog.runtime.log_handle import LogHandle
 from kvlog.status import LogStatus
@@ -109,9 +109,10 @@ class Log(Reading[T]):
         if key is None:
             sender.check_keyless()
         text_headers = check_stageable(persistor, details, awaited=True)
-        identity = persistor.stage(self.name, content, key, text_headers)
-        if inspect.isawaitable(identity):
-            identity = await identity
+        with staging_for(self._handle):
+            identity = persistor.stage(self.name, content, key, text_headers)
+            if inspect.isawaitable(identity):
+                identity = await identity
         return staged_message(sender, content, key, text_headers, identity)
 
     async def delete(

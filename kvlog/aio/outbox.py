@@ -2,13 +2,14 @@
 
 import contextlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from kvlog.aio.log import Log, parts_of
 from kvlog.aio.threads import ThreadPool
 from kvlog.outbox.outbox import DEFAULT_TABLE, IN_TRANSACTION, check_durable, check_table, type_name
 from kvlog.outbox.rows import BATCH_ROWS, fitting, new_row, store_rows
+from kvlog.outbox.selection import Selection
 from kvlog_store.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -49,11 +50,11 @@ class Outbox:
             if idle:
                 await self._connection.rollback()
             await self.create_table()
-        row = new_row(content, key, headers)
+        row = new_row(log, content, key, headers)
         await self._run(self._postgres.INSERT, log, *row)
         return row.sender_id.decode(), row.id
 
-    async def relay(self, log: Log[Any]) -> int:
+    async def relay(self, log: Log[Any], *, adopt: str | Iterable[str] = ()) -> int:
         """Move the log's committed rows into it, and return how many.
 
         When it is cancelled, the rows in hand stay.
@@ -65,18 +66,18 @@ class Outbox:
         check_durable(handle)
         if sql.in_transaction(self._connection):
             raise ConfigError(IN_TRANSACTION)
-        last = None
+        rows, survey = Selection(handle, adopt, self._name, sql.DIALECT), []
         async with self._connection.transaction():
             if await self._exists():
-                [(last,)] = await self._run(sql.LAST, log.name)
+                survey = await self._run(rows.survey, log.name)
             else:
                 sql.check_not_hidden(await self._run(sql.HIDDEN_IN), self._name)
-        count = 0
+        count, last = 0, rows.last_position(survey)
         while last is not None:
             async with self._connection.transaction():
                 for statement in sql.SET_UP:
                     await self._run(statement)
-                sizes = await self._run(sql.FIRST, log.name, last, BATCH_ROWS)
+                sizes = await self._run(sql.first_of(rows), log.name, last, BATCH_ROWS)
                 if not (positions := fitting(sizes, sender.room)):
                     break
                 taken = await self._run(sql.TAKE, log.name, positions)

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -29,6 +29,10 @@ def relay(
     interval: Annotated[
         float, typer.Option(metavar="SECONDS", help="The pause when there is nothing to move.")
     ] = 0.1,
+    adopt: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ID", help="Also move the rows of this other log of the same name."),
+    ] = None,
 ) -> None:
     """Move an outbox's committed rows into a log.
 
@@ -39,17 +43,21 @@ def relay(
     check_table(table)
     source = find_database(database)
 
+    def move(link: Any, target: Log[bytes]) -> int:
+        with stopping.deferred():  # a batch that ends well is not repeated
+            return Outbox(link, table=table).relay(target, adopt=adopt or ())
+
     try:
         if once:
             with (
                 existing_log(location, log) as opened,
                 contextlib.closing(source.connect()) as link,
             ):
-                count = _move(Outbox(link, table=table), opened)
+                count = move(link, opened)
                 say(f"Relayed {counted(count, 'message')} to {log!r}.")
         else:
             with contextlib.suppress(stopping.Stopped):  # how a service is meant to end
-                _Service(source, table, interval).run(lambda: existing_log(location, log))
+                _Service(source, move, interval).run(lambda: existing_log(location, log))
     except source.error as error:
         complain(_describe(error))
         raise typer.Exit(1) from None
@@ -58,9 +66,11 @@ def relay(
 class _Service:
     """Relays for ever, through outages of the database and of the store."""
 
-    def __init__(self, source: Database, table: str, interval: float) -> None:
+    def __init__(
+        self, source: Database, move: Callable[[Any, Log[bytes]], int], interval: float
+    ) -> None:
         self._source = source
-        self._table = table
+        self._move = move
         self._interval = interval
         self._trouble: str | None = None
         self._backoff = Backoff(0.1, 5.0)
@@ -77,15 +87,15 @@ class _Service:
         while True:
             try:
                 with contextlib.closing(self._source.connect()) as link:
-                    self._keep_moving(Outbox(link, table=self._table), log)
+                    self._keep_moving(link, log)
             except self._source.error as error:
                 if not self._source.may_pass(error):
                     raise
                 self._pause(_describe(error))
 
-    def _keep_moving(self, outbox: Outbox, log: Log[bytes]) -> None:
+    def _keep_moving(self, link: object, log: Log[bytes]) -> None:
         while True:
-            moved = _move(outbox, log)
+            moved = self._move(link, log)
             if self._trouble:
                 complain("relaying again")
             self._trouble = None
@@ -97,11 +107,6 @@ class _Service:
             complain(f"warning: {trouble}; trying again")
         self._trouble = trouble
         time.sleep(self._backoff.next())
-
-
-def _move(outbox: Outbox, log: Log[bytes]) -> int:
-    with stopping.deferred():  # a batch that ends well is not repeated
-        return outbox.relay(log)
 
 
 def _describe(error: Exception) -> str:

@@ -2,11 +2,12 @@
 
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from kvlog.log import Log, handle_of
 from kvlog.outbox.rows import Table, new_row, store_rows
+from kvlog.outbox.selection import Selection
 from kvlog.runtime.log_handle import LogHandle
 from kvlog_store.errors import ConfigError
 
@@ -45,15 +46,16 @@ class Outbox:
         self, log: str, content: bytes, key: bytes | None, headers: Mapping[str, str]
     ) -> tuple[str, int]:
         """Insert a message in the connection's transaction. `Log.add` calls this."""
-        row = new_row(content, key, headers)
+        row = new_row(log, content, key, headers)
         self._table.insert(log, row)
         return row.sender_id.decode(), row.id
 
-    def relay(self, log: Log[Any]) -> int:
+    def relay(self, log: Log[Any], *, adopt: str | Iterable[str] = ()) -> int:
         """Move the log's committed rows into it, and return how many.
 
         A row is deleted once its message is confirmed. The connection must have no open
-        transaction, and is left with none.
+        transaction, and is left with none. Rows that were staged for another log of this name stay
+        and are reported, unless `adopt` has that log's id.
         """
         if not isinstance(log, Log):
             raise TypeError(f"relay takes a kvlog.Log, not {type_name(log)}")
@@ -62,15 +64,16 @@ class Outbox:
         check_durable(handle)
         if self._table.in_transaction():
             raise ConfigError(IN_TRANSACTION)
+        rows = Selection(handle, adopt, self._name, self._table.dialect)
         # Only an end, so that busy writers cannot keep this call going. Each batch starts from the
         # table's first row, since a lower position may commit later.
-        last = self._table.last_position(log.name)
+        last = self._table.last_position(rows)
         if last is None:
             return 0
-        self._table.check_deletable(log.name, last, sender.room)
+        self._table.check_deletable(rows, last, sender.room)
         count = 0
         while True:
-            with self._table.take(log.name, last, sender.room) as batch:
+            with self._table.take(rows, last, sender.room) as batch:
                 if not batch:
                     return count
                 store_rows(sender, batch, self._name)

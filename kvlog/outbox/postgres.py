@@ -15,8 +15,10 @@ from psycopg.pq import TransactionStatus
 from psycopg.rows import tuple_row
 
 from kvlog.outbox.rows import BATCH_ROWS, COLUMNS, SIZE, Batch, Row, delete_ignored, fitting
+from kvlog.outbox.selection import Dialect, Selection
 from kvlog_store.errors import ConfigError
 
+DIALECT = Dialect("%s", "decode('{}', 'hex')")
 EXISTS = "SELECT to_regclass('\"{}\"') IS NOT NULL"
 CREATE = """CREATE TABLE IF NOT EXISTS "{}" (
     position bigint GENERATED ALWAYS AS IDENTITY,
@@ -53,11 +55,14 @@ HIDDEN_IN = """SELECT nspname FROM pg_class JOIN pg_namespace space ON space.oid
     WHERE relname = '{}' AND NOT has_schema_privilege(space.oid, 'USAGE')
     AND nspname = replace(btrim(entry, '"'), '$user', current_user)"""
 """The search path silently skips a schema that the role may not use."""
-LAST = 'SELECT max(position) FROM "{}" WHERE log = %s'
-FIRST = f"""SELECT position, {SIZE} FROM "{{}}" WHERE log = %s AND position <= %s
-    ORDER BY position LIMIT %s FOR UPDATE"""
 TAKE = f"""WITH taken AS (DELETE FROM "{{}}" WHERE log = %s AND position = ANY(%s) RETURNING *)
     SELECT position, {COLUMNS} FROM taken ORDER BY position"""
+
+
+def first_of(rows: Selection) -> str:
+    return f"""SELECT position, {SIZE} FROM "{{}}"
+        WHERE log = %s AND position <= %s AND {rows.condition}
+        ORDER BY position LIMIT %s FOR UPDATE"""
 
 
 def in_transaction(connection: psycopg.BaseConnection[Any]) -> bool:
@@ -81,6 +86,8 @@ def to_batch(taken: Sequence[tuple[Any, ...]], positions: list[int], table: str)
 
 
 class PostgresTable:
+    dialect = DIALECT
+
     def __init__(self, connection: psycopg.Connection[Any], name: str) -> None:
         self._connection = connection
         self._name = name
@@ -104,26 +111,27 @@ class PostgresTable:
     def in_transaction(self) -> bool:
         return in_transaction(self._connection)
 
-    def last_position(self, log: str) -> int | None:
-        last: int | None = None
+    def last_position(self, rows: Selection) -> int | None:
+        survey = []
         with self._connection.transaction():
             self._run(READ_COMMITTED)
             if self._exists():
-                [(last,)] = self._run(LAST, log).fetchall()
+                survey = self._run(rows.survey, rows.log).fetchall()
             else:
                 check_not_hidden(self._run(HIDDEN_IN).fetchall(), self._name)
-        return last
+        return rows.last_position(survey)
 
-    def check_deletable(self, log: str, last: int, room: int) -> None:
+    def check_deletable(self, rows: Selection, last: int, room: int) -> None:
         """`take` deletes before it yields, so it finds out in time by itself."""
 
     @contextlib.contextmanager
-    def take(self, log: str, last: int, room: int) -> Iterator[Batch]:
+    def take(self, rows: Selection, last: int, room: int) -> Iterator[Batch]:
         with self._connection.transaction():
             for statement in SET_UP:
                 self._run(statement)
-            positions = fitting(self._run(FIRST, log, last, BATCH_ROWS).fetchall(), room)
-            taken = self._run(TAKE, log, positions).fetchall() if positions else []
+            sizes = self._run(first_of(rows), rows.log, last, BATCH_ROWS).fetchall()
+            positions = fitting(sizes, room)
+            taken = self._run(TAKE, rows.log, positions).fetchall() if positions else []
             yield to_batch(taken, positions, self._name)
 
     def _exists(self) -> bool:

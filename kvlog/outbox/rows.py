@@ -12,6 +12,8 @@ from typing import NamedTuple, Protocol
 
 import msgspec
 
+from kvlog.outbox.selection import Dialect, Selection, suffix_for
+from kvlog.persistor import staging_id
 from kvlog.producer.batch import MESSAGE_OVERHEAD_BYTES
 from kvlog.producer.bulk import Prepared, store_prepared
 from kvlog.producer.sender import Sender
@@ -43,20 +45,22 @@ Batch = dict[int, Row]
 class Table(Protocol):
     """A staging table, as seen through one connection."""
 
+    dialect: Dialect
+
     def create(self) -> None: ...
 
     def insert(self, log: str, row: Row) -> None: ...
 
     def in_transaction(self) -> bool: ...
 
-    def last_position(self, log: str) -> int | None:
-        """None if the log has no committed rows, or there is no table."""
+    def last_position(self, rows: Selection) -> int | None:
+        """None if none of them is committed, or there is no table."""
 
-    def check_deletable(self, log: str, last: int, room: int) -> None:
+    def check_deletable(self, rows: Selection, last: int, room: int) -> None:
         """Raise if `take` could yield the first rows now, but not delete them."""
 
-    def take(self, log: str, last: int, room: int) -> AbstractContextManager[Batch]:
-        """The log's first rows, kept from other relays, and deleted if the block ends well."""
+    def take(self, rows: Selection, last: int, room: int) -> AbstractContextManager[Batch]:
+        """The first rows, kept from other relays, and deleted if the block ends well."""
 
 
 def _become_new_sender() -> None:
@@ -70,10 +74,10 @@ _become_new_sender()
 process.on_fork(_become_new_sender)
 
 
-def new_row(content: bytes, key: bytes | None, headers: Mapping[str, str]) -> Row:
+def new_row(log: str, content: bytes, key: bytes | None, headers: Mapping[str, str]) -> Row:
     process.check_fork()
     encoded = msgspec.json.encode(dict(headers)) if headers else None
-    return Row(FORMAT, _sender_id, next(_ids), key, encoded, content)
+    return Row(FORMAT, _sender_id + suffix_for(staging_id(log)), next(_ids), key, encoded, content)
 
 
 def fitting(sizes: Iterable[tuple[int, int]], room: int) -> list[int]:

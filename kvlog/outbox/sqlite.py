@@ -13,6 +13,7 @@ from typing import Any
 
 from kvlog.outbox.relay_lock import relay_lock
 from kvlog.outbox.rows import BATCH_ROWS, COLUMNS, SIZE, Batch, Row, delete_ignored, fitting
+from kvlog.outbox.selection import Dialect, Selection
 from kvlog_store.errors import ConfigError
 
 _CREATE = """CREATE TABLE IF NOT EXISTS {} (
@@ -29,11 +30,12 @@ _CREATE = """CREATE TABLE IF NOT EXISTS {} (
 
 
 class SqliteTable:
+    dialect = Dialect("?", "x'{}'")
+
     def __init__(self, connection: sqlite3.Connection, name: str) -> None:
         self._connection = connection
         self._name = name
         self._table = f'"{name}"'
-        self._up_to = f"FROM {self._table} WHERE log = ? AND position <= ?"
 
     def create(self) -> None:
         self._run(_CREATE.format(self._table))
@@ -57,47 +59,52 @@ class SqliteTable:
             )
         return self._connection.in_transaction
 
-    def last_position(self, log: str) -> int | None:
-        last: int | None
+    def last_position(self, rows: Selection) -> int | None:
         try:
-            last = self._run(f"SELECT max(position) FROM {self._table} WHERE log = ?", log)[0][0]
+            return rows.last_position(self._run(rows.survey, rows.log))
         except sqlite3.OperationalError as error:
             if not _is_missing_table(error):
                 raise
-            last = None
-        return last
+            return None
 
-    def check_deletable(self, log: str, last: int, room: int) -> None:
+    def check_deletable(self, rows: Selection, last: int, room: int) -> None:
         # EXCLUSIVE waits for readers where a commit would.
         with self._deleting("BEGIN EXCLUSIVE"):
-            if positions := self._first_positions(log, last, room):
-                self._run(f"DELETE {self._up_to}", log, positions[-1])
-                if self._run(f"SELECT 1 {self._up_to} LIMIT 1", log, positions[-1]):
+            if positions := self._first_positions(rows, last, room):
+                up_to = self._up_to(rows)
+                self._run(f"DELETE {up_to}", rows.log, positions[-1])
+                if self._run(f"SELECT 1 {up_to} LIMIT 1", rows.log, positions[-1]):
                     raise delete_ignored(self._name)
 
     @contextlib.contextmanager
-    def take(self, log: str, last: int, room: int) -> Iterator[Batch]:
+    def take(self, rows: Selection, last: int, room: int) -> Iterator[Batch]:
         database = os.fsdecode(self._run("PRAGMA database_list")[0][2])
-        with relay_lock(database, self._name, log):
-            count = len(self._first_positions(log, last, room))
-            first = f"SELECT position, {COLUMNS} {self._up_to} ORDER BY position LIMIT ?"
-            batch = {row[0]: Row._make(row[1:]) for row in self._run(first, log, last, count)}
+        with relay_lock(database, self._name, rows.log):
+            count = len(self._first_positions(rows, last, room))
+            first = f"SELECT position, {COLUMNS} {self._up_to(rows)} ORDER BY position LIMIT ?"
+            batch = {row[0]: Row._make(row[1:]) for row in self._run(first, rows.log, last, count)}
             yield batch
             if batch:
-                self._delete(log, batch)
+                self._delete(rows, batch)
 
-    def _first_positions(self, log: str, last: int, room: int) -> list[int]:
-        sizes = f"SELECT position, {SIZE} {self._up_to} ORDER BY position LIMIT ?"
-        return fitting(self._run(sizes, log, last, BATCH_ROWS), room)
+    def _up_to(self, rows: Selection) -> str:
+        """Its parameters are the log's name and the last position."""
+        return f"FROM {self._table} WHERE log = ? AND position <= ? AND {rows.condition}"
 
-    def _delete(self, log: str, batch: Batch) -> None:
+    def _first_positions(self, rows: Selection, last: int, room: int) -> list[int]:
+        sizes = f"SELECT position, {SIZE} {self._up_to(rows)} ORDER BY position LIMIT ?"
+        return fitting(self._run(sizes, rows.log, last, BATCH_ROWS), room)
+
+    def _delete(self, rows: Selection, batch: Batch) -> None:
         # By identity too, in case the table was made anew in the meantime.
         delete = f"DELETE FROM {self._table} WHERE position = ? AND sender_id = ? AND id = ?"
-        rows = [(position, row.sender_id, row.id) for position, row in batch.items()]
+        taken = [(position, row.sender_id, row.id) for position, row in batch.items()]
         with self._deleting("BEGIN IMMEDIATE"):
-            self._connection.executemany(delete, rows)
-            left = self._run(f"SELECT position, sender_id, id {self._up_to}", log, max(batch))
-            if left and not set(left).isdisjoint(rows):
+            self._connection.executemany(delete, taken)
+            left = self._run(
+                f"SELECT position, sender_id, id {self._up_to(rows)}", rows.log, max(batch)
+            )
+            if left and not set(left).isdisjoint(taken):
                 raise delete_ignored(self._name)
             self._run("COMMIT")
 
