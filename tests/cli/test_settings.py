@@ -6,7 +6,6 @@ import pytest
 from kvlog import LogManager
 from kvlog_store.records import StoredOptions
 from tests.cli.verbs import fill, snapshot
-from tests.support.formats import create_format_1
 
 FIXED = "--partitions 4 --buckets 2 --timeslice 10m --partitioner murmur2"
 CHANGEABLE = (
@@ -115,7 +114,5 @@ def test_an_option_that_will_not_do_what_it_seems_to_brings_a_warning(cli, folde
     assert "--max-bytes" in cli("configure", folder, "log", "--when-full", "block").complaint
 
 
-def test_what_a_log_cannot_have_names_the_reason(cli, folder, nats_location):
-    create_format_1(folder)
-    assert "kvlog upgrade" in cli("configure", folder, "log", "--compact", status=1).complaint
+def test_what_a_log_cannot_have_names_the_reason(cli, nats_location):
     assert "needs a folder" in cli("create", nats_location, "log", "--compact", status=1).complaint

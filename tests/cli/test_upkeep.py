@@ -6,7 +6,7 @@ import pytest
 import kvlog
 from kvlog import LogManager
 from tests.cli.verbs import fill, finish, flip, messages_in, snapshot, stored
-from tests.support.formats import create_format_1, edit_settings, identity_of, opened
+from tests.support.formats import edit_settings, identity_of, open_in_older_release, unpack
 from tests.support.logs import drained, named, numbered
 from tests.support.waiting import wait_for
 
@@ -140,19 +140,17 @@ def test_an_interrupted_copy_is_finished_by_the_next(cli, folder, tmp_path, monk
     assert stored(tmp_path / "copy") == numbered(10)
 
 
-def test_upgrade_goes_on_past_an_open_log_and_spares_its_dead_letters(cli, location):
-    names = "busy", kvlog.dead_letter_log("busy", "m"), "idle"
-    for name in names:
-        create_format_1(location, name)
-    with opened(location, "busy"):
-        done = cli("upgrade", location, status=1)
-    assert done.text == "idle: upgraded to format 2\n"
-    assert "open elsewhere" in done.complaint
-    assert [identity_of(location, name).format for name in names] == [1, 1, 2]
-    assert cli("upgrade", location, "busy").text == "busy: upgraded to format 2\n"
-    again = cli("upgrade", location).text
-    assert again == "busy: already has format 2\nidle: already has format 2\n"
-    assert "'busy'" in cli("upgrade", location, "nope", status=1).complaint
+def test_upgrade_goes_on_past_an_open_log_and_spares_its_dead_letters(cli, tmp_path):
+    folder, names = unpack("release-2", tmp_path), ("orders", "orders.billing.dead", "prices")
+    with open_in_older_release(folder / "orders.kvlog"):
+        done = cli("upgrade", folder, status=1)
+    assert done.text == "prices: upgraded to format 3\n"
+    assert "older kvlog release" in done.complaint
+    assert [identity_of(folder, name).format for name in names] == [2, 2, 3]
+    assert cli("upgrade", folder, "orders").text == "orders: upgraded to format 3\n"
+    again = cli("upgrade", folder).text
+    assert again == "orders: already has format 3\nprices: already has format 3\n"
+    assert "'orders'" in cli("upgrade", folder, "nope", status=1).complaint
 
 
 @pytest.mark.parametrize("command", ["status", "verify", "repair", "trim", "upgrade", "copy"])

@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 import kvlog
 from kvlog import ConfigError, Cursor, LogManager, ReadMarker
 from kvlog_store.format.frames import ExtendedBody, encode_frame
-from tests.support.formats import create_format_1
 from tests.support.logs import contents, drained, named, numbered
 from tests.support.stores import append_to, store_of
 
@@ -114,19 +113,6 @@ def test_a_cursor_outlasts_a_copy_but_not_into_an_older_one(manager, log, locati
         assert contents(other.open_log("log").read(after=early)) == [b"b"]
         with pytest.raises(ConfigError, match="past the end"):
             other.open_log("log").read(after=log.cursor("end"))
-
-
-def test_a_cursor_outlasts_an_upgrade_but_not_its_log(manager, location):
-    create_format_1(location, "log")
-    log = manager.open_log("log")
-    cursor = log.cursor("start").after(log.add(b"a").result())
-    assert manager.upgrade_log("log")
-    log = manager.open_log("log")
-    assert list(log.read(after=cursor.after(log.add(b"b").result()))) == []
-    assert contents(log.read(after=cursor)) == [b"b"]
-    manager.delete_log("log")
-    with pytest.raises(ConfigError, match="another log"):
-        manager.open_log("log").read(after=cursor)
 
 
 @hypothesis.given(

@@ -1,1 +1,0 @@
-from kvlog.cli.arguments import parse_time as parse_time
