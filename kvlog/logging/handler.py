@@ -39,6 +39,7 @@ class Handler(logging.Handler):
         self._log = handle_of(log)
         self._log.writing().check_keyless()
         self._log.use().store.check_append()
+        self._log.use().store.check_append()
         self._buffer = buffer.Buffer(self._log, buffer_bytes)
         super().__init__(level)
 

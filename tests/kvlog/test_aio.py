@@ -270,7 +270,7 @@ async def test_bad_input(tmp_path):
             with pytest.raises(TypeError):
                 await bad
         with pytest.raises(TypeError):
-            log.read("yesterday")
+            log.read(object())
     async with aio.LogManager(tmp_path, read_only=True) as manager:
         log = await manager.open_log("a")
         with pytest.raises(ConfigError, match="read-only"):
