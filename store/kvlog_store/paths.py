@@ -26,7 +26,7 @@ _ADDRESS = rf"""(?isx)
 """
 _JOINED_ADDRESS = rf"(?i)://|(?<![a-z0-9])(?:{_SCHEMES}):(?:/|$)|:[^/:@]*@|@{_HOST}{_PORT}"
 _LONGEST_PATH = 4096
-_WAY_OUT = "If you do mean that name, create it first, and give it as ./NAME or an absolute path"
+_WAY_OUT = "If you do mean that name, see that it exists, and give ./NAME or its absolute path"
 
 
 def url_in(text: str) -> str | None:
@@ -57,7 +57,7 @@ def local_path(text: str, what: str, urls: str) -> str:
             raise ConfigError(f"unknown kind of {what} {scheme_of(url)}://; use {urls}")
         text = _path_in(url)
     if not 0 < len(text) <= _LONGEST_PATH or "\0" in text:
-        raise ConfigError(f"a {what} has 1 to {_LONGEST_PATH} characters, and no NUL among them")
+        raise ConfigError(f"the {what} is not a path: it is empty, too long or has a NUL in it")
     path = os.path.expanduser(text)
     if text.startswith(("/", "./", "../", "~")) and os.path.exists(path):
         return path

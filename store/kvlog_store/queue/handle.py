@@ -34,7 +34,7 @@ class DiskQueue:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         name = os.fsdecode(path)
-        self._path = os.path.realpath(local_path(name, "queue's path", "the path of a file"))
+        self._path = os.path.realpath(local_path(name, "queue's location", "the path of a file"))
         if os.path.isfile(name) and os.path.realpath(name) != self._path:
             raise ConfigError(
                 f"{name!r} could mean {self._path} or {os.path.abspath(name)}; write one of those"
