@@ -9,9 +9,13 @@ import re
 from collections.abc import Iterator
 
 _OPENING = rb'(?:(?<![^,;\t|])|(?<=[,;] ))"'
-_QUOTED = rb'[^"]*+(?:""[^"]*+)*+"'
-_NO_OPEN_FIELD = re.compile(rb'[^"]*+(?:(?:%b%b|(?!%b)")[^"]*+)*+' % (_OPENING, _QUOTED, _OPENING))
+# Without `|(?!)`, a possessive group before Python 3.11.5 keeps the text of its failed last try.
+_QUOTED = rb'[^"]*+(?:""[^"]*+|(?!))*+"'
+_NO_OPEN_FIELD = re.compile(
+    rb'[^"]*+(?:(?:%b%b|(?!%b)")[^"]*+|(?!))*+' % (_OPENING, _QUOTED, _OPENING)
+)
 _TO_CLOSING_QUOTE = re.compile(_QUOTED)
+_ANY_QUOTED = re.compile(rb'"[^"]*"')
 _FIELD_END = re.compile(rb" *(?:[,;\t|]|\r?\Z)")
 _WAY_OUT = "; if this file has no quoting, give it on standard input"
 
@@ -46,6 +50,11 @@ def rows_of(runs: Iterator[list[bytes]], longest: int) -> Iterator[list[bytes]]:
         yield rows
     if started is not None:
         raise QuoteError(f"it opens a quote that is never closed{_WAY_OUT}")
+
+
+def has_cr_between_rows(line: bytes) -> bool:
+    closed = _NO_OPEN_FIELD.match(line)
+    return bool(closed and b"\r" in _ANY_QUOTED.sub(b"", closed[0]).rstrip(b"\r"))
 
 
 def _ends_row(line: bytes) -> bool:

@@ -243,7 +243,8 @@ def _time_of(record: _Record) -> datetime.datetime | None:
     if not isinstance(text, str):
         return None
     try:
-        time = parse_date_and_time(text)
+        as_printed = text[10:17:3] == "T::"  # the general parser is far slower
+        time = datetime.datetime.fromisoformat(text) if as_printed else parse_date_and_time(text)
     except (ValueError, KvlogError):
         raise BadLineError(f"{text[:40]!r} is not a time such as 2026-03-01T14:30:00Z") from None
     if time.tzinfo is None:

@@ -13,7 +13,7 @@ from collections.abc import Generator, Iterator
 from kvlog import ConfigError
 from kvlog.cli import stopping
 from kvlog.cli.compression import check_not_packed, compression_of, unpack
-from kvlog.cli.csv_rows import QuoteError, rows_of
+from kvlog.cli.csv_rows import QuoteError, has_cr_between_rows, rows_of
 from kvlog.validation import MAX_CONTENT_BYTES
 from kvlog_store.clock import Deadline
 
@@ -85,14 +85,14 @@ def _runs(path: str, longest: int, linger: bool, table: bool) -> Iterator[list[b
     blocks = _blocks(path, linger)
     if kind := compression_of(path):
         blocks = unpack(blocks, kind, _BLOCK_BYTES)
-    runs = _split(_after_checked_head(blocks), longest, keep_cr=table)
+    runs = _split(_after_checked_head(blocks, table), longest, keep_cr=table)
     try:
         yield from map(_without_cr, rows_of(runs, longest)) if table else runs
     except QuoteError as error:
         raise BadLineError(error) from None
 
 
-def _after_checked_head(blocks: Iterator[bytes]) -> Iterator[bytes]:
+def _after_checked_head(blocks: Iterator[bytes], table: bool) -> Iterator[bytes]:
     head = b""
     for block in blocks:
         head += block
@@ -101,7 +101,10 @@ def _after_checked_head(blocks: Iterator[bytes]) -> Iterator[bytes]:
     check_not_packed(head)
     if head.startswith(_WIDE_MARKS) or _is_wide(head[:_HEAD_BYTES]):
         raise BadLineError("this is UTF-16 or UTF-32; save it as UTF-8, as iconv(1) can")
-    return itertools.chain([head.removeprefix(codecs.BOM_UTF8)], blocks)
+    head = head.removeprefix(codecs.BOM_UTF8)
+    if table and has_cr_between_rows(head.partition(b"\n")[0]):  # an LF between quotes hides it
+        raise BadLineError(_CR_ALONE)
+    return itertools.chain([head], blocks)
 
 
 def _is_wide(head: bytes) -> bool:

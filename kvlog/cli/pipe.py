@@ -17,7 +17,8 @@ import time
 from kvlog.cli import terminal
 from kvlog_store.clock import steady
 
-_SHORTEST_PAUSE_SECONDS = 0.00002
+_SPIN_SECONDS = 0.0003
+"""A quick reader is done sooner than the shortest sleep."""
 _LONGEST_PAUSE_SECONDS = 0.02
 
 
@@ -40,8 +41,10 @@ def _wait_until_read() -> None:
     poll, started = select.poll(), steady()
     poll.register(terminal.STDOUT, 0)
     while not poll.poll(0) and _unread_bytes():
-        pause = (steady() - started) / 16
-        time.sleep(min(max(pause, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS))
+        if (waited := steady() - started) < _SPIN_SECONDS:
+            os.sched_yield()
+        else:
+            time.sleep(min(waited / 16, _LONGEST_PAUSE_SECONDS))
     if poll.poll(0) and not _was_read_before_closing(poll):
         raise terminal.OutputClosed("the output was closed")
 

@@ -81,3 +81,8 @@ def test_a_stray_quote_is_named_by_its_line(
     assert said.startswith("line 3 of")
     assert cause in said
     assert stored(folder) == [b'"a\nb",1']
+
+
+def test_rows_that_end_in_cr_alone_are_refused_also_beside_a_quoted_lf(cli, folder, file_of):
+    file = file_of(b'id,note\r1,"a\nb"\r', "a.csv")
+    assert "end in CR alone" in cli("append", folder, "log", file, status=1).complaint
