@@ -146,7 +146,7 @@ def test_idle_requests_do_not_follow_logs_lanes_or_watchers(own_server, connect,
             log.watch(lambda lane: None, 0.1)
     monkeypatch.setattr(Refresher, "_reload_logs", counting)
     wait_for(lambda: all(log.known_ends() == [0] * 4 for log in logs) and len(rounds) > 8)
-    assert 0 < rounds[8] - rounds[3] <= 5 * 9
+    assert 0 < rounds[8] - rounds[3] <= 5 * 5
 
     other = connect(server.url).open_log("7", None, store.timeouts)
     other.configure(lambda options: attrs.evolve(options, ttl=5.0))

@@ -9,6 +9,7 @@ import pytest
 import kvlog
 from kvlog import ConfigError, LogManager, Outbox, ReadMarker
 from kvlog.kafka import Broker
+from kvlog.logging import Handler
 from tests.kafka.wire import Wire, batch, record
 from tests.nats.verbs import Operator
 from tests.support.processes import run
@@ -104,6 +105,11 @@ def test_a_refused_copy_can_be_run_again(folder, nats_location, unstated, open_l
     with pytest.raises(ConfigError, match=BOTH_WAYS_OUT):
         kvlog.copy(folder, unstated)
     assert kvlog.copy(folder, nats_location).messages == 1
+
+
+def test_a_logging_handler_is_refused_before_it_drops_records(unstated, open_log):
+    with pytest.raises(ConfigError, match=BOTH_WAYS_OUT):
+        Handler(open_log(unstated))
 
 
 def test_a_kafka_producer_is_told_not_to_try_again(unstated):

@@ -29,13 +29,19 @@ class Operator:
         self.prefix = re.search(r"prefix=([\w-]+)", f"{location}&prefix=kvlog")[1]
 
     def request(self, subject, payload=b"", headers=None, timeout=10):
+        return self.request_all([(subject, payload, headers)], timeout)[0]
+
+    def request_all(self, requests, timeout=10):
         async def send():
             async with await nats.connect(self._server) as client:
-                return await client.request(subject, payload, timeout, headers=headers)
+                return [
+                    await client.request(subject, payload, timeout, headers=headers or None)
+                    for subject, payload, headers in requests
+                ]
 
-        answer = json.loads(asyncio.run(send()).data)
-        assert "error" not in answer, answer
-        return answer
+        answers = [json.loads(answer.data) for answer in asyncio.run(send())]
+        assert all("error" not in answer for answer in answers), answers
+        return answers
 
     def api(self, verb, **request):
         return self.request(f"$JS.API.STREAM.{verb}", json.dumps(request).encode())
