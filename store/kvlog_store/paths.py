@@ -57,7 +57,7 @@ def local_path(text: str, what: str, urls: str) -> str:
             raise ConfigError(f"unknown kind of {what} {scheme_of(url)}://; use {urls}")
         text = _path_in(url)
     if not 0 < len(text) <= _LONGEST_PATH or "\0" in text:
-        raise ConfigError(f"the {what} is not a path: it is empty, too long or has a NUL in it")
+        raise ConfigError(f"a {what} has 1 to {_LONGEST_PATH} characters, and no NUL among them")
     path = os.path.expanduser(text)
     if text.startswith(("/", "./", "../", "~")) and os.path.exists(path):
         return path

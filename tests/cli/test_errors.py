@@ -100,7 +100,7 @@ def test_a_missing_log_on_a_cluster(cli, nats_location):
         (["status", "data"], 1, "there is no folder 'data', and no logs in"),
         (["status", ".", "--interval", "nan"], 2, "interval must be from"),
         (["status", "ftp://data"], 1, "unknown kind of location"),
-        (["status", ""], 1, "is not a path"),
+        (["status", ""], 1, "a location has 1 to"),
         (["append", "data", "log", "a\n\x1b[2J\udcff"], 1, r"cannot read a\n\x1b[2J\udcff"),
     ],
 )
