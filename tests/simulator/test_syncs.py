@@ -30,9 +30,9 @@ NEEDED = {
     "FolderStore._create > sync_folder": ("api:create", None),
     "FolderStore._create > write_file > sync": ("api:create", None),
     "FolderStore.delete_log > discard_folder > sync_folder": ("store:forget", None),
-    "FolderLog._save_settings > replace_file > sync": ("api:configure", None),
-    "FolderLog._save_settings > replace_file > sync_folder": ("api:configure", None),
-    "FolderLog._save_settings > overwrite_file > sync": ("store:configure", FULL),
+    "save_settings > replace_file > sync": ("api:configure", None),
+    "save_settings > replace_file > sync_folder": ("api:configure", None),
+    "save_settings > overwrite_file > sync": ("store:configure", FULL),
     "create_file > replace_file > sync": ("api:create", None),
     "create_file > replace_file > sync_folder": ("api:create", None),
     "Tail.append > sync": ("api:append", None),
@@ -94,7 +94,7 @@ NEEDED_FOR_DAMAGE = [
 ]
 
 STAYING = {
-    "FolderLog._save_settings > overwrite_file > sync_folder": "for a folder's sync that failed",
+    "save_settings > overwrite_file > sync_folder": "for a folder's sync that failed",
     "FolderMarkers.reset > overwrite_file > sync_folder": "the same",
     "LaneWriter > msync": "for the write page, which only disk-queue readers use",
     "FolderStore._create > building > sync_folder": "open_log repeats it; the helper is shared",

@@ -11,7 +11,7 @@ SYNCS = {"sync", "sync_folder"}
 
 @pytest.mark.parametrize("job", ["upgrade:1", "upgrade:2"])
 def test_an_upgrade_survives_a_cut_or_a_fault_at_every_operation(job):
-    counts = simulate(job, images=1)
+    counts = simulate(job, images=2)
     assert all(counts[f"faults: {kind}"] for kind in ("death", "EIO", "ENOSPC"))
 
 
@@ -26,7 +26,7 @@ def test_a_second_repair_puts_on_disk_what_the_first_left():
 @pytest.mark.parametrize(
     ("job", "sync"),
     [
-        ("upgrade:1", "save_settings > replace_file > write_file > sync"),
+        ("upgrade:1", "save_settings > replace_file > sync"),
         ("upgrade:1", "FolderStore.open_log > sync_folder"),
         ("repair:tables", "_sync_earlier_steps > sync_folder"),
         ("repair:missing_files", "write_header > sync"),

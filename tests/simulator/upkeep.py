@@ -16,7 +16,7 @@ from unittest import mock
 
 import kvlog
 from kvlog import CorruptionError, LogManager, StoreError
-from kvlog_store.folder import journal
+from kvlog_store.folder import journal, reserve
 from kvlog_store.folder.settings import read_settings
 from kvlog_store.format.frames import ExtendedBody, encode_frame
 from tests.simulator.drive import EVENTS, Drive, Luck
@@ -204,6 +204,7 @@ def simulate(job_name, kinds=("death", "EIO", "ENOSPC"), only=None, images=3, wi
     with (
         tempfile.TemporaryDirectory("-kvlog", dir=memory) as scratch,
         no_syncs(),
+        mock.patch.object(reserve, "PIECES", 0),  # it looks by the clock, which shifts operations
         mock.patch.object(logging.getLogger("kvlog"), "disabled", True),
     ):
         simulation = _Simulation(pathlib.Path(scratch).resolve(), job_name, images, without)
@@ -242,6 +243,7 @@ class _Simulation:
                 else:
                     with contextlib.suppress(*[StoreError] if fault else []):
                         self.job.run(self._location, tell)
+                assert not fault or recorder.hit_at, "the fault met no operation"
                 recorder.fault = None
                 for step in sequel:
                     step(self._location, tell)
