@@ -96,7 +96,7 @@ def test_json_values_keep_their_own_text_and_can_be_appended(cli, folder, tmp_pa
 
 
 @pytest.mark.parametrize("content", [b'{"a": [NaN]}', b"-Infinity", rb'["NaN", "\ud800"]'])
-@pytest.mark.parametrize("options", [[], ["--marker", "m"], ["--marker", "m", "--follow"]])
+@pytest.mark.parametrize("options", [[], ["--marker", "m"], ["--marker=m", "-f", "--limit=2"]])
 def test_a_value_that_json_cannot_hold_is_refused(cli, folder, content, options):
     fill(folder, [b'"NaN"', content])
     done = cli("read", folder, "log", "--json-values", *options, status=1)
