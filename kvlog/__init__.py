@@ -3,8 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from kvlog.admin.family import dead_letter_log
 from kvlog.codecs import JsonCodec, MsgpackCodec, TextCodec
-from kvlog.dead_letters import dead_letter_log
 from kvlog.log import Log
 from kvlog.manager import LogManager
 from kvlog.persistor import ExternalPersistor
@@ -28,6 +28,7 @@ from kvlog_store.errors import (
     LogFullError,
     LogNotFoundError,
     MessageTooLargeError,
+    MissedDeletionsError,
     StoreError,
     UnsupportedFormatError,
 )
@@ -64,6 +65,7 @@ __all__ = [
     "Message",
     "MessageReader",
     "MessageTooLargeError",
+    "MissedDeletionsError",
     "MsgpackCodec",
     "Outbox",
     "ReadMarker",

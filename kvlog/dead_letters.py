@@ -1,11 +1,14 @@
 """Messages that keep failing: putting them aside, and handing them back."""
 
 import contextlib
+import datetime
 from typing import Any
 
 import attrs
 
+from kvlog.admin.family import dead_letter_log, dead_letter_logs
 from kvlog.keys.index import Indexes
+from kvlog.keys.lookup import NEWEST, KeyLookup
 from kvlog.options import LocalOptions
 from kvlog.producer.bulk import Prepared, store_prepared
 from kvlog.producer.sender import Sender
@@ -16,7 +19,7 @@ from kvlog_readers.drain import Drain
 from kvlog_readers.markers import ReadMarker
 from kvlog_readers.messages import Batch, Message, given_event_time_us
 from kvlog_readers.source import Source
-from kvlog_store.clock import NEVER, Deadline
+from kvlog_store.clock import NEVER, Deadline, to_us
 from kvlog_store.diagnostics import logger
 from kvlog_store.errors import ConfigError, LogNotFoundError, marker_not_found
 from kvlog_store.format.frames import RawHeaders
@@ -39,21 +42,22 @@ _FIELDS = (
     "error",
     "log_id",
 )
+_INHERITED = ("ttl", "durable")
 _HEADERS = tuple(f"kvlog.{field}" for field in _FIELDS)
-
-
-def dead_letter_log(log: str, marker: str) -> str:
-    """The name of the log that holds a marker's dead letters."""
-    escaped = (name.replace("%", "%25").replace(".", "%2E") for name in (log, marker))
-    return "{}.{}.dead".format(*escaped)
 
 
 class DeadLetters:
     """One log's way into its dead-letter logs. Each is created at its first letter."""
 
     def __init__(
-        self, source: Source, location: Store, timeouts: Timeouts, options: LocalOptions
+        self,
+        source: Source,
+        indexes: Indexes,
+        location: Store,
+        timeouts: Timeouts,
+        options: LocalOptions,
     ) -> None:
+        self._indexes = indexes
         self._source = source
         self._location = location
         self._timeouts = timeouts
@@ -80,14 +84,15 @@ class DeadLetters:
             (h, str(v).encode()) for h, v in zip(_HEADERS, values, strict=True) if v is not None
         ]
         options = attrs.evolve(self._options, send_delay=0, codec=None)
-        # Opened for each letter, so that it can be deleted or repaired while workers run.
+        own = self._source.store.options()
+        create = StoredOptions(**{name: getattr(own, name) for name in _INHERITED})
+        # Opened for each letter, so that it can be deleted or repaired while workers run. Closing
+        # it makes the letter durable in any case.
         with (
             self._lock,
-            contextlib.closing(
-                self._location.open_log(name, StoredOptions(), self._timeouts)
-            ) as store,
+            contextlib.closing(self._location.open_log(name, create, self._timeouts)) as store,
         ):
-            retention = Retention(name, store, can_rewrite=self._location.can_rewrite)
+            retention = Retention(self._location, name, store, self._timeouts)
             retention.give_up = Deadline(options.max_write_time)
             sender = Sender(self._source_of(name, store), retention, Indexes(store), options)
             letter = _copy_of(message, origin)
@@ -96,9 +101,26 @@ class DeadLetters:
                 store_prepared(sender, [letter])
             finally:
                 sender.close(NEVER)
+                retention.receipts.close()
         logger.error(
             "message (%s, %d) is now a dead letter in log %r", message.sender_id, message.id, name
         )
+
+    def follow(self, old: StoredOptions, new: StoredOptions) -> None:
+        """Pass a change of `ttl` or `durable` on to the dead-letter logs that had the same."""
+        changed = [name for name in _INHERITED if getattr(old, name) != getattr(new, name)]
+
+        def change(own: StoredOptions) -> StoredOptions:
+            same = (name for name in changed if getattr(own, name) == getattr(old, name))
+            return attrs.evolve(own, **{name: getattr(new, name) for name in same})
+
+        names = self._location.log_names() if changed else []
+        for name in dead_letter_logs(self._source.name, names):
+            with (
+                contextlib.suppress(LogNotFoundError),
+                contextlib.closing(self._location.open_log(name, None, self._timeouts)) as store,
+            ):
+                store.configure(change)
 
     def _letter_key(self, letters: LogStore, message: Message[Any]) -> str:
         """A marker that is reset may fail on a message whose letter has been handed back."""
@@ -115,40 +137,65 @@ class DeadLetters:
             store = self._location.open_log(name, None, self._timeouts)
         except LogNotFoundError:
             return 0
-        count, resumed = 0, False
+        count = stale = 0
 
         def hand_back(letters: Batch[Any]) -> None:
-            nonlocal count
+            nonlocal count, stale
             ours = list(filter(self._is_ours, letters))
             _check_keys(sender, name, ours)
-            originals = [self._original(letter, marker) for letter in ours]
-            places = self._source.store.markers.load(marker) or ()
-            futures = store_prepared(sender, originals)
-            count += len(originals)
-            if places and not resumed:
-                # A copy that the marker had passed is no leftover: someone has reset the redrive.
-                again = list(
-                    original
-                    for original, future in zip(originals, futures, strict=True)
-                    if ((first := future.result()).offset or 0)
-                    < places[first.lane].progress.position
-                )
-                for original in again:
-                    original.details.idempotency_key = None
-                store_prepared(sender, again)
+            originals = ((letter, self._original(letter, marker)) for letter in ours)
+            current = list(each for letter, each in originals if self._is_current(letter, each))
+            stored = self._store_again(sender, marker, current, resumed=resumed)
+            count, stale = count + stored, stale + len(ours) - stored
 
         with contextlib.closing(store):
             resumed = any(record.owner for record in store.markers.load(REDRIVE_MARKER) or ())
             start = ReadMarker.from_identifier_or_start(REDRIVE_MARKER)
             callback = Callback(hand_back, hand_back, batched=True, update_state=None)
-            if foreign := Drain(self._source_of(name, store), start, callback).run() - count:
-                logger.warning(
-                    "%d dead letters in log %r are of an earlier log named %r, and were left there",
-                    foreign,
-                    name,
-                    self._source.name,
-                )
+            foreign = Drain(self._source_of(name, store), start, callback).run() - count - stale
+        left = "%d dead letters in log %r %s, and were left there"
+        if stale:
+            logger.warning(left, stale, name, "have keys that were updated or deleted since")
+        if foreign:
+            logger.warning(
+                left, foreign, name, f"are of an earlier log named {self._source.name!r}"
+            )
         return count
+
+    def _store_again(
+        self, sender: Sender, marker: str, originals: list[Prepared], *, resumed: bool
+    ) -> int:
+        """Returns how many no later message of their key has kept out."""
+        places = self._source.store.markers.load(marker) or ()
+        futures = zip(originals, store_prepared(sender, originals), strict=True)
+        stored = [(each, future.result()) for each, future in futures if not future.exception()]
+        # A copy that the marker had passed is no leftover: someone has reset the redrive.
+        again = [
+            each
+            for each, first in (stored if places and not resumed else ())
+            if (first.offset or 0) < places[first.lane].progress.position
+        ]
+        for each in again:
+            each.details.idempotency_key = None
+        return len(stored) - sum(bool(f.exception()) for f in store_prepared(sender, again))
+
+    def _is_current(self, letter: Message[Any], original: Prepared) -> bool:
+        """In a compacted log, whether it is still its key's state. It then gets a condition."""
+        source, details = self._source.whole(), original.details
+        if original.key is None or _is_by_hand(letter) or not source.store.options().compact:
+            return True
+        lookup = KeyLookup(source, self._indexes, original.key, NEWEST, lambda: source)
+        newest = next(lookup.merged(), None)
+        lane = (details.partition or 0) * source.buckets + (details.bucket or 0)
+        if source.buckets == 1:
+            details.expected_offset = newest.offset if newest and newest.lane == lane else -1
+        if newest:
+            return (newest.sender_id, newest.id) == details.identity
+        # It was deleted, unless retention has taken it.
+        with contextlib.suppress(KeyError, ValueError):
+            sent = datetime.datetime.fromisoformat(letter.headers["kvlog.timestamp"])
+            return letter.deleted or (source.store.removed_us(lane) or 0) >= to_us(sent)
+        return True
 
     def _source_of(self, name: str, store: LogStore) -> Source:
         return Source(
@@ -163,8 +210,7 @@ class DeadLetters:
         headers, identity = letter.headers, self._source.store.identity
         if "kvlog.log_id" in headers:
             return headers["kvlog.log_id"] == identity.id
-        by_hand = "kvlog.sender_id" not in headers
-        return by_hand or identity.id is None or identity.upgraded
+        return _is_by_hand(letter) or identity.id is None or identity.upgraded
 
     def _original(self, letter: Message[Any], marker: str) -> Prepared:
         original, headers = _copy_of(letter, []), letter.headers
@@ -181,6 +227,10 @@ class DeadLetters:
             if lane in self._source.all_lanes:
                 details.partition, details.bucket = divmod(lane, buckets)
         return original
+
+
+def _is_by_hand(letter: Message[Any]) -> bool:
+    return "kvlog.sender_id" not in letter.headers
 
 
 def _check_keys(sender: Sender, log: str, letters: list[Message[Any]]) -> None:

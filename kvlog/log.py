@@ -1,6 +1,5 @@
 """`Log`: the face of one open log."""
 
-import datetime
 import threading
 from collections.abc import Iterable
 from concurrent.futures import Future
@@ -32,7 +31,7 @@ from kvlog.validation import (
 )
 from kvlog_readers.markers import Start, check_marker_name, check_start
 from kvlog_readers.messages import Message, T
-from kvlog_readers.validation import Duration, check_timeout
+from kvlog_readers.validation import Duration, Time, check_timeout
 from kvlog_store.clock import Deadline
 from kvlog_store.errors import ConfigError
 from kvlog_store.process import unforked
@@ -59,7 +58,7 @@ class Log(Reading[T]):
         *,
         headers: Headers | None = None,
         persistor: ExternalPersistor | None = None,
-        event_time: datetime.datetime | None = None,
+        event_time: Time | None = None,
         partition: int | None = None,
         expected_offset: int | None = None,
         idempotency_key: str | None = None,
@@ -73,7 +72,7 @@ class Log(Reading[T]):
         *,
         headers: Headers | None = None,
         persistor: ExternalPersistor | None = None,
-        event_time: datetime.datetime | None = None,
+        event_time: Time | None = None,
         partition: int | None = None,
         expected_offset: int | None = None,
         idempotency_key: str | None = None,
@@ -127,7 +126,7 @@ class Log(Reading[T]):
         key: Key,
         *,
         headers: Headers | None = None,
-        event_time: datetime.datetime | None = None,
+        event_time: Time | None = None,
         partition: int | None = None,
         expected_offset: int | None = None,
         idempotency_key: str | None = None,
@@ -149,7 +148,7 @@ class Log(Reading[T]):
         key: Key | None = None,
         *,
         headers: Headers | None = None,
-        event_time: datetime.datetime | None = None,
+        event_time: Time | None = None,
         partition: int | None = None,
     ) -> Future[int]:
         """Append each of `contents`, in order but not atomically. Resolves to their count."""
@@ -197,8 +196,10 @@ class Log(Reading[T]):
             )
         opened = self._handle.writable()
         if stored.get("compact") and not opened.store.options().compact:
-            rewritable(opened.location, self.name, opened.store, "compaction")
+            rewritable(opened.location, opened.store, "compaction")
+        before = opened.store.options()
         opened.store.configure(lambda old: check_together(attrs.evolve(old, **stored)))
+        opened.dead_letters.follow(before, opened.store.options())
 
     def trim(self) -> Trimmed:
         """Apply the retention options now. An open log does so by itself, once a second."""
@@ -207,7 +208,7 @@ class Log(Reading[T]):
     def compact(self) -> Trimmed:
         """Remove every superseded message and expired tombstone now. It needs `compact=True`."""
         opened = self._handle.writable()
-        if not rewritable(opened.location, self.name, opened.store, "compaction").options().compact:
+        if not rewritable(opened.location, opened.store, "compaction").options().compact:
             raise ConfigError(
                 f"log {self.name!r} keeps every message; call configure(compact=True) first"
             )
@@ -237,7 +238,10 @@ class Log(Reading[T]):
         self._handle.writable().store.markers.delete(check_marker_name(name))
 
     def redrive(self, marker: str) -> int:
-        """Hand a marker's dead letters back to its readers alone, and return how many."""
+        """Hand a marker's dead letters back to its readers alone, and return how many.
+
+        In a compacted log, it skips those whose keys have since been updated or deleted.
+        """
         opened = self._handle.writable()
         return opened.dead_letters.redrive(check_marker_name(marker), opened.sender)
 

@@ -5,7 +5,9 @@ from collections.abc import Iterable
 from typing import Any, Self, TypeVar, Unpack, overload
 
 from kvlog.admin.erasure import cannot_rewrite
+from kvlog.admin.family import family, public_names
 from kvlog.admin.upgrade import upgrade
+from kvlog.keys.receipts import receipts_log
 from kvlog.log import Log
 from kvlog.options import (
     MAX_LANES,
@@ -21,10 +23,10 @@ from kvlog_readers.messages import Codec
 from kvlog_readers.validation import Duration, check_count, check_name, check_timeout
 from kvlog_store import process
 from kvlog_store.clock import NEVER, Deadline
-from kvlog_store.errors import ConfigError
+from kvlog_store.errors import ConfigError, LogNotFoundError
 from kvlog_store.locations import open_store
 from kvlog_store.protocol import Store
-from kvlog_store.records import StoredOptions
+from kvlog_store.records import INTERNAL_SUFFIX, StoredOptions
 
 MAX_SENDER_LABEL_BYTES = 255
 
@@ -64,6 +66,8 @@ class LogManager:
     def open_log(self, name: str, *, create: bool = True, **options: Any) -> Log[Any]:
         """Open a log, creating it unless `create` is False. While open, it is the same object."""
         check_log_name(name)
+        if name.endswith(INTERNAL_SUFFIX):
+            raise ConfigError(f"a name that ends in {INTERNAL_SUFFIX!r} is reserved")
         check_flag(create, "create")
         stored, local = check_options(options)
         shape = check_together(StoredOptions(**stored))
@@ -75,14 +79,17 @@ class LogManager:
         return self._handle.open_log(name, shape if may_create else None, stored, local, Log)
 
     def log_names(self) -> list[str]:
-        return self._handle.use().log_names()
+        return public_names(self._handle.use())
 
     def delete_log(self, name: str) -> None:
-        """Remove a log and its markers for good. If it is open here, it is closed first."""
+        """Remove a log, its markers and its dead letters for good. Those open here are closed."""
         store = self._changing(name, "delete")
-        if log := self._handle.find(name):
-            log.close(NEVER)
-        store.delete_log(name)
+        try:
+            self._delete(store, name)
+        except LogNotFoundError:
+            self._delete_dependents(store, name)  # an interrupted call may have left them
+            raise
+        self._delete_dependents(store, name)
 
     def upgrade_log(self, name: str) -> bool:
         """Upgrade a log and its dead letters now, and say whether any was of an older format."""
@@ -101,6 +108,17 @@ class LogManager:
     def __repr__(self) -> str:
         handle = self._handle
         return f"<LogManager {handle.store.location!r}{' (closed)' if handle.closing else ''}>"
+
+    def _delete(self, store: Store, name: str) -> None:
+        if log := self._handle.find(name):
+            log.close(NEVER)
+        store.delete_log(name)
+
+    def _delete_dependents(self, store: Store, name: str) -> None:
+        names = store.log_names()
+        members = list(family(name, lambda: names))
+        for other in members[1:] + sorted(set(map(receipts_log, members)).intersection(names)):
+            self._delete(store, other)
 
     def _changing(self, name: str, verb: str) -> Store:
         check_log_name(name)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Generic
 
-from kvlog.keys.lookup import KeyLookup
+from kvlog.keys.lookup import NEWEST, KeyLookup
 from kvlog.runtime.log_handle import LogHandle
 from kvlog.validation import Key, check_key, require_key
 from kvlog_readers.callbacks import Callback, Reader
@@ -91,13 +91,11 @@ class Reading(Generic[T]):
         bounds = Bounds.checked(since, until, after, last)
         if (checked := check_key(key)) is None:
             return self._replay(bounds).merged()
-        opened = self._handle.use()
-        source = opened.readable()
-        return KeyLookup(source, opened.indexes, checked, bounds, self._handle.source).merged()
+        return self._lookup(checked, bounds).merged()
 
     def get(self, key: Key) -> Message[T] | None:
         """The key's newest message, or None if it has none or that is a tombstone."""
-        newest = next(self.read(key=require_key(key, "get"), last=1), None)
+        newest = self._lookup(require_key(key, "get"), NEWEST).newest()
         return None if newest is None or newest.deleted else newest
 
     def read_batches(
@@ -126,9 +124,11 @@ class Reading(Generic[T]):
             at = check_start(at)
         opened = self._handle.use()
         opened.flush_for_reading()
-        return Cursor(opened.source.tag, tuple(opened.source.offsets_at(at)))
+        return opened.source.cursor_at(at)
 
     def _replay(self, bounds: Bounds) -> Replay:
-        opened = self._handle.use()
+        return Replay(self._handle.use().readable(), bounds, self._handle.source)
 
-        return Replay(opened.readable(), bounds, self._handle.source)
+    def _lookup(self, key: bytes, bounds: Bounds) -> KeyLookup:
+        opened = self._handle.use()
+        return KeyLookup(opened.readable(), opened.indexes, key, bounds, self._handle.source)

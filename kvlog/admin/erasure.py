@@ -4,12 +4,13 @@ import contextlib
 
 from kvlog.admin.family import family
 from kvlog.keys.erasure import erase_key
+from kvlog.keys.receipts import Receipts
 from kvlog_store.errors import ConfigError, LogNotFoundError
 from kvlog_store.protocol import LogStore, RewritableLog, Store
 from kvlog_store.records import Timeouts
 
 
-def rewritable(location: Store, name: str, log: LogStore, what: str) -> RewritableLog:
+def rewritable(location: Store, log: LogStore, what: str) -> RewritableLog:
     """Raises `ConfigError` if it is not. `what` is a noun for the job."""
     if not isinstance(log, RewritableLog):
         raise cannot_rewrite(location, what)
@@ -29,13 +30,15 @@ def erase(location: Store, name: str, log: LogStore, key: bytes, timeouts: Timeo
                 contextlib.suppress(LogNotFoundError),
                 contextlib.closing(location.open_log(member, None, timeouts)) as opened,
             ):
-                letters = rewritable(location, member, opened, "erasing")
+                letters = rewritable(location, opened, "erasing")
                 if change:
                     erase_key(letters, key)
 
-    own = rewritable(location, name, log, "erasing")
+    own = rewritable(location, log, "erasing")
     from_dead_letters(change=False)  # a refusal comes before any change
     from_dead_letters(change=True)
-    count = erase_key(own, key)
+    with contextlib.closing(Receipts(location, name, log, timeouts)) as receipts:
+        count = erase_key(own, key, receipts)
+        receipts.save()
     from_dead_letters(change=True)
     return count

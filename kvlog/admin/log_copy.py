@@ -17,8 +17,9 @@ from collections.abc import Callable, Iterator
 
 import attrs
 
-from kvlog.admin.family import family, heads
+from kvlog.admin.family import family, heads, public_names
 from kvlog.admin.lane_copy import LaneCopy
+from kvlog.keys.receipts import Receipts
 from kvlog.validation import check_log_name
 from kvlog_store.diagnostics import logger
 from kvlog_store.errors import (
@@ -89,7 +90,7 @@ def copy(
     ):
         if origin.location == target.location:
             raise ConfigError(f"the source and the destination are both {origin.location}")
-        names = sorted(heads(origin.log_names()), key=len) if log is None else [log]
+        names = sorted(heads(public_names(origin)), key=len) if log is None else [log]
         if not names:
             raise LogNotFoundError(f"there are no logs in {origin.location}")
         copied: dict[str, CopiedLog] = {}
@@ -170,6 +171,11 @@ class _LogCopy:
                     self._messages += count
                     report(CopyProgress(log=self.name, done=self._messages, total=total))
                 self._notes += lane.notes()
+            with (
+                self._receipts(self._origin, source) as theirs,
+                self._receipts(self._target, destination) as ours,
+            ):
+                ours.take_from(theirs)
             if self._messages != total:  # the source's retention got to some of them first
                 report(CopyProgress(log=self.name, done=self._messages, total=self._messages))
 
@@ -215,6 +221,9 @@ class _LogCopy:
 
     def _open(self, store: Store) -> contextlib.closing[LogStore]:
         return contextlib.closing(store.open_log(self.name, None, store.timeouts))
+
+    def _receipts(self, store: Store, log: LogStore) -> contextlib.closing[Receipts]:
+        return contextlib.closing(Receipts(store, self.name, log, store.timeouts))
 
     def _plan(self, source: LogStore, destination: LogStore) -> list[LaneCopy]:
         where = f"log {self.name!r} in {self._target.location}"

@@ -2,10 +2,12 @@
 
 import contextlib
 import os
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import attrs
 
+from kvlog.keys.receipts import receipts_log
 from kvlog.validation import check_log_name
 from kvlog_store.errors import ConfigError, LogNotFoundError, UnsupportedFormatError
 from kvlog_store.findings import Finding, RepairedLog, VerifiedLog
@@ -46,11 +48,10 @@ def verify(location: str | os.PathLike[str], log: str | None = None) -> VerifyRe
     """
     with _opened(location, log, read_only=True) as store:
         if isinstance(store, RepairableStore):
-            logs = store.verify(log)
+            logs = store.verify(log) + _of_receipts(log, store.verify)
         else:
-            logs = [
-                verify_by_reading(store, name) for name in ([log] if log else store.log_names())
-            ]
+            logs = [verify_by_reading(store, n) for n in ([log] if log else store.log_names())]
+            logs += _of_receipts(log, lambda name: [verify_by_reading(store, name)])
     return VerifyReport(logs=_in_order(logs, store))
 
 
@@ -62,7 +63,15 @@ def repair(location: str | os.PathLike[str], log: str | None = None) -> RepairRe
     with _opened(location, log, read_only=False) as store:
         if not isinstance(store, RepairableStore):
             raise ConfigError(f"repair works on folders, and {store.location} is not one")
-        return RepairReport(logs=_in_order(store.repair(log), store))
+        logs = store.repair(log) + _of_receipts(log, store.repair)
+        return RepairReport(logs=_in_order(logs, store))
+
+
+def _of_receipts(log: str | None, job: Callable[[str], list[_Log]]) -> list[_Log]:
+    """A log that is asked for by name includes them."""
+    with contextlib.suppress(LogNotFoundError):
+        return job(receipts_log(log)) if log else []
+    return []
 
 
 def _opened(
@@ -78,4 +87,16 @@ def _in_order(logs: list[_Log], store: Store) -> tuple[_Log, ...]:
         raise LogNotFoundError(f"there are no logs in {store.location}")
     if all(log.unsupported and not log.damage for log in logs):
         raise UnsupportedFormatError("; ".join(str(log.unsupported) for log in logs))
-    return tuple(sorted(logs, key=lambda found: found.name))
+    by_name = {log.name: log for log in logs}
+    merged = [_with_receipts(log, by_name.get(receipts_log(log.name))) for log in logs]
+    hidden = set(map(receipts_log, by_name))
+    return tuple(sorted((log for log in merged if log.name not in hidden), key=lambda f: f.name))
+
+
+def _with_receipts(log: _Log, receipts: Any) -> _Log:
+    if receipts is None:
+        return log
+    more = {"damage": log.damage + receipts.damage}
+    if isinstance(log, RepairedLog):
+        more["actions"] = log.actions + tuple(f"in its receipts, {a}" for a in receipts.actions)
+    return attrs.evolve(log, **more)

@@ -13,7 +13,7 @@ from kvlog.keys.newest import NewestOffsets
 from kvlog_readers.source import valid_progress
 from kvlog_store.clock import now_us
 from kvlog_store.format.frames import ExtendedBody, decode_body, keys_of, offsets_of
-from kvlog_store.protocol import LogStore, RewritableLog
+from kvlog_store.protocol import LogStore
 from kvlog_store.records import StoredOptions
 from kvlog_store.scan import count_from, frames_between
 
@@ -104,15 +104,14 @@ class Forecast:
         return cuts
 
     def _segments(self, lane: int, limit: float) -> Iterator[_Segment]:
-        """A store that does not list its segments cuts them by the limit, as it goes."""
+        """Each has an eighth of the lane's share. Retention cuts a larger file."""
         store, info = self._store, self._store.lane_info(lane)
-        listed = isinstance(store, RewritableLog) and {span.stop for span in store.segments(lane)}
-        most = math.inf if listed else limit / len(self._lanes) / 8
+        most = limit / len(self._lanes) / 8
         found, newest_us, size = [], 0, 0
         for frame in frames_between(store, lane, info.start, info.end):
             newest_us = max(newest_us, frame.timestamp_us)
-            size += frame.weight if listed else len(frame.body)
-            if size >= most or frame.end in (listed or ()) or frame.end >= info.end:
+            size += len(frame.body)
+            if size >= most or frame.end >= info.end:
                 found.append((newest_us, frame.end, size))
                 size = 0
         overhead = (info.bytes - sum(size for _, _, size in found)) / max(1, len(found))
@@ -122,12 +121,14 @@ class Forecast:
         """The sorted offsets of expired tombstones, and of what is superseded and was to stay."""
         store, newest = self._store, NewestOffsets()
         expired_end = store.seek_time(lane, _cutoff_us(new.tombstone_ttl))
+        read_to = self._slowest()[lane] if store.markers.names() else expired_end
         keyed, expired = array.array("Q"), set[int]()
         for frame in frames_between(store, lane, start, store.lane_info(lane).end):
             if (body := decode_body(frame)).audience is None:
                 keys, offsets = keys_of(body), offsets_of(frame, body)
                 if isinstance(body, ExtendedBody) and frame.position < expired_end:
-                    expired.update(itertools.compress(offsets, body.tombstones or ()))
+                    tombstones = itertools.compress(offsets, body.tombstones or ())
+                    expired.update(filter(read_to.__gt__, tombstones))
                 if not self._options.compact:
                     newest.add(keys, offsets, frame.unpacked_bytes)
                     keyed.extend(itertools.compress(offsets, (key is not None for key in keys)))

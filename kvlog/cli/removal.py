@@ -35,7 +35,7 @@ def erase(
     if not yes:
         with existing_log(location, log, read_only=True) as opened:
             inner = handle_of(opened).use()
-            rewritable(inner.location, log, inner.store, "erasing")
+            rewritable(inner.location, inner.store, "erasing")
             found = counted(sum(1 for _ in opened.read(key=chosen)), "message")
         confirm(f"Erase {named} from {log!r}, with its {found} and its dead letters? {FINAL}")
     try:

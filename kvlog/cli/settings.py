@@ -144,7 +144,7 @@ def _loss(manager: LogManager, log: str, wanted: StoredOptions) -> str | None:
     opened, losses = handle_of(manager.open_log(log)).use(), []
     before = opened.store.options()
     if wanted.compact and not before.compact:
-        rewritable(opened.location, log, opened.store, "compaction")
+        rewritable(opened.location, opened.store, "compaction")
     if going := Forecast(opened.store).of_options(wanted):
         about = "" if going.exact else "about "
         losses.append(f"{about}{counted(going.messages, 'message')} ({going.unread:,} unread)")

@@ -10,16 +10,18 @@ Rules:
 - Damage in one lane stops nothing in the others, except that tombstones stay.
 """
 
+import enum
 import functools
 import itertools
 from collections.abc import Callable, Iterator
 
 from kvlog.keys.index import remove_stored_runs
+from kvlog.keys.receipts import Receipts
 from kvlog.keys.survey import LaneSurvey, SegmentSurvey
 from kvlog.keys.tombstones import ExpiredTombstones
 from kvlog_store.clock import now_us
 from kvlog_store.errors import CorruptionError, KvlogError, UnsupportedFormatError
-from kvlog_store.format.frames import Frame
+from kvlog_store.format.frames import MAX_POSITION, Frame
 from kvlog_store.protocol import RewritableLog
 from kvlog_store.scan import frames_between
 
@@ -28,20 +30,37 @@ _LEAST_GAIN_BYTES = 8 * 1024
 _LARGEST_MERGE_BYTES = 128 * 1024 * 1024
 
 
+class Effort(enum.IntEnum):
+    WHAT_PAYS = enum.auto()
+    """It leaves the segments that it would shrink only a little."""
+    ALL = enum.auto()
+    FOR_ROOM = enum.auto()
+    """It also merges the segments that retention would rather have apart."""
+    LAST_RESORT = enum.auto()
+    """Tombstones go whatever their age, once the markers have had them."""
+
+
+def slowest_markers(store: RewritableLog) -> list[int]:
+    """The position in each lane that all markers have reached."""
+    slowest = [MAX_POSITION] * store.options().lanes
+    for name in store.markers.names():
+        for lane, record in enumerate(store.markers.load(name) or ()):
+            slowest[lane] = min(slowest[lane], record.progress.position)
+    return slowest
+
+
 class CompactionPass:
     def __init__(
-        self, store: RewritableLog, *, thorough: bool, check: Callable[[], object]
+        self, store: RewritableLog, receipts: Receipts, effort: Effort, check: Callable[[], object]
     ) -> None:
-        """Unless it is `thorough`, it leaves the segments that it would shrink only a little.
-
-        `check` is called often, and raises to end it.
-        """
+        """`check` is called often, and raises to end it."""
         self.removed = 0
         self.has_tombstones = False
         self.errors: list[KvlogError] = []
-        self._tombstones = ExpiredTombstones()
+        self._tombstones = ExpiredTombstones(())
         self._store = store
-        self._thorough = thorough
+        self._receipts = receipts
+        self._effort = effort
         self._check = check
         self._options = store.options()
 
@@ -54,7 +73,9 @@ class CompactionPass:
         store, lanes = self._store, range(self._options.lanes)
         try:
             cutoff_us = now_us() - round(self._options.tombstone_ttl * 1e6)
-            self._tombstones.find(lanes, cutoff_us, self._frames_before)
+            regardless = self._effort is Effort.LAST_RESORT
+            self._tombstones = ExpiredTombstones(slowest_markers(store))
+            self._tombstones.find(lanes, None if regardless else cutoff_us, self._frames_before)
         except (CorruptionError, UnsupportedFormatError) as error:
             self.errors.append(error)
         for lane in lanes:
@@ -80,29 +101,42 @@ class CompactionPass:
             self.removed += frame.count - new.count
             return new
 
+        def rewrite(span: range) -> None:
+            own = tombstones.own[lane]
+            purged = [offset for offset in survey.newest_doomed if offset in span and offset in own]
+            self._receipts.keep_changed(lane, span, survey.compacted)
+            store.rewrite(lane, span, change, purged)
+
         frames = self._frames(lane, spans[0].start, spans[-1].stop)
         survey.run(frames, tombstones.keys, tombstones.doomed[lane], is_awaited)
         self.has_tombstones |= survey.has_tombstones
         before, merged = store.lane_info(lane).rewrite_id, self._count_to_merge(survey.segments)
         if merged:
-            store.rewrite(lane, range(spans[0].start, spans[merged - 1].stop), change)
+            rewrite(range(spans[0].start, spans[merged - 1].stop))
         for segment in filter(self._pays, survey.segments[merged:]):
-            store.rewrite(lane, segment.span, change)
+            rewrite(segment.span)
         if store.lane_info(lane).rewrite_id != before:
             remove_stored_runs(store, lane)
+        self._receipts.save()
 
     def _pays(self, segment: SegmentSurvey) -> bool:
         if segment.kept_messages == segment.messages:
             return False
-        return (
-            self._thorough or segment.has_expired_key or _gains(segment.bytes, segment.kept_bytes)
-        )
+        wanted = self._effort >= Effort.ALL or segment.has_expired_key
+        return wanted or _gains(segment.bytes, segment.kept_bytes)
 
     def _count_to_merge(self, segments: list[SegmentSurvey]) -> int:
         """How many of the first segments become one, so that emptied ones do not pile up."""
-        options = self._options
-        if options.ttl or options.delete_when_read or options.when_full == "drop_oldest":
-            return 0  # retention removes those, and needs them small
+        options, is_full = self._options, self._effort >= Effort.FOR_ROOM
+        retains = options.ttl or options.delete_when_read or options.when_full == "drop_oldest"
+        if retains and not is_full:
+            return 0  # retention removes those, and likes them small
+
+        def pays(last: SegmentSurvey, size: int, left: int) -> bool:
+            return _gains(size, left + _SEGMENT_OVERHEAD_BYTES) and _gains(
+                last.bytes + _SEGMENT_OVERHEAD_BYTES, last.kept_bytes
+            )
+
         sizes = itertools.accumulate(each.bytes + _SEGMENT_OVERHEAD_BYTES for each in segments)
         kept = itertools.accumulate(each.kept_bytes for each in segments)
         counts = (
@@ -111,10 +145,7 @@ class CompactionPass:
             if count > 1
             and not segments[count - 1].has_doomed
             and left <= _LARGEST_MERGE_BYTES
-            and _gains(size, left + _SEGMENT_OVERHEAD_BYTES)
-            and _gains(
-                segments[count - 1].bytes + _SEGMENT_OVERHEAD_BYTES, segments[count - 1].kept_bytes
-            )
+            and (is_full or pays(segments[count - 1], size, left))
         )
         return max(counts, default=0)
 

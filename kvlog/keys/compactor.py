@@ -11,7 +11,8 @@ from collections.abc import Callable
 
 import msgspec
 
-from kvlog.keys.compaction import CompactionPass
+from kvlog.keys.compaction import CompactionPass, Effort, slowest_markers
+from kvlog.keys.receipts import Receipts
 from kvlog.scheduler import Task
 from kvlog_store.clock import NEVER, Deadline, now_us, steady
 from kvlog_store.diagnostics import logger
@@ -40,25 +41,27 @@ class _CancelledError(Exception):
 
 
 class Compactor:
-    def __init__(self, name: str, store: RewritableLog) -> None:
+    def __init__(self, name: str, store: RewritableLog, receipts: Receipts) -> None:
         self._name = name
         self._store = store
+        self._receipts = receipts
         self._task = Task(self._run_if_due)
         self._pause = Deadline(0)
         self._checkpoint = _Checkpoint()
         self._seen: object = None
         """The options and ends for which no pass was due, until `_due_us`."""
         self._due_us = math.inf
-        self._thorough_at: int | None = None
+        self._tried: dict[Effort, tuple[int, list[int]]] = {}
+        """How much had been added, and where the markers stood, at the last try to make room."""
         self._asked: set[object] = set()
         """The calls of `compact` that are under way. The background gives way to them."""
 
-    def compact(self) -> int:
+    def compact(self, effort: Effort = Effort.ALL) -> int:
         """Remove all that can go now, and return how many messages."""
-        removed, self._thorough_at, call = 0, self._measure().appended, object()
+        removed, call = 0, object()
         try:
             self._asked.add(call)
-            while (done := self._run(thorough=True, check=bool)).goes_on and not done.errors:
+            while (done := self._run(effort, bool)).goes_on and not done.errors:
                 removed += done.removed
                 continue  # for signals: see threads.py
         finally:
@@ -69,17 +72,21 @@ class Compactor:
             raise done.errors[0]
         return removed + done.removed
 
-    def make_room(self) -> None:
-        """For a log that is full. It does nothing unless enough has been added since the last time.
+    def make_room(self, effort: Effort) -> None:
+        """For a log that is full. It does nothing unless enough has changed since the last time.
 
         One message is enough, unless the log may drop its oldest: one whose newest messages nearly
         fill it would be read whole for every append.
         """
-        if (options := self._store.options()).compact:
-            now, last = self._measure(), self._thorough_at
-            few = now.messages // _PASSES_A_TURNOVER if options.when_full == "drop_oldest" else 0
-            if last is None or abs(now.appended - last) > few:
-                self.compact()
+        options, has_tombstones = self._store.options(), self._checkpoint.has_tombstones
+        if not options.compact or (effort is Effort.LAST_RESORT and not has_tombstones):
+            return
+        now, last = self._measure(), self._tried.get(effort)
+        few = now.messages // _PASSES_A_TURNOVER if options.when_full == "drop_oldest" else 0
+        markers = slowest_markers(self._store) if effort is Effort.LAST_RESORT else []
+        if last is None or abs(now.appended - last[0]) > few or markers != last[1]:
+            self._tried[effort] = now.appended, markers
+            self.compact(effort)
 
     def look(self) -> None:
         """Start the background task if a pass may be due. This does not wait for the disk."""
@@ -100,7 +107,7 @@ class Compactor:
                     raise _CancelledError  # another process is at it
                 self._checkpoint = _load(cache) or self._checkpoint
                 if self._is_due():
-                    done = self._run(thorough=False, check=self._check)
+                    done = self._run(Effort.WHAT_PAYS, self._check)
                     self._save(cache)
                     if done.errors:
                         raise done.errors[0]
@@ -118,9 +125,9 @@ class Compactor:
         doubled = added >= last.messages or now.bytes >= 2 * last.bytes
         return bool(added and doubled) or not last.time_us <= now.time_us < self._due_us
 
-    def _run(self, *, thorough: bool, check: Callable[[], object]) -> CompactionPass:
+    def _run(self, effort: Effort, check: Callable[[], object]) -> CompactionPass:
         began, before = steady(), self._measure()
-        done = CompactionPass(self._store, thorough=thorough, check=check)
+        done = CompactionPass(self._store, self._receipts, effort, check)
         done.run()
         after = self._measure()
         self._checkpoint = _Checkpoint(

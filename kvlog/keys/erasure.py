@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import attrs
 
+from kvlog.keys.receipts import Receipts
 from kvlog.keys.tombstones import Order, order_of
 from kvlog_readers.group import new_member
 from kvlog_readers.notes import DIED, Note
@@ -29,7 +30,7 @@ class _Found(NamedTuple):
     messages: int
 
 
-def erase_key(store: RewritableLog, key: bytes) -> int:
+def erase_key(store: RewritableLog, key: bytes, receipts: Receipts | None = None) -> int:
     """Returns how many messages it removed, not counting redriven copies."""
 
     def without_key(frame: Frame) -> Frame:
@@ -44,6 +45,8 @@ def erase_key(store: RewritableLog, key: bytes) -> int:
     found = [_find(store, lane, key) for lane in lanes]  # damage is met before any change
     for each in sorted(found):
         for span in each.spans:
+            if receipts:  # or a late repeat would bring an erased message back
+                receipts.keep_changed(each.lane, span, without_key)
             store.rewrite(each.lane, span, without_key)
     _forget_errors(store)
     store.remove_remnants()

@@ -1,6 +1,7 @@
 """One key's messages, for `read(key=...)` and `get`."""
 
 import heapq
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +12,10 @@ from kvlog_readers.messages import Message, Origin, origin_of
 from kvlog_readers.replay import Bounds, Snapshot
 from kvlog_readers.source import Source
 from kvlog_store.format.frames import Frame, decode_body, offsets_of
+from kvlog_store.records import LaneInfo
+from kvlog_store.scan import is_hole
+
+NEWEST = Bounds(None, None, None, 1)
 
 
 class KeyLookup:
@@ -32,33 +37,71 @@ class KeyLookup:
 
     def merged(self) -> Iterator[Message[Any]]:
         """In the order of `read`."""
-        lanes, count = self._snapshot.infos, self._bounds.last
-        if count is None:
-            yield from heapq.merge(*map(self._forwards, lanes), key=_order)
-        elif count:
-            found = list(heapq.merge(*(self._last(lane, count) for lane in lanes), key=_order))
-            yield from found[-count:]
+        snapshot = self._snapshot
+        if self._bounds.reach_the_end:
+            return heapq.merge(*map(self._to_the_end, snapshot.infos), key=_order)
+        if self._bounds.last is None and not snapshot.is_compacted:
+            return self._until()
+        return iter(snapshot.undisturbed(self._within_bounds))
 
-    def _forwards(self, lane: int) -> Iterator[Message[Any]]:
-        start = self._snapshot.starts[lane]
-        while True:
-            span = range(start, self._snapshot.infos[lane].end)
-            for frame in self._search(lane, span).frames(self._key, span) if span else ():
-                yield from self._messages(lane, frame, span)
-            if not self._snapshot.extend(lane):
-                return
-            start = max(start, span.stop)
+    def newest(self) -> Message[Any] | None:
+        """None if retention may have taken a newer one from another bucket. It goes oldest first,
+        so this one is then about to go too."""
+        source, message = self._source, next(self.merged(), None)
+        if message and source.buckets > 1 and not source.store.options().delete_when_read:
+            first = message.partition * source.buckets
+            others = (n for n in range(first, first + source.buckets) if n != message.lane)
+            removed = filter(None, map(source.store.removed_us, others))
+            if max(removed, default=0) >= origin_of(message).timestamp_us:
+                return None
+        return message
 
-    def _last(self, lane: int, count: int) -> list[Message[Any]]:
-        while True:
-            span = range(self._snapshot.starts[lane], self._snapshot.infos[lane].end)
-            found: list[Message[Any]] = []
-            for frame in self._search(lane, span).frames_backwards(self._key, span):
-                found += reversed(self._messages(lane, frame, span))
-                if len(found) >= count:
-                    return found[count - 1 :: -1]
-            if not self._snapshot.extend(lane):
-                return found[::-1]
+    def _spans(self) -> list[tuple[int, range]]:
+        starts = self._snapshot.starts
+        return [(n, range(starts[n], info.end)) for n, info in self._snapshot.infos.items()]
+
+    def _until(self) -> Iterator[Message[Any]]:
+        return heapq.merge(*itertools.starmap(self._forwards, self._spans()), key=_order)
+
+    def _within_bounds(self) -> list[Message[Any]]:
+        if (count := self._bounds.last) is None:
+            return list(self._until())
+        lasts = (self._last(lane, span, count) for lane, span in self._spans() if count)
+        return list(heapq.merge(*lasts, key=_order))[-count:]
+
+    def _to_the_end(self, lane: int) -> Iterator[Message[Any]]:
+        """If compaction overtakes it, it goes on until it has given a newer message."""
+        source, first = self._source, self._snapshot.infos[lane]
+        start, message = self._snapshot.starts[lane], None
+        info: LaneInfo | None = first
+        while info:
+            for message in self._forwards(lane, range(start, info.end)):
+                yield message
+            if message and (message.offset or 0) >= first.end:
+                break
+            start, info = max(start, info.end), source.overtaken(lane, info)
+        if message and not message.deleted and self._snapshot.is_compacted:
+            self._check_not_purged(message)
+
+    def _check_not_purged(self, last: Message[Any]) -> None:
+        store, infos = self._source.store, self._snapshot.infos
+        purged = any(store.lane_info(n).purged.total > old.purged.done for n, old in infos.items())
+        if purged and is_hole(store, last.lane, last.offset or 0):
+            now = KeyLookup(self._source, self._indexes, self._key, NEWEST, lambda: self._source)
+            if next(now.merged(), None) is None:
+                raise self._source.missed_deletions("a reader")
+
+    def _forwards(self, lane: int, span: range) -> Iterator[Message[Any]]:
+        for frame in self._search(lane, span).frames(self._key, span) if span else ():
+            yield from self._messages(lane, frame, span)
+
+    def _last(self, lane: int, span: range, count: int) -> list[Message[Any]]:
+        found: list[Message[Any]] = []
+        for frame in self._search(lane, span).frames_backwards(self._key, span):
+            found += reversed(self._messages(lane, frame, span))
+            if len(found) >= count:
+                break
+        return found[count - 1 :: -1]
 
     def _search(self, lane: int, span: range) -> LaneSearch:
         self._snapshot.check(self._source)

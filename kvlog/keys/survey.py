@@ -43,6 +43,7 @@ class LaneSurvey:
         self.end = 0
         """Later messages were not seen, and stay. A segment may end in some that await a sync."""
         self.has_tombstones = False
+        self.newest_doomed: list[int] = []
         self._kept = array.array("Q")
 
     def run(
@@ -81,7 +82,10 @@ class LaneSurvey:
         stretches.extend((number, self.end, messages, size))
         kept = newest.finish()
         kept = heapq.merge(kept, others) if others else kept
-        self._kept = array.array("Q", itertools.filterfalse(doomed.__contains__, kept))
+        self._kept = array.array("Q", kept)
+        if doomed:
+            self.newest_doomed = list(filter(doomed.__contains__, self._kept))
+            self._kept = array.array("Q", itertools.filterfalse(doomed.__contains__, self._kept))
         self._tally(stretches)
         ordered = sorted(doomed)
         for segment in self.segments:

@@ -2,11 +2,11 @@
 
 One may go only when no older message of its key is left, or that message would be the key's newest
 again. Within a lane, files are rewritten oldest first, which sees to that. Older messages in other
-lanes go in one pass, and their tombstone in the next.
+lanes go in one pass, and their tombstone in the next. It also stays until each marker has had it.
 """
 
 import collections
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from kvlog_store.format.frames import (
@@ -23,6 +23,7 @@ _MOST_KEYS = 100_000
 _MOST_KEY_BYTES = 16 * 1024 * 1024
 
 Order = tuple[int, str, int]
+_Frames = Callable[[int, int | None], Iterable[Frame]]
 
 
 class _Tombstone(NamedTuple):
@@ -32,16 +33,18 @@ class _Tombstone(NamedTuple):
 
 
 class ExpiredTombstones:
-    def __init__(self) -> None:
+    def __init__(self, read_to: Sequence[int]) -> None:
+        """`read_to` has each lane's slowest marker."""
+        self._read_to = read_to
+        self.own: dict[int, set[int]] = collections.defaultdict(set)
+        """Their offsets in each lane."""
         self.keys: set[bytes] = set()
         self.doomed: dict[int, set[int]] = collections.defaultdict(set)
         """The offsets in each lane that go now, even if they are their key's newest there."""
         self.unfinished = False
         """Whether some are left for another pass."""
 
-    def find(
-        self, lanes: range, cutoff_us: int, frames: Callable[[int, int | None], Iterable[Frame]]
-    ) -> None:
+    def find(self, lanes: range, cutoff_us: int | None, frames: _Frames) -> None:
         """`frames(lane, before_us)` gives a lane's frames, or only those before a time."""
         newest, doomed = self._newest(lanes, cutoff_us, frames), collections.defaultdict(set)
         waiting: set[bytes | None] = set()
@@ -58,11 +61,12 @@ class ExpiredTombstones:
         for key, tombstone in newest.items():
             if key not in waiting:
                 doomed[tombstone.lane].add(tombstone.offset)
+                self.own[tombstone.lane].add(tombstone.offset)
         self.keys, self.doomed = {key for key in newest if key is not None}, doomed
         self.unfinished |= bool(waiting)
 
     def _newest(
-        self, lanes: range, cutoff_us: int, frames: Callable[[int, int | None], Iterable[Frame]]
+        self, lanes: range, cutoff_us: int | None, frames: _Frames
     ) -> dict[bytes | None, _Tombstone]:
         newest: dict[bytes | None, _Tombstone] = {}
         key_bytes = 0
@@ -75,7 +79,7 @@ class ExpiredTombstones:
                     body.tombstones or (), keys_of(body), offsets_of(frame, body), strict=True
                 )
                 for index, (deleted, key, offset) in enumerate(rows):
-                    if not deleted or key is None:
+                    if not deleted or key is None or offset >= self._read_to[lane]:
                         continue
                     found = _Tombstone(order_of(frame, body, index), lane, offset)
                     if (known := newest.get(key)) is None:

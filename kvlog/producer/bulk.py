@@ -1,6 +1,5 @@
 """Calls that add many messages: `add_many`, transactions, relays and redrives."""
 
-import datetime
 import operator
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -23,6 +22,7 @@ from kvlog.validation import (
     encode_content,
 )
 from kvlog_readers.messages import T
+from kvlog_readers.validation import Time
 from kvlog_store.errors import LogClosedError, MessageTooLargeError
 from kvlog_store.format.frames import encode_small
 
@@ -194,7 +194,7 @@ class TransactionBase(Generic[T]):
         content: T,
         *,
         headers: Headers | None = None,
-        event_time: datetime.datetime | None = None,
+        event_time: Time | None = None,
     ) -> None:
         """Keep a message until the block ends. This never waits."""
         if self._pending is None:

@@ -7,8 +7,9 @@ from kvlog.producer.routing cimport Router
 @cython.final
 cdef class Committer:
     cdef Router _router
-    cdef object _sender_id, _source, _store, _retention, _conditions
+    cdef object _sender_id, _source, _store, _retention, _conditions, _stamps
     cdef dict _conditional
 
     cdef commit(self, PendingBatch batch)
+    cdef _stamp(self, PendingBatch batch)
     cdef list _prepare(self, PendingBatch batch)

@@ -9,7 +9,9 @@ from kvlog.producer.batch import Indexes as Messages
 from kvlog.producer.batch import PendingBatch
 from kvlog.producer.conditions import ConditionalAppend, Conditions
 from kvlog.producer.routing import Route, Router
+from kvlog.producer.stamps import Stamps
 from kvlog.retention import Retention
+from kvlog.validation import Details
 from kvlog_readers.source import Source
 from kvlog_store.clock import now_us
 from kvlog_store.errors import KvlogError, StoreError
@@ -32,7 +34,8 @@ class Committer:
         self._source = source
         self._store = source.store
         self._retention = retention
-        self._conditions = Conditions(source.store, indexes)
+        self._conditions = Conditions(source.store, indexes, retention.receipts)
+        self._stamps = Stamps(source.store) if source.buckets > 1 else None
         self._conditional: dict[int, ConditionalAppend] = {}
         """By lane, for the batch in flight."""
 
@@ -44,6 +47,9 @@ class Committer:
                 batch.results = self._store.append(requests)
             elif batch.results is None:
                 batch.results = list(map(self._resume, batch.requests))
+            if self._stamps is not None:
+                for request, result in zip(batch.requests, batch.results, strict=True):
+                    self._stamps.stored(request, result.offsets)
             if batch.refused is not None:
                 self._finish_conditions(batch)
         except KvlogError as error:
@@ -67,22 +73,31 @@ class Committer:
         ):
             batch.refused = {}
         routes = self._router.route(batch)
-        batch.timestamp_us = now_us()
+        batch.timestamp_us = self._stamp(batch)
         requests, batch.framed = encoding.encode_batch(batch, routes, self._sender_id)
         options = self._store.options()
         if options.compression:
             for request in requests:
                 request.frames = list(map(compressed, request.frames))
+        if options.ttl is not None:
+            self._retention.has_appended = True
         frames = () if options.max_bytes is None else _frames_of(requests)
         if batch.refused is not None:
             self._add_conditions(batch, routes, requests)
-        if options.max_bytes is not None and self._admit(requests):
-            batch.timestamp_us = now_us()  # it had to wait
+        if options.max_bytes is not None and self._admit(batch, requests):
+            batch.timestamp_us = self._stamp(batch)  # it had to wait
             for frame in frames:
                 frame.timestamp_us = batch.timestamp_us
         return requests
 
-    def _admit(self, requests: list[AppendRequest]) -> bool:
+    def _stamp(self, batch: PendingBatch) -> int:
+        if batch.key is None:
+            return now_us()
+        if self._stamps is None and batch.details and len(self._source.all_lanes) > 1:
+            self._stamps = Stamps(self._store) if _has_placed(batch.details) else None
+        return now_us() if self._stamps is None else self._stamps.next()
+
+    def _admit(self, batch: PendingBatch, requests: list[AppendRequest]) -> bool:
         """True if it had to wait. Repeats and conflicts need no room."""
         if self._retention.fits(sum(frame.weight for frame in _frames_of(requests))):
             return False
@@ -90,7 +105,8 @@ class Committer:
             if request.decide:
                 self._conditional[request.lane].foresee(self._store.lane_info(request.lane).end)
         weight = sum(frame.weight for frame in _frames_of(requests))
-        return bool(weight) and self._retention.admit(weight)
+        deletes = sum(details.deleted for details in (batch.details or {}).values())
+        return bool(weight) and self._retention.admit(weight, deletes / batch.count)
 
     def _add_conditions(
         self, batch: PendingBatch, routes: list[Route], requests: list[AppendRequest]
@@ -152,6 +168,14 @@ class Committer:
                 "since removed messages from its place"
             )
         return offsets
+
+
+def _has_placed(details: dict[int, Details]) -> bool:
+    """Whether a user chose a partition. A Kafka client's partitions stand by themselves."""
+    return any(
+        each.partition is not None and each.body is None and each.audience is None
+        for each in details.values()
+    )
 
 
 def _frames_of(requests: list[AppendRequest]) -> list[Frame]:

@@ -3,7 +3,7 @@
 Rules:
 
 - The decision is made in the writer's turn, for the lane's end at that moment: see
-  `AppendRequest.decide`. The log alone is the truth, so nothing else has to survive a crash.
+  `AppendRequest.decide`. The log and its receipts are the truth, so no index has to survive.
 - A batch's messages are judged in order, and each sees those before it. A transaction is one.
 - A repeat is known first, so that a retried conditional append does not conflict with itself.
 """
@@ -17,10 +17,12 @@ from typing import Any, TypeVar
 
 from kvlog.keys.index import SHORT_TAIL, Indexes, LaneIndex
 from kvlog.keys.index_state import FRAME_COST
+from kvlog.keys.receipts import Receipt, Receipts
 from kvlog.keys.search import FrameTables, LaneSearch
 from kvlog.keys.terms import IDEMPOTENCY, KEYS, Term, TermKind
 from kvlog.producer.batch import Indexes as Messages
 from kvlog.producer.batch import PendingBatch, Refusal
+from kvlog.producer.encoding import make_body
 from kvlog.producer.routing import Route
 from kvlog.validation import NO_DETAILS, Details
 from kvlog_readers.messages import LaneContext, Message, Origin
@@ -115,7 +117,8 @@ class OwnAppends:
 class Conditions:
     """One sender's. Its caller holds the commit lock."""
 
-    def __init__(self, store: LogStore, indexes: Indexes) -> None:
+    def __init__(self, store: LogStore, indexes: Indexes, receipts: Receipts) -> None:
+        self.receipts = receipts
         self._indexes = indexes
         self._tail = max(SHORT_TAIL, _TAILS // store.options().lanes)
         self._own: dict[tuple[str, int], OwnAppends] = {}
@@ -145,6 +148,7 @@ class ConditionalAppend:
     ) -> None:
         """`request` and `framed` are for the case that no message is refused."""
         self._batch = batch
+        self._receipts = conditions.receipts
         self._routes = routes
         self._request = request
         self._framed = framed
@@ -175,6 +179,8 @@ class ConditionalAppend:
     def catch_up(self) -> None:
         for own in filter(None, (self._own_terms, self._own_keys)):
             own.catch_up()
+        if self._terms:
+            self._receipts.catch_up(self._request.lane)
 
     def foresee(self, end: int) -> None:
         """Decide outside the turn, where a removal may be under way, and so remember nothing."""
@@ -213,15 +219,24 @@ class ConditionalAppend:
         return self._refused
 
     def _repeats(self, end: int) -> dict[Term, Any]:
-        """The stored messages that have one of the batch's idempotency keys."""
+        """The messages, stored or since removed, that have one of the batch's idempotency keys."""
         if (own := self._own_terms) is None:
             return {}
-        terms = dict.fromkeys(self._terms.values())
+        terms = dict(zip(self._terms.values(), self._terms, strict=True))
         own.move_to(end)
         if not own.offsets.keys().isdisjoint(terms):
             own.reset(end)  # the message itself is needed
         tabulate = functools.partial(_messages_with, terms, self._context)
-        return own.search(terms, FrameTables(tabulate, sys.maxsize))
+        stored = own.search(terms, FrameTables(tabulate, sys.maxsize))
+        removed = self._receipts.find(self._request.lane, terms, end).items()
+        return {term: self._recalled(terms[term], receipt) for term, receipt in removed} | stored
+
+    def _recalled(self, index: int, receipt: Receipt) -> Message[Any]:
+        """The first message's identity, place and time, with the rest from its repeat."""
+        body = make_body(self._batch, range(index, index + 1), receipt.sender, True)
+        body.ids, body.contents = receipt.id, []
+        origin = Origin(body, receipt.timestamp_us, receipt.offset, self._context)
+        return Message(self._batch.contents[index], origin, receipt.offset)
 
     def _newest_offsets(self, end: int) -> dict[Term, int]:
         if (own := self._own_keys) is None:

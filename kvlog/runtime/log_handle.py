@@ -167,6 +167,7 @@ class LogHandle(Lifecycle):
             opened.sender.immediate = True
             with contextlib.ExitStack() as steps:
                 steps.callback(opened.sender.raise_unseen, closing=True)
+                steps.callback(opened.retention.expire_once)
                 steps.callback(opened.sender.join_callbacks, deadline)
                 steps.callback(opened.sender.flush, NEVER)
                 steps.callback(self._flush_buffers, NEVER)  # with what the callbacks have logged

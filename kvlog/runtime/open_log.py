@@ -55,11 +55,11 @@ class OpenLog:
             read_batch_size=options.read_batch_size,
             read_lag_time=options.read_lag_time,
         )
-        self.retention = Retention(name, self.store, can_rewrite=location.can_rewrite)
+        self.retention = Retention(location, name, self.store, timeouts)
         self.indexes = Indexes(self.store)
         self.sender = Sender(self.source, self.retention, self.indexes, options)
         self.readers = Readers(self.source, self.sender.flush, is_calling)
-        self.dead_letters = DeadLetters(self.source, location, timeouts, options)
+        self.dead_letters = DeadLetters(self.source, self.indexes, location, timeouts, options)
         if not manager.read_only:
             self.retention.start()
 
@@ -141,6 +141,7 @@ class OpenLog:
         return marker.identifier
 
     def close_store(self) -> None:
+        self.retention.expire_once()
         self.retention.close()
         scheduler.join_idle_threads()
         with self.sender.commit_lock:

@@ -168,6 +168,7 @@ class GroupConsumer:
         self.members: list[Member] = []
         self._share = frozenset(() if self.name else source.lanes)
         self._member = new_member(source.label, source.partitions if wake else frozenset())
+        self._purged = [] if self.name else list(map(source.purged, source.all_lanes))
         self._start = self._starting_progress(marker)
         self._membership: Membership | None = None
         self._offered: frozenset[int] | None = self._member.partitions
@@ -226,7 +227,9 @@ class GroupConsumer:
         """None while the lane has another owner."""
         source = self.source
         if self.name is None:
-            return LaneConsumer(source, None, lane, self._start[lane], None)
+            consumer = LaneConsumer(source, None, lane, self._start[lane], None)
+            consumer.fetcher.purged = self._purged[lane]
+            return consumer
         keep = self._claims.setdefault(lane, Holder()).keep
         if (lease := source.store.markers.claim(self.name, lane, self._member.id, keep)) is None:
             return None
@@ -234,6 +237,7 @@ class GroupConsumer:
             saved = lease.found.progress
             start = valid_progress(source.store, lane, saved)
             consumer = LaneConsumer(source, self.name, lane, start, lease)
+            consumer.fetcher.purged, consumer.fetcher.counts_purged = source.purged(lane), True
             if start != saved:
                 logger.warning(
                     "%s: marker %r is at %d, past the lane's end, as after a restore; "

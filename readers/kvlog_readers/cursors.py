@@ -11,14 +11,22 @@ import xxhash
 from kvlog_readers.messages import LogTag, Message, origin_of
 from kvlog_store.errors import ConfigError
 from kvlog_store.records import LogIdentity, StoredOptions
+from kvlog_store.schemas import analysed
 
 _VERSION = 1
 _ID_BYTES = 8
 _CHECKSUM_BYTES = 4
 _LONGEST_TEXT = 8192
 
-_Fields = tuple[int, int, bytes | None, tuple[Annotated[int, msgspec.Meta(ge=0)], ...]]
-"""The version, the two parts of the log's tag, and the offsets."""
+
+@analysed
+class _Fields(msgspec.Struct, array_like=True):
+    version: int
+    shape: int
+    log_id: bytes | None
+    offsets: tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
+    purged: int = 0
+
 
 _decode = msgspec.msgpack.Decoder(_Fields).decode
 
@@ -35,6 +43,8 @@ class Cursor:
     _log: LogTag
     offsets: tuple[int, ...]
     """The next offset of each lane."""
+    _purged: int = attrs.field(default=0, eq=False)
+    """How many tombstones the log had purged that cannot matter to whoever has read this far."""
 
     @classmethod
     def parse(cls, text: str) -> "Cursor":
@@ -44,8 +54,9 @@ class Cursor:
         bare = text.strip()
         try:
             data = base64.urlsafe_b64decode(bare[:_LONGEST_TEXT] + "==")
-            _, shape, log_id, offsets = _decode(data[:-_CHECKSUM_BYTES])
-            if str(cursor := cls(LogTag(shape, log_id), offsets)) == bare:
+            found = _decode(data[:-_CHECKSUM_BYTES])
+            cursor = cls(LogTag(found.shape, found.log_id), found.offsets, found.purged)
+            if str(cursor) == bare:
                 return cursor
         except (ValueError, binascii.Error, msgspec.DecodeError):
             pass
@@ -61,10 +72,11 @@ class Cursor:
         if log.shape != self._log.shape or (log.id and self._log.id not in (None, log.id)):
             raise ConfigError("the message is of another log than the cursor")
         offsets = (*self.offsets[:lane], message.offset + 1, *self.offsets[lane + 1 :])
-        return Cursor(self._log, offsets)
+        return Cursor(self._log, offsets, self._purged)
 
     def __str__(self) -> str:
-        data = msgspec.msgpack.encode((_VERSION, self._log.shape, self._log.id, self.offsets))
+        fields = _VERSION, self._log.shape, self._log.id, self.offsets
+        data = msgspec.msgpack.encode((*fields, self._purged) if self._purged else fields)
         return base64.urlsafe_b64encode(data + xxhash.xxh32_digest(data)).rstrip(b"=").decode()
 
     def __repr__(self) -> str:
@@ -80,3 +92,7 @@ def check_cursor(cursor: Cursor) -> Cursor:
 
 def tag_of(cursor: Cursor) -> LogTag:
     return cursor._log  # noqa: SLF001
+
+
+def purged_before(cursor: Cursor) -> int:
+    return cursor._purged  # noqa: SLF001

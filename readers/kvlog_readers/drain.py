@@ -11,6 +11,7 @@ from kvlog_readers.source import Source
 from kvlog_store import process
 from kvlog_store.closing import closing
 from kvlog_store.diagnostics import logger
+from kvlog_store.records import LaneInfo
 
 
 class Drain:
@@ -38,13 +39,14 @@ class Drain:
         count, warned = 0, False
         with closing(GroupConsumer(self.source, self._marker, None)) as group:
             group.join()
-            ends = self.source.ends() if ends is None else ends
+            infos = {} if ends else self.source.infos()
+            ends = {lane: info.end for lane, info in infos.items()} if ends is None else ends
             while True:
                 ends = dict((n, ends[n]) for n, at in group.positions(ends).items() if at < ends[n])
                 for number in list(ends):
                     if not self._stopping and (lane := group.claim(number)):
                         with contextlib.closing(lane):
-                            count += self._run_lane(lane, ends.pop(number))
+                            count += self._run_lane(lane, ends.pop(number), infos.get(number))
                     continue  # for signals: see threads.py
                 if self._stopping or not ends:
                     return count
@@ -53,8 +55,8 @@ class Drain:
                     warned = True
                 time.sleep(self.source.read_interval)
 
-    def _run_lane(self, lane: LaneConsumer, end: int) -> int:
-        lane.fetcher.end = end
+    def _run_lane(self, lane: LaneConsumer, end: int, info: LaneInfo | None) -> int:
+        """With the `info` that `end` is from, it goes further if compaction has overtaken it."""
         dispatcher = self._dispatcher = Dispatcher(lane, lane.start.attempts)
         tried = lane.saved
 
@@ -66,8 +68,8 @@ class Drain:
                 dispatcher.update_states(self._callbacks)
                 lane.save(progress)
 
-        try:
-            interval = self.source.read_interval
+        def deliver(end: int) -> None:
+            lane.fetcher.end = end
             while not self._stopping and lane.position < end:
                 if dispatcher.save_is_due():
                     save()
@@ -79,7 +81,13 @@ class Drain:
                 if not outcome:
                     if not lane.fetcher.holding:
                         break
-                    time.sleep(interval)
+                    time.sleep(self.source.read_interval)
+                continue  # for signals: see threads.py
+
+        try:
+            deliver(end)
+            for later in self.source.extensions(lane.lane, info) if info else ():
+                deliver(later)
                 continue  # for signals: see threads.py
         finally:
             save()

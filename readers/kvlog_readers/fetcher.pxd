@@ -13,8 +13,9 @@ cdef class Fetcher:
     cdef readonly list losses
     cdef readonly Py_ssize_t batch_bytes
     cdef readonly bint holding
-    cdef public object end
-    cdef object _context, _marker, _lag, _wanted, _reader, _aged_end, _aging
+    cdef public object end, purged
+    cdef public bint counts_purged
+    cdef object _context, _marker, _lag, _wanted, _reader, _aged_end, _aging, _revision
     cdef list _frames
     cdef bint _too_many
 

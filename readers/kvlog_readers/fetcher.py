@@ -44,6 +44,11 @@ class Fetcher:
         self.end = end
         self.holding = False
         """Whether `next` has just held a message back because it is too young."""
+        self.purged: int | None = None
+        """Set it to `Source.purged` as of the reader's start, to be told of any more."""
+        self.counts_purged = False
+        """Whether those go into `losses`. Otherwise they raise `MissedDeletionsError`."""
+        self._revision: int | None = None
         self.lane = lane
         self._context = source.context(lane)
         self._marker = marker
@@ -147,12 +152,35 @@ class Fetcher:
 
     def _refill(self) -> bool:
         frames = self._reader.read()
+        if self.purged is not None and self.source.store.options().compact:
+            self._check_purged(self.purged)
         self._frames += frames[::-1]
         if len(frames) > 1:
             self._too_many = self._bytes_ahead() > self.share_bytes
         elif not frames and self._reader.position > self.position:
             self._lose(self._reader.position)
         return bool(frames)
+
+    def _check_purged(self, known: int) -> None:
+        """After a read, so that it sees whatever that has lacked."""
+        source, position = self.source, self.position
+        if (revision := source.store.revision(self.lane)) == self._revision:
+            return
+        try:
+            info = source.store.lane_info(self.lane)
+            if (count := info.purged.total - known) > 0 and source.is_exposed(info, position):
+                error = source.missed_deletions(self._name())
+                if not self.counts_purged:
+                    raise error
+                logger.warning("%s", error)
+                self.losses.append(range(position - count, position))
+        except KvlogError:
+            self._reopen(position)  # the frames that were read are dropped
+            raise
+        self.purged, self._revision = info.purged.total, revision
+
+    def _name(self) -> str:
+        return "a reader" if self._marker is None else f"marker {self._marker!r}"
 
     def _limit_read_ahead(self) -> None:
         self._too_many = False
@@ -177,7 +205,7 @@ class Fetcher:
             "%s: %d messages were removed before %s read them",
             self.source.describe(self.lane),
             position - self.position,
-            "a reader" if self._marker is None else f"marker {self._marker!r}",
+            self._name(),
         )
         self.losses.append(range(self.position, position))
         self.position = position

@@ -278,7 +278,7 @@ class Poller:
         return quiet and self._group.lags_outside(self._lanes)
 
     def _take_on(self, lane: LaneConsumer) -> None:
-        number = lane.lane
+        number, lane.fetcher.counts_purged = lane.lane, True
         self._returned[number], self._since[number] = [], lane.position
         offset, stood_at = self._seeks.get(number, (0, None))
         if stood_at == lane.position:  # or another member has moved it since the seek
@@ -349,7 +349,9 @@ class Poller:
                     offsets[number] = offset
                 continue  # for signals: see threads.py
             offsets.update((number, lane.position) for number, lane in self._lanes.items())
-            return Cursor(self.source.tag, tuple(offsets[lane] for lane in self.source.all_lanes))
+            purged = sum(map(self.source.purged, others))
+            purged += sum(lane.fetcher.purged or 0 for lane in self._lanes.values())
+            return Cursor(self.source.tag, tuple(offsets[n] for n in self.source.all_lanes), purged)
 
     def seek(self, cursor: Cursor) -> None:
         check_cursor(cursor)

@@ -2,27 +2,28 @@
 
 import bisect
 import contextlib
-import datetime
 import heapq
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 
+from kvlog_readers.census import Census
 from kvlog_readers.cursors import Cursor, check_cursor
 from kvlog_readers.fetcher import Fetcher
 from kvlog_readers.messages import Batch, Message, sort_keys
 from kvlog_readers.source import Source
-from kvlog_readers.validation import check_count, check_time
+from kvlog_readers.validation import Time, check_count, check_time
 from kvlog_store.clock import to_us
 from kvlog_store.errors import LogClosedError
 from kvlog_store.format.frames import Frame
+from kvlog_store.records import LaneInfo
 
 _KEPT_BYTES = 64 * 1024
-_MOST_EXTENSIONS = 8
 
+_T = TypeVar("_T")
 _Entry = tuple[int, str, int, int, Message[Any] | None]
 
 
@@ -36,8 +37,8 @@ class Bounds:
     @classmethod
     def checked(
         cls,
-        since: datetime.datetime | None,
-        until: datetime.datetime | None,
+        since: Time | None,
+        until: Time | None,
         after: Cursor | None,
         last: int | None,
     ) -> "Bounds":
@@ -47,6 +48,10 @@ class Bounds:
             None if after is None else check_cursor(after),
             None if last is None else check_count(last, "last", least=0, most=2**62),
         )
+
+    @property
+    def reach_the_end(self) -> bool:
+        return self.until_us is None and self.last is None
 
     def admits(self, timestamp_us: int) -> bool:
         return (self.since_us is None or timestamp_us >= self.since_us) and (
@@ -59,36 +64,56 @@ class Snapshot:
 
     def __init__(self, source: Source, bounds: Bounds, current: Callable[[], Source]) -> None:
         """`current` raises once the log is closed, and gives another source in a forked child."""
-        self.current = current
-        self._store = store = source.store
-        offsets = None if bounds.after is None else source.offsets_at(bounds.after)
-        self.infos = {lane: store.lane_info(lane) for lane in source.lanes}
+        self.is_compacted = source.store.options().compact
+        self._source = source
+        self._after = bounds.after
+        self._current = current
+        self._take()
+
+    def _take(self) -> None:
+        source = self._source
+        offsets = None if self._after is None else source.offsets_at(self._after)
+        self._revisions = self._revisions_now()
+        self.infos = source.infos()
+        if self._after and self.is_compacted:
+            source.offsets_at(self._after)  # for what was purged in between
         self.starts = {
             lane: offsets[lane] if offsets else info.start for lane, info in self.infos.items()
         }
-        self._extensions: dict[int, int] = {}
+
+    def _revisions_now(self) -> list[int]:
+        source = self._source
+        return list(map(source.store.revision, source.lanes)) if self.is_compacted else []
 
     def check(self, source: Source) -> None:
-        if self.current() is not source:
+        if self._current() is not source:
             raise LogClosedError("this iterator was started before a fork; call read again")
 
-    def extend(self, lane: int) -> bool:
-        """Move a lane's end on, if compaction may have removed messages in favour of later ones.
+    def undisturbed(self, read: Callable[[], _T]) -> _T:
+        """Call `read`, and again with a new snapshot if compaction may have changed its result."""
+        while True:
+            result = read()
+            if not (self.is_compacted and self._is_disturbed()):
+                return result
+            self._take()
 
-        Otherwise a key could seem to have none. A reader that also adds must still come to an end.
-        """
-        old, count = self.infos[lane], self._extensions.get(lane, 0)
-        if not self._store.options().compact or count == _MOST_EXTENSIONS:
-            return False
-        new = self._store.lane_info(lane)
-        if new.end <= old.end or new.rewrite_id == old.rewrite_id is not None:
-            return False
-        self.infos[lane], self._extensions[lane] = new, count + 1
-        return True
+    def _is_disturbed(self) -> bool:
+        source, infos = self._source, self.infos
+        settled = None not in (info.rewrite_id for info in infos.values())
+        return not (settled and self._revisions_now() == self._revisions) and any(
+            source.store.lane_info(lane).rewrite_id != info.rewrite_id
+            or source.overtaken(lane, info)
+            for lane, info in infos.items()
+        )
 
 
 class Replay:
-    """The messages that a log holds now, within some bounds."""
+    """The messages that a log holds now, within some bounds.
+
+    Compaction may remove some before their turn, in favour of messages that are out of bounds. So a
+    read that stops short of the lanes' ends takes a `Census` at once. Any other lane is extended
+    once if need be, with a census of what is new.
+    """
 
     def __init__(
         self,
@@ -102,8 +127,25 @@ class Replay:
         self._marker = marker
         self._current = current
         self._since_us, self._until_us, self._last = bounds.since_us, bounds.until_us, bounds.last
-        self._snapshot = Snapshot(source, bounds, current)
-        self._infos, self._starts = self._snapshot.infos, self._snapshot.starts
+        self._extends = self._is_delivering = bounds.reach_the_end
+        self._censuses: dict[int, Census] = {}
+        self._snapshot = snapshot = Snapshot(source, bounds, current)
+        if snapshot.is_compacted and not self._extends:
+            self._censuses, self._last = snapshot.undisturbed(self._take_censuses), None
+            for lane, census in self._censuses.items():
+                snapshot.starts[lane] = min(census.offsets[:1], default=self._infos[lane].end)
+            self._is_delivering = True
+
+    @property
+    def _infos(self) -> dict[int, LaneInfo]:
+        return self._snapshot.infos
+
+    def _take_censuses(self) -> dict[int, Census]:
+        censuses = {lane: Census(self.source, lane) for lane in self._infos}
+        chain = itertools.chain.from_iterable
+        for message in chain(self.batches()) if self._last is None else self.merged():
+            censuses[message.lane].add(message)
+        return censuses
 
     def batches(self) -> Iterator[Batch[Any]]:
         for lane in self._infos:
@@ -166,9 +208,10 @@ class Replay:
         return start, found, kept
 
     def _start(self, lane: int) -> int:
+        start = self._snapshot.starts[lane]
         if self._since_us is None:
-            return self._starts[lane]
-        return max(self._starts[lane], self._current().store.seek_time(lane, self._since_us))
+            return start
+        return max(start, self._current().store.seek_time(lane, self._since_us))
 
     def _fetcher(self, lane: int, start: int) -> Fetcher:
         info, since_us, until_us = self._infos[lane], self._since_us, self._until_us
@@ -189,6 +232,7 @@ class Replay:
             end=info.end,
             wanted=wanted if bounded else None,
         )
+        fetcher.purged = info.purged.done if self._is_delivering else None
         return fetcher
 
     def _batches(self, fetcher: Fetcher) -> Iterator[Batch[Any]]:
@@ -197,13 +241,23 @@ class Replay:
 
     def _next(self, fetcher: Fetcher) -> Batch[Any] | None:
         self._snapshot.check(fetcher.source)
-        while (batch := fetcher.next()) is None:
-            # With `last` or `until`, later messages are not asked for.
-            whole = self._last is None and self._until_us is None
-            if not (whole and self._snapshot.extend(fetcher.lane)):
-                break
-            fetcher.end = self._infos[fetcher.lane].end
+        if census := self._censuses.get(fetcher.lane):
+            return census.next(fetcher)
+        if (batch := fetcher.next()) is None and self._extends and self._extend(fetcher):
+            return self._next(fetcher)
         return batch
+
+    def _extend(self, fetcher: Fetcher) -> bool:
+        source, lane = self.source, fetcher.lane
+        census, info = Census(source, lane), self._infos[lane]
+        while later := source.overtaken(lane, info):
+            more = Fetcher(source, lane, info.end, marker=self._marker, end=later.end)
+            with contextlib.closing(more):
+                for message in itertools.chain.from_iterable(iter(more.next, None)):
+                    census.add(message)
+                    continue  # for signals: see threads.py
+            info, fetcher.end, self._censuses[lane] = later, later.end, census
+        return lane in self._censuses
 
     def _runs(self, fetcher: Fetcher, rank: int) -> Iterator[Iterable[_Entry]]:
         """A lane's messages behind their sort keys.

@@ -1,16 +1,20 @@
 """An open log as its readers see it, and the places at which they can start."""
 
+import copy
 import datetime
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from kvlog_readers.cursors import Cursor, log_tag, tag_of
+from kvlog_readers.cursors import Cursor, log_tag, purged_before, tag_of
 from kvlog_readers.markers import Start, check_start
 from kvlog_readers.messages import Codec, LaneContext
 from kvlog_store.clock import steady, to_us
-from kvlog_store.errors import ConfigError, KvlogError
+from kvlog_store.errors import ConfigError, KvlogError, MissedDeletionsError
 from kvlog_store.protocol import LogStore
-from kvlog_store.records import Progress, lane_name
+from kvlog_store.records import LaneInfo, Progress, lane_name
+
+_MOST_EXTENSIONS = 8
 
 
 class Source:
@@ -43,14 +47,57 @@ class Source:
         """Those that may be read."""
         self._seen_ends: dict[int, tuple[float, int]] = {}
 
+    def whole(self) -> "Source":
+        """The same without `read_partitions`."""
+        source = copy.copy(self)
+        source.lanes = list(self.all_lanes)
+        return source
+
     def context(self, lane: int) -> LaneContext:
         return LaneContext(self.tag, lane, lane // self.buckets, lane % self.buckets, self.codec)
 
     def describe(self, lane: int) -> str:
         return f"log {self.name!r}, {lane_name(lane, self.buckets)}"
 
-    def ends(self) -> dict[int, int]:
-        return {lane: self.store.lane_info(lane).end for lane in self.lanes}
+    def infos(self) -> dict[int, LaneInfo]:
+        return {lane: self.store.lane_info(lane) for lane in self.lanes}
+
+    def overtaken(self, lane: int, old: LaneInfo) -> LaneInfo | None:
+        """The lane now, if compaction may have removed messages of `old` in favour of later ones.
+
+        Whoever has read up to the old end since then may lack some keys altogether.
+        """
+        if not self.store.options().compact:
+            return None
+        new = self.store.lane_info(lane)
+        unchanged = new.rewrite_id == old.rewrite_id is not None
+        return None if unchanged or new.end <= old.end else new
+
+    def extensions(self, lane: int, info: LaneInfo) -> Iterator[int]:
+        """The further ends that a reader has to reach. They are few, since it may be adding too."""
+        for _ in range(_MOST_EXTENSIONS):
+            if (new := self.overtaken(lane, info)) is None:
+                return
+            yield (info := new).end
+
+    def purged(self, lane: int) -> int:
+        """How many tombstones cannot matter to a reader that starts now."""
+        return self.store.lane_info(lane).purged.done if self.store.options().compact else 0
+
+    def cursor_at(self, place: Start | Mapping[int, int]) -> Cursor:
+        purged = sum(map(self.purged, self.all_lanes))
+        return Cursor(self.tag, tuple(self.offsets_at(place)), purged)
+
+    def is_exposed(self, info: LaneInfo, offset: int) -> bool:
+        """Whether a reader at `offset` may have had a value, and not its purged tombstone."""
+        return offset < info.purged.end and (offset > info.start or self.buckets > 1)
+
+    def missed_deletions(self, reader: str) -> MissedDeletionsError:
+        return MissedDeletionsError(
+            f"compaction has removed tombstones of log {self.name!r} that {reader} had not come "
+            "to, so keys that it has passed may be deleted; read again from the start, and raise "
+            "tombstone_ttl if readers fall this far behind"
+        )
 
     def may_have(self, lane: int, offset: int, max_age: float) -> bool:
         """Whether the lane reaches past `offset`, by one look that all its idle readers share."""
@@ -104,6 +151,14 @@ class Source:
                 f"the cursor is of another log named {self.name!r}: "
                 "one that was deleted, or is in another location"
             )
+        if self.store.options().compact:
+            rows = list(zip(map(self.store.lane_info, self.all_lanes), cursor.offsets, strict=True))
+            if (
+                sum(info.purged.total for info, _ in rows) > purged_before(cursor)
+                and any(offset > info.start for info, offset in rows)
+                and any(itertools.starmap(self.is_exposed, rows))
+            ):
+                raise self.missed_deletions("the cursor")
         return dict(enumerate(cursor.offsets))
 
 

@@ -193,7 +193,14 @@ class Coordinator:
         self._check_running()
         if not self._flush(deadline):
             raise TimeoutError("the log is still storing what it has accepted")
-        behind = self.source.ends()
+        infos = self.source.infos()
+        further = {lane: self.source.extensions(lane, info) for lane, info in infos.items()}
+        ends = {lane: info.end for lane, info in infos.items()}
+        while ends:
+            self._wait_for(ends, deadline)
+            ends = {lane: end for lane in ends if (end := next(further[lane], 0))}
+
+    def _wait_for(self, behind: dict[int, int], deadline: Deadline) -> None:
         wakeup = Wakeup()
         try:
             self._waiters.append(wakeup)

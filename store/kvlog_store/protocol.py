@@ -257,6 +257,9 @@ class LogStore(Protocol):
     def drop_before(self, lane: int, position: int) -> None:
         """Remove at least the segments that end at or before `position`, and nothing after it."""
 
+    def removed_us(self, lane: int) -> int | None:
+        """The newest timestamp among the frames before the lane's start, if it has had any."""
+
     def tidy(self) -> None:
         """Let go of what other openings have removed. Called about once a second."""
 
@@ -274,11 +277,17 @@ class RewritableLog(LogStore, Protocol):
     def sync_through(self, lane: int, position: int) -> None:
         """Make the lane durable up to there."""
 
-    def rewrite(self, lane: int, span: range, change: Callable[[Frame], Frame]) -> None:
+    def cut_before(self, lane: int, position: int) -> None:
+        """`drop_before`, and also every other frame that ends by then. That may need space."""
+
+    def rewrite(
+        self, lane: int, span: range, change: Callable[[Frame], Frame], purged: Sequence[int] = ()
+    ) -> None:
         """Put every frame of the segments that overlap `span` through `change`, oldest first.
 
         `change` only removes messages. Each segment is replaced whole and durably, beside writers
-        and readers. Several that start the lane may become one.
+        and readers. Several that start the lane may become one. The rising positions in `purged`
+        are added to `LaneInfo.purged` before any of them goes.
         """
 
     def remove_remnants(self) -> None:

@@ -93,11 +93,20 @@ class Purged(NamedTuple):
     total: int = 0
     end: int = 0
     """All of them were before this position."""
+    pending: int = 0
+    """How many of the total may still be there."""
+
+    @property
+    def done(self) -> int:
+        return self.total - self.pending
 
     def plus(self, positions: Sequence[int]) -> "Purged":
-        """They rise."""
+        """They rise, and are pending."""
         end = max(self.end, positions[-1] + 1) if positions else self.end
-        return Purged(self.total + len(positions), end)
+        return Purged(self.total + len(positions), end, len(positions))
+
+    def settled(self) -> "Purged":
+        return Purged(self.total, self.end)
 
 
 NONE_PURGED = Purged()
@@ -110,6 +119,8 @@ class LaneInfo:
     end: int = 0
     """The position after the newest message that may be delivered."""
     bytes: int = 0
+    newest_us: int = 0
+    """The latest timestamp that the lane has had."""
     disorder_us: int = 0
     """No frame is older than a frame before it by more than this."""
     gaps: tuple[tuple[int, int], ...] = ()

@@ -10,7 +10,7 @@ import pytest
 import kvlog
 from kvlog import ConfigError, CorruptionError, LogFullError, StoreError
 from kvlog.keys import newest, tombstones
-from kvlog.keys.compaction import CompactionPass
+from kvlog.keys.compaction import CompactionPass, Effort
 from kvlog.keys.survey import LaneSurvey
 from kvlog_store.folder import rewriter
 from kvlog_store.folder.damage.check_file import FileChecker
@@ -32,7 +32,6 @@ from tests.keys.verbs import (
 )
 from tests.support.damage import at, flip
 from tests.support.logs import contents, drained, named
-from tests.support.stores import store_of
 from tests.support.waiting import wait_for
 
 DAY = 86_400
@@ -141,7 +140,8 @@ def test_a_tombstone_goes_after_its_ttl_and_the_key_stays_gone(local, buckets, m
 
 
 def background_pass(log):
-    CompactionPass(store_of(log), thorough=False, check=bool).run()
+    opened = log._handle.use()
+    CompactionPass(opened.store, opened.retention.receipts, Effort.WHAT_PAYS, bool).run()
 
 
 def test_a_file_is_rewritten_unasked_only_if_that_pays_or_a_tombstone_needs_it(folder):
@@ -371,11 +371,10 @@ def test_a_redriven_message_stays_until_its_marker_has_had_it(local):
     with open_log(local, compact=True) as log:
         log.add(b"old", "a")
         make_dead_letters(log)
-        log.add(b"new", "a").result()
-        assert drained(log) == [b"new"]
         log.redrive("m")
+        log.add(b"new", "a").result()
         log.compact()
-        assert drained(log) == [b"old"]
+        assert drained(log) == [b"old", b"new"]
         log.compact()
         assert (contents(log.read()), log.status().messages) == ([b"new"], 1)
 

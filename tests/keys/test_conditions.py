@@ -135,21 +135,23 @@ def test_another_key_makes_it_another_message(log):
     assert list(map(outcome, futures)) == [0, 1, 2, 3, 0]
 
 
-def test_conditions_forget_what_retention_has_removed(location):
+def test_only_an_expected_offset_forgets_what_retention_has_removed(location):
     with frozen() as clock, open_log(location, ttl=60) as log, open_log(location) as other:
         log.add(b"", "a", expected_offset=-1, idempotency_key="i").result()
         clock.tick(7200)
         other.trim()
         assert outcome(log.add(b"", "a", expected_offset=0)) == ("conflict", -1)
-        assert outcome(log.add(b"", "a", expected_offset=-1, idempotency_key="i")) == 1
+        assert outcome(log.add(b"", "a", expected_offset=-1, idempotency_key="i")) == 0
+        assert outcome(log.add(b"", "a", expected_offset=-1, idempotency_key="j")) == 1
 
 
-def test_conditions_forget_what_another_opening_has_erased(local):
+def test_only_an_expected_offset_forgets_what_another_opening_has_erased(local):
     with open_log(local) as log, open_log(local) as other:
         log.add(b"", "a", expected_offset=-1, idempotency_key="i").result()
         other.erase("a")
         assert outcome(log.add(b"", "a", expected_offset=0)) == ("conflict", -1)
-        assert outcome(log.add(b"", "a", expected_offset=-1, idempotency_key="i")) == 1
+        assert outcome(log.add(b"", "a", expected_offset=-1, idempotency_key="i")) == 0
+        assert outcome(log.add(b"", "a", expected_offset=-1, idempotency_key="j")) == 1
 
 
 def test_a_repeat_needs_no_room(manager):

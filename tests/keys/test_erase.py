@@ -76,10 +76,10 @@ def test_dead_letters_and_redriven_copies_go_too(local):
 
 
 def test_a_dead_letter_that_is_made_during_the_erase_goes_too(local, monkeypatch):
-    def add_letter_and_erase(store, key):
+    def add_letter_and_erase(store, *rest):
         if store is store_of(log):
             letters.add(SECRET, KEY).result()
-        return erase_key(store, key)
+        return erase_key(store, *rest)
 
     with LogManager(local) as manager:
         log, letters = map(manager.open_log, ["log", kvlog.dead_letter_log("log", "m")])

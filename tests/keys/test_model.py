@@ -25,6 +25,8 @@ class Model:
             self.logs[0].configure(compact=True)
         self.kept = []
         """Each message with its idempotency key, in the order of storing."""
+        self.firsts = {}
+        """The last message that was stored under each key and idempotency key."""
         self.ends = [0, 0]
 
     def open(self, **options):
@@ -55,8 +57,13 @@ class Model:
     def judge(self, future, key, content, expected, text):
         firsts = [m for m, known in self.kept if text and (m.key, known) == (key, text)]
         actual = getattr(self.newest().get(key), "offset", -1)
+        first = self.firsts.get((key, text)) if text else None
         if firsts:
             assert future.result() == firsts[0]
+        elif first and self.clock().timestamp() - first.timestamp.timestamp() <= 86_400:
+            again = future.result()
+            assert (again.sender_id, again.id) == (first.sender_id, first.id)
+            assert (again.offset, again.timestamp) == (first.offset, first.timestamp)
         elif expected not in (None, actual):
             with pytest.raises(ConflictError) as caught:
                 future.result()
@@ -66,6 +73,7 @@ class Model:
             assert (message.offset, message.content) == (self.ends[message.lane], content)
             self.ends[message.lane] += 1
             self.kept.append((message, text))
+            self.firsts[key, text] = message
 
     def wait(self):
         self.clock.tick(self.chance.choice([1, 3600, 3600]))

@@ -146,7 +146,8 @@ def test_an_earlier_logs_letters_are_not_redriven_into_the_new_one(manager, capl
         with log.register_reader(named(), lambda m: 1 / 0, max_attempts=1) as subscription:
             subscription.wait_until_caught_up(30)
         if content == b"old":
-            manager.delete_log("log")
+            log.close()
+            manager._handle.store.delete_log("log")  # without its letters, as an interrupt may
     assert (log.redrive("m"), drained(log)) == (1, [b"new"])
     assert contents(dead(manager)) == [b"old", b"new"]
     assert "1 dead letters in log 'log.m.dead' are of an earlier log" in caplog.text

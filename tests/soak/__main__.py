@@ -35,7 +35,7 @@ def main():
             location = str(folder / "data")
             if options.nats:
                 cluster = stack.enter_context(NatsCluster(folder / "nats", options.nats))
-                location = f"{cluster.url}?lease=2"
+                location = cluster.url_with(lease=2)
             counts, faults = run_round(folder, location, seed, options.seconds / rounds, actors)
         totals += counts
         if faults:

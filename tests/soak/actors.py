@@ -11,6 +11,7 @@ import faulthandler
 import functools
 import os
 import pathlib
+import random
 import signal
 import sys
 import time
@@ -20,7 +21,7 @@ import attrs
 
 from kvlog import Cursor, LaneLostError, ReadMarker, aio
 from tests.soak.ledger import Ledger
-from tests.soak.user import GROUP, JOBS, KEYS, LONG_TIMEOUTS, PATIENCE, User, unique
+from tests.soak.user import EXPIRING_KEYS, GROUP, JOBS, KEYS, LONG_TIMEOUTS, PATIENCE, User, unique
 from tests.support.logs import named
 
 EVERY_SIGNAL = ("SIGINT", "SIGTERM", "SIGKILL", "SIGSTOP")
@@ -284,16 +285,45 @@ def updater(user):
     """Changes, deletes and looks up keys of the compacted log, and is in its worker group."""
     log = user.open("compacted")
     log.register_reader(named(GROUP), user.reader(log, GROUP))
-    user.in_thread(keep_looking_up, user, log)
+    user.in_thread(keep_looking_up, user, log, KEYS)
     for _ in user.steps(0.01):
-        # The later keys are seldom written, so that their tombstones grow old.
-        [key] = user.random.choices(KEYS, [1 / n**2 for n in range(1, len(KEYS) + 1)])
-        user.put(log, key, deleted=user.random.random() < 0.3)
+        user.put(log, skewed(user.random, KEYS), deleted=user.random.random() < 0.3)
 
 
-def keep_looking_up(user, log):
+def skewed(chance, keys):
+    """The later keys are seldom written, so that their messages grow old."""
+    return chance.choices(keys, [1 / n**2 for n in range(1, len(keys) + 1)])[0]
+
+
+def keep_looking_up(user, log, keys):
     for _ in user.steps(0.03):
-        user.random.choice([user.get, user.read_key])(log, user.random.choice(KEYS))
+        user.random.choice([user.get, user.read_key])(log, user.random.choice(keys))
+
+
+@actor(processes=2, interval=3)
+def repeater(user):
+    """Sends the changes of the last seconds over and over, to a log that compacts and expires."""
+    log = user.open("expiring")
+    log.register_reader(named(GROUP), user.reader(log, GROUP))
+    user.in_thread(keep_looking_up, user, log, EXPIRING_KEYS)
+    for _ in user.steps(0.02):
+        number = int(time.time() * 50) - user.random.choice([0, user.random.randrange(200)])
+        chance, name = random.Random(number), f"change-{number}"
+        key, deleted = skewed(chance, EXPIRING_KEYS), chance.random() < 0.3
+        user.put(log, key, deleted=deleted, name=name, idempotency_key=name)
+        if user.in_folder and user.random.random() < 0.05:
+            log.compact()
+
+
+@actor(interval=3)
+def tabulator(user):
+    """Keeps a table of the expiring log by a cursor, and reads the compacted one afresh."""
+    expiring, compacted = user.open("expiring"), user.open("compacted")
+    table, cursor = {}, expiring.cursor("start")
+    for _ in user.steps(0.6):
+        cursor = user.update_table(expiring, EXPIRING_KEYS, table, cursor)
+        if user.in_folder:
+            user.update_table(compacted, KEYS, {}, compacted.cursor("start"))
 
 
 @actor(interval=1, needs_folder=True)

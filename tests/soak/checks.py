@@ -16,10 +16,10 @@ class History:
 
     def __init__(self, entries):
         self.entries = entries
-        self.offers = {name: entry for entry in entries["offered"] for name in entry.names}
+        self.offers = {name: entry for entry in entries["offered"][::-1] for name in entry.names}
         self.confirmed_at = {name: e.at for e in entries["confirmed"][::-1] for name in e.names}
         self.sightings = [(entry, Row(*row)) for entry in entries["seen"] for row in entry.rows]
-        self.keyed = {entry.name: entry for entry in entries["keyed"]}
+        self.keyed = {entry.name: entry for entry in entries["keyed"][::-1]}
         self.offsets = {row.name: row.offset for _, row in self.sightings}
 
     @functools.cached_property
@@ -254,8 +254,12 @@ def a_lookup_misses_nothing(history):
             continue
         elif lookup.names and lookup.how == "get":
             missing = {newest.name}
+        elif lookup.time - newest.time >= LOGS[lookup.log].get("ttl", math.inf):
+            continue
         else:
-            deleted = any(
+            # Whoever has had an older value must get the tombstone too, or an error.
+            holds_value = lookup.names and not history.keyed[lookup.names[-1]].deleted
+            deleted = not holds_value and any(
                 each.deleted and each.at < lookup.at
                 for each in offers
                 if history.offsets.get(each.name, offset) >= offset

@@ -15,7 +15,7 @@ import kvlog
 from tests.soak.actors import ACTORS, actor_of
 from tests.soak.checks import faults
 from tests.soak.ledger import Ledger, read_ledger
-from tests.soak.user import GROUP, JOBS, KEYED, KEYS, LOGS, PATIENCE, User
+from tests.soak.user import EXPIRING_KEYS, GROUP, JOBS, KEYED, KEYS, LOGS, PATIENCE, User
 from tests.support.forks import FORKS
 from tests.support.logs import named
 
@@ -119,6 +119,8 @@ def run_round(folder, location, seed, seconds, actors=ACTORS):
                 user.create_marker(log, "latecomer")
             for key in KEYS:
                 user.get(user.open("compacted"), key)
+            for key in EXPIRING_KEYS:
+                user.get(user.open("expiring"), key)
             user.read_key(user.open("conditional"), "counter")
         if user.in_folder:
             for finding in kvlog.verify(location).damage:

@@ -39,14 +39,14 @@ def caught_up(marker="latecomer", log="kept"):
 
 def keyed(row, key="k", *, log="compacted", deleted=False, count=None, text=None):
     """A message is offered and confirmed."""
-    details = {"key": key, "deleted": deleted, "count": count, "idempotency_key": text}
+    details = {"key": key, "deleted": deleted, "count": count, "idempotency_key": text, "time": 0}
     offer = [offered(row[0], log=log), {"kind": "keyed", "name": row[0], **details}]
     return [*offer, seen(row, log=log), confirmed(row[0])]
 
 
-def looked_up(*names, how="get", log="compacted"):
+def looked_up(*names, how="get", log="compacted", time=0):
     found = {"kind": "looked_up", "id": 1, "log": log, "key": "k", "how": how, "names": names}
-    return [{"kind": "beginning", "id": 1}, found]
+    return [{"kind": "beginning", "id": 1}, found | {"time": time}]
 
 
 def job(offset):
@@ -98,6 +98,11 @@ CASES = [
         "a_lookup_misses_nothing",
         [*keyed(A), *keyed(B), *looked_up("b", how="read", log="conditional")],
     ),
+    (None, [*keyed(A), *keyed(B, deleted=True), *looked_up(how="table")]),
+    ("a_lookup_misses_nothing", [*keyed(A), *keyed(B, deleted=True), *looked_up("a", how="table")]),
+    (None, [*keyed(A, log="expiring"), *looked_up(log="expiring", time=1)]),
+    ("a_lookup_misses_nothing", [*keyed(A, log="expiring"), *looked_up(log="expiring", time=0.9)]),
+    ("a_message_looks_the_same_to_all", [*keyed(A, text="a"), *keyed(["a", *B[1:]], text="a")]),
     ("what_was_erased_is_never_found", [*keyed(A), *ERASED, *looked_up("a")]),
     ("markers_get_what_is_confirmed", [*keyed(A), *caught_up("group", "compacted")]),
 ]

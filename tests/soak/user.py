@@ -10,13 +10,14 @@
 | keyed | This offered message has this key, and may be a tombstone, a count or a repeat. |
 | refused | Its condition has kept this message out. |
 | resolved | An add with this idempotency key gave this message. |
-| looked_up | A lookup that began at the entry `beginning` of that id gave these messages. |
+| looked_up | A lookup, or a reader's table, that began at the entry `beginning` gave these. |
 | erasing, erased | An erase of this key is about to begin; the one of that id has returned. |
 | job | The job that began at the entry `beginning` of that id has run, with `order="key"`. |
 | did | Something happened that the report counts. |
 | failed | Something happened that must not. |
 
 A message's content starts with its name, which no other message has. A tombstone's is in a header.
+A message that is repeated word for word is offered again under the same name.
 """
 
 import contextlib
@@ -46,6 +47,7 @@ KEYED = {
         "compact": True,
         "tombstone_ttl": 0.2,
     },
+    "expiring": {"partitions": 2, "compact": True, "tombstone_ttl": 0.1, "ttl": 1},
 }
 LOGS = {**SHARED, **KEYED, "quiet": {"delete_when_read": True}}
 """An actor opens the shared logs with `open_all`, and one of the others by its name."""
@@ -58,6 +60,7 @@ PATIENCE = 60
 LONG_TIMEOUTS = {"max_write_time": PATIENCE, "max_read_time": PATIENCE}
 KEYS = [f"key-{number}" for number in range(16)]
 """Those of the compacted log."""
+EXPIRING_KEYS = [f"expiring-{number}" for number in range(16)]
 
 _numbers = itertools.count()
 
@@ -140,9 +143,9 @@ class User:
 
     # Writing
 
-    def offer(self, log, count=1, *, atomic=False):
+    def offer(self, log, count=1, *, atomic=False, name=None):
         """The names and contents of new messages."""
-        names = [unique() for _ in range(count)]
+        names = [name or unique() for _ in range(count)]
         self.record("offered", log=log.name, names=names, atomic=atomic)
         sizes = self.random.choices([0, 100, 5000], [20, 20, 1], k=count)
         return names, [name.encode().ljust(size) for name, size in zip(names, sizes, strict=True)]
@@ -201,11 +204,12 @@ class User:
 
     # Keys
 
-    def put(self, log, key, *, deleted=False, count=None, **conditions):
+    def put(self, log, key, *, deleted=False, count=None, name=None, **conditions):
         """Add a message or a tombstone under a key, and return it if it is stored now."""
-        [name], [content] = self.offer(log)
+        [name], [content] = self.offer(log, name=name)
         text = conditions.get("idempotency_key")
-        self.record("keyed", name=name, key=key, deleted=deleted, count=count, idempotency_key=text)
+        details = {"deleted": deleted, "count": count, "idempotency_key": text}
+        self.record("keyed", name=name, key=key, time=time.time(), **details)
         headers = {"name": name, "count": str(count)}
         try:
             if deleted:
@@ -229,16 +233,37 @@ class User:
         return found[0] if found else None
 
     def read_key(self, log, key):
-        return self._look_up(log, key, "read", lambda: log.read(key=key))
+        with contextlib.suppress(kvlog.MissedDeletionsError):
+            self._look_up(log, key, "read", lambda: log.read(key=key))
+
+    def update_table(self, log, keys, table, cursor):
+        """Read on from a cursor, slowly, and return the next. Its table must then be current."""
+        self.record("beginning", id=(attempt := unique()))
+        try:
+            for message in log.read(after=cursor):
+                self.saw(log, [message])
+                table[message.key.decode()], cursor = message, cursor.after(message)
+                self.pause(0.002)
+        except kvlog.MissedDeletionsError:
+            self.did("tables dropped for missed deletions")
+            table.clear()
+            return log.cursor("start")
+        for key in keys:
+            self._found(attempt, log, key, "table", [table[key]] if key in table else [])
+        self.did("tables checked")
+        return cursor
 
     def _look_up(self, log, key, how, call):
         self.record("beginning", id=(attempt := unique()))
         messages = list(call())
         self.saw(log, messages)
-        names = list(map(name_of, messages))
-        self.record("looked_up", id=attempt, log=log.name, key=key, how=how, names=names)
+        self._found(attempt, log, key, how, messages)
         self.did("lookups")
         return messages
+
+    def _found(self, attempt, log, key, how, messages):
+        found = {"names": list(map(name_of, messages)), "time": time.time()}
+        self.record("looked_up", id=attempt, log=log.name, key=key, how=how, **found)
 
     def erase(self, log, key):
         self.record("erasing", id=(attempt := unique()), key=key)

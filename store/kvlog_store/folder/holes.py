@@ -1,8 +1,8 @@
-"""A lane's list of the files that have holes. Only counts, sizes and the key index rest on it."""
+"""A lane's list of the files that have holes. No message rests on it."""
 
 import msgspec
 
-from kvlog_store.records import SparseSpan
+from kvlog_store.records import NONE_PURGED, Purged, SparseSpan
 
 
 class SparseFile(msgspec.Struct, frozen=True, array_like=True):
@@ -21,6 +21,7 @@ class Holes(msgspec.Struct, frozen=True, array_like=True):
     """Oldest first. Retention leaves its files here until the next change."""
     pending: int | None = None
     """The file that is being replaced, and that may already stand for those before it too."""
+    purged: Purged = NONE_PURGED
 
     def of(self, number: int) -> SparseFile | None:
         return next((file for file in self.files if file.number == number), None)

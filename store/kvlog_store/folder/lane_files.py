@@ -183,10 +183,14 @@ class LaneFiles:
         disk.replace_file(self.holes_path, tables.encode_record(holes))
 
     def after_merge(self, ends: Ends, holes: Holes) -> Ends:
-        """`ends` without the files that the pending one has taken in, if it has."""
-        if holes.pending is not None and holes.pending > ends.oldest:
+        """`ends` without what the pending file has taken in or cut off, if it is in place."""
+        if holes.pending is not None and holes.pending >= ends.oldest:
             with contextlib.suppress(CorruptionError, RemovedError):
                 header = self.look(holes.pending).header
+                if holes.pending == ends.oldest and header.position > ends.position:
+                    return msgspec.structs.replace(
+                        ends, position=header.position, newest_us=header.newest_us
+                    )
                 if (header.position, header.bytes_before) == (ends.position, ends.bytes_before):
                     return msgspec.structs.replace(ends, oldest=holes.pending)
         return ends

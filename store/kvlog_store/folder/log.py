@@ -22,6 +22,7 @@ from kvlog_store.folder.watcher import Watch
 from kvlog_store.folder.write_lock import WriteLock
 from kvlog_store.folder.writer import LaneWriter
 from kvlog_store.format.frames import Frame
+from kvlog_store.format.metadata import NEVER_US
 from kvlog_store.fs.faults import is_full, translated
 from kvlog_store.fs.locks import locked
 from kvlog_store.protocol import AppendRequest, AppendResult
@@ -252,11 +253,27 @@ class FolderLog:
             self._writers[lane].drop_before(position)
 
     @checked
+    def cut_before(self, lane: int, position: int) -> None:
+        self.drop_before(lane, position)
+        if (files := self.readers[lane].files).ends().position < position:
+            with rewriting(self.path, self.live, self._timeout), contextlib.suppress(RemovedError):
+                self._writers[lane].change_files(bool)
+                if (ends := files.ends()).oldest <= ends.newest:
+                    self._rewriter(lane).cut(ends.oldest, position)
+
+    @checked
+    def removed_us(self, lane: int) -> int | None:
+        newest_us = self.readers[lane].files.ends().newest_us
+        return None if newest_us == NEVER_US else newest_us
+
+    @checked
     def segments(self, lane: int) -> list[range]:
         return self.readers[lane].segments()
 
     @checked
-    def rewrite(self, lane: int, span: range, change: Callable[[Frame], Frame]) -> None:
+    def rewrite(
+        self, lane: int, span: range, change: Callable[[Frame], Frame], purged: Sequence[int] = ()
+    ) -> None:
         reader, rewriter = self.readers[lane], self._rewriter(lane)
         with rewriting(self.path, self.live, self._timeout):
             self._writers[lane].change_files(bool)
@@ -264,7 +281,8 @@ class FolderLog:
                 with contextlib.suppress(RemovedError):
                     numbers, end = reader.files_to_rewrite(span)
                     if numbers:
-                        rewriter.rewrite(numbers, change)
+                        rewriter.rewrite(numbers, change, purged)
+                        purged = ()
                     span = range(end, span.stop)
                 continue  # for signals: see threads.py
 

@@ -167,15 +167,23 @@ class LaneReader:
 
     def info(self) -> LaneInfo:
         ends, file = self.newest()
-        if file is None:
-            return LaneInfo(start=ends.position, end=ends.position, disorder_us=ends.disorder_us)
         holes = self.files.holes()
+        if file is None:
+            return LaneInfo(
+                start=ends.position,
+                end=ends.position,
+                newest_us=max(0, ends.newest_us),
+                disorder_us=ends.disorder_us,
+                purged=holes.purged,
+            )
         return LaneInfo(
             start=ends.position,
             end=self.end_of(file),
             bytes=lane_bytes(ends, file, holes),
             sparse=holes.spans(ends.oldest) if holes.files else (),
             rewrite_id=holes.rewrite_id if holes.pending is None else None,
+            purged=holes.purged,
+            newest_us=max(0, file.watermark.newest_us),
             disorder_us=file.watermark.disorder_us,
             gaps=self.files.gaps(),
         )

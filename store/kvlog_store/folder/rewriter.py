@@ -8,13 +8,12 @@ Rules:
   lane's lock, finishes the job: see `settle`.
 - The lane's first files can become one, which takes the number of the last of them. The table gives
   up the others only after that, and a reader that meets both skips what it has had.
+- The first file can lose its first frames. The table learns of the new start only after that.
 """
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
-
-import msgspec
+from collections.abc import Callable, Iterator, Sequence
 
 from kvlog_store.closing import closing
 from kvlog_store.errors import CorruptionError, StoreBusyError
@@ -25,6 +24,7 @@ from kvlog_store.folder.live import Live
 from kvlog_store.folder.page_file import write_sealed
 from kvlog_store.format.frames import Frame
 from kvlog_store.format.holes import holes_in, joining_empty
+from kvlog_store.format.metadata import Header
 from kvlog_store.fs import disk
 from kvlog_store.fs.locks import FileLock
 
@@ -62,12 +62,14 @@ def settle(files: LaneFiles, count: int | None = None) -> bool:
     if holes.pending is None:
         return False
     disk.sync_folder(files.path)
-    ends = files.after_merge(files.ends(), holes)
+    ends = files.after_merge(before := files.ends(), holes)
     files.save_ends(ends)  # also if it reads the same: whoever wrote it may not have synced it
     files.remove_before(ends.oldest)
     if holes.pending >= ends.oldest:
         holes = holes.with_file(_measured(files, files.look(holes.pending), count), ends.oldest)
-    files.save_holes(Holes(new_rewrite_id(), holes.files))
+    was_cut = ends.position > before.position  # which spares the index, as other retention does
+    rewrite_id = holes.rewrite_id if was_cut else new_rewrite_id()
+    files.save_holes(Holes(rewrite_id, holes.files, purged=holes.purged.settled()))
     return True
 
 
@@ -100,32 +102,65 @@ class LaneRewriter:
         self._seal = seal
         self._temporary = os.path.join(files.path, layout.REWRITTEN)
 
-    def rewrite(self, numbers: range, change: Callable[[Frame], Frame]) -> None:
+    def rewrite(
+        self, numbers: range, change: Callable[[Frame], Frame], purged: Sequence[int]
+    ) -> None:
         """Replace one file, or the lane's first few. Raises `RemovedError` if one has gone."""
-        files = self._files
+        old = self._sealed(numbers)
+        last = old[-1].header
+        header = old[0].header._replace(number=last.number, slice_end_us=last.slice_end_us)
+        self._replace(old, header, change, purged)
+
+    def cut(self, number: int, position: int) -> None:
+        """Take from the oldest file the frames that end by `position`, unless that is all."""
+        [file] = self._sealed(range(number, number + 1))
+        header = file.header
+        try:
+            for frame, newest_us, *_ in file.walk(1, 0, header.position):
+                if frame.end > position:
+                    break
+                header = header._replace(position=frame.end, newest_us=newest_us)
+        except FileNotFoundError:
+            raise self._files.absence(number) from None
+        if file.header.position < header.position < file.watermark.position:
+            self._replace([file], header, lambda frame: frame, ())
+
+    def _sealed(self, numbers: range) -> list[PageFile]:
         self._seal(numbers[-1])
-        old = [files.look(number) for number in numbers]
-        for file in old:
+        files = [self._files.look(number) for number in numbers]
+        for file in files:
             if not file.state.sealed:
                 raise CorruptionError(NOT_SEALED, file.path, 0)
-        last, count = old[-1].header, 0
-        header = old[0].header._replace(number=last.number, slice_end_us=last.slice_end_us)
+        return files
+
+    def _replace(
+        self,
+        old: list[PageFile],
+        header: Header,
+        change: Callable[[Frame], Frame],
+        purged: Sequence[int],
+    ) -> None:
+        files, count = self._files, 0
 
         def changed() -> Iterator[Frame]:
             nonlocal count
             for file in old:
                 try:
                     for frame in _frames_of(file):
-                        new = change(frame) if frame.body else frame
-                        count += holes_in(new)
-                        yield new
+                        if frame.end > header.position:
+                            new = change(frame) if frame.body else frame
+                            count += holes_in(new)
+                            yield new
                 except FileNotFoundError:
                     raise files.absence(file.header.number) from None
 
         def replace() -> None:
-            if files.ends().oldest > numbers[0]:
+            if files.ends().oldest > old[0].header.number:
                 raise RemovedError
-            files.save_holes(msgspec.structs.replace(files.holes(), pending=last.number))
+            holes = files.holes()
+            files.save_holes(
+                Holes(holes.rewrite_id, holes.files, header.number, holes.purged.plus(purged))
+            )
             self._live.announce_removal()
             disk.rename(self._temporary, old[-1].path)
             settle(files, count)

@@ -17,7 +17,7 @@ from kvlog_store.folder.upgrade import upgrade
 from kvlog_store.fs import disk, mounts
 from kvlog_store.fs.faults import translated
 from kvlog_store.fs.locks import locked
-from kvlog_store.records import LogIdentity, StoredOptions, Timeouts
+from kvlog_store.records import INTERNAL_SUFFIX, LogIdentity, StoredOptions, Timeouts
 
 
 class FolderStore:
@@ -82,7 +82,7 @@ class FolderStore:
         source = _source_of(name)
 
         def like(entry: str) -> str | None:
-            """Dead letters are as private as the log that they come from."""
+            """Dead letters and receipts are as private as the log that they come from."""
             return source and os.path.join(layout.log_folder(self.path, source), entry)
 
         with disk.building(folder) as temporary:
@@ -166,7 +166,9 @@ class FolderStore:
 
 
 def _source_of(name: str) -> str | None:
-    """The log whose dead letters are in the log `name`, if it is such a log."""
+    """The log whose dead letters or receipts are in the log `name`, if it is such a log."""
+    if name.endswith(INTERNAL_SUFFIX):
+        return name.removesuffix(INTERNAL_SUFFIX)
     if not name.endswith(".dead") or name.count(".") != 2:
         return None
     return name.partition(".")[0].replace("%2E", ".").replace("%25", "%")

@@ -13,7 +13,7 @@ cdef class Entry:
 cdef class LaneWriter:
     cdef Live _live
     cdef WriteLock _lock
-    cdef object _files, _journal, _timeout, _rewind, _size_at, _options, _limit
+    cdef object _files, _journal, _timeout, _rewind, _size_at, _options, _limit, _step_us
     cdef bint _appended
 
     cpdef append(self, request, Entry entry=*)

@@ -43,6 +43,8 @@ from kvlog_store.records import StoredOptions
 
 MAX_FILE_BYTES = 256 * 1024 * 1024
 _SHORT_WAIT = 0.02
+_SMALL_FILE_PAGES = 16
+"""With a `ttl`, a larger file ends with its step. A smaller one is cheap to cut instead."""
 
 
 def file_limit_pages(options: StoredOptions) -> int:
@@ -92,6 +94,7 @@ class LaneWriter:
 
     def set_options(self, options: StoredOptions) -> None:
         self._options, self._limit = options, file_limit_pages(options)
+        self._step_us = options.ttl_step_us
 
     def append(self, request: AppendRequest, entry: Entry | None = None) -> AppendResult:
         """The frames that it adds to `entry` are neither synced nor shown to readers."""
@@ -129,6 +132,7 @@ class LaneWriter:
                 or tail.sealed
                 or tail.watermark.page >= self._limit
                 or timestamp_us >= tail.header.slice_end_us
+                or (self._step_us and self._ends_step(tail, timestamp_us))
             ):
                 tail = self._roll(tail, timestamp_us)
             stored, frames = frames, ()
@@ -153,6 +157,10 @@ class LaneWriter:
                 live.announce(lane, position)
             if sparse:
                 self._list_holes(tail, sum(map(holes_in, stored)))
+
+    def _ends_step(self, tail: Tail, timestamp_us: int) -> bool:
+        later = timestamp_us // self._step_us > tail.watermark.newest_us // self._step_us
+        return later and tail.watermark.page >= _SMALL_FILE_PAGES
 
     def _list_holes(self, tail: Tail, count: int) -> None:
         number, holes = tail.header.number, self._files.holes()

@@ -27,6 +27,7 @@ class _Lane:
     """The running maximum of timestamps, for each frame."""
     info: LaneInfo = attrs.Factory(LaneInfo)
     revision: int = 0
+    removed_us: int | None = None
 
     def index_of(self, position: int) -> int:
         """That of the first frame that ends after `position`."""
@@ -44,6 +45,7 @@ class _Lane:
                 info,
                 end=stored.end,
                 bytes=info.bytes + len(frame.body),
+                newest_us=newest_us,
                 disorder_us=max(info.disorder_us, newest_us - frame.timestamp_us),
             )
             if request.expected_end is not None and holes_in(frame):
@@ -55,7 +57,9 @@ class _Lane:
             offsets.append(stored.position)
         return AppendResult(offsets)
 
-    def rewritten(self, span: range, change: Callable[[Frame], Frame]) -> "_Lane":
+    def rewritten(
+        self, span: range, change: Callable[[Frame], Frame], purged: Sequence[int]
+    ) -> "_Lane":
         first, stop = self.index_of(span.start), self.index_of(span.stop - 1) + 1
         old = self.frames[first:stop]
         new = list(joining_empty(map(change, old)))
@@ -66,9 +70,11 @@ class _Lane:
             bytes=sum(len(frame.body) for frame in frames),
             sparse=(),
             rewrite_id=self.revision + 1,
+            purged=self.info.purged.plus(purged).settled(),
         )
         newest_us = [*self.newest_us[:first], *newest_us, *self.newest_us[stop:]]
-        return _Lane(frames, newest_us, _with_holes(info, frames), self.revision + 1)
+        info = _with_holes(info, frames)
+        return _Lane(frames, newest_us, info, self.revision + 1, self.removed_us)
 
 
 def _with_holes(info: LaneInfo, frames: list[Frame]) -> LaneInfo:
@@ -196,11 +202,18 @@ class MemoryLog:
         with self._turn, self._lock:
             state = self._lanes[lane]
             count = state.index_of(position)
-            state.revision += bool(count)
+            if not count:
+                return
+            state.revision, state.removed_us = state.revision + 1, state.newest_us[count - 1]
             freed = sum(len(frame.body) for frame in state.frames[:count])
             del state.frames[:count], state.newest_us[:count]
             start = state.frames[0].position if state.frames else state.info.end
             state.info = attrs.evolve(state.info, start=start, bytes=state.info.bytes - freed)
+
+    cut_before = drop_before
+
+    def removed_us(self, lane: int) -> int | None:
+        return self._lanes[lane].removed_us
 
     def segments(self, lane: int) -> list[range]:
         info = self._lanes[lane].info
@@ -209,9 +222,11 @@ class MemoryLog:
     def sync_through(self, lane: int, position: int) -> None:
         """Nothing here is durable."""
 
-    def rewrite(self, lane: int, span: range, change: Callable[[Frame], Frame]) -> None:
+    def rewrite(
+        self, lane: int, span: range, change: Callable[[Frame], Frame], purged: Sequence[int] = ()
+    ) -> None:
         with self._turn:
-            self._lanes[lane] = self._lanes[lane].rewritten(span, change)
+            self._lanes[lane] = self._lanes[lane].rewritten(span, change, purged)
 
     def remove_remnants(self) -> None:
         """There are none."""

@@ -173,6 +173,7 @@ class NatsLog:
             start=head.start,
             end=head.end,
             bytes=head.bytes - head.start_bytes,
+            newest_us=head.newest_us or 0,
             disorder_us=head.disorder_us,
             gaps=head.gaps,
             sparse=(head.sparse,) if head.sparse else (),

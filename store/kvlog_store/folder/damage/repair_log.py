@@ -39,13 +39,17 @@ from kvlog_store.folder.rewriter import new_rewrite_id
 from kvlog_store.folder.settings import encode_settings
 from kvlog_store.folder.upgrade import upgrade
 from kvlog_store.fs import disk
+from kvlog_store.fs.locks import locked
 from kvlog_store.records import MarkerRecord, Progress, lane_name
 
 _MOST_MESSAGES_A_FILE = 2**28
 
 
 def repair_log(folder: str, name: str | None, timeout: float) -> RepairedLog:
-    with alone_with(folder, timeout), contextlib.suppress(CorruptionError, UnsupportedFormatError):
+    with (
+        locked(os.path.dirname(folder), timeout),
+        contextlib.suppress(CorruptionError, UnsupportedFormatError),
+    ):
         upgrade(folder)  # damaged settings are written anew below
     # A repair keeps every log of the location from opening, so sound ones are spared it.
     found = verify_log(folder, name, timeout)
@@ -226,7 +230,7 @@ class _LogRepair:
         files, sparse = self._log.files(lane), tuple(now.sparse_files())
         if self._needs_repair(lane) and (sparse or disk.exists(files.holes_path)):
             remove_given_up(files)
-            files.save_holes(Holes(new_rewrite_id(), sparse))
+            files.save_holes(Holes(new_rewrite_id(), sparse, purged=files.holes().purged.settled()))
             self._actions.append(f"the list of holes in {os.path.basename(files.path)} was renewed")
 
     def _list_gaps(self, lane: int, now: LaneCheck) -> None:
