@@ -138,7 +138,7 @@ def test_a_ttl_frees_a_server_that_takes_no_record(url, nodes):
     run(code, url)
     operator = Operator(url)
     assert operator.lane_state()["bytes"] < 1000
-    # The start is in a head as well, where the first release looks for it.
+    # The start is in a head as well.
     assert '"start":8' in operator.last_head()
 
 
