@@ -278,11 +278,10 @@ def discard_folder(path: str) -> None:
     except OSError as error:
         if error.errno != errno.EXDEV:
             raise
-        # overlayfs renames no folder of a lower layer, so it is emptied where it is. The note tells
-        # `remove_temporaries` where to look, and the flag is the step that discards it.
+        # overlayfs renames no folder of a lower layer, so it is emptied where it is. It is gone once
+        # it has both marks: a note beside it, which `remove_temporaries` finds, and a flag inside.
         for mark in (_note_for(path), os.path.join(path, _DISCARDED)):
             close(open_file(mark, os.O_WRONLY | os.O_CREAT))
-            sync_folder(os.path.dirname(mark))
     sync_folder(parent)
     remove_temporaries(parent)
 
@@ -302,7 +301,8 @@ def _is_discarded(folder: str) -> bool:
 
 def _finish_discarding(folder: str) -> None:
     if os.path.isdir(folder) and _is_discarded(folder):
-        sync_folder(folder)  # whoever set the flag may have died just before this step
+        sync_folder(os.path.dirname(folder))  # whoever marked it may have died before its sync
+        sync_folder(folder)
         paths = [os.path.join(folder, name) for name in listdir(folder) if name != _DISCARDED]
         for path in sorted(paths, key=os.path.isdir):  # by a log's files, readers see it gone
             remove_tree(path)
