@@ -9,6 +9,7 @@ import textwrap
 
 import pytest
 
+from kvlog import LogManager
 from tests.support.processes import run
 
 SERVICE, GROUP = 54321, 54322
@@ -126,6 +127,20 @@ def test_page_files_keep_a_mode_that_only_they_have(folder):
     page.chmod(0o600)
     run(ERASE_AND_ADD, folder)
     assert [stat.S_IMODE(path.stat().st_mode) for path in folder.rglob("*.dq")] == [0o600] * 2
+
+
+def test_a_merged_page_file_is_as_private_as_any_of_its_parts(folder):
+    fill(folder)
+    run(ERASE_AND_ADD, folder)
+    first, _ = sorted(folder.rglob("*.dq"))
+    first.chmod(0o600)
+    with LogManager(folder) as manager:
+        log = manager.open_log("a.log")
+        for key in "13":
+            log.add(b"newer", key).result()
+        log.compact()
+    [merged] = [path for path in folder.rglob("*.dq") if b"secret" in path.read_bytes()]
+    assert (merged != first, stat.S_IMODE(merged.stat().st_mode)) == (True, 0o600)
 
 
 @needs_root

@@ -8,16 +8,22 @@ from kvlog_store.format import fragments, metadata
 from kvlog_store.format.frames import Frame
 from kvlog_store.format.metadata import Header, State, Watermark
 from kvlog_store.format.pages import EMPTY_PAGE, page_offset
-from kvlog_store.fs import disk
+from kvlog_store.fs import disk, permissions
 
 _WRITE_BYTES = 1024 * 1024
 
 
-def write_sealed(path: str, header: Header, frames: Iterable[Frame]) -> Watermark:
-    """Create and sync it. Its name is safe only once its folder is synced."""
+def write_sealed(
+    path: str, header: Header, frames: Iterable[Frame], merged: Iterable[str] = ()
+) -> Watermark:
+    """Create and sync it. Its name is safe only once its folder is synced.
+
+    It is as private as the file of its number, or as the most private of those `merged` into it.
+    """
     page, watermark = bytearray(EMPTY_PAGE), header.start
     replaced = layout.page_file(os.path.dirname(path), header.number)
-    with disk.opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, like=replaced) as fd:
+    like = min([replaced, *merged], key=permissions.openness)
+    with disk.opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, like) as fd:
         for batch in _batches(frames):
             at = page_offset(watermark.page)
             data, watermark = fragments.pack(page, watermark, batch)

@@ -167,7 +167,8 @@ class LaneRewriter:
 
         self.remove_temporary()
         try:
-            watermark = write_sealed(self._temporary, header, joining_empty(changed()))
+            merged = [file.path for file in old]
+            watermark = write_sealed(self._temporary, header, joining_empty(changed()), merged)
             if watermark.position != old[-1].watermark.position:
                 raise CorruptionError("the files do not continue each other", old[-1].path, 0)
             self._under_lock(replace)

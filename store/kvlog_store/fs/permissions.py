@@ -67,6 +67,15 @@ def create_folder(path: str, like: str | None = None) -> None:
             os.close(fd)
 
 
+def openness(path: str) -> tuple[int, int]:
+    """A key that sorts the most private file first, and a missing one last."""
+    try:
+        mode = os.stat(path).st_mode
+    except FileNotFoundError:
+        mode = 0o777
+    return mode & stat.S_IRWXO, mode & stat.S_IRWXG
+
+
 def _model(like: str | None, in_log: str | None, folder: str, bits: int) -> _Model | None:
     for path in filter(None, (like, in_log)):
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
