@@ -278,7 +278,7 @@ def discard_folder(path: str) -> None:
     except OSError as error:
         if error.errno != errno.EXDEV:
             raise
-        # overlayfs renames no folder of a lower layer, so it is emptied where it is. It is gone once
+        # overlayfs renames no folder of a lower layer, so it is emptied in place. It is gone once
         # it has both marks: a note beside it, which `remove_temporaries` finds, and a flag inside.
         for mark in (_note_for(path), os.path.join(path, _DISCARDED)):
             close(open_file(mark, os.O_WRONLY | os.O_CREAT))
