@@ -53,7 +53,7 @@ def check_stageable(persistor: object, details: Details | None, *, awaited: bool
     if inspect.iscoroutinefunction(stage) and not awaited:
         raise TypeError("an async persistor would never be awaited here; use kvlog.aio")
     if details and (
-        details.needs_format_2 or (details.partition, details.expected_offset) != (None, None)
+        details.is_extended or (details.partition, details.expected_offset) != (None, None)
     ):
         raise ConfigError(
             "a persistor keeps a message's content, key and text headers; "

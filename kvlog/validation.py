@@ -57,8 +57,8 @@ class Details(msgspec.Struct, gc=False):
     for them all, and they become one frame. Its batch must have no conditions."""
 
     @property
-    def needs_format_2(self) -> bool:
-        """Whether its frame does."""
+    def is_extended(self) -> bool:
+        """Whether its frame needs an `ExtendedBody`."""
         return (
             self.idempotency_key is not None
             or self.deleted

@@ -9,7 +9,7 @@ import typer
 
 from kvlog import Log, LogFullError, Outbox, StoreError
 from kvlog.cli import stopping
-from kvlog.cli.arguments import Location, LogName, existing_log
+from kvlog.cli.arguments import Location, LogName, existing_log, parse_interval
 from kvlog.cli.databases import Database, find_database
 from kvlog.cli.terminal import complain, counted, say
 from kvlog.outbox.outbox import DEFAULT_TABLE, check_table
@@ -27,7 +27,12 @@ def relay(
     ] = False,
     table: Annotated[str, typer.Option(metavar="NAME", help="The staging table.")] = DEFAULT_TABLE,
     interval: Annotated[
-        float, typer.Option(metavar="SECONDS", help="The pause when there is nothing to move.")
+        float,
+        typer.Option(
+            metavar="DURATION",
+            parser=parse_interval,
+            help="The pause when there is nothing to move.",
+        ),
     ] = 0.1,
     adopt: Annotated[
         list[str] | None,
@@ -38,8 +43,6 @@ def relay(
 
     It runs until it is stopped.
     """
-    if not 0.001 <= interval <= 86400:
-        raise typer.BadParameter("--interval is from 0.001 to 86400 seconds")
     check_table(table)
     source = find_database(database)
 

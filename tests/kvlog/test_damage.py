@@ -178,7 +178,7 @@ def test_a_newer_format_is_refused_by_name(victim, use):
     path = victim.folder / "log.json"
     path.write_text(json.dumps({"format": 7, "anything": "else"}))
     before = snapshot(victim.folder)
-    with pytest.raises(ConfigError, match=r"format version 7.*up to version 2"):
+    with pytest.raises(ConfigError, match=r"format version 7.*up to version 3"):
         use(victim)
     assert snapshot(victim.folder) == before
 

@@ -72,7 +72,7 @@ def test_markers_can_be_reset_and_deleted(log):
     with log.register_reader(named(), id), pytest.raises(kvlog.IncompatibleMarkerError):
         log.delete_marker("m")
     with pytest.raises(kvlog.ConfigError):
-        log.reset_marker("m", "beginning")
+        log.reset_marker("m", "middle")
     log.delete_marker("m")
     with pytest.raises(kvlog.ConfigError, match="no marker"):
         log.reset_marker("m", datetime.datetime.now())

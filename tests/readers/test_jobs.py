@@ -310,7 +310,7 @@ def test_large_frames_in_more_lanes_than_slots(local):
 @pytest.mark.parametrize(
     ("options", "error", "text"),
     [
-        ({"order": "fifo"}, ConfigError, "'lane', 'key' or 'none', not 'fifo'"),
+        ({"order": "fifo"}, ConfigError, "'lane', 'key', 'none', not 'fifo'"),
         ({"order": None}, TypeError, "order is a str"),
         ({"backoff": 5}, TypeError, "a pair"),
         ({"backoff": (1, 2, 3)}, TypeError, "a pair"),

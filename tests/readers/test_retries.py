@@ -158,5 +158,5 @@ def test_retry_checks_its_pause_and_can_be_pickled():
     assert (retry.after, str(retry), Retry().after) == (60, "after 60 s", None)
     with pytest.raises(ConfigError, match="after must be from 0"):
         Retry(after=-1)
-    with pytest.raises(TypeError, match="after is a number"):
+    with pytest.raises(ConfigError, match="'busy' is not a duration"):
         Retry("busy")

@@ -20,7 +20,7 @@ from kvlog_store.format.partitioners import hash_key
 from kvlog_store.fs import disk
 from tests.simulator.api_user import ApiUser
 from tests.simulator.key_ledger import KeyLedger, Row
-from tests.simulator.ledger import require
+from tests.simulator.ledger import SAFE, require
 from tests.simulator.logs import LANES, MARKERS
 
 TOMBSTONE_TTL = 100
@@ -62,7 +62,8 @@ class KeyUser(ApiUser):
         return message.headers["name"].encode() if message.deleted else message.content
 
     def _row(self, message):
-        seconds = (message.timestamp - self._moment(0)).total_seconds()
+        # A few microseconds may be added, to order a key's messages between lanes.
+        seconds = round((message.timestamp - self._moment(0)).total_seconds(), 3)
         place = message.lane, message.offset, seconds, message.sender_id, message.id
         return Row(self._content(message), message.key, message.deleted, *place)
 
@@ -123,19 +124,20 @@ class KeyUser(ApiUser):
     def once(self, letter, text, count="1"):
         """Add with an idempotency key: one message, or a transaction of several."""
         log, key = self._later(), _KEYS[letter]
+        earlier = [e for e in self.ledger.entries if (e.key, e.idempotency_key) == (key, text)]
+        was_safe = any(entry.level == SAFE for entry in earlier)
         numbers, contents = self._offer(letter, [1500] * int(count), idempotency_key=text)
-        if len(contents) == 1:
-            first = log.add(contents[0], key, idempotency_key=text).result()
-            self.tell("shown", self._row(first))
-        else:
-            with log.transaction(key, idempotency_key=text) as transaction:
-                for content in contents:
-                    transaction.add(content)
-        attempts = {e.content for e in self.ledger.entries if e.idempotency_key == text}
+        with log.transaction(key, idempotency_key=text) as transaction:
+            for content in contents:
+                transaction.add(content)
+        attempts = {contents[-1], *(entry.content for entry in earlier)}
         stored = [m for m in self._scan(log) if m.key == key and m.content in attempts]
-        require(stored, f"nothing is stored under {text}")
-        require(len(contents) > 1 or stored == [first], f"{text} resolved to another message")
-        if stored[0].content == contents[-1]:
+        if stored:
+            require([m.offset for m in stored] == [transaction.last_offset], f"{text} is elsewhere")
+        else:
+            require(any(e.may_go or e.removable for e in earlier), f"nothing is under {text}")
+        if stored and stored[0].content == contents[-1]:
+            require(not was_safe, f"{text} was forgotten when its message was removed")
             self._sent += numbers
         else:
             self.tell("refused", numbers)

@@ -111,6 +111,11 @@ WITH_KEYS = {
     "expect": (KEYED, "put a; put b; expect a; close | expect a; expect a 1 | expect a"),
     "repeat": (KEYED, "once a x; put b; put b; close | once a y | once a y; once a x"),
     "lax-repeat": (KEYED | LAX, "once a x | once a y 3; once a z; close | once a y 3"),
+    "receipt": (COMPACTED, "once a x; put a; close | compact | once a x"),
+    "cut": (
+        KEYED | {"ttl": 100},
+        "drain a; once a x; wait 40; put b; wait 65 | trim | put c; count",
+    ),
     "zstd": (KEYED | ZSTD, "put a:9000 | put b:9000 a:30; once a x 3 | get a"),
     "compact": (COMPACTED, "put a b a c; drain a 1; get a | compact | put a; drain a"),
     "lax-compact": (

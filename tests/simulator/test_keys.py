@@ -9,7 +9,18 @@ from tests.simulator.key_user import KeyUser
 
 
 @pytest.mark.parametrize(
-    "plan", ["lax-lookup", "expect", "repeat", "zstd", "lax-compact", "merge", "erase-lanes"]
+    "plan",
+    [
+        "lax-lookup",
+        "expect",
+        "repeat",
+        "receipt",
+        "cut",
+        "zstd",
+        "lax-compact",
+        "merge",
+        "erase-lanes",
+    ],
 )
 def test_a_power_cut_at_every_operation(plan):
     with Simulator("brief") as simulator:

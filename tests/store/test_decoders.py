@@ -4,6 +4,7 @@ import contextlib
 import struct
 import tempfile
 
+import attrs
 import msgspec
 import pytest
 import xxhash
@@ -16,7 +17,7 @@ from kvlog_store.folder.damage.salvage import Salvage
 from kvlog_store.format import fragments, metadata
 from kvlog_store.format.frames import Body, ExtendedBody, Frame, decode_body, encode_frame
 from kvlog_store.format.metadata import Header, State
-from kvlog_store.format.options import decode_options, encode_options
+from kvlog_store.format.options import decode_options
 from kvlog_store.format.pages import EMPTY_PAGE, PAGE_BYTES
 from kvlog_store.records import MarkerRecord, Progress, StoredOptions
 
@@ -207,7 +208,7 @@ def test_any_extended_body_decodes_to_even_columns_or_is_refused(body, marks, le
         assert 0 < len(found.contents) <= frame.span
 
 
-@given(st.sampled_from([*encode_options(StoredOptions(), 1), "partitioner", "newer"]), values)
+@given(st.sampled_from([*attrs.fields_dict(StoredOptions), "newer"]), values)
 def test_any_option_comes_back_as_it_was_or_is_unsupported(name, value):
     with contextlib.suppress(UnsupportedFormatError):
         found = getattr(decode_options({name: value}, "log"), name)
