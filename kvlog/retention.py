@@ -76,7 +76,6 @@ class Retention:
         self.task = Task(self._run)
         self._name = name
         self._store = store
-        self._lanes = range(store.options().lanes)
         self._looking = new_lock()
         self._seen: tuple[StoredOptions, list[int]] | None = None
         """What the last pass saw, if it left nothing to do."""
@@ -88,6 +87,10 @@ class Retention:
         self._quiet_ends: dict[int, int] = {}
         self._slowest: dict[int, str] = {}
         self._complaint: str | None = None
+
+    @property
+    def _lanes(self) -> range:
+        return range(self._store.options().lanes)
 
     def start(self) -> None:
         _open_logs[self] = None

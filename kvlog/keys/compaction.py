@@ -132,7 +132,10 @@ class CompactionPass:
         if retains and not is_full:
             return 0  # retention removes those, and likes them small
 
-        def pays(last: SegmentSurvey, size: int, left: int) -> bool:
+        def pays(count: int, size: int, left: int) -> bool:
+            if is_full and (count - 1) * _SEGMENT_OVERHEAD_BYTES >= left // 16:
+                return True
+            last = segments[count - 1]
             return _gains(size, left + _SEGMENT_OVERHEAD_BYTES) and _gains(
                 last.bytes + _SEGMENT_OVERHEAD_BYTES, last.kept_bytes
             )
@@ -145,7 +148,7 @@ class CompactionPass:
             if count > 1
             and not segments[count - 1].has_doomed
             and left <= _LARGEST_MERGE_BYTES
-            and (is_full or pays(segments[count - 1], size, left))
+            and pays(count, size, left)
         )
         return max(counts, default=0)
 

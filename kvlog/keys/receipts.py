@@ -20,7 +20,7 @@ from kvlog.keys.index import LaneIndex
 from kvlog.keys.search import FrameTables, LaneSearch
 from kvlog.keys.terms import IDEMPOTENCY, KEYS, Term
 from kvlog_store.clock import now_us
-from kvlog_store.errors import CorruptionError, LogNotFoundError, StoreFullError
+from kvlog_store.errors import CorruptionError, LogClosedError, LogNotFoundError, StoreFullError
 from kvlog_store.format.frames import (
     Body,
     Frame,
@@ -69,6 +69,7 @@ class Receipts:
         self._revisions: dict[int, int] = {}
         """For each lane, the one for which `_end` takes in all receipts."""
         self._end = 0
+        self._closed = False
         self._tables = FrameTables(_receipts_in, _TABLE_BYTES)
 
     # Removing.
@@ -188,6 +189,8 @@ class Receipts:
 
     def _opened(self, create: StoredOptions | None) -> LaneIndex | None:
         with self._opening, contextlib.suppress(*() if create else (LogNotFoundError,)):
+            if self._closed:
+                raise LogClosedError("the log is closed")
             if self._index is None:
                 store = self._location.open_log(self._name, create, self._timeouts)
                 self._index = LaneIndex(store, 0, KEYS)
@@ -195,6 +198,7 @@ class Receipts:
 
     def close(self) -> None:
         with self._opening:
+            self._closed = True
             if self._index:
                 self._index.store.close()
 
