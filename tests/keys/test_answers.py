@@ -3,13 +3,15 @@
 import contextlib
 import datetime
 import itertools
+import threading
 
 import pytest
 
 import kvlog
 from kvlog import Cursor, LogFullError, MissedDeletionsError, ReadMarker
 from kvlog.keys.search import LaneSearch
-from tests.keys.test_compaction import background_pass
+from kvlog_readers.source import Source
+from tests.keys.test_compaction import after, background_pass
 from tests.keys.test_conditions import make_dead_letters
 from tests.keys.verbs import START, fill, frozen, open_log, page_files
 from tests.support.damage import at, flip
@@ -91,24 +93,36 @@ def test_a_bounded_read_keeps_a_key_that_goes_before_its_first_step(local, bound
         assert [message.key for message in messages] == [b"k"]
 
 
-@pytest.mark.parametrize("how", ["drain", "subscription"])
-def test_a_reader_that_has_caught_up_has_every_key(local, how):
+def overtake(log):
+    add_each(log, cold(3), 1_100_000)
+    log.add(b"new", "k")
+    log.compact()
+
+
+def test_a_drain_gives_every_key(local):
     seen = []
+    with open_log(local, compact=True, durable=False) as log:
+        add_each(log, [b"first", b"second", b"k"], 1_100_000)
+        log.drain(ReadMarker.from_start(), lambda m: seen.append(m.key if seen else overtake(log)))
+        assert b"k" in seen
+
+
+def test_a_subscription_has_not_caught_up_while_it_lacks_a_key(local, monkeypatch):
+    compacted, may_go_on = threading.Event(), threading.Event()
 
     def reader(message):
-        if not seen:
-            add_each(log, cold(3), 1_100_000)
-            log.add(b"new", "k")
-            log.compact()
-        seen.append(message.key)
+        (may_go_on if message.key == b"k" else compacted).wait()
 
     with open_log(local, compact=True, durable=False) as log:
         add_each(log, [b"first", b"second", b"k"], 1_100_000)
-        if how == "drain":
-            log.drain(ReadMarker.from_start(), reader)
-        else:
-            log.register_reader(ReadMarker.from_start(), reader).wait_until_caught_up(60)
-        assert b"k" in seen
+        subscription = log.register_reader(ReadMarker.from_start(), reader)
+        after(monkeypatch, Source, "infos", lambda: (overtake(log), compacted.set()))
+        try:
+            with pytest.raises(TimeoutError):
+                subscription.wait_until_caught_up(0.5)
+        finally:
+            may_go_on.set()
+        subscription.wait_until_caught_up(60)
 
 
 # Clocks.

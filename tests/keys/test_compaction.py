@@ -410,7 +410,7 @@ def test_a_repair_renews_the_list_of_holes(folder, hurt):
 
 
 def test_without_room_for_a_file_nothing_changes(folder, monkeypatch):
-    def full(path, header, frames):
+    def full(path, *_):
         disk.write_file(path, b"part")
         raise OSError(errno.ENOSPC, "No space left on device")
 
