@@ -5,10 +5,8 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any, Self, Unpack, overload
 
-import attrs
-
 from kvlog.admin.erasure import erase, rewritable
-from kvlog.options import ChangeableOptions, check_options, check_together
+from kvlog.options import ChangeableOptions, changed, check_options
 from kvlog.persistor import ExternalPersistor, check_stageable, staged_message, staging_for
 from kvlog.producer import bulk
 from kvlog.producer.bulk import Transaction
@@ -198,12 +196,14 @@ class Log(Reading[T]):
         if stored.get("compact") and not opened.store.options().compact:
             rewritable(opened.location, opened.store, "compaction")
         before = opened.store.options()
-        opened.store.configure(lambda old: check_together(attrs.evolve(old, **stored)))
+        opened.store.configure(lambda old: changed(old, stored))
         opened.dead_letters.follow(before, opened.store.options())
 
     def trim(self) -> Trimmed:
         """Apply the retention options now. An open log does so by itself, once a second."""
-        return self._handle.writable().retention.trim()
+        opened = self._handle.writable()
+        opened.source.follow()
+        return opened.retention.trim()
 
     def compact(self) -> Trimmed:
         """Remove every superseded message and expired tombstone now. It needs `compact=True`."""
@@ -243,6 +243,7 @@ class Log(Reading[T]):
         In a compacted log, it skips those whose keys have since been updated or deleted.
         """
         opened = self._handle.writable()
+        opened.source.follow()
         return opened.dead_letters.redrive(check_marker_name(marker), opened.sender)
 
     # Closing.

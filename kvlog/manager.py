@@ -13,9 +13,9 @@ from kvlog.options import (
     MAX_LANES,
     LogOptions,
     ManagerOptions,
+    changed,
     check_flag,
     check_options,
-    check_together,
 )
 from kvlog.runtime.manager_handle import ManagerHandle
 from kvlog.validation import check_log_name
@@ -26,7 +26,7 @@ from kvlog_store.clock import NEVER, Deadline
 from kvlog_store.errors import ConfigError, LogNotFoundError
 from kvlog_store.locations import open_store
 from kvlog_store.protocol import Store
-from kvlog_store.records import INTERNAL_SUFFIX, StoredOptions
+from kvlog_store.records import INTERNAL_SUFFIX, Provisional
 
 MAX_SENDER_LABEL_BYTES = 255
 
@@ -70,7 +70,7 @@ class LogManager:
             raise ConfigError(f"a name that ends in {INTERNAL_SUFFIX!r} is reserved")
         check_flag(create, "create")
         stored, local = check_options(options)
-        shape = check_together(StoredOptions(**stored))
+        shape = changed(Provisional(), stored)
         may_create = create and not self._handle.options.read_only
         if may_create and shape.compact and not (store := self._handle.use()).can_rewrite:
             if name not in store.log_names():  # a copy may have brought one

@@ -18,7 +18,15 @@ from kvlog_readers.validation import (
     check_size,
 )
 from kvlog_store.errors import ConfigError
-from kvlog_store.records import Compression, Partitioner, StoredOptions, WhenFull
+from kvlog_store.records import (
+    SHAPE,
+    Compression,
+    Partitioner,
+    Provisional,
+    StoredOptions,
+    WhenFull,
+    fixed,
+)
 from kvlog_store.units import parse_lifetime, quoted
 
 MAX_LANES = 512
@@ -154,6 +162,25 @@ def check_together(options: StoredOptions) -> StoredOptions:
     return options
 
 
+def changed(options: StoredOptions, given: Mapping[str, Any]) -> StoredOptions:
+    """With the options that someone has named. Naming any part of the shape fixes all of it."""
+    if given.keys() & SHAPE:
+        options = fixed(options)
+    elif given and isinstance(options, Provisional):
+        options = attrs.evolve(options, configured=True)
+    return check_together(attrs.evolve(options, **given))
+
+
+def opened_with(log: str, given: Mapping[str, Any], options: StoredOptions) -> StoredOptions:
+    """What a log's options become when it is opened with `given`. Raises if they conflict."""
+    if not isinstance(options, Provisional):
+        check_match(log, given, options)
+        return options
+    if options.configured:
+        check_match(log, {name: given[name] for name in given if name not in SHAPE}, options)
+    return changed(options, given)
+
+
 def check_match(
     log: str, given: Mapping[str, object], actual: StoredOptions | LocalOptions
 ) -> None:
@@ -164,5 +191,5 @@ def check_match(
             elif name in ChangeableOptions.__annotations__:
                 advice = "leave the option out, or change it with configure()"
             else:
-                advice = "a log's shape is fixed when it is created"
+                advice = "a log's shape is fixed once it is named, or the log has a message"
             raise ConfigError(f"log {log!r} has {name}={present!r}, not {value!r}: {advice}")

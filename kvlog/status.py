@@ -13,7 +13,7 @@ from kvlog_store.clock import from_us, now_us, to_us
 from kvlog_store.errors import CorruptionError, UnsupportedFormatError
 from kvlog_store.format.frames import decode_body, keys_of, offsets_of
 from kvlog_store.protocol import LogStore
-from kvlog_store.records import LaneInfo, MarkerRecord, StoredOptions
+from kvlog_store.records import LaneInfo, MarkerRecord, StoredOptions, fixed
 from kvlog_store.scan import count_from, first_frame, frames_between
 
 
@@ -84,7 +84,7 @@ class LogStatus:
 
 def log_status(name: str, store: LogStore, stopped: list[tuple[str | None, str]]) -> LogStatus:
     """`stopped` has the marker and the error of each subscription that stopped here."""
-    options = store.options()
+    options = fixed(store.latest_options())
     infos = [store.lane_info(lane) for lane in range(options.lanes)]
     stopped_by = dict(stopped)
     markers = {
@@ -123,7 +123,7 @@ def _marker_status(
     living = {member.id for member in store.markers.members(name)}
     buckets = store.options().buckets
     lanes = []
-    for lane, (record, info) in enumerate(zip(records, infos, strict=True)):
+    for lane, (record, info) in enumerate(zip(records, infos, strict=False)):  # it may grow
         progress = record.progress
         if progress.position > info.end:
             progress = valid_progress(store, lane, progress)

@@ -30,9 +30,7 @@ from kvlog_store.errors import (
 )
 from kvlog_store.locations import open_store
 from kvlog_store.protocol import LogStore, Store
-from kvlog_store.records import Progress, StoredOptions
-
-_SHAPE = ("partitions", "buckets", "timeslice", "partitioner")
+from kvlog_store.records import SHAPE, Progress, Provisional, StoredOptions, fixed
 
 
 @attrs.frozen(kw_only=True)
@@ -140,11 +138,13 @@ class _LogCopy:
         self._markers: dict[str, list[Progress]] = {}
         with self._open(origin) as source:
             self._options = source.options()
+            if isinstance(self._options, Provisional) and source.lane_info(0).end:
+                self._options = fixed(source.latest_options())
             for marker in source.markers.names():
                 if (records := source.markers.load(marker)) is None:
                     self._notes.append(f"marker {marker!r} is gone or has lost its name; left out")
                 else:
-                    self._markers[marker] = [record.progress for record in records]
+                    self._markers[marker] = [r.progress for r in records[: self._options.lanes]]
 
     def check(self) -> None:
         with self._open(self._origin) as source:
@@ -159,8 +159,8 @@ class _LogCopy:
         self._carry_identity()
         with self._open(self._origin) as source, self._open(self._target) as destination:
             lanes = self._plan(source, destination)
-            own = destination.options()
-            if own not in (self._options, _keeping_all(self._options)):
+            own = fixed(destination.options())
+            if own not in map(fixed, (self._options, _keeping_all(self._options))):
                 self._note_options(own)
             if any(lane.behind for lane in lanes):
                 _set_options(destination, _keeping_all(self._options))
@@ -187,6 +187,8 @@ class _LogCopy:
             with contextlib.closing(
                 self._target.open_log(self.name, options, timeouts, wanted)
             ) as destination:
+                if isinstance(destination.options(), Provisional):
+                    destination.configure(self._shaped)
                 held = destination.identity
                 if wanted.id != source.identity.id:  # it has none
                     wanted = attrs.evolve(held, upgraded=True)
@@ -200,6 +202,13 @@ class _LogCopy:
             return
         if wanted.id != held.id and not empty:
             self._notes.append("the destination now has the source's id; its own cursors are void")
+
+    def _shaped(self, own: StoredOptions) -> StoredOptions:
+        """A destination that nobody has given a shape takes the source's."""
+        if isinstance(self._options, Provisional) or not isinstance(own, Provisional):
+            return own
+        shape = {option: getattr(self._options, option) for option in SHAPE}
+        return attrs.evolve(fixed(own), **shape)
 
     def finish(self) -> CopiedLog:
         with self._open(self._target) as destination:
@@ -227,7 +236,9 @@ class _LogCopy:
 
     def _plan(self, source: LogStore, destination: LogStore) -> list[LaneCopy]:
         where = f"log {self.name!r} in {self._target.location}"
-        for option in _SHAPE:
+        if isinstance(destination.options(), Provisional):
+            return []  # it takes any shape, and is given that before any message
+        for option in SHAPE:
             wanted, found = getattr(self._options, option), getattr(destination.options(), option)
             if found != wanted:
                 raise ConfigError(
@@ -252,7 +263,7 @@ class _LogCopy:
                 f"{where} is another log of that name: it has another id, and no message of the "
                 "source; delete it there, or copy to another location"
             )
-        return lanes
+        return [] if isinstance(self._options, Provisional) else lanes
 
     def _note_options(self, own: StoredOptions) -> None:
         for option, old in attrs.asdict(own).items():
@@ -285,5 +296,10 @@ class _LogCopy:
 
 
 def _set_options(log: LogStore, options: StoredOptions) -> None:
-    if log.options() != options:
-        log.configure(lambda _: options)
+    def change(own: StoredOptions) -> StoredOptions:
+        if isinstance(own, Provisional):
+            return options
+        return attrs.evolve(fixed(options), **{option: getattr(own, option) for option in SHAPE})
+
+    if change(own := log.options()) != own:
+        log.configure(change)

@@ -25,6 +25,7 @@ from kvlog.log import handle_of
 from kvlog.options import MAX_LANES
 from kvlog_readers.callbacks import Callback
 from kvlog_store.errors import StoreBusyError, marker_not_found
+from kvlog_store.records import Provisional
 
 _OUTPUT_CHECK_SECONDS = 0.2
 _POLL_MESSAGES = 10_000
@@ -131,7 +132,9 @@ def read(
         contextlib.suppress(terminal.OutputClosed),
         existing_log(location, log, read_only=moved is None, partitions=partition) as opened,
     ):
-        if partition and max(partition) >= (count := stored_options(opened).partitions):
+        shape = stored_options(opened)
+        waits = follow and isinstance(shape, Provisional)
+        if partition and max(partition) >= (count := shape.partitions) and not waits:
             raise ConfigError(
                 f"log {log!r} has the partitions 0 to {count - 1}, and no {max(partition)}"
             )
@@ -154,8 +157,10 @@ def _read_only(wanted: Selection, limit: int | None, follow: bool, printer: Prin
     whole = (wanted.key, wanted.last, wanted.marker, limit) == (None,) * 4
     if follow:
         end = log.cursor("end")
-        stored = (m for m in wanted.messages() if (m.offset or 0) < end.offsets[m.lane])
-        printer.read_all(itertools.islice(stored, limit))
+        if handle_of(log).use().source.lanes:  # a provisional log may not have them yet
+            ends = dict(enumerate(end.offsets))
+            stored = (m for m in wanted.messages() if (m.offset or 0) < ends.get(m.lane, 0))
+            printer.read_all(itertools.islice(stored, limit))
         _follow(wanted, ReadMarker.from_cursor(end), limit, printer)
     elif whole and len(handle_of(log).use().source.lanes) == 1:  # the same, but faster
         for batch in log.read_batches(wanted.since, wanted.until, after=wanted.after):

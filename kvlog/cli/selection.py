@@ -49,14 +49,14 @@ class Selection:
         """The place before the first of the messages, in each lane."""
         places = [self.log.cursor(self.since or "start")]
         if self.after:
-            self.log.read(after=self.after)  # refuses the cursor of another log
+            self.log.cursor(self.after)  # refuses the cursor of another log
             places.append(self.after)
         if self.last is not None:
             firsts = dict(enumerate(self.log.cursor(self.until or "end").offsets))
             for message in self.messages():
                 firsts[message.lane] = min(firsts[message.lane], message.offset or 0)
             places.append(self.log.cursor(firsts))
-        by_lane = zip(*(place.offsets for place in places), strict=True)
+        by_lane = itertools.zip_longest(*(place.offsets for place in places), fillvalue=0)
         return self.log.cursor(dict(enumerate(map(max, by_lane))))
 
     def ends_for(self, marker: str, limit: int | None) -> dict[int, int]:

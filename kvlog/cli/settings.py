@@ -26,7 +26,7 @@ from kvlog.log import handle_of
 from kvlog.options import ChangeableOptions, check_options, check_together
 from kvlog_readers.validation import parsed
 from kvlog_store import units
-from kvlog_store.records import StoredOptions
+from kvlog_store.records import Provisional, StoredOptions
 
 _NAMES = list(attrs.fields_dict(StoredOptions))
 _CHANGEABLE = ChangeableOptions.__annotations__.keys()
@@ -84,7 +84,8 @@ def create(
     """Create a log, and show its options.
 
     By default it has one lane, is durable, and keeps everything in files of an hour. The first four
-    options are fixed for good, and 'kvlog configure' changes the others.
+    options are fixed for good by naming any of them, or by the first message. 'kvlog configure'
+    changes the others.
     """
     check_new_name(log)
     given = _given(context)
@@ -93,6 +94,13 @@ def create(
     try:
         with existing_log(location, log, read_only=True) as opened:
             options, outcome = stored_options(opened), f"Log {log!r} exists already."
+        if given and isinstance(options, Provisional):
+            if options.configured:
+                _check_same(
+                    log, {name: given[name] for name in given.keys() & _CHANGEABLE}, options
+                )
+            with LogManager(location) as manager:
+                options = stored_options(manager.open_log(log, **given))
     except LogNotFoundError:
         with LogManager(location) as manager:
             options, outcome = stored_options(manager.open_log(log, **given)), f"Created {log!r}."
@@ -181,7 +189,9 @@ def _check_same(log: str, wanted: dict[str, Any], options: StoredOptions) -> Non
         if (present := getattr(options, name)) != value:
             advice = "'kvlog configure' changes that"
             if name not in _CHANGEABLE:
-                advice = "that is fixed when a log is created"
+                advice = "that is fixed once it is named, or the log has a message"
+                if isinstance(options, Provisional):
+                    advice = "'kvlog create' names the shape of a log that has none yet"
             has, asked = _shown(name, present), _shown(name, value)
             raise ConfigError(f"log {log!r} has {_flag(name)} {has}, not {asked}; {advice}")
 

@@ -22,6 +22,7 @@ from kvlog.manager import LogManager
 from kvlog_store.clock import Deadline
 from kvlog_store.closing import Closable
 from kvlog_store.errors import ConfigError, KvlogError, LogNotFoundError
+from kvlog_store.records import Provisional, fixed
 
 _NAME = re.compile(r"(?!\.\.?$)[a-zA-Z0-9._-]{1,249}")
 
@@ -36,6 +37,15 @@ def check_topic_name(name: str) -> None:
 
 def _unknown() -> KafkaError:
     return KafkaError(Code.UNKNOWN_TOPIC_OR_PARTITION, "there is no such topic or partition")
+
+
+def _fixed(log: Log[bytes]) -> Log[bytes]:
+    """Clients keep the number of partitions that they are told."""
+    source = handle_of(log).use().source
+    if isinstance(source.store.options(), Provisional):
+        source.store.configure(fixed)
+    source.follow()
+    return log
 
 
 class Topic:
@@ -191,7 +201,7 @@ class Topics:
                 return topic
             await self._close(topic)
         options = create or {"create": False}
-        log = await self._ask(lambda: self._manager.open_log(name, **options))
+        log = await self._ask(lambda: _fixed(self._manager.open_log(name, **options)))
         topic = self._open[name] = Topic(log, self._runtime)
         self._names.add(name)
         return topic

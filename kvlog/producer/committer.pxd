@@ -7,7 +7,8 @@ from kvlog.producer.routing cimport Router
 @cython.final
 cdef class Committer:
     cdef Router _router
-    cdef object _sender_id, _source, _store, _retention, _conditions, _stamps
+    cdef object _sender_id, _source, _store, _retention, _conditions, _stamps, _indexes
+    cdef bint _provisional
     cdef dict _conditional
 
     cdef commit(self, PendingBatch batch)

@@ -14,9 +14,10 @@ from kvlog.retention import Retention
 from kvlog.validation import Details
 from kvlog_readers.source import Source
 from kvlog_store.clock import now_us
-from kvlog_store.errors import KvlogError, StoreError
+from kvlog_store.errors import ConfigError, KvlogError, StoreError
 from kvlog_store.format.frames import Frame, compressed
 from kvlog_store.protocol import AppendRequest, AppendResult
+from kvlog_store.records import Provisional, StoredOptions, fixed
 from kvlog_store.scan import frames_between
 
 _conditions_of = operator.attrgetter("expected_offset", "idempotency_key")
@@ -29,15 +30,30 @@ class Committer:
     def __init__(
         self, sender_id: str, source: Source, retention: Retention, indexes: Indexes
     ) -> None:
-        self._router = Router(source.store.options())
         self._sender_id = sender_id
         self._source = source
         self._store = source.store
         self._retention = retention
-        self._conditions = Conditions(source.store, indexes, retention.receipts)
-        self._stamps = Stamps(source.store) if source.buckets > 1 else None
+        self._indexes = indexes
         self._conditional: dict[int, ConditionalAppend] = {}
         """By lane, for the batch in flight."""
+        self._take_shape()
+
+    def _take_shape(self) -> None:
+        shape = self._source.shape
+        self._router = Router(shape)
+        self._conditions = Conditions(self._store, self._indexes, self._retention.receipts)
+        self._stamps = Stamps(self._store) if shape.buckets > 1 else None
+        self._provisional = isinstance(shape, Provisional)
+
+    def _fix_shape(self, batch: PendingBatch) -> None:
+        """Before the first message. If another has named a shape first, the batch goes by that."""
+        if isinstance(self._store.options(), Provisional):
+            self._store.configure(fixed)
+        self._source.follow()
+        if any(each.expected_offset is not None for each in (batch.details or {}).values()):
+            check_one_bucket(self._source.name, self._source.shape)
+        self._take_shape()
 
     def commit(self, batch: PendingBatch) -> KvlogError | None:
         """Set the batch's results, and return its first error."""
@@ -68,6 +84,8 @@ class Committer:
 
     def _prepare(self, batch: PendingBatch) -> list[AppendRequest]:
         """The batch's frames, once the log has room for them."""
+        if self._provisional:
+            self._fix_shape(batch)
         if batch.details and any(
             map(_UNCONDITIONAL.__ne__, map(_conditions_of, batch.details.values()))
         ):
@@ -168,6 +186,14 @@ class Committer:
                 "since removed messages from its place"
             )
         return offsets
+
+
+def check_one_bucket(log: str, shape: StoredOptions) -> None:
+    if shape.buckets > 1:
+        raise ConfigError(
+            f"expected_offset needs buckets=1, and log {log!r} spreads each key over "
+            f"{shape.buckets} buckets"
+        )
 
 
 def _has_placed(details: dict[int, Details]) -> bool:

@@ -11,7 +11,7 @@ cdef double _due_of(PendingBatch batch) except? -1
 
 @cython.final
 cdef class Sender:
-    cdef readonly object id, name, codec, context, shape, lock, commit_lock
+    cdef readonly object id, name, codec, context, lock, commit_lock
     cdef public bint immediate
     cdef Committer _committer
     cdef PendingBatch _open, _in_flight

@@ -22,7 +22,7 @@ from typing import Any
 from kvlog.keys.index import Indexes
 from kvlog.options import LocalOptions
 from kvlog.producer.batch import MESSAGE_OVERHEAD_BYTES, BatchPointer, Caller, PendingBatch, Request
-from kvlog.producer.committer import Committer
+from kvlog.producer.committer import Committer, check_one_bucket
 from kvlog.producer.failures import Failures
 from kvlog.producer.futures import BatchFuture, MessageFuture
 from kvlog.retention import Retention
@@ -34,6 +34,7 @@ from kvlog_store import diagnostics, process
 from kvlog_store.clock import Deadline, steady
 from kvlog_store.diagnostics import emitting, postponed
 from kvlog_store.errors import ConfigError, KvlogError, LogClosedError, added_before_fork
+from kvlog_store.records import StoredOptions
 from kvlog_store.threads import SIGNAL_CHECK_SECONDS, Flag, held_here_test, new_lock
 
 BUFFER_BYTES = 8 * 1024 * 1024
@@ -54,7 +55,6 @@ class Sender:
         self.codec = options.codec
         self.context = functools.cache(source.context)
         self.immediate = options.send_delay == 0
-        self.shape = source.store.options()
         self._committer = Committer(self.id, source, retention, indexes)
         self._make_locks()
         self._store = source.store
@@ -167,6 +167,10 @@ class Sender:
             self.wait(batch, None)
 
     @property
+    def shape(self) -> StoredOptions:
+        return self._store.options()
+
+    @property
     def room(self) -> int:
         """The bytes that a batch takes, unless it holds just one message or transaction."""
         limit = self._store.options().max_bytes
@@ -185,15 +189,17 @@ class Sender:
         """Refuse what this log cannot store."""
         if details is None:
             return None
-        if details.partition is not None and details.partition >= (count := self.shape.partitions):
+        partition = details.partition
+        if (
+            partition
+            and partition >= self._store.options().partitions
+            and partition >= (count := self._store.latest_options().partitions)
+        ):
             raise ConfigError(
-                f"log {self.name!r} has the partitions 0 to {count - 1}, and no {details.partition}"
+                f"log {self.name!r} has the partitions 0 to {count - 1}, and no {partition}"
             )
-        if details.expected_offset is not None and self.shape.buckets > 1:
-            raise ConfigError(
-                f"expected_offset needs buckets=1, and log {self.name!r} spreads each key over "
-                f"{self.shape.buckets} buckets"
-            )
+        if details.expected_offset is not None:
+            check_one_bucket(self.name, self._store.options())
         return details
 
     def check_keyless(self) -> None:

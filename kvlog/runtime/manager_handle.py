@@ -18,7 +18,7 @@ from kvlog_readers.threads import running_in
 from kvlog_store import process
 from kvlog_store.clock import NEVER, Deadline
 from kvlog_store.diagnostics import logger
-from kvlog_store.errors import ConfigError, LogClosedError
+from kvlog_store.errors import KvlogError, LogClosedError
 from kvlog_store.protocol import Store
 from kvlog_store.records import StoredOptions
 
@@ -60,16 +60,16 @@ class ManagerHandle(Lifecycle):
         with self._lock:
             store = self.use()
             if (log := self.find(name)) and (found := self.logs.get(log)) and not log.closing:
-                check_match(name, stored, log.use().store.options())
                 check_match(name, local, log.options)
+                log.use().take_options(stored)
                 return found  # type: ignore[no-any-return]
             timeouts = store.timeouts
             defaults = LocalOptions(max_write_time=timeouts.write, max_read_time=timeouts.read)
             options = attrs.evolve(defaults, **local)
             log = LogHandle(store, name, create, options, self.options, self._opened, self._closed)
             try:
-                check_match(name, stored, log.use().store.options())
-            except ConfigError:
+                log.use().take_options(stored)
+            except KvlogError:
                 log.close(NEVER)
                 raise
             made = self.logs[log] = face(log)

@@ -1,14 +1,16 @@
 """One opening of a log in one process: its store, sender, retention and readers."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import attrs
 
 from kvlog import scheduler
+from kvlog.admin.erasure import rewritable
 from kvlog.dead_letters import DeadLetters
 from kvlog.keys.index import Indexes
-from kvlog.options import MAX_LANES, LocalOptions, ManagerOptions
+from kvlog.options import MAX_LANES, LocalOptions, ManagerOptions, check_match, opened_with
 from kvlog.producer.sender import Sender
 from kvlog.retention import Retention
 from kvlog_readers.callbacks import Callback
@@ -23,7 +25,7 @@ from kvlog_readers.subscription import Coordinator
 from kvlog_store.clock import NEVER, Deadline
 from kvlog_store.errors import ConfigError
 from kvlog_store.protocol import Store
-from kvlog_store.records import StoredOptions, Timeouts
+from kvlog_store.records import Provisional, StoredOptions, Timeouts, fixed
 
 BLOCKED_POLL = 0.05
 
@@ -67,21 +69,39 @@ class OpenLog:
         parts = self.store, self.store.markers, self.sender, self.retention
         return any(part is own for own in parts) or self.readers.includes(part)
 
-    def readable(self) -> Source:
-        """The log for a reader that starts now, after everything that has been accepted."""
-        if not self.source.lanes:
-            count = self.store.options().partitions
-            raise ConfigError(f"read_partitions names none of log {self.name!r}'s 0 to {count - 1}")
+    def take_options(self, given: Mapping[str, Any]) -> None:
+        """Those of `open_log`. The log must have them, unless it is provisional and takes them."""
+        store = self.store
+        if given and self.source.is_provisional and not self._read_only:
+            self.flush_for_reading()
+            if isinstance(options := store.options(), Provisional):
+                if store.lane_info(0).end:  # a power cut has undone the fixing of its shape
+                    store.configure(fixed)
+                elif (wanted := opened_with(self.name, given, options)) != options:
+                    if wanted.compact and not options.compact:
+                        rewritable(self.location, store, "compaction")
+                    store.configure(functools.partial(opened_with, self.name, given))
+        if given:
+            check_match(self.name, given, store.latest_options())
+
+    def readable(self, *, follows: bool = False) -> Source:
+        """The log for a reader that starts now, after everything that has been accepted.
+
+        One that `follows` the log may wait for partitions that a provisional one may still get.
+        """
         self.flush_for_reading()
+        if not (follows and self.source.is_provisional):
+            self.source.check_partitions()
         return self.source
 
     def flush_for_reading(self) -> None:
         """Store what has been accepted, unless that waits for the room that a reader will make."""
         if self.store.options().when_full != "block":
             self.sender.flush(NEVER)
-            return
-        while not (self.retention.blocked or self.sender.flush(Deadline(BLOCKED_POLL))):
-            pass
+        else:
+            while not (self.retention.blocked or self.sender.flush(Deadline(BLOCKED_POLL))):
+                pass
+        self.source.follow()
 
     def subscribe(
         self,
@@ -104,7 +124,7 @@ class OpenLog:
                     "max_attempts needs a named marker, which names the dead-letter log"
                 )
             set_aside = functools.partial(self.dead_letters.store, name)
-        self.readable()
+        self.readable(follows=True)
         return self.readers.subscribe(marker, callbacks, options, set_aside)
 
     def new_drain(self, marker: ReadMarker, callback: Callback) -> Drain:
@@ -114,11 +134,12 @@ class OpenLog:
 
     def poller(self, marker: ReadMarker) -> Poller:
         self._check_marker(marker)
-        self.readable()
+        self.readable(follows=True)
         return self.readers.poller(marker)
 
     def marker_offsets(self, name: str) -> dict[int, int] | None:
         """Where a marker stands in each lane, or None if there is no such marker."""
+        self.source.follow()
         if (records := self.store.markers.load(check_marker_name(name))) is None:
             return None
         return {

@@ -166,10 +166,11 @@ class GroupConsumer:
         self.source = source
         self.name = marker.identifier
         self.members: list[Member] = []
+        self._shape = source.shape
         self._share = frozenset(() if self.name else source.lanes)
         self._member = new_member(source.label, source.partitions if wake else frozenset())
-        self._purged = [] if self.name else list(map(source.purged, source.all_lanes))
-        self._start = self._starting_progress(marker)
+        self._purged = {} if self.name else {n: source.purged(n) for n in source.all_lanes}
+        self._start = collections.defaultdict(Progress, enumerate(self._starting_progress(marker)))
         self._membership: Membership | None = None
         self._offered: frozenset[int] | None = self._member.partitions
         self._wake = wake
@@ -199,11 +200,22 @@ class GroupConsumer:
                 del self._claims[lane]
             continue  # for signals: see threads.py
 
+    @property
+    def is_outgrown(self) -> bool:
+        """Whether its share is still that of the log's provisional shape."""
+        self.source.follow(surely=False)
+        return self._shape is not self.source.shape
+
     def share(self) -> frozenset[int]:
         """The lanes that this member should own now."""
-        store = self.source.store
-        if self.name and (members := store.markers.members(self.name)) != self.members:
-            owners = share_lanes(members, store.options()).items()
+        source = self.source
+        if self.is_outgrown:
+            source.check_partitions()
+            self.withdraw(False)
+            self._share = frozenset(() if self.name else source.lanes)
+            self.members, self._shape = [], source.shape
+        if self.name and (members := source.store.markers.members(self.name)) != self.members:
+            owners = share_lanes(members, self._shape).items()
             self._share = frozenset(lane for lane, owner in owners if owner == self._member.id)
             self.members = members
         return self._share
@@ -228,7 +240,7 @@ class GroupConsumer:
         source = self.source
         if self.name is None:
             consumer = LaneConsumer(source, None, lane, self._start[lane], None)
-            consumer.fetcher.purged = self._purged[lane]
+            consumer.fetcher.purged = self._purged.get(lane, 0)
             return consumer
         keep = self._claims.setdefault(lane, Holder()).keep
         if (lease := source.store.markers.claim(self.name, lane, self._member.id, keep)) is None:

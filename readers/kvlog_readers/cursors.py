@@ -69,9 +69,11 @@ class Cursor:
         log, lane = origin_of(message).context.log, message.lane
         if message.offset is None or log is None:
             raise ConfigError("the message is only staged, so it has no offset yet")
-        if log.shape != self._log.shape or (log.id and self._log.id not in (None, log.id)):
+        own = self._log  # with the same id, one of the two may be from before the log grew
+        if not (log.id == own.id if log.id and own.id else log.shape == own.shape):
             raise ConfigError("the message is of another log than the cursor")
-        offsets = (*self.offsets[:lane], message.offset + 1, *self.offsets[lane + 1 :])
+        before = (self.offsets + (0,) * lane)[:lane]
+        offsets = (*before, message.offset + 1, *self.offsets[lane + 1 :])
         return Cursor(self._log, offsets, self._purged)
 
     def __str__(self) -> str:

@@ -114,6 +114,7 @@ class Poller:
             for lane in self._touched:
                 lane.forget_passed()
             try:
+                self.source.follow(surely=poll.thorough)
                 self._rebalance(REBALANCE_INTERVAL if poll.thorough else self._rebalance_interval())
                 self._gather(poll)
             except StoreBusyError as error:
@@ -258,7 +259,7 @@ class Poller:
         for lane in [lane for lane in self._lanes.values() if self.name and not lane.held()]:
             self._give_up(lane)
         now = steady()
-        if now - self._rebalanced_at < interval:
+        if now - self._rebalanced_at < interval and not self._group.is_outgrown:
             return
         group, members = self._group, self._group.members
         share = group.share()
@@ -323,7 +324,8 @@ class Poller:
 
     def _find(self, message: Message[Any]) -> tuple[LaneConsumer, int]:
         number, offset = message.lane, message.offset
-        if offset is not None and origin_of(message).context.log == self.source.tag:
+        tags = self.source.tag, self.source.first_tag
+        if offset is not None and origin_of(message).context.log in tags:
             if lane := self._lanes.get(number):
                 spans = [*self._returned[number], range(self._since[number], lane.position)]
                 if any(offset in span for span in spans):
@@ -342,7 +344,9 @@ class Poller:
 
     def cursor(self) -> Cursor:
         with self._using():
-            others = list(lane for lane in self.source.all_lanes if lane not in self._lanes)
+            self.source.follow()
+            every = self.source.all_lanes
+            others = list(lane for lane in every if lane not in self._lanes)
             offsets = self._group.positions(others) if others else {}
             for number, (offset, stood_at) in self._seeks.items():
                 if offsets[number] == stood_at:
@@ -351,13 +355,14 @@ class Poller:
             offsets.update((number, lane.position) for number, lane in self._lanes.items())
             purged = sum(map(self.source.purged, others))
             purged += sum(lane.fetcher.purged or 0 for lane in self._lanes.values())
-            return Cursor(self.source.tag, tuple(offsets[n] for n in self.source.all_lanes), purged)
+            return Cursor(self.source.tag, tuple(offsets[n] for n in every), purged)
 
     def seek(self, cursor: Cursor) -> None:
         check_cursor(cursor)
         with self._using():
+            self.source.follow()
             offsets = self.source.offsets_at(cursor)
-            others = self._group.positions(set(self.source.all_lanes) - self._lanes.keys())
+            others = self._group.positions(set(range(len(offsets))) - self._lanes.keys())
             self._version += 1
             self._seeks = {lane: (offsets[lane], stood_at) for lane, stood_at in others.items()}
             for number, lane in self._lanes.items():

@@ -12,7 +12,7 @@ from kvlog_readers.messages import Codec, LaneContext
 from kvlog_store.clock import steady, to_us
 from kvlog_store.errors import ConfigError, KvlogError, MissedDeletionsError
 from kvlog_store.protocol import LogStore
-from kvlog_store.records import LaneInfo, Progress, lane_name
+from kvlog_store.records import LaneInfo, Progress, Provisional, StoredOptions, lane_name
 
 _MOST_EXTENSIONS = 8
 
@@ -30,8 +30,6 @@ class Source:
         partitions: frozenset[int] | None = None,
         codec: Codec[Any] | None = None,
     ) -> None:
-        shape = store.options()
-        every = frozenset(range(shape.partitions))
         self.name = name
         self.store = store
         self.label = label
@@ -39,13 +37,37 @@ class Source:
         self.read_interval = read_interval
         self.read_batch_size = read_batch_size
         self.read_lag_time = read_lag_time
-        self.tag = log_tag(name, shape, store.identity)
+        self._seen_ends: dict[int, tuple[float, int]] = {}
+        self._wanted = partitions
+        self._take_shape(store.options())
+        self.first_tag = self.tag
+        """That of the messages in the first lane, for a reader that began before the log grew."""
+
+    def _take_shape(self, shape: StoredOptions) -> None:
+        every = frozenset(range(shape.partitions))
+        self.tag = log_tag(self.name, shape, self.store.identity)
         self.buckets = shape.buckets
         self.all_lanes = range(shape.lanes)
-        self.partitions = every if partitions is None else partitions & every
+        self.partitions = every if self._wanted is None else self._wanted & every
         self.lanes = [lane for lane in self.all_lanes if lane // shape.buckets in self.partitions]
         """Those that may be read."""
-        self._seen_ends: dict[int, tuple[float, int]] = {}
+        self.shape = shape
+
+    @property
+    def is_provisional(self) -> bool:
+        return isinstance(self.shape, Provisional)
+
+    def follow(self, *, surely: bool = True) -> None:
+        """Take the shape that a provisional log has been given. Only `surely` may ask a server."""
+        if self.is_provisional:
+            shape = self.store.latest_options() if surely else self.store.options()
+            if not isinstance(shape, Provisional):
+                self._take_shape(shape)
+
+    def check_partitions(self) -> None:
+        if not self.lanes:
+            last = self.shape.partitions - 1
+            raise ConfigError(f"read_partitions names none of log {self.name!r}'s 0 to {last}")
 
     def whole(self) -> "Source":
         """The same without `read_partitions`."""
@@ -112,22 +134,21 @@ class Source:
 
     def offsets_at(self, start: Start | Mapping[int, int]) -> list[int]:
         """Each lane's offset there. Raises `ConfigError` for a place that this log never had."""
-        store = self.store
         if not isinstance(start, Mapping):
             start = check_start(start)
-        if isinstance(start, datetime.datetime):
-            return [store.seek_time(lane, to_us(start)) for lane in self.all_lanes]
-        if start == "start":
-            return [store.lane_info(lane).start for lane in self.all_lanes]
         if isinstance(start, Cursor):
             start = self._offsets_of(start)
+        store, lanes = self.store, self.all_lanes
+        if isinstance(start, datetime.datetime):
+            return [store.seek_time(lane, to_us(start)) for lane in lanes]
+        if start == "start":
+            return [store.lane_info(lane).start for lane in lanes]
         given = {} if isinstance(start, str) else start
-        offsets = [store.lane_info(lane, given.get(lane, 0)).end for lane in self.all_lanes]
+        offsets = [store.lane_info(lane, given.get(lane, 0)).end for lane in lanes]
         for lane, offset in given.items():
-            if lane not in self.all_lanes:
-                last = self.all_lanes[-1]
+            if lane not in lanes:
                 raise ConfigError(
-                    f"log {self.name!r} has the lanes 0 to {last}, and no lane {lane}"
+                    f"log {self.name!r} has the lanes 0 to {lanes[-1]}, and no lane {lane}"
                 )
             if offset > offsets[lane]:
                 raise ConfigError(
@@ -142,9 +163,12 @@ class Source:
 
     def _offsets_of(self, cursor: Cursor) -> dict[int, int]:
         tag = tag_of(cursor)
-        if tag.shape != self.tag.shape or len(cursor.offsets) != len(self.all_lanes):
-            raise ConfigError(f"the cursor is of another log than {self.name!r}")
         identity = self.store.identity  # a read-only opening's may have got an id since
+        before_growing = tag.id is not None and tag == log_tag(self.name, Provisional(), identity)
+        lacking = len(self.all_lanes) - len(cursor.offsets)
+        if lacking < 0 or not (tag.shape == self.tag.shape or before_growing):
+            raise ConfigError(f"the cursor is of another log than {self.name!r}")
+        offsets = cursor.offsets + (0,) * lacking
         own = log_tag(self.name, self.store.options(), identity).id
         if tag.id != own and not (tag.id is None and identity.upgraded):
             raise ConfigError(
@@ -152,14 +176,14 @@ class Source:
                 "one that was deleted, or is in another location"
             )
         if self.store.options().compact:
-            rows = list(zip(map(self.store.lane_info, self.all_lanes), cursor.offsets, strict=True))
+            rows = list(zip(map(self.store.lane_info, self.all_lanes), offsets, strict=True))
             if (
                 sum(info.purged.total for info, _ in rows) > purged_before(cursor)
                 and any(offset > info.start for info, offset in rows)
                 and any(itertools.starmap(self.is_exposed, rows))
             ):
                 raise self.missed_deletions("the cursor")
-        return dict(enumerate(cursor.offsets))
+        return dict(enumerate(offsets))
 
 
 def valid_progress(store: LogStore, lane: int, saved: Progress) -> Progress:

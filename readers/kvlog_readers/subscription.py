@@ -193,6 +193,7 @@ class Coordinator:
         self._check_running()
         if not self._flush(deadline):
             raise TimeoutError("the log is still storing what it has accepted")
+        self.source.follow()
         infos = self.source.infos()
         further = {lane: self.source.extensions(lane, info) for lane, info in infos.items()}
         ends = {lane: info.end for lane, info in infos.items()}

@@ -6,6 +6,8 @@ Rules for every back end:
   frame where retention, `skip_to` or a repair has left a gap. A frame may have holes, down to no
   message at all.
 - No saved marker is ever past messages that a crash could still take away.
+- A log with `Provisional` options is not appended to. When `configure` fixes its shape, it may gain
+  lanes. Every marker is at 0 in those, and all that any opening holds stays valid.
 - Every method is safe to call from any thread. A cursor or a lease has one user at a time.
 - Failures are `KvlogError`s. A fault that may pass is waited out for the log's `Timeouts`, and
   then raised as `StoreBusyError`.
@@ -191,8 +193,14 @@ class LogStore(Protocol):
     def options(self) -> StoredOptions:
         """The stored options, with other openings' changes. Cheap: each append calls it."""
 
+    def latest_options(self) -> StoredOptions:
+        """`options`, with a shape that was fixed before the call. Cheap once that is known."""
+
     def configure(self, change: Callable[[StoredOptions], StoredOptions]) -> None:
-        """Replace the stored options atomically. `change` keeps the shape, and may run twice."""
+        """Replace the stored options atomically. `change` may run twice.
+
+        It keeps the shape, unless it turns `Provisional` options into fixed ones.
+        """
 
     def check_append(self) -> None:
         """Raise `ConfigError` if `append` would refuse every frame. Cheap: each batch calls it."""

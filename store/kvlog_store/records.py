@@ -45,6 +45,22 @@ class StoredOptions:
         return round(max(self.ttl / 16, 0.5) * 1e6) if self.ttl else 0
 
 
+SHAPE = ("partitions", "buckets", "timeslice", "partitioner")
+
+
+@attrs.frozen(kw_only=True)
+class Provisional(StoredOptions):
+    """The options of a log whose shape nobody has named. It has one lane, and no message yet."""
+
+    configured: bool = False
+    """Whether anyone has named one of the other options."""
+
+
+def fixed(options: StoredOptions) -> StoredOptions:
+    """The same options, with their shape for good."""
+    return StoredOptions(**{f.name: getattr(options, f.name) for f in attrs.fields(StoredOptions)})
+
+
 @attrs.frozen(kw_only=True)
 class LogIdentity:
     """What tells a log from another of its name. A copy keeps it."""

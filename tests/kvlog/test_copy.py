@@ -262,7 +262,7 @@ def test_the_partitioner_comes_along_and_is_part_of_the_shape(source, location, 
         pass
     kvlog.copy(source, location)
     assert status(location).options.partitioner == "murmur2"
-    add(backup, [])
+    add(backup, [], partitioner="xxh3")
     with pytest.raises(ConfigError, match="partitioner='xxh3', and the source has 'murmur2'"):
         kvlog.copy(source, backup)
 

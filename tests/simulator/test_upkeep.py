@@ -15,6 +15,11 @@ def test_an_upgrade_survives_a_cut_or_a_fault_at_every_operation(job):
     assert all(counts[f"faults: {kind}"] for kind in ("death", "EIO", "ENOSPC"))
 
 
+def test_the_naming_of_a_shape_survives_a_cut_or_a_fault():
+    counts = simulate("shape:3", ["death", "EIO"], SYNCS, images=2)
+    assert all(counts[f"faults: {kind}"] for kind in ("death", "EIO"))
+
+
 def test_a_repair_survives_a_cut_at_every_operation():
     assert simulate("repair:everything", kinds=(), images=2)["images: repair"] > 20
 
@@ -28,6 +33,7 @@ def test_a_second_repair_puts_on_disk_what_the_first_left():
     [
         ("upgrade:1", "save_settings > replace_file > sync"),
         ("upgrade:1", "FolderStore.open_log > sync_folder"),
+        ("shape:3", "_resize > sync"),
         ("repair:tables", "_sync_earlier_steps > sync_folder"),
         ("repair:missing_files", "write_header > sync"),
     ],

@@ -1,4 +1,4 @@
-"""Power cuts at every operation of an upgrade and of a repair.
+"""Power cuts at every operation of an upgrade, a repair and the naming of a shape.
 
 The job runs once undisturbed, and once for each operation at which it can die or fail. Then other
 processes carry on with what it left, and the power is cut at every later point too.
@@ -15,7 +15,7 @@ import tempfile
 from unittest import mock
 
 import kvlog
-from kvlog import CorruptionError, LogManager, StoreError
+from kvlog import ConfigError, CorruptionError, LogManager, StoreError
 from kvlog_store.folder import journal, reserve
 from kvlog_store.folder.settings import read_settings
 from kvlog_store.format.frames import ExtendedBody, encode_frame
@@ -192,7 +192,55 @@ class Repair:
             return set(drained(manager.open_log("log")))
 
 
-JOBS = ["upgrade:1", "upgrade:2", *(f"repair:{injury}" for injury in INJURIES)]
+class Shape:
+    """Of a log that only a worker has opened. Others then add to it, or name another shape."""
+
+    def __init__(self, location, partitions):
+        self.partitions = int(partitions)
+        with LogManager(location) as manager:
+            drained(manager.open_log("log"))
+        self.identity = identity_of(location)
+        self.sequels = [[self.add], [self.name_another, self.add]]
+
+    def run(self, location, tell, partitions=None):
+        with LogManager(location) as manager, contextlib.suppress(ConfigError):
+            manager.open_log("log", partitions=partitions or self.partitions)
+            tell("partitions", partitions or self.partitions)
+
+    def name_another(self, location, tell):
+        self.run(location, tell, 2)
+
+    def add(self, location, tell):
+        with LogManager(location) as manager, mock.patch.object(journal, "LARGE_BYTES", 0):
+            log = manager.open_log("log")
+            partitions = log.status().options.partitions
+            log.add(b"later", partition=partitions - 1).result()
+            tell("written", partitions)
+
+    def check(self, location, facts):
+        check_sound(location)
+        stored = read_all(location, read_only=True)
+        require(stored or "written" not in facts, "a confirmed message is lost")
+        self.run(location, lambda *_: None, 4)
+        with LogManager(location) as manager:
+            log = manager.open_log("log")
+            partitions = log.status().options.partitions
+            require(set(facts.values()) <= {partitions}, "a fixed shape has changed")
+            require(log.marker_names() == ["m"], "the marker is gone")
+            log.add(b"last", partition=partitions - 1)
+            require(drained(log) == [*stored, b"last"], "the marker misses messages")
+        require(identity_of(location) == self.identity, "the log has another identity")
+        check_sound(location)
+
+
+_KINDS = {"upgrade": Upgrade, "repair": Repair, "shape": Shape}
+JOBS = [
+    "upgrade:1",
+    "upgrade:2",
+    "shape:1",
+    "shape:3",
+    *(f"repair:{injury}" for injury in INJURIES),
+]
 
 
 def simulate(job_name, kinds=("death", "EIO", "ENOSPC"), only=None, images=3, without=None):
@@ -222,7 +270,7 @@ class _Simulation:
         self._location = scratch / "data"
         self._name, self._images, self._without = job_name, images, without
         kind, _, variant = job_name.partition(":")
-        self.job = (Repair if kind == "repair" else Upgrade)(self._location, variant)
+        self.job = _KINDS[kind](self._location, variant)
         self._start = read_image(self._location)
         self._counter = f"images: {kind}"
         self.counts = collections.Counter()

@@ -4,6 +4,7 @@ LOG.kvlog/log.json                  format version, name and stored options
 LOG.kvlog/lanes                     each lane's oldest and newest file
 LOG.kvlog/live                      what the processes that have the log open share
 LOG.kvlog/journal                   commits that the lanes may not have synced yet
+LOG.kvlog/growing                   there while a provisional log is given its lanes
 LOG.kvlog/PARTITION-BUCKET/N.dq     a lane's page files, numbered from 1
 LOG.kvlog/index/                    derived data, which may be deleted at any time
 LOG.kvlog/markers/MARKER/           a marker's positions, lane locks and members
@@ -20,6 +21,7 @@ SETTINGS = "log.json"
 LANES = "lanes"
 LIVE = "live"
 JOURNAL = "journal"
+GROWING = "growing"
 MARKERS = "markers"
 GAPS = "gaps"
 HOLES = "holes"
@@ -30,6 +32,7 @@ ORIGINALS, ORIGINAL_SUFFIX = "damaged", ".damaged"
 RESERVE = ".kvlog-reserve"
 
 _PLAIN = re.compile(r"[a-z0-9_][a-z0-9_.-]{0,99}")
+_LANE_FOLDER = re.compile(r"([0-9]{1,3})-([0-9]{1,3})")
 _PAGE_FILE = re.compile(r"([0-9]{12})\.dq")
 
 
@@ -60,6 +63,12 @@ def log_stem(log: str) -> str:
 
 def lane_folder(log: str, lane: int, buckets: int) -> str:
     return os.path.join(log, f"{lane // buckets}-{lane % buckets}")
+
+
+def lane_folders(log: str, entries: list[str]) -> dict[str, tuple[int, int]]:
+    """Those among a log's entries, each with its partition and bucket."""
+    matches = filter(None, map(_LANE_FOLDER.fullmatch, entries))
+    return {os.path.join(log, m[0]): (int(m[1]), int(m[2])) for m in matches}
 
 
 def page_file(lane: str, number: int) -> str:

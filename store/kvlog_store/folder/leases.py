@@ -25,6 +25,10 @@ class Lanes(Protocol):
     path: str
     live: Live
 
+    def renew(self, stale: Live) -> bool: ...
+
+    def check_before_change(self) -> None: ...
+
     def lane_info(self, lane: int) -> LaneInfo: ...
 
     def sync_through(self, lane: int, position: int) -> None: ...
@@ -110,7 +114,6 @@ class Lease:
         owner: str,
     ) -> None:
         self.path = table.path
-        self.live = lanes.live
         self.found = found
         self._lock = lock
         self._table = table
@@ -118,6 +121,10 @@ class Lease:
         self._lane = lane
         self._record = attrs.evolve(found, owner=owner, epoch=found.epoch + 1)
         table.write(lane, self._record, sync=False)
+
+    @property
+    def live(self) -> Live:
+        return self._lanes.live
 
     def held(self) -> bool:
         return self._lock.is_open()
@@ -127,7 +134,7 @@ class Lease:
     def save(self, progress: Progress) -> None:
         if not self.held():
             raise LaneLostError("the lane is no longer this reader's")
-        self.live.check()
+        self._lanes.check_before_change()
         with descriptors.turn(hash(self.path) + self._lane):
             self._lanes.sync_through(self._lane, progress.position)
             self._record = attrs.evolve(self._record, progress=progress)
@@ -135,10 +142,11 @@ class Lease:
 
     def close(self) -> None:
         try:
-            if self.held() and not self.live.is_replaced():
+            if self.held():
                 with contextlib.suppress(
                     OSError, StoreError
                 ):  # the next owner takes it for a crash
+                    self._lanes.check_before_change()
                     self._clear_owner()
         finally:
             self._lock.close()

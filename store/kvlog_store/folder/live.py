@@ -21,6 +21,7 @@ import array
 import contextlib
 import functools
 import os
+import sys
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
@@ -52,6 +53,11 @@ def live_bytes(lanes: int) -> int:
 
 def _new_generation() -> int:
     return int.from_bytes(os.urandom(8)) // 2 + 1
+
+
+def successor(lanes: int) -> bytes:
+    """The file for a log that is about to get that many lanes. It starts amid an option change."""
+    return array.array("Q", [_new_generation(), 1]).tobytes().ljust(live_bytes(lanes), b"\0")
 
 
 class _WrittenWords:
@@ -123,6 +129,9 @@ class Live:
 
     def _map_for_writing(self) -> None:
         with disk.opened(self._path, os.O_RDWR | os.O_CREAT) as fd:
+            changes = disk.pread(fd, _WORD_BYTES, OPTION_CHANGES * _WORD_BYTES)
+            if int.from_bytes(changes, sys.byteorder) % 2:
+                disk.sync_folder(self._folder)  # whoever changed them may have died before this
             if self.alone or disk.size(fd) < self._size:
                 generation = array.array("Q", [_new_generation()]).tobytes()
                 disk.write_all(fd, generation.ljust(self._size, b"\0"), 0)
@@ -164,6 +173,13 @@ class Live:
                 f"the log in {self._folder} {self._fate} while it was open; "
                 "close it, and open it again"
             )
+
+    def retire(self) -> None:
+        """The log has another `live` file. Wake those who wait on this one, so that they see it."""
+        self._fate = _REPLACED
+        if not self._read_only:
+            self.hints[GENERATION] = _new_generation()
+            self.wake_all()
 
     def check_before_change(self) -> None:
         if os.getpid() != self.pid:
@@ -273,11 +289,19 @@ class Live:
         self._futex = self._copy = None
 
 
-class _OfALog(Protocol):
+class _WithLive(Protocol):
+    @property
+    def live(self) -> Live: ...
+
+
+class _OfALog(_WithLive, Protocol):
     path: str
-    live: Live
+
+    def renew(self, stale: Live) -> bool:
+        """Go on with a provisional log that has got another `live` file. False if it is not one."""
 
 
+_L = TypeVar("_L", bound=_WithLive)
 _S = TypeVar("_S", bound=_OfALog)
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -288,25 +312,28 @@ def checked(method: Callable[Concatenate[_S, _P], _R]) -> Callable[Concatenate[_
 
     @functools.wraps(method)
     def wrapper(self: _S, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        live = self.live
         try:
             result = method(self, *args, **kwargs)
+            live.check()
         except Exception as error:
-            if self.live.is_replaced():
-                self.live.check()
+            if live.is_replaced():
+                if self.renew(live):
+                    return wrapper(self, *args, **kwargs)
+                live.check()
             if isinstance(error, OSError):
                 raise store_error(error, self.path) from error
             raise
-        self.live.check()
         return result
 
     return wrapper
 
 
-def way_out(method: Callable[Concatenate[_S, _P], _R]) -> Callable[Concatenate[_S, _P], _R]:
+def way_out(method: Callable[Concatenate[_L, _P], _R]) -> Callable[Concatenate[_L, _P], _R]:
     """On a full disk, call the method again with the location's reserve."""
 
     @functools.wraps(method)
-    def wrapper(self: _S, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+    def wrapper(self: _L, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         return reserve.drawing(self.live.location, lambda: method(self, *args, **kwargs))
 
     return wrapper

@@ -3,12 +3,13 @@
 import contextlib
 import functools
 import os
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from kvlog_store.clock import steady
 from kvlog_store.errors import CorruptionError, KvlogError, StoreError
-from kvlog_store.folder import layout, remnants, reserve
+from kvlog_store.folder import growth, layout, remnants, reserve
 from kvlog_store.folder.cache import FolderCache
 from kvlog_store.folder.journal import Journal, capacity_bytes
 from kvlog_store.folder.journal_reader import JournalReader
@@ -26,7 +27,8 @@ from kvlog_store.format.metadata import NEVER_US
 from kvlog_store.fs.faults import is_full, translated
 from kvlog_store.fs.locks import locked
 from kvlog_store.protocol import AppendRequest, AppendResult
-from kvlog_store.records import LaneInfo, LogIdentity, Segment, StoredOptions, Timeouts
+from kvlog_store.records import LaneInfo, LogIdentity, Provisional, Segment, StoredOptions, Timeouts
+from kvlog_store.threads import new_lock
 
 _CHECK_SECONDS = 0.9
 _IDLE_SIZE_CHECK_SECONDS = 10.0
@@ -43,30 +45,61 @@ class FolderLog:
         self._timeout = timeouts.write
         self._read_only = read_only
         settings = read_settings(path)
-        options, self._identity = settings.options, settings.identity
-        self.live = Live(path, options.lanes, read_only=read_only)
+        self._identity = settings.identity
+        self._check_at = 0.0
+        self._grows_into_reserve = reserve.serves(settings.name)
+        self._met_full_disk = self._closed = False
+        self._renewing = new_lock()
+        self._watches: weakref.WeakSet[Watch] = weakref.WeakSet()
         self.markers = FolderMarkers(self, timeouts.write, read_only=read_only)
+        self._open_lanes(settings.options)
+
+    def _open_lanes(self, options: StoredOptions) -> None:
+        """`live` is set after the rest, so a call that has met former parts is `checked` out."""
+        path, read_only, timeout = self.path, self._read_only, self._timeout
+        live = Live(path, options.lanes, read_only=read_only)
         lanes = [LaneFiles(path, lane, options.buckets) for lane in range(options.lanes)]
         self._keeping: set[WriteLock] = set()
         self._locks = [
-            WriteLock(files.path, self.live, self._keeping, "lane's folder") for files in lanes
+            WriteLock(files.path, live, self._keeping, "lane's folder") for files in lanes
         ]
-        journal = self._journal_reader = JournalReader(path, self.live)
+        journal = self._journal_reader = JournalReader(path, live)
         self._writers = [
-            LaneWriter(files, self.live, lock, journal, timeouts.write, self.markers.rewind)
+            LaneWriter(files, live, lock, journal, timeout, self.markers.rewind)
             for files, lock in zip(lanes, self._locks, strict=True)
         ]
         self.readers = [
-            LaneReader(files, self.live, journal, None if read_only else writer.recover)
+            LaneReader(files, live, journal, None if read_only else writer.recover)
             for files, writer in zip(lanes, self._writers, strict=True)
         ]
-        self._journal = Journal(journal, self.live, self._writers, self._keeping, timeouts.write)
+        self._journal = Journal(journal, live, self._writers, self._keeping, timeout)
         self._synced = [0] * options.lanes
         self._sizes_checked_at: bytes | None = None
-        self._check_at = 0.0
-        self._grows_into_reserve = reserve.serves(settings.name)
-        self._met_full_disk = False
-        self._adopt(options, self.live.words[OPTION_CHANGES])
+        self._changes = -1
+        for watch in list(self._watches):
+            watch.move(live)
+        self.live = live
+        self._adopt(options, live.words[OPTION_CHANGES])
+
+    @translated
+    def renew(self, stale: Live) -> bool:
+        with self._renewing:
+            if stale is not self.live:
+                return True
+            if self._closed or not isinstance(self._options, Provisional):
+                return False
+            with (
+                contextlib.suppress(FileNotFoundError, CorruptionError),
+                locked(stale.location, self._timeout),
+            ):
+                if (settings := read_settings(self.path)).identity.id == self._identity.id:
+                    self._open_lanes(settings.options)
+                    stale.close()
+            return stale is not self.live
+
+    @checked
+    def check_before_change(self) -> None:
+        self.live.check_before_change()
 
     def _adopt(self, options: StoredOptions, changes: int) -> None:
         self._options = options
@@ -93,26 +126,50 @@ class FolderLog:
             self._reload()
         return self._options
 
-    @checked
-    def _reload(self) -> None:
-        changes = self.live.words[OPTION_CHANGES]
-        self._adopt(read_settings(self.path).options, changes)
+    latest_options = options
 
     @checked
+    def _reload(self) -> None:
+        with self._renewing:
+            changes = self.live.words[OPTION_CHANGES]
+            options = read_settings(self.path).options
+            if options.lanes != self.live.lanes:
+                self.live.retire()
+            self.live.check()
+            self._adopt(options, changes)
+
+    @translated
     def configure(self, change: Callable[[StoredOptions], StoredOptions]) -> None:
-        with locked(os.path.dirname(self.path), self._timeout):
-            self.live.check_before_change()
-            settings = read_settings(self.path)
-            options = change(settings.options)
-            data = encode_settings(settings.name, options, settings.identity)
-            try:
-                self.live.hints[OPTION_CHANGES] |= 1
-                reserve.drawing(self.live.location, lambda: save_settings(self.path, data))
-            finally:
-                self.live.end_option_change()
+        while True:
+            self.check_before_change()
+            with locked(os.path.dirname(self.path), self._timeout):
+                if not self.live.is_replaced():
+                    self._change_options(change)
+                    break
+        options = self.options()
         if options.durable:  # also if it was already: that change may have stopped short of this
             for lane in range(options.lanes):
                 self.sync_through(lane, self.lane_info(lane).end)
+
+    def _change_options(self, change: Callable[[StoredOptions], StoredOptions]) -> None:
+        live, settings = self.live, read_settings(self.path)
+        options = change(settings.options)
+        data = encode_settings(settings.name, options, settings.identity)
+        fixes = isinstance(settings.options, Provisional) and not isinstance(options, Provisional)
+        grows = fixes and growth.is_needed(self.path, options)
+        try:
+            live.hints[OPTION_CHANGES] |= 1
+            if grows:
+                with self.markers.exclusive():
+                    growth.prepare(self.path, options, self.markers.folders())
+            reserve.drawing(live.location, lambda: save_settings(self.path, data))
+        finally:
+            if grows and live.is_replaced():
+                live.retire()
+            else:
+                live.end_option_change()
+        if grows:
+            growth.finish(self.path)
 
     def check_append(self) -> None:
         """Every log that is open for writing takes frames."""
@@ -188,7 +245,7 @@ class FolderLog:
                 self._synced[lane] = position
 
     def cursor(self, lane: int, position: int, place: int | None = None) -> "_Cursor":
-        return _Cursor(self.readers[lane], position, place, self.live)
+        return _Cursor(self, lane, position, place)
 
     def revision(self, lane: int) -> int:
         return self.live.revision()
@@ -197,7 +254,9 @@ class FolderLog:
         return FolderCache(os.path.join(self.path, layout.INDEX, name), read_only=self._read_only)
 
     def watch(self, wake: Callable[[int], None], interval: float) -> Watch:
-        return Watch(self.live, wake, interval)
+        with self._renewing:
+            self._watches.add(watch := Watch(self.live, wake, interval))
+        return watch
 
     def known_ends(self) -> list[int]:
         if self._read_only and (now := steady()) > self._check_at:
@@ -333,6 +392,8 @@ class FolderLog:
         if os.getpid() != self.live.pid:
             self.abandon()
             return
+        with self._renewing:
+            self._closed = True
         with contextlib.ExitStack() as closing:
             closing.callback(self.live.close)
             for lock in self._journal.locks + self._locks:
@@ -352,12 +413,19 @@ class FolderLog:
 class _Cursor:
     """A lane's cursor that never goes on in a later log of the same name."""
 
-    def __init__(self, reader: LaneReader, position: int, place: int | None, live: Live) -> None:
-        self.path = reader.path
+    def __init__(self, log: FolderLog, lane: int, position: int, place: int | None) -> None:
         self.position = position
-        self.live = live
-        self._reader = reader
-        self._cursor = LaneCursor(reader, position, place)
+        self.live = log.live
+        self._log = log
+        self._reader = log.readers[lane]
+        self.path = self._reader.path
+        self._cursor = LaneCursor(self._reader, position, place)
+
+    def renew(self, stale: Live) -> bool:
+        if renewed := self._log.renew(stale):
+            live, self._reader = self._log.live, self._log.readers[self._reader.files.lane]
+            self._cursor, self.live = LaneCursor(self._reader, self.position), live
+        return renewed
 
     def read(self) -> list[Frame]:
         frames = self._step(LaneCursor.read)

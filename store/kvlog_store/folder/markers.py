@@ -29,7 +29,7 @@ from kvlog_store.errors import (
 )
 from kvlog_store.folder import layout, presence, reserve, tables
 from kvlog_store.folder.leases import Lanes, Lease, Membership, UnlistedMembership, member_of
-from kvlog_store.folder.live import checked, way_out
+from kvlog_store.folder.live import Live, checked, way_out
 from kvlog_store.fs import descriptors, disk
 from kvlog_store.fs.faults import is_full, store_error, translated
 from kvlog_store.fs.locks import ByteLock, FileLock, is_byte_locked, locked
@@ -58,7 +58,6 @@ def stored_name(marker_folder: str) -> str | None:
 class FolderMarkers:
     def __init__(self, lanes: Lanes, timeout: float, *, read_only: bool) -> None:
         self.path = os.path.join(lanes.path, layout.MARKERS)
-        self.live = lanes.live
         self._lanes = lanes
         self._timeout = timeout
         self._read_only = read_only
@@ -66,15 +65,27 @@ class FolderMarkers:
         self._has_byte_locks: bool | None = None
         self._unlisted: list[tuple[str, UnlistedMembership]] = []
 
+    @property
+    def live(self) -> Live:
+        return self._lanes.live
+
+    def renew(self, stale: Live) -> bool:
+        return self._lanes.renew(stale)
+
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
-        self.live.check_before_change()
+        """The log gains no lanes inside it."""
+        self._lanes.check_before_change()
         if is_held_here(self._mutex):
             yield
             return
         try:
-            with self._mutex, locked(self.path, self._timeout):
-                yield
+            while True:
+                with self._mutex, locked(self.path, self._timeout):
+                    if not self.live.is_replaced():
+                        yield
+                        return
+                self._lanes.check_before_change()
         except OSError as error:
             raise store_error(error, self.path) from error
 
@@ -177,7 +188,7 @@ class FolderMarkers:
     def claim(
         self, name: str, lane: int, member_id: str, keep: Keep = keep_nothing
     ) -> Lease | None:
-        self.live.check_before_change()
+        self._lanes.check_before_change()
         folder = self._folder(name)
         if not self._locks_bytes() and not descriptors.room_for_lock():
             raise presence.too_many_locks("lane that a named reader owns", self._lanes.path)
@@ -257,7 +268,8 @@ class FolderMarkers:
     def _encode(self, lanes: Sequence[Progress]) -> bytes:
         for lane, progress in enumerate(lanes):
             self._lanes.sync_through(lane, progress.position)
-        return tables.encode_table(MarkerRecord(progress=progress) for progress in lanes)
+        every = [*lanes, *[Progress()] * (self.live.lanes - len(lanes))]
+        return tables.encode_table(MarkerRecord(progress=progress) for progress in every)
 
     def _record(self, folder: str, lane: int) -> MarkerRecord:
         if record := positions_table(folder).read(lane):

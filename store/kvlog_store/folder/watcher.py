@@ -29,10 +29,22 @@ class Watch:
     def __init__(self, live: Live, wake: Callable[[int], None], interval: float) -> None:
         process.check_fork()
         self.live, self.wake, self.interval = live, wake, interval
+        self._closed = False
         _watcher.add(self)
+
+    def move(self, live: Live) -> None:
+        """Watch the same log by its new `live` file. What came in between counts as an append."""
+        _watcher.remove(self)
+        self.live = live
+        _watcher.add(self)
+        if self._closed:
+            _watcher.remove(self)
+        for lane in range(0 if self._closed else live.lanes):
+            self.wake(lane)
 
     def close(self) -> None:
         process.check_fork()
+        self._closed = True
         _watcher.remove(self)
 
 
@@ -196,13 +208,13 @@ class _Watcher:
 
     def remove(self, watch: Watch) -> None:
         with self._lock:
-            if watch.live not in self._logs:
+            if (live := watch.live) not in self._logs:
                 return
-            log, thread = self._logs[watch.live]
+            log, thread = self._logs[live]
             log.watches = tuple(other for other in log.watches if other is not watch)
             if not log.watches:
-                watch.live.on_append = None
-                del self._logs[watch.live]
+                live.on_append = None
+                del self._logs[live]
                 thread.logs = tuple(other for other in thread.logs if other is not log)
             if thread.logs:
                 thread.wake()

@@ -11,13 +11,22 @@ from kvlog_store.threads import Lock, new_lock
 
 
 class MemoryMarkers:
-    def __init__(self) -> None:
+    def __init__(self, lanes: int) -> None:
+        self._lanes = lanes
         self._records: dict[str, list[MarkerRecord]] = {}
         self.forget_users()
 
     def forget_users(self) -> None:
         self._lock = new_lock()
         self._members: dict[tuple[str, str], Member] = {}
+
+    def resize(self, lanes: int) -> None:
+        self._lanes = lanes
+        for records in self._records.values():
+            records[:] = self._for_each_lane(records)
+
+    def _for_each_lane(self, records: list[MarkerRecord]) -> list[MarkerRecord]:
+        return records[: self._lanes] + [MarkerRecord()] * (self._lanes - len(records))
 
     def names(self) -> list[str]:
         return sorted(self._records)
@@ -30,14 +39,16 @@ class MemoryMarkers:
         return self._lock
 
     def create(self, name: str, lanes: Sequence[Progress]) -> None:
-        self._records.setdefault(name, [MarkerRecord(progress=progress) for progress in lanes])
+        records = [MarkerRecord(progress=progress) for progress in lanes]
+        self._records.setdefault(name, self._for_each_lane(records))
 
     def reset(self, name: str, lanes: Sequence[Progress]) -> None:
         with self._lock:
-            self._records[name] = [
+            records = [
                 MarkerRecord(progress=progress, epoch=record.epoch)
-                for progress, record in zip(lanes, self._unused(name), strict=True)
+                for progress, record in zip(lanes, self._unused(name), strict=False)
             ]
+            self._records[name] = self._for_each_lane(records)
 
     def delete(self, name: str) -> None:
         with self._lock:

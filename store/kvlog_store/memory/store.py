@@ -94,7 +94,7 @@ class MemoryLog:
         self.identity = identity
         self._options = options
         self._lanes = [_Lane() for _ in range(options.lanes)]
-        self.markers = MemoryMarkers()
+        self.markers = MemoryMarkers(options.lanes)
         self.forget_users()
 
     def forget_users(self) -> None:
@@ -113,9 +113,18 @@ class MemoryLog:
     def options(self) -> StoredOptions:
         return self._options
 
+    latest_options = options
+
     def configure(self, change: Callable[[StoredOptions], StoredOptions]) -> None:
-        with self._lock:
-            self._options = change(self._options)
+        with self.markers.exclusive(), self._lock:
+            options = change(self._options)
+            added = range(self._options.lanes, options.lanes)
+            self._lanes[options.lanes :] = []  # what an interrupt has left
+            self._lanes += [_Lane() for _ in range(len(self._lanes), options.lanes)]
+            self.markers.resize(options.lanes)
+            self._options = options
+        for wake, lane in itertools.product(self._watchers, added):
+            wake(lane)
 
     def check_append(self) -> None:
         """Every log that is open for writing takes frames."""

@@ -27,11 +27,15 @@ from kvlog_store.nats.reserve import Reserve
 from kvlog_store.nats.retry import NoStream, RetryBudget
 from kvlog_store.nats.streams import Streams, TooFewServers
 from kvlog_store.nats.table import Row, Table
-from kvlog_store.records import LogIdentity, StoredOptions
+from kvlog_store.records import LogIdentity, Provisional, StoredOptions
 
 T = TypeVar("T")
 
 _STREAMS_AT_ONCE = 16
+
+
+class _LacksStreams(Exception):
+    """For the number of lanes that is its argument."""
 
 
 class Catalog:
@@ -107,9 +111,38 @@ class Catalog:
     async def configure(
         self, entry: Entry, change: Callable[[StoredOptions], StoredOptions], budget: RetryBudget
     ) -> Entry:
-        return await self._change(
-            entry, ["ready"], lambda now: now.changed(change(now.options), now.identity), budget
-        )
+        """A log that grows gets its streams first. Only its entry says which of them are lanes."""
+        provisional = isinstance(entry.options, Provisional)
+        lanes = entry.options.lanes
+
+        def apply(now: Entry) -> Entry:
+            wanted = change(now.options)
+            if wanted.lanes > max(lanes, now.options.lanes):
+                raise _LacksStreams(wanted.lanes)
+            return now.changed(wanted, now.identity)
+
+        while True:
+            try:
+                now = await self._change(entry, ["ready"], apply, budget)
+                break
+            except _LacksStreams as lack:
+                [lanes] = lack.args
+                configs = self.layout_of(entry).configs(entry.name, lanes)
+                await self._create_streams(configs[2:], budget, lanes=lanes)
+        if now.id != entry.id or now.state != "ready":
+            if lanes > entry.options.lanes:
+                await self._delete_lanes(entry, 0, budget)
+        elif provisional and not isinstance(now.options, Provisional):
+            with contextlib.suppress(KvlogError):  # they are empty, and go with the log
+                await self._delete_lanes(entry, now.options.lanes, budget)
+        return now
+
+    async def _delete_lanes(self, entry: Entry, first: int, budget: RetryBudget) -> None:
+        """With the streams of shapes that were named and did not come about."""
+        layout = self.layout_of(entry)
+        names = set(await self._stream_names(layout.subject("lane", "*"), budget))
+        if names := names.difference(map(layout.lane_stream, range(first))):
+            await self._delete_all(sorted(names), budget)
 
     async def change_identity(
         self, entry: Entry, change: Callable[[LogIdentity], LogIdentity], budget: RetryBudget
@@ -154,6 +187,8 @@ class Catalog:
     async def _delete_streams(self, entry: Entry, budget: RetryBudget) -> None:
         configs = self.layout_of(entry).configs(entry.name, entry.options.lanes)
         await self._delete_all([config["name"] for config in configs], budget)
+        with contextlib.suppress(KvlogError):
+            await self._delete_lanes(entry, 0, budget)
         try:
             await self._move(entry, ["creating", "ready", "deleting"], "deleted", budget)
         except ServerFullError:
@@ -188,7 +223,11 @@ class Catalog:
             await self._delete_streams(entry, budget)
 
     async def _create_streams(
-        self, configs: list[dict[str, Any]], budget: RetryBudget, replicas: int | None = None
+        self,
+        configs: list[dict[str, Any]],
+        budget: RetryBudget,
+        replicas: int | None = None,
+        lanes: int | None = None,
     ) -> None:
         async def create_all(configs: Iterable[dict[str, Any]]) -> None:
             steps = (functools.partial(self._create_stream, c, replicas, budget) for c in configs)
@@ -197,7 +236,7 @@ class Catalog:
         with contextlib.suppress(MaxBytesRequired):
             return await create_all(configs)
         allowance = await budget.retry(lambda: self._streams.allowance(budget))
-        room, lanes = quota.room_in(allowance), len(configs) - 1
+        room, lanes = quota.room_in(allowance), lanes or len(configs) - 1
         while True:
             *others, last = (quota.sized(config, room, lanes, allowance) for config in configs)
             try:

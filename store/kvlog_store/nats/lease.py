@@ -33,7 +33,7 @@ class LaneRecord(Versioned, frozen=True, kw_only=True, omit_defaults=True):
 
 def record_of(marker: Marker, lane: int, row: Row[LaneRecord] | None) -> MarkerRecord:
     if row is None or row.value.generation != marker.generation:
-        return marker.lanes[lane]
+        return marker.lanes[lane] if lane < len(marker.lanes) else MarkerRecord()  # the log grew
     return row.value.record
 
 

@@ -34,7 +34,7 @@ from kvlog_store.nats.streams import Streams
 from kvlog_store.nats.syncing import not_durable
 from kvlog_store.nats.writer import Writer
 from kvlog_store.protocol import AppendRequest, AppendResult
-from kvlog_store.records import LaneInfo, Segment, StoredOptions, Timeouts
+from kvlog_store.records import LaneInfo, Provisional, Segment, StoredOptions, Timeouts
 
 _SEGMENT_BYTES = 64 * 1024 * 1024
 
@@ -65,13 +65,10 @@ class NatsLog:
         """Why the log cannot be used: it has been deleted, or its entry cannot be read."""
         self._timeouts = timeouts
         self._layout = layout = catalog.layout_of(entry)
-        self._slice_us = max(1, round(self._options.timeslice * 1e6))
-        self._lanes = [Lane(streams, layout, n, self._wake) for n in range(self._options.lanes)]
-        self._searches = [LaneSearch(lane) for lane in self._lanes]
-        self._writers = [
-            Writer(lane, layout.subject("turn", number), reserve, lambda: self._committed_bytes)
-            for number, lane in enumerate(self._lanes)
-        ]
+        self._streams, self._reserve = streams, reserve
+        self._lanes: list[Lane] = []
+        self._searches: list[LaneSearch] = []
+        self._writers: list[Writer] = []
         self.lane_tasks: set[asyncio.Task[None]] = set()
         self._committed_bytes = 0
         """The log's size, as far as it was known when the latest commit began."""
@@ -81,6 +78,19 @@ class NatsLog:
         self.markers = NatsMarkers(
             streams, reserve, layout, self._lanes, self._reading, self._writing
         )
+        self._take_shape(self._options)
+
+    def _take_shape(self, shape: StoredOptions) -> None:
+        self._slice_us = max(1, round(shape.timeslice * 1e6))
+        for number in range(len(self._lanes), shape.lanes):
+            lane = Lane(self._streams, self._layout, number, self._wake)
+            turn = self._layout.subject("turn", number)
+            self._searches.append(LaneSearch(lane))
+            self._writers.append(Writer(lane, turn, self._reserve, lambda: self._committed_bytes))
+            self._lanes.append(lane)
+            self._sized = False
+        if self._followed:
+            self._refresher.follow(self._lanes)
 
     async def start(self, *, read_only: bool) -> None:
         async def confirm(message: Msg) -> None:
@@ -105,6 +115,18 @@ class NatsLog:
                 self._adopt(entry)
 
     def options(self) -> StoredOptions:
+        return self._options
+
+    def latest_options(self) -> StoredOptions:
+        async def work(budget: RetryBudget) -> None:
+            configured = self._configured
+            entry = await self._catalog.read(self._entry.name, budget)
+            if configured == self._configured:
+                self._adopt(entry)
+
+        if isinstance(self._options, Provisional):
+            self._run(work(self._reading()))
+            self._check_usable()
         return self._options
 
     def configure(self, change: Callable[[StoredOptions], StoredOptions]) -> None:
@@ -265,8 +287,15 @@ class NatsLog:
 
     def _adopt(self, entry: Entry | None) -> None:
         if entry is not None and entry.id == self._entry.id and entry.state == "ready":
-            self._entry, self._options, self.identity = entry, entry.options, entry.identity
+            options, had = entry.options, len(self._lanes)
+            if isinstance(self._options, Provisional):
+                self._take_shape(options)
+            elif isinstance(options, Provisional):
+                return  # a late answer
+            self._entry, self._options, self.identity = entry, options, entry.identity
             self._failure = None
+            for lane in range(had, options.lanes):
+                self._wake(lane)
         else:
             name, location = self._entry.name, self._connection.address.location
             self._fail(LogNotFoundError(f"log {name!r} has been deleted from {location}"))
@@ -290,6 +319,9 @@ class NatsLog:
 
         async def route(message: Msg) -> None:
             lane = message.subject.rpartition(".")[2]
+            if lane != "0" and isinstance(self._options, Provisional):
+                with contextlib.suppress(KvlogError):  # the refresher makes up for it
+                    await self.reload()
             if lane.isdecimal() and int(lane) < len(self._lanes):
                 handle(int(lane), message)
 

@@ -101,7 +101,7 @@ class NatsMarkers:
             raise marker_not_found(name, self.names())
         records = [
             MarkerRecord(progress=progress, epoch=record.epoch)
-            for progress, record in zip(lanes, old, strict=True)
+            for progress, record in zip(lanes, old, strict=False)
         ]
         self._replace_unused(name, lambda marker: replace(marker, lanes=records))
 
@@ -158,7 +158,7 @@ class NatsMarkers:
     async def _load(self, name: str, budget: RetryBudget) -> list[MarkerRecord] | None:
         if (found := await self._find(name, budget)) is None:
             return None
-        lanes = range(len(found.value.lanes))
+        lanes = range(len(self._lanes))
         rows = await asyncio.gather(
             *(self._records.read(self._layout.progress(name, lane), budget) for lane in lanes)
         )

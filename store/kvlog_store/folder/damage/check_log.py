@@ -16,7 +16,7 @@ from kvlog_store.folder.live import Live
 from kvlog_store.folder.settings import listed_name, read_settings
 from kvlog_store.fs import disk
 from kvlog_store.fs.locks import locked
-from kvlog_store.records import LogIdentity, MarkerRecord, StoredOptions
+from kvlog_store.records import LogIdentity, MarkerRecord, Provisional, StoredOptions
 
 REPAIRING = "repairing"
 """An empty file in the log's folder, from a repair's first change until after its last."""
@@ -69,6 +69,8 @@ def verify_log(folder: str, name: str | None, timeout: float) -> VerifiedLog:
         live.close()
     if not os.path.isdir(folder):
         raise LogNotFoundError(f"log {log.name!r} was deleted while it was being checked")
+    if isinstance(log.options, Provisional) and live.is_replaced():  # it has grown meanwhile
+        return verify_log(folder, name, timeout)
     return VerifiedLog(
         name=log.name,
         messages=sum(lane.tally.messages for lane in log.lanes),
@@ -97,7 +99,7 @@ def check_log(folder: str, name: str | None, writers: Writers) -> LogCheck:
         log.journal_damaged = True
         log.damage.append(finding_of(error))
     table = os.path.join(folder, layout.LANES)
-    log.rows, damage = check_table(table, Ends, log.options.lanes, writers)
+    log.rows, damage = check_table(table, Ends, log.options, writers)
     log.table_damaged = bool(damage)
     log.damage += damage
     for lane, ends in enumerate(log.rows):
@@ -155,12 +157,12 @@ def _check_markers(log: LogCheck, writers: Writers) -> None:
     for entry in entries:
         if not entry.startswith("."):
             folder = os.path.join(parent, entry)
-            marker = _check_marker(folder, log.options.lanes, writers)
+            marker = _check_marker(folder, log.options, writers)
             if disk.exists(folder):  # or it has just been deleted
                 log.markers.append(marker)
 
 
-def _check_marker(folder: str, lanes: int, writers: Writers) -> MarkerCheck:
+def _check_marker(folder: str, shape: StoredOptions, writers: Writers) -> MarkerCheck:
     marker = MarkerCheck(folder=folder)
     if not os.path.isdir(folder):
         marker.damage.append(Finding(problem="not a marker's folder", file=folder))
@@ -172,7 +174,7 @@ def _check_marker(folder: str, lanes: int, writers: Writers) -> MarkerCheck:
     elif layout.entry_name(marker.name) != os.path.basename(folder):
         marker.notes.append(attrs.evolve(lost, problem=f"{lost.problem} until its reader starts"))
     table = os.path.join(folder, markers.POSITIONS)
-    marker.records, damage = check_table(table, MarkerRecord, lanes, writers)
+    marker.records, damage = check_table(table, MarkerRecord, shape, writers)
     marker.table_damaged = bool(damage)
     marker.damage += damage
     return marker

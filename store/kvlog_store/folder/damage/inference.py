@@ -28,7 +28,6 @@ from kvlog_store.fs import disk
 from kvlog_store.records import FORMAT_VERSION, LogIdentity, Partitioner, StoredOptions
 
 _LIMIT_BYTES = 4096
-_LANE_FOLDER = re.compile(r"([0-9]{1,3})-([0-9]{1,3})")
 _MOST_ROWS = 512
 _FILES_A_LANE, _KEYS_A_LANE = 16, 200
 _CONVINCING_BITS = 10
@@ -130,8 +129,7 @@ def _stated(data: bytes, option: bytes) -> float | None:
 
 
 def _lane_folders(folder: str) -> dict[str, tuple[int, int]]:
-    matches = filter(None, map(_LANE_FOLDER.fullmatch, disk.listdir(folder)))
-    return {os.path.join(folder, m[0]): (int(m[1]), int(m[2])) for m in matches}
+    return layout.lane_folders(folder, disk.listdir(folder))
 
 
 def _shape(folder: str, stated_buckets: float | None) -> tuple[int, int]:

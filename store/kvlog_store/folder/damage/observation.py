@@ -13,6 +13,7 @@ from kvlog_store.folder import tables
 from kvlog_store.folder.live import GENERATION, Live
 from kvlog_store.format.pages import PAGE_BYTES
 from kvlog_store.fs import disk
+from kvlog_store.records import Provisional, StoredOptions
 
 _T = TypeVar("_T")
 _PAUSES = (0.0, 0.001, 0.004, 0.02, 0.1)
@@ -52,13 +53,14 @@ class Writers:
 
 
 def check_table(
-    path: str, kind: type[_T], rows: int, writers: Writers
+    path: str, kind: type[_T], shape: StoredOptions, writers: Writers
 ) -> tuple[list[_T | None], list[Finding]]:
     """Each row's value as a reader would get it, and the damage, which may have spared it."""
+    rows, may_be_growing = shape.lanes, isinstance(shape, Provisional)
 
     def look() -> tuple[list[_T | None], list[Finding]]:
         size = rows * tables.ROW_BYTES
-        data = disk.read_or_none(path, size + 1)
+        data = disk.read_or_none(path, size if may_be_growing else size + 1)
         if data is None:
             return [None] * rows, [Finding(problem="the file is missing", file=path)]
         values: list[_T | None] = []
