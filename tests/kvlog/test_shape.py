@@ -13,6 +13,7 @@ import kvlog.aio
 from kvlog import ConfigError, Cursor, LogManager, ReadMarker
 from kvlog.log import handle_of
 from kvlog_store.records import StoredOptions
+from tests.support.formats import opened
 from tests.support.logs import contents, drained, named, numbered
 from tests.support.processes import run, running
 from tests.support.waiting import wait_for
@@ -278,6 +279,31 @@ def test_a_worker_in_another_process(location):
         process.stdout.readline()
         run(producer, location)
         assert sorted(int(process.stdout.readline()) for _ in range(4)) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("partitions", [1, 2])
+@pytest.mark.parametrize("location", ["folder", "nats"], indirect=True)
+def test_a_worker_outlives_one_that_dies_while_it_names_a_shape(log, location, other, partitions):
+    dying = """
+        from kvlog_store.folder import log
+        from kvlog_store.nats.entry import Entry
+
+        log.save_settings = Entry.changed = lambda *_: os._exit(9)
+        LogManager(sys.argv[1]).open_log("log", partitions=5)
+    """
+    got = []
+    log.register_reader(named(), got.append)
+    run(dying, location, status=9)
+    assert kvlog.verify(location).damage == ()
+    fill(other.open_log("log", partitions=partitions), partitions)
+    wait_for(lambda: has_all(got))
+
+
+def test_a_log_of_a_release_has_its_shape_for_good(folder):
+    with opened(folder, create=StoredOptions()):  # stored without the option `provisional`
+        pass
+    with LogManager(folder) as manager, pytest.raises(ConfigError, match="shape is fixed"):
+        manager.open_log("log", partitions=4)
 
 
 def test_a_copy_follows_and_gives_the_shape(log, location, tmp_path):

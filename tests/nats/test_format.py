@@ -80,7 +80,9 @@ def test_version_1_opens(nats_location, open_at):
     write_by_hand(nats_location)
     log = open_at(nats_location)
     assert log.options() == StoredOptions(**OPTIONS)
-    assert log.lane_info(0) == LaneInfo(start=1, end=9, bytes=3, newest_us=7, disorder_us=2, gaps=((4, 9),))
+    assert log.lane_info(0) == LaneInfo(
+        start=1, end=9, bytes=3, newest_us=7, disorder_us=2, gaps=((4, 9),)
+    )
     assert log.cursor(0, 0).read() == [Frame(2, 7, b"ab", 1), Frame(1, 5, b"c", 3)]
     moved = MarkerRecord(progress=Progress(**PROGRESS), owner="w", epoch=4)
     assert log.markers.load("moved") == [moved]

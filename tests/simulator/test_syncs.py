@@ -94,6 +94,7 @@ NEEDED_FOR_DAMAGE = [
 ]
 
 STAYING = {
+    "Live._map_for_writing > sync_folder": "for a log that has grown; see test_upkeep.py",
     "save_settings > overwrite_file > sync_folder": "for a folder's sync that failed",
     "FolderMarkers.reset > overwrite_file > sync_folder": "the same",
     "LaneWriter > msync": "for the write page, which only disk-queue readers use",

@@ -34,6 +34,7 @@ def test_a_second_repair_puts_on_disk_what_the_first_left():
         ("upgrade:1", "save_settings > replace_file > sync"),
         ("upgrade:1", "FolderStore.open_log > sync_folder"),
         ("shape:3", "_resize > sync"),
+        ("shape:3", "Live._map_for_writing > sync_folder"),
         ("repair:tables", "_sync_earlier_steps > sync_folder"),
         ("repair:missing_files", "write_header > sync"),
     ],

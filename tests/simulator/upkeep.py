@@ -16,7 +16,7 @@ from unittest import mock
 
 import kvlog
 from kvlog import ConfigError, CorruptionError, LogManager, StoreError
-from kvlog_store.folder import journal, reserve
+from kvlog_store.folder import journal, presence, reserve
 from kvlog_store.folder.settings import read_settings
 from kvlog_store.format.frames import ExtendedBody, encode_frame
 from tests.simulator.drive import EVENTS, Drive, Luck
@@ -211,7 +211,11 @@ class Shape:
         self.run(location, tell, 2)
 
     def add(self, location, tell):
-        with LogManager(location) as manager, mock.patch.object(journal, "LARGE_BYTES", 0):
+        with (
+            contextlib.closing(presence.enter(str(location / "log.kvlog"))),  # as a running worker
+            LogManager(location) as manager,
+            mock.patch.object(journal, "LARGE_BYTES", 0),
+        ):
             log = manager.open_log("log")
             partitions = log.status().options.partitions
             log.add(b"later", partition=partitions - 1).result()
@@ -220,6 +224,7 @@ class Shape:
     def check(self, location, facts):
         check_sound(location)
         stored = read_all(location, read_only=True)
+        require(not kvlog.repair(location).logs[0].actions, "a repair has changed something")
         require(stored or "written" not in facts, "a confirmed message is lost")
         self.run(location, lambda *_: None, 4)
         with LogManager(location) as manager:
