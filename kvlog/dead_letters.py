@@ -1,12 +1,11 @@
 """Messages that keep failing: putting them aside, and handing them back."""
 
 import contextlib
-import datetime
 from typing import Any
 
 import attrs
 
-from kvlog.admin.family import dead_letter_log, dead_letter_logs
+from kvlog.admin.family import REDRIVE_MARKER, dead_letter_log, opened_letters
 from kvlog.keys.index import Indexes
 from kvlog.keys.lookup import NEWEST, KeyLookup
 from kvlog.options import LocalOptions
@@ -19,7 +18,7 @@ from kvlog_readers.drain import Drain
 from kvlog_readers.markers import ReadMarker
 from kvlog_readers.messages import Batch, Message, given_event_time_us
 from kvlog_readers.source import Source
-from kvlog_store.clock import NEVER, Deadline, to_us
+from kvlog_store.clock import NEVER, Deadline
 from kvlog_store.diagnostics import logger
 from kvlog_store.errors import ConfigError, LogNotFoundError, marker_not_found
 from kvlog_store.format.frames import RawHeaders
@@ -29,7 +28,6 @@ from kvlog_store.scan import is_hole
 from kvlog_store.threads import new_lock
 
 MAX_ERROR_CHARACTERS = 4000
-REDRIVE_MARKER = "redrive"
 _FIELDS = (
     "log",
     "marker",
@@ -115,18 +113,14 @@ class DeadLetters:
             return attrs.evolve(own, **{name: getattr(new, name) for name in same})
 
         names = self._location.log_names() if changed else []
-        for name in dead_letter_logs(self._source.name, names):
-            with (
-                contextlib.suppress(LogNotFoundError),
-                contextlib.closing(self._location.open_log(name, None, self._timeouts)) as store,
-            ):
-                store.configure(change)
+        for _, store in opened_letters(self._location, self._source.name, names, self._timeouts):
+            store.configure(change)
 
     def _letter_key(self, letters: LogStore, message: Message[Any]) -> str:
-        """A marker that is reset may fail on a message whose letter has been handed back."""
+        """A marker that is reset may fail on a message whose letter was handed back or removed."""
         records = letters.markers.load(REDRIVE_MARKER) or ()
-        redriven = sum(record.progress.position for record in records)
-        return f"{self._source.store.identity.id}:{message.lane}:{message.offset}:{redriven}"
+        gone = sum(record.progress.position for record in records) + letters.lane_info(0).start
+        return f"{self._source.store.identity.id}:{message.lane}:{message.offset}:{gone}"
 
     def redrive(self, marker: str, sender: Sender) -> int:
         """Append a marker's dead letters to their lanes again, addressed to that marker alone."""
@@ -155,7 +149,7 @@ class DeadLetters:
             foreign = Drain(self._source_of(name, store), start, callback).run() - count - stale
         left = "%d dead letters in log %r %s, and were left there"
         if stale:
-            logger.warning(left, stale, name, "have keys that were updated or deleted since")
+            logger.warning(left, stale, name, "are no longer their keys' newest messages")
         if foreign:
             logger.warning(
                 left, foreign, name, f"are of an earlier log named {self._source.name!r}"
@@ -189,13 +183,7 @@ class DeadLetters:
         lane = (details.partition or 0) * source.buckets + (details.bucket or 0)
         if source.buckets == 1:
             details.expected_offset = newest.offset if newest and newest.lane == lane else -1
-        if newest:
-            return (newest.sender_id, newest.id) == details.identity
-        # It was deleted, unless retention has taken it.
-        with contextlib.suppress(KeyError, ValueError):
-            sent = datetime.datetime.fromisoformat(letter.headers["kvlog.timestamp"])
-            return letter.deleted or (source.store.removed_us(lane) or 0) >= to_us(sent)
-        return True
+        return (newest.sender_id, newest.id) == details.identity if newest else letter.deleted
 
     def _source_of(self, name: str, store: LogStore) -> Source:
         return Source(

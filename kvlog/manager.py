@@ -23,7 +23,7 @@ from kvlog_readers.messages import Codec
 from kvlog_readers.validation import Duration, check_count, check_name, check_timeout
 from kvlog_store import process
 from kvlog_store.clock import NEVER, Deadline
-from kvlog_store.errors import ConfigError, LogNotFoundError
+from kvlog_store.errors import ConfigError
 from kvlog_store.locations import open_store
 from kvlog_store.protocol import Store
 from kvlog_store.records import INTERNAL_SUFFIX, Provisional
@@ -84,12 +84,15 @@ class LogManager:
     def delete_log(self, name: str) -> None:
         """Remove a log, its markers and its dead letters for good. Those open here are closed."""
         store = self._changing(name, "delete")
-        try:
-            self._delete(store, name)
-        except LogNotFoundError:
-            self._delete_dependents(store, name)  # an interrupted call may have left them
-            raise
-        self._delete_dependents(store, name)
+        self._delete(store, name)
+        names = store.log_names()
+        members = family(name, lambda: names)
+        dependents = [other for member in members for other in (member, receipts_log(member))]
+        for other in filter(set(names).__contains__, dependents[1:]):
+            try:
+                self._delete(store, other)
+            except ConfigError as error:
+                raise ConfigError(f"log {name!r} is deleted, but not {other!r}: {error}") from None
 
     def upgrade_log(self, name: str) -> bool:
         """Upgrade a log and its dead letters now, and say whether any was of an older format."""
@@ -113,12 +116,6 @@ class LogManager:
         if log := self._handle.find(name):
             log.close(NEVER)
         store.delete_log(name)
-
-    def _delete_dependents(self, store: Store, name: str) -> None:
-        names = store.log_names()
-        members = list(family(name, lambda: names))
-        for other in members[1:] + sorted(set(map(receipts_log, members)).intersection(names)):
-            self._delete(store, other)
 
     def _changing(self, name: str, verb: str) -> Store:
         check_log_name(name)

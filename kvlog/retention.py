@@ -1,49 +1,39 @@
 """Keeps a log within its limits: `ttl`, `max_bytes`, `delete_when_read` and `compact`.
 
-Rules:
-
-- Damage in one lane stops nothing in the others.
-- `delete_when_read` removes nothing past the ends that it saw before it listed the markers. So even
-  without a lock it takes no message that came after a marker which it does not know of.
-- An idle log costs a look at memory each second, and its files are read only when they may be due.
+An idle log costs a look at memory each second, and its files are read only when they may be due.
 """
 
-import contextlib
-import functools
 import heapq
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import cast
 
 import attrs
 
-from kvlog.expiry import expire, expire_dead_letters
+from kvlog.admin.family import recent_names
 from kvlog.keys.compaction import Effort
 from kvlog.keys.compactor import Compactor
-from kvlog.keys.receipts import Receipts
+from kvlog.keys.receipts import receipts_log
+from kvlog.retention_rules import FILE_BYTES, Rules, for_each, noting
 from kvlog.scheduler import Task
 from kvlog_store import process
 from kvlog_store.clock import NEVER, Deadline, now_us, steady
 from kvlog_store.diagnostics import logger
 from kvlog_store.errors import (
-    CorruptionError,
     KvlogError,
     LogFullError,
-    StoreBusyError,
-    StoreFullError,
     added_before_fork,
 )
 from kvlog_store.protocol import LogStore, RewritableLog, Store
 from kvlog_store.records import LaneInfo, StoredOptions, Timeouts
-from kvlog_store.scan import count_from, frames_between
+from kvlog_store.scan import count_from
 from kvlog_store.threads import new_lock
 
 _INTERVAL = 1.0
 _BLOCKED_PAUSE = 0.02
 _OVERTAKEN_SECONDS = 0.5
-_FILE_BYTES = 16 * 1024
-"""The most by which a new file takes a lane past its limit."""
+_RECEIPTS_SECONDS = 3600.0
 _WAITING_LOGS_A_PASS = 20
 """Of the idle logs that wait for a marker, this many look at it each second."""
 
@@ -58,17 +48,19 @@ class Trimmed:
 
 class Retention:
     def __init__(self, location: Store, name: str, store: LogStore, timeouts: Timeouts) -> None:
-        self.receipts = Receipts(location, name, store, timeouts)
+        self._rules = Rules(location, name, store, timeouts)
+        self.receipts = self._rules.receipts
         self._compactor = (
             Compactor(name, cast(RewritableLog, store), self.receipts)
             if location.can_rewrite
             else None
         )
         self._location = location
-        self._timeouts = timeouts
         self.give_up = NEVER
         """When a blocked append stops waiting for room."""
         self.blocked = False
+        self.has_deletes_waiting: Callable[[], bool] = bool
+        """Whether tombstones are queued behind the append that is blocked."""
         self.has_appended = False
         """Whether this opening has, under a `ttl`."""
         self.waits_for_marker = False
@@ -80,17 +72,10 @@ class Retention:
         self._seen: tuple[StoredOptions, list[int]] | None = None
         """What the last pass saw, if it left nothing to do."""
         self._expires_us = math.inf
-        self._ttl: float | None = None
-        self._due_us: dict[int, float] = {}
-        """With that `ttl`, when each lane that has messages next loses some."""
-        self._letters_due_us = 0.0
-        self._quiet_ends: dict[int, int] = {}
-        self._slowest: dict[int, str] = {}
+        self._receipts_due = Deadline(_RECEIPTS_SECONDS / 60)
+        self._deleting_from: int | None = None
+        """The size at which deleting in a full log began."""
         self._complaint: str | None = None
-
-    @property
-    def _lanes(self) -> range:
-        return range(self._store.options().lanes)
 
     def start(self) -> None:
         _open_logs[self] = None
@@ -114,7 +99,7 @@ class Retention:
 
     def trim(self) -> Trimmed:
         errors: list[KvlogError] = []
-        before = self._infos(self._lanes, errors)
+        before = self._infos(self._rules.lanes, errors)
         counts = {lane: count_from(self._store, lane, old, 0) for lane, old in before.items()}
         errors += self._apply(0, eager=True)
         after = self._infos(before, errors)
@@ -129,7 +114,7 @@ class Retention:
     def compact(self) -> Trimmed:
         """The caller has made sure that the log can be compacted."""
         assert self._compactor
-        before = self._infos(self._lanes, [])
+        before = self._infos(self._rules.lanes, [])
         messages = self._compactor.compact()
         return Trimmed(messages=messages, bytes=_freed(before, self._infos(before, [])))
 
@@ -152,6 +137,7 @@ class Retention:
                 time.sleep(_BLOCKED_PAUSE)
                 if pid != process.pid:  # under gevent, a forked child goes on with what was waiting
                     raise added_before_fork()
+                deleting = deleting or self.has_deletes_waiting() / 2
                 if self._make_room(incoming, deleting) or (
                     patience.passed() and self._store.known_ends() != ends and self.fits(0)
                 ):
@@ -171,14 +157,18 @@ class Retention:
         needed = incoming
         if deleting and options.compact and options.when_full != "drop_oldest":
             # Deleting is the way out of a full log, so it may go past the limit.
-            needed = incoming - (options.max_bytes or 0) if deleting == 1 else -_FILE_BYTES
+            self._deleting_from = max(
+                self._deleting_from or self._store.size(), options.max_bytes or 0
+            )
+            needed = incoming - self._deleting_from if deleting == 1 else -FILE_BYTES
         if deleting == 1 and self.fits(needed):
             return True
         errors: list[KvlogError] = []
         self._compact_for_room(Effort.FOR_ROOM, errors)
         errors += self._apply(incoming, eager=True)
-        if not self.fits(needed):
-            self._compact_for_room(Effort.LAST_RESORT, errors)
+        for effort in (Effort.ALL, Effort.LAST_RESORT):
+            if not self.fits(needed):
+                self._compact_for_room(effort, errors)
         if self.fits(needed):
             return True
         if errors and options.when_full != "block":
@@ -190,12 +180,15 @@ class Retention:
 
     def _compact_for_room(self, effort: Effort, errors: list[KvlogError]) -> None:
         if self._compactor:
-            with _noting(errors):
+            with noting(errors):
                 self._compactor.make_room(effort)
 
     def fits(self, incoming: int) -> bool:
+        return self._excess(incoming) <= 0
+
+    def _excess(self, incoming: int) -> int:
         limit = self._store.options().max_bytes
-        return limit is None or self._store.size() + incoming <= limit
+        return 0 if limit is None else self._store.size() + incoming - limit
 
     # In the background.
 
@@ -209,6 +202,8 @@ class Retention:
                 self._store.tidy()
                 if options.compact and self._compactor:
                     self._compactor.look()
+                if self._receipts_due.passed():
+                    self.task.run_at(0.0)
                 if not _has_rules(options):
                     self.waits_for_marker = False
                     return
@@ -243,153 +238,33 @@ class Retention:
         if errors and self._complaint != before:
             logger.error("log %r: retention failed: %s", self._name, errors[0])
 
-    # The rules.
-
     def _apply(self, incoming: int, *, eager: bool) -> list[KvlogError]:
-        options = self._store.options()
+        options, rules, asked = self._store.options(), self._rules, eager and not incoming
         errors: list[KvlogError] = []
         self._expires_us, self.waits_for_marker = math.inf, False
         if options.ttl is not None:
-            self._drop_expired(options.ttl, errors, everywhere=eager and not incoming)
+            self._expires_us = rules.drop_expired(options.ttl, errors, afresh=asked)
         if options.delete_when_read:
-            with _noting(errors):
-                self._drop_read(errors, eager=eager)
+            with noting(errors):
+                rules.drop_read(errors, eager=eager, for_room=bool(incoming))
+            self.waits_for_marker = rules.waits_for_marker
+            self._seen = None if rules.has_spared else self._seen
         if options.when_full == "drop_oldest" and not self.fits(incoming):
             self._compact_for_room(Effort.FOR_ROOM, errors)
-            while not self.fits(incoming) and self._drop_oldest(incoming, errors):
+            while (excess := self._excess(incoming)) > 0 and rules.drop_oldest(excess, errors):
                 pass
-        with _noting(errors):
+        with noting(errors):
             self.receipts.save()
+            if asked or self._receipts_due.passed():
+                self._receipts_due = Deadline(_RECEIPTS_SECONDS)
+                if asked or receipts_log(self._name) in recent_names(self._location):
+                    self.receipts.expire()
         return errors
-
-    def _drop_expired(self, ttl: float, errors: list[KvlogError], *, everywhere: bool) -> None:
-        def drop(lane: int) -> None:
-            if not 0 < due.get(lane, 0) - now_us() < math.inf:
-                can_cut = self._location.can_rewrite
-                due[lane] = expire(self._store, self.receipts, lane, can_cut=can_cut)
-
-        if everywhere or ttl != self._ttl:
-            self._ttl, self._due_us, self._letters_due_us = ttl, {}, 0.0
-        due = self._due_us.copy()
-        _for_each(self._lanes, drop, errors)
-        self._due_us = due
-        if (now := now_us()) >= self._letters_due_us:
-            with _noting(errors):
-                self._letters_due_us = min(
-                    now + max(ttl, _INTERVAL) * 1e6,  # one that comes later lasts this long
-                    expire_dead_letters(
-                        self._location, self._name, self._timeouts, fresh=everywhere
-                    ),
-                )
-        self._expires_us = min([self._letters_due_us, *due.values()])
-
-    def _drop_read(self, errors: list[KvlogError], *, eager: bool) -> None:
-        store, markers = self._store, self._store.markers
-        limits: dict[int, int] = {}
-        prepared: dict[int, int] = {}
-        loaded = functools.cache(markers.load)
-
-        def consider(lane: int) -> None:
-            """With many markers, the one that was slowest usually settles it."""
-            if (oldest := store.oldest_segment(lane)) is None:
-                return
-            self.waits_for_marker = True
-            limit = end = store.lane_info(lane).end
-            if not eager and self._quiet_ends.get(lane) != end:
-                # Spare the segment that writers are filling, or each pass would start a new one.
-                limit, self._quiet_ends[lane], self._seen = end - 1, end, None
-            records = loaded(self._slowest[lane]) if lane in self._slowest else None
-            if oldest.end <= min(limit, records[lane].progress.position if records else limit):
-                limits[lane] = limit
-
-        def prepare(lane: int) -> None:
-            """Outside the markers' lock, for which new readers would wait."""
-            passed = (found[lane].progress.position for found in every.values() if found)
-            limit = min(limits[lane], min(passed, default=0))
-            self.receipts.keep_before(lane, limit)
-            prepared[lane] = limit
-
-        def drop(lane: int) -> None:
-            passed = {name: found[lane].progress.position for name, found in every.items() if found}
-            self._slowest[lane] = slowest = min(passed, key=passed.__getitem__)
-            # A marker past the end, as after a restore, will start again from the oldest message.
-            if max(passed.values()) <= store.lane_info(lane).end:
-                store.drop_before(lane, min(prepared[lane], passed[slowest]))
-
-        _for_each(self._lanes, consider, errors)
-        if limits:
-            every = {name: loaded(name) for name in markers.names()}
-            _for_each(limits, prepare, errors)
-            with markers.exclusive():
-                every = {name: markers.load(name) for name in markers.names()}
-                # A marker that a repair has left without its name cannot be loaded.
-                if every and all(every.values()):
-                    _for_each(prepared, drop, errors)
-
-    def _drop_oldest(self, incoming: int, errors: list[KvlogError]) -> bool:
-        segments = []
-
-        def consider(lane: int) -> None:
-            if segment := self._store.oldest_segment(lane):
-                segments.append((segment.newest_us, lane, segment.end))
-
-        _for_each(self._lanes, consider, errors)
-        for _, lane, end in sorted(segments):
-            try:
-                self._drop_segment(lane, end, incoming)
-            except KvlogError as error:
-                errors.append(error)
-            else:
-                return True
-        return False
-
-    def _drop_segment(self, lane: int, end: int, incoming: int) -> None:
-        """One that was merged, or made under a higher limit, loses only its first part."""
-        store, options = self._store, self._store.options()
-        limit = options.max_bytes or 0
-        share = limit // (options.lanes if options.compact else 1) // 4
-        wanted = max(share, store.size() + incoming - limit, _FILE_BYTES)
-        if self._location.can_rewrite and (position := _after(store, lane, end, wanted)) < end:
-            with contextlib.suppress(StoreFullError):
-                self.receipts.keep_before(lane, position)
-                cast(RewritableLog, store).cut_before(lane, position)
-                return
-        self.receipts.keep_before(lane, end)
-        store.drop_before(lane, end)
 
     def _infos(self, lanes: Iterable[int], errors: list[KvlogError]) -> dict[int, LaneInfo]:
         infos: dict[int, LaneInfo] = {}
-        _for_each(lanes, lambda lane: infos.update({lane: self._store.lane_info(lane)}), errors)
+        for_each(lanes, lambda lane: infos.update({lane: self._store.lane_info(lane)}), errors)
         return infos
-
-
-@contextlib.contextmanager
-def _noting(errors: list[KvlogError]) -> Iterator[None]:
-    try:
-        yield
-    except KvlogError as error:
-        errors.append(error)
-
-
-def _for_each(lanes: Iterable[int], step: Callable[[int], None], errors: list[KvlogError]) -> None:
-    for lane in lanes:
-        try:
-            step(lane)
-        except StoreBusyError as error:
-            errors.append(error)
-            return  # each further lane would wait as long
-        except KvlogError as error:
-            errors.append(error)
-
-
-def _after(store: LogStore, lane: int, end: int, size: int) -> int:
-    """Where the lane's first frames of that many bytes end, or else `end`."""
-    with contextlib.suppress(CorruptionError):
-        for frame in frames_between(store, lane, 0, end):
-            if (size := size - len(frame.body)) <= 0:
-                return frame.end
-            continue  # for signals: see threads.py
-    return end
 
 
 def _freed(before: dict[int, LaneInfo], after: dict[int, LaneInfo]) -> int:

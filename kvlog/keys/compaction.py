@@ -13,7 +13,9 @@ Rules:
 import enum
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from kvlog.keys.index import remove_stored_runs
 from kvlog.keys.receipts import Receipts
@@ -23,7 +25,8 @@ from kvlog_store.clock import now_us
 from kvlog_store.errors import CorruptionError, KvlogError, UnsupportedFormatError
 from kvlog_store.format.frames import MAX_POSITION, Frame
 from kvlog_store.protocol import RewritableLog
-from kvlog_store.scan import frames_between
+from kvlog_store.records import Purged
+from kvlog_store.scan import epoch, frames_between
 
 _SEGMENT_OVERHEAD_BYTES = 10 * 1024
 _LEAST_GAIN_BYTES = 8 * 1024
@@ -49,12 +52,31 @@ def slowest_markers(store: RewritableLog) -> list[int]:
     return slowest
 
 
+class Sweep(NamedTuple):
+    """A pass that has looked for expired tombstones."""
+
+    time_us: int = 0
+    epoch: int | None = None
+    """When it had removed the older messages of them all, if it did."""
+
+
 class CompactionPass:
+    """One that nobody has asked for sweeps once a `tombstone_ttl`, and removes only the tombstones
+    that the last sweep has found. So it takes none from a reader that is quicker than that."""
+
     def __init__(
-        self, store: RewritableLog, receipts: Receipts, effort: Effort, check: Callable[[], object]
+        self,
+        store: RewritableLog,
+        receipts: Receipts,
+        effort: Effort,
+        check: Callable[[], object],
+        sweep: Sweep,
     ) -> None:
         """`check` is called often, and raises to end it."""
-        self.removed = 0
+        self.removed = self._epoch = 0
+        self.sweep = sweep
+        """The last one, which may become this pass."""
+        self._is_urgent = effort in (Effort.ALL, Effort.LAST_RESORT)
         self.has_tombstones = False
         self.errors: list[KvlogError] = []
         self._tombstones = ExpiredTombstones(())
@@ -67,22 +89,37 @@ class CompactionPass:
     @property
     def goes_on(self) -> bool:
         """Whether it has left tombstones that another pass can remove."""
-        return self._tombstones.unfinished and self.removed > 0
+        left = self._tombstones.unfinished or (self._is_urgent and self._tombstones.waiting)
+        return bool(left and self.removed)
 
     def run(self) -> None:
-        store, lanes = self._store, range(self._options.lanes)
-        try:
-            cutoff_us = now_us() - round(self._options.tombstone_ttl * 1e6)
-            regardless = self._effort is Effort.LAST_RESORT
-            self._tombstones = ExpiredTombstones(slowest_markers(store))
-            self._tombstones.find(lanes, None if regardless else cutoff_us, self._frames_before)
-        except (CorruptionError, UnsupportedFormatError) as error:
-            self.errors.append(error)
-        for lane in lanes:
+        store, now = self._store, now_us()
+        ttl_us = round(self._options.tombstone_ttl * 1e6)
+        if sweeps := self._is_urgent or not 0 <= now - self.sweep.time_us < ttl_us:
+            try:
+                self._find_tombstones(now, ttl_us)
+            except (CorruptionError, UnsupportedFormatError) as error:
+                self.errors.append(error)
+        for lane in range(self._options.lanes):
             try:
                 self._compact(lane, store.segments(lane))
             except (CorruptionError, UnsupportedFormatError) as error:
                 self.errors.append(error)
+        if sweeps and self._tombstones.unfinished:
+            self.sweep = Sweep()
+        elif sweeps:
+            self.sweep = Sweep(now, None if self.errors or self._tombstones.held else epoch(store))
+
+    def _find_tombstones(self, now: int, ttl_us: int) -> None:
+        last, lanes = self.sweep, range(self._options.lanes)
+        cutoff_us = None if self._effort is Effort.LAST_RESORT else now - ttl_us
+        tombstones = self._tombstones = ExpiredTombstones(slowest_markers(self._store))
+        if self._is_urgent or last.epoch is None:
+            tombstones.find(lanes, cutoff_us, math.inf, self._frames_before)
+            self._epoch = epoch(self._store)
+        else:
+            tombstones.find(lanes, cutoff_us, last.time_us - ttl_us, self._frames_before)
+            self._epoch = last.epoch
 
     def _compact(self, lane: int, spans: list[range]) -> None:
         if not spans:
@@ -103,7 +140,8 @@ class CompactionPass:
 
         def rewrite(span: range) -> None:
             own = tombstones.own[lane]
-            purged = [offset for offset in survey.newest_doomed if offset in span and offset in own]
+            gone = [offset for offset in survey.newest_doomed if offset in span and offset in own]
+            purged = Purged(max(gone, default=0) + 1, self._epoch, len(gone))
             self._receipts.keep_changed(lane, span, survey.compacted)
             store.rewrite(lane, span, change, purged)
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from kvlog.keys.compaction import CompactionPass, Effort, slowest_markers
+from kvlog.keys.compaction import CompactionPass, Effort, Sweep, slowest_markers
 from kvlog.keys.receipts import Receipts
 from kvlog.scheduler import Task
 from kvlog_store.clock import NEVER, Deadline, now_us, steady
@@ -23,6 +23,7 @@ _PAUSE_FACTOR = 4
 """The background spends at most a fifth of the time on it."""
 _PASSES_A_TURNOVER = 32
 _RETRY_SECONDS = 30.0
+_NO_SWEEP = Sweep()
 _CACHE, _CHECKPOINT = "compaction", "checkpoint"
 
 
@@ -34,6 +35,7 @@ class _Checkpoint(msgspec.Struct, frozen=True):
     messages: int = 0
     bytes: int = 0
     has_tombstones: bool = False
+    sweep: Sweep = _NO_SWEEP
 
 
 class _CancelledError(Exception):
@@ -79,11 +81,11 @@ class Compactor:
         fill it would be read whole for every append.
         """
         options, has_tombstones = self._store.options(), self._checkpoint.has_tombstones
-        if not options.compact or (effort is Effort.LAST_RESORT and not has_tombstones):
+        if not options.compact or (effort is not Effort.FOR_ROOM and not has_tombstones):
             return
         now, last = self._measure(), self._tried.get(effort)
         few = now.messages // _PASSES_A_TURNOVER if options.when_full == "drop_oldest" else 0
-        markers = slowest_markers(self._store) if effort is Effort.LAST_RESORT else []
+        markers = [] if effort is Effort.FOR_ROOM else slowest_markers(self._store)
         if last is None or abs(now.appended - last[0]) > few or markers != last[1]:
             self._tried[effort] = now.appended, markers
             self.compact(effort)
@@ -121,13 +123,13 @@ class Compactor:
         added = abs(now.appended - last.appended)  # a restore takes some away
         self._due_us = math.inf
         if added or last.has_tombstones:
-            self._due_us = last.time_us + self._store.options().tombstone_ttl * 1e6
+            self._due_us = last.sweep.time_us + self._store.options().tombstone_ttl * 1e6
         doubled = added >= last.messages or now.bytes >= 2 * last.bytes
         return bool(added and doubled) or not last.time_us <= now.time_us < self._due_us
 
     def _run(self, effort: Effort, check: Callable[[], object]) -> CompactionPass:
         began, before = steady(), self._measure()
-        done = CompactionPass(self._store, self._receipts, effort, check)
+        done = CompactionPass(self._store, self._receipts, effort, check, self._checkpoint.sweep)
         done.run()
         after = self._measure()
         self._checkpoint = _Checkpoint(
@@ -136,6 +138,7 @@ class Compactor:
             after.messages - (after.appended - before.appended),
             min(before.bytes, after.bytes),
             done.has_tombstones,
+            done.sweep,
         )
         self._seen, self._pause = None, Deadline(_PAUSE_FACTOR * (steady() - began))
         return done

@@ -48,11 +48,9 @@ class KeyLookup:
         """None if retention may have taken a newer one from another bucket. It goes oldest first,
         so this one is then about to go too."""
         source, message = self._source, next(self.merged(), None)
-        if message and source.buckets > 1 and not source.store.options().delete_when_read:
-            first = message.partition * source.buckets
-            others = (n for n in range(first, first + source.buckets) if n != message.lane)
-            removed = filter(None, map(source.store.removed_us, others))
-            if max(removed, default=0) >= origin_of(message).timestamp_us:
+        if message and source.buckets > 1:
+            removed = map(source.store.removed_us, source.shape.other_buckets(message.lane))
+            if max(filter(None, removed), default=0) >= origin_of(message).timestamp_us:
                 return None
         return message
 
@@ -85,7 +83,7 @@ class KeyLookup:
 
     def _check_not_purged(self, last: Message[Any]) -> None:
         store, infos = self._source.store, self._snapshot.infos
-        purged = any(store.lane_info(n).purged.total > old.purged.done for n, old in infos.items())
+        purged = any(store.lane_info(n).purged != old.purged for n, old in infos.items())
         if purged and is_hole(store, last.lane, last.offset or 0):
             now = KeyLookup(self._source, self._indexes, self._key, NEWEST, lambda: self._source)
             if next(now.merged(), None) is None:

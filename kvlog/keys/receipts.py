@@ -92,13 +92,16 @@ class Receipts:
         """Call it after the removal too, for what a full disk has refused."""
         with self._saving:
             if self._unsaved and (index := self._opened(_OPTIONS)):
-                store, now = index.store, now_us()
-                store.drop_before(0, store.seek_time(0, now - REMEMBERED_US))
-                frames = list(_frames_of(self._unsaved, now))
+                self.expire()
+                store, frames = index.store, list(_frames_of(self._unsaved, now_us()))
                 offsets = store.append([AppendRequest(0, frames)])[0].confirmed()
                 if isinstance(store, RewritableLog):
                     store.sync_through(0, offsets[-1] + frames[-1].span)
                 self._unsaved = {}
+
+    def expire(self) -> None:
+        if index := self._opened(None):
+            index.store.drop_before(0, index.store.seek_time(0, now_us() - REMEMBERED_US))
 
     def _keep(self, lane: int, span: range, staying: Callable[[Frame], Collection[int]]) -> None:
         start = max(span.start, self._log.seek_time(lane, now_us() - REMEMBERED_US))
@@ -156,8 +159,7 @@ class Receipts:
 
     def catch_up(self, lane: int) -> None:
         if (revision := self._log.revision(lane)) != self._revisions.get(lane):
-            if (info := self._log.lane_info(lane)).start or info.sparse or info.rewrite_id is None:
-                self._refresh()
+            self._refresh()
             self._revisions[lane] = revision
 
     def find(self, lane: int, terms: Collection[Term], end: int) -> dict[Term, Receipt]:

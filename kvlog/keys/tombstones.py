@@ -1,8 +1,8 @@
 """Finds the tombstones that are old enough to go.
 
 One may go only when no older message of its key is left, or that message would be the key's newest
-again. Within a lane, files are rewritten oldest first, which sees to that. Older messages in other
-lanes go in one pass, and their tombstone in the next. It also stays until each marker has had it.
+again. So those go in one pass, and the tombstone in a later one, once each marker has had it. A
+reader that began after the first of the two passes loses nothing by the second.
 """
 
 import collections
@@ -36,34 +36,42 @@ class ExpiredTombstones:
     def __init__(self, read_to: Sequence[int]) -> None:
         """`read_to` has each lane's slowest marker."""
         self._read_to = read_to
-        self.own: dict[int, set[int]] = collections.defaultdict(set)
-        """Their offsets in each lane."""
         self.keys: set[bytes] = set()
         self.doomed: dict[int, set[int]] = collections.defaultdict(set)
         """The offsets in each lane that go now, even if they are their key's newest there."""
+        self.own: dict[int, set[int]] = collections.defaultdict(set)
+        """Those of them that are these tombstones."""
+        self.waiting: set[bytes | None] = set()
+        """The keys that still have older messages."""
         self.unfinished = False
-        """Whether some are left for another pass."""
+        """Whether there were more than one pass takes."""
+        self.held = False
+        """Whether some were passed over for a marker."""
 
-    def find(self, lanes: range, cutoff_us: int | None, frames: _Frames) -> None:
-        """`frames(lane, before_us)` gives a lane's frames, or only those before a time."""
+    def find(self, lanes: range, cutoff_us: int | None, ripe_us: float, frames: _Frames) -> None:
+        """Those before `cutoff_us` lose their older messages, and those before `ripe_us` may go.
+
+        `frames(lane, before_us)` gives a lane's frames, or only those before a time.
+        """
         newest, doomed = self._newest(lanes, cutoff_us, frames), collections.defaultdict(set)
-        waiting: set[bytes | None] = set()
-        for lane in lanes if newest and len(lanes) > 1 else ():
-            for frame in frames(lane, None):
+        for lane in lanes if newest else ():
+            for frame in frames(lane, None if len(lanes) > 1 else cutoff_us):
                 body = decode_body(frame)
                 if body.audience is not None or newest.keys().isdisjoint(keys := keys_of(body)):
                     continue
                 for index, offset in enumerate(offsets_of(frame, body)):
-                    found = newest.get(keys[index])
-                    if found and found.lane != lane and order_of(frame, body, index) < found.order:
+                    if (found := newest.get(keys[index])) is None:
+                        continue
+                    if found.lane != lane and order_of(frame, body, index) < found.order:
                         doomed[lane].add(offset)
-                        waiting.add(keys[index])
+                        self.waiting.add(keys[index])
+                    elif found.lane == lane and offset < found.offset:
+                        self.waiting.add(keys[index])
         for key, tombstone in newest.items():
-            if key not in waiting:
+            if key not in self.waiting and tombstone.order[0] < ripe_us:
                 doomed[tombstone.lane].add(tombstone.offset)
                 self.own[tombstone.lane].add(tombstone.offset)
         self.keys, self.doomed = {key for key in newest if key is not None}, doomed
-        self.unfinished |= bool(waiting)
 
     def _newest(
         self, lanes: range, cutoff_us: int | None, frames: _Frames
@@ -79,7 +87,10 @@ class ExpiredTombstones:
                     body.tombstones or (), keys_of(body), offsets_of(frame, body), strict=True
                 )
                 for index, (deleted, key, offset) in enumerate(rows):
-                    if not deleted or key is None or offset >= self._read_to[lane]:
+                    if not deleted or key is None:
+                        continue
+                    if offset >= self._read_to[lane]:
+                        self.held = True
                         continue
                     found = _Tombstone(order_of(frame, body, index), lane, offset)
                     if (known := newest.get(key)) is None:
@@ -89,7 +100,6 @@ class ExpiredTombstones:
                         key_bytes += len(key)
                     if known is None or known.lane == lane or known < found:
                         newest[key] = found
-                    self.unfinished |= known is not None and known.lane != lane
         return newest
 
 

@@ -70,6 +70,7 @@ class Sender:
         self._closed = self._scheduled = False
         self._task = Task(self._send_when_due, self._next_look)
         self._looked_at_id = 0
+        retention.has_deletes_waiting = self._has_deletes_waiting
 
     def _make_locks(self) -> None:
         self.lock, self.commit_lock = new_lock(), new_lock()
@@ -180,6 +181,11 @@ class Sender:
         """Whether `accept` would return without waiting, as long as the caller holds `lock`."""
         batch = self._open
         return batch is None or batch.size + size + MESSAGE_OVERHEAD_BYTES <= self._room
+
+    def _has_deletes_waiting(self) -> bool:
+        batch = self._open
+        details = batch.details if batch is not None else None
+        return any(each.deleted for each in (details or {}).copy().values())
 
     def check_open(self) -> None:
         if self._closed:

@@ -169,7 +169,7 @@ class GroupConsumer:
         self._shape = source.shape
         self._share = frozenset(() if self.name else source.lanes)
         self._member = new_member(source.label, source.partitions if wake else frozenset())
-        self._purged = {} if self.name else {n: source.purged(n) for n in source.all_lanes}
+        self.epoch = source.epoch_at(None if self.name else start_of(marker))
         self._start = collections.defaultdict(Progress, enumerate(self._starting_progress(marker)))
         self._membership: Membership | None = None
         self._offered: frozenset[int] | None = self._member.partitions
@@ -240,7 +240,7 @@ class GroupConsumer:
         source = self.source
         if self.name is None:
             consumer = LaneConsumer(source, None, lane, self._start[lane], None)
-            consumer.fetcher.purged = self._purged.get(lane, 0)
+            consumer.fetcher.watch_purges(self.epoch)
             return consumer
         keep = self._claims.setdefault(lane, Holder()).keep
         if (lease := source.store.markers.claim(self.name, lane, self._member.id, keep)) is None:
@@ -249,7 +249,8 @@ class GroupConsumer:
             saved = lease.found.progress
             start = valid_progress(source.store, lane, saved)
             consumer = LaneConsumer(source, self.name, lane, start, lease)
-            consumer.fetcher.purged, consumer.fetcher.counts_purged = source.purged(lane), True
+            consumer.fetcher.watch_purges(self.epoch)
+            consumer.fetcher.counts_purged = True
             if start != saved:
                 logger.warning(
                     "%s: marker %r is at %d, past the lane's end, as after a restore; "

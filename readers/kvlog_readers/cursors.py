@@ -25,7 +25,7 @@ class _Fields(msgspec.Struct, array_like=True):
     shape: int
     log_id: bytes | None
     offsets: tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
-    purged: int = 0
+    epoch: int = 0
 
 
 _decode = msgspec.msgpack.Decoder(_Fields).decode
@@ -43,8 +43,8 @@ class Cursor:
     _log: LogTag
     offsets: tuple[int, ...]
     """The next offset of each lane."""
-    _purged: int = attrs.field(default=0, eq=False)
-    """How many tombstones the log had purged that cannot matter to whoever has read this far."""
+    _epoch: int = attrs.field(default=0, eq=False)
+    """In a compacted log, the `scan.epoch` at which its reader began."""
 
     @classmethod
     def parse(cls, text: str) -> "Cursor":
@@ -55,7 +55,7 @@ class Cursor:
         try:
             data = base64.urlsafe_b64decode(bare[:_LONGEST_TEXT] + "==")
             found = _decode(data[:-_CHECKSUM_BYTES])
-            cursor = cls(LogTag(found.shape, found.log_id), found.offsets, found.purged)
+            cursor = cls(LogTag(found.shape, found.log_id), found.offsets, found.epoch)
             if str(cursor) == bare:
                 return cursor
         except (ValueError, binascii.Error, msgspec.DecodeError):
@@ -74,11 +74,12 @@ class Cursor:
             raise ConfigError("the message is of another log than the cursor")
         before = (self.offsets + (0,) * lane)[:lane]
         offsets = (*before, message.offset + 1, *self.offsets[lane + 1 :])
-        return Cursor(self._log, offsets, self._purged)
+        began = 0 if any(self.offsets) else origin_of(message).context.epoch
+        return Cursor(self._log, offsets, max(self._epoch, began))
 
     def __str__(self) -> str:
         fields = _VERSION, self._log.shape, self._log.id, self.offsets
-        data = msgspec.msgpack.encode((*fields, self._purged) if self._purged else fields)
+        data = msgspec.msgpack.encode((*fields, self._epoch) if self._epoch else fields)
         return base64.urlsafe_b64encode(data + xxhash.xxh32_digest(data)).rstrip(b"=").decode()
 
     def __repr__(self) -> str:
@@ -96,5 +97,5 @@ def tag_of(cursor: Cursor) -> LogTag:
     return cursor._log  # noqa: SLF001
 
 
-def purged_before(cursor: Cursor) -> int:
-    return cursor._purged  # noqa: SLF001
+def epoch_of(cursor: Cursor) -> int:
+    return cursor._epoch  # noqa: SLF001

@@ -13,7 +13,8 @@ cdef class Fetcher:
     cdef readonly list losses
     cdef readonly Py_ssize_t batch_bytes
     cdef readonly bint holding
-    cdef public object end, purged
+    cdef readonly object epoch
+    cdef public object end
     cdef public bint counts_purged
     cdef object _context, _marker, _lag, _wanted, _reader, _aged_end, _aging, _revision
     cdef list _frames

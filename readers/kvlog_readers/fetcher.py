@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import msgspec
+
 from kvlog_readers import messages
 from kvlog_readers.messages import Batch, Origin
 from kvlog_readers.source import Source
@@ -44,8 +46,7 @@ class Fetcher:
         self.end = end
         self.holding = False
         """Whether `next` has just held a message back because it is too young."""
-        self.purged: int | None = None
-        """Set it to `Source.purged` as of the reader's start, to be told of any more."""
+        self.epoch: int | None = None
         self.counts_purged = False
         """Whether those go into `losses`. Otherwise they raise `MissedDeletionsError`."""
         self._revision: int | None = None
@@ -69,6 +70,10 @@ class Fetcher:
         finally:
             if self._too_many:
                 self._limit_read_ahead()
+
+    def watch_purges(self, epoch: int) -> None:
+        """Be told of purged tombstones. `epoch` is `Source.epoch_at` the reader's start."""
+        self.epoch, self._context = epoch, msgspec.structs.replace(self._context, epoch=epoch)
 
     def seek(self, position: int) -> None:
         """Let go of all that was read, and go on from `position`."""
@@ -152,8 +157,8 @@ class Fetcher:
 
     def _refill(self) -> bool:
         frames = self._reader.read()
-        if self.purged is not None and self.source.store.options().compact:
-            self._check_purged(self.purged)
+        if self.epoch is not None and self.source.store.options().compact:
+            self._check_purged(self.epoch)
         self._frames += frames[::-1]
         if len(frames) > 1:
             self._too_many = self._bytes_ahead() > self.share_bytes
@@ -161,23 +166,25 @@ class Fetcher:
             self._lose(self._reader.position)
         return bool(frames)
 
-    def _check_purged(self, known: int) -> None:
+    def _check_purged(self, epoch: int) -> None:
         """After a read, so that it sees whatever that has lacked."""
         source, position = self.source, self.position
         if (revision := source.store.revision(self.lane)) == self._revision:
             return
         try:
             info = source.store.lane_info(self.lane)
-            if (count := info.purged.total - known) > 0 and source.is_exposed(info, position):
-                error = source.missed_deletions(self._name())
-                if not self.counts_purged:
-                    raise error
-                logger.warning("%s", error)
-                self.losses.append(range(position - count, position))
+            if position < info.purged.end and epoch < info.purged.epoch:
+                if position > info.start or source.buckets > 1:
+                    error = source.missed_deletions(self._name())
+                    if not self.counts_purged:
+                        raise error
+                    logger.warning("%s", error)
+                    self.losses.append(range(position - info.purged.latest, position))
+                self.epoch = info.purged.epoch
         except KvlogError:
             self._reopen(position)  # the frames that were read are dropped
             raise
-        self.purged, self._revision = info.purged.total, revision
+        self._revision = revision
 
     def _name(self) -> str:
         return "a reader" if self._marker is None else f"marker {self._marker!r}"

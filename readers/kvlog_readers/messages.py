@@ -46,6 +46,8 @@ class LaneContext(msgspec.Struct, frozen=True, gc=False):
     partition: int
     bucket: int
     codec: Codec[Any] | None
+    epoch: int = 0
+    """That at which their reader began, for a cursor."""
 
 
 class Origin:

@@ -353,9 +353,9 @@ class Poller:
                     offsets[number] = offset
                 continue  # for signals: see threads.py
             offsets.update((number, lane.position) for number, lane in self._lanes.items())
-            purged = sum(map(self.source.purged, others))
-            purged += sum(lane.fetcher.purged or 0 for lane in self._lanes.values())
-            return Cursor(self.source.tag, tuple(offsets[n] for n in every), purged)
+            told = [lane.fetcher.epoch or 0 for lane in self._lanes.values()] if self.missed else []
+            epoch = max([self._group.epoch, *told])
+            return Cursor(self.source.tag, tuple(offsets[n] for n in every), epoch)
 
     def seek(self, cursor: Cursor) -> None:
         check_cursor(cursor)
@@ -364,9 +364,11 @@ class Poller:
             offsets = self.source.offsets_at(cursor)
             others = self._group.positions(set(range(len(offsets))) - self._lanes.keys())
             self._version += 1
+            self._group.epoch = self.source.epoch_at(cursor)
             self._seeks = {lane: (offsets[lane], stood_at) for lane, stood_at in others.items()}
             for number, lane in self._lanes.items():
                 self._ready[number] = None
+                lane.fetcher.watch_purges(self._group.epoch)
                 self._seek_lane(lane, offsets[number])
         self._wake(0)
 

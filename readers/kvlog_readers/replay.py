@@ -75,8 +75,6 @@ class Snapshot:
         offsets = None if self._after is None else source.offsets_at(self._after)
         self._revisions = self._revisions_now()
         self.infos = source.infos()
-        if self._after and self.is_compacted:
-            source.offsets_at(self._after)  # for what was purged in between
         self.starts = {
             lane: offsets[lane] if offsets else info.start for lane, info in self.infos.items()
         }
@@ -129,6 +127,7 @@ class Replay:
         self._since_us, self._until_us, self._last = bounds.since_us, bounds.until_us, bounds.last
         self._extends = self._is_delivering = bounds.reach_the_end
         self._censuses: dict[int, Census] = {}
+        self._epoch = source.epoch_at(bounds.after)
         self._snapshot = snapshot = Snapshot(source, bounds, current)
         if snapshot.is_compacted and not self._extends:
             self._censuses, self._last = snapshot.undisturbed(self._take_censuses), None
@@ -232,7 +231,8 @@ class Replay:
             end=info.end,
             wanted=wanted if bounded else None,
         )
-        fetcher.purged = info.purged.done if self._is_delivering else None
+        if self._is_delivering:
+            fetcher.watch_purges(self._epoch)
         return fetcher
 
     def _batches(self, fetcher: Fetcher) -> Iterator[Batch[Any]]:

@@ -2,17 +2,17 @@
 
 import copy
 import datetime
-import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from kvlog_readers.cursors import Cursor, log_tag, purged_before, tag_of
+from kvlog_readers.cursors import Cursor, epoch_of, log_tag, tag_of
 from kvlog_readers.markers import Start, check_start
 from kvlog_readers.messages import Codec, LaneContext
 from kvlog_store.clock import steady, to_us
 from kvlog_store.errors import ConfigError, KvlogError, MissedDeletionsError
 from kvlog_store.protocol import LogStore
 from kvlog_store.records import LaneInfo, Progress, Provisional, StoredOptions, lane_name
+from kvlog_store.scan import epoch
 
 _MOST_EXTENSIONS = 8
 
@@ -102,17 +102,15 @@ class Source:
                 return
             yield (info := new).end
 
-    def purged(self, lane: int) -> int:
-        """How many tombstones cannot matter to a reader that starts now."""
-        return self.store.lane_info(lane).purged.done if self.store.options().compact else 0
+    def epoch_at(self, start: object) -> int:
+        """For a reader that starts there now: it has had no message that went before this."""
+        if isinstance(start, Cursor) and any(start.offsets):
+            return epoch_of(start)
+        return epoch(self.store) if self.store.options().compact else 0
 
     def cursor_at(self, place: Start | Mapping[int, int]) -> Cursor:
-        purged = sum(map(self.purged, self.all_lanes))
-        return Cursor(self.tag, tuple(self.offsets_at(place)), purged)
-
-    def is_exposed(self, info: LaneInfo, offset: int) -> bool:
-        """Whether a reader at `offset` may have had a value, and not its purged tombstone."""
-        return offset < info.purged.end and (offset > info.start or self.buckets > 1)
+        since = self.epoch_at(place)
+        return Cursor(self.tag, tuple(self.offsets_at(place)), since)
 
     def missed_deletions(self, reader: str) -> MissedDeletionsError:
         return MissedDeletionsError(
@@ -175,13 +173,10 @@ class Source:
                 f"the cursor is of another log named {self.name!r}: "
                 "one that was deleted, or is in another location"
             )
-        if self.store.options().compact:
-            rows = list(zip(map(self.store.lane_info, self.all_lanes), offsets, strict=True))
-            if (
-                sum(info.purged.total for info, _ in rows) > purged_before(cursor)
-                and any(offset > info.start for info, offset in rows)
-                and any(itertools.starmap(self.is_exposed, rows))
-            ):
+        for lane, offset in enumerate(offsets) if self.store.options().compact else ():
+            purged, others = self.store.lane_info(lane).purged, self.shape.other_buckets(lane)
+            has_begun = offset or any(map(offsets.__getitem__, others))
+            if has_begun and offset < purged.end and epoch_of(cursor) < purged.epoch:
                 raise self.missed_deletions("the cursor")
         return dict(enumerate(offsets))
 

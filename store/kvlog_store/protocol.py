@@ -28,11 +28,13 @@ from kvlog_store.errors import KvlogError
 from kvlog_store.findings import RepairedLog, VerifiedLog
 from kvlog_store.format.frames import Frame
 from kvlog_store.records import (
+    NONE_PURGED,
     LaneInfo,
     LogIdentity,
     MarkerRecord,
     Member,
     Progress,
+    Purged,
     Segment,
     StoredOptions,
     Timeouts,
@@ -289,13 +291,13 @@ class RewritableLog(LogStore, Protocol):
         """`drop_before`, and also every other frame that ends by then. That may need space."""
 
     def rewrite(
-        self, lane: int, span: range, change: Callable[[Frame], Frame], purged: Sequence[int] = ()
+        self, lane: int, span: range, change: Callable[[Frame], Frame], purged: Purged = NONE_PURGED
     ) -> None:
         """Put every frame of the segments that overlap `span` through `change`, oldest first.
 
         `change` only removes messages. Each segment is replaced whole and durably, beside writers
-        and readers. Several that start the lane may become one. The rising positions in `purged`
-        are added to `LaneInfo.purged` before any of them goes.
+        and readers. Several that start the lane may become one. `purged` is added to
+        `LaneInfo.purged` before any message goes.
         """
 
     def remove_remnants(self) -> None:

@@ -1,7 +1,6 @@
 """The values that cross the Store protocol."""
 
 import os
-from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import attrs
@@ -38,6 +37,11 @@ class StoredOptions:
     def lanes(self) -> int:
         """Lanes are numbered from 0, as `partition * buckets + bucket`."""
         return self.partitions * self.buckets
+
+    def other_buckets(self, lane: int) -> list[int]:
+        """The other lanes of its partition."""
+        first = lane - lane % self.buckets
+        return list(other for other in range(first, first + self.buckets) if other != lane)
 
     @property
     def ttl_step_us(self) -> int:
@@ -106,23 +110,17 @@ class SparseSpan(NamedTuple):
 class Purged(NamedTuple):
     """The tombstones that compaction has removed from a lane while they were their keys' newest."""
 
-    total: int = 0
     end: int = 0
     """All of them were before this position."""
-    pending: int = 0
-    """How many of the total may still be there."""
+    epoch: int = 0
+    """Their keys' other messages had gone by this `scan.epoch`."""
+    latest: int = 0
+    """How many went the last time."""
 
-    @property
-    def done(self) -> int:
-        return self.total - self.pending
-
-    def plus(self, positions: Sequence[int]) -> "Purged":
-        """They rise, and are pending."""
-        end = max(self.end, positions[-1] + 1) if positions else self.end
-        return Purged(self.total + len(positions), end, len(positions))
-
-    def settled(self) -> "Purged":
-        return Purged(self.total, self.end)
+    def then(self, more: "Purged") -> "Purged":
+        if not more.latest:
+            return self
+        return Purged(max(self.end, more.end), max(self.epoch, more.epoch), more.latest)
 
 
 NONE_PURGED = Purged()
@@ -144,6 +142,8 @@ class LaneInfo:
     sparse: tuple[SparseSpan, ...] = ()
     rewrite_id: int | None = 0
     """Changes with each `rewrite`. None while a power cut could still undo the last one."""
+    rewrites: int = 0
+    """How many are finished."""
     purged: Purged = NONE_PURGED
 
     def lost_from(self, position: int) -> int:

@@ -30,6 +30,12 @@ def first_frame(
         return next(frames, None)
 
 
+def epoch(log: LogStore) -> int:
+    """A number that rises once messages have been removed, in whatever way."""
+    infos = map(log.lane_info, range(log.options().lanes))
+    return sum(info.start + info.rewrites for info in infos)
+
+
 def is_hole(log: LogStore, lane: int, position: int) -> bool:
     """Whether compaction or erasing has removed the message that was there."""
     return bool(holes_among(log, lane, log.lane_info(lane), [position]))

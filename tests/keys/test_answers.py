@@ -2,7 +2,9 @@
 
 import contextlib
 import datetime
+import functools
 import itertools
+import random
 import threading
 
 import pytest
@@ -11,12 +13,14 @@ import kvlog
 from kvlog import Cursor, LogFullError, MissedDeletionsError, ReadMarker
 from kvlog.keys.search import LaneSearch
 from kvlog_readers.source import Source
+from kvlog_store.folder.lane_files import LaneFiles
 from tests.keys.test_compaction import after, background_pass
 from tests.keys.test_conditions import make_dead_letters
 from tests.keys.verbs import START, fill, frozen, open_log, page_files
 from tests.support.damage import at, flip
 from tests.support.logs import contents, drained, named
 from tests.support.processes import run
+from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.usefixtures("no_background")
 DAY = 86_400
@@ -172,6 +176,36 @@ def test_retention_in_one_bucket_does_not_bring_back_a_deleted_key(location):
         assert log.get("other")
 
 
+def test_delete_when_read_in_one_bucket_does_not_bring_back_an_old_value(location):
+    with open_log(location, buckets=2, delete_when_read=True) as log:
+        old, new = (log.add(content, "k").result() for content in (b"old", b"new"))
+        log.consumer(named()).close()
+        log.reset_marker("m", log.cursor({old.lane: 0}))
+        log.trim()
+        assert log.get("k") == new
+        drained(log)
+        log.trim()
+        assert log.status().messages == 0
+
+
+def test_dropping_the_oldest_of_several_buckets_keeps_deleted_keys_deleted(local):
+    options = {"max_bytes": 262_144, "when_full": "drop_oldest", "durable": False}
+    chance, latest = random.Random(0), {}
+    with open_log(local, compact=True, buckets=2, send_delay=0, **options) as log:
+        for number in range(1500):
+            key = b"%d" % chance.randrange(600)
+            if chance.random() < 0.2:
+                log.delete(key)
+                latest.pop(key, None)
+            else:
+                latest[key] = (b"%d" % number).ljust(1000)
+                log.add(latest[key], key)
+        found = table(log.read())
+        assert len(found) > 50
+        assert found.items() <= latest.items()
+        assert {key: log.get(key).content for key in found} == found
+
+
 # Idempotency keys.
 
 
@@ -239,6 +273,32 @@ def test_receipts_are_unseen_and_go_with_their_log_and_its_copies(location, tmp_
         manager.delete_log("log")
         with pytest.raises(kvlog.LogNotFoundError, match="no logs"):
             kvlog.verify(location)
+
+
+def test_receipts_go_after_their_day(folder):
+    with frozen() as clock, open_log(folder) as log:
+        log.add(b"", "k", idempotency_key="once")
+        log.erase("k")
+        assert list(folder.glob("*receipts*/0-0/*.dq"))
+        clock.tick(DAY + 1)
+        log.trim()
+        assert not list(folder.glob("*receipts*/0-0/*.dq"))
+
+
+def test_a_repeat_is_known_if_it_was_prepared_amid_the_removal(folder, monkeypatch):
+    with open_log(folder, delete_when_read=True) as log, open_log(folder) as other:
+        first = other.add(b"job", idempotency_key="once").result()
+        drained(log)
+        save_ends, receipts = LaneFiles.save_ends, other._handle.use().retention.receipts
+
+        def prepare_first(files, ends):
+            if ends.position:
+                receipts.catch_up(0)
+            save_ends(files, ends)
+
+        monkeypatch.setattr(LaneFiles, "save_ends", prepare_first)
+        assert log.trim().messages == 1
+        assert other.add(b"job", idempotency_key="once").result() == first
 
 
 def test_damaged_receipts_are_reported_and_repaired_with_their_log(folder):
@@ -344,6 +404,38 @@ def test_a_cursor_before_a_purged_tombstone_is_refused(local):
                 use(Cursor.parse(text))
 
 
+@pytest.mark.parametrize("value_is_gone", [False, True])
+def test_the_background_takes_no_tombstone_that_a_running_read_needs(local, value_is_gone):
+    with frozen() as clock, open_log(local, compact=True, durable=False) as log:
+        add_each(log, [b"k", *cold(3)], 1_100_000)
+        log.delete("k")
+        if value_is_gone:
+            log.compact()
+        compactor = log._handle.use().retention._compactor
+        for _ in range(3):
+            log.flush()
+            clock.tick(DAY + 1)
+            messages = log.read()
+            first = next(messages)
+            compactor._run_if_due()
+            assert set(table([first, *messages])) == set(cold(3))
+        assert list(log.read(key="k")) == []
+
+
+def test_a_cursor_that_has_had_each_tombstone_goes_on(local):
+    with open_log(local, compact=True, partitions=2, tombstone_ttl=0) as log:
+        cursor = log.cursor("start")
+        for partition in (0, 1):
+            log.add(b"", f"stays-{partition}", partition=partition)
+            log.add(b"", f"goes-{partition}", partition=partition)
+            log.delete(f"goes-{partition}", partition=partition)
+            if not partition:
+                log.compact()
+            cursor = functools.reduce(Cursor.after, log.read(after=cursor), cursor)
+        log.compact()
+        assert list(log.read(after=cursor)) == []
+
+
 # Dead letters.
 
 
@@ -363,15 +455,48 @@ def test_a_redrive_skips_what_has_been_updated_or_deleted(local, buckets, caplog
         got = []
         log.drain(named(), got.append)
         assert [message.key for message in got] == [b"same"]
-    assert "3 dead letters in log 'log.m.dead' have keys that were updated" in caplog.text
+    assert "3 dead letters in log 'log.m.dead' are no longer their keys" in caplog.text
 
 
-def test_a_redrive_delivers_what_only_retention_has_taken(local):
+def test_delete_when_read_keeps_what_a_redrive_must_know(local):
     with open_log(local, compact=True, delete_when_read=True) as log:
-        log.add(b"job", "k")
+        log.add(b"old", "updated")
+        log.add(b"job", "same")
         make_dead_letters(log)
+        log.add(b"new", "updated")
+        drained(log)
         log.trim()
-        assert (log.get("k"), log.redrive("m"), drained(log)) == (None, 1, [b"job"])
+        assert (log.redrive("m"), drained(log)) == (1, [b"job"])
+        log.trim()
+        assert log.status().messages == 0
+
+
+def test_a_redrive_skips_a_letter_whose_key_has_been_dropped(local):
+    with open_log(local, compact=True, max_bytes=65_536, when_full="drop_oldest") as log:
+        log.add(b"old", "k")
+        make_dead_letters(log)
+        log.add(b"new", "k")
+        add_each(log, cold(30), 5000)
+        assert (log.get("k"), log.redrive("m")) == (None, 0)
+
+
+def test_a_message_that_fails_again_gets_a_letter_again_after_the_first_was_removed(manager, log):
+    log.add(b"job")
+    make_dead_letters(log)
+    letters = manager.open_log("log.m.dead")
+    letters.configure(delete_when_read=True)
+    drained(letters)
+    letters.trim()
+    log.reset_marker("m", "start")
+    make_dead_letters(log)
+    assert drained(letters) == [b"job"]
+
+
+def test_deleting_a_log_that_is_not_there_deletes_nothing(manager):
+    manager.open_log("orders.eu.dead")
+    with pytest.raises(kvlog.LogNotFoundError):
+        manager.delete_log("orders")
+    assert manager.log_names() == ["orders.eu.dead"]
 
 
 def test_dead_letters_have_their_logs_ttl_and_go_with_it(location):
@@ -419,6 +544,27 @@ def test_deleting_makes_room(local, size, one_by_one):
         assert len(second) > len(first) / 2
         assert set(table(log.read())) == {b"other", *map(str.encode, second)}
         assert log.status().bytes <= 65_536 + 16_384
+
+
+def test_deleting_makes_room_for_a_blocked_add_that_came_first(local):
+    with open_log(local, compact=True, max_bytes=65_536, durable=False) as log:
+        keys = fill_up(log, "a", 1000)
+        log.configure(when_full="block")
+        added = log.add(bytes(1000), "blocked")
+        wait_for(lambda: log._handle.use().retention.blocked)
+        for key in keys:
+            log.delete(key)
+        log.flush(60)
+        assert list(table(log.read()).items()) == [(b"blocked", added.result().content)]
+
+
+def test_deleting_works_far_above_a_limit_that_was_lowered(local):
+    with open_log(local, compact=True, durable=False) as log:
+        add_each(log, cold(300), 1000)
+        log.configure(max_bytes=65_536)
+        for key in cold(300):
+            log.delete(key).result()
+        log.add(b"fits", "k").result()
 
 
 def test_a_full_log_keeps_tombstones_for_a_marker_and_no_longer(local):

@@ -10,7 +10,7 @@ import pytest
 import kvlog
 from kvlog import ConfigError, CorruptionError, LogFullError, StoreError
 from kvlog.keys import newest, tombstones
-from kvlog.keys.compaction import CompactionPass, Effort
+from kvlog.keys.compaction import CompactionPass, Effort, Sweep
 from kvlog.keys.survey import LaneSurvey
 from kvlog_store.folder import rewriter
 from kvlog_store.folder.damage.check_file import FileChecker
@@ -141,7 +141,7 @@ def test_a_tombstone_goes_after_its_ttl_and_the_key_stays_gone(local, buckets, m
 
 def background_pass(log):
     opened = log._handle.use()
-    CompactionPass(opened.store, opened.retention.receipts, Effort.WHAT_PAYS, bool).run()
+    CompactionPass(opened.store, opened.retention.receipts, Effort.WHAT_PAYS, bool, Sweep()).run()
 
 
 def test_a_file_is_rewritten_unasked_only_if_that_pays_or_a_tombstone_needs_it(folder):
@@ -157,6 +157,8 @@ def test_a_file_is_rewritten_unasked_only_if_that_pays_or_a_tombstone_needs_it(f
         assert numbers(log.read(key="k1")) == [1, 199]
         log.delete("k1").result()
         clock.tick(DAY + 1)
+        background_pass(log)
+        assert [message.deleted for message in log.read(key="k1")] == [True]
         background_pass(log)
         assert list(log.read(key="k1")) == []
         assert check_status(log).bytes == sum(p.stat().st_size for p in page_files(folder))

@@ -22,6 +22,7 @@ class Holes(msgspec.Struct, frozen=True, array_like=True):
     pending: int | None = None
     """The file that is being replaced, and that may already stand for those before it too."""
     purged: Purged = NONE_PURGED
+    rewrites: int = 0
 
     def of(self, number: int) -> SparseFile | None:
         return next((file for file in self.files if file.number == number), None)

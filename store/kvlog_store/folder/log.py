@@ -27,7 +27,16 @@ from kvlog_store.format.metadata import NEVER_US
 from kvlog_store.fs.faults import is_full, translated
 from kvlog_store.fs.locks import locked
 from kvlog_store.protocol import AppendRequest, AppendResult
-from kvlog_store.records import LaneInfo, LogIdentity, Provisional, Segment, StoredOptions, Timeouts
+from kvlog_store.records import (
+    NONE_PURGED,
+    LaneInfo,
+    LogIdentity,
+    Provisional,
+    Purged,
+    Segment,
+    StoredOptions,
+    Timeouts,
+)
 from kvlog_store.threads import new_lock
 
 _CHECK_SECONDS = 0.9
@@ -331,7 +340,7 @@ class FolderLog:
 
     @checked
     def rewrite(
-        self, lane: int, span: range, change: Callable[[Frame], Frame], purged: Sequence[int] = ()
+        self, lane: int, span: range, change: Callable[[Frame], Frame], purged: Purged = NONE_PURGED
     ) -> None:
         reader, rewriter = self.readers[lane], self._rewriter(lane)
         with rewriting(self.path, self.live, self._timeout):
@@ -341,7 +350,7 @@ class FolderLog:
                     numbers, end = reader.files_to_rewrite(span)
                     if numbers:
                         rewriter.rewrite(numbers, change, purged)
-                        purged = ()
+                        purged = NONE_PURGED
                     span = range(end, span.stop)
                 continue  # for signals: see threads.py
 

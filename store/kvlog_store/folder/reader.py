@@ -174,6 +174,7 @@ class LaneReader:
                 end=ends.position,
                 newest_us=max(0, ends.newest_us),
                 disorder_us=ends.disorder_us,
+                rewrites=holes.rewrites,
                 purged=holes.purged,
             )
         return LaneInfo(
@@ -182,6 +183,7 @@ class LaneReader:
             bytes=lane_bytes(ends, file, holes),
             sparse=holes.spans(ends.oldest) if holes.files else (),
             rewrite_id=holes.rewrite_id if holes.pending is None else None,
+            rewrites=holes.rewrites,
             purged=holes.purged,
             newest_us=max(0, file.watermark.newest_us),
             disorder_us=file.watermark.disorder_us,

@@ -13,7 +13,9 @@ Rules:
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+
+import msgspec
 
 from kvlog_store.closing import closing
 from kvlog_store.errors import CorruptionError, StoreBusyError
@@ -27,6 +29,7 @@ from kvlog_store.format.holes import holes_in, joining_empty
 from kvlog_store.format.metadata import Header
 from kvlog_store.fs import disk
 from kvlog_store.fs.locks import FileLock
+from kvlog_store.records import NONE_PURGED, Purged
 
 UnderLock = Callable[[Callable[[], object]], None]
 
@@ -69,7 +72,7 @@ def settle(files: LaneFiles, count: int | None = None) -> bool:
         holes = holes.with_file(_measured(files, files.look(holes.pending), count), ends.oldest)
     was_cut = ends.position > before.position  # which spares the index, as other retention does
     rewrite_id = holes.rewrite_id if was_cut else new_rewrite_id()
-    files.save_holes(Holes(rewrite_id, holes.files, purged=holes.purged.settled()))
+    files.save_holes(Holes(rewrite_id, holes.files, None, holes.purged, holes.rewrites + 1))
     return True
 
 
@@ -102,9 +105,7 @@ class LaneRewriter:
         self._seal = seal
         self._temporary = os.path.join(files.path, layout.REWRITTEN)
 
-    def rewrite(
-        self, numbers: range, change: Callable[[Frame], Frame], purged: Sequence[int]
-    ) -> None:
+    def rewrite(self, numbers: range, change: Callable[[Frame], Frame], purged: Purged) -> None:
         """Replace one file, or the lane's first few. Raises `RemovedError` if one has gone."""
         old = self._sealed(numbers)
         last = old[-1].header
@@ -123,7 +124,7 @@ class LaneRewriter:
         except FileNotFoundError:
             raise self._files.absence(number) from None
         if file.header.position < header.position < file.watermark.position:
-            self._replace([file], header, lambda frame: frame, ())
+            self._replace([file], header, lambda frame: frame, NONE_PURGED)
 
     def _sealed(self, numbers: range) -> list[PageFile]:
         self._seal(numbers[-1])
@@ -138,7 +139,7 @@ class LaneRewriter:
         old: list[PageFile],
         header: Header,
         change: Callable[[Frame], Frame],
-        purged: Sequence[int],
+        purged: Purged,
     ) -> None:
         files, count = self._files, 0
 
@@ -159,7 +160,9 @@ class LaneRewriter:
                 raise RemovedError
             holes = files.holes()
             files.save_holes(
-                Holes(holes.rewrite_id, holes.files, header.number, holes.purged.plus(purged))
+                msgspec.structs.replace(
+                    holes, pending=header.number, purged=holes.purged.then(purged)
+                )
             )
             self._live.announce_removal()
             disk.rename(self._temporary, old[-1].path)

@@ -14,7 +14,15 @@ from kvlog_store.format.frames import Frame
 from kvlog_store.format.holes import holes_in, joining_empty, widened
 from kvlog_store.memory.markers import MemoryMarkers
 from kvlog_store.protocol import AppendRequest, AppendResult
-from kvlog_store.records import LaneInfo, LogIdentity, Segment, StoredOptions, Timeouts
+from kvlog_store.records import (
+    NONE_PURGED,
+    LaneInfo,
+    LogIdentity,
+    Purged,
+    Segment,
+    StoredOptions,
+    Timeouts,
+)
 from kvlog_store.threads import new_lock
 
 _READ_BYTES = 1024 * 1024
@@ -57,9 +65,7 @@ class _Lane:
             offsets.append(stored.position)
         return AppendResult(offsets)
 
-    def rewritten(
-        self, span: range, change: Callable[[Frame], Frame], purged: Sequence[int]
-    ) -> "_Lane":
+    def rewritten(self, span: range, change: Callable[[Frame], Frame], purged: Purged) -> "_Lane":
         first, stop = self.index_of(span.start), self.index_of(span.stop - 1) + 1
         old = self.frames[first:stop]
         new = list(joining_empty(map(change, old)))
@@ -70,7 +76,8 @@ class _Lane:
             bytes=sum(len(frame.body) for frame in frames),
             sparse=(),
             rewrite_id=self.revision + 1,
-            purged=self.info.purged.plus(purged).settled(),
+            purged=self.info.purged.then(purged),
+            rewrites=self.info.rewrites + 1,
         )
         newest_us = [*self.newest_us[:first], *newest_us, *self.newest_us[stop:]]
         info = _with_holes(info, frames)
@@ -232,7 +239,7 @@ class MemoryLog:
         """Nothing here is durable."""
 
     def rewrite(
-        self, lane: int, span: range, change: Callable[[Frame], Frame], purged: Sequence[int] = ()
+        self, lane: int, span: range, change: Callable[[Frame], Frame], purged: Purged = NONE_PURGED
     ) -> None:
         with self._turn:
             self._lanes[lane] = self._lanes[lane].rewritten(span, change, purged)

@@ -230,7 +230,8 @@ class _LogRepair:
         files, sparse = self._log.files(lane), tuple(now.sparse_files())
         if self._needs_repair(lane) and (sparse or disk.exists(files.holes_path)):
             remove_given_up(files)
-            files.save_holes(Holes(new_rewrite_id(), sparse, purged=files.holes().purged.settled()))
+            old = files.holes()
+            files.save_holes(Holes(new_rewrite_id(), sparse, None, old.purged, old.rewrites + 1))
             self._actions.append(f"the list of holes in {os.path.basename(files.path)} was renewed")
 
     def _list_gaps(self, lane: int, now: LaneCheck) -> None:
