@@ -32,7 +32,7 @@ def start():
     command = [sys.executable, "-IS", __file__, str(os.getpid()), str(mark)]
     # Whoever reads the run's output must not wait for the reaper's copy of the pipe.
     silenced = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in range(3)]
-    os.posix_spawn(sys.executable, command, os.environ, file_actions=silenced, setsid=True)
+    os.posix_spawn(sys.executable, command, os.environ, file_actions=silenced)
 
 
 def _marked(mark):
@@ -43,6 +43,7 @@ def _marked(mark):
 
 
 def _reap(run, mark):
+    os.setsid()  # some builds of Python lack this option of `posix_spawn`
     while os.getppid() == run:
         time.sleep(0.1)
     done = {os.getpid()}
