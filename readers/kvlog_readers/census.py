@@ -65,4 +65,5 @@ class Census:
                             del owed[key]
                             yield batch[index : index + 1]
                         continue  # for signals: see threads.py
+                    continue
             start, info = info.end, source.overtaken(lane, info)

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import errno
 import functools
 import itertools
 import random
@@ -14,6 +15,7 @@ from kvlog import Cursor, LogFullError, MissedDeletionsError, ReadMarker
 from kvlog.keys.search import LaneSearch
 from kvlog_readers.source import Source
 from kvlog_store.folder.lane_files import LaneFiles
+from kvlog_store.fs import disk
 from tests.keys.test_compaction import after, background_pass
 from tests.keys.test_conditions import make_dead_letters
 from tests.keys.verbs import START, fill, frozen, open_log, page_files
@@ -299,6 +301,22 @@ def test_a_repeat_is_known_if_it_was_prepared_amid_the_removal(folder, monkeypat
         monkeypatch.setattr(LaneFiles, "save_ends", prepare_first)
         assert log.trim().messages == 1
         assert other.add(b"job", idempotency_key="once").result() == first
+
+
+def test_a_full_disk_lets_the_messages_go_before_their_receipts(folder, monkeypatch):
+    mkdir = disk.mkdir
+
+    def full_until_trimmed(*arguments):
+        if page_files(folder):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        mkdir(*arguments)
+
+    with open_log(folder, delete_when_read=True) as log:
+        first = log.add(b"job", idempotency_key="once").result()
+        drained(log)
+        monkeypatch.setattr(disk, "mkdir", full_until_trimmed)
+        assert log.trim().messages == 1
+        assert log.add(b"job", idempotency_key="once").result() == first
 
 
 def test_damaged_receipts_are_reported_and_repaired_with_their_log(folder):
