@@ -184,6 +184,7 @@ class Rules:
     def _remove(self, lane: int, position: int, *, cutting: bool) -> None:
         self.receipts.keep_before(lane, position)
         if cutting and self._location.can_rewrite:
+            self.receipts.save()
             cast(RewritableLog, self._store).cut_before(lane, position)
         else:
             self._store.drop_before(lane, position)

@@ -39,6 +39,5 @@ def erase(location: Store, name: str, log: LogStore, key: bytes, timeouts: Timeo
     from_dead_letters(change=True)
     with contextlib.closing(Receipts(location, name, log, timeouts)) as receipts:
         count = erase_key(own, key, receipts)
-        receipts.save()
     from_dead_letters(change=True)
     return count

@@ -155,7 +155,6 @@ class CompactionPass:
             rewrite(segment.span)
         if store.lane_info(lane).rewrite_id != before:
             remove_stored_runs(store, lane)
-        self._receipts.save()
 
     def _pays(self, segment: SegmentSurvey) -> bool:
         if segment.kept_messages == segment.messages:

@@ -7,7 +7,7 @@ Rules:
 
 - Whoever removes messages stores their receipts first. So whoever looks for a repeat searches the
   lane first, and here after that.
-- Only on a full disk do the messages go first, since the way out must need no space.
+- Only on a full disk do whole segments go first, since the way out must need no space.
 """
 
 import contextlib
@@ -81,12 +81,13 @@ class Receipts:
             self._kept_to[lane] = position
 
     def keep_changed(self, lane: int, span: range, change: Callable[[Frame], Frame]) -> None:
-        """For a rewrite."""
+        """For a rewrite, which needs space itself and so fails on a full disk."""
 
         def staying(frame: Frame) -> Collection[int]:
             return set(offsets_of(new := change(frame), decode_body(new)))
 
         self._keep(lane, span, staying)
+        self.save()
 
     def save(self) -> None:
         """Call it after the removal too, for what a full disk has refused."""

@@ -242,6 +242,8 @@ class Simulator:
                 recorder.start = len(recorder.trace)
             first = len(recorder.operations)
             recorder.fault = fault
+            if fault and fault.kind == "ENOSPC":
+                life._tell("filling")
             if fault and fault.kind in DEATHS:
                 life.do_and_die(plan.during)
             else:

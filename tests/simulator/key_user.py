@@ -125,7 +125,10 @@ class KeyUser(ApiUser):
         """Add with an idempotency key: one message, or a transaction of several."""
         log, key = self._later(), _KEYS[letter]
         earlier = [e for e in self.ledger.entries if (e.key, e.idempotency_key) == (key, text)]
-        was_safe = any(entry.level == SAFE for entry in earlier)
+        # On a full disk, retention stores the receipts only after it has made room.
+        was_safe = any(
+            e.level == SAFE and not (e.removable and self.ledger.may_be_full) for e in earlier
+        )
         numbers, contents = self._offer(letter, [1500] * int(count), idempotency_key=text)
         with log.transaction(key, idempotency_key=text) as transaction:
             for content in contents:

@@ -58,6 +58,7 @@ class LogLedger:
         self.now = self._latest = 0
         self.markers = {}
         self.gaps = []
+        self.may_be_full = False
         self._by_content = {}
         self._life = 0
         self._last_found = {}
@@ -78,6 +79,9 @@ class LogLedger:
 
     def died(self):
         """The same."""
+
+    def filling(self):
+        self.may_be_full = True
 
     def sync_failed(self):
         self._a_sync_failed = True

@@ -54,6 +54,8 @@ class QueueLedger:
     def sync_failed(self):
         """That excuses nothing here."""
 
+    filling = sync_failed
+
     def died(self):
         self._before = self._states
 
