@@ -175,7 +175,12 @@ class Rules:
         store, options = self._store, self._store.options()
         share = (options.max_bytes or 0) // (options.lanes if options.compact else 1) // 4
         size = max(share, excess // options.buckets, FILE_BYTES)
-        if self._location.can_rewrite and (position := _after(store, lane, end, size)) < end:
+        info = store.lane_info(lane)
+        is_large = options.compact or (end - info.start) * info.bytes > size * (
+            info.end - info.start
+        )
+        may_cut = is_large and self._location.can_rewrite
+        if may_cut and (position := _after(store, lane, end, size)) < end:
             with contextlib.suppress(StoreFullError):
                 self._remove(lane, position, cutting=True)
                 return
