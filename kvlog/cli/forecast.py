@@ -50,7 +50,8 @@ class Forecast:
             cuts = self._cuts_to_fit(cuts, _dropping_at(new))
         holes: list[Sequence[int]] = [()] * len(cuts)
         if new.compact and (not old.compact or new.tombstone_ttl < old.tombstone_ttl):
-            holes = [self._compacted(lane, cut, new) for lane, cut in enumerate(cuts)]
+            read = self._slowest() if self._store.markers.names() else None
+            holes = [self._compacted(lane, cut, new, read) for lane, cut in enumerate(cuts)]
 
         def count(starts: Sequence[int]) -> int:
             lanes = zip(holes, map(max, starts, cuts), strict=True)
@@ -117,11 +118,13 @@ class Forecast:
         overhead = (info.bytes - sum(size for _, _, size in found)) / max(1, len(found))
         return ((newest_us, lane, end, size + overhead) for newest_us, end, size in found)
 
-    def _compacted(self, lane: int, start: int, new: StoredOptions) -> Sequence[int]:
+    def _compacted(
+        self, lane: int, start: int, new: StoredOptions, read: Sequence[int] | None
+    ) -> Sequence[int]:
         """The sorted offsets of expired tombstones, and of what is superseded and was to stay."""
         store, newest = self._store, NewestOffsets()
         expired_end = store.seek_time(lane, _cutoff_us(new.tombstone_ttl))
-        read_to = self._slowest()[lane] if store.markers.names() else expired_end
+        read_to = expired_end if read is None else read[lane]
         keyed, expired = array.array("Q"), set[int]()
         for frame in frames_between(store, lane, start, store.lane_info(lane).end):
             if (body := decode_body(frame)).audience is None:

@@ -39,7 +39,6 @@ class Handler(logging.Handler):
         self._log = handle_of(log)
         self._log.writing().check_keyless()
         self._log.use().store.check_append()
-        self._log.use().store.check_append()
         self._buffer = buffer.Buffer(self._log, buffer_bytes)
         super().__init__(level)
 
