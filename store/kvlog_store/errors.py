@@ -103,6 +103,10 @@ class UnexpectedEndError(StoreError):
     """A lane does not end at an append's `expected_end`."""
 
 
+class DecideAgainError(StoreError):
+    """An append's `decide` has slow work to do first, which must not hold up other writers."""
+
+
 def unexpected_end(where: str, end: int, expected: int | None) -> UnexpectedEndError:
     return UnexpectedEndError(f"{where} ends at {end}, not at {expected}")
 

@@ -5,6 +5,9 @@ Rules for every back end:
 - A lane's frames take up its positions from 0, each as many as its span. Positions only hold no
   frame where retention, `skip_to` or a repair has left a gap. A frame may have holes, down to no
   message at all.
+- A frame is *written* once the death of its process cannot lose it, and *confirmed* once a power
+  cut cannot either, or at once without `durable`. Readers get only what is confirmed.
+- A store may merge a lane's frames after `LaneInfo.settled`. Their messages stay as they are.
 - No saved marker is ever past messages that a crash could still take away.
 - A log with `Provisional` options is not appended to. When `configure` fixes its shape, it may gain
   lanes. Every marker is at 0 in those, and all that any opening holds stays valid.
@@ -53,13 +56,13 @@ class AppendRequest(msgspec.Struct, gc=False):
 
     It gets the lane's end, and how many frames of its earlier answers are stored. Its frames go to
     exactly that end, or else it is asked again. It runs in the caller's thread, and may read the
-    log. Other writers wait meanwhile, so that they cannot starve it.
+    log. Other writers wait meanwhile, so that they cannot starve it, and so it must be quick.
     """
 
 
 class AppendResult(msgspec.Struct):
     offsets: list[int]
-    """The position of each leading frame that is confirmed: without an error, of all."""
+    """The position of each leading frame that is stored: without an error, of all."""
     error: KvlogError | None = None
     """Any leading part of the remaining frames may be stored all the same."""
 
@@ -216,21 +219,41 @@ class LogStore(Protocol):
         if a process that has died began it.
         """
 
+    def write(self, requests: Sequence[AppendRequest]) -> list[AppendResult]:
+        """`append`, which need not wait until the frames are confirmed."""
+
+    @property
+    def put(self) -> Callable[[int, Frame], int] | None:
+        """`write` for one frame, which gives its position or raises. None where a write takes so
+        long that threads had better share one."""
+
+    @property
+    def unconfirmed(self) -> int:
+        """What `confirm` must get for this opening's last write, or 0 if that is not needed."""
+
+    def confirm(self, mark: int | None = None) -> None:
+        """Wait until the writes up to there are confirmed, or else all that anyone has made."""
+
+    def written_end(self, lane: int) -> int:
+        """The lane's end with the frames that are not confirmed yet. A cheap hint."""
+
+    def is_locked_here(self) -> bool:
+        """Whether a write would wait for its own thread, as in a signal handler."""
+
     def skip_to(self, lane: int, position: int) -> None:
         """Move the lane's end forward to `position`, leaving a gap. Does nothing if it is past."""
 
-    def cursor(self, lane: int, position: int, place: int | None = None) -> FrameReader:
-        """`position` is at most the lane's end.
+    def cursor(
+        self, lane: int, position: int, place: int | None = None, *, unconfirmed: bool = False
+    ) -> FrameReader:
+        """`position` is at most the lane's end. With `unconfirmed`, it gives all that is written.
 
         With a `place`, its frames have theirs. It is that of the frame that starts at `position`,
         which spares a search, or 0. One that is out of date only costs time.
         """
 
     def revision(self, lane: int) -> int:
-        """Changes before any message of the lane is removed, and may change at other times. Cheap.
-
-        Inside `AppendRequest.decide`, no removal is under way.
-        """
+        """Changes before and after each removal from the lane, and maybe at other times. Cheap."""
 
     def cache(self, name: str) -> Cache | None:
         """None if the back end has no place for one. `name` is fit for a file."""
@@ -270,8 +293,8 @@ class LogStore(Protocol):
     def removed_us(self, lane: int) -> int | None:
         """The newest timestamp among the frames before the lane's start, if it has had any."""
 
-    def tidy(self) -> None:
-        """Let go of what other openings have removed. Called about once a second."""
+    def tidy(self) -> Callable[[], None] | None:
+        """Let go of what is idle, and return any slow work that is due. Called once a second."""
 
     def close(self) -> None:
         """Make everything appended here durable, and free the resources."""
@@ -288,7 +311,7 @@ class RewritableLog(LogStore, Protocol):
         """Make the lane durable up to there."""
 
     def cut_before(self, lane: int, position: int) -> None:
-        """`drop_before`, and also every other frame that ends by then. That may need space."""
+        """`drop_before`, and also every other message before then. That may need space."""
 
     def rewrite(
         self, lane: int, span: range, change: Callable[[Frame], Frame], purged: Purged = NONE_PURGED
@@ -371,3 +394,21 @@ class RepairableStore(Store, Protocol):
 
     def repair(self, name: str | None) -> list[RepairedLog]:
         """Raises `ConfigError`, before any change, if one of the logs is open."""
+
+
+class ConfirmingAtOnce:
+    """The base of a `LogStore` whose every write is confirmed when it returns."""
+
+    unconfirmed = 0
+
+    def write(self: LogStore, requests: Sequence[AppendRequest]) -> list[AppendResult]:
+        return self.append(requests)
+
+    def confirm(self, mark: int | None = None) -> None:
+        """There is nothing to wait for."""
+
+    def written_end(self: LogStore, lane: int) -> int:
+        return self.known_ends()[lane]
+
+    def is_locked_here(self) -> bool:
+        return False

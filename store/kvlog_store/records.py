@@ -132,6 +132,8 @@ class LaneInfo:
     """The position of the oldest message that is kept; `end` if there is none."""
     end: int = 0
     """The position after the newest message that may be delivered."""
+    unsettled: int = 0
+    """How many of its last positions lie in frames that may still be merged."""
     bytes: int = 0
     newest_us: int = 0
     """The latest timestamp that the lane has had."""
@@ -145,6 +147,11 @@ class LaneInfo:
     rewrites: int = 0
     """How many are finished."""
     purged: Purged = NONE_PURGED
+
+    @property
+    def settled(self) -> int:
+        """The position before which frames keep their bounds and places."""
+        return self.end - self.unsettled
 
     def lost_from(self, position: int) -> int:
         """How many positions from there on have gone by retention, or lie in a gap."""

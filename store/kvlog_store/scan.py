@@ -14,10 +14,16 @@ from kvlog_store.records import LaneInfo, MarkerRecord, lane_name
 
 
 def frames_between(
-    log: LogStore, lane: int, start: int, end: int, place: int | None = None
+    log: LogStore,
+    lane: int,
+    start: int,
+    end: int,
+    place: int | None = None,
+    *,
+    unconfirmed: bool = False,
 ) -> Generator[Frame, None, None]:
-    """Those that have a position from `start` and before `end`. `place` is as for a cursor."""
-    with contextlib.closing(log.cursor(lane, start, place)) as cursor:
+    """Those that have a position from `start` and before `end`. The rest is as for a cursor."""
+    with contextlib.closing(log.cursor(lane, start, place, unconfirmed=unconfirmed)) as cursor:
         while cursor.position < end and (frames := cursor.read()):
             yield from (frame for frame in frames if frame.position < end)
             continue  # for signals: see threads.py

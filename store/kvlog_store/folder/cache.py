@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from kvlog_store.closing import Holder, Keep, closing
 from kvlog_store.errors import StoreError
 from kvlog_store.fs import disk
-from kvlog_store.fs.locks import FileLock
+from kvlog_store.fs.locks import CREATING, FileLock
+from kvlog_store.fs.permissions import LOCK_SUFFIX
 
 _UNFINISHED = disk.TEMPORARY_PREFIX + "cache"
 
@@ -41,7 +42,7 @@ class FolderCache:
                     with contextlib.suppress(FileExistsError):
                         disk.mkdir(folder)
                     continue  # for signals: see threads.py
-            keep(lock := FileLock(self._path))
+            keep(lock := FileLock(self._path + LOCK_SUFFIX, CREATING))
             return lock.try_lock()
         return False
 

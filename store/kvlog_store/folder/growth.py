@@ -1,4 +1,4 @@
-"""Gives a provisional log the files of its final shape. The caller holds the location's lock.
+"""Gives a provisional log the files of its final shape. The caller holds its door.
 
 Rules:
 
@@ -6,7 +6,7 @@ Rules:
 - `log.json` changes last. Until then the further folders and rows mean nothing, and the file
   `growing` tells whoever fixes the shape next that there may be some.
 - The `live` file is replaced, since its layout follows the lanes. That stops every opening until it
-  has renewed itself, for which it needs the location's lock.
+  has renewed itself, for which it needs the door.
 """
 
 import contextlib

@@ -5,7 +5,9 @@ file that is absent between them is damage and not retention. The newest may lag
 true one is the first that is not sealed or has no successor.
 """
 
+import bisect
 import contextlib
+import operator
 import os
 import time
 from typing import NamedTuple
@@ -16,6 +18,7 @@ from kvlog_store.errors import CorruptionError
 from kvlog_store.folder import layout, tables
 from kvlog_store.folder.holes import NO_HOLES, Holes
 from kvlog_store.format import fragments, metadata
+from kvlog_store.format.frames import Frame
 from kvlog_store.format.metadata import Header, State, Watermark
 from kvlog_store.format.pages import PAGE_BYTES, page_offset
 from kvlog_store.fs import disk
@@ -44,9 +47,6 @@ class PageFile(NamedTuple):
     path: str
     header: Header
     state: State
-    activity: int
-    replayed: tuple[int, bytes] | None = None
-    """A page, and the pages from there on as a replay of the journal would leave them."""
 
     def walk(
         self, page: int, slot: int, position: int | None, footing_by: int | None = None
@@ -56,14 +56,7 @@ class PageFile(NamedTuple):
         )
 
     def read_pages(self, first: int, count: int) -> bytes:
-        if self.replayed is None:
-            return _read_pages(self.path, first, count)
-        start, pages = self.replayed
-        stored = _read_pages(self.path, first, min(count, start - first)) if first < start else b""
-        return (
-            stored
-            + pages[max(0, first - start) * PAGE_BYTES : max(0, first + count - start) * PAGE_BYTES]
-        )
+        return disk.read_at(self.path, count * PAGE_BYTES, page_offset(first))
 
     @property
     def watermark(self) -> Watermark:
@@ -94,8 +87,16 @@ class RemovedError(Exception):
     """Retention took a file while it was being looked at. Start again from the lane's ends."""
 
 
-def _read_pages(path: str, first: int, count: int) -> bytes:
-    return disk.read_at(path, count * PAGE_BYTES, page_offset(first))
+def continuing(frames: list[Frame], end: int, path: str) -> list[Frame]:
+    """Those of a lane's journaled frames that it lacks, if it ends at `end` in `path`."""
+    lacking = frames[bisect.bisect_right(frames, end, key=operator.attrgetter("end")) :]
+    if lacking and end + sum(map(operator.attrgetter("span"), lacking)) != lacking[-1].end:
+        raise missing_before_journal(end, path)
+    return lacking
+
+
+def missing_before_journal(position: int, path: str) -> CorruptionError:
+    return CorruptionError(f"position {position} is missing, and the journal goes on after it", path)
 
 
 class LaneFiles:
@@ -139,7 +140,7 @@ class LaneFiles:
                 raise CorruptionError("the file belongs elsewhere", path, 0)
             try:
                 state = metadata.decode_state(data, path)
-                return PageFile(path, header, state, data[metadata.ACTIVITY_AT])
+                return PageFile(path, header, state)
             except CorruptionError:
                 attempts -= 1
                 if not attempts:

@@ -3,11 +3,12 @@
 LOG.kvlog/log.json                  format version, name and stored options
 LOG.kvlog/lanes                     each lane's oldest and newest file
 LOG.kvlog/live                      what the processes that have the log open share
-LOG.kvlog/journal                   commits that the lanes may not have synced yet
+LOG.kvlog/journal                   commits that have not moved into the lanes yet
+LOG.kvlog/locks/                    empty files that only those who may write can open
 LOG.kvlog/growing                   there while a provisional log is given its lanes
 LOG.kvlog/PARTITION-BUCKET/N.dq     a lane's page files, numbered from 1
 LOG.kvlog/index/                    derived data, which may be deleted at any time
-LOG.kvlog/markers/MARKER/           a marker's positions, lane locks and members
+LOG.kvlog/markers/MARKER/           a marker's positions and members
 .kvlog-reserve/                     space that is set aside for a full disk
 """
 
@@ -26,7 +27,8 @@ MARKERS = "markers"
 GAPS = "gaps"
 HOLES = "holes"
 INDEX = "index"
-REWRITE_LOCK = "rewrite.lock"
+LOCKS = "locks"
+LOCK_NAMES = "door present write sync checkpoint lane-sync rewrite markers leases".split()  # noqa: SIM905
 REWRITTEN = "rewritten.tmp"
 ORIGINALS, ORIGINAL_SUFFIX = "damaged", ".damaged"
 RESERVE = ".kvlog-reserve"
@@ -59,6 +61,14 @@ def log_folder(location: str, name: str) -> str:
 def log_stem(log: str) -> str:
     """The `entry_name` in a log folder's path."""
     return os.path.basename(log).removesuffix(LOG_SUFFIX)
+
+
+def journal(log: str) -> str:
+    return f"{log}/{JOURNAL}"
+
+
+def lock_file(log: str, name: str) -> str:
+    return f"{log}/{LOCKS}/{name}.lock"
 
 
 def lane_folder(log: str, lane: int, buckets: int) -> str:

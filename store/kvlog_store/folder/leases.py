@@ -17,7 +17,7 @@ from kvlog_store.folder import tables
 from kvlog_store.folder.live import Live, way_out
 from kvlog_store.fs import descriptors, disk
 from kvlog_store.fs.faults import translated
-from kvlog_store.fs.locks import ByteLock, FileLock
+from kvlog_store.fs.locks import ByteLock, FileLock, folder_lock
 from kvlog_store.records import LaneInfo, MarkerRecord, Member, Progress
 
 
@@ -88,7 +88,7 @@ class UnlistedMembership:
 
     def __init__(self, folder: str, member: Member, timeout: float, keep: Keep) -> None:
         self.member = member
-        self.lock = FileLock(folder)
+        self.lock = folder_lock(folder)
         try:
             keep(self)
             self.lock.lock(timeout, fcntl.LOCK_SH)

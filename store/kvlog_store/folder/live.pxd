@@ -1,23 +1,23 @@
 cimport cython
+from libc.stdint cimport int64_t
 
 @cython.final
 cdef class Live:
-    cdef readonly Py_ssize_t lanes, sizes_at, commits_at, journal_at, journaled_at, entered_at
-    cdef readonly bint alone
-    cdef readonly object sizes, pid, location, words, hints
+    cdef readonly Py_ssize_t lanes, ends_at, filed_at, sizes_at
+    cdef readonly bint read_only
+    cdef readonly object pid, location, folder, words, hints
     cdef readonly list reached
     cdef public object on_append
-    cdef Py_ssize_t _removals_at
     cdef double _busy_until
-    cdef object _futex, _commit, _folder, _path, _size, _read_only, _fate, _lock, _known_by
-    cdef object _generation, _generations, _ended_generation, _copy
+    cdef object _futex, _commit, _path, _size, _fate, _held, _known_by, _copy
+    cdef object _generation, _restores, _doubted, _first_stamp
 
-    cpdef saw(self, Py_ssize_t lane, end)
-    cpdef end_known(self, Py_ssize_t lane)
-    cpdef confirmed(self, Py_ssize_t lane)
-    cpdef announce(self, Py_ssize_t lane, end)
+    cpdef int64_t synced(self) except -1
+    cpdef int64_t confirmed(self) except -1
+    cpdef filed(self, Py_ssize_t lane)
+    cpdef bint is_running(self) except -1
     cpdef futex(self)
     cpdef wake_all(self)
 
-    @cython.locals(now=double, busy=bint)
+    @cython.locals(now=double)
     cpdef wake_readers(self)

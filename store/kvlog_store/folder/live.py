@@ -1,20 +1,15 @@
 """What the processes that have a log open share: one small mapped file, never synced.
 
-A *generation* lasts while any process has the log open for writing, and one that finds itself alone
-draws a new number. A power cut always ends a generation, so a file's state that bears the present
-number can be believed without a scan.
+A *generation* lasts while any process has the log open for writing. One that finds itself alone
+draws a new number and works out the words afresh. A power cut always ends a generation, so a file's
+state that bears the present number can be believed without a scan.
 
-The other words are hints: a count of option changes, which is odd during one so that a death there
-hides nothing, each lane's end and size, a word that changes before each removal, one that changes
-after commits and can be waited for, and the journal's state. Readers see a lane only up to the
-highest of its end here, its journaled end and its file's synced mark.
-
-A read-only opening may find the file missing, or cut off after the sizes as in format 1. It then
-works with a copy of what there is, until a writer has made the file whole.
+A read-only opening believes the words only once it has seen that their generation is running. It
+may find the file missing, or shorter as in older formats, and then works with a copy of it.
 
 The file also tells a log from a later one of its name, since its inode is not used again while it
 is mapped. All other files are found by path. So an opening calls `check` before it changes one, and
-after it has read one. Within a generation a lane's end never goes back, unless files were restored.
+after it has read one.
 """
 
 import array
@@ -29,13 +24,19 @@ from kvlog_store.clock import steady
 from kvlog_store.errors import LogNotFoundError, StoreError
 from kvlog_store.folder import layout, presence, reserve
 from kvlog_store.fs import disk
-from kvlog_store.fs.faults import store_error
+from kvlog_store.fs.faults import is_fault, store_error
 from kvlog_store.fs.futex import Futex
-from kvlog_store.fs.locks import ByteLock, FileLock, inherited
+from kvlog_store.fs.locks import FileLock, inherited, is_byte_locked
 
-GENERATION, OPTION_CHANGES, ENDS = 0, 1, 2
-_REMOVALS, _COMMITS, _JOURNAL = 0, 1, 2  # after the sizes
-JOURNAL_WORDS = 5
+GENERATION = 0
+OPTION_CHANGES = 1  # odd during one, so that a death there hides nothing
+REMOVALS = 2  # changes before and after each
+RESTORES = 3  # how often a lane was found in an older state
+COMMITS = 4  # changes once there is more to read, and can be waited for
+SALT, RING_BYTES, ORIGIN, EPOCH, START, HEAD = range(5, 11)  # the journal's
+SYNCED, RESYNCED, SHOWN = range(11, 14)  # one lock guards each, and the highest counts
+WRITING, SYNCING, RESYNCING = range(14, 17)  # set until that has succeeded
+_PER_LANE = 17
 BUSY_SECONDS = 0.00025
 """A waiter looks again this long after a commit, so a rapid writer need not wake it."""
 _WORD_BYTES = 8
@@ -48,16 +49,20 @@ class LogReplacedError(LogNotFoundError, StoreError):
 
 
 def live_bytes(lanes: int) -> int:
-    return (ENDS + _JOURNAL + JOURNAL_WORDS + 4 * lanes) * _WORD_BYTES
+    return (_PER_LANE + 4 * lanes) * _WORD_BYTES
 
 
-def _new_generation() -> int:
-    return int.from_bytes(os.urandom(8)) // 2 + 1
+def filed_at(lanes: int) -> int:
+    return _PER_LANE + lanes
+
+
+def _random() -> int:
+    return int.from_bytes(os.urandom(8)) // 4 + 1
 
 
 def successor(lanes: int) -> bytes:
     """The file for a log that is about to get that many lanes. It starts amid an option change."""
-    return array.array("Q", [_new_generation(), 1]).tobytes().ljust(live_bytes(lanes), b"\0")
+    return array.array("Q", [0, 1]).tobytes().ljust(live_bytes(lanes), b"\0")
 
 
 class _WrittenWords:
@@ -80,71 +85,70 @@ class _WrittenWords:
 
 
 class Live:
-    """Made under the location's lock, so that nobody comes or probes in the meantime."""
-
     def __init__(self, log_folder: str, lanes: int, *, read_only: bool) -> None:
         self.lanes = lanes
-        self.sizes_at = ENDS + lanes
-        self.sizes = slice(self.sizes_at, self.sizes_at + lanes)
-        self._removals_at = self.sizes.stop + _REMOVALS
-        self.commits_at = self.sizes.stop + _COMMITS
-        self.journal_at = self.sizes.stop + _JOURNAL
-        self.journaled_at = self.journal_at + JOURNAL_WORDS
-        """For each lane, the end of its frames in synced entries of the journal."""
-        self.entered_at = self.journaled_at + lanes
-        """The same for all entries of the journal's present round, synced or not."""
-        self.on_append: Callable[[int, int], None] | None = None
-        """What to call with a lane that this opening has appended to, and its end."""
-        self._futex: Futex | None = None
-        self._commit = int.from_bytes(os.urandom(4))  # so that writers do not repeat each other
-        self._busy_until = 0.0
+        self.ends_at = _PER_LANE
+        """For each lane, one more than the position of its next entry. With 0 it takes none."""
+        self.filed_at = filed_at(lanes)
+        """Twice the end of each lane's files, plus one unless they may be in disorder."""
+        self.sizes_at = self.filed_at + lanes
+        self.on_append: Callable[[int], None] | None = None
+        """What to call with a lane in which this opening has confirmed messages."""
         self.reached = [0] * lanes
         """The furthest end that this opening has seen in each lane."""
         self.pid = os.getpid()
-        self.location = os.path.dirname(log_folder)
-        self._folder = log_folder
+        self.folder, self.location = log_folder, os.path.dirname(log_folder)
+        self.read_only = read_only
+        self._futex: Futex | None = None
+        self._commit = int.from_bytes(os.urandom(4))  # so that writers do not repeat each other
+        self._busy_until = 0.0
         self._path = os.path.join(log_folder, layout.LIVE)
         self._size = live_bytes(lanes)
-        self._read_only = read_only
         self._fate: str | None = None
-        self._lock: FileLock | ByteLock | None = None
-        self._copy: bytearray | None = None
-        self.words = memoryview(bytearray(self._size)).cast("Q")
+        self._held: FileLock | presence.Presence | None = None
+        self._generation = self._restores = self._first_stamp = 0
+        self._doubted: tuple[int, int] | None = None
+        self._copy: bytearray | None = bytearray(self._size)
+        self.words = memoryview(self._copy).cast("Q")
         self.hints: memoryview | _WrittenWords = self.words
         """The same words, for changing them."""
-        self.alone = not presence.is_anyone_present(log_folder)
-        if not read_only:
-            reserve.prepare(self.location)
-            reserve.drawing(self.location, self._map_for_writing)
-            self._lock = presence.enter(log_folder)
-        elif not self._map_for_reading():
-            self._lock = FileLock(log_folder)  # only to keep its inode
-            self._known_by = log_folder, disk.identity(self._lock.fd)
-            self._copy = bytearray(self._size)
-            self.words = memoryview(self._copy).cast("Q")
-            self._map_for_reading()
-        self._generation = self.words[GENERATION]
-        self._generations = {self._generation}  # those that this opening can go on in
-        self._ended_generation = self._generation if read_only and self.alone else 0
+        if read_only and not self._map_for_reading():
+            self._held = FileLock(log_folder)  # only to keep its inode
+            self._known_by = log_folder, disk.identity(self._held.fd)
 
-    def _map_for_writing(self) -> None:
+    def enter(self, begin: Callable[["Live"], None]) -> None:
+        """Open it for writing, under the log's door. `begin` sets up a new generation's words."""
+        reserve.prepare(self.location)
+        alone = not presence.is_anyone_present(self.folder)
+        alone = reserve.drawing(self.location, lambda: self._map_for_writing(alone))
+        self._generation = _random() if alone else self.words[GENERATION]
+        self._restores = self.words[RESTORES]
+        self._held = presence.Presence(self.folder, self._generation)
+        if alone:
+            begin(self)
+            self.hints[GENERATION] = self._generation
+            self.wake_all()
+        self.end_option_change()
+
+    def _map_for_writing(self, alone: bool) -> bool:
+        """Whether the words must be set up."""
         with disk.opened(self._path, os.O_RDWR | os.O_CREAT) as fd:
-            changes = disk.pread(fd, _WORD_BYTES, OPTION_CHANGES * _WORD_BYTES)
-            if int.from_bytes(changes, sys.byteorder) % 2:
-                disk.sync_folder(self._folder)  # whoever changed them may have died before this
-            if self.alone or disk.size(fd) < self._size:
-                generation = array.array("Q", [_new_generation()]).tobytes()
-                disk.write_all(fd, generation.ljust(self._size, b"\0"), 0)
-            self._known_by = self._path, disk.identity(fd)
+            old = disk.pread(fd, self._size, 0)
+            if int.from_bytes(old[_WORD_BYTES : 2 * _WORD_BYTES], sys.byteorder) % 2:
+                disk.sync_folder(self.folder)  # whoever changed the options may have died before
+            if alone := alone or len(old) < self._size or not any(old[:_WORD_BYTES]):
+                changes = array.array("Q", [0, _random() * 2]).tobytes()
+                disk.write_all(fd, changes.ljust(self._size, b"\0"), 0)
+            self._known_by, self._copy = (self._path, disk.identity(fd)), None
             self.words = self.hints = memoryview(disk.map_file(fd, self._size)).cast("Q")
             if disk.copies_on_write(fd):
                 self.hints = _WrittenWords(self, *self._known_by)
-        self.end_option_change()
+        return alone
 
     def _map_for_reading(self) -> bool:
         """False if the file is missing or short. The copy is then brought up to date."""
         with contextlib.suppress(FileNotFoundError), disk.opened(self._path) as fd:
-            if self._lock and not disk.is_at(*self._known_by):
+            if self._held and not disk.is_at(*self._known_by):
                 return False
             if disk.size(fd) >= self._size:
                 words, identity = disk.view_file(fd, self._size).cast("Q"), disk.identity(fd)
@@ -154,36 +158,57 @@ class Live:
                 copy[:] = disk.pread(fd, self._size, 0).ljust(self._size, b"\0")
         return False
 
+    def is_running(self) -> bool:
+        """Whether the words can be believed."""
+        if not self.read_only:
+            return True
+        if self._copy is not None and not self._map_for_reading():
+            return False
+        seen = self.words[GENERATION], self.words[HEAD]
+        if seen[0] != self._generation and seen != self._doubted:
+            self._generation, self._doubted = seen[0] * self.has_writers(seen[0]), seen
+        return seen[0] == self._generation != 0
+
+    def has_writers(self, generation: int) -> bool:
+        with contextlib.suppress(FileNotFoundError):
+            return 0 < generation < 2**63 and bool(is_byte_locked(self._path, generation))
+        return False
+
+    def vouches_for(self, generation: int) -> bool:
+        return self.is_running() and generation == self._generation
+
     def check(self) -> None:
         """Raise unless the files under the log's path are still those that were opened."""
         if self._fate is None:
             try:
                 if not disk.is_at(*self._known_by):
                     self._fate = _REPLACED
-                elif self._read_only:
+                elif self.read_only:
                     if self._copy is not None:
                         self._map_for_reading()
-                elif (generation := self.words[GENERATION]) not in self._generations:
-                    self._fate = _RESTORED if any(self.reached) else None
-                    self._generations.add(generation)
+                elif self.words[GENERATION] != self._generation or (
+                    self.words[RESTORES] != self._restores and any(self.reached)
+                ):
+                    self._fate = _RESTORED
+                self._restores = self.words[RESTORES]
             except OSError as error:
-                raise store_error(error, self._folder) from error
+                raise store_error(error, self.folder) from error
         if self._fate:
             raise LogReplacedError(
-                f"the log in {self._folder} {self._fate} while it was open; "
+                f"the log in {self.folder} {self._fate} while it was open; "
                 "close it, and open it again"
             )
 
     def retire(self) -> None:
         """The log has another `live` file. Wake those who wait on this one, so that they see it."""
         self._fate = _REPLACED
-        if not self._read_only:
-            self.hints[GENERATION] = _new_generation()
+        if not self.read_only:
+            self.hints[GENERATION] = _random()
             self.wake_all()
 
     def check_before_change(self) -> None:
         if os.getpid() != self.pid:
-            raise inherited(self._folder)
+            raise inherited(self.folder)
         self.check()
 
     def is_replaced(self) -> bool:
@@ -195,95 +220,69 @@ class Live:
         if end > self.reached[lane]:
             self.reached[lane] = end
 
-    def end_known(self, lane: int) -> int:
-        """What the lane's end is at least, unless its files were restored."""
-        return max(self.reached[lane], self.confirmed(lane))
-
-    def confirmed(self, lane: int) -> int:
-        if self._copy is not None:
-            self._map_for_reading()
-        return max(self.words[ENDS + lane], self.words[self.journaled_at + lane])
-
-    def journaled(self, lane: int) -> int:
-        return self.words[self.journaled_at + lane]
-
-    def check_end(self, lane: int, end: int) -> None:
-        """Deal with a lane that has gone back. The caller holds the lane's lock.
-
-        An opening that knew the lost messages cannot go on. Any other starts a generation, which
-        stops those, and has every lane recovered and its markers moved back before it is used.
-        """
+    def restored(self, lane: int, end: int) -> None:
+        """A lane has gone back. That stops the openings that may know its lost messages."""
+        self.hints[self.ends_at + lane] = 0
+        self.hints[RESTORES] = self._restores = self.words[RESTORES] + 1
         if end < self.reached[lane]:
             self._fate = _RESTORED
-        elif end < self.confirmed(lane):
-            self._generations.add(generation := _new_generation())
-            self.hints[GENERATION] = generation
-            for index in (*range(ENDS, self.sizes_at), *range(self.journal_at, len(self.words))):
-                self.hints[index] = 0
-        self.check()
-        self.reached[lane] = end
 
-    def vouches_for(self, generation: int) -> bool:
-        if self._copy is not None:
-            self._map_for_reading()
-        return generation == self.words[GENERATION] and generation not in (
-            0,
-            self._ended_generation,
-        )
+    def synced(self) -> int:
+        return max(self.words[SYNCED], self.words[RESYNCED])
+
+    def confirmed(self) -> int:
+        return max(self.words[SHOWN], self.synced())
+
+    def filed(self, lane: int) -> int | None:
+        """The end of a lane's files, if that is known without a look at them."""
+        word = self.words[self.filed_at + lane]
+        return word // 2 if word % 2 and self.is_running() else None
+
+    def stamp(self) -> int:
+        """0 at first. It changes with whatever the words of one running generation do not tell."""
+        now = self.words[GENERATION] if self.is_running() else hash(self.words.tobytes()) % 2**62
+        self._first_stamp = self._first_stamp or now
+        return 2**64 if self._fate else now ^ self._first_stamp
 
     def revision(self) -> int:
-        return self.words[GENERATION] ^ self.words[self._removals_at]
+        return self.words[GENERATION] ^ self.words[REMOVALS] ^ self.words[RESTORES]
 
     def announce_removal(self) -> None:
-        """A random number and not a count, since each lane's writer has only that lane's lock."""
-        self.hints[self._removals_at] = _new_generation()
+        self.hints[REMOVALS] = _random()
 
     def end_option_change(self) -> None:
-        """The caller holds the location's lock."""
+        """The caller holds the log's door."""
         if self.words[OPTION_CHANGES] % 2 and os.getpid() == self.pid:
             self.hints[OPTION_CHANGES] += 1
-
-    def ends(self) -> list[int]:
-        """Each lane's end, as a hint. All change with the generation, and when the log goes."""
-        words = self.words
-        journaled = words[self.journaled_at : self.entered_at]
-        ends = list(map(max, words[ENDS : self.sizes_at], journaled))
-        if words[GENERATION] == self._generation and not self._fate:
-            return ends
-        shift = 2**64 if self._fate else words[GENERATION]
-        return [end + shift for end in ends]
-
-    def announce(self, lane: int, end: int) -> None:
-        """Let readers see a lane up to `end`. The caller holds its lock."""
-        self.hints[ENDS + lane] = self.reached[lane] = end
-        if on_append := self.on_append:
-            on_append(lane, end)
 
     def can_be_woken(self) -> bool:
         return self._copy is None
 
     def futex(self) -> Futex:
-        """That of the word at `commits_at`."""
-        futex = self._futex = self._futex or Futex(self.words, self.commits_at)
+        futex = self._futex = self._futex or Futex(self.words, COMMITS)
         return futex
 
     def wake_all(self) -> None:
         self._commit += 1
-        try:  # noqa: SIM105 - `suppress` would double the cost
-            self.hints[self.commits_at] = self._commit
-        except (OSError, StoreError):  # waiters also look by themselves, now and then
-            pass
+        try:
+            self.hints[COMMITS] = self._commit
+        except (OSError, StoreError) as error:  # waiters also look by themselves, now and then
+            if not is_fault(error):
+                raise
         (self._futex or self.futex()).wake()
 
     def wake_readers(self) -> None:
         now = steady()
-        busy, self._busy_until = now < self._busy_until, now + BUSY_SECONDS / 2
-        if not busy:
+        if now >= self._busy_until:
+            self._busy_until = now + BUSY_SECONDS / 2
             self.wake_all()
 
+    def leave(self) -> None:
+        if self._held:
+            self._held.close()
+
     def close(self) -> None:
-        if self._lock:
-            self._lock.close()
+        self.leave()
         # The mapping goes with its last view; a thread that is still here sees a copy.
         self.words = self.hints = memoryview(bytearray(self.words)).cast("Q")
         self._futex = self._copy = None

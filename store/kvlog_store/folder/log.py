@@ -8,26 +8,26 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from kvlog_store.clock import steady
-from kvlog_store.errors import CorruptionError, KvlogError, StoreError
-from kvlog_store.folder import growth, layout, remnants, reserve
+from kvlog_store.errors import CorruptionError, KvlogError, StoreBusyError, StoreError
+from kvlog_store.folder import growth, layout, presence, remnants, reserve
 from kvlog_store.folder.cache import FolderCache
-from kvlog_store.folder.journal import Journal, capacity_bytes
-from kvlog_store.folder.journal_reader import JournalReader
-from kvlog_store.folder.lane_files import LaneFiles, RemovedError
+from kvlog_store.folder.journal import append
+from kvlog_store.folder.journal.read import JournalReader
+from kvlog_store.folder.lane_files import RemovedError
+from kvlog_store.folder.lanes import Lanes
 from kvlog_store.folder.live import OPTION_CHANGES, Live, checked, way_out
 from kvlog_store.folder.markers import FolderMarkers
-from kvlog_store.folder.reader import LaneCursor, LaneReader
+from kvlog_store.folder.reader import LaneCursor
 from kvlog_store.folder.rewriter import LaneRewriter, rewriting
-from kvlog_store.folder.settings import encode_settings, read_settings, save_settings
+from kvlog_store.folder.settings import Settings, encode_settings, read_settings, save_settings
 from kvlog_store.folder.watcher import Watch
-from kvlog_store.folder.write_lock import WriteLock
-from kvlog_store.folder.writer import LaneWriter
 from kvlog_store.format.frames import Frame
 from kvlog_store.format.metadata import NEVER_US
-from kvlog_store.fs.faults import is_full, translated
-from kvlog_store.fs.locks import locked
+from kvlog_store.fs import disk
+from kvlog_store.fs.faults import ignoring, is_full, translated
 from kvlog_store.protocol import AppendRequest, AppendResult
 from kvlog_store.records import (
+    FORMAT_VERSION,
     NONE_PURGED,
     LaneInfo,
     LogIdentity,
@@ -40,55 +40,54 @@ from kvlog_store.records import (
 from kvlog_store.threads import new_lock
 
 _CHECK_SECONDS = 0.9
-_IDLE_SIZE_CHECK_SECONDS = 10.0
+_WAIT_BESIDE_MARKERS = 0.02
 _T = TypeVar("_T")
 
 
 class FolderLog:
-    """Made under the location's lock."""
-
     recheck_seconds = 60.0
 
     def __init__(self, path: str, timeouts: Timeouts, *, read_only: bool) -> None:
         self.path = path
         self._timeout = timeouts.write
         self._read_only = read_only
-        settings = read_settings(path)
-        self._identity = settings.identity
         self._check_at = 0.0
-        self._grows_into_reserve = reserve.serves(settings.name)
         self._met_full_disk = self._closed = False
         self._renewing = new_lock()
         self._watches: weakref.WeakSet[Watch] = weakref.WeakSet()
         self.markers = FolderMarkers(self, timeouts.write, read_only=read_only)
-        self._open_lanes(settings.options)
+        with self._door():
+            while not self._open_lanes(settings := read_settings(path)):
+                continue  # for signals: see threads.py
+        self._identity = settings.identity
+        self._grows_into_reserve = reserve.serves(settings.name)
 
-    def _open_lanes(self, options: StoredOptions) -> None:
-        """`live` is set after the rest, so a call that has met former parts is `checked` out."""
-        path, read_only, timeout = self.path, self._read_only, self._timeout
-        live = Live(path, options.lanes, read_only=read_only)
-        lanes = [LaneFiles(path, lane, options.buckets) for lane in range(options.lanes)]
-        self._keeping: set[WriteLock] = set()
-        self._locks = [
-            WriteLock(files.path, live, self._keeping, "lane's folder") for files in lanes
-        ]
-        journal = self._journal_reader = JournalReader(path, live)
-        self._writers = [
-            LaneWriter(files, live, lock, journal, timeout, self.markers.rewind)
-            for files, lock in zip(lanes, self._locks, strict=True)
-        ]
-        self.readers = [
-            LaneReader(files, live, journal, None if read_only else writer.recover)
-            for files, writer in zip(lanes, self._writers, strict=True)
-        ]
-        self._journal = Journal(journal, live, self._writers, self._keeping, timeout)
-        self._synced = [0] * options.lanes
-        self._sizes_checked_at: bytes | None = None
-        self._changes = -1
+    def _door(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self._read_only else presence.door(self.path, self._timeout)
+
+    def _open_lanes(self, settings: Settings) -> bool:
+        """False if the settings have changed meanwhile, which only a read-only opening can see.
+
+        `live` is set after the rest, so a call that has met former parts is `checked` out.
+        """
+        live = Live(self.path, settings.options.lanes, read_only=self._read_only)
+        try:
+            if not self._read_only:
+                live.enter(_begin)
+            changes = live.words[OPTION_CHANGES]
+            if self._read_only and read_settings(self.path) != settings:
+                live.close()
+                return False
+        except BaseException:
+            live.close()
+            raise
+        journal = JournalReader(live, older=settings.identity.format < FORMAT_VERSION)
+        self.lanes = Lanes(journal, settings.options, self._timeout, self.markers.rewind)
         for watch in list(self._watches):
-            watch.move(live)
+            watch.move(journal)
         self.live = live
-        self._adopt(options, live.words[OPTION_CHANGES])
+        self._adopt(settings.options, changes)
+        return True
 
     @translated
     def renew(self, stale: Live) -> bool:
@@ -97,13 +96,14 @@ class FolderLog:
                 return True
             if self._closed or not isinstance(self._options, Provisional):
                 return False
-            with (
-                contextlib.suppress(FileNotFoundError, CorruptionError),
-                locked(stale.location, self._timeout),
-            ):
-                if (settings := read_settings(self.path)).identity.id == self._identity.id:
-                    self._open_lanes(settings.options)
-                    stale.close()
+            former = self.lanes
+            with contextlib.suppress(FileNotFoundError, CorruptionError), self._door():
+                while stale is self.live and (settings := read_settings(self.path)):
+                    if settings.identity.id != self._identity.id:
+                        break
+                    if self._open_lanes(settings):
+                        _let_go(former)
+                    continue  # for signals: see threads.py
             return stale is not self.live
 
     @checked
@@ -112,9 +112,7 @@ class FolderLog:
 
     def _adopt(self, options: StoredOptions, changes: int) -> None:
         self._options = options
-        self._journal.capacity = capacity_bytes(options)
-        for writer in self._writers:
-            writer.set_options(options)
+        self.lanes.adopt(options)
         self._changes = -1 if changes % 2 else changes  # amid a change, look again each time
 
     @property
@@ -151,11 +149,12 @@ class FolderLog:
     def configure(self, change: Callable[[StoredOptions], StoredOptions]) -> None:
         while True:
             self.check_before_change()
-            with locked(os.path.dirname(self.path), self._timeout):
+            with self._door():
                 if not self.live.is_replaced():
                     self._change_options(change)
                     break
         options = self.options()
+        self.lanes.resize()
         if options.durable:  # also if it was already: that change may have stopped short of this
             for lane in range(options.lanes):
                 self.sync_through(lane, self.lane_info(lane).end)
@@ -183,19 +182,59 @@ class FolderLog:
     def check_append(self) -> None:
         """Every log that is open for writing takes frames."""
 
-    def append(self, requests: Sequence[AppendRequest]) -> list[AppendResult]:
+    def put(self, lane: int, frame: Frame) -> int:
         if self.live.words[OPTION_CHANGES] != self._changes or self._met_full_disk:
-            try:
-                self._prepare_append()
-            except KvlogError as error:
-                return [AppendResult([], error) for _ in requests]
-        journaled = self._journal.commit(requests) if self._journal.capacity else None
-        results = []
+            self._prepare_append()
+        if self._grows_into_reserve:
+            return self.write([AppendRequest(lane, [frame])])[0].confirmed()[0]
+        try:
+            return self.lanes.put(lane, frame)
+        except StoreError as error:
+            self._met_full_disk = is_full(error)
+            raise
+
+    def write(self, requests: Sequence[AppendRequest]) -> list[AppendResult]:
+        results: list[AppendResult] = []
         for request in requests:
-            if not journaled or (result := journaled.get(request.lane)) is None:
-                result = self._writers[request.lane].append(request)
-            results.append(self._after_failure(request, result) if result.error else result)
+            busy = results and results[-1].error
+            if isinstance(busy, StoreBusyError) and not is_full(busy):
+                results.append(AppendResult([], busy))  # it would wait as long, for the same lock
+                continue
+            results.append(result := AppendResult([]))
+            try:
+                if self.live.words[OPTION_CHANGES] != self._changes or self._met_full_disk:
+                    self._prepare_append()
+                self.lanes.write(request, result.offsets)
+            except KvlogError as error:
+                result.error = error
+                results[-1] = self._after_failure(request, result)
         return results
+
+    def append(self, requests: Sequence[AppendRequest]) -> list[AppendResult]:
+        results = self.write(requests)
+        try:
+            is_asking = any(not request.frames for request in requests)
+            self.confirm(None if is_asking else self.unconfirmed)
+        except KvlogError as error:
+            return [AppendResult([], error) for _ in requests]
+        return results
+
+    @property
+    def unconfirmed(self) -> int:
+        return self.lanes.unconfirmed()
+
+    def confirm(self, mark: int | None = None) -> None:
+        if mark is None:
+            self.options()
+        self.lanes.confirm(mark)
+
+    def written_end(self, lane: int) -> int:
+        live = self.live
+        return max(live.words[live.ends_at + lane] - 1, live.words[live.filed_at + lane] // 2)
+
+    def is_locked_here(self) -> bool:
+        write, _, checkpoint = self.lanes.locks
+        return bool(write.is_held_here() or checkpoint.is_held_here())
 
     @translated
     def _prepare_append(self) -> None:
@@ -222,39 +261,36 @@ class FolderLog:
     @way_out
     def _append_again(self, lane: int, frame: Frame, end: int) -> int:
         """Store a frame at `end`, where the failed append may have left it already."""
-        self._writers[lane].recover()
-        found = LaneCursor(self.readers[lane], end).read()
+        self.lanes.write(AppendRequest(lane, []), [])
+        with contextlib.closing(self.cursor(lane, end, unconfirmed=True)) as cursor:
+            found = cursor.read()
         if not (found and found[0].position == end and found[0].body == frame.body):
-            self._writers[lane].append(AppendRequest(lane, [frame], end)).confirmed()
+            self.lanes.write(AppendRequest(lane, [frame], end), [])
         return end
 
     @checked
     @way_out
     def _decide_again(self, request: AppendRequest) -> list[int]:
         """Its condition sees whatever the failed append has left."""
-        return self._writers[request.lane].append(request).confirmed()
+        offsets: list[int] = []
+        self.lanes.write(request, offsets)
+        return offsets
 
     @checked
     def skip_to(self, lane: int, position: int) -> None:
         self.options()
-        self._writers[lane].skip_to(position)
+        self.lanes.change(self.lanes.checkpointer.skip_to, lane, position)
+        self.live.wake_all()
 
     @translated
     @way_out
     def sync_through(self, lane: int, position: int) -> None:
-        if position > max(self._synced[lane], self.live.journaled(lane)):
-            _, file = self.readers[lane].newest()
-            if file and position > file.state.synced.position:
-                self._writers[lane].sync(file)
-                self._synced[lane] = file.watermark.position
-            elif file:
-                self._synced[lane] = file.state.synced.position
-            else:
-                self._writers[lane].sync_ends()
-                self._synced[lane] = position
+        self.lanes.sync_through(lane, position)
 
-    def cursor(self, lane: int, position: int, place: int | None = None) -> "_Cursor":
-        return _Cursor(self, lane, position, place)
+    def cursor(
+        self, lane: int, position: int, place: int | None = None, *, unconfirmed: bool = False
+    ) -> "_Cursor":
+        return _Cursor(self, lane, position, place, unconfirmed)
 
     def revision(self, lane: int) -> int:
         return self.live.revision()
@@ -264,87 +300,94 @@ class FolderLog:
 
     def watch(self, wake: Callable[[int], None], interval: float) -> Watch:
         with self._renewing:
-            self._watches.add(watch := Watch(self.live, wake, interval))
+            self._watches.add(watch := Watch(self.lanes.journal, wake, interval))
         return watch
 
     def known_ends(self) -> list[int]:
         if self._read_only and (now := steady()) > self._check_at:
             self._check_at = now + _CHECK_SECONDS
             self.live.is_replaced()  # nothing keeps it from being deleted, which changes its ends
-        return self.live.ends()
+        return self.lanes.journal.ends()
 
     @checked
     def lane_info(self, lane: int, reaching: int = 0) -> LaneInfo:
-        known = self.live.end_known(lane)
-        info = self.readers[lane].info()
-        if info.end < known and not self._read_only:
-            self._writers[lane].recover()  # its files were restored
-            info = self.readers[lane].info()
+        lanes, known = self.lanes, self.live.filed(lane) or 0
+        info = lanes.readers[lane].info()
+        if info.settled < known and lanes.try_recover(lane):  # its files were restored
+            info = lanes.readers[lane].info()
         if info.rewrite_id is None and not self._read_only:
-            with contextlib.suppress(StoreError):  # its rewriter is at work, or the disk is full
-                self._writers[lane].change_files(bool, timeout=0)
-                info = self.readers[lane].info()
+            with contextlib.suppress(StoreError):  # the disk is full
+                lanes.try_change(functools.partial(lanes.writers[lane].change_files, bool))
+                info = lanes.readers[lane].info()
         self.live.saw(lane, info.end)
         return info
 
     @checked
     def seek_time(self, lane: int, timestamp_us: int) -> int:
-        return self.readers[lane].seek_time(timestamp_us)
+        return self.lanes.readers[lane].seek_time(timestamp_us)
 
     def size(self) -> int:
         if self._read_only:
             return sum(self.lane_info(lane).bytes for lane in range(self.live.lanes))
-        if self._sizes_checked_at is None:
-            self._check_sizes()
-        return sum(self.live.words[self.live.sizes])
-
-    @checked
-    def _check_sizes(self) -> None:
-        """The hints start a generation at zero, and a writer that dies can leave one behind."""
-        words = self.live.words.tobytes()
-        for lane, writer in enumerate(self._writers):
-            with contextlib.suppress(CorruptionError):  # that lane's own users are told
-                if self.readers[lane].info().bytes != self.live.words[self.live.sizes_at + lane]:
-                    writer.correct_size()
-        self._sizes_checked_at = words
+        return self.lanes.size()
 
     @checked
     def oldest_segment(self, lane: int) -> Segment | None:
-        return self.readers[lane].oldest_segment()
+        return self.lanes.readers[lane].oldest_segment()
 
     @checked
-    @way_out
     def drop_before(self, lane: int, position: int) -> None:
         oldest = self.oldest_segment(lane)
         if oldest and oldest.end <= position:
-            self.markers.sync(lane)
-            self._writers[lane].drop_before(position)
+            self._drop(lane, position)
+
+    @way_out
+    def _drop(self, lane: int, position: int) -> None:
+        """On a full disk, files go first, which may make room for what the journal has."""
+        lanes, writer = self.lanes, self.lanes.writers[lane]
+
+        def drop() -> None:
+            for _ in range(2):
+                if writer.newest()[0] < position:
+                    with ignoring(CorruptionError):
+                        lanes.checkpointer.checkpoint()
+                writer.change_files(functools.partial(writer.drop_before, position))
+                if writer.newest()[0] >= position:
+                    break
+
+        self.markers.sync(lane)
+        timeout = _WAIT_BESIDE_MARKERS if self.markers.is_held_here() else self._timeout
+        lanes.checkpointer.lock.run(timeout, drop)
 
     @checked
     def cut_before(self, lane: int, position: int) -> None:
-        self.drop_before(lane, position)
-        if (files := self.readers[lane].files).ends().position < position:
+        if (files := self.lanes.readers[lane].files).ends().position < position:
+            self._drop(lane, position)
+        if files.ends().position < position:
             with rewriting(self.path, self.live, self._timeout), contextlib.suppress(RemovedError):
-                self._writers[lane].change_files(bool)
+                self._change_files(lane, bool)
                 if (ends := files.ends()).oldest <= ends.newest:
                     self._rewriter(lane).cut(ends.oldest, position)
 
     @checked
     def removed_us(self, lane: int) -> int | None:
-        newest_us = self.readers[lane].files.ends().newest_us
+        newest_us = self.lanes.readers[lane].files.ends().newest_us
         return None if newest_us == NEVER_US else newest_us
 
     @checked
     def segments(self, lane: int) -> list[range]:
-        return self.readers[lane].segments()
+        if not self._read_only and self.lanes.journal.backlog(lane, True)[1]:
+            self.lanes.change(self.lanes.checkpointer.flush, lane)
+        return self.lanes.readers[lane].segments()
 
     @checked
     def rewrite(
         self, lane: int, span: range, change: Callable[[Frame], Frame], purged: Purged = NONE_PURGED
     ) -> None:
-        reader, rewriter = self.readers[lane], self._rewriter(lane)
+        reader, rewriter = self.lanes.readers[lane], self._rewriter(lane)
         with rewriting(self.path, self.live, self._timeout):
-            self._writers[lane].change_files(bool)
+            self.lanes.change(self.lanes.checkpointer.flush, lane)
+            self._change_files(lane, bool)
             while span:
                 with contextlib.suppress(RemovedError):
                     numbers, end = reader.files_to_rewrite(span)
@@ -357,44 +400,34 @@ class FolderLog:
     @checked
     def remove_remnants(self) -> None:
         with rewriting(self.path, self.live, self._timeout):
-            for lane, reader in enumerate(self.readers):
+            for lane, reader in enumerate(self.lanes.readers):
                 self._rewriter(lane).remove_temporary()
-                self._writers[lane].change_files(
-                    functools.partial(remnants.remove_from_lane, reader.files)
-                )
+                self._change_files(lane, functools.partial(remnants.remove_from_lane, reader.files))
                 # On disk, its write page may still hold messages that a power cut has taken.
                 if newest := reader.newest()[1]:
-                    self._writers[lane].sync(newest)
+                    self.lanes.sync_unlocked(newest)
                 continue  # for signals: see threads.py
-            self._journal.remove(surely=True)
+            self.lanes.change(self.lanes.checkpointer.empty, self.options(), True)
             remnants.remove_originals(self.path)
             remnants.remove_index(self.path)
         with self.markers.exclusive():
             remnants.remove_temporaries(self.markers.path)
 
-    def _rewriter(self, lane: int) -> LaneRewriter:
-        writer = self._writers[lane]
-        return LaneRewriter(self.readers[lane].files, self.live, writer.change_files, writer.seal)
+    def _change_files(self, lane: int, change: Callable[[], object]) -> None:
+        self.lanes.change(self.lanes.writers[lane].change_files, change)
 
-    def tidy(self) -> None:
-        self._journal_reader.forget()
-        if not self._read_only:
-            reserve.prepare(self.live.location)
-        if self._keeping:
-            self._release_lanes()
-        if self._sizes_checked_at is not None:
-            self._tidy_sizes()
+    def _rewriter(self, lane: int) -> LaneRewriter:
+        writer, under_lock = self.lanes.writers[lane], functools.partial(self._change_files, lane)
+        seal = functools.partial(self.lanes.change, writer.seal)
+        return LaneRewriter(writer.files, self.live, under_lock, seal)
 
     @translated
-    def _release_lanes(self) -> None:
-        for lock in self._keeping.copy():
-            lock.release(wait=False)
-
-    def _tidy_sizes(self) -> None:
-        """While the hints change, and seldom otherwise: a death may leave no trace in them."""
-        if self.live.words.tobytes() != self._sizes_checked_at or steady() > self._check_at:
-            self._check_at = steady() + _IDLE_SIZE_CHECK_SECONDS
-            self._check_sizes()
+    def tidy(self) -> Callable[[], None] | None:
+        if self._read_only:
+            self.lanes.journal.forget()
+            return None
+        reserve.prepare(self.live.location)
+        return self.lanes.tidy()
 
     @translated
     def close(self) -> None:
@@ -402,38 +435,53 @@ class FolderLog:
             self.abandon()
             return
         with self._renewing:
-            self._closed = True
-        with contextlib.ExitStack() as closing:
-            closing.callback(self.live.close)
-            for lock in self._journal.locks + self._locks:
-                closing.callback(lock.release, wait=True)
-            if not (self._read_only or self.live.is_replaced()):
-                closing.callback(self._journal.remove, surely=False)
-            for writer in self._writers:
-                closing.callback(reserve.drawing, self.live.location, writer.close)
+            closed, self._closed = self._closed, True
+        try:
+            if not (closed or self._read_only or self.live.is_replaced()):
+                with contextlib.suppress(CorruptionError):
+                    self.options()
+                reserve.drawing(self.live.location, self.lanes.finish)
+        finally:
+            _let_go(self.lanes)
 
     def abandon(self) -> None:
         """Free the descriptors that a forked child inherited, and touch no file."""
-        for lock in self._journal.locks + self._locks:
+        for lock in self.lanes.locks:
             lock.close()
         self.live.close()
+
+
+def _begin(live: Live) -> None:
+    for renamed_in in (live.location, live.folder):
+        disk.sync_folder(renamed_in)  # whoever created or upgraded it may have died before this
+    reserve.drawing(live.location, functools.partial(append.begin, live))
+
+
+def _let_go(lanes: Lanes) -> None:
+    with contextlib.ExitStack() as closing:
+        closing.callback(lanes.live.close)
+        for lock in lanes.locks:
+            closing.callback(lock.release, wait=True)
 
 
 class _Cursor:
     """A lane's cursor that never goes on in a later log of the same name."""
 
-    def __init__(self, log: FolderLog, lane: int, position: int, place: int | None) -> None:
+    def __init__(
+        self, log: FolderLog, lane: int, position: int, place: int | None, unconfirmed: bool
+    ) -> None:
+        self._unconfirmed = unconfirmed
         self.position = position
         self.live = log.live
         self._log = log
-        self._reader = log.readers[lane]
+        self._reader = log.lanes.readers[lane]
         self.path = self._reader.path
-        self._cursor = LaneCursor(self._reader, position, place)
+        self._cursor = LaneCursor(self._reader, position, place, unconfirmed)
 
     def renew(self, stale: Live) -> bool:
         if renewed := self._log.renew(stale):
-            live, self._reader = self._log.live, self._log.readers[self._reader.files.lane]
-            self._cursor, self.live = LaneCursor(self._reader, self.position), live
+            live, self._reader = self._log.live, self._log.lanes.readers[self._reader.files.lane]
+            self._cursor, self.live = self._new_cursor(), live
         return renewed
 
     def read(self) -> list[Frame]:
@@ -454,5 +502,8 @@ class _Cursor:
     @checked
     def _step(self, step: Callable[[LaneCursor], _T]) -> _T:
         if self._cursor.position != self.position:  # the last step's result never came out
-            self._cursor = LaneCursor(self._reader, self.position)
+            self._cursor = self._new_cursor()
         return step(self._cursor)
+
+    def _new_cursor(self) -> LaneCursor:
+        return LaneCursor(self._reader, self.position, None, self._unconfirmed)

@@ -5,12 +5,12 @@ Rules:
 - A marker's folder appears whole. If its positions are damaged or missing it starts again from
   each lane's oldest message: repeats, never skips.
 - A position is saved only after the lane is synced that far.
-- Owning a lane is holding a lock: on the first byte of its row, or on a file of its own where
+- Owning a lane is holding a lock: on a byte of the log's `leases`, or on a file of its own where
   bytes cannot be locked. Being a member is holding a member file.
 - A reader that finds no room for that file is *unlisted*: it holds a shared lock on `members`,
   which keeps the marker in use, but other openings do not count it when they share out the lanes.
 - A forked child leaves its parent's memberships and leases alone.
-- Creating, joining, resetting, deleting and `sync` hold the lock on the `markers` folder.
+- Creating, joining, resetting, deleting and `sync` hold the log's `markers` lock.
 """
 
 import contextlib
@@ -19,6 +19,7 @@ import os
 from collections.abc import Iterator, Sequence
 
 import attrs
+import xxhash
 
 from kvlog_store.closing import Keep, closing, keep_nothing
 from kvlog_store.diagnostics import logger
@@ -32,7 +33,7 @@ from kvlog_store.folder.leases import Lanes, Lease, Membership, UnlistedMembersh
 from kvlog_store.folder.live import Live, checked, way_out
 from kvlog_store.fs import descriptors, disk
 from kvlog_store.fs.faults import is_full, store_error, translated
-from kvlog_store.fs.locks import ByteLock, FileLock, is_byte_locked, locked
+from kvlog_store.fs.locks import CREATING, ByteLock, FileLock, folder_lock, is_byte_locked, locked
 from kvlog_store.records import MarkerRecord, Member, Progress
 from kvlog_store.threads import is_held_here, new_lock
 
@@ -81,13 +82,19 @@ class FolderMarkers:
             return
         try:
             while True:
-                with self._mutex, locked(self.path, self._timeout):
+                with self._mutex, locked(self._lock_file("markers"), self._timeout):
                     if not self.live.is_replaced():
                         yield
                         return
                 self._lanes.check_before_change()
         except OSError as error:
             raise store_error(error, self.path) from error
+
+    def is_held_here(self) -> bool:
+        return is_held_here(self._mutex)
+
+    def _lock_file(self, name: str) -> str:
+        return layout.lock_file(self._lanes.path, name)
 
     def folders(self) -> list[str]:
         entries = disk.entries(self.path)
@@ -192,7 +199,7 @@ class FolderMarkers:
         folder = self._folder(name)
         if not self._locks_bytes() and not descriptors.room_for_lock():
             raise presence.too_many_locks("lane that a named reader owns", self._lanes.path)
-        keep(lock := self._lane_lock(folder, lane, os.O_CREAT))
+        keep(lock := self._lane_lock(folder, lane))
         try:
             if lock.try_lock():
                 info = self._lanes.lane_info(lane)  # recovery may move the marker back
@@ -216,10 +223,11 @@ class FolderMarkers:
             self._has_byte_locks = is_byte_locked(live, 0) is not None
         return self._has_byte_locks
 
-    def _lane_lock(self, folder: str, lane: int, flags: int = 0) -> FileLock | ByteLock:
+    def _lane_lock(self, folder: str, lane: int) -> FileLock | ByteLock:
         if not self._locks_bytes():
-            return FileLock(os.path.join(folder, f"{lane}.lock"), os.O_RDONLY | flags)
-        return ByteLock(os.path.join(folder, POSITIONS), lane * tables.ROW_BYTES, os.O_RDWR | flags)
+            return FileLock(os.path.join(folder, f"{lane}.lock"), CREATING)
+        marker = xxhash.xxh3_64_intdigest(os.fsencode(os.path.basename(folder))) >> 12
+        return ByteLock(self._lock_file("leases"), marker << 10 | lane)
 
     def rewind(self, lane: int, end: int) -> None:
         """Move back each marker that is past `end`, before the lane grows past it again."""
@@ -259,7 +267,7 @@ class FolderMarkers:
         folder = self._existing(name)
         with (
             contextlib.suppress(FileNotFoundError),
-            closing(FileLock(os.path.join(folder, _MEMBERS))) as lock,
+            closing(folder_lock(os.path.join(folder, _MEMBERS))) as lock,
         ):
             if not lock.try_lock():
                 raise marker_in_use(name, ["a reader that joined on a full disk"])

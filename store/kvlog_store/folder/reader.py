@@ -1,4 +1,6 @@
-"""Reads a lane: its extent, seeks and cursors. It takes no lock, except for a recovery.
+"""Reads a lane: its extent, seeks and cursors. It waits for no lock.
+
+It always looks at the journal before the files, so that no checkpoint can come between the two.
 
 A rewrite may replace a file between any two reads. Each frame has a checksum and a position, so
 that gives an error and never a wrong frame. An error is believed once it has come twice in a row,
@@ -12,7 +14,7 @@ from typing import TypeVar
 
 from kvlog_store.errors import CorruptionError
 from kvlog_store.folder.file_index import FileIndex
-from kvlog_store.folder.journal_reader import JournalReader, continuing
+from kvlog_store.folder.journal.read import JournalReader, Summary
 from kvlog_store.folder.lane_files import (
     NOT_SEALED,
     Ends,
@@ -20,12 +22,13 @@ from kvlog_store.folder.lane_files import (
     PageFile,
     RemovedError,
     lane_bytes,
+    missing_before_journal,
 )
 from kvlog_store.folder.live import Live
 from kvlog_store.format import fragments
-from kvlog_store.format.frames import Frame
+from kvlog_store.format.frames import Frame, first_reaching
 from kvlog_store.fs import disk
-from kvlog_store.fs.faults import translated
+from kvlog_store.fs.faults import ignoring, translated
 from kvlog_store.records import LaneInfo, Segment
 
 _READ_BYTES = 128 * 1024  # more would leave the cache before it is decoded
@@ -82,17 +85,13 @@ def _last_match(
 
 class LaneReader:
     def __init__(
-        self,
-        files: LaneFiles,
-        live: Live,
-        journal: JournalReader,
-        recover: Callable[[], None] | None,
+        self, files: LaneFiles, journal: JournalReader, recover: Callable[[int], bool]
     ) -> None:
-        """Without `recover` it is read-only, and works out for itself what recovery would keep."""
+        """Where it cannot `recover` a file at once, it works out what recovery would keep."""
         self.files = files
         self.path = files.path
-        self._live = live
-        self._journal = journal
+        self.journal = journal
+        self._live = journal.live
         self._recover = recover
         self._surveyed: tuple[PageFile, PageFile] | None = None
         self._index: FileIndex | None = None
@@ -124,8 +123,7 @@ class LaneReader:
                 if not file.state.sealed:
                     raise CorruptionError(NOT_SEALED, file.path, 0)
                 break
-            if self._recover:
-                self._recover()
+            if self._recover(self.files.lane):
                 return self.files.look(file.header.number)
             if self._surveyed and self._surveyed[0] == file:
                 return self._surveyed[1]
@@ -144,60 +142,41 @@ class LaneReader:
         watermark = fragments.find_watermark(file.read_pages, file.path, file.state.synced)
         if watermark != file.state.synced:
             # Deliver only what is synced. A read-only medium refuses, and has nothing to sync.
-            with disk.opened(file.path) as fd, contextlib.suppress(OSError):
+            with disk.opened(file.path) as fd, ignoring():
                 disk.sync(fd)
-        if frames := continuing(
-            self._journal.frames(self.files.lane), watermark.position, file.path
-        ):
-            page = fragments.cut_page(file.read_pages(watermark.page, 1), watermark, file.path)
-            pages, end = fragments.pack(page, watermark, frames)
-            file, watermark = file._replace(replayed=(watermark.page, bytes(pages))), end
         return file._replace(state=file.state._replace(watermark=watermark, synced=watermark))
 
-    def end_of(self, file: PageFile) -> int:
-        """Where its frames end for readers: before any that wait for the journal's sync."""
-        end, synced = file.state.watermark.position, file.state.synced.position
-        if end == synced:
-            return end
-        return min(end, max(synced, self._live.confirmed(self.files.lane)))
-
-    def is_confirmed_end(self, position: int) -> bool:
-        """By the shared hint alone, which lacks the last frames of a writer that has died."""
-        return self._live.confirmed(self.files.lane) == position
-
     def info(self) -> LaneInfo:
+        backlog, count = self.journal.backlog(self.files.lane)
         ends, file = self.newest()
-        holes = self.files.holes()
-        if file is None:
-            return LaneInfo(
-                start=ends.position,
-                end=ends.position,
-                newest_us=max(0, ends.newest_us),
-                disorder_us=ends.disorder_us,
-                rewrites=holes.rewrites,
-                purged=holes.purged,
-            )
+        holes, filed = self.files.holes(), file.watermark if file else ends
+        end, newest_us, disorder_us, size = backlog.summary(
+            Summary(filed.position, filed.newest_us, filed.disorder_us, 0), count, self.path
+        )
         return LaneInfo(
             start=ends.position,
-            end=self.end_of(file),
-            bytes=lane_bytes(ends, file, holes),
+            end=end,
+            unsettled=end - filed.position,
+            bytes=lane_bytes(ends, file, holes) + size,
             sparse=holes.spans(ends.oldest) if holes.files else (),
-            rewrite_id=holes.rewrite_id if holes.pending is None else None,
+            rewrite_id=0 if file is None else holes.rewrite_id if holes.pending is None else None,
             rewrites=holes.rewrites,
             purged=holes.purged,
-            newest_us=max(0, file.watermark.newest_us),
-            disorder_us=file.watermark.disorder_us,
-            gaps=self.files.gaps(),
+            newest_us=max(0, newest_us),
+            disorder_us=disorder_us,
+            gaps=self.files.gaps() if file else (),
         )
 
     def oldest_segment(self) -> Segment | None:
+        """What the journal has counts as a part of the file that it will go to."""
         while True:
             ends, newest = self.newest()
-            if newest is None:
-                return None
             with contextlib.suppress(RemovedError):
-                watermark = self.look(ends.oldest).watermark
-                return Segment(end=watermark.position, newest_us=watermark.newest_us)
+                if newest and (oldest := self.look(ends.oldest)).state.sealed:
+                    return Segment(end=oldest.watermark.position, newest_us=oldest.watermark.newest_us)
+                info = self.info()
+                is_empty = newest is None and not info.unsettled
+                return None if is_empty else Segment(end=info.end, newest_us=info.newest_us)
 
     def segments(self) -> list[range]:
         while True:
@@ -219,16 +198,14 @@ class LaneReader:
         return range(ends.oldest, file.header.number + 1), file.watermark.position
 
     def seek_time(self, timestamp_us: int) -> int:
+        backlog, count = self.journal.backlog(self.files.lane)
         doubt = self.doubt()
         while True:
             ends, newest = self.newest()
-            if newest is None:
-                return ends.position
-            end = self.end_of(newest)
-            if newest.watermark.newest_us < timestamp_us:
-                return end
             if ends.newest_us >= timestamp_us:
                 return ends.position
+            if newest is None or newest.watermark.newest_us < timestamp_us:
+                return backlog.seek((newest.watermark if newest else ends).position, count, timestamp_us)
 
             def passed(_: int, newest_us: int) -> bool:
                 return newest_us < timestamp_us
@@ -238,14 +215,14 @@ class LaneReader:
                 try:
                     for frame, newest_us, *_ in file.walk(*self.find_place(file, passed)):
                         if newest_us >= timestamp_us:
-                            return min(frame.position, self.end_of(file))
+                            return first_reaching(frame, timestamp_us)
                 except FileNotFoundError:
                     raise self.files.absence(file.header.number) from None
                 except CorruptionError:
                     if doubt.is_damage():
                         raise
                     continue
-                return self.end_of(file)
+                return file.watermark.position
 
     def doubt(self) -> _Doubt:
         return _Doubt(self._live)
@@ -300,8 +277,11 @@ class LaneReader:
 class LaneCursor:
     """Its state changes only when a step is complete, so an exception anywhere skips no frame."""
 
-    def __init__(self, reader: LaneReader, position: int, place: int | None = None) -> None:
+    def __init__(
+        self, reader: LaneReader, position: int, place: int | None = None, unconfirmed: bool = False
+    ) -> None:
         self._reader = reader
+        self._unconfirmed = unconfirmed
         self._placing = place is not None
         self._given_place = place
         self.path = reader.path
@@ -310,25 +290,37 @@ class LaneCursor:
         self._file: PageFile | None = None
         """None until `position` has been looked up."""
         self._place: Place = (1, 0, 0)
-        self._at_end = False
-        """Whether the last read took the last frames that the lane had when it was looked at."""
         self._walk: fragments.Walk | None = None
         """One that goes on from `_place`, with the pages that it has read ahead."""
 
     @translated
     def read(self) -> list[Frame]:
-        # A reader that has just come to the lane's end asks once more before it waits.
-        at_end, self._at_end = self._at_end, False
-        if at_end and self._reader.is_confirmed_end(self.position):
-            return []
-        frames = self._next(self._take) or []
-        if frames and (file := self._file):
-            self._at_end = not file.state.sealed and self.position == file.watermark.position
-        return frames
+        filed, journaled = self._first(self._take)
+        if journaled:
+            self._file, self._walk, self.position = None, None, journaled[-1].end
+        return filed or journaled
 
     @translated
     def peek(self) -> tuple[int, int] | None:
-        return self._next(self._peek)
+        filed, journaled = self._first(self._peek)
+        return (journaled[0].position, journaled[0].earliest_us) if journaled else filed
+
+    def _first(
+        self, step: Callable[[PageFile], _T], *, again: bool = False
+    ) -> tuple[_T | None, list[Frame]]:
+        """What `step` finds in the files, or else the journal's next frames."""
+        journal, lane = self._reader.journal, self._reader.files.lane
+        backlog, count = journal.backlog(lane, self._unconfirmed)
+        filed = journal.live.filed(lane)
+        if (filed is None or self.position < filed) and (found := self._next(step)):
+            return found, []
+        frames = backlog.after(self.position, count)
+        if frames and frames[0].position > self.position:
+            if again:
+                raise missing_before_journal(self.position, self.path)
+            self._file = None  # the lane may have been emptied, and skipped forward
+            return self._first(step, again=True)
+        return None, frames
 
     def close(self) -> None:
         self._walk, self._read_bytes = None, 1
@@ -354,18 +346,16 @@ class LaneCursor:
                     raise
 
     def _has_unread(self, file: PageFile) -> bool:
-        position, written = self._place[2], file.watermark.position
-        return position != written and not self._reader.end_of(file) <= position < written
+        return self._place[2] != file.watermark.position
 
     def _take(self, file: PageFile) -> list[Frame]:
         walk, self._walk = self._walk or file.walk(*self._place), None
         room = self._read_bytes
         self._read_bytes = min(room * 64, _READ_BYTES)
         frames: list[Frame] = []
-        stop = end if (end := self._reader.end_of(file)) < file.watermark.position else None
         place_of = functools.partial(_place_of, file.header.number) if self._placing else None
         try:
-            full = walk.take(frames, self.position, stop, room, place_of)
+            full = walk.take(frames, self.position, None, room, place_of)
         except (CorruptionError, OSError):
             if walk.passed() == self._place:
                 raise

@@ -15,7 +15,7 @@ _ORIGINALS = tuple(
 
 
 def remove_from_lane(files: LaneFiles) -> None:
-    """What crashes have left. The caller holds the lane's lock."""
+    """What crashes have left. The caller holds the checkpoint lock."""
     remove_given_up(files)
     remove_temporaries(files.path)
 

@@ -26,7 +26,7 @@ from kvlog_store.errors import StoreError
 from kvlog_store.folder import layout
 from kvlog_store.fs import disk
 from kvlog_store.fs.faults import is_full
-from kvlog_store.fs.locks import FileLock
+from kvlog_store.fs.locks import folder_lock
 
 PIECES = 16
 """Each is a file, since inodes run out too."""
@@ -85,7 +85,7 @@ def refill(location: str) -> None:
     """Make it whole, if there is one. Raises `OSError` only while the disk is too full for that."""
     folder = os.path.join(location, layout.RESERVE)
     try:
-        with closing(FileLock(folder)) as lock:
+        with closing(folder_lock(folder)) as lock:
             if not lock.try_lock():
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             size = _piece_bytes(disk.room(location))
@@ -108,7 +108,7 @@ def drawing(location: str, operation: Callable[[], _R]) -> _R:
         failure = error
     folder = os.path.join(location, layout.RESERVE)
     try:
-        lock = FileLock(folder)
+        lock = folder_lock(folder)
     except OSError:
         raise failure from failure.__cause__
     try:

@@ -2,10 +2,10 @@
 
 Rules:
 
-- Only a sealed file is replaced. Its successor is built outside the lane's lock, and one at a time
+- Only a sealed file is replaced. Its successor is built outside the checkpoint lock, and one at a time
   in the whole log, so the room for one file is enough.
 - The list of holes names the file as pending before it is replaced. Whoever finds it so, under the
-  lane's lock, finishes the job: see `settle`.
+  checkpoint lock, finishes the job: see `settle`.
 - The lane's first files can become one, which takes the number of the last of them. The table gives
   up the others only after that, and a reader that meets both skips what it has had.
 - The first file can lose its first frames. The table learns of the new start only after that.
@@ -24,7 +24,7 @@ from kvlog_store.folder.holes import Holes, SparseFile
 from kvlog_store.folder.lane_files import NOT_SEALED, LaneFiles, PageFile, RemovedError
 from kvlog_store.folder.live import Live
 from kvlog_store.folder.page_file import write_sealed
-from kvlog_store.format.frames import Frame
+from kvlog_store.format.frames import Frame, before_position, from_position
 from kvlog_store.format.holes import holes_in, joining_empty
 from kvlog_store.format.metadata import Header
 from kvlog_store.fs import disk
@@ -41,9 +41,8 @@ def new_rewrite_id() -> int:
 @contextlib.contextmanager
 def rewriting(log_folder: str, live: Live, timeout: float) -> Iterator[None]:
     """Be the log's only rewriter. The timeout runs only while the present one makes no progress."""
-    path = os.path.join(log_folder, layout.REWRITE_LOCK)
     live.check_before_change()
-    with closing(FileLock(path, os.O_RDONLY | os.O_CREAT)) as lock:
+    with closing(FileLock(layout.lock_file(log_folder, "rewrite"), os.O_WRONLY)) as lock:
         while True:
             revision = live.revision()
             try:
@@ -59,7 +58,7 @@ def rewriting(log_folder: str, live: Live, timeout: float) -> Iterator[None]:
 def settle(files: LaneFiles, count: int | None = None) -> bool:
     """Finish a pending replacement, or forget one that never came about. False if there is none.
 
-    The caller holds the lane's lock. `count` is the file's holes, if it knows them.
+    The caller holds the checkpoint lock. `count` is the file's holes, if it knows them.
     """
     holes = files.holes()
     if holes.pending is None:
@@ -113,12 +112,16 @@ class LaneRewriter:
         self._replace(old, header, change, purged)
 
     def cut(self, number: int, position: int) -> None:
-        """Take from the oldest file the frames that end by `position`, unless that is all."""
+        """Take from the oldest file the messages before `position`, unless that is all."""
         [file] = self._sealed(range(number, number + 1))
         header = file.header
         try:
             for frame, newest_us, *_ in file.walk(1, 0, header.position):
                 if frame.end > position:
+                    if frame.position < position and frame.body:
+                        gone_us = before_position(frame, position).timestamp_us
+                        newest_us = max(header.newest_us, gone_us)
+                        header = header._replace(position=position, newest_us=newest_us)
                     break
                 header = header._replace(position=frame.end, newest_us=newest_us)
         except FileNotFoundError:
@@ -148,6 +151,8 @@ class LaneRewriter:
             for file in old:
                 try:
                     for frame in _frames_of(file):
+                        if frame.position < header.position < frame.end:
+                            frame = from_position(frame, header.position)
                         if frame.end > header.position:
                             new = change(frame) if frame.body else frame
                             count += holes_in(new)
@@ -167,6 +172,7 @@ class LaneRewriter:
             self._live.announce_removal()
             disk.rename(self._temporary, old[-1].path)
             settle(files, count)
+            self._live.announce_removal()
 
         self.remove_temporary()
         try:

@@ -50,7 +50,7 @@ def encode_settings(name: str, options: StoredOptions, identity: LogIdentity) ->
 
 
 def save_settings(log_folder: str, data: bytes) -> None:
-    """Durably and atomically. The caller holds the location's lock."""
+    """Durably and atomically. The caller holds the log's door."""
     path = os.path.join(log_folder, layout.SETTINGS)
     try:
         disk.replace_file(path, data)

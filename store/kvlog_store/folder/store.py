@@ -1,22 +1,25 @@
-"""A folder of logs. Creating, opening, configuring and deleting one hold the folder's lock."""
+"""A folder of logs. Creating and deleting one hold the folder's lock."""
 
+import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from kvlog_store.errors import ConfigError, log_not_found
+from kvlog_store.closing import closing
+from kvlog_store.errors import ConfigError, CorruptionError, log_not_found
 from kvlog_store.findings import RepairedLog, VerifiedLog
 from kvlog_store.folder import layout, reserve, tables
+from kvlog_store.folder.journal import file as journal
 from kvlog_store.folder.lane_files import Ends
 from kvlog_store.folder.live import live_bytes
 from kvlog_store.folder.log import FolderLog
-from kvlog_store.folder.presence import alone_with
+from kvlog_store.folder.presence import make_locks
 from kvlog_store.folder.settings import encode_settings, listed_name, read_settings
-from kvlog_store.folder.upgrade import upgrade
+from kvlog_store.folder.upgrade import alone_with, upgrade
 from kvlog_store.fs import disk, mounts
 from kvlog_store.fs.faults import translated
-from kvlog_store.fs.locks import locked
+from kvlog_store.fs.locks import folder_lock
 from kvlog_store.records import INTERNAL_SUFFIX, LogIdentity, StoredOptions, Timeouts
 
 
@@ -42,41 +45,40 @@ class FolderStore:
     ) -> FolderLog:
         folder = layout.log_folder(self.path, name)
         self._check_writable(folder)
-        if create is None:
-            self._require(name)
-        elif not disk.exists(folder):
-            disk.make_folders(self.path)
-        with locked(self.path, timeouts.write):
+        while True:
             if create is not None and not disk.exists(folder):
+                disk.make_folders(self.path)
                 identity = identity or LogIdentity.new()
                 creating = functools.partial(self._create, folder, name, create, identity)
-                if reserve.serves(name):
-                    reserve.drawing(self.path, creating)
-                else:
-                    creating()
+                with self._locked(timeouts.write):
+                    reserve.drawing(self.path, creating) if reserve.serves(name) else creating()
             self._require(name)
-            if not self._read_only:
-                upgrade(folder)
-            log = FolderLog(folder, timeouts, read_only=self._read_only)
             try:
-                if log.live.alone and not self._read_only:
-                    # Whoever created or upgraded it may have died just before this step.
-                    for renamed_in in (self.path, folder):
-                        disk.sync_folder(renamed_in)
-            except BaseException:
-                log.close()
-                raise
-        self._logs.add(log)
-        return log
+                if not self._read_only:
+                    upgrade(folder, timeouts.write)
+                self._logs.add(log := FolderLog(folder, timeouts, read_only=self._read_only))
+                return log
+            except (FileNotFoundError, CorruptionError):
+                if disk.exists(folder):  # or it has just been deleted
+                    raise
+
+    @contextlib.contextmanager
+    def _locked(self, timeout: float) -> Iterator[None]:
+        with closing(folder_lock(self.path)) as lock:
+            lock.lock(timeout)
+            yield
 
     def _create(
         self, folder: str, name: str, options: StoredOptions, identity: LogIdentity
     ) -> None:
+        if disk.exists(folder):
+            return
         disk.remove_temporaries(self.path)
         files = {
             layout.SETTINGS: encode_settings(name, options, identity),
             layout.LANES: tables.encode_row(Ends()) * options.lanes,
             layout.LIVE: bytes(live_bytes(options.lanes)),
+            layout.JOURNAL: journal.empty(options),
         }
         lanes = [layout.lane_folder("", lane, options.buckets) for lane in range(options.lanes)]
         source = _source_of(name)
@@ -92,6 +94,7 @@ class FolderStore:
                 disk.mkdir(os.path.join(temporary, lane), like(lanes[0]))
             for entry, data in files.items():
                 disk.write_file(os.path.join(temporary, entry), data, like(entry))
+            make_locks(temporary, like(""))
             disk.sync_folder(temporary)
 
     def _folders(self, name: str | None) -> list[str]:
@@ -113,7 +116,7 @@ class FolderStore:
     def delete_log(self, name: str) -> None:
         folder = self._require(name)
         self._check_writable(folder)
-        with alone_with(folder, self.timeouts.write):
+        with alone_with(folder, self.timeouts.write), self._locked(self.timeouts.write):
             reserve.drawing(self.path, lambda: disk.discard_folder(folder))
 
     @translated
@@ -132,7 +135,7 @@ class FolderStore:
     def verify(self, name: str | None) -> list[VerifiedLog]:
         from kvlog_store.folder.damage.check_log import verify_log  # keeps `import kvlog` short
 
-        return [verify_log(folder, name, self.timeouts.write) for folder in self._folders(name)]
+        return [verify_log(folder, name) for folder in self._folders(name)]
 
     @translated
     def repair(self, name: str | None) -> list[RepairedLog]:

@@ -13,7 +13,8 @@ from collections.abc import Callable
 from kvlog_store import process
 from kvlog_store.clock import Deadline, steady
 from kvlog_store.diagnostics import logger
-from kvlog_store.folder.live import BUSY_SECONDS, Live
+from kvlog_store.folder.journal.read import JournalReader
+from kvlog_store.folder.live import BUSY_SECONDS, COMMITS, Live
 from kvlog_store.fs import futex
 from kvlog_store.threads import Wakeup, new_lock, new_thread, start_thread
 
@@ -26,20 +27,22 @@ _WAKE_AGAIN_SECONDS = 0.002
 class Watch:
     """One caller's interest in one log, until it is closed."""
 
-    def __init__(self, live: Live, wake: Callable[[int], None], interval: float) -> None:
+    def __init__(
+        self, journal: JournalReader, wake: Callable[[int], None], interval: float
+    ) -> None:
         process.check_fork()
-        self.live, self.wake, self.interval = live, wake, interval
+        self.journal, self.wake, self.interval = journal, wake, interval
         self._closed = False
         _watcher.add(self)
 
-    def move(self, live: Live) -> None:
+    def move(self, journal: JournalReader) -> None:
         """Watch the same log by its new `live` file. What came in between counts as an append."""
         _watcher.remove(self)
-        self.live = live
+        self.journal = journal
         _watcher.add(self)
         if self._closed:
             _watcher.remove(self)
-        for lane in range(0 if self._closed else live.lanes):
+        for lane in range(0 if self._closed else journal.live.lanes):
             self.wake(lane)
 
     def close(self) -> None:
@@ -49,34 +52,30 @@ class Watch:
 
 
 class _WatchedLog:
-    def __init__(self, live: Live) -> None:
-        self.live = live
+    def __init__(self, journal: JournalReader) -> None:
+        self.live, self._journal = journal.live, journal
         self.watches: tuple[Watch, ...] = ()
         self._words = b""
-        self._seen = live.ends()
-
-    def notice(self, lane: int, end: int) -> None:
-        self._seen[lane] = end
-        self._wake(lane)
+        self._seen = journal.ends()
 
     def check(self) -> None:
-        if self.live.is_replaced():
-            self._words = b""  # its ends have changed, though its words have not
+        if self.live.is_replaced() or self.live.read_only:
+            self._words = b""  # its ends may have changed, though its words have not
 
     def poll(self) -> bool:
         if (words := self.live.words.tobytes()) == self._words:
             return False
         self._words = words
-        ends = self.live.ends()
+        ends = self._journal.ends()
         if ends == self._seen:
             return False
-        seen, self._seen = self._seen, ends.copy()
+        seen, self._seen = self._seen, ends
         for lane, end in enumerate(ends):
             if end != seen[lane]:
-                self._wake(lane)
+                self.wake(lane)
         return True
 
-    def _wake(self, lane: int) -> None:
+    def wake(self, lane: int) -> None:
         for watch in self.watches:
             try:
                 watch.wake(lane)
@@ -129,7 +128,7 @@ class _Listener(_WatcherThread):
     def _run(self) -> None:
         live, check_at, before = self._live, steady() + _CHECK_SECONDS, -1
         while logs := not self._stopped and self.logs:
-            commits = live.words[live.commits_at]
+            commits = live.words[COMMITS]
             if (now := steady()) >= check_at:
                 check_at = now + _CHECK_SECONDS
                 logs[0].check()
@@ -183,11 +182,14 @@ class _Watcher:
 
     def add(self, watch: Watch) -> None:
         with self._lock:
-            live = watch.live
-            log, thread = self._logs.get(live) or (_WatchedLog(live), self._thread_for(live))
+            live = watch.journal.live
+            log, thread = self._logs.get(live) or (
+                _WatchedLog(watch.journal),
+                self._thread_for(live),
+            )
             try:
                 log.watches += (watch,)
-                live.on_append = log.notice
+                live.on_append = log.wake
                 if live not in self._logs:
                     self._logs[live] = log, thread
                     thread.logs += (log,)
@@ -208,7 +210,7 @@ class _Watcher:
 
     def remove(self, watch: Watch) -> None:
         with self._lock:
-            if (live := watch.live) not in self._logs:
+            if (live := watch.journal.live) not in self._logs:
                 return
             log, thread = self._logs[live]
             log.watches = tuple(other for other in log.watches if other is not watch)

@@ -1,103 +1,136 @@
-"""The commit journal's bytes: a header, and an entry for each commit. Pure functions, no I/O.
+"""The journal's bytes: a header, and a ring with an entry for each frame. Pure functions, no I/O.
 
-The file is overwritten in place, round after round. Each round has a random *salt*, which tells its
-entries from what earlier rounds have left. An entry's checksum also binds it to its offset, so a
-message that holds a journal cannot pass for a part of this one.
+A *mark* is a place in the journal's history. Marks only rise, and each entry states its own, which
+tells it from what earlier laps have left. Its checksum binds it to a random salt and to its offset,
+so no message can pass for an entry.
 """
 
 import struct
-from collections.abc import Sequence
-from typing import Annotated
 
 import msgspec
 import xxhash
 
+from kvlog_store.format import binary
 from kvlog_store.format.frames import Frame
 
-_SIGNATURE = b"kvlogjnl"
-_HEADER = struct.Struct("<8sQQ")  # signature, salt, checksum
-_ENTRY = struct.Struct("<QQ")  # salt, checksum of the rest
-_EXTENT = struct.Struct("<II")  # the size of the runs, and how far the file was known to be synced
-HEADER_BYTES = _HEADER.size
-_RUNS_AT = _ENTRY.size + _EXTENT.size
+_SIGNATURE = b"kvlogjn3"
+_HEADER = struct.Struct("<8sIIQQI")  # signature; the ring; the first mark, and its least epoch
+_START = struct.Struct("<IQ")  # salt, checksum of the rest
+# The entry's mark, how far behind that the syncs were, and its epoch. Then the frame's lane,
+# position, span and time, and the size of its body.
+_FIELDS = struct.Struct("<QIIHQIqI")
+HEADER_BYTES = _HEADER.size + 8
+"""So few that the release of format 2 takes a header alone for an empty journal of its own."""
+ENTRY_BYTES = _START.size + _FIELDS.size
+LARGEST_RING_BYTES = 16 * 1024 * 1024
+_LARGEST_NUMBER = 2**62
 
-Run = tuple[int, int, Sequence[tuple[int, int, bytes | memoryview]]]
-"""A lane, a position, and the span, timestamp and body of each frame that follows from there."""
-
-_Natural = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
-_Time = Annotated[int, msgspec.Meta(ge=-(2**62), le=2**62)]
-_encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(
-    list[tuple[_Natural, _Natural, list[tuple[_Natural, _Time, bytes]]]]
-).decode
 _hash = xxhash.xxh3_64_intdigest
+_pack_start, _pack_fields = _START.pack, _FIELDS.pack
+_unpack_entry = struct.Struct(_START.format + _FIELDS.format[1:]).unpack_from
+
+
+class Ring:
+    """Where marks lie in the file. An entry that reaches the end of a lap hangs over it."""
+
+    __slots__ = ("origin", "salt", "size")
+
+    def __init__(self, salt: int, size: int, origin: int) -> None:
+        self.salt, self.size, self.origin = salt, size, origin
+
+    def offset(self, mark: int) -> int:
+        return HEADER_BYTES + (mark - self.origin) % self.size
+
+    def after(self, mark: int, size: int) -> int:
+        """The mark that follows an entry of that size."""
+        left = self.size - (mark - self.origin) % self.size
+        return mark + (size if size < left else left)
+
+
+class Entry:
+    __slots__ = ("epoch", "frame", "lane", "mark", "size", "synced")
+
+    def __init__(
+        self, mark: int, synced: int, size: int, epoch: int, lane: int, frame: Frame
+    ) -> None:
+        self.mark, self.synced, self.size, self.epoch = mark, synced, size, epoch
+        self.lane, self.frame = lane, frame
 
 
 class Contents(msgspec.Struct):
+    """What a journal holds after a crash."""
+
     frames: dict[int, list[Frame]]
-    """By lane, in order, with their positions. Those after any damage are here too."""
+    """By lane, in order. Those after any damage are here too."""
     damaged_at: int | None = None
     """The first bad byte that cannot be an unfinished write."""
+    ring: Ring | None = None
+    start: int = 0
+    end: int = 0
+    epoch: int = 0
+    """The highest that any entry has."""
 
 
-def encode_header(salt: int) -> bytes:
-    return _HEADER.pack(_SIGNATURE, salt, _hash(_SIGNATURE, salt))
+def encode_header(ring: Ring, start: int, epoch: int) -> bytes:
+    fields = _HEADER.pack(_SIGNATURE, ring.salt, ring.size, ring.origin, start, epoch)
+    return fields + xxhash.xxh3_64_digest(fields)
 
 
-def encode_entry(salt: int, offset: int, synced: int, runs: Sequence[Run]) -> bytes:
-    data = _encode(runs)
-    rest = _EXTENT.pack(len(data), synced) + data
-    return _ENTRY.pack(salt, _hash(rest, salt ^ offset)) + rest
+def decode_header(data: bytes) -> tuple[Ring, int, int] | None:
+    _, salt, size, origin, start, epoch = _HEADER.unpack_from(data.ljust(HEADER_BYTES))
+    if not (0 < size <= LARGEST_RING_BYTES and origin <= start < _LARGEST_NUMBER):
+        return None
+    ring = Ring(salt, size, origin)
+    return (ring, start, epoch) if data.startswith(encode_header(ring, start, epoch)) else None
+
+
+def encode_entry(
+    ring: Ring, mark: int, synced: int, epoch: int, lane: int, position: int, frame: Frame
+) -> bytes:
+    body = frame.body
+    fields = mark, mark - synced, epoch, lane, position, frame.span, frame.timestamp_us, len(body)
+    rest = _pack_fields(*fields) + body
+    return _pack_start(ring.salt, _hash(rest, ring.salt ^ ring.offset(mark))) + rest
+
+
+def decode_entry(data: bytes, at: int, salt: int, offset: int) -> Entry | None:
+    """The one at `at` in `data`, which is `offset` in the file, if that is intact."""
+    if at + ENTRY_BYTES > len(data):
+        return None
+    found, checksum, mark, lag, epoch, lane, position, span, time_us, size = _unpack_entry(data, at)
+    end = at + ENTRY_BYTES + size
+    if found != salt or end > len(data) or max(mark, position, abs(time_us)) > _LARGEST_NUMBER:
+        return None
+    if _hash(binary.cut(data, at + 12, end), salt ^ offset) != checksum:
+        return None
+    frame = Frame(span, time_us, binary.cut(data, at + ENTRY_BYTES, end), position)
+    return Entry(mark, mark - lag, end - at, epoch, lane, frame)
 
 
 def decode(data: bytes) -> Contents:
-    """Unsynced entries land in any order, so a bad one ends the journal, unless a later one says
-    that it was synced. A header is synced before any entry follows it."""
-    if len(data) < HEADER_BYTES + _RUNS_AT:
-        return Contents({})
-    salt, damaged_at = _HEADER.unpack_from(data)[1], None
-    if not data.startswith(encode_header(salt)):
-        salt, damaged_at = _ENTRY.unpack_from(data, HEADER_BYTES)[0], 0
-    entries, start = [], salt.to_bytes(8, "little")
-    at = HEADER_BYTES
-    while salt and (at := data.find(start, at)) >= 0:
-        if entry := _decode_entry(data, salt, at):
+    """Unsynced entries land in any order, so a missing one ends the journal, unless a later one
+    says that it was synced. What lay after such an end has a lower epoch than what replaced it."""
+    ring, start, epoch = decode_header(data) or (None, 0, 0)
+    salt = ring.salt if ring else int.from_bytes(data[HEADER_BYTES : HEADER_BYTES + 4], "little")
+    entries, at = [], HEADER_BYTES
+    while salt and (at := data.find(salt.to_bytes(4, "little"), at)) >= 0:
+        if (entry := decode_entry(data, at, salt, at)) and entry.mark >= start:
             entries.append(entry)
-        at = entry.end if entry else at + 1
-    synced = max((entry.synced for entry in entries), default=0)
-    contents, expected = Contents({}, damaged_at), HEADER_BYTES
-    for entry in entries:
-        if entry.start != expected:
-            if expected >= synced:
+        at += entry.size if entry else 1
+    contents = Contents({}, None if ring else 0, ring, start, start, epoch)
+    synced = max([entry.synced for entry in entries], default=0)
+    for entry in sorted(entries, key=_mark_of):
+        if entry.epoch < contents.epoch:
+            continue
+        if ring and entry.mark != contents.end:
+            if contents.end >= synced:
                 break
-            if contents.damaged_at is None:
-                contents.damaged_at = expected
-        for lane, position, frames in entry.runs:
-            for span, timestamp_us, body in frames:
-                frame = Frame(span, timestamp_us, body, position)
-                contents.frames.setdefault(lane, []).append(frame)
-                position += span
-        expected = entry.end
+            contents.damaged_at = contents.damaged_at or ring.offset(contents.end)
+        contents.frames.setdefault(entry.lane, []).append(entry.frame)
+        contents.end, contents.epoch = ring.after(entry.mark, entry.size) if ring else 0, entry.epoch
+    contents.epoch = max([epoch, *[entry.epoch for entry in entries]])
     return contents
 
 
-class _Entry(msgspec.Struct, gc=False):
-    start: int
-    end: int
-    synced: int
-    runs: Sequence[Run]
-
-
-def _decode_entry(data: bytes, salt: int, at: int) -> _Entry | None:
-    if at + _RUNS_AT > len(data):
-        return None
-    size, synced = _EXTENT.unpack_from(data, at + _ENTRY.size)
-    end, view = at + _RUNS_AT + size, memoryview(data)
-    if end > len(data) or synced > at:
-        return None
-    if _hash(view[at + _ENTRY.size : end], salt ^ at) != _ENTRY.unpack_from(data, at)[1]:
-        return None
-    try:
-        return _Entry(at, end, synced, _decode(view[at + _RUNS_AT : end]))
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        return None
+def _mark_of(entry: Entry) -> int:
+    return entry.mark

@@ -65,9 +65,6 @@ class State(NamedTuple):
     sealed: bool
 
 
-# What the lock's holder is doing. Anything but IDLE tells the next holder to recover.
-IDLE, WRITING, SYNCING = 0, 1, 2
-
 _SIGNATURE = b"kvlog\0"
 _HEADER = struct.Struct("<6sHIQqQqQQ")
 _STATE = struct.Struct("<" + "IHHQQqQ" * 2 + "Q?")
@@ -78,10 +75,11 @@ _pack_state, _pack_queue_metadata = _STATE.pack, pages.METADATA.pack
 
 HEADER_AT = 64
 UNSURE_AT = 190
-"""Set before a sync outside the lane's lock, and cleared once that is known to have worked."""
-ACTIVITY_AT = 191
+"""Set before a sync outside the checkpoint lock, and cleared once that is known to have worked."""
+SYNCING_AT = 191
+"""The same for a sync under that lock."""
 STATE_BYTES = _STATE.size + _CHECKSUM_BYTES
-STATE_AT = ACTIVITY_AT + 1
+STATE_AT = SYNCING_AT + 1
 SPARE_STATE_AT = STATE_AT + STATE_BYTES
 METADATA_BYTES = SPARE_STATE_AT + STATE_BYTES
 

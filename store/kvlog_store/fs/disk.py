@@ -13,7 +13,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from kvlog_store.fs import libc, permissions
+from kvlog_store.fs import libc, permissions, syscalls
 
 Identity = tuple[int, int]
 """A file's device and inode. No other file has them while this one is open or mapped."""
@@ -28,6 +28,9 @@ _NOT_SUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.EINVAL)
 close = os.close
 pread = os.pread
 pwrite = os.pwrite
+pwrite_small = syscalls.pwrite
+size = syscalls.size
+has_entry = syscalls.has_entry
 truncate = os.ftruncate
 rename = os.rename
 link = os.link
@@ -48,11 +51,6 @@ def open_file(path: str, flags: int, like: str | None = None) -> int:
 def identity(file: str | int) -> Identity:
     status = os.stat(file)
     return status.st_dev, status.st_ino
-
-
-def size(fd: int) -> int:
-    # Not fstat: on Linux 6.13 and later, reading a file's times makes its next write update them.
-    return os.lseek(fd, 0, os.SEEK_END)
 
 
 def copies_on_write(fd: int) -> bool:
@@ -171,10 +169,10 @@ def entries(folder: str) -> list[str]:
     return [name for name in names if name not in gone]
 
 
-def is_at(path: str, expected: Identity) -> bool:
+def is_at(path: str | bytes, expected: Identity) -> bool:
     """Whether `path` still names that file."""
     try:
-        return identity(path) == expected
+        return syscalls.identity(os.fsencode(path)) == expected
     except (FileNotFoundError, NotADirectoryError):
         return False
 

@@ -1,8 +1,9 @@
 """Turns the operating system's errors into kvlog's."""
 
+import contextlib
 import errno
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
 
 from kvlog_store.errors import StoreBusyError, StoreError, StoreFullError
@@ -14,6 +15,23 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
+def is_fault(error: BaseException) -> bool:
+    """Whether the store has failed. A handler's `TimeoutError` is an `OSError` too."""
+    if isinstance(error, OSError):
+        return error.errno is not None and not isinstance(error, TimeoutError)
+    return isinstance(error, StoreError)
+
+
+@contextlib.contextmanager
+def ignoring(*others: type[Exception]) -> Iterator[None]:
+    """For a step that may fail. It passes over faults and `others`."""
+    try:
+        yield
+    except Exception as error:
+        if not (is_fault(error) or isinstance(error, others)):
+            raise
+
+
 def is_full(error: BaseException | None) -> bool:
     """Whether this is, or was caused by, a lack of space or inodes."""
     if isinstance(error, StoreError):
@@ -21,7 +39,10 @@ def is_full(error: BaseException | None) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
-def store_error(error: OSError, path: str) -> StoreError:
+def store_error(error: OSError, path: str) -> Exception:
+    """What to raise for it. One that a signal's handler has raised stays as it is."""
+    if not is_fault(error):
+        raise error
     kind = StoreBusyError if error.errno in _PASSING else StoreError
     if is_full(error):
         kind = StoreFullError

@@ -1,11 +1,15 @@
 """The system calls that Python's library lacks. Without `ctypes`, kvlog does without them."""
 
+import functools
 import mmap
 import os
 import sys
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 _libc: Any = None
+holding: Any = None
+"""The same library, whose calls keep the interpreter's lock."""
 try:
     import ctypes
 except ImportError:
@@ -15,8 +19,11 @@ else:
         _libc = ctypes.CDLL(None, use_errno=True)
         _libc.mmap.restype = ctypes.c_ssize_t
         _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+        holding = ctypes.PyDLL(None)
+        holding.pwrite.argtypes = [ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_long]
 
 _MAP_FIXED = 0x10
+_MADV_DONTFORK = 10
 _STATFS_BYTES = 4096
 _DARWIN_TYPE_NAME = slice(72, 88)
 _LINUX_TYPES = {
@@ -69,3 +76,17 @@ def map_shared(kind: type[_M], fd: int, length: int, *, writable: bool) -> _M:
         mapping.close()
         raise OSError(number, os.strerror(number))
     return mapping
+
+
+def pin(fd: int) -> Callable[[], object] | None:
+    """Keep a file open, with its locks, after `fd` is closed. No forked child inherits that.
+
+    Returns what ends it, for one call in this process. None if the system cannot do it.
+    """
+    if _libc is None or sys.platform != "linux":
+        return None
+    if (address := _libc.mmap(None, 1, 0, mmap.MAP_PRIVATE, fd, 0)) == -1:
+        return None
+    page = ctypes.c_void_p(address), ctypes.c_size_t(1)
+    _libc.madvise(*page, _MADV_DONTFORK)
+    return functools.partial(_libc.munmap, *page)

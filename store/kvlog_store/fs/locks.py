@@ -2,7 +2,8 @@
 
 Both kinds belong to an open file. The kernel frees one when its holder dies, and never before. But
 a forked child shares it, and would keep a dead parent's lock alive: so a child closes every lock's
-descriptor as soon as it notices the fork, and a descriptor that carries a lock is never mapped.
+descriptor as soon as it notices the fork, and a descriptor that carries a lock is never mapped
+for a child to inherit.
 Only the process that opened it ever locks or unlocks it.
 """
 
@@ -13,7 +14,7 @@ import os
 import struct
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import cast
 
 from kvlog_store import process
@@ -21,13 +22,17 @@ from kvlog_store.backoff import Backoff
 from kvlog_store.clock import Deadline
 from kvlog_store.closing import closing
 from kvlog_store.errors import StoreBusyError, StoreError
-from kvlog_store.fs import descriptors, disk
+from kvlog_store.fs import descriptors, disk, libc, permissions, syscalls
+from kvlog_store.fs.faults import is_full
 from kvlog_store.threads import new_lock
 
 # Linux's and macOS's numbers, which a Python that was built on an older system does not name.
 _OFD_GETLK, _OFD_SETLK = (92, 90) if sys.platform == "darwin" else (36, 37)
+_SPINS = 20
+"""A commit on another core is over by then, and a sleep would take ten times as long."""
 _KIND_AT = 20 if sys.platform == "darwin" else 0
 
+CREATING = os.O_WRONLY | os.O_CREAT
 _no_fork = new_lock()
 
 
@@ -38,12 +43,13 @@ def inherited(path: str) -> StoreError:
 class FileLock:
     """A lock on a file or folder. Threads that share one object must exclude each other."""
 
-    def __init__(self, path: str, flags: int = os.O_RDONLY) -> None:
+    def __init__(self, path: str, flags: int = os.O_RDONLY, like: str | None = None) -> None:
         process.check_fork()
         self.path = path
         self._pid = os.getpid()
+        self._unpin: Callable[[], object] | None = None
         with _no_fork:
-            self.fd = disk.open_file(path, flags)
+            self.fd = disk.open_file(path, flags, like)
             descriptors.locks.add(self)
 
     def is_open(self) -> bool:
@@ -61,6 +67,9 @@ class FileLock:
 
     def lock(self, timeout: float, kind: int = fcntl.LOCK_EX) -> None:
         # flock has no timeout, and a stopped holder must not hang everyone else.
+        for _ in range(_SPINS if timeout and self.is_open() else 0):
+            if not syscalls.flock(self.fd, kind | fcntl.LOCK_NB):
+                return
         deadline = Deadline(timeout)
         backoff = Backoff(0.00005, 0.002)
         while not self.try_lock(kind):
@@ -71,10 +80,27 @@ class FileLock:
                 )
             time.sleep(backoff.next())
 
+    def share_byte(self, offset: int) -> None:
+        """Show `is_byte_locked` a lock there, where the system has such locks."""
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(self.fd, _OFD_SETLK, _byte(fcntl.F_RDLCK, offset))
+
+    def pin(self) -> None:
+        """Keep the lock until `close` without its descriptor, where the system allows that."""
+        with _no_fork:
+            self._unpin = libc.pin(self.fd)
+            if self._unpin:
+                descriptors.locks.discard(self)
+                fd, self.fd = self.fd, -1
+                disk.close(fd)
+
     def close(self) -> None:
         # A child may have inherited `_no_fork` in any state.
         own = self._pid == os.getpid()
         with _no_fork if own else contextlib.nullcontext():
+            unpin, self._unpin = self._unpin, None
+            if unpin and own:
+                unpin()
             fd, self.fd = self.fd, -1
             if fd >= 0:
                 try:
@@ -87,22 +113,31 @@ class FileLock:
 
 
 @contextlib.contextmanager
-def locked(path: str, timeout: float) -> Iterator[None]:
-    with closing(FileLock(path)) as lock:
+def locked(path: str, timeout: float, flags: int = os.O_WRONLY) -> Iterator[FileLock]:
+    with closing(FileLock(path, flags)) as lock:
         lock.lock(timeout)
-        yield
+        yield lock
 
 
-_shared_files: dict[disk.Identity, tuple[FileLock, dict[int, int]]] = {}
-"""For each file with a `ByteLock`: its descriptor, and how many locks each of its bytes has."""
+def folder_lock(folder: str) -> FileLock:
+    """One for those who may write in a folder. It is the folder's own if there can be no file."""
+    try:
+        return FileLock(f"{folder}/.kvlog{permissions.LOCK_SUFFIX}", CREATING, like=folder)
+    except OSError as error:
+        if not (is_full(error) or isinstance(error, PermissionError)):
+            raise
+    return FileLock(folder)
+
+
+_shared_files: dict[disk.Identity, tuple[FileLock, set[int]]] = {}
+"""For each file with a `ByteLock`: its descriptor, and the bytes that are locked."""
 
 
 class ByteLock:
-    """A lock on one byte of a file. A process's locks on one file take one descriptor in all."""
+    """An exclusive lock on one byte. A process's locks on one file take one descriptor in all."""
 
-    def __init__(self, path: str, offset: int, flags: int) -> None:
-        """It is exclusive if `flags` open the file for writing, and otherwise shared."""
-        self._path, self._offset, self._flags = path, offset, flags
+    def __init__(self, path: str, offset: int) -> None:
+        self._path, self._offset = path, offset
         self._file: FileLock | None = None
 
     def is_open(self) -> bool:
@@ -110,17 +145,16 @@ class ByteLock:
         return self._file is not None and self._file.is_open()
 
     def try_lock(self) -> bool:
-        kind = fcntl.F_WRLCK if self._flags & os.O_RDWR else fcntl.F_RDLCK
-        opened = FileLock(self._path, self._flags)
+        opened = FileLock(self._path, os.O_WRONLY)
         with _no_fork:
             try:
                 self._identity = disk.identity(opened.fd)
-                file, counts = _shared_files.get(self._identity) or (opened, {})
-                if (count := counts.get(self._offset, 0)) and kind == fcntl.F_WRLCK:
+                file, taken = _shared_files.get(self._identity) or (opened, set())
+                if self._offset in taken:
                     return False
-                counts[self._offset] = count + 1  # first, so that `close` can undo the rest
-                self._file, _shared_files[self._identity] = file, (file, counts)
-                fcntl.fcntl(file.fd, _OFD_SETLK, _byte(kind, self._offset))
+                self._file, _shared_files[self._identity] = file, (file, taken)
+                taken.add(self._offset)  # first, so that `close` can undo the rest
+                fcntl.fcntl(file.fd, _OFD_SETLK, _byte(fcntl.F_WRLCK, self._offset))
                 return True
             except BaseException as error:
                 self.close()
@@ -139,15 +173,12 @@ class ByteLock:
             file, self._file = self._file, None
             if file is None:
                 return
-            counts = _shared_files[self._identity][1]
-            counts[self._offset] -= 1
-            if counts[self._offset]:
-                return
-            del counts[self._offset]
-            if not counts:
+            taken = _shared_files[self._identity][1]
+            taken -= {self._offset}
+            if not taken:
                 del _shared_files[self._identity]
             fcntl.fcntl(file.fd, _OFD_SETLK, unlock)
-            if not counts:
+            if not taken:
                 file.close()
 
 

@@ -11,6 +11,8 @@ Something new takes the owner, group, mode and ACL of the first model that exist
 Without a model the umask decides. With one, it is at no instant open to anyone to whom the model is
 not. The folder's owner can plant links, so only what has just been created is changed, and by its
 descriptor.
+
+Whoever can open a file can lock it. So only its owner may read a file that is there to be locked.
 """
 
 import contextlib
@@ -20,9 +22,11 @@ import struct
 import sys
 from typing import NamedTuple
 
+LOCK_SUFFIX = ".lock"
 _LOG_SUFFIX = ".kvlog"
 _MODELS_IN_A_LOG = ("lanes", "log.json")  # a repair may find the first missing
 _FILE_BITS, _FOLDER_BITS = 0o666, 0o3777
+_LOCK_BITS = 0o622
 _ACL, _DEFAULT_ACL = "system.posix_acl_access", "system.posix_acl_default"
 _ACL_HEADER_BYTES, _ACL_ENTRY, _ACL_OWNING_GROUP = 4, struct.Struct("<HHI"), 4
 
@@ -41,9 +45,10 @@ def create_file(path: str, flags: int, like: str | None = None) -> int:
             with contextlib.suppress(FileNotFoundError):
                 return os.open(path, flags & ~os.O_CREAT | os.O_NOFOLLOW)
         folder = os.path.dirname(path)
-        model = _model(like, _file_of_log(folder), folder, _FILE_BITS)
+        bits = _LOCK_BITS if path.endswith(LOCK_SUFFIX) else _FILE_BITS
+        model = _model(like, _file_of_log(folder), folder, bits)
         try:
-            fd = os.open(path, flags | os.O_EXCL, _first_mode(model, folder) if model else 0o666)
+            fd = os.open(path, flags | os.O_EXCL, _first_mode(model, folder) if model else bits)
         except FileExistsError:
             if flags & os.O_EXCL:
                 raise
@@ -65,6 +70,18 @@ def create_folder(path: str, like: str | None = None) -> None:
                 _imitate(fd, model)
         finally:
             os.close(fd)
+
+
+def keep_from_readers(lock: str) -> None:
+    """Undo what a `chmod -R` has done to a lock's file, as far as this user may."""
+    if (status := os.lstat(lock)).st_mode & _FILE_BITS & ~_LOCK_BITS:
+        with contextlib.suppress(PermissionError):
+            fd = os.open(lock, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            try:
+                if os.fstat(fd).st_nlink == 1:
+                    os.fchmod(fd, status.st_mode & _LOCK_BITS)
+            finally:
+                os.close(fd)
 
 
 def openness(path: str) -> tuple[int, int]:

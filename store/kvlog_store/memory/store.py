@@ -13,7 +13,7 @@ from kvlog_store.errors import ConfigError, KvlogError, log_not_found, unexpecte
 from kvlog_store.format.frames import Frame
 from kvlog_store.format.holes import holes_in, joining_empty, widened
 from kvlog_store.memory.markers import MemoryMarkers
-from kvlog_store.protocol import AppendRequest, AppendResult
+from kvlog_store.protocol import AppendRequest, AppendResult, ConfirmingAtOnce
 from kvlog_store.records import (
     NONE_PURGED,
     LaneInfo,
@@ -92,7 +92,7 @@ def _with_holes(info: LaneInfo, frames: list[Frame]) -> LaneInfo:
     return attrs.evolve(info, sparse=(span,) if span else ())
 
 
-class MemoryLog:
+class MemoryLog(ConfirmingAtOnce):
     """A log. Every opening is this same object."""
 
     recheck_seconds = 60.0
@@ -143,6 +143,9 @@ class MemoryLog:
             wake(request.lane)
         return results
 
+    def put(self, lane: int, frame: Frame) -> int:
+        return self.append([AppendRequest(lane, [frame])])[0].confirmed()[0]
+
     def _append(self, request: AppendRequest) -> AppendResult:
         lane = self._lanes[request.lane]
         try:
@@ -164,7 +167,9 @@ class MemoryLog:
             else:
                 state.info = attrs.evolve(info, start=position, end=position)
 
-    def cursor(self, lane: int, position: int, place: int | None = None) -> "_Cursor":
+    def cursor(
+        self, lane: int, position: int, place: int | None = None, *, unconfirmed: bool = False
+    ) -> "_Cursor":
         return _Cursor(self, lane, position)
 
     def revision(self, lane: int) -> int:

@@ -33,14 +33,15 @@ from kvlog_store.nats.search import LaneSearch
 from kvlog_store.nats.streams import Streams
 from kvlog_store.nats.syncing import not_durable
 from kvlog_store.nats.writer import Writer
-from kvlog_store.protocol import AppendRequest, AppendResult
+from kvlog_store.protocol import AppendRequest, AppendResult, ConfirmingAtOnce
 from kvlog_store.records import LaneInfo, Provisional, Segment, StoredOptions, Timeouts
 
 _SEGMENT_BYTES = 64 * 1024 * 1024
 
 
-class NatsLog:
+class NatsLog(ConfirmingAtOnce):
     recheck_seconds = 5.0
+    put = None
 
     def __init__(
         self,
@@ -168,7 +169,9 @@ class NatsLog:
         self.check_append()
         self._run(self._writers[lane].skip_to(position, self._writing()))
 
-    def cursor(self, lane: int, position: int, place: int | None = None) -> NatsCursor:
+    def cursor(
+        self, lane: int, position: int, place: int | None = None, *, unconfirmed: bool = False
+    ) -> NatsCursor:
         return NatsCursor(self._lanes[lane], position, self._reading)
 
     def revision(self, lane: int) -> int:

@@ -15,12 +15,11 @@ from kvlog_store.errors import CorruptionError, UnsupportedFormatError
 from kvlog_store.findings import Finding, finding_of
 from kvlog_store.folder.damage.observation import Findings, Writers
 from kvlog_store.folder.damage.salvage import METADATA_PAGE, WRITE_PAGE, Salvage, read_pages
-from kvlog_store.folder.journal_reader import continuing
 from kvlog_store.folder.lane_files import NOT_SEALED
 from kvlog_store.format import fragments, metadata
 from kvlog_store.format.frames import Frame, decode_body
 from kvlog_store.format.holes import holes_in
-from kvlog_store.format.metadata import SYNCING, Header, State, Watermark
+from kvlog_store.format.metadata import Header, State, Watermark
 from kvlog_store.format.pages import EMPTY_PAGE, METADATA, PAGE_BYTES
 from kvlog_store.fs import disk
 
@@ -77,17 +76,14 @@ class FileCheck(Findings):
     watermark: Watermark | None = None
     """Where its frames end, if that is known."""
     end: int | None = None
-    """The position there, or after the frames that the journal adds."""
+    """The position there."""
     holes: int = 0
     salvageable: bool = False
     """False if it is missing, or is another file of the log under this one's name."""
 
 
 class FileChecker:
-    def __init__(
-        self, fd: int, path: str, writers: Writers, tally: Tally, journaled: list[Frame]
-    ) -> None:
-        self._journaled = journaled
+    def __init__(self, fd: int, path: str, writers: Writers, tally: Tally) -> None:
         self._fd = fd
         self._path = path
         self._writers = writers
@@ -130,8 +126,6 @@ class FileChecker:
         self._check_frames(header, known)
         result.watermark = known if certain else self._count_unsynced(known)
         result.end = result.watermark.position
-        if not certain:
-            self._count_journaled(result.end)
         if has_successor:
             result.damage += self._stale_parts(first_page, expected, result.watermark)
         elif not self._writers.present():
@@ -189,15 +183,6 @@ class FileChecker:
                 self._tally.count(frame)
         return watermark
 
-    def _count_journaled(self, end: int) -> None:
-        if frames := continuing(self._journaled, end, self._path):
-            for frame in frames:
-                self._tally.count(frame)
-            self._result.end = frames[-1].end
-            count = sum(frame.count for frame in frames)
-            problem = f"{count} messages are only in the journal, until a writer opens the log"
-            self._result.notes.append(Finding(problem=problem, file=self._path))
-
     def _stale_parts(
         self, first_page: bytes, expected: bytes, watermark: Watermark
     ) -> Iterator[Finding]:
@@ -228,5 +213,5 @@ def _has_state(first_page: bytes) -> bool:
 
 def _same_but_for_state(first_page: bytes, expected: bytes) -> bool:
     fixed = slice(METADATA.size, metadata.UNSURE_AT), slice(metadata.METADATA_BYTES, None)
-    flags = first_page[metadata.UNSURE_AT] <= 1 and first_page[metadata.ACTIVITY_AT] <= SYNCING
+    flags = first_page[metadata.UNSURE_AT] <= 1 and first_page[metadata.SYNCING_AT] <= 1
     return flags and all(first_page[part] == expected[part] for part in fixed)

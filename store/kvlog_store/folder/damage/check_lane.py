@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator
 import attrs
 
 from kvlog_store.errors import CorruptionError
-from kvlog_store.findings import Finding
+from kvlog_store.findings import Finding, finding_of
 from kvlog_store.folder import layout
 from kvlog_store.folder.damage.check_file import FileCheck, FileChecker, Tally
 from kvlog_store.folder.damage.observation import Findings, Writers
 from kvlog_store.folder.damage.salvage import METADATA_PAGE, read_pages
 from kvlog_store.folder.holes import NO_HOLES, Holes, SparseFile
-from kvlog_store.folder.lane_files import Ends, LaneFiles, Spans, ends_after
+from kvlog_store.folder.lane_files import Ends, LaneFiles, Spans, continuing, ends_after
 from kvlog_store.format import metadata
 from kvlog_store.format.frames import Frame
 from kvlog_store.format.metadata import Header
@@ -104,12 +104,20 @@ def check_lane(
             lane.end = file.end
             follow = number == newest and file.state is not None and file.state.sealed
         number += 1
-    if journaled and lane.end is not None and lane.end < journaled[-1].end and not lane.damage:
-        problem = f"position {lane.end} is missing, and the journal goes on after it"
-        lane.damage.append(Finding(problem=problem, file=files.path))
+    if journaled and lane.end is not None:
+        _check_journaled(files, lane, lane.end)
     _check_gaps(files, lane)
     _check_holes(files, lane, listed, writers)
     return lane
+
+
+def _check_journaled(files: LaneFiles, lane: LaneCheck, end: int) -> None:
+    try:
+        for frame in continuing(lane.journaled, end, files.path):
+            lane.tally.count(frame)
+            lane.end = frame.end
+    except CorruptionError as error:
+        lane.damage.append(attrs.evolve(finding_of(error), file=files.path))
 
 
 def _extent(files: LaneFiles, ends: Ends | None) -> tuple[int, int]:
@@ -142,7 +150,7 @@ def _check_file(
     path = files.file_path(number)
     try:
         with disk.opened(path) as fd:
-            checker = FileChecker(fd, path, writers, lane.tally, lane.journaled)
+            checker = FileChecker(fd, path, writers, lane.tally)
             return checker.run(files.lane, number, has_successor=has_successor)
     except FileNotFoundError:
         with contextlib.suppress(CorruptionError):

@@ -1,4 +1,4 @@
-"""Checks a log's folder. It changes nothing, and holds no lock while it reads."""
+"""Checks a log's folder. It changes nothing, and takes no lock."""
 
 import os
 
@@ -10,13 +10,12 @@ from kvlog_store.folder import layout, markers
 from kvlog_store.folder.damage import inference
 from kvlog_store.folder.damage.check_lane import LaneCheck, check_lane
 from kvlog_store.folder.damage.observation import Findings, Writers, check_table
-from kvlog_store.folder.journal_reader import damage_in, journal_path, read_journal
+from kvlog_store.folder.journal import file as journal_file
 from kvlog_store.folder.lane_files import Ends, LaneFiles
 from kvlog_store.folder.live import Live
 from kvlog_store.folder.settings import listed_name, read_settings
 from kvlog_store.fs import disk
-from kvlog_store.fs.locks import locked
-from kvlog_store.records import LogIdentity, MarkerRecord, Provisional, StoredOptions
+from kvlog_store.records import FORMAT_VERSION, LogIdentity, MarkerRecord, Provisional, StoredOptions
 
 REPAIRING = "repairing"
 """An empty file in the log's folder, from a repair's first change until after its last."""
@@ -43,6 +42,7 @@ class LogCheck(Findings):
     rows: list[Ends | None] = attrs.Factory(list)
     table_damaged: bool = False
     journal_damaged: bool = False
+    journal_is_older: bool = False
     lanes: list[LaneCheck] = attrs.Factory(list)
     markers: list[MarkerCheck] = attrs.Factory(list)
 
@@ -57,10 +57,9 @@ class LogCheck(Findings):
         return None
 
 
-def verify_log(folder: str, name: str | None, timeout: float) -> VerifiedLog:
+def verify_log(folder: str, name: str | None) -> VerifiedLog:
     """`name` is the log's, if the caller knows it."""
-    with locked(os.path.dirname(folder), timeout):
-        live = Live(folder, 0, read_only=True)
+    live = Live(folder, 0, read_only=True)
     try:
         log = check_log(folder, name, Writers(live))
     except UnsupportedFormatError as error:
@@ -70,7 +69,7 @@ def verify_log(folder: str, name: str | None, timeout: float) -> VerifiedLog:
     if not os.path.isdir(folder):
         raise LogNotFoundError(f"log {log.name!r} was deleted while it was being checked")
     if isinstance(log.options, Provisional) and live.is_replaced():  # it has grown meanwhile
-        return verify_log(folder, name, timeout)
+        return verify_log(folder, name)
     return VerifiedLog(
         name=log.name,
         messages=sum(lane.tally.messages for lane in log.lanes),
@@ -94,8 +93,11 @@ def check_log(folder: str, name: str | None, writers: Writers) -> LogCheck:
         log.notes.append(Finding(problem="a repair did not finish; run it again", file=flag))
     # Markers come first: one that is read after its lane may have passed the end that was seen.
     _check_markers(log, writers)
-    journal = read_journal(journal_path(folder))
-    if error := damage_in(journal, journal_path(folder)):
+    # Settings that had to be worked out do not tell the format.
+    older = log.identity.format < FORMAT_VERSION or "identity" in log.rewrite_settings
+    journal, error = journal_file.read(folder, older=older)
+    log.journal_is_older = older and journal.ring is None
+    if error:
         log.journal_damaged = True
         log.damage.append(finding_of(error))
     table = os.path.join(folder, layout.LANES)

@@ -39,7 +39,7 @@ class Writers:
         return self.live is not None and self.live.vouches_for(generation)
 
     def present(self) -> bool:
-        return self.live is not None and self.vouch_for(self.live.words[GENERATION])
+        return self.live is not None and self.live.has_writers(self.live.words[GENERATION])
 
     def settled(self, look: Callable[[], _T], whole: Callable[[_T], object]) -> _T:
         """Look until what is seen is whole. Damage stays, and a write that is under way ends."""

@@ -10,11 +10,12 @@ from collections.abc import Iterator
 
 import msgspec
 
+from kvlog_store.errors import CorruptionError
 from kvlog_store.folder.damage.check_file import FileCheck
 from kvlog_store.folder.damage.check_lane import LaneCheck, continues, file_numbers
 from kvlog_store.folder.damage.originals import Originals
 from kvlog_store.folder.damage.salvage import Salvage, Saved
-from kvlog_store.folder.lane_files import Ends, LaneFiles, ends_after
+from kvlog_store.folder.lane_files import Ends, LaneFiles, continuing, ends_after
 from kvlog_store.folder.page_file import write_sealed
 from kvlog_store.format import metadata
 from kvlog_store.format.frames import Frame
@@ -74,9 +75,12 @@ class LaneRepair:
         return msgspec.structs.replace(ends, newest=newest)
 
     def _lacks_journaled(self, newest: FileCheck) -> bool:
-        """Whether the journal has frames that no replay will put into the newest file."""
-        journaled = self._lane.journaled
-        return bool(journaled) and (self._empties_journal or (newest.end or 0) < journaled[-1].end)
+        """Whether the journal has frames that no checkpoint will put into the newest file."""
+        try:
+            lacking = continuing(self._lane.journaled, newest.end or 0, newest.path)
+        except CorruptionError:
+            return True
+        return bool(lacking) and self._empties_journal
 
     def _infer_start(self) -> Ends:
         checked = self._lane.files

@@ -1,4 +1,4 @@
-"""Repairs a log's folder: its settings, then its lanes, its table, its markers and its gap lists.
+"""Repairs a log's folder: its lanes, table, journal, settings, markers and gap lists, in that order.
 
 Each step is atomic, and rests only on those before it. The gap lists come last, so a gap that is
 not listed is a loss that has not been reported yet, whichever run of the repair made it.
@@ -31,28 +31,23 @@ from kvlog_store.folder.damage.observation import Writers
 from kvlog_store.folder.damage.originals import Originals
 from kvlog_store.folder.damage.repair_lane import LaneRepair, write_header
 from kvlog_store.folder.holes import Holes
-from kvlog_store.folder.journal_reader import journal_path
+from kvlog_store.folder.journal import file as journal
 from kvlog_store.folder.lane_files import Ends
-from kvlog_store.folder.presence import alone_with
 from kvlog_store.folder.remnants import remove_given_up
 from kvlog_store.folder.rewriter import new_rewrite_id
 from kvlog_store.folder.settings import encode_settings
-from kvlog_store.folder.upgrade import upgrade
+from kvlog_store.folder.upgrade import alone_with, upgrade
 from kvlog_store.fs import disk
-from kvlog_store.fs.locks import locked
+from kvlog_store.fs.faults import ignoring
 from kvlog_store.records import MarkerRecord, Progress, lane_name
 
 _MOST_MESSAGES_A_FILE = 2**28
 
 
 def repair_log(folder: str, name: str | None, timeout: float) -> RepairedLog:
-    with (
-        locked(os.path.dirname(folder), timeout),
-        contextlib.suppress(CorruptionError, UnsupportedFormatError),
-    ):
-        upgrade(folder)  # damaged settings are written anew below
-    # A repair keeps every log of the location from opening, so sound ones are spared it.
-    found = verify_log(folder, name, timeout)
+    with contextlib.suppress(CorruptionError, UnsupportedFormatError):
+        upgrade(folder, timeout)  # otherwise the repair writes the settings anew
+    found = verify_log(folder, name)
     if not (found.damage or found.notes):
         return RepairedLog(name=found.name, messages=found.messages, unsupported=found.unsupported)
     with alone_with(folder, timeout):
@@ -63,7 +58,7 @@ def repair_log(folder: str, name: str | None, timeout: float) -> RepairedLog:
         elif log.damage or any(lane.needs_repair for lane in log.lanes):
             disk.replace_file(flag, b"")
         repaired = _LogRepair(log).run()
-        with contextlib.suppress(OSError):  # the losses are reported only this once
+        with ignoring():  # the losses are reported only this once
             disk.remove_temporaries(folder)
             disk.unlink(flag)
         return repaired
@@ -90,18 +85,20 @@ class _LogRepair:
         self._losses: list[Loss] = []
         self._lanes = list(log.lanes)
         """As they are now."""
+        self._empties_journal = log.journal_damaged or (log.journal_is_older and bool(log.damage))
 
     def run(self) -> RepairedLog:
         log = self._log
-        self._repair_settings()
         rows = [self._repair_lane(lane, ends) for lane, ends in enumerate(log.rows)]
         if log.table_damaged or rows != log.rows:
             table = os.path.join(log.folder, layout.LANES)
             self._originals.replace(table, tables.encode_table(rows))
             self._actions.append("the table of lanes was written again")
         if log.journal_damaged:
-            self._originals.move(journal_path(log.folder))
             self._actions.append("the journal's intact frames were put into their lanes")
+        if self._empties_journal:
+            self._originals.replace(layout.journal(log.folder), journal.empty(log.options))
+        self._repair_settings()
         if not disk.exists(parent := os.path.join(log.folder, layout.MARKERS)):
             disk.make_folders(parent)
             self._actions.append("all markers are lost; each reader starts as a new one would")
@@ -122,7 +119,7 @@ class _LogRepair:
 
     def _repair_settings(self) -> None:
         log = self._log
-        if log.rewrite_settings:
+        if log.rewrite_settings or (self._empties_journal and log.journal_is_older):
             path = os.path.join(log.folder, layout.SETTINGS)
             data = encode_settings(log.name, log.options, log.identity.current())
             self._originals.replace(path, data)
@@ -142,7 +139,7 @@ class _LogRepair:
             old,
             self._originals,
             self._reached(lane, ends),
-            empties_journal=self._log.journal_damaged,
+            empties_journal=self._empties_journal,
         )
         ends = repair.run(ends)
         disk.remove_temporaries(files.path)
@@ -161,20 +158,14 @@ class _LogRepair:
                 self._losses.append(
                     attrs.evolve(unknown, messages=count, after=after, before=before)
                 )
-        if repair.end_unknown or self._may_lack_journaled(lane):
+        if repair.end_unknown or self._log.journal_damaged:  # a bad entry does not tell its lane
             self._losses.append(attrs.evolve(unknown, after=_time(now.tally.last_us)))
         return ends
 
     def _needs_repair(self, lane: int) -> bool:
         old = self._log.lanes[lane]
-        in_journal = self._log.journal_damaged and bool(old.journaled)
-        return old.needs_repair or in_journal or self._may_lack_journaled(lane)
-
-    def _may_lack_journaled(self, lane: int) -> bool:
-        """A damaged entry does not tell its lanes. Only a file that is not sealed can be one."""
-        files = self._log.lanes[lane].files
-        state = files[max(files)].state if files else None
-        return self._log.journal_damaged and state is not None and not state.sealed
+        in_journal = self._empties_journal and bool(old.journaled)
+        return old.needs_repair or in_journal or self._log.journal_damaged
 
     def _reached(self, lane: int, ends: Ends | None) -> int:
         """The furthest position of a lane that anything outside its files remembers."""
@@ -184,7 +175,7 @@ class _LogRepair:
         reached = max(log.lanes[lane].tally.end, ends.position if ends else 0, *positions)
         size = live.live_bytes(log.options.lanes)
         hints = disk.read_or_none(os.path.join(log.folder, layout.LIVE), size) or b""
-        hint = array.array("Q", hints.ljust(size, b"\0"))[live.ENDS + lane]
+        hint = array.array("Q", hints.ljust(size, b"\0"))[live.filed_at(log.options.lanes) + lane] // 2
         # The hint has no checksum.
         return hint if reached < hint < reached + _MOST_MESSAGES_A_FILE else reached
 

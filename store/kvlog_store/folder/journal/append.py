@@ -1,0 +1,205 @@
+"""Whatever writes to the journal. It is all done under the write lock."""
+
+import os
+from collections.abc import Sequence
+
+from kvlog_store.errors import CorruptionError, unexpected_end
+from kvlog_store.folder import layout
+from kvlog_store.folder.journal import file
+from kvlog_store.folder.journal.read import LARGEST_ENTRY_BYTES
+from kvlog_store.folder.live import (
+    EPOCH,
+    HEAD,
+    ORIGIN,
+    RESYNCED,
+    RESYNCING,
+    RING_BYTES,
+    SALT,
+    SHOWN,
+    START,
+    WRITING,
+    Live,
+)
+from kvlog_store.folder.log_lock import LogLock
+from kvlog_store.format import journal
+from kvlog_store.format.frames import Frame
+from kvlog_store.format.journal import ENTRY_BYTES, HEADER_BYTES, Ring
+from kvlog_store.format.pages import PAGE_BYTES
+from kvlog_store.fs import disk
+from kvlog_store.protocol import AppendRequest
+
+_FILL_BYTES = 128 * 1024
+_ZEROS = bytes(PAGE_BYTES)
+
+
+def begin(live: Live) -> None:
+    """Give a new generation the entries that a crash has left, on disk."""
+    path = layout.journal(live.folder)
+    found = file.read_sound(live.folder, older=False)
+    assert found.ring is not None
+    _publish_ring(live, found.ring)
+    live.hints[EPOCH], live.hints[HEAD] = found.epoch + 1, found.end
+    live.hints[START] = live.hints[RESYNCED] = found.start
+    live.hints[RESYNCING] = 1  # nothing tells whether the last sync has failed
+    with disk.opened(path, os.O_RDWR) as fd:
+        if disk.size(fd) > HEADER_BYTES:
+            _resync(live, fd)
+
+
+def _publish_ring(live: Live, ring: Ring) -> None:
+    live.hints[RING_BYTES], live.hints[ORIGIN], live.hints[SALT] = ring.size, ring.origin, ring.salt
+
+
+def _resync(live: Live, fd: int) -> None:
+    words, path = live.words, layout.journal(live.folder)
+    ring, mark, head = Ring(words[SALT], words[RING_BYTES], words[ORIGIN]), live.synced(), words[HEAD]
+    live.hints[RESYNCING] = 1
+    disk.write_all(fd, disk.pread(fd, HEADER_BYTES, 0), 0)
+    while mark < head:
+        offset, stop, at = ring.offset(mark), ring.after(mark, head - mark), 0
+        data = disk.pread(fd, stop - mark + LARGEST_ENTRY_BYTES, offset)
+        while mark < stop:  # the kernel may have dropped what it could not write
+            entry = journal.decode_entry(data, at, ring.salt, offset + at)
+            if entry is None or entry.mark != mark:
+                raise CorruptionError("the disk lost unsynced entries", path, offset // PAGE_BYTES)
+            at, mark = at + entry.size, ring.after(mark, entry.size)
+        disk.write_all(fd, data[:at], offset)
+    disk.sync(fd)
+    check_present(path)
+    live.hints[RESYNCED] = head
+    live.hints[RESYNCING] = 0
+
+
+def check_present(path: str) -> None:
+    if not disk.has_entry(os.fsencode(path)):
+        raise CorruptionError("the file is missing", path)
+
+
+class Appender:
+    def __init__(self, live: Live) -> None:
+        self.lock = LogLock(live, "write")
+        self.durable = True
+        self.mark = 0
+        """Where this opening's last entry ends."""
+        self._live = live
+        self._ring = Ring(0, 1, 0)
+        self._filled = 0
+
+    def put(self, lane: int, frame: Frame) -> int:
+        """Its position. Or -1, if the lane takes no entries or the ring has no room."""
+        position = self._next(lane)
+        if position < 0 or not self._has_room(len(frame.body) + ENTRY_BYTES):
+            return -1
+        self._enter(lane, position, frame)
+        return position
+
+    def write(self, request: AppendRequest, offsets: list[int]) -> bool:
+        """False, with nothing written, where `put` gives -1."""
+        lane, frames = request.lane, request.frames
+        if (position := self._next(lane)) < 0:
+            return False
+        if request.decide:
+            frames = request.decide(position, 0)
+        elif request.expected_end not in (None, position):
+            raise unexpected_end(self._live.folder, position, request.expected_end)
+        size = size_of(frames)
+        if size > LARGEST_ENTRY_BYTES or not self._has_room(size):
+            return False
+        self.mark = self._live.words[HEAD]  # even no frames rest on those before them
+        for frame in frames:
+            self._enter(lane, position, frame)
+            offsets.append(position)
+            position += frame.span
+        return True
+
+    def _next(self, lane: int) -> int:
+        self._catch_up()
+        return self._live.words[self._live.ends_at + lane] - 1
+
+    def _has_room(self, size: int) -> bool:
+        words = self._live.words
+        return words[HEAD] + size - words[START] <= self._ring.size
+
+    def _enter(self, lane: int, position: int, frame: Frame) -> None:
+        live, ring = self._live, self._ring
+        mark = live.words[HEAD]
+        data = journal.encode_entry(
+            ring, mark, live.synced(), live.words[EPOCH], lane, position, frame
+        )
+        offset, size = ring.offset(mark), len(data)
+        if offset + size > self._filled:
+            self._fill(offset + size)
+        live.hints[WRITING] = 1
+        if (done := disk.pwrite_small(self.lock.journal, data, offset)) < size:
+            disk.write_all(self.lock.journal, data[done:], offset + done)
+        self._publish(lane, position + frame.span, ring.after(mark, size))
+
+    def _publish(self, lane: int, end: int, head: int) -> None:
+        hints = self._live.hints
+        hints[self._live.ends_at + lane] = end + 1
+        hints[HEAD] = self.mark = head
+        if not self.durable:
+            hints[SHOWN] = head
+        hints[WRITING] = 0
+
+    def _fill(self, needed: int) -> None:
+        """Zeros ahead: a sync that leaves the size alone skips the file system's own journal."""
+        self._filled = disk.size(self.lock.journal)
+        if needed > self._filled:
+            goal = max(needed, min(needed + min(needed, _FILL_BYTES), self._ring.size))
+            while self._filled < goal:  # in pages, or each sync would write a whole large folio
+                zeros = _ZEROS[self._filled % PAGE_BYTES :]
+                self._filled += disk.pwrite_small(self.lock.journal, zeros, self._filled)
+
+    def _catch_up(self) -> None:
+        words = self._live.words
+        if words[WRITING]:
+            self._mend()
+        if words[SALT] != self._ring.salt:
+            self._filled, self._ring = 0, Ring(words[SALT], words[RING_BYTES], words[ORIGIN])
+
+    def _mend(self) -> None:
+        """Finish what the last holder had written whole, since the disk may come to have it."""
+        live, fd = self._live, self.lock.journal
+        if (header := journal.decode_header(disk.pread(fd, HEADER_BYTES, 0))) is None:
+            raise CorruptionError(file.DAMAGED, layout.journal(live.folder), 0)
+        _publish_ring(live, ring := header[0])
+        mark = live.words[HEAD]
+        data = disk.pread(fd, LARGEST_ENTRY_BYTES, ring.offset(mark))
+        entry = journal.decode_entry(data, 0, ring.salt, ring.offset(mark))
+        if entry is not None and (entry.mark, entry.epoch) == (mark, live.words[EPOCH]):
+            self._publish(entry.lane, entry.frame.end, ring.after(mark, entry.size))
+        elif not self.durable:
+            live.hints[SHOWN] = mark
+        live.hints[WRITING] = 0
+
+    def close_lanes(self, lanes: Sequence[int]) -> None:
+        """They take no further entry, until the holder of the checkpoint lock opens them."""
+        self._catch_up()
+        for lane in lanes:
+            self._live.hints[self._live.ends_at + lane] = 0
+
+    def resync(self) -> None:
+        """Write again all that is not known to be on disk, and sync that."""
+        self._catch_up()
+        _resync(self._live, self.lock.journal)
+
+    def write_start(self, start: int) -> None:
+        self._catch_up()
+        header = journal.encode_header(self._ring, start, self._live.words[EPOCH])
+        disk.write_all(self.lock.journal, header, 0)
+
+    def reset(self, ring: Ring) -> None:
+        """Leave only a header. The journal has no entry, and every lane is closed."""
+        live, fd = self._live, self.lock.journal
+        live.hints[WRITING] = live.hints[RESYNCING] = 1
+        disk.write_all(fd, journal.encode_header(ring, ring.origin, 0), 0)
+        self.resync()
+        disk.truncate(fd, HEADER_BYTES)
+
+
+def size_of(frames: Sequence[Frame]) -> int:
+    size = 0
+    for frame in frames:
+        size += len(frame.body) + ENTRY_BYTES
+    return size

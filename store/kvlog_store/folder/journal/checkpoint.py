@@ -1,0 +1,117 @@
+"""Moves the journal's entries into the lanes, and stores what goes there directly.
+
+Its methods are called under its lock, which every change to a lane's files needs.
+"""
+
+import bisect
+from collections.abc import Sequence
+
+from kvlog_store.errors import CorruptionError, KvlogError, unexpected_end
+from kvlog_store.folder.journal import file
+from kvlog_store.folder.journal.append import Appender
+from kvlog_store.folder.journal.read import JournalReader
+from kvlog_store.folder.journal.sync import Syncer
+from kvlog_store.folder.lane_files import continuing
+from kvlog_store.folder.live import HEAD, START
+from kvlog_store.folder.log_lock import LogLock
+from kvlog_store.folder.writer import LaneWriter
+from kvlog_store.format.frames import Frame
+from kvlog_store.fs.faults import is_fault
+from kvlog_store.protocol import AppendRequest
+from kvlog_store.records import StoredOptions
+
+
+class Checkpointer:
+    def __init__(
+        self,
+        reader: JournalReader,
+        appender: Appender,
+        syncer: Syncer,
+        writers: Sequence[LaneWriter],
+        timeout: float,
+    ) -> None:
+        self.lock = LogLock(reader.live, "checkpoint")
+        self._live = reader.live
+        self._reader = reader
+        self._appender = appender
+        self._syncer = syncer
+        self._writers = writers
+        self._timeout = timeout
+
+    def checkpoint(self) -> None:
+        """Trouble in one lane stops no other, but the journal then keeps all its entries."""
+        lanes, head = self._reader.backlogs(True)
+        if head == self._live.words[START]:
+            return
+        errors = []
+        for lane, backlog in sorted(lanes.copy().items()):
+            frames = backlog.frames[: bisect.bisect_left(backlog.marks, head)]
+            try:
+                self._writers[lane].append(frames, [], sync=True)
+            except (KvlogError, OSError) as error:
+                if isinstance(error, CorruptionError):
+                    self._close([lane])  # so that its own writers are told
+                elif not is_fault(error):
+                    raise
+                errors.append(error)
+            continue  # for signals: see threads.py
+        if errors:
+            raise errors[0]
+        self._appender.lock.run(self._timeout, self._appender.write_start, head)
+        self._syncer.sync()
+        self._live.hints[START] = head
+        self._reader.forget()
+
+    def empty(self, options: StoredOptions, surely: bool = False) -> None:
+        """A checkpoint after which the journal is only a header: `surely`, also on disk."""
+        self._close(range(self._live.lanes))
+        self.checkpoint()
+        ring = file.new_ring(options, self._live.words[HEAD])
+        self._appender.lock.run(self._timeout, self._appender.reset, ring)
+        if surely:
+            self._syncer.sync()
+
+    def open(self, lane: int) -> None:
+        """Let the lane take entries."""
+        end, _ = self._writers[lane].newest()
+        if not self._live.words[self._live.ends_at + lane]:
+            end = self.end_of(lane, end)
+            self._writers[lane].sync()
+            self._live.hints[self._live.ends_at + lane] = end + 1
+
+    def end_of(self, lane: int, filed: int) -> int:
+        """That of a closed lane whose files end at `filed`."""
+        lacking = continuing(self._journaled(lane), filed, self._writers[lane].files.path)
+        return lacking[-1].end if lacking else filed
+
+    def write(self, request: AppendRequest, offsets: list[int], sync: bool) -> None:
+        """Store frames in their lane, after its entries. That leaves the lane closed."""
+        lane, frames, writer = request.lane, request.frames, self._writers[request.lane]
+        self._close([lane])
+        end = self.end_of(lane, writer.newest()[0])
+        if request.decide:
+            frames = request.decide(end, 0)
+        elif request.expected_end not in (None, end):
+            raise unexpected_end(writer.files.path, end, request.expected_end)
+        writer.append(self._journaled(lane), frames, sync=sync)
+        for frame in frames:
+            offsets.append(end)
+            end += frame.span
+
+    def skip_to(self, lane: int, position: int) -> None:
+        self._close([lane])
+        self.flush(lane)
+        self._writers[lane].skip_to(position)
+
+    def flush(self, lane: int) -> None:
+        """One lane's part of a checkpoint."""
+        self._writers[lane].append(self._journaled(lane), [], sync=True)
+
+    def _journaled(self, lane: int) -> list[Frame]:
+        backlog, count = self._reader.backlog(lane, True)
+        return backlog.frames[:count]
+
+    def _close(self, lanes: Sequence[int]) -> None:
+        words, at = self._live.words, self._live.ends_at
+        if len(lanes) > 1 or words[at + lanes[0]]:
+            self._appender.lock.run(self._timeout, self._appender.close_lanes, lanes)

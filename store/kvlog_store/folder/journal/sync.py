@@ -1,0 +1,71 @@
+"""Syncs the journal once for everyone who waits."""
+
+from kvlog_store.clock import steady
+from kvlog_store.errors import StoreBusyError
+from kvlog_store.folder import layout
+from kvlog_store.folder.journal.append import Appender, check_present
+from kvlog_store.folder.live import COMMITS, HEAD, RESYNCING, SYNCED, SYNCING, Live
+from kvlog_store.folder.log_lock import LogLock
+from kvlog_store.fs import disk
+
+PATIENCE_SECONDS = 0.5
+"""How long one sync may take before its process counts as paused, and others do without it."""
+_LOOK_SECONDS = 0.002
+_NOW = 2**63
+
+
+class Syncer:
+    def __init__(self, live: Live, appender: Appender, timeout: float) -> None:
+        self.lock = LogLock(live, "sync")
+        self._live = live
+        self._path = layout.journal(live.folder)
+        self._appender = appender
+        self._timeout = timeout
+        self._stalled_at = -1
+        """`SYNCED`, when the lock's holder was last taken for paused."""
+
+    def sync(self, mark: int = _NOW) -> None:
+        """Wait until the entries before `mark` are on disk, or else all that is written now."""
+        live = self._live
+        words, give_up_at, before, synced = live.words, 0.0, -1, -1
+        while True:
+            commits = words[COMMITS]
+            if live.synced() >= mark:
+                return
+            entered: list[bool] = []
+            try:
+                if not words[SYNCING] or commits == before:  # whoever set it may have died
+                    self.lock.run(0, self._sync, mark, entered)
+                    break
+            except StoreBusyError:
+                if entered:
+                    raise
+            if words[SYNCED] != synced:
+                synced, give_up_at = words[SYNCED], steady() + PATIENCE_SECONDS
+            if steady() >= give_up_at or synced == self._stalled_at or self.lock.is_held_here():
+                self._stalled_at = synced
+                self._resync()
+                break
+            live.futex().wait(commits, _LOOK_SECONDS)
+            before = commits
+        live.wake_all()
+
+    def _sync(self, mark: int, entered: list[bool]) -> None:
+        live = self._live
+        words, hints = live.words, live.hints
+        entered.append(True)
+        self._stalled_at = -1
+        if live.synced() >= mark:
+            return
+        sound, head = not (words[SYNCING] or words[RESYNCING]), words[HEAD]
+        hints[SYNCING] = 1
+        if sound:
+            disk.sync(self.lock.journal)
+            check_present(self._path)
+        if not sound or words[RESYNCING]:  # another's failure may have cost us pages
+            self._resync()
+        hints[SYNCED] = head
+        hints[SYNCING] = 0
+
+    def _resync(self) -> None:
+        self._appender.lock.run(self._timeout, self._appender.resync)

@@ -1,0 +1,289 @@
+"""The lanes and the journal of one opening, with one `live` file: the way of a write, and its end."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from typing import TypeVarTuple
+
+from kvlog_store.diagnostics import logger
+from kvlog_store.errors import CorruptionError, KvlogError, StoreBusyError
+from kvlog_store.folder import layout, presence, reserve, tail
+from kvlog_store.folder.journal import file as journal_file
+from kvlog_store.folder.journal.append import Appender, size_of
+from kvlog_store.folder.journal.checkpoint import Checkpointer
+from kvlog_store.folder.journal.read import JournalReader
+from kvlog_store.folder.journal.sync import Syncer
+from kvlog_store.folder.lane_files import LaneFiles, PageFile
+from kvlog_store.folder.live import HEAD, RING_BYTES, START, Live
+from kvlog_store.folder.reader import LaneReader
+from kvlog_store.folder.writer import LaneWriter
+from kvlog_store.format.frames import Frame
+from kvlog_store.format.holes import holes_in
+from kvlog_store.format.journal import ENTRY_BYTES, HEADER_BYTES
+from kvlog_store.fs import disk
+from kvlog_store.fs.faults import ignoring
+from kvlog_store.fs.locks import locked
+from kvlog_store.protocol import AppendRequest
+from kvlog_store.records import StoredOptions
+
+LARGE_BYTES = 64 * 1024
+"""More than this for one lane goes past the journal, so that it is written only once."""
+LARGE_UNSYNCED_BYTES = 8 * 1024
+"""The same without `durable`, where that also spares it a checkpoint's sync."""
+_SMALL_AFTER_UNSYNCED = 64
+"""To take entries again, that lane must be synced. So this many small commits go past it too."""
+_SHORT_WAIT = 0.02
+_Arguments = TypeVarTuple("_Arguments")
+
+
+class Lanes:
+    def __init__(
+        self,
+        journal: JournalReader,
+        options: StoredOptions,
+        timeout: float,
+        rewind: Callable[[int, int], None],
+    ) -> None:
+        """`rewind(lane, end)` moves back the markers that are past `end`."""
+        live = self.live = journal.live
+        self.journal, self.path, self._timeout = journal, live.folder, timeout
+        files = [LaneFiles(live.folder, lane, options.buckets) for lane in range(live.lanes)]
+        self._rewind = rewind
+        self.writers = [LaneWriter(each, live, options, self._rewind_to_end) for each in files]
+        self.readers = [LaneReader(each, journal, self.try_recover) for each in files]
+        self._appender = Appender(live)
+        self._syncer = Syncer(live, self._appender, timeout)
+        self.checkpointer = Checkpointer(journal, self._appender, self._syncer, self.writers, timeout)
+        self.locks = [self._appender.lock, self._syncer.lock, self.checkpointer.lock]
+        self._run, self._put = self._appender.lock.run, self._appender.put
+        self._opened = [False] * live.lanes
+        """Whether this opening has seen that the lane's files are there."""
+        self._small_ones = [0] * live.lanes
+        self._synced = [0] * live.lanes
+        self._unsized = list(range(live.lanes))
+        self._written: set[int] = set()
+        self._unwoken: set[int] = set()
+        self._checkpoint_at = self._tidied_at = 0
+        self._has_complained = False
+        self.adopt(options)
+
+    def adopt(self, options: StoredOptions) -> None:
+        self._options = options
+        self._durable = self._appender.durable = options.durable
+        largest = LARGE_BYTES if options.durable else LARGE_UNSYNCED_BYTES
+        self._largest = min(largest, journal_file.ring_bytes(options) // 4)
+        for writer in self.writers:
+            writer.options = options
+
+    def _rewind_to_end(self, lane: int, filed: int) -> None:
+        self._rewind(lane, self.checkpointer.end_of(lane, filed))
+
+    # The checkpoint lock.
+
+    def change(self, work: Callable[[*_Arguments], object], *arguments: *_Arguments) -> None:
+        self.checkpointer.lock.run(self._timeout, work, *arguments)
+
+    def try_change(self, work: Callable[[], object], timeout: float = 0) -> bool:
+        """False if another has the lock."""
+        entered: list[bool] = []
+        try:
+            self.checkpointer.lock.run(timeout, lambda: (entered.append(True), work()))
+        except StoreBusyError:
+            if entered:
+                raise
+        return bool(entered)
+
+    def try_recover(self, lane: int) -> bool:
+        recover = functools.partial(reserve.drawing, self.live.location, self.writers[lane].newest)
+        return not self.live.read_only and self.try_change(recover)
+
+    # Writing.
+
+    def put(self, lane: int, frame: Frame) -> int:
+        position = -1
+        if self._opened[lane] and len(frame.body) + ENTRY_BYTES <= self._largest:
+            position = self._run(self._timeout, self._put, lane, frame)
+        if position < 0:
+            offsets: list[int] = []
+            self.write(AppendRequest(lane, [frame]), offsets)
+            return offsets[0]
+        self._entered(lane, position + frame.span)
+        return position
+
+    def write(self, request: AppendRequest, offsets: list[int]) -> None:
+        lane, frames = request.lane, request.frames
+        is_small = size_of(frames) <= self._largest
+        if request.expected_end is not None and any(map(holes_in, frames)):
+            is_small = False  # they must be listed with their file
+        if is_small and self._opened[lane] and self._enter(request, offsets):
+            return
+        try:
+            self.change(self._write_slowly, request, offsets, is_small)
+        finally:
+            self.live.wake_readers()
+        if offsets and (on_append := self.live.on_append):
+            on_append(lane)
+
+    def _enter(self, request: AppendRequest, offsets: list[int]) -> bool:
+        if not self._run(self._timeout, self._appender.write, request, offsets):
+            return False
+        self._entered(request.lane, offsets[-1] + 1 if offsets else 0)
+        return True
+
+    def _write_slowly(self, request: AppendRequest, offsets: list[int], is_small: bool) -> None:
+        lane, words = request.lane, self.live.words
+        if is_small and (not self._small_ones[lane] or words[self.live.ends_at + lane]):
+            self.checkpointer.open(lane)
+            self._opened[lane] = True
+            if words[HEAD] - words[START] >= words[RING_BYTES] // 2:
+                with ignoring(CorruptionError):  # this lane may be sound, and have room
+                    self.checkpointer.checkpoint()
+            if self._enter(request, offsets):
+                return
+        unsynced = _SMALL_AFTER_UNSYNCED * (not self._durable)
+        self._small_ones[lane] = max(0, self._small_ones[lane] - 1) if is_small else unsynced
+        self.checkpointer.write(request, offsets, self._durable)
+        self.live.saw(lane, offsets[-1] + 1 if offsets else 0)
+
+    def _entered(self, lane: int, end: int) -> None:
+        live = self.live
+        live.saw(lane, end)
+        self._written.add(lane)
+        if not self._durable:
+            live.wake_readers()
+        if live.on_append is not None:
+            self._unwoken.add(lane)
+            if not self._durable:
+                self._wake()
+        if self._appender.mark >= self._checkpoint_at:
+            self._checkpoint_if_half_full()
+
+    def _checkpoint_if_half_full(self) -> None:
+        words = self.live.words
+        half = words[RING_BYTES] // 2
+        if words[HEAD] - words[START] >= half:
+            self._checkpoint_at = words[HEAD] + half // 4  # if it fails, or another is at it
+            self._try_checkpoint()
+        self._checkpoint_at = max(self._checkpoint_at, words[START] + half)
+
+    def _try_checkpoint(self) -> None:
+        try:
+            self.try_change(self.checkpointer.checkpoint)
+        except KvlogError as error:
+            if not self._has_complained:
+                logger.warning("the journal keeps its messages for now: %s", error)
+            self._has_complained = True
+
+    def _wake(self) -> None:
+        """A lane that is woken too early is woken again by the watcher."""
+        lanes, self._unwoken = self._unwoken, set()
+        if on_append := self.live.on_append:
+            for lane in lanes.copy():
+                on_append(lane)
+
+    # Syncing.
+
+    def unconfirmed(self) -> int:
+        return self._appender.mark if self._durable else 0
+
+    def confirm(self, mark: int | None) -> None:
+        live = self.live
+        if mark is None:
+            mark = live.words[HEAD] if self._durable and not live.read_only else 0
+        if mark > live.confirmed():
+            self._syncer.sync(mark)
+        if self._unwoken:
+            self._wake()
+
+    def sync_through(self, lane: int, position: int) -> None:
+        live = self.live
+        if position <= self._synced[lane]:
+            return
+        self._syncer.sync(live.confirmed())
+        if not live.words[live.ends_at + lane]:
+            ends, file = self.readers[lane].newest()
+            if file and file.state.synced.position < min(position, file.watermark.position):
+                if not self.sync_unlocked(file):
+                    self.change(self.writers[lane].sync)
+            elif not file and ends.position and not self.try_change(self.writers[lane].sync):
+                with disk.opened(os.path.join(self.path, layout.LANES)) as fd:
+                    disk.sync(fd)
+        self._synced[lane] = position
+
+    def sync_unlocked(self, file: PageFile) -> bool:
+        """Callers take turns, so that each knows how the sync before its own has ended."""
+        with (
+            locked(layout.lock_file(self.path, "lane-sync"), self._timeout),
+            contextlib.suppress(FileNotFoundError),  # retention has sealed it first
+        ):
+            return tail.sync_unlocked(file)
+        return True
+
+    # Upkeep.
+
+    def size(self) -> int:
+        live, size = self.live, 0
+        for lane in self._unsized.copy():
+            with contextlib.suppress(CorruptionError):  # that lane's own users are told
+                if live.filed(lane) is None and not self.try_recover(lane):
+                    size += self.readers[lane].info().bytes
+                    continue
+            self._unsized = list(other for other in self._unsized if other != lane)
+        return size + sum(live.words[live.sizes_at :][: live.lanes]) + live.words[HEAD] - live.words[START]
+
+    def tidy(self) -> Callable[[], None] | None:
+        live, words = self.live, self.live.words
+        self.journal.forget()
+        quiet, self._tidied_at = self._tidied_at == words[HEAD], words[HEAD]
+        for lock in () if self._written else self.locks:
+            lock.release(wait=False)
+        used = words[HEAD] - words[START]
+        moves = used > (0 if quiet else words[RING_BYTES] // 4)
+        doubts = any(word and not word % 2 for word in words[live.filed_at : live.sizes_at].tolist())
+        if moves or doubts or self._written or words[HEAD] > live.confirmed():
+            return functools.partial(self._settle, moves)
+        return None
+
+    def _settle(self, moves: bool) -> None:
+        """Also finish what dead writers have left, and notice files that have gone."""
+        live, written, self._written = self.live, self._written, set()
+        if moves:
+            self._try_checkpoint()
+        with ignoring(CorruptionError):
+            self.confirm(None)
+        for lane, word in enumerate(live.words[live.filed_at : live.sizes_at].tolist()):
+            if lane in written:
+                self._opened[lane] = self._is_as_known(lane)
+            elif word and not word % 2:
+                with ignoring(CorruptionError):
+                    self.try_recover(lane)
+                    live.wake_all()
+
+    def _is_as_known(self, lane: int) -> bool:
+        filed = self.live.words[self.live.filed_at + lane] // 2
+        with ignoring(CorruptionError):
+            ends, file = self.readers[lane].files.newest()
+            return (file.watermark if file else ends).position >= filed
+        return False
+
+    def resize(self) -> None:
+        """Give the journal the size that suits the options, if it can be done now."""
+        if self.live.words[RING_BYTES] != journal_file.ring_bytes(self._options):
+            with ignoring(CorruptionError):
+                self.change(self.checkpointer.empty, self._options)
+
+    def finish(self) -> None:
+        """Put on disk what this opening has written. The last one leaves the journal empty."""
+        self._syncer.sync(self._appender.mark)
+        for lane, writer in enumerate(self.writers):
+            if writer.has_appended and not self.try_change(writer.sync, _SHORT_WAIT):
+                self.sync_through(lane, 2**63)
+        with ignoring(CorruptionError), presence.door(self.path, 10 * _SHORT_WAIT):
+            self.live.leave()
+            is_used = len(disk.read_at(self.journal.path, 1, HEADER_BYTES))
+            if is_used and not presence.is_anyone_present(self.path):
+                self.change(self.checkpointer.empty, self._options)
+        for writer in self.writers:
+            if writer.has_appended and (file := writer.files.newest()[1]):
+                self.sync_unlocked(file)  # this time for the state itself

@@ -1,0 +1,29 @@
+cimport cython
+from posix.stat cimport struct_stat
+from posix.types cimport off_t
+
+cdef extern from "sys/file.h":
+    int _c_flock "flock"(int fd, int operation)
+
+cdef extern from "unistd.h":
+    Py_ssize_t _c_pwrite "pwrite"(int fd, const char *data, size_t size, off_t offset)
+    off_t _c_lseek "lseek"(int fd, off_t offset, int whence)
+    int _c_access "access"(const char *path, int mode)
+
+cdef extern from "sys/stat.h":
+    int _c_stat "stat"(const char *path, struct_stat *status)
+
+cdef bint _IN_C
+
+cpdef int flock(int fd, int operation) except -2
+
+@cython.locals(done=Py_ssize_t)
+cpdef Py_ssize_t pwrite(int fd, bytes data, off_t offset) except -1
+
+@cython.locals(found=off_t)
+cpdef size(int fd)
+
+cpdef bint has_entry(bytes path) except -1
+
+@cython.locals(status=struct_stat[1])
+cpdef tuple identity(bytes path)

@@ -1,0 +1,62 @@
+"""The system calls of a commit, which keep the interpreter's lock.
+
+Python's own give it up. Beside a busy thread each then takes 5 ms, for which every other process
+would wait on the write lock. A call that fails is repeated through `os`, which raises its error.
+"""
+
+# ruff: noqa: F821 - the names of C's functions are in the .pxd
+import fcntl
+import os
+from typing import Any
+
+from kvlog_store.build import COMPILED
+from kvlog_store.fs import libc
+
+_IN_C = COMPILED
+_c_flock: Any
+_c_pwrite: Any
+_c_lseek: Any
+_c_access: Any
+_c_stat: Any
+
+
+def flock(fd: int, operation: int) -> int:
+    """0, or -1 after any error. The operation must not block."""
+    if _IN_C:
+        return _c_flock(fd, operation)  # type: ignore[no-any-return]
+    try:
+        fcntl.flock(fd, operation)
+    except (BlockingIOError, ValueError):
+        return -1
+    return 0
+
+
+def pwrite(fd: int, data: bytes, offset: int) -> int:
+    done = -1
+    if _IN_C:
+        done = _c_pwrite(fd, data, len(data), offset)
+    elif libc.holding:
+        done = libc.holding.pwrite(fd, data, len(data), offset)
+    return done if done >= 0 else os.pwrite(fd, data, offset)
+
+
+def size(fd: int) -> int:
+    # Not fstat: on Linux 6.13 and later, reading a file's times makes its next write update them.
+    found = _c_lseek(fd, 0, os.SEEK_END) if _IN_C else -1
+    return found if found >= 0 else os.lseek(fd, 0, os.SEEK_END)
+
+
+def has_entry(path: bytes) -> bool:
+    return bool(_c_access(path, os.F_OK) == 0) if _IN_C else os.access(path, os.F_OK)
+
+
+def identity(path: bytes) -> tuple[int, int]:
+    status: Any
+    if _IN_C and _c_stat(path, status) == 0:
+        return status[0].st_dev, status[0].st_ino
+    found = os.stat(path)
+    return found.st_dev, found.st_ino
+
+
+if libc.holding and not _IN_C:
+    globals()["flock"] = libc.holding.flock  # no signal handler can run before a call into C
