@@ -16,12 +16,12 @@ cdef class Fetcher:
     cdef readonly object epoch
     cdef public object end
     cdef public bint counts_purged
-    cdef object _context, _marker, _lag, _wanted, _reader, _aged_end, _aging, _revision
+    cdef object _context, _marker, _lag, _period, _reader, _aged_end, _aging, _revision
     cdef list _frames
     cdef bint _too_many
 
     @cython.locals(
-        frame=Frame, frames=list, contents=list, origins=list, lone=bytes, filtered=bint,
+        frame=Frame, frames=list, contents=list, origins=list, filtered=bint,
         position=int64_t, end=int64_t, size=Py_ssize_t,
     )
     cdef _join_frames(self)
@@ -29,10 +29,14 @@ cdef class Fetcher:
     @cython.locals(frame=Frame, frames=list)
     cdef tuple _take(self)
 
-    cdef bint _is_wanted(self, Frame frame) except -1
+    @cython.locals(contents=list, whole=bint)
+    cdef tuple _select(self, Frame frame, body, int64_t start, int64_t stop)
+
+    cdef bint _is_all_wanted(self, Frame frame) except -1
+    cdef bint _may_be_wanted(self, Frame frame) except -1
     cdef bint _refill(self) except -1
 
     @cython.locals(frame=Frame, size=Py_ssize_t)
     cdef Py_ssize_t _bytes_ahead(self) except -1
 
-    cdef bint _too_young(self, Frame frame) except -1
+    cdef bint _is_old(self, Frame frame) except -1

@@ -1,7 +1,12 @@
-"""Turns a lane's frames into batches."""
+"""Turns a lane's frames into batches.
 
-from collections.abc import Callable, Sequence
-from typing import Any
+Frames are merged while they are read, so a fetcher's position and its end may lie inside one.
+"""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -12,7 +17,7 @@ from kvlog_store.clock import now_us, steady
 from kvlog_store.diagnostics import logger
 from kvlog_store.errors import KvlogError
 from kvlog_store.format import frames as framing
-from kvlog_store.format.frames import MAX_POSITION, ExtendedBody, Frame, decode_body
+from kvlog_store.format.frames import MAX_POSITION, Body, Frame, decode_body
 
 _JOINED_MESSAGES = 512
 _JOINED_BYTES = 256 * 1024
@@ -20,6 +25,15 @@ _JOINED_BYTES = 256 * 1024
 _READ_AHEAD_BYTES = 32 * 1024 * 1024
 """What one reader's fetchers keep between calls, for all lanes together."""
 _NO_CONTENTS: list[bytes] = []
+
+
+class Period(NamedTuple):
+    """The times of the messages that a reader wants."""
+
+    since_us: int
+    until_us: int
+    disorder_us: int
+    """The lane's."""
 
 
 class Fetcher:
@@ -32,9 +46,9 @@ class Fetcher:
         marker: str | None = None,
         end: int | None = None,
         lag: float = 0,
-        wanted: Callable[[Frame], bool] | None = None,
+        period: Period | None = None,
     ) -> None:
-        """It passes over frames that are not `wanted`, or that are meant for another marker."""
+        """It passes over messages that are outside `period`, or are meant for another marker."""
         self.source = source
         self.position = position
         """After the last batch, and after whatever has been passed over since."""
@@ -54,7 +68,7 @@ class Fetcher:
         self._context = source.context(lane)
         self._marker = marker
         self._lag = lag
-        self._wanted = wanted
+        self._period = period
         self._reader = source.store.cursor(lane, position)
         self._frames: list[Frame] = []
         """Those that were read ahead. The next one is the last."""
@@ -93,29 +107,23 @@ class Fetcher:
         if not isinstance(offsets, range):
             return Batch(contents, origins, offsets)
         frames, position, size = self._frames, self.position, self.batch_bytes
-        filtered = bool(self._lag or self._wanted)
+        filtered = bool(self._lag or self._period)
         end = MAX_POSITION if self.end is None else min(self.end, MAX_POSITION)
         try:
-            while frames and len(contents) < _JOINED_MESSAGES and position < end:
+            while frames and len(contents) < _JOINED_MESSAGES:
                 frame = frames[-1]
-                if frame.position != position or size > _JOINED_BYTES:
+                if frame.position != position or frame.span > end - position:
                     break
-                if filtered and (self._too_young(frame) or not self._is_wanted(frame)):
+                if filtered and not (self._is_old(frame) and self._is_all_wanted(frame)):
                     break
-                data = frame.body
-                if frame.span == 1 and type(data) is bytes and (lone := framing.lone_content(data)):
-                    size += len(data)
-                    contents.append(lone)
-                    origins.append(messages.origin_of_frame(frame, None, self._context))
-                else:
-                    if (size := size + frame.unpacked_bytes) > _JOINED_BYTES:
-                        break
-                    body = decode_body(frame)
-                    if body.audience is not None or len(body.contents) != frame.span:
-                        break
-                    contents += body.contents
-                    body.contents = _NO_CONTENTS
-                    origins += [messages.origin_of_frame(frame, body, self._context)] * frame.span
+                if (size := size + frame.unpacked_bytes) > _JOINED_BYTES:
+                    break
+                body = decode_body(frame)
+                if body.audience is not None or len(body.contents) != frame.span:
+                    break
+                contents += body.contents
+                body.contents = _NO_CONTENTS
+                origins += [messages.origin_of_frame(frame, body, self._context)] * frame.span
                 frames.pop()
                 position, self.batch_bytes = position + frame.span, size
         except KvlogError:
@@ -133,27 +141,53 @@ class Fetcher:
             if frame.position > start:
                 self._lose(frame.position)
                 continue
-            if self._too_young(frame):
+            stop = frame.position + frame.span
+            if self.end is not None:
+                stop = min(stop, self.end)
+            if not self._is_old(frame) and (stop := min(stop, self._young_from(frame))) == start:
                 self.holding = True
                 return None
-            body = decode_body(frame) if self._is_wanted(frame) else None
-            frames.pop()
-            self.position = frame.position + frame.span
+            body = decode_body(frame) if self._may_be_wanted(frame) else None
+            if stop == frame.position + frame.span:
+                frames.pop()
+            self.position = stop
             if body is None or body.audience not in (None, self._marker):
                 continue
-            offsets: Sequence[int] = range(start, self.position)
-            if isinstance(body, ExtendedBody) and body.offsets:
-                offsets = [frame.position + d for d in body.offsets if frame.position + d >= start]
-            contents, body.contents = body.contents, _NO_CONTENTS
-            if start > frame.position:
-                del contents[: len(contents) - len(offsets)]
+            contents, offsets = self._select(frame, body, start, stop)
             if contents:
-                self.batch_bytes = frame.unpacked_bytes
+                body.contents, self.batch_bytes = _NO_CONTENTS, frame.unpacked_bytes
                 return contents, messages.origin_of_frame(frame, body, self._context), offsets
         return None
 
-    def _is_wanted(self, frame: Frame) -> bool:
-        return self._wanted is None or self._wanted(frame)
+    def _select(
+        self, frame: Frame, body: Body, start: int, stop: int
+    ) -> tuple[list[bytes], Sequence[int]]:
+        """The contents and offsets of the wanted messages between two positions."""
+        contents, whole = body.contents, self._is_all_wanted(frame)
+        if whole and len(contents) == frame.span == stop - start:
+            return contents, range(start, stop)
+        offsets = framing.offsets_of(frame, body)
+        part = slice(bisect.bisect_left(offsets, start), bisect.bisect_left(offsets, stop))
+        if whole or (period := self._period) is None:
+            return contents[part], offsets[part]
+        times = framing.times_of(frame.timestamp_us, body)[part]
+        wanted = [period.since_us <= time_us < period.until_us for time_us in times]
+        compress = itertools.compress
+        return list(compress(contents[part], wanted)), list(compress(offsets[part], wanted))
+
+    def _is_all_wanted(self, frame: Frame) -> bool:
+        period = self._period
+        return period is None or (
+            period.since_us <= frame.earliest_us and frame.timestamp_us < period.until_us
+        )
+
+    def _may_be_wanted(self, frame: Frame) -> bool:
+        """It brings the end forward if no later frame can be old enough."""
+        if (period := self._period) is None:
+            return True
+        if frame.timestamp_us - period.disorder_us >= period.until_us and self.end is not None:
+            self.end = min(self.end, frame.end)
+        return period.since_us <= frame.timestamp_us and frame.earliest_us < period.until_us
 
     def _refill(self) -> bool:
         frames = self._reader.read()
@@ -217,17 +251,27 @@ class Fetcher:
         self.losses.append(range(self.position, position))
         self.position = position
 
-    def _too_young(self, frame: Frame) -> bool:
-        if (
+    def _is_old(self, frame: Frame) -> bool:
+        return (
             not self._lag
-            or frame.position < self._aged_end
+            or frame.end <= self._aged_end
             or now_us() - frame.timestamp_us >= self._lag * 1e6
-        ):
-            return False
+        )
+
+    def _young_from(self, frame: Frame) -> int:
+        """The position of the next message that is too young, in a frame that is not all old."""
+        start = max(self.position, self._aged_end)
+        if frame.is_merged:
+            body, limit_us = decode_body(frame), now_us() - self._lag * 1e6
+            times = framing.times_of(frame.timestamp_us, body)
+            rows = zip(framing.offsets_of(frame, body), times, strict=True)
+            start = min([at for at, us in rows if at >= start and us > limit_us], default=frame.end)
+        if start > self.position:
+            return start
         # The wall clock may have jumped back. What was there `lag` ago is old enough all the same.
-        if self._aging is None or self._aging[1] <= frame.position:
+        if self._aging is None or self._aging[1] <= start:
             self._aging = steady(), self.source.store.lane_info(self.lane).end
         if steady() - self._aging[0] < self._lag:
-            return True
+            return start
         self._aged_end = self._aging[1]
-        return False
+        return self._aged_end

@@ -1,17 +1,15 @@
 cimport cython
 from libc.stdint cimport int64_t
 
+from kvlog_store.format cimport frames as framing
 from kvlog_store.format.frames cimport Frame
 
 @cython.final
 cdef class Origin:
     cdef readonly int64_t timestamp_us, position
-    cdef readonly object context
+    cdef readonly object body, context
     cdef public object values
-    cdef object decoded, encoded
     cdef list keys
-
-    cpdef body(self)
 
 @cython.locals(origin=Origin)
 cpdef Origin origin_of_frame(Frame frame, body, context)
@@ -22,8 +20,11 @@ cdef int64_t _index_of(message, Origin origin) except? -1
 @cython.locals(origin=Origin, offset=int64_t)
 cpdef _key_of(message)
 
-cpdef _id_of(message, Origin origin)
+cdef _id_of(message, Origin origin)
 
-cpdef _timestamp_of(Origin origin)
+cdef _timestamp_of(message, Origin origin)
 
-cpdef _sender_of(Origin origin)
+cdef _sender_of(message, Origin origin)
+
+@cython.locals(origin=Origin)
+cpdef tuple sort_key(message)

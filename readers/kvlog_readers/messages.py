@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, overload
 import msgspec
 
 from kvlog_store.clock import from_us
-from kvlog_store.format.frames import Body, ExtendedBody, Frame, RawHeaders, decode_body, only
+from kvlog_store.format import frames as framing
+from kvlog_store.format.frames import Body, ExtendedBody, Frame, RawHeaders
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -53,7 +54,7 @@ class LaneContext(msgspec.Struct, frozen=True, gc=False):
 class Origin:
     """What a frame's messages share."""
 
-    __slots__ = ("context", "decoded", "encoded", "keys", "position", "timestamp_us", "values")
+    __slots__ = ("body", "context", "keys", "position", "timestamp_us", "values")
 
     def __init__(
         self,
@@ -63,33 +64,23 @@ class Origin:
         context: LaneContext,
         values: dict[int | None, Any] | None = None,
     ) -> None:
-        self.decoded: Body | None = body
-        self.encoded = b""
-        """The body that `lone_content` has accepted, if decoding it was put off."""
+        self.body = body
+        """Without its contents, so that one message that is kept does not keep the others."""
         self.keys: list[bytes | None] | None = None
         """A short cut to the body's keys, once it is known to have one for each offset."""
         self.timestamp_us = timestamp_us
+        """The frame's. `timestamp_us_of` gives a message's."""
         self.position = position
         self.context = context
         self.values = values
 
-    def body(self) -> Body:
-        """Without its contents, so that one message that is kept does not keep the others."""
-        if self.decoded is None:
-            body = decode_body(Frame(1, self.timestamp_us, self.encoded, self.position))
-            body.contents = []
-            self.decoded = body
-        return self.decoded
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return Origin, (self.body(), self.timestamp_us, self.position, self.context, self.values)
+        return Origin, (self.body, self.timestamp_us, self.position, self.context, self.values)
 
 
-def origin_of_frame(frame: Frame, body: Body | None, context: LaneContext) -> Origin:
-    """Without `body`, the frame is one that `lone_content` has accepted."""
+def origin_of_frame(frame: Frame, body: Body, context: LaneContext) -> Origin:
     origin = Origin.__new__(Origin)  # compiled, this makes no Python integers
-    origin.decoded, origin.context, origin.keys, origin.values = body, context, None, None
-    origin.encoded = frame.body if body is None else b""  # type: ignore[assignment]
+    origin.body, origin.context, origin.keys, origin.values = body, context, None, None
     origin.timestamp_us, origin.position = frame.timestamp_us, frame.position
     return origin
 
@@ -99,10 +90,10 @@ def _key_of(message: "Message[Any]") -> bytes | None:
     if origin.keys is not None:
         offset = message.offset or 0
         return origin.keys[offset - origin.position]
-    body = origin.body()
+    body = origin.body
     if not isinstance(keys := body.keys, list):
         return keys
-    if type(body) is Body:
+    if not (isinstance(body, ExtendedBody) and body.offsets):
         origin.keys = keys
     return keys[_index_of(message, origin)]
 
@@ -119,7 +110,7 @@ class Message(msgspec.Struct, Generic[T], frozen=True, eq=False, gc=False):
     def value(self) -> T:
         """The content as the log's codec decodes it, or else itself. None for a tombstone."""
         origin = self._origin
-        if type(origin.body()) is not Body and self.deleted:
+        if type(origin.body) is not Body and self.deleted:
             return None  # type: ignore[return-value]
         if (codec := origin.context.codec) is None:
             return self.content  # type: ignore[return-value]
@@ -144,7 +135,7 @@ class Message(msgspec.Struct, Generic[T], frozen=True, eq=False, gc=False):
         if (pairs := self._extra("raw_headers")) is not None:
             last = dict(pairs).items()
             return {name: raw.decode(errors="replace") for name, raw in last if raw is not None}
-        column = self._origin.body().headers
+        column = self._origin.body.headers
         return dict((column and column[self._index()]) or {})
 
     @property
@@ -157,13 +148,13 @@ class Message(msgspec.Struct, Generic[T], frozen=True, eq=False, gc=False):
     @property
     def timestamp(self) -> datetime.datetime:
         """When it was stored, in UTC."""
-        return from_us(self._origin.timestamp_us)
+        return from_us(timestamp_us_of(self))
 
     @property
     def event_time(self) -> datetime.datetime:
         """The time that its sender gave it, or else `timestamp`."""
         given = self._extra("event_times")
-        return from_us(self._origin.timestamp_us if given is None else given)
+        return from_us(timestamp_us_of(self) if given is None else given)
 
     @property
     def deleted(self) -> bool:
@@ -172,7 +163,7 @@ class Message(msgspec.Struct, Generic[T], frozen=True, eq=False, gc=False):
 
     @property
     def sender_id(self) -> str:
-        return self._origin.body().sender
+        return _sender_of(self, self._origin)
 
     @property
     def id(self) -> int:
@@ -196,11 +187,11 @@ class Message(msgspec.Struct, Generic[T], frozen=True, eq=False, gc=False):
         return _index_of(self, self._origin)
 
     def _extra(self, column: str) -> Any:
-        values = getattr(self._origin.body(), column, None)
+        values = getattr(self._origin.body, column, None)
         return None if values is None else values[self._index()]
 
     def _fields(self) -> tuple[Any, ...]:
-        identity = self.sender_id, self.id, self._origin.timestamp_us, self.lane, self.offset
+        identity = self.sender_id, self.id, timestamp_us_of(self), self.lane, self.offset
         headers = self._extra("raw_headers") or self.headers
         return self.content, self.key, headers, self.event_time, self.deleted, *identity
 
@@ -217,7 +208,7 @@ class Message(msgspec.Struct, Generic[T], frozen=True, eq=False, gc=False):
 
     def __reduce__(self) -> tuple[Any, ...]:
         origin = self._origin
-        body = only(origin.body(), self._index())
+        body = framing.only(origin.body, self._index())
         alone = Origin(body, origin.timestamp_us, self.offset or 0, origin.context)
         return Message, (self.content, alone, self.offset)
 
@@ -238,7 +229,7 @@ class Message(msgspec.Struct, Generic[T], frozen=True, eq=False, gc=False):
 
 
 def _index_of(message: Message[Any], origin: Origin) -> int:
-    body, offset = origin.body(), message.offset or 0
+    body, offset = origin.body, message.offset or 0
     distance = offset - origin.position
     if type(body) is not Body and isinstance(body, ExtendedBody) and body.offsets:
         return bisect.bisect_left(body.offsets, distance)
@@ -246,8 +237,19 @@ def _index_of(message: Message[Any], origin: Origin) -> int:
 
 
 def _id_of(message: Message[Any], origin: Origin) -> int:
-    body, index = origin.body(), _index_of(message, origin)
-    return ids[index] if isinstance(ids := body.ids, list) else ids + index * body.id_step
+    return framing.id_of(origin.body, _index_of(message, origin))
+
+
+def _timestamp_of(message: Message[Any], origin: Origin) -> int:
+    if type(origin.body) is Body:
+        return origin.timestamp_us
+    return framing.time_of(origin.timestamp_us, origin.body, _index_of(message, origin))
+
+
+def _sender_of(message: Message[Any], origin: Origin) -> str:
+    if type(origin.body) is Body:
+        return origin.body.sender
+    return framing.sender_of(origin.body, _index_of(message, origin))
 
 
 def single_message(
@@ -317,18 +319,20 @@ def given_event_time_us(message: Message[Any]) -> int | None:
     return message._extra("event_times")  # type: ignore[no-any-return]  # noqa: SLF001
 
 
-def sort_keys(batch: Batch[Any]) -> tuple[Iterator[int], Iterator[str], Iterator[int]]:
-    """The messages' times, senders and ids."""
-    origins = batch._origins  # noqa: SLF001
-    return map(_timestamp_of, origins), map(_sender_of, origins), map(_id_of, batch, origins)
+def timestamp_us_of(message: Message[Any]) -> int:
+    return _timestamp_of(message, message._origin)  # noqa: SLF001
 
 
-def _timestamp_of(origin: Origin) -> int:
-    return origin.timestamp_us
+def sort_key(message: Message[Any]) -> tuple[int, str, int]:
+    """Where `read` puts a message among those of other lanes."""
+    origin = message._origin  # noqa: SLF001
+    return _timestamp_of(message, origin), _sender_of(message, origin), _id_of(message, origin)
 
 
-def _sender_of(origin: Origin) -> str:
-    return origin.body().sender
+def ranked(message: Message[Any], rank: int) -> tuple[int, str, int, int, Message[Any]]:
+    """The message behind its `sort_key` and a number that settles ties."""
+    time_us, sender, number = sort_key(message)
+    return time_us, sender, number, rank, message
 
 
 def undecoded(batch: Batch[Any]) -> Batch[Any]:
@@ -337,5 +341,5 @@ def undecoded(batch: Batch[Any]) -> Batch[Any]:
     for _, run in itertools.groupby(batch._origins, id):  # noqa: SLF001
         same = list(run)
         old = same[0]
-        origins += [Origin(old.body(), old.timestamp_us, old.position, old.context)] * len(same)
+        origins += [Origin(old.body, old.timestamp_us, old.position, old.context)] * len(same)
     return Batch(batch.contents, origins, batch.offsets)

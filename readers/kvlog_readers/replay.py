@@ -1,6 +1,5 @@
 """Reading what is stored now, with no thread and no marker."""
 
-import bisect
 import contextlib
 import heapq
 import itertools
@@ -12,16 +11,16 @@ import attrs
 
 from kvlog_readers.census import Census
 from kvlog_readers.cursors import Cursor, check_cursor
-from kvlog_readers.fetcher import Fetcher
-from kvlog_readers.messages import Batch, Message, sort_keys
+from kvlog_readers.fetcher import Fetcher, Period
+from kvlog_readers.messages import Batch, Message, ranked
 from kvlog_readers.source import Source
 from kvlog_readers.validation import Time, check_count, check_time
 from kvlog_store.clock import to_us
 from kvlog_store.errors import LogClosedError
-from kvlog_store.format.frames import Frame
 from kvlog_store.records import LaneInfo
 
 _KEPT_BYTES = 64 * 1024
+_FOREVER_US = 2**64
 
 _T = TypeVar("_T")
 _Entry = tuple[int, str, int, int, Message[Any] | None]
@@ -198,11 +197,11 @@ class Replay:
             fetcher, window = self._fetcher(lane, start), []
             fetcher.end = end
             for batch in self._batches(fetcher):
-                found += (wanted := bisect.bisect_left(batch.offsets, end))
+                found += len(batch)
                 if (size := size + fetcher.batch_bytes) > fetcher.share_bytes:
                     kept = None
-                elif wanted:
-                    window.append(batch[:wanted])
+                else:
+                    window.append(batch)
             kept = None if kept is None else window + kept
         return start, found, kept
 
@@ -214,22 +213,14 @@ class Replay:
 
     def _fetcher(self, lane: int, start: int) -> Fetcher:
         info, since_us, until_us = self._infos[lane], self._since_us, self._until_us
-
-        def wanted(frame: Frame) -> bool:
-            if until_us is not None and frame.timestamp_us >= until_us:
-                if frame.timestamp_us - info.disorder_us >= until_us:
-                    fetcher.end = frame.position  # no later frame is old enough
-                return False
-            return since_us is None or frame.timestamp_us >= since_us
-
-        bounded = since_us is not None or until_us is not None
+        period = None
+        if since_us is not None or until_us is not None:
+            since_us = -_FOREVER_US if since_us is None else since_us
+            period = Period(
+                since_us, _FOREVER_US if until_us is None else until_us, info.disorder_us
+            )
         fetcher = Fetcher(
-            self._current(),
-            lane,
-            start,
-            marker=self._marker,
-            end=info.end,
-            wanted=wanted if bounded else None,
+            self._current(), lane, start, marker=self._marker, end=info.end, period=period
         )
         if self._is_delivering:
             fetcher.watch_purges(self._epoch)
@@ -278,4 +269,4 @@ class Replay:
 
 
 def _entries(batch: Batch[Any], rank: int) -> Iterator[_Entry]:
-    return zip(*sort_keys(batch), itertools.repeat(rank), batch)
+    return map(ranked, batch, itertools.repeat(rank))

@@ -8,7 +8,7 @@ import attrs
 
 from kvlog_store.errors import CorruptionError, UnsupportedFormatError
 from kvlog_store.findings import Finding, VerifiedLog, finding_of
-from kvlog_store.format.frames import Frame, decode_body, offsets_of
+from kvlog_store.format.frames import Frame, before_position, decode_body, from_position, offsets_of
 from kvlog_store.protocol import LogStore, Store
 from kvlog_store.records import LaneInfo, MarkerRecord, lane_name
 
@@ -16,11 +16,22 @@ from kvlog_store.records import LaneInfo, MarkerRecord, lane_name
 def frames_between(
     log: LogStore, lane: int, start: int, end: int, place: int | None = None
 ) -> Generator[Frame, None, None]:
-    """Those that have a position from `start` and before `end`. `place` is as for a cursor."""
+    """Those that have a position from `start` and before `end`. `place` is as for a cursor.
+
+    No position comes twice, even if frames are merged meanwhile.
+    """
+    given = 0
     with contextlib.closing(log.cursor(lane, start, place)) as cursor:
         while cursor.position < end and (frames := cursor.read()):
+            frames[0], given = from_position(frames[0], given), frames[-1].end
             yield from (frame for frame in frames if frame.position < end)
             continue  # for signals: see threads.py
+
+
+def frames_within(log: LogStore, lane: int, start: int, end: int) -> Generator[Frame, None, None]:
+    """`frames_between`, with the first and the last cut to these bounds."""
+    with contextlib.closing(frames_between(log, lane, start, end)) as frames:
+        yield from (before_position(from_position(frame, start), end) for frame in frames)
 
 
 def first_frame(
@@ -61,12 +72,7 @@ def count_from(log: LogStore, lane: int, info: LaneInfo, position: int) -> int:
     for span in info.sparse:
         if span.start < first < (end := min(span.end, info.end)):
             with contextlib.suppress(CorruptionError, UnsupportedFormatError):
-                counts = (
-                    sum(at >= first for at in offsets_of(frame, decode_body(frame)))
-                    if frame.position < first
-                    else frame.count
-                    for frame in frames_between(log, lane, first, end)
-                )
+                counts = (frame.count for frame in frames_within(log, lane, first, end))
                 return sum(counts) + info.count_from(end)
     return info.count_from(first)
 

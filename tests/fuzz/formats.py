@@ -15,7 +15,7 @@ from kvlog_store.build import COMPILED
 from kvlog_store.folder import settings, tables
 from kvlog_store.folder.holes import Holes, SparseFile
 from kvlog_store.folder.lane_files import Ends, Spans
-from kvlog_store.format import binary, compression, fragments, frames, journal, metadata
+from kvlog_store.format import binary, compression, fragments, frames, journal, merging, metadata
 from kvlog_store.format.frames import Body, ExtendedBody, Frame, encode_frame
 from kvlog_store.format.pages import EMPTY_PAGE, PAGE_BYTES
 from kvlog_store.nats import chain
@@ -24,17 +24,21 @@ from kvlog_store.queue import packing, state
 from kvlog_store.records import LogIdentity, MarkerRecord, Progress, StoredOptions
 from tests.fuzz.edits import edited, scripts
 from tests.fuzz.registry import target
+from tests.support.merging import placed, rows
 
 HEADER = metadata.Header(0, 1, 10**6, 5, 0, 0, 0)
 BODIES = [
     Body("s", 1, [b"alone"]),
     Body("sender " * 6, 2**40, [bytes(300)], b"key"),
-    Body("é", 300, [b""], b""),
+    Body("é", 300, [b""], b"", headers=[{"a": "b"}]),
     Body("s", [1, 5], [b"a", b"b"], [b"k", None], headers=[None, {"a": "b"}], audience="m"),
     ExtendedBody("s", 0, [b"a", b""], b"k", event_times=[7, None], tombstones=[False, True]),
     ExtendedBody("s", 0, [b"a"], raw_headers=[[("a", None)]], offsets=[2], idempotency_keys=["i"]),
 ]
 FRAMES = [encode_frame(body, 0) for body in BODIES]
+MERGED = merging.merged(
+    placed([encode_frame(BODIES[index], index * 999) for index in (2, 0, 4, 1)]), compress=False
+)
 
 
 def refusing():
@@ -69,18 +73,20 @@ def check_body(frame):
         offsets = list(frames.offsets_of(frame, body))
         assert len(body.contents) == len(frames.keys_of(body)) == len(offsets) == frame.count
         assert offsets == sorted(set(offsets) & set(range(frame.span)))
+        assert len(frames.senders_of(body)) == len(frames.times_of(0, body)) == frame.count
 
 
-@target(lambda: [bytes([frame.span]) + frame.body for frame in FRAMES])
+@target(lambda: [bytes([frame.span]) + frame.body for frame in FRAMES + MERGED])
 def bodies(data):
     check_body(Frame(data[0] % 8 if data else 1, 0, data[1:]))
 
 
-@target(lambda: [frame.body for frame in FRAMES[:4]])
-def lone_bodies(data):
-    if (content := frames.lone_content(data)) is not None:
-        body = frames.decode_body(Frame(1, 0, data))
-        assert (body.contents, body.audience) == ([content], None)
+@target(lambda: [encode_frame(frames.only(body, 0), 0).body for body in BODIES])
+def merged_bodies(data):
+    """A body is merged with its neighbours without a change, or is left alone."""
+    lane = placed([FRAMES[0], Frame(1, 7, data), FRAMES[0]])
+    made = merging.merged(lane, compress=False)
+    assert made == lane or rows(made) == rows(lane)
 
 
 def _compressed_seeds():

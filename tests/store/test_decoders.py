@@ -168,7 +168,7 @@ def test_an_extended_body_comes_back_and_has_a_flag_for_each_column(body):
 
 @given(extended_bodies(), st.integers(0, 31))
 def test_an_unknown_flag_is_unsupported_and_a_wrong_one_is_damage(body, bit):
-    with pytest.raises(CorruptionError if bit <= len(COLUMNS) else UnsupportedFormatError):
+    with pytest.raises(CorruptionError if bit <= len(COLUMNS) + 1 else UnsupportedFormatError):
         decode_body(with_prefix(encode_frame(body, 0), flags=1 << bit))
 
 

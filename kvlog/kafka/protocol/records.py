@@ -168,7 +168,7 @@ class RecordWriter:
         return count
 
     def _turn_to(self, origin: Origin) -> None:
-        body = origin.body()
+        body = origin.body
         self._origin, self._text_headers = origin, body.headers
         self._keys = body.keys if isinstance(body.keys, list) else None
         self._key = None if isinstance(body.keys, list) else body.keys

@@ -15,7 +15,7 @@ import xxhash
 
 from kvlog_store.errors import CorruptionError
 from kvlog_store.format import binary
-from kvlog_store.format.frames import MAX_BODY_BYTES, MAX_POSITION, Frame
+from kvlog_store.format.frames import HEAD_BYTES, MAX_BODY_BYTES, MAX_POSITION, Frame
 from kvlog_store.format.metadata import Watermark
 from kvlog_store.format.pages import (
     COUNT,
@@ -63,10 +63,8 @@ def pack(
     for frame in frames:
         body = frame.body
         timestamp_us = frame.timestamp_us
-        if timestamp_us >= newest_us:
-            newest_us = timestamp_us
-        else:
-            disorder_us = max(disorder_us, newest_us - timestamp_us)
+        disorder_us = max(disorder_us, frame.disorder_after(newest_us))
+        newest_us = max(newest_us, timestamp_us)
         fields = _pack_fields(position, frame.span, timestamp_us, newest_us)
         checksum = _hash(body, _hash(fields))
         position += frame.span
@@ -346,16 +344,20 @@ def _room_for_a_body() -> mmap.mmap:
 def unfinished_frame(
     read_pages: Callable[[int, int], bytes], page: int, slot: int, position: int, end: Watermark
 ) -> Frame | None:
-    """The next frame, unchecked and without its body, if it runs on past the page it starts in."""
-    data = read_pages(page, 2).ljust(2 * PAGE_BYTES, b"\0")
+    """The next frame, unchecked and without its body, if it runs on past the page it starts in.
+
+    Its time is that of its first message.
+    """
+    data = read_pages(page, 3).ljust(3 * PAGE_BYTES, b"\0")
     if page < end.page and slot >= COUNT.unpack_from(data, COUNT_OFFSET)[0]:
         data, slot = data[PAGE_BYTES:], 0
-    offset, _ = SLOT.unpack_from(data, slot_offset(slot))
+    offset, size = SLOT.unpack_from(data, slot_offset(slot))
     if offset + _HEAD_BYTES < COUNT_OFFSET:
         kind, _, fields = _HEAD.unpack_from(data, offset)
         found_at, span, timestamp_us, _ = _FIELDS.unpack(fields)
         if kind == _FIRST and found_at == position and position + span < 2**63:
-            return Frame(span, timestamp_us, b"", position)
+            head = data[offset + _HEAD_BYTES : offset + size] + data[PAGE_BYTES + 2 :][:HEAD_BYTES]
+            return Frame(span, Frame(span, timestamp_us, head).first_us, b"", position)
     return None
 
 
@@ -367,7 +369,7 @@ def find_watermark(
     frames = Walk(read_pages, path, known.page, known.slots, known.position, None)
     try:
         for frame, newest_us, page, slots, used, walked in frames:
-            disorder_us = max(watermark.disorder_us, newest_us - frame.timestamp_us)
+            disorder_us = max(watermark.disorder_us, frame.disorder_after(watermark.newest_us))
             watermark = Watermark(
                 page, slots, used, known.items + walked, frame.end, newest_us, disorder_us
             )

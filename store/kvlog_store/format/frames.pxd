@@ -1,9 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from kvlog_store.format cimport binary
-
-cdef Py_ssize_t _SMALL_LIMIT, _LONE_BYTES
+cdef Py_ssize_t _SMALL_LIMIT
 
 @cython.final
 cdef class Frame:
@@ -19,5 +17,11 @@ cpdef Frame encode_frame(body, timestamp_us, contents=*)
 @cython.locals(count=int64_t)
 cpdef decode_body(Frame frame)
 
-@cython.locals(start=Py_ssize_t, at=Py_ssize_t, end=Py_ssize_t)
-cpdef bytes lone_content(bytes data)
+@cython.locals(earliest_us=int64_t, newest_us=int64_t, disorder_us=int64_t, time_us=int64_t)
+cpdef tuple encode_merged(body, list senders, list times, timestamp_us=*)
+
+cpdef id_of(body, Py_ssize_t index)
+
+cpdef time_of(frame_timestamp_us, body, index)
+
+cpdef sender_of(body, index)

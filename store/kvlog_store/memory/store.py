@@ -10,7 +10,7 @@ import attrs
 
 from kvlog_store.closing import Closable
 from kvlog_store.errors import ConfigError, KvlogError, log_not_found, unexpected_end
-from kvlog_store.format.frames import Frame
+from kvlog_store.format.frames import Frame, before_position, first_reaching, from_position
 from kvlog_store.format.holes import holes_in, joining_empty, widened
 from kvlog_store.memory.markers import MemoryMarkers
 from kvlog_store.protocol import AppendRequest, AppendResult
@@ -47,14 +47,15 @@ class _Lane:
         offsets = []
         for frame in frames:
             info = self.info
-            newest_us = max([frame.timestamp_us, *self.newest_us[-1:]])
+            before_us = self.newest_us[-1] if self.newest_us else frame.earliest_us
+            newest_us = max(before_us, frame.timestamp_us)
             stored = Frame(frame.span, frame.timestamp_us, bytes(frame.body), info.end)
             grown = attrs.evolve(
                 info,
                 end=stored.end,
                 bytes=info.bytes + len(frame.body),
                 newest_us=newest_us,
-                disorder_us=max(info.disorder_us, newest_us - frame.timestamp_us),
+                disorder_us=max(info.disorder_us, frame.disorder_after(before_us)),
             )
             if request.expected_end is not None and holes_in(frame):
                 grown = _with_holes(grown, [stored])
@@ -64,6 +65,21 @@ class _Lane:
             self.info = grown
             offsets.append(stored.position)
         return AppendResult(offsets)
+
+    def cut(self, first: Frame, position: int) -> "_Lane":
+        """Without the positions of its first frame that are before `position`."""
+        gone_us, rest = (
+            before_position(first, position).timestamp_us,
+            from_position(first, position),
+        )
+        size = self.info.bytes - len(first.body) + len(rest.body)
+        return attrs.evolve(
+            self,
+            frames=[rest, *self.frames[1:]],
+            info=attrs.evolve(self.info, start=position, bytes=size),
+            revision=self.revision + 1,
+            removed_us=gone_us if self.removed_us is None else max(self.removed_us, gone_us),
+        )
 
     def rewritten(self, span: range, change: Callable[[Frame], Frame], purged: Purged) -> "_Lane":
         first, stop = self.index_of(span.start), self.index_of(span.stop - 1) + 1
@@ -202,7 +218,11 @@ class MemoryLog:
         with self._lock:
             state = self._lanes[lane]
             index = bisect.bisect_left(state.newest_us, timestamp_us)
-            return state.frames[index].position if index < len(state.frames) else state.info.end
+            if index == len(state.frames):
+                return state.info.end
+            if state.removed_us is not None and state.removed_us >= timestamp_us and not index:
+                return state.frames[0].position
+            return first_reaching(state.frames[index], timestamp_us)
 
     def size(self) -> int:
         return sum(lane.info.bytes for lane in self._lanes)
@@ -226,7 +246,12 @@ class MemoryLog:
             start = state.frames[0].position if state.frames else state.info.end
             state.info = attrs.evolve(state.info, start=start, bytes=state.info.bytes - freed)
 
-    cut_before = drop_before
+    def cut_before(self, lane: int, position: int) -> None:
+        self.drop_before(lane, position)
+        with self._turn, self._lock:
+            state = self._lanes[lane]
+            if state.frames and (first := state.frames[0]).position < position:
+                self._lanes[lane] = state.cut(first, position)
 
     def removed_us(self, lane: int) -> int | None:
         return self._lanes[lane].removed_us
@@ -267,7 +292,7 @@ class _Cursor:
 
     def peek(self) -> tuple[int, int] | None:
         frames, _ = self._log.read(self._lane, self.position)
-        return (frames[0].position, frames[0].timestamp_us) if frames else None
+        return (frames[0].position, frames[0].first_us) if frames else None
 
     def close(self) -> None:
         """It holds nothing."""

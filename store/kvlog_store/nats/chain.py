@@ -16,6 +16,7 @@ import xxhash
 from msgspec.structs import replace
 
 from kvlog_store.errors import CorruptionError, StoreError
+from kvlog_store.format import merging
 from kvlog_store.format.frames import Frame
 from kvlog_store.format.holes import widened
 from kvlog_store.nats.layout import RECORD_VERSION, check_format
@@ -62,6 +63,11 @@ class Head(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fal
         return self.part + 1 < self.parts
 
     @property
+    def may_be_merged(self) -> bool:
+        """Whether its batch is small enough to be one merged frame."""
+        return self.end - self.position > 1 and self.bytes - self.bytes_before <= merging.MOST_BYTES
+
+    @property
     def first_part_seq(self) -> int:
         return self.seq - self.part
 
@@ -93,11 +99,11 @@ def follow(base: Head) -> Head:
 
 
 def with_frames(head: Head, frames: Sequence[Frame]) -> Head:
-    newest_us = frames[0].timestamp_us if head.newest_us is None else head.newest_us
+    newest_us = frames[0].earliest_us if head.newest_us is None else head.newest_us
     disorder_us = head.disorder_us
     for frame in frames:
+        disorder_us = max(disorder_us, frame.disorder_after(newest_us))
         newest_us = max(newest_us, frame.timestamp_us)
-        disorder_us = max(disorder_us, newest_us - frame.timestamp_us)
     return replace(
         head,
         end=head.end + sum(frame.span for frame in frames),

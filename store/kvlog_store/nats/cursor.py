@@ -57,7 +57,7 @@ class NatsCursor:
             batch = self._batch(1, bodies=False)
         finally:
             self.close()
-        return None if batch is None else (batch[1][0].position, batch[1][0].timestamp_us)
+        return None if batch is None else (batch[1][0].position, batch[1][0].first_us)
 
     def close(self) -> None:
         self._fetched.clear()
@@ -95,7 +95,7 @@ class NatsCursor:
         if first.part or not chain.holds_one_frame(stored.data):
             return None
         last = self._run(self._lane.head_from(first.seq + first.parts - 1, self._new_budget()))
-        if last is None or last.token != first.token or last.unfinished:
+        if last is None or last.token != first.token or last.unfinished or last.may_be_merged:
             return None
         if last.end <= self.position or last.newest_us in (None, last.newest_before_us):
             return None

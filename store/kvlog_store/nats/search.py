@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from kvlog_store.format.frames import first_reaching
 from kvlog_store.nats import chain
 from kvlog_store.nats.chain import Head
 from kvlog_store.nats.lane import Lane
@@ -54,15 +55,21 @@ class LaneSearch:
         if found is None:
             return top.end
         before_us = found.newest_before_us
-        if found.parts > 1 or (before_us is not None and before_us >= timestamp_us):
+        if before_us is not None and before_us >= timestamp_us:
             return found.position
-        stored = await self._lane.fetch(found.seq, budget)
-        if stored is None or stored.seq != found.seq:
-            # It has just been removed. A cursor finds out whether retention did that.
+        if found.parts > 1 and not found.may_be_merged:
             return found.position
-        self._lane.check_payload(found, stored)
-        frames = chain.decode_batch(found, stored.data, self._lane.where(found.seq))
-        return next(frame.position for frame in frames if frame.timestamp_us >= timestamp_us)
+        payload = b""
+        for seq in range(found.first_part_seq, found.seq + 1):
+            stored = await self._lane.fetch(seq, budget)
+            if stored is None or stored.seq != seq:
+                # It has just been removed. A cursor finds out whether retention did that.
+                return found.position
+            self._lane.check_payload(self._lane.head_of(stored), stored)
+            payload += stored.data
+        frames = chain.decode_batch(found, payload, self._lane.where(found.seq))
+        frame = next(frame for frame in frames if frame.timestamp_us >= timestamp_us)
+        return first_reaching(frame, timestamp_us)
 
     async def oldest_segment(
         self, limit_bytes: int, slice_us: int, budget: RetryBudget
