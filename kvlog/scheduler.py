@@ -26,7 +26,7 @@ _SPARE_SECONDS = 1.5
 
 class Task:
     def __init__(
-        self, work: Callable[[], None], postponed: Callable[[], float | None] = lambda: None
+        self, work: Callable[[], object], postponed: Callable[[], float | None] = lambda: None
     ) -> None:
         """`postponed` is asked first, and may name a later moment. It must not block."""
         self.work = work

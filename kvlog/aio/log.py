@@ -3,7 +3,6 @@
 import asyncio
 import datetime
 import inspect
-import threading
 from collections.abc import AsyncIterable, Awaitable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol, Self, Unpack, overload
 
@@ -102,9 +101,7 @@ class Log(Reading[T]):
             details = with_conditions(details, key, expected_offset, idempotency_key)
         writer = self._writer
         if persistor is None:
-            return await writer.result(
-                await writer.accept(content, key, details, threading.get_ident())
-            )
+            return await writer.result(await writer.accept(content, key, details))
         sender = await writer.sender()
         if key is None:
             sender.check_keyless()
@@ -130,9 +127,7 @@ class Log(Reading[T]):
             key, check_details(headers, event_time, partition), expected_offset, idempotency_key
         )
         writer = self._writer
-        return await writer.result(
-            await writer.accept(b"", checked, details, threading.get_ident())
-        )
+        return await writer.result(await writer.accept(b"", checked, details))
 
     async def add_many(
         self,

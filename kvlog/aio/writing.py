@@ -14,7 +14,6 @@ import atexit
 import collections
 import concurrent.futures
 import sys
-import threading
 import weakref
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable
 from concurrent.futures import Future
@@ -25,7 +24,7 @@ from kvlog.aio.readers import LONGEST_SLICE
 from kvlog.aio.threads import ThreadPool, finished, tell, wake
 from kvlog.producer import bulk
 from kvlog.producer.batch import Caller, PendingBatch, Request
-from kvlog.producer.failures import say_accepted
+from kvlog.producer.failures import ANYONE, say_accepted
 from kvlog.producer.futures import BatchFuture, MessageFuture, RequestFuture
 from kvlog.producer.sender import Sender
 from kvlog.runtime.log_handle import LogHandle
@@ -57,7 +56,7 @@ class Writer:
         return self._log.ready_sender() or await self._line.run(self._log.writing)
 
     async def accept(
-        self, content: bytes, key: bytes | None, details: Details | None, caller: Caller
+        self, content: bytes, key: bytes | None, details: Details | None, caller: Caller = ANYONE
     ) -> MessageFuture:
         size = len(content) + len(key or b"") + (details.size if details else 0)
         if details:
@@ -150,7 +149,7 @@ class Writer:
         """Each item is accepted as it comes, since the next may be long in coming."""
         codec = (await self.sender()).codec
         loop = asyncio.get_running_loop()
-        request, last, count = Request(threading.get_ident()), None, 0
+        request, last, count = Request(ANYONE), None, 0
         yield_at = steady() + LONGEST_SLICE
         try:
             async for value in contents:

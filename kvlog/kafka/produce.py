@@ -10,7 +10,6 @@ Rules:
 
 import asyncio
 import collections
-import threading
 import weakref
 
 import attrs
@@ -146,7 +145,7 @@ class ProduceApi:
         self, topic: Topic, waiting: collections.deque[tuple[_Part, ProducedBatch]]
     ) -> None:
         """Store as many as one of the sender's batches has room for."""
-        sender, thread, began_us = topic.opened.sender, threading.get_ident(), now_us()
+        sender, thread, began_us = topic.opened.sender, topic.opened.sender.caller(), now_us()
         accepted: list[tuple[_Part, int, PendingBatch, int]] = []
         with sender.lock:  # or the scheduler could send the first ones by themselves
             while waiting and (not accepted or sender.has_room(waiting[0][1].size)):

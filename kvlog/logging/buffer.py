@@ -189,7 +189,7 @@ class Buffer:
 
 def _store(sender: Sender, contents: list[bytes]) -> list[KvlogError | None]:
     """Each one's error. Having been seen here, it is not raised by the log's `flush` or `close`."""
-    thread, futures, refusal = threading.get_ident(), [], None
+    thread, futures, refusal = sender.caller(), [], None
     try:
         for content in contents:
             futures.append(sender.accept(content, None, None, len(content), thread))

@@ -19,7 +19,7 @@ cdef class PendingBatch:
     cdef readonly Py_ssize_t count, size
     cdef readonly int64_t first_id
     cdef readonly double due
-    cdef readonly bint has_requests, done
+    cdef readonly bint has_requests, is_written, done
     cdef public object timestamp_us, finished, error
     cdef public list followers, requests, results, framed
     cdef public dict refused, unseen
@@ -31,3 +31,4 @@ cdef class PendingBatch:
 cdef class BatchPointer:
     cdef public PendingBatch batch
     cdef public Py_ssize_t index
+    cdef public object message

@@ -67,12 +67,12 @@ Caller = int | Request
 
 
 class PendingBatch:
-    """It is open, then in flight, then done."""
+    """It is open, then in flight, then written if it needs a sync, and then done."""
 
     __slots__ = (
         "caller", "callers", "contents", "count", "details", "done", "due", "encoded",
         "error", "finished", "first_id", "followers", "framed", "has_requests", "key", "keys",
-        "leader", "places", "refused", "requests", "results", "sender", "size", "timestamp_us",
+        "is_written", "leader", "places", "refused", "requests", "results", "sender", "size", "timestamp_us",
         "unseen",
     )  # fmt: skip
 
@@ -106,7 +106,7 @@ class PendingBatch:
         """For each of `requests`, the messages in each of its frames."""
         self.unseen: dict[int, Any] | None = None
         """It is set together with `error`."""
-        self.done = False
+        self.is_written = self.done = False
         self.error: KvlogError | None = None
         """The first, if any message failed. A conflict is no such failure."""
 
@@ -114,6 +114,10 @@ class PendingBatch:
         if self.keys is None:
             self.keys, self.key = [self.key] * self.count, MIXED  # type: ignore[list-item]
         return self.keys
+
+    def fail(self, error: KvlogError) -> None:
+        """None of its messages is confirmed, whatever has been written."""
+        self.results, self.places, self.refused, self.error = [], None, None, error
 
     def key_of(self, index: int) -> bytes | None:
         return self.key if self.keys is None else self.keys[index]  # type: ignore[return-value]
@@ -162,10 +166,11 @@ class PendingBatch:
 class BatchPointer:
     """A place in a batch. Compiled code can reach the fields of a future through this base."""
 
-    __slots__ = ("batch", "index")
+    __slots__ = ("batch", "index", "message")
     if TYPE_CHECKING:
         batch: PendingBatch
         index: int
+        message: Message[Any] | None
 
 
 def thread_of(caller: Caller) -> int:

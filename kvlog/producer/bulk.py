@@ -1,7 +1,7 @@
 """Calls that add many messages: `add_many`, transactions, relays and redrives."""
 
+import contextlib
 import operator
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from types import TracebackType
@@ -23,7 +23,7 @@ from kvlog.validation import (
 )
 from kvlog_readers.messages import T
 from kvlog_readers.validation import Time
-from kvlog_store.errors import LogClosedError, MessageTooLargeError
+from kvlog_store.errors import KvlogError, LogClosedError, MessageTooLargeError
 from kvlog_store.format.frames import encode_small
 
 MAX_TRANSACTION_MESSAGES = 4_000_000
@@ -41,7 +41,7 @@ def add_many(
 ) -> Future[int]:
     check_many(contents)
     sender.check_open()
-    request = Request(threading.get_ident())
+    request = Request(sender.caller())
     try:
         # Any other iterable may be slow, or reuse one buffer, so each item is taken as it comes.
         if sender.codec is None and (type(contents) is list or type(contents) is tuple):
@@ -49,8 +49,9 @@ def add_many(
         else:
             _accept_each(sender, contents, key, details, request)
     except BaseException as error:
-        if request.last and sender.immediate:
-            sender.wait(request.last, None)
+        if request.last:
+            with contextlib.suppress(KvlogError):  # it has a cause of its own to tell
+                _future_of(sender, request)
         say_accepted(error, request.stored if request.error else request.accepted)
         raise
     return _future_of(sender, request)
@@ -63,8 +64,7 @@ def _future_of(sender: Sender, request: Request) -> Future[int]:
         return nothing
     future = RequestFuture.of(request, request.last, request.accepted)
     request.last = None  # or the two would keep each other, with the messages, until a collection
-    if sender.immediate:
-        sender.confirm(future)
+    sender.conclude(future)
     return future
 
 
@@ -124,7 +124,7 @@ class Prepared(NamedTuple):
 
 def store_prepared(sender: Sender, messages: Iterable[Prepared]) -> list[MessageFuture]:
     """Return once all are confirmed. After an error, a leading part may be stored in each lane."""
-    request, futures = Request(threading.get_ident(), counts=False), []
+    request, futures = Request(sender.caller(), counts=False), []
     for content, key, details in messages:
         sender.checked(details)
         size = len(content) + len(key or b"") + details.size
@@ -174,7 +174,7 @@ class PendingTransaction:
             )
         for details in self._details.values():
             sender.checked(details)
-        request = Request(threading.get_ident(), atomic=True, counts=False)
+        request = Request(sender.caller(), atomic=True, counts=False)
         batch = sender.accept_many(self.contents, self._key, self._details, self.size, request)
         future = MessageFuture()
         future.batch, future.index = batch, request.first + last

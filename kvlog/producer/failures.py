@@ -20,9 +20,10 @@ from kvlog_store.clock import steady
 from kvlog_store.diagnostics import RAISED, logger
 from kvlog_store.errors import ConflictError, KvlogError
 
-_ANYONE = 0
+ANYONE = 0
+"""The caller of a message whose error is no thread's in particular."""
 _QUIET_SECONDS = 1.0
-_MOST_CONFLICTS = 10_000
+_MOST_RECORDS = 10_000
 
 
 @attrs.define(eq=False)
@@ -41,10 +42,11 @@ class Failures:
         """Those that are unseen, by message id, each with its thread."""
         self._abandoned: collections.deque[BatchFuture[Any]] = collections.deque()
         self._logged_at = -_QUIET_SECONDS
-        self._unlogged = 0
+        self.unlogged: KvlogError | None = None
+        self._failed = 0
 
-    def record(self, batch: PendingBatch, error: KvlogError | None) -> int:
-        """Give a finished batch and its requests their outcomes. Returns how many messages failed.
+    def record(self, batch: PendingBatch, error: KvlogError | None) -> None:
+        """Give a finished batch and its requests their outcomes.
 
         After an interrupt it is called again, which at worst reports an error once too often.
         """
@@ -53,15 +55,15 @@ class Failures:
         [(_, only), *others] = batch.callers
         if not (error or others) and isinstance(only, Request) and not only.error:
             only.count(batch.first_id, batch.count)  # the same as below, for the usual case
-            return 0
+            return
         runs = batch.runs()
         for caller, _ in runs:
             if error is None and isinstance(caller, Request):
                 error = caller.error
-        batch.unseen, batch.error, count = {}, error, 0
+        batch.unseen, batch.error, self.unlogged = {}, error, self.unlogged or error
         for caller, span in runs:
             failed = list(filter(batch.has_failed, span)) if error else None
-            count += len(failed or ())
+            self._failed += len(failed or ())
             if isinstance(caller, Request):
                 if caller.error:
                     continue  # its first failure stands for these
@@ -70,10 +72,9 @@ class Failures:
                 )
             if failed and (cause := batch.error_of(failed[0])):
                 self._tally(batch, thread_of(caller), cause)
-                self._tally(batch, _ANYONE, cause)
+                self._tally(batch, ANYONE, cause)
                 if isinstance(caller, Request):
                     caller.error, caller.failed_in = _own_copy(cause, caller), batch
-        return count
 
     def _record_conflicts(self, batch: PendingBatch) -> None:
         for index, refusal in (batch.refused or {}).items():
@@ -81,10 +82,7 @@ class Failures:
             unwatched = details.expected_offset is not None and not details.awaited
             if unwatched and isinstance(refusal, ConflictError):
                 self._conflicts[batch.first_id + index] = thread_of(batch.caller_of(index)), refusal
-        for oldest in list(
-            itertools.islice(self._conflicts, max(0, len(self._conflicts) - _MOST_CONFLICTS))
-        ):
-            del self._conflicts[oldest]
+        _limit(self._conflicts)
 
     def conflict_seen(self, message_id: int) -> None:
         self._conflicts.pop(message_id, None)
@@ -94,9 +92,10 @@ class Failures:
             tally = self._unseen.setdefault(who, _Tally(error))
             tally.batches += 1
             batch.unseen[who] = tally
+            _limit(self._unseen)  # their threads may have ended
 
     def seen(self, batch: PendingBatch, thread: int) -> None:
-        for who in (thread, _ANYONE):
+        for who in (thread, ANYONE):
             if batch.unseen and (tally := batch.unseen.pop(who, None)):
                 tally.batches -= 1
                 if not tally.batches and self._unseen.get(who) is tally:
@@ -110,14 +109,14 @@ class Failures:
     def _check_abandoned(self) -> None:
         while self._abandoned and self._abandoned[0].batch.done:
             if error := self._abandoned.popleft().error():
-                self._unseen.setdefault(_ANYONE, _Tally(error)).batches += 1
+                self._unseen.setdefault(ANYONE, _Tally(error)).batches += 1
 
     def take(self, thread: int, *, closing: bool) -> KvlogError | None:
         """What this thread's `flush` or `close` must raise."""
         for _ in range(len(self._abandoned)):  # they need not be in the order of their batches
             self._check_abandoned()
             self._abandoned.rotate()
-        own, anyones = self._unseen.pop(thread, None), self._unseen.pop(_ANYONE, None)
+        own, anyones = self._unseen.pop(thread, None), self._unseen.pop(ANYONE, None)
         tally = own or anyones
         if tally:
             return tally.error
@@ -125,15 +124,20 @@ class Failures:
         conflicts = [self._conflicts.pop(at)[1] for at in due]
         return conflicts[0] if conflicts else None
 
-    def log(self, count: int, error: KvlogError | None) -> None:
+    def log(self) -> None:
         """At most once a second: a logging handler may be adding these records to this log."""
-        self._unlogged += count
-        if steady() - self._logged_at >= _QUIET_SECONDS:
-            count, self._unlogged, self._logged_at = self._unlogged, 0, steady()
+        error, self.unlogged = self.unlogged, None
+        if error and steady() - self._logged_at >= _QUIET_SECONDS:
+            count, self._failed, self._logged_at = self._failed, 0, steady()
             logger.error(
                 "log %r: %d messages failed: %s", self._name, count, error, extra={RAISED: True}
             )
             self._logged_at = steady()
+
+
+def _limit(records: dict[int, Any]) -> None:
+    for oldest in list(itertools.islice(records, max(0, len(records) - _MOST_RECORDS))):
+        del records[oldest]
 
 
 def say_accepted(error: BaseException, count: int) -> None:

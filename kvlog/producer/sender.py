@@ -1,30 +1,37 @@
-"""Accepts messages into batches, and has them stored. Every message of a log comes this way.
+"""Has a log's messages stored, and tells their futures. Every message comes this way.
+
+    add ─▶ the store's `put` ───────────────────────────┐
+     └──▶ the open batch ─▶ in flight ─▶ the store's `write` ─▶ written ─▶ `confirm` ─▶ done
 
 Rules:
 
+- A single message takes the short way if nothing is ahead of it. Those between two syncs share a
+  batch that holds only their outcome.
 - There is at most one open batch and one in flight, so batches are stored in order.
-- Whoever holds the commit lock stores the batch in flight. A caller that waits does so itself,
-  which saves two thread switches; the scheduler does it for batches that nobody waits for.
-- Callers that arrive in the meantime fill the open batch and share its commit.
+- A caller that waits does the work itself, which saves two thread switches. The scheduler does it
+  for batches that nobody waits for. Callers that arrive in the meantime share the next batch.
 - CPython runs signal handlers only at calls and loops. There are none between the steps that
   change a batch, so neither KeyboardInterrupt nor a handler's `add` can find it half changed.
-- An interrupted batch stays in flight, and the next holder of the commit lock finishes it.
+- An interrupted batch stays where it is, and the next to come finishes it.
 - Compiled code has no Python frame, and its loops run no signal handler. So whatever may block or
   call a user's code without a lock goes through `call_within`.
 """
 
 import collections
-import functools
+import contextlib
+import itertools
 import os
 import threading
-from typing import Any
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from kvlog.keys.index import Indexes
 from kvlog.options import LocalOptions
 from kvlog.producer.batch import MESSAGE_OVERHEAD_BYTES, BatchPointer, Caller, PendingBatch, Request
 from kvlog.producer.committer import Committer, check_one_bucket
 from kvlog.producer.failures import Failures
-from kvlog.producer.futures import BatchFuture, MessageFuture
+from kvlog.producer.futures import BatchFuture, DirectFuture, MessageFuture
 from kvlog.retention import Retention
 from kvlog.scheduler import Task
 from kvlog.validation import Details
@@ -33,17 +40,43 @@ from kvlog_readers.threads import call_within
 from kvlog_store import diagnostics, process
 from kvlog_store.clock import Deadline, steady
 from kvlog_store.diagnostics import emitting, postponed
-from kvlog_store.errors import ConfigError, KvlogError, LogClosedError, added_before_fork
+from kvlog_store.errors import (
+    ConfigError,
+    KvlogError,
+    LogClosedError,
+    StoreError,
+    added_before_fork,
+)
 from kvlog_store.records import StoredOptions
-from kvlog_store.threads import SIGNAL_CHECK_SECONDS, Flag, held_here_test, new_lock
+from kvlog_store.threads import (
+    SIGNAL_CHECK_SECONDS,
+    Flag,
+    Lock,
+    held_here_test,
+    is_held_here,
+    new_lock,
+)
 
 BUFFER_BYTES = 8 * 1024 * 1024
+_CONFIRM_SECONDS = 0.005
 _LEADER_SECONDS = 0.1
 """How long the scheduler leaves a batch to a caller that waits for it, and may be interrupted."""
 
 
+_T = TypeVar("_T")
+
+
 def _due_of(batch: PendingBatch) -> float:
     return batch.due + _LEADER_SECONDS if batch.due and batch.leader is not None else batch.due
+
+
+class _Thread(threading.local):
+    """The system gives a thread's id to later threads, which must not get its errors."""
+
+    numbers = itertools.count(1)
+
+    def __init__(self) -> None:
+        self.number = next(self.numbers)
 
 
 class Sender:
@@ -53,33 +86,106 @@ class Sender:
         self.id = f"{source.label}-{os.urandom(8).hex()}"
         self.name = source.name
         self.codec = options.codec
-        self.context = functools.cache(source.context)
         self.immediate = options.send_delay == 0
         self._committer = Committer(self.id, source, retention, indexes)
+        self.context = self._committer.context
         self._make_locks()
         self._store = source.store
-        self._delay = options.send_delay
+        self._buffers = bool(options.send_delay)
+        self._can_put = source.store.put is not None
+        self._delay = options.send_delay or _CONFIRM_SECONDS
+        self._thread = _Thread()
         self._batch_size = options.send_batch_size
         self._open: PendingBatch | None = None
         self._in_flight: PendingBatch | None = None
+        self._written: collections.deque[PendingBatch] = collections.deque()
+        self._direct: PendingBatch | None = None
+        """The last of those, while messages that take the short way can join it."""
+        self._confirmed = PendingBatch(self, None, 0)
+        self._confirmed.done = True
         self._room = BUFFER_BYTES
-        self._next_id = 0
+        self._next_id = self._mark = 0
         self._followers: collections.deque[BatchFuture[Any]] = collections.deque()
         self._failures = Failures(source.name)
         self._to_wake: Flag | None = None
-        self._closed = self._scheduled = False
+        self._closed = self._scheduled = self._is_putting = False
         self._task = Task(self._send_when_due, self._next_look)
         self._looked_at_id = 0
         retention.has_deletes_waiting = self._has_deletes_waiting
 
     def _make_locks(self) -> None:
-        self.lock, self.commit_lock = new_lock(), new_lock()
+        self.lock, self.commit_lock, self.confirm_lock = new_lock(), new_lock(), new_lock()
         self._acquire, self._release = self.lock.acquire, self.lock.release
+        self._begin_commit, self._end_commit = self.commit_lock.acquire, self.commit_lock.release
         self._is_accepting = held_here_test(self.lock)
         self._is_committing = held_here_test(self.commit_lock)
         diagnostics.postpone_under(self.commit_lock)
+        diagnostics.postpone_under(self.confirm_lock)
+
+    def caller(self) -> int:
+        return self._thread.number
 
     # Accepting.
+
+    def add(
+        self, content: bytes, key: bytes | None, details: Details | None, size: int
+    ) -> MessageFuture:
+        """One message, as `send_delay` has it. `size` covers the other three."""
+        future = None
+        if self._can_put and not (self._buffers or emitting or self._is_writing()):
+            future = self._put(content, key, details)
+        if future is None:
+            future = self.accept(content, key, details, size, self._thread.number)
+        elif not self.immediate:
+            return future
+        self.conclude(future)
+        return future
+
+    def _put(
+        self, content: bytes, key: bytes | None, details: Details | None
+    ) -> DirectFuture | None:
+        """None if the message must go in a batch."""
+        future = DirectFuture()
+        pointer: BatchPointer = future
+        held = False
+        try:  # not `with`, which costs a twentieth of the call
+            if not (held := self._begin_commit(False)):
+                return None
+            self._is_putting = True  # before the look at `_closed`, so that `close` sees one
+            if self._open or self._in_flight or self._closed:
+                return None
+            self._next_id += 1
+            pointer.message = self._committer.put(content, key, details, self._next_id - 1)
+            if pointer.message is None:
+                self._next_id -= 1
+                return None
+            pointer.batch, pointer.index = self._confirmed, 0
+            if mark := self._store.unconfirmed:
+                self._join_direct(pointer, mark)
+        finally:
+            if held:
+                self._is_putting = False
+            try:  # noqa: SIM105 - no call may come before this one
+                self._end_commit()
+            except RuntimeError:  # another thread has it
+                pass
+            if postponed:
+                call_within(self, diagnostics.emit_postponed)
+        return future
+
+    def _join_direct(self, pointer: BatchPointer, mark: int) -> None:
+        caller = self._thread.number
+        with self.lock:
+            if (batch := self._direct) is None:
+                batch = self._new_batch(None, caller)
+                batch.is_written = True
+                self._written += (batch,)
+            self._direct, self._mark = batch, mark
+            pointer.batch, pointer.index = batch, batch.count
+            if caller != batch.caller:
+                batch.callers += ((batch.count, caller),)
+                batch.caller = caller
+            batch.count += 1
 
     def accept(
         self, content: bytes, key: bytes | None, details: Details | None, size: int, caller: Caller
@@ -162,7 +268,7 @@ class Sender:
                     request.first = first
                     batch.size += size
                     batch.count += count
-                    if batch.count >= self._batch_size and not self.immediate:
+                    if batch.count >= self._batch_size and self._buffers and not self.immediate:
                         self.hurry(batch)
                     return batch
             self.wait(batch, None)
@@ -217,17 +323,21 @@ class Sender:
             self.check_open()
         self._store.check_append()
         options = self._store.options()
-        if options.compact and key is None:
+        if key is None:
             self.check_keyless()
         self._room = BUFFER_BYTES if options.max_bytes is None else self.room
+        batch = self._new_batch(key, caller)
+        self._open = self._open or batch
+        return self._open
+
+    def _new_batch(self, key: bytes | None, caller: Caller) -> PendingBatch:
         batch = PendingBatch(self, key, caller)
         if not self.immediate:
             batch.due = steady() + self._delay
             # While one run is pending there is no other: waking a thread for each batch would slow
             # down a caller that sends its batches itself.
             self._scheduled = self._scheduled or self._task.run_at(batch.due)
-        self._open = self._open or batch
-        return self._open
+        return batch
 
     # Waiting.
 
@@ -251,25 +361,35 @@ class Sender:
                 call_within(self, finished.wait, limit)
             return batch.done
         batch.leader = me
-        self._send(batch)
+        self._send(batch, True)
         return True
 
-    def confirm(self, future: BatchFuture[Any]) -> None:
-        """Immediate mode's wait. A handler that kvlog called or that interrupted it cannot."""
+    def conclude(self, future: BatchFuture[Any]) -> None:
+        """Wait for as much as `send_delay` promises, and raise the error that this has shown."""
         batch = future.batch
-        if self.is_locked_here() or (emitting and self._must_not_wait()):
-            self.hurry(batch)
+        if self._buffers and not self.immediate:
             return
-        if batch.leader is None and not self._in_flight:
-            self._send(batch)
-        else:
+        waits = self.immediate or not self._can_put
+        if (
+            self._is_writing()
+            or (waits and self.is_locked_here())
+            or (emitting and self._must_not_wait())
+        ):
+            self.hurry(batch)  # a handler that kvlog has called, or that has interrupted it
+            return
+        if not (waits or batch.is_written):
+            self._send(batch, False)
+        if not batch.done and (waits or batch.refused):  # a refusal may rest on another's write
             self.wait(batch, None)
-        if (batch.error or batch.refused) and (error := future.exception()):
+        if batch.done and (batch.error or batch.refused) and (error := future.exception()):
             raise error
 
     def is_locked_here(self) -> bool:
         """Whether this thread holds a lock of it, as a handler that has interrupted it may."""
-        return self._is_accepting() or self._is_committing()
+        return self._is_writing() or is_held_here(self.confirm_lock)
+
+    def _is_writing(self) -> bool:
+        return self._is_accepting() or self._is_committing() or self._store.is_locked_here()
 
     def _must_not_wait(self) -> bool:
         return self._is_committing() or threading.get_ident() in emitting
@@ -282,11 +402,24 @@ class Sender:
 
     def flush(self, deadline: Deadline) -> bool:
         """Wait until everything accepted so far is done."""
-        with self.lock:
-            batch = self._open or self._in_flight
-        done = batch is None or self.wait(batch, deadline.left())
+        waiting = self._waiting()
+        done = not waiting or self.wait(waiting[-1], deadline.left())
         self._notify()
+        if done:
+            self.confirm_written()
         return done
+
+    def confirm_written(self) -> None:
+        """So that a read gets every message whose `add` has returned, in any process."""
+        if not self.is_locked_here():
+            with contextlib.suppress(KvlogError):  # their own senders are told
+                call_within(self, self._store.confirm)
+
+    def _waiting(self) -> list[PendingBatch]:
+        """The first and the last of those that are written, and the later ones, in order."""
+        with self.lock:
+            written = (self._written[0], self._written[-1]) if self._written else ()
+            return list(filter(None, (*written, self._in_flight, self._open)))
 
     # Errors.
 
@@ -306,41 +439,22 @@ class Sender:
 
     def raise_unseen(self, *, closing: bool = False) -> None:
         with self.lock:
-            error = self._failures.take(threading.get_ident(), closing=closing)
+            error = self._failures.take(self.caller(), closing=closing)
         if error:
             raise error
 
     # Sending.
 
-    def _send(self, batch: PendingBatch) -> None:
-        lock = self.commit_lock
+    def _send(self, batch: PendingBatch, confirm: bool) -> None:
         try:
-            try:
-                failed, error = 0, None
-                while not (
-                    lock.acquire(False)
-                    or call_within(self, lock.acquire, True, SIGNAL_CHECK_SECONDS)
-                ):
-                    continue  # for signals: see threads.py
-                while not batch.done:
-                    if (current := self._in_flight) is None:
-                        with self.lock:
-                            current = self._in_flight = batch
-                            self._open = None
-                            batch.first_id = self._next_id
-                            self._next_id += batch.count
-                    if count := self._finish(current, self._committer.commit(current)):
-                        failed, error = failed + count, error or current.error
-                    continue  # for signals: see threads.py
-            finally:
-                try:  # noqa: SIM105 - no call may come before this one
-                    lock.release()
-                except RuntimeError:  # the wait for it was interrupted
-                    pass
+            if not (batch.is_written or batch.done):
+                self._holding(self.commit_lock, self._write, batch)
+            if confirm and not batch.done:
+                self._holding(self.confirm_lock, self._confirm, batch)
             if postponed:
                 call_within(self, diagnostics.emit_postponed)
-            if failed:
-                call_within(self, self._failures.log, failed, error)
+            if self._failures.unlogged:
+                call_within(self, self._failures.log)
             if self._followers:
                 self._notify()
         except BaseException:
@@ -348,19 +462,87 @@ class Sender:
             self._task.run_at(0.0)  # for the batch, or for done-callbacks that have not run
             raise
 
-    def _finish(self, batch: PendingBatch, error: KvlogError | None) -> int:
+    def _holding(
+        self, lock: Lock, work: Callable[[PendingBatch], None], batch: PendingBatch
+    ) -> None:
+        try:
+            held = lock.acquire(False)
+            while not (held or call_within(self, lock.acquire, True, SIGNAL_CHECK_SECONDS)):
+                continue  # for signals: see threads.py
+            work(batch)
+        finally:
+            try:  # noqa: SIM105 - no call may come before this one
+                lock.release()
+            except RuntimeError:  # the wait for it was interrupted
+                pass
+
+    def _write(self, goal: PendingBatch) -> None:
+        while not (goal.is_written or goal.done):
+            if (batch := self._in_flight) is None:
+                with self.lock:
+                    batch = self._in_flight = goal
+                    self._open = None
+                    batch.first_id = self._next_id
+                    self._next_id += batch.count
+            error = self._attempt(self._committer.commit, batch)
+            mark = self._store.unconfirmed
+            if not error and (mark or self._written):
+                with self.lock:
+                    self._written += (batch,)
+                    self._mark = mark or self._mark
+                    self._in_flight = self._direct = None
+                    batch.is_written = True
+            else:  # the next batch must know of a failure
+                self._mark = mark or self._mark
+                if mark or self._written:
+                    self._holding(self.confirm_lock, self._confirm, batch)
+                self._finish(batch, batch.error or error)
+            continue  # for signals: see threads.py
+
+    def _confirm(self, goal: PendingBatch) -> None:
+        if goal.done:
+            return
         with self.lock:
-            noteworthy = error or batch.has_requests or batch.refused
-            failed = self._failures.record(batch, error) if noteworthy else 0
+            batches, self._direct = list(self._written), None
+        error = self._attempt(self._store.confirm, self._mark)
+        if error and goal is self._in_flight:
+            goal.fail(error)
+        for batch in batches:
+            if error:
+                batch.fail(error)
+            self._finish(batch, error)
+
+    def _attempt(self, work: Callable[[_T], KvlogError | None], argument: _T) -> KvlogError | None:
+        """Any other exception may be a signal handler's, which is for its own thread alone."""
+        try:
+            return work(argument)
+        except KvlogError as error:
+            return error
+        except Exception as cause:
+            if self._task.thread != threading.get_ident():
+                raise
+            failure = StoreError(f"storing failed: {cause!r}")
+            failure.__cause__ = cause
+            return failure
+
+    def _finish(self, batch: PendingBatch, error: KvlogError | None) -> None:
+        with self.lock:
+            if batch.done:  # by a signal handler
+                return
+            if error or batch.has_requests or batch.refused:
+                self._failures.record(batch, error)
             if batch.followers:
                 self._followers += batch.followers
-            self._in_flight = batch.followers = batch.encoded = None
+            if batch.is_written:
+                del self._written[0]
+            else:
+                self._in_flight = None
+            batch.followers = batch.encoded = None
             batch.done = True
             if batch.finished:
                 self._to_wake = batch.finished
         if batch.finished:
             batch.finished.set()
-        return failed
 
     def _notify(self) -> None:
         """Resolve the futures that became ordinary ones, which runs their callbacks."""
@@ -381,9 +563,8 @@ class Sender:
     def _first_due(self, now: float) -> float:
         """No later than for a batch that opens now, since that will not wake the scheduler."""
         due = now + self._delay
-        for batch in (self._open, self._in_flight):
-            if batch is not None:
-                due = min(due, _due_of(batch))
+        for batch in self._waiting():
+            due = min(due, _due_of(batch))
         return due
 
     def _send_when_due(self) -> None:
@@ -393,13 +574,11 @@ class Sender:
                 self._to_wake.set()  # again, in case an interrupt cut that short
             self._notify()
             with self.lock:
-                waiting = list(batch for batch in (self._open, self._in_flight) if batch)
-                due = list(batch for batch in waiting if _due_of(batch) <= steady())
-                if not due:
-                    first = self._first_due(steady())
+                waiting, first = self._waiting(), self._first_due(steady())
+                if not waiting or first > steady():
                     self._scheduled, again = bool(waiting) and self._task.run_at(first), False
                     return
-            self._send(due[0])
+            self._send(waiting[0], True)
         finally:
             if again:  # for the batch that has opened since, or after a done-callback has raised
                 self._task.run_at(0.0)
@@ -411,13 +590,12 @@ class Sender:
         if not self.flush(deadline):  # first with the door open, for done-callbacks that add
             self._closed = True
             return False
-        while True:
-            with self.lock:
-                self._closed = True
-                if not (self._open or self._in_flight):
-                    break
-            if not self.flush(deadline):
+        with self.lock:
+            self._closed = True
+        while self._is_putting or self._waiting():
+            if not self.flush(deadline) or (self._is_putting and deadline.passed()):
                 return False
+            time.sleep(0.001 * self._is_putting)
         if self._to_wake:
             self._to_wake.set()
         if not self._task.cancel(deadline):
@@ -432,18 +610,19 @@ class Sender:
     def after_fork(self) -> None:
         """The parent stores what is buffered. Here, those futures fail without their callbacks."""
         self._make_locks()
-        self._closed = True
+        self._closed, self._is_putting = True, False
         futures = list(self._followers)
         error = added_before_fork()
-        for batch in filter(None, (self._in_flight, self._open)):
-            batch.unseen, batch.error, batch.results, batch.done = {}, error, [], True
-            batch.refused = None
+        for batch in filter(None, (*self._written, self._in_flight, self._open)):
+            batch.fail(error)
+            batch.unseen, batch.done = {}, True
             futures += batch.followers or ()
             for _, caller in batch.callers:
                 if isinstance(caller, Request):
                     caller.error = error
         for future in futures:
             vars(future).clear()
-        self._in_flight = self._open = None
+        self._in_flight = self._open = self._direct = None
+        self._written.clear()
         self._followers.clear()
         self._failures = Failures(self.name)

@@ -8,7 +8,8 @@ import contextlib
 
 from kvlog_store.clock import now_us
 from kvlog_store.errors import CorruptionError
-from kvlog_store.protocol import AppendRequest, LogStore
+from kvlog_store.format.frames import Frame
+from kvlog_store.protocol import LogStore
 
 
 class Stamps:
@@ -20,7 +21,7 @@ class Stamps:
 
     def next(self) -> int:
         for lane, end in enumerate(self._store.known_ends()):
-            if self._ends.get(lane) != end:
+            if self._ends.get(lane, -1) < end:
                 with contextlib.suppress(CorruptionError):  # that lane's own users are told
                     newest_us = self._store.lane_info(lane).newest_us
                     self._least_us = max(self._least_us, newest_us + 1)
@@ -28,9 +29,8 @@ class Stamps:
         self._least_us = max(now_us(), self._least_us)
         return self._least_us
 
-    def stored(self, request: AppendRequest, offsets: list[int]) -> None:
-        """Spares a look at its own frames, whose ids order them."""
-        if offsets and self._ends.get(request.lane) == offsets[0]:
-            frames = request.frames[: len(offsets)]
-            self._ends[request.lane] += sum(frame.span for frame in frames)
-            self._least_us = max(self._least_us, frames[-1].timestamp_us)
+    def stored(self, lane: int, position: int, frame: Frame) -> None:
+        """Spares a look at its own frame, whose ids order it."""
+        if self._ends.get(lane) == position:
+            self._ends[lane] += frame.span
+            self._least_us = max(self._least_us, frame.timestamp_us)

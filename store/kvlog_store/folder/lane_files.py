@@ -96,7 +96,9 @@ def continuing(frames: list[Frame], end: int, path: str) -> list[Frame]:
 
 
 def missing_before_journal(position: int, path: str) -> CorruptionError:
-    return CorruptionError(f"position {position} is missing, and the journal goes on after it", path)
+    return CorruptionError(
+        f"position {position} is missing, and the journal goes on after it", path
+    )
 
 
 class LaneFiles:

@@ -54,7 +54,9 @@ class Lanes:
         self.readers = [LaneReader(each, journal, self.try_recover) for each in files]
         self._appender = Appender(live)
         self._syncer = Syncer(live, self._appender, timeout)
-        self.checkpointer = Checkpointer(journal, self._appender, self._syncer, self.writers, timeout)
+        self.checkpointer = Checkpointer(
+            journal, self._appender, self._syncer, self.writers, timeout
+        )
         self.locks = [self._appender.lock, self._syncer.lock, self.checkpointer.lock]
         self._run, self._put = self._appender.lock.run, self._appender.put
         self._opened = [False] * live.lanes
@@ -230,7 +232,12 @@ class Lanes:
                     size += self.readers[lane].info().bytes
                     continue
             self._unsized = list(other for other in self._unsized if other != lane)
-        return size + sum(live.words[live.sizes_at :][: live.lanes]) + live.words[HEAD] - live.words[START]
+        return (
+            size
+            + sum(live.words[live.sizes_at :][: live.lanes])
+            + live.words[HEAD]
+            - live.words[START]
+        )
 
     def tidy(self) -> Callable[[], None] | None:
         live, words = self.live, self.live.words
@@ -240,7 +247,9 @@ class Lanes:
             lock.release(wait=False)
         used = words[HEAD] - words[START]
         moves = used > (0 if quiet else words[RING_BYTES] // 4)
-        doubts = any(word and not word % 2 for word in words[live.filed_at : live.sizes_at].tolist())
+        doubts = any(
+            word and not word % 2 for word in words[live.filed_at : live.sizes_at].tolist()
+        )
         if moves or doubts or self._written or words[HEAD] > live.confirmed():
             return functools.partial(self._settle, moves)
         return None

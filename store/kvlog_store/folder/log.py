@@ -63,7 +63,9 @@ class FolderLog:
         self._grows_into_reserve = reserve.serves(settings.name)
 
     def _door(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if self._read_only else presence.door(self.path, self._timeout)
+        return (
+            contextlib.nullcontext() if self._read_only else presence.door(self.path, self._timeout)
+        )
 
     def _open_lanes(self, settings: Settings) -> bool:
         """False if the settings have changed meanwhile, which only a read-only opening can see.

@@ -41,7 +41,9 @@ class Presence:
         self._locks: list[FileLock] = []
         weakref.finalize(self, _close_all, self._locks).atexit = False
         present = layout.lock_file(log_folder, "present")
-        self._locks += [FileLock(present, os.O_RDWR if os.access(present, os.R_OK) else os.O_WRONLY)]
+        self._locks += [
+            FileLock(present, os.O_RDWR if os.access(present, os.R_OK) else os.O_WRONLY)
+        ]
         self._locks[0].lock(0, fcntl.LOCK_SH)
         self._locks[0].pin()
         self._locks += [FileLock(os.path.join(log_folder, layout.LIVE))]
@@ -83,7 +85,9 @@ def _check_locks(log_folder: str) -> None:
     except FileNotFoundError as error:
         with contextlib.suppress(FileNotFoundError):
             live = os.path.join(log_folder, layout.LIVE)
-            if is_byte_locked(live, int.from_bytes(disk.read_at(live, 8, 0), sys.byteorder) % 2**63):
+            if is_byte_locked(
+                live, int.from_bytes(disk.read_at(live, 8, 0), sys.byteorder) % 2**63
+            ):
                 problem = "the file is missing; close the log everywhere, and it is made again"
                 raise CorruptionError(problem, error.filename) from None
         reserve.drawing(os.path.dirname(log_folder), lambda: make_locks(log_folder))

@@ -173,7 +173,9 @@ class LaneReader:
             ends, newest = self.newest()
             with contextlib.suppress(RemovedError):
                 if newest and (oldest := self.look(ends.oldest)).state.sealed:
-                    return Segment(end=oldest.watermark.position, newest_us=oldest.watermark.newest_us)
+                    return Segment(
+                        end=oldest.watermark.position, newest_us=oldest.watermark.newest_us
+                    )
                 info = self.info()
                 is_empty = newest is None and not info.unsettled
                 return None if is_empty else Segment(end=info.end, newest_us=info.newest_us)
@@ -205,7 +207,9 @@ class LaneReader:
             if ends.newest_us >= timestamp_us:
                 return ends.position
             if newest is None or newest.watermark.newest_us < timestamp_us:
-                return backlog.seek((newest.watermark if newest else ends).position, count, timestamp_us)
+                return backlog.seek(
+                    (newest.watermark if newest else ends).position, count, timestamp_us
+                )
 
             def passed(_: int, newest_us: int) -> bool:
                 return newest_us < timestamp_us

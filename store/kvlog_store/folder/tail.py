@@ -84,7 +84,9 @@ def recover(file: PageFile, generation: int) -> PageFile:
             # Living readers may be past this point, so its positions cannot be used again.
             raise CorruptionError("the disk lost unsynced frames", file.path, end.page)
         page = _page_at(fd, file, end)
-        rest = disk.pread(fd, PAGE_BYTES + min(size - end.file_bytes, _LOOK_BYTES), page_offset(end.page))
+        rest = disk.pread(
+            fd, PAGE_BYTES + min(size - end.file_bytes, _LOOK_BYTES), page_offset(end.page)
+        )
         torn = rest.rstrip(b"\0") != page.rstrip(b"\0")
         if torn or end.position < stated.position:
             problem = "%s: dropped an unfinished write after page %d, position %d"

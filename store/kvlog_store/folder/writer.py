@@ -121,7 +121,9 @@ class LaneWriter:
         holes = sum(map(holes_in, frames))
         # Holes go to the disk first, or a power cut could leave them in the list.
         longer = tail.append(file, frames, sync=sync or holes > 0)
-        self._live.hints[self._size_at] += (longer.watermark.page - file.watermark.page) * PAGE_BYTES
+        self._live.hints[self._size_at] += (
+            longer.watermark.page - file.watermark.page
+        ) * PAGE_BYTES
         if holes:
             header, listed = file.header, self.files.holes()
             holes += earlier.holes if (earlier := listed.of(header.number)) else 0

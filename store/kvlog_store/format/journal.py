@@ -127,7 +127,10 @@ def decode(data: bytes) -> Contents:
                 break
             contents.damaged_at = contents.damaged_at or ring.offset(contents.end)
         contents.frames.setdefault(entry.lane, []).append(entry.frame)
-        contents.end, contents.epoch = ring.after(entry.mark, entry.size) if ring else 0, entry.epoch
+        contents.end, contents.epoch = (
+            ring.after(entry.mark, entry.size) if ring else 0,
+            entry.epoch,
+        )
     contents.epoch = max([epoch, *[entry.epoch for entry in entries]])
     return contents
 

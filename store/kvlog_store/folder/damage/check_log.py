@@ -15,7 +15,13 @@ from kvlog_store.folder.lane_files import Ends, LaneFiles
 from kvlog_store.folder.live import Live
 from kvlog_store.folder.settings import listed_name, read_settings
 from kvlog_store.fs import disk
-from kvlog_store.records import FORMAT_VERSION, LogIdentity, MarkerRecord, Provisional, StoredOptions
+from kvlog_store.records import (
+    FORMAT_VERSION,
+    LogIdentity,
+    MarkerRecord,
+    Provisional,
+    StoredOptions,
+)
 
 REPAIRING = "repairing"
 """An empty file in the log's folder, from a repair's first change until after its last."""

@@ -175,7 +175,9 @@ class _LogRepair:
         reached = max(log.lanes[lane].tally.end, ends.position if ends else 0, *positions)
         size = live.live_bytes(log.options.lanes)
         hints = disk.read_or_none(os.path.join(log.folder, layout.LIVE), size) or b""
-        hint = array.array("Q", hints.ljust(size, b"\0"))[live.filed_at(log.options.lanes) + lane] // 2
+        hint = (
+            array.array("Q", hints.ljust(size, b"\0"))[live.filed_at(log.options.lanes) + lane] // 2
+        )
         # The hint has no checksum.
         return hint if reached < hint < reached + _MOST_MESSAGES_A_FILE else reached
 

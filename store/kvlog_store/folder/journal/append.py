@@ -52,7 +52,11 @@ def _publish_ring(live: Live, ring: Ring) -> None:
 
 def _resync(live: Live, fd: int) -> None:
     words, path = live.words, layout.journal(live.folder)
-    ring, mark, head = Ring(words[SALT], words[RING_BYTES], words[ORIGIN]), live.synced(), words[HEAD]
+    ring, mark, head = (
+        Ring(words[SALT], words[RING_BYTES], words[ORIGIN]),
+        live.synced(),
+        words[HEAD],
+    )
     live.hints[RESYNCING] = 1
     disk.write_all(fd, disk.pread(fd, HEADER_BYTES, 0), 0)
     while mark < head:

@@ -204,7 +204,9 @@ class JournalReader:
         offset, stop = ring.offset(mark), ring.after(mark, min(goal - mark, _READ_BYTES))
         whole = stop == goal and ring.offset(stop) > offset  # or the last entry reaches further
         try:
-            data = disk.read_at(self.path, stop - mark + (0 if whole else LARGEST_ENTRY_BYTES), offset)
+            data = disk.read_at(
+                self.path, stop - mark + (0 if whole else LARGEST_ENTRY_BYTES), offset
+            )
         except FileNotFoundError:
             raise CorruptionError("the file is missing", self.path) from None
         at, lanes = 0, read.lanes
