@@ -14,8 +14,9 @@ from benchmarks.saved import SavedRun
 
 PAGE, README = "docs/performance.md", "README.md"
 NO_SLOWER = (
-    "Two more targets are judged by --against: logs that use no lookup, condition or compression "
-    "are no slower than before those came, and uncompiled code is no slower than the first release."
+    "More targets are judged by --against: logs that use no lookup, condition or compression are "
+    "no slower than before those came, `tasks` and `append` are no slower than with a buffer by "
+    "default, and uncompiled code is no slower than the first release."
 )
 
 

@@ -3,9 +3,18 @@
 from functools import partial
 
 from benchmarks import cluster, consumers, costs, jobs, keys
-from benchmarks.compression import json_batches
+from benchmarks.compression import SHARE, json_batches, json_singles
 from benchmarks.harness import MIB, Case
-from benchmarks.processes import FIRST, delivery, first_message, producers
+from benchmarks.processes import (
+    FIRST,
+    LONGEST,
+    MEAN,
+    OTHERS_MEAN,
+    delivery,
+    first_message,
+    producers,
+    waits,
+)
 from benchmarks.results import BARE, READS, WRITES, Target
 from benchmarks.rivals import (
     Diskcache,
@@ -15,25 +24,39 @@ from benchmarks.rivals import (
     Queuelib,
     Rocksdict,
     Sqlite,
+    SqliteNormal,
 )
 from benchmarks.service import KvlogService, SqliteService, service
-from benchmarks.stores import Bare, Kvlog, KvlogBuffered, KvlogImmediate, KvlogQueue, KvlogQueueMany
+from benchmarks.stores import (
+    Bare,
+    Kvlog,
+    KvlogBuffered,
+    KvlogImmediate,
+    KvlogPartitioned,
+    KvlogQueue,
+    KvlogQueueMany,
+    KvlogUnwaited,
+)
 from benchmarks.throughput import (
+    append_command,
     callbacks,
     keyed,
     only,
     scan,
     scan_with_keys,
+    tasks,
     threads,
     write,
     write_and_scan,
     write_and_take,
 )
+from kvlog_store.build import COMPILED
 
 K = 1000
 LMDB = {"lmdb": Lmdb, "lmdb writemap": LmdbWritemap}
 DATABASES = {**LMDB, "rocksdict": Rocksdict, "sqlite": Sqlite}
 LARGE_READS = Target(0.4, ("lmdb",), measure=READS)
+STORED_ON_RETURN = Target(1.5, ("lmdb" if COMPILED else "sqlite normal",))
 FLAT = 1.25
 """A cost is flat if ten times the data raises it by less than this."""
 
@@ -50,6 +73,10 @@ def large(name, words, size, count, batch, targets=()):
 
 def in_processes(opener, number):
     return producers(number, opener, 80 * K, durable=True, seconds=1.5)
+
+
+def for_a_second(opener, **options):
+    return waits(opener, 400 * K, seconds=1, beside=True, **options)
 
 
 def growth(name, title, contenders):
@@ -137,7 +164,7 @@ CASES = [
     ),
     Case(
         "loop",
-        "`add` in a loop, default options, one `flush`",
+        "`add` in a loop, `send_delay=0.005`, one `flush`",
         {
             "kvlog": write(KvlogBuffered, 200 * K, durable=True),
             "queuelib": write(Queuelib, 200 * K),
@@ -145,11 +172,39 @@ CASES = [
         [Target(4, ("queuelib",))],
     ),
     Case(
+        "default",
+        "`add` in a loop, default options, one `flush`",
+        {
+            "kvlog": write(KvlogUnwaited, 100 * K, durable=True),
+            "lmdb": write(Lmdb, 100 * K),
+            "sqlite normal": write(SqliteNormal, 15 * K),
+        },
+        [STORED_ON_RETURN],
+    ),
+    Case(
         "immediate",
         "`add`, immediate, no sync",
-        each({"kvlog": KvlogImmediate, **DATABASES, BARE: Bare}, write, 15 * K)
+        each({"kvlog": KvlogImmediate, **DATABASES, BARE: Bare}, write, 100 * K)
+        | {"sqlite": write(Sqlite, 15 * K), "sqlite normal": write(SqliteNormal, 15 * K)}
         | {"diskcache": write(Diskcache, K), "queuelib": write(Queuelib, 15 * K)},
-        [Target(1, ("lmdb",))],
+        [STORED_ON_RETURN],
+    ),
+    Case(
+        "busy",
+        "`add` beside a busy thread, while another process adds 1,000 messages a second",
+        {
+            "kvlog": for_a_second(Kvlog, durable=True, busy=True),
+            "kvlog, no busy thread": for_a_second(Kvlog, durable=True),
+            "kvlog, immediate, no sync": for_a_second(KvlogImmediate, durable=False, busy=True),
+        },
+        [Target(0.1, measure=measure, under=True) for measure in (MEAN, OTHERS_MEAN)],
+        most_rounds=3,
+    ),
+    Case(
+        "checkpoints",
+        "The wait of an `add` through checkpoints, 40 MB to 16 lanes",
+        {"kvlog": waits(Kvlog, 400 * K, durable=True)},
+        [Target(25, measure=LONGEST, under=True)],
     ),
     Case(
         "durable",
@@ -175,8 +230,20 @@ CASES = [
         [Target(1.7, ("kvlog, 1 process",)), Target(3, ("sqlite",))],
     ),
     Case(
+        "partitions",
+        "`add(…).result()`, durable, from 8 processes to 16 partitions",
+        each({"kvlog": KvlogPartitioned, "sqlite": Sqlite}, in_processes, 8),
+        [Target(2.5, ("sqlite",))],
+    ),
+    Case(
+        "tasks",
+        "`await log.add`, durable",
+        {"kvlog, 1 task": tasks(1, 600), "kvlog, 100 tasks": tasks(100, 20 * K)},
+    ),
+    Case("append", "`kvlog append` of a file", {"kvlog": append_command(500 * K)}),
+    Case(
         "lanes",
-        "500 keyed adds and a `flush`, durable",
+        "500 buffered, keyed adds and a `flush`, durable",
         {
             "kvlog, 1 lane": keyed(1, 50 * K, flush_every=500),
             "kvlog, 64 lanes": keyed(64, 50 * K, flush_every=500),
@@ -193,14 +260,14 @@ CASES = [
     ),
     Case(
         "scan-singles",
-        "`read_batches`, written one message a frame",
+        "`read_batches`, added one at a time",
         {"kvlog": scan(KvlogImmediate, 30 * K, batch=None), "lmdb": scan(Lmdb, 30 * K, batch=None)},
-        [Target(0.7, ("lmdb",))],
+        [Target(1.2, ("lmdb",))],
     ),
     Case(
         "scan-keys",
         "`read_batches`, each message's key and content",
-        each({"kvlog": Kvlog, "lmdb": Lmdb}, scan_with_keys, 200 * K),
+        each({"kvlog": KvlogBuffered, "lmdb": Lmdb}, scan_with_keys, 200 * K),
         [Target(1, ("lmdb",))],
     ),
     Case(
@@ -240,7 +307,7 @@ CASES = [
     large("16m", "16 MiB", 16 * MIB, 4, 1, [LARGE_READS]),
     Case(
         "keys",
-        "`add` in a loop with 10,000 keys",
+        "Buffered `add` in a loop with 10,000 keys",
         {"kvlog, 1 lane": keyed(1, 100 * K), "kvlog, 16 lanes": keyed(16, 100 * K)},
         [Target(0.5, ("kvlog, 1 lane",), "kvlog, 16 lanes")],
     ),
@@ -258,7 +325,7 @@ CASES = [
         "Delivery from another process, 1,000 messages a second",
         {
             "kvlog, immediate, no sync": delivery(KvlogImmediate, 3 * K, durable=False),
-            "kvlog, default options": delivery(KvlogBuffered, 3 * K, durable=True),
+            "kvlog, default options": delivery(Kvlog, 3 * K, durable=True),
         },
         [Target(5, (), "kvlog, immediate, no sync", "p99 ms", under=True)],
     ),
@@ -316,7 +383,14 @@ CASES = [
             Target(5, (), "kvlog, 2 million", "lookup ms", under=True),
             Target(5, (), "kvlog, 2 million, 16 lanes", "lookup ms", under=True),
             Target(FLAT, ("kvlog, 200,000",), "kvlog, 2 million", "lookup ms", under=True),
+            Target(1 / 0.7, ("sqlite, 2 million",), "kvlog, 2 million", "lookup ms", under=True),
         ],
+    ),
+    Case(
+        "get",
+        "`get` of one key",
+        {"kvlog, 1 lane": keys.gets(1, 50), "kvlog, 512 lanes": keys.gets(512, 50)},
+        [Target(3, ("kvlog, 1 lane",), "kvlog, 512 lanes", "ms", under=True)],
     ),
     *with_keys("200k", "200,000", 200 * K, upkeep_rounds=3),
     *with_keys("2m", "2 million", 2000 * K, upkeep_rounds=1),
@@ -329,6 +403,13 @@ CASES = [
             Target(0.5, ("kvlog",), "kvlog, zstd", WRITES),
             Target(0.5, ("kvlog",), "kvlog, zstd", READS),
         ],
+    ),
+    Case(
+        "zstd-singles",
+        "Disk space of JSON events that were added one at a time, with zstd",
+        {"kvlog": json_singles(100 * K)},
+        [Target(0.5, measure=SHARE, under=True)],
+        most_rounds=1,
     ),
     Case(
         "disk",
@@ -346,13 +427,17 @@ CASES = [
     Case(
         "nats",
         "A NATS cluster of three nodes",
-        {"kvlog": cluster.through_kvlog(200 * K), "nats-py": cluster.plain(10 * K)},
+        {
+            "kvlog": cluster.through_kvlog(KvlogBuffered, 200 * K),
+            "kvlog, default options": cluster.through_kvlog(KvlogUnwaited, 2 * K),
+            "nats-py": cluster.plain(10 * K),
+        },
         [Target(10, ("nats-py",), measure=WRITES), Target(20, ("nats-py",), measure=READS)],
         server=cluster.three_nodes,
     ),
     Case(
         "nats-lanes",
-        "`add` in a loop with 10,000 keys, on a NATS cluster of three nodes",
+        "Buffered `add` in a loop with 10,000 keys, on a NATS cluster of three nodes",
         {"kvlog, 1 lane": keyed(1, 200 * K), "kvlog, 16 lanes": keyed(16, 200 * K)},
         [Target(0.5, ("kvlog, 1 lane",), "kvlog, 16 lanes")],
         server=cluster.three_nodes,

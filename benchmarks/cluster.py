@@ -8,7 +8,6 @@ import nats
 from benchmarks.data import check, messages
 from benchmarks.harness import Unavailable
 from benchmarks.results import READS, WRITES
-from benchmarks.stores import KvlogBuffered
 from tests.support.nats_cluster import NO_SERVER, NatsCluster, find_server
 
 
@@ -20,13 +19,13 @@ def three_nodes(folder):
         yield cluster.url_with(replicas=3)
 
 
-def through_kvlog(count):
+def through_kvlog(opener, count):
     def contender(run):
         contents = messages(run.scaled(count))
-        with KvlogBuffered(run.server, False) as store, run.timed():
+        with opener(run.server, False) as store, run.timed():
             store.write_each(contents)
         written = len(contents) / run.seconds
-        with KvlogBuffered(run.server, False) as store:
+        with opener(run.server, False) as store:
             with run.timed():
                 read = [message.content for message in store.log.read()]
             store.db.delete_log(store.log.name)

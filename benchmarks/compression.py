@@ -1,14 +1,18 @@
-"""Batches of JSON lines, with and without compression."""
+"""JSON lines in batches and one at a time, with and without compression."""
 
 import functools
 import itertools
 import json
+import random
 import sysconfig
 from pathlib import Path
 
+from benchmarks.costs import bytes_on_disk
 from benchmarks.data import batched, check, last_of
 from benchmarks.results import READS, WRITES
-from benchmarks.stores import Kvlog
+from benchmarks.stores import Kvlog, KvlogImmediate
+
+SHARE = "share of the contents"
 
 
 @functools.cache
@@ -37,5 +41,27 @@ def json_batches(count, compression):
                 last_of(store.scan())
             figures[READS] = len(contents) / run.seconds
             return figures | {"bytes each": store.log.status().bytes / len(contents)}
+
+    return contender
+
+
+def json_singles(count):
+    """Events like the service's, each a commit of its own."""
+
+    def contender(run):
+        chance, contents = random.Random(0), []
+        for number in range(run.scaled(count)):
+            event = {
+                "order": f"order-{chance.randrange(1000):04}",
+                "cents": chance.randrange(10**5),
+            }
+            event |= {"currency": "EUR", "state": "paid", "at": 1.8e9 + number + chance.random()}
+            contents.append(json.dumps(event).encode())
+        with KvlogImmediate(run.path, False, compression="zstd") as store:
+            store.write_each(contents)
+        used = bytes_on_disk(run.path)
+        with Kvlog(run.path, False) as store:
+            check(store.scan(), contents)
+        return {SHARE: used / sum(map(len, contents))}
 
     return contender

@@ -35,12 +35,16 @@ def idle(run):
     return {"% of a core": 100 * used / run.seconds}
 
 
+def bytes_on_disk(folder):
+    """Blocks in use, folders and settings too."""
+    return sum(512 * path.stat().st_blocks for path in Path(folder).rglob("*"))
+
+
 def disk(run):
-    """Blocks in use after closing, folders and settings too."""
     contents = messages(run.scaled(500_000))
     with Kvlog(run.path, True) as store:
         store.write_batches(batched(contents, 1000))
-    used = sum(512 * path.stat().st_blocks for path in Path(run.path).rglob("*"))
+    used = bytes_on_disk(run.path)
     with Kvlog(run.path, True) as store:
         check(store.scan(), contents)
     return {"extra bytes": (used - sum(map(len, contents))) / len(contents)}

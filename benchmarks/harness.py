@@ -5,6 +5,7 @@ import gc
 import multiprocessing
 import os
 import re
+import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -124,9 +125,10 @@ def peak_megabytes():
 
 
 @contextlib.contextmanager
-def child(function, *arguments):
+def child(function, *arguments, python=sys.executable):
     """Run `function(pipe, *arguments)` in a new interpreter, and give the pipe's other end."""
     context = multiprocessing.get_context("spawn")
+    context.set_executable(python)
     ours, theirs = context.Pipe()
     process = context.Process(target=function, args=(theirs, *arguments))
     process.start()

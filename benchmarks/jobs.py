@@ -9,6 +9,7 @@ import kvlog
 from benchmarks.data import check, messages
 from benchmarks.harness import Case, child, peak_megabytes
 from benchmarks.results import BARE, Target
+from benchmarks.stores import BUFFERED
 from kvlog import LogManager, ReadMarker
 
 COUNT, SECONDS, KEYS = 5000, 0.2, 2500
@@ -20,7 +21,7 @@ MARKER = "workers"
 def _fill(run):
     contents = messages(run.scaled(COUNT))
     with LogManager(run.path) as manager:
-        log = manager.open_log("bench")
+        log = manager.open_log("bench", **BUFFERED)
         for number, content in enumerate(contents):
             log.add(content, key=str(number % KEYS))
     return contents
@@ -95,7 +96,7 @@ def behind_a_stuck_job(count, size):
 
     def contender(run):
         with LogManager(run.path) as manager:
-            log, content = manager.open_log("bench", durable=False), bytes(size)
+            log, content = manager.open_log("bench", durable=False, **BUFFERED), bytes(size)
             for number in range(run.scaled(count)):
                 log.add(content, key=str(number) if number % 2 else "stuck")
         with child(_get_stuck, run.path) as pipe:

@@ -10,10 +10,12 @@ import random
 import shutil
 import sqlite3
 import time
+from typing import ClassVar
 
 from benchmarks.data import batched, check, messages
 from benchmarks.harness import child, peak_megabytes
 from benchmarks.results import RATE
+from benchmarks.stores import BUFFERED, KvlogBuffered
 from kvlog import LogManager
 
 EVENTS_A_KEY = 32
@@ -41,6 +43,9 @@ def _events(count, ids):
 
 
 class KvlogEvents:
+    bulk = BUFFERED
+    """The options for `fill` and `add_all`."""
+
     def __init__(self, path, **options):
         self.db = LogManager(path)
         self.log = self.db.open_log("bench", **options)
@@ -77,6 +82,7 @@ class KvlogEvents:
 
 class SqliteEvents:
     INSERT = "INSERT OR IGNORE INTO events (key, version, request, content) VALUES (?, ?, ?, ?)"
+    bulk: ClassVar = {}
 
     def __init__(self, path):
         self.db = sqlite3.connect(path, isolation_level=None)
@@ -137,7 +143,7 @@ def _prepared(run, opener, count, *, ids=False, **options):
     folder = run.shared / f"events-{opener.__name__}-{count}-{ids}-{options}"
     if not folder.exists():
         folder.mkdir()
-        with contextlib.closing(opener(folder / "data", **options)) as store:
+        with contextlib.closing(opener(folder / "data", **opener.bulk, **options)) as store:
             if opener is SqliteEvents:
                 store.create(ids)
             store.fill(_events(count, ids))
@@ -172,6 +178,24 @@ def _look_up(pipe, run, opener, path, key):
     pipe.send(({"lookup ms": 1000 * reading, "with opening ms": 1000 * run.seconds}, found))
 
 
+def gets(lanes, count):
+    """`count` of 5,000 keys with a message each. A first pass builds their lanes' indexes."""
+
+    def contender(run):
+        pairs = [(_key(n), content) for n, content in enumerate(messages(run.scaled(5000)))]
+        keys, contents = zip(*pairs[: run.scaled(count)], strict=True)
+        with KvlogBuffered(run.path, False, partitions=lanes) as store:
+            store.write_pairs(pairs)
+        with KvlogBuffered(run.path, False) as store:
+            for _ in range(2):
+                with run.timed():
+                    found = list(map(store.log.get, keys))
+                check([message.content for message in found], contents)
+        return {"ms": 1000 * run.seconds / len(keys)}
+
+    return contender
+
+
 def one_at_a_time(opener, count, *, ids):
     """Durable appends to random keys, each with its `expected_offset` or idempotency key."""
 
@@ -203,7 +227,7 @@ def in_a_loop(opener, count, added):
         events = [(_key(n % 5000), n, text, contents[n % CONTENTS]) for n, text in enumerate(texts)]
         for at in range(99, fresh, 100):
             events[at] = events[at - 50]
-        with contextlib.closing(opener(run.path)) as store:
+        with contextlib.closing(opener(run.path, **opener.bulk)) as store:
             events = store.prepare(events)
             with run.timed():
                 store.add_all(events)
@@ -225,7 +249,7 @@ def upkeep(job, count):
 
     def contender(run):
         keys = run.scaled(count)
-        with contextlib.closing(KvlogEvents(run.path)) as store:
+        with contextlib.closing(KvlogEvents(run.path, **BUFFERED)) as store:
             store.add_all(_with_updates(keys))
         with child(_upkeep, run, job, keys) as pipe:
             return pipe.recv()

@@ -13,6 +13,10 @@ _LARGE = (
     "kvlog checksums a message and splits it into pages, and lmdb copies it once and checks "
     "nothing. Keep large files elsewhere, and log their names."
 )
+_SINGLES = (
+    "Each add is a commit of its own, with a lock and a checksum. For bulk work, set a "
+    "`send_delay` or use `add_many`."
+)
 ADVICE = {
     "service p50": (
         "SQLite lets one producer go on while the others sleep, so most of its events wait for "
@@ -22,11 +26,8 @@ ADVICE = {
         "With ten processes on two cores, the interpreter's time is the limit, and not the fsync "
         "that kvlog shares. Threads in one process share whole commits, and are far faster."
     ),
-    "immediate": (
-        "Each add is a commit of its own, with a lock, a frame and a checksum. Keep the default "
-        "`send_delay`, or use `add_many`."
-    ),
-    "scan-singles": "Each frame is checked and decoded on its own, so write in batches.",
+    "default": _SINGLES,
+    "immediate": _SINGLES,
     "scan-keys": "Each message becomes a `Message`. `Batch.contents` is faster, if it is enough.",
     "callback": "kvlog calls a function and saves a marker, and lmdb only scans.",
     "queue": "Each call takes a lock, and queuelib takes none. Use the `_many` calls.",
@@ -67,8 +68,13 @@ OWN_FIGURES = [
     "Behind one stuck job, a process takes {jobs-stuck|peak MB|kvlog, 20,000 of 1 kB} MB with "
     "20,000 messages of 1 kB waiting, and {jobs-stuck|peak MB|kvlog, 400,000 of 1 kB} MB with "
     "400,000.",
-    "**Lanes on NATS.** Keyed adds in a loop run at {nats-lanes|messages/s|kvlog, 1 lane} a second "
-    "in one lane, and at {nats-lanes|messages/s|kvlog, 16 lanes} over 16 lanes.",
+    "**Waits.** Beside a busy thread an `add` takes {busy|mean ms} ms on average, and one of "
+    "another process {busy|other process's mean ms} ms. The longest of 400,000 adds to 16 lanes "
+    "takes {checkpoints|longest ms} ms.",
+    "**NATS.** `add` in a loop runs at {nats|written/s|kvlog, default options} a second with the "
+    "default options, and at {nats|written/s} with `send_delay=0.005`. Buffered, keyed adds run at "
+    "{nats-lanes|messages/s|kvlog, 1 lane} a second in one lane, and at "
+    "{nats-lanes|messages/s|kvlog, 16 lanes} over 16 lanes.",
     "**Idle cost.** An idle subscription of 64 lanes uses {idle|% of a core}% of a core, 200 "
     "waiting consumers use {idle-consumers|% of a core}%, and 1,000 open logs use "
     "{idle-logs|% of a core}%. `import kvlog` takes {import|ms} ms.",

@@ -1,19 +1,24 @@
 """Several processes on one log: their rate together, and the delay from one to another."""
 
 import contextlib
+import gc
+import math
 import random
 import statistics
 import struct
+import threading
 import time
 
 from benchmarks.data import check, check_interleaved, messages
 from benchmarks.harness import child, start_together
 from benchmarks.results import percentiles
+from benchmarks.stores import KvlogPartitioned
 from kvlog import ReadMarker
 
 STAMPED = struct.Struct("d92x")
 INTERVAL = 0.001
 FIRST = "median ms"
+MEAN, LONGEST, OTHERS_MEAN = "mean ms", "longest ms", "other process's mean ms"
 
 
 def producers(number, opener, count, *, durable=False, batch=None, seconds=None):
@@ -35,7 +40,7 @@ def producers(number, opener, count, *, durable=False, batch=None, seconds=None)
                 pipe.send("close")
         with opener(run.path, durable) as store:
             written = [messages(share, seed=seed)[:done] for seed, done in enumerate(counts)]
-            check_interleaved(store.scan(), written)
+            check_interleaved(store.scan(), [s for each in written for s in store.sequences(each)])
         return sum(counts) / (max(ends) - start)
 
     return contender
@@ -60,6 +65,63 @@ def _produce(pipe, opener, path, durable, batch, count, seconds, seed):
         write(until(start + seconds, work) if seconds else work)
         pipe.send((count, time.monotonic()))
         pipe.recv()
+
+
+def waits(opener, count, *, durable, seconds=math.inf, busy=False, beside=False):
+    """How long each `add` takes in a loop, with 256 keys on 16 lanes.
+
+    With `busy`, a thread of the same process computes all the time. With `beside`, another process
+    adds a message every millisecond.
+    """
+
+    def contender(run):
+        limit, most = run.shortened(seconds), run.scaled(count)
+        roles = {"": (0, busy)} | ({"other process's ": (INTERVAL, False)} if beside else {})
+        KvlogPartitioned(run.path, durable).close()
+        with contextlib.ExitStack() as stack:
+            arguments = _time_adds, opener, run.path, durable, most, limit
+            pipes = [
+                stack.enter_context(child(*arguments, seed, *role))
+                for seed, role in enumerate(roles.values())
+            ]
+            start_together(run, pipes)
+            times = [pipe.recv() for pipe in pipes]
+        figures, written = {}, []
+        with KvlogPartitioned(run.path, durable) as store:
+            for seed, (name, each) in enumerate(zip(roles, times, strict=True)):
+                written += store.sequences(messages(most, seed=seed)[: len(each)])
+                figures[name + MEAN] = 1000 * statistics.fmean(each)
+                figures[name + LONGEST] = 1000 * max(each)
+            check_interleaved(store.scan(), written)
+        return figures
+
+    return contender
+
+
+def _time_adds(pipe, opener, path, durable, count, seconds, seed, pause, busy):
+    contents, times, done = messages(count, seed=seed), [], False
+
+    def compute():
+        while not done:
+            pass
+
+    with opener(path, durable) as store:
+        add = store.log.add
+        gc.freeze()
+        pipe.send("ready")
+        end = pipe.recv() + seconds
+        if busy:
+            threading.Thread(target=compute, daemon=True).start()
+        for content in contents:
+            start = time.monotonic()
+            add(content, content[:1])
+            times.append(time.monotonic() - start)
+            if start >= end:
+                break
+            if pause:
+                time.sleep(pause)
+        done = True
+    pipe.send(times)
 
 
 def delivery(opener, count, *, durable):

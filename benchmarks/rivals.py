@@ -88,12 +88,13 @@ class Rocksdict(Keyed):
 
 class Sqlite(Store):
     INSERT = "INSERT INTO log (content) VALUES (?)"
+    unsynced = "OFF"
 
     def __init__(self, path, durable):
         self.db = sqlite3.connect(path, timeout=120, isolation_level=None)
         self.db.executescript(f"""
             PRAGMA journal_mode = WAL;
-            PRAGMA synchronous = {"FULL" if durable else "OFF"};
+            PRAGMA synchronous = {"FULL" if durable else self.unsynced};
             PRAGMA mmap_size = {1 << 30};
             CREATE TABLE IF NOT EXISTS log (id INTEGER PRIMARY KEY, content BLOB);
         """)
@@ -113,6 +114,12 @@ class Sqlite(Store):
 
     def scan(self):
         return map(operator.itemgetter(0), self.db.execute("SELECT content FROM log ORDER BY id"))
+
+
+class SqliteNormal(Sqlite):
+    """It syncs only at its checkpoints."""
+
+    unsynced = "NORMAL"
 
 
 class Diskcache(Store):

@@ -2,9 +2,12 @@
 
 import itertools
 import os
+from typing import ClassVar
 
 from benchmarks.data import batched
 from kvlog import DiskQueue, LogManager
+
+BUFFERED = {"send_delay": 0.005}
 
 
 class Store:
@@ -20,6 +23,10 @@ class Store:
     def prepare_batches(self, contents, size):
         return batched(self.prepare_each(contents), size)
 
+    def sequences(self, contents):
+        """The parts of one writer's contents that each keep their order."""
+        return [contents]
+
     def close(self):
         self.db.close()
 
@@ -33,9 +40,11 @@ class Store:
 class Kvlog(Store):
     """Waits for each call's confirmation before the next."""
 
+    options: ClassVar = {}
+
     def __init__(self, path, durable, **options):
         self.db = LogManager(path)
-        self.log = self.db.open_log("bench", durable=durable, **options)
+        self.log = self.db.open_log("bench", durable=durable, **self.options, **options)
 
     def write_each(self, contents):
         add = self.log.add
@@ -65,7 +74,24 @@ class Kvlog(Store):
         return key, content
 
 
-class KvlogBuffered(Kvlog):
+class KvlogPartitioned(Kvlog):
+    """A message's key is its first byte."""
+
+    options: ClassVar = {"partitions": 16}
+
+    def write_each(self, contents):
+        add = self.log.add
+        for content in contents:
+            add(content, content[:1]).result()
+
+    def sequences(self, contents):
+        by_key = {}
+        for content in contents:
+            by_key.setdefault(content[:1], []).append(content)
+        return list(by_key.values())
+
+
+class KvlogUnwaited(Kvlog):
     """Waits once, at the end."""
 
     def write_each(self, contents):
@@ -75,11 +101,12 @@ class KvlogBuffered(Kvlog):
         self.log.flush()
 
 
-class KvlogImmediate(KvlogBuffered):
-    """`add` itself stores the message."""
+class KvlogBuffered(KvlogUnwaited):
+    options = BUFFERED
 
-    def __init__(self, path, durable):
-        super().__init__(path, durable, send_delay=0)
+
+class KvlogImmediate(KvlogUnwaited):
+    options: ClassVar = {"send_delay": 0}
 
 
 class KvlogQueue(Store):

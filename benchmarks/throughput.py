@@ -1,12 +1,16 @@
 """Rates in one process. Each function returns a contender: a function of a `Run`."""
 
+import asyncio
+import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.data import batched, check, check_interleaved, last_of, messages
 from benchmarks.results import READS, WRITES
-from benchmarks.stores import Kvlog
-from kvlog import ReadMarker
+from benchmarks.stores import Kvlog, KvlogBuffered
+from kvlog import ReadMarker, aio
 
 
 def _write(run, opener, contents, durable, batch, *, timed=True):
@@ -148,8 +152,49 @@ def threads(number, count):
     return contender
 
 
+def tasks(number, count):
+    """Durable `await log.add` from each of `number` tasks."""
+
+    async def produce(log, share):
+        for content in share:
+            await log.add(content)
+
+    async def main(run, shares):
+        async with aio.LogManager(run.path) as manager:
+            log = await manager.open_log("bench")
+            with run.timed():
+                await asyncio.gather(*(produce(log, share) for share in shares))
+
+    def contender(run):
+        contents = messages(max(number, run.scaled(count)))
+        shares = [contents[index::number] for index in range(number)]
+        asyncio.run(main(run, shares))
+        with Kvlog(run.path, True) as store:
+            check_interleaved(store.scan(), shares)
+        return len(contents) / run.seconds
+
+    return contender
+
+
+def append_command(count):
+    """`kvlog append` of a file, from the start of its interpreter to the end."""
+
+    def contender(run):
+        lines = [content.hex().encode() for content in messages(run.scaled(count), 50)]
+        (source := run.folder / "lines").write_bytes(b"\n".join(lines))
+        command = [sys.executable, "-P", "-m", "kvlog", "append", run.path, "bench", source]
+        variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # which chooses the tree
+        with run.timed():
+            subprocess.run(command, env=variables, check=True, capture_output=True)
+        with Kvlog(run.path, True) as store:
+            check(store.scan(), lines)
+        return len(lines) / run.seconds
+
+    return contender
+
+
 def keyed(lanes, count, *, flush_every=None, keys=10_000):
-    """`add` in a loop with default options, and a `flush` at the end. On the server, if any."""
+    """Buffered `add` in a loop, and a `flush` at the end. On the server, if any."""
 
     def contender(run):
         contents = messages(run.scaled(count))
@@ -157,7 +202,7 @@ def keyed(lanes, count, *, flush_every=None, keys=10_000):
         commits = batched(pairs, flush_every or len(pairs))
         firsts = [[b"%d" % n] for n in range(20 * lanes)]  # enough keys to reach every lane
         location, durable = run.server or run.path, not run.server  # the servers sync seldom
-        with Kvlog(location, durable, partitions=lanes) as store:
+        with KvlogBuffered(location, durable, partitions=lanes) as store:
             add, flush = store.log.add, store.log.flush
             for [content] in firsts:  # making a lane's files is part of opening
                 add(content, content)

@@ -59,7 +59,9 @@ def started(tree: Path, folder: Path, *, is_other: bool) -> Iterator[Tree]:
     (links := folder / "packages").mkdir(parents=True)
     for package in packages_in(tree):
         (links / package.name).symlink_to(package)
-    with child(_serve, links) as pipe:
+    # Only a checkout's own interpreter finds its compiled modules.
+    own = tree.resolve() / ".venv" / "bin" / "python"
+    with child(_serve, links, python=own if is_other and own.exists() else sys.executable) as pipe:
         yield Tree(pipe, folder, f"{tree} ({pipe.recv()})", is_other)
         pipe.send(None)
 
