@@ -64,8 +64,8 @@ def keep_writing(user, logs):
 @actor(processes=2)
 def producer(user):
     """Three threads write to every log, and so does a signal handler."""
-    logs = user.open_all(send_delay=user.random.choice([0.001, 0.005, 0.05]))
-    signal.signal(signal.SIGVTALRM, lambda *_: user.stopping or user.add_and_go_on(logs[0]))
+    logs = user.open_all(**user.sending())
+    signal.signal(signal.SIGVTALRM, lambda *_: user.stopping or user.add_in_a_handler(logs[0]))
     # However it is interrupted: once the interpreter's handlers are gone, the timer would kill it.
     atexit.register(signal.setitimer, signal.ITIMER_VIRTUAL, 0)
     signal.setitimer(signal.ITIMER_VIRTUAL, 0.05, 0.05)
@@ -74,10 +74,25 @@ def producer(user):
     keep_writing(user, logs)
 
 
+@actor(processes=2, signals=("SIGTERM", "SIGKILL", "SIGSTOP"), interval=1)
+def forgetter(user):
+    """Two threads that wait for no future. SIGTERM ends it on the spot, as it does any script."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    logs = user.open_all()
+
+    def keep_adding():
+        for _ in user.steps(0.01):
+            add = user.random.choice([user.add_and_go_on] * 4 + [user.add_many_and_go_on])
+            add(user.random.choice(logs))
+
+    user.in_thread(keep_adding)
+    keep_adding()
+
+
 @actor(interval=3)
 def forker(user):
     """Forks at any instant of its other threads' writing and reading."""
-    logs = user.open_all()
+    logs = user.open_all(**user.sending())
     logs[0].register_reader(named(GROUP), user.reader(logs[0], GROUP))
     user.in_thread(keep_writing, user, logs)
     keep_forking(user, logs)
@@ -91,7 +106,7 @@ def silent_forker(user):
 @actor(interval=3, forks="in C")
 def master(user):
     """Forks as uWSGI's master does."""
-    keep_forking(user, user.open_all())
+    keep_forking(user, user.open_all(**user.sending()))
 
 
 def keep_forking(user, logs):
@@ -112,7 +127,7 @@ def fork_a_writer(user, logs):
         for _ in range(writes):
             user.write(user.random.choice(logs))
         if writes:
-            logs[0].add(content)
+            user.returned(logs[0], last, logs[0].add(content))
         sys.exit()
     user.write(user.random.choice(logs))
     if status := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
@@ -260,7 +275,7 @@ def new_marker(user, log):
 @actor(processes=2, interval=3)
 def counter(user):
     """Raises a counter by `expected_offset`, and repeats a series of adds by `idempotency_key`."""
-    log = user.open("conditional", send_delay=user.random.choice([0, 0.002]))
+    log = user.open("conditional", **user.sending())
     user.in_thread(keep_repeating, user, log)
     for _ in user.steps(0.02):
         last = user.get(log, "counter")
@@ -283,7 +298,7 @@ def keep_repeating(user, log):
 @actor(processes=2, interval=3)
 def updater(user):
     """Changes, deletes and looks up keys of the compacted log, and is in its worker group."""
-    log = user.open("compacted")
+    log = user.open("compacted", **user.sending())
     log.register_reader(named(GROUP), user.reader(log, GROUP))
     user.in_thread(keep_looking_up, user, log, KEYS)
     for _ in user.steps(0.01):

@@ -90,7 +90,19 @@ def only_what_was_added_is_read(history):
 
 @check
 def markers_get_what_is_confirmed(history):
-    """All that was added after a marker existed; from a log that removes nothing, all.
+    return _missed(history, history.confirmed_at)
+
+
+@check
+def markers_get_what_add_has_returned(history):
+    """Readers see only what is confirmed, so it is owed to those that read after the actors."""
+    for over in history.entries["over"]:
+        names = (name for entry in history.entries["returned"] for name in entry.names)
+        yield from _missed(history, dict.fromkeys(names, over.at))
+
+
+def _missed(history, owed_from):
+    """A marker is owed all that was added after it existed; from a log that removes nothing, all.
 
     From a compacted log, all that is still there in the end.
     """
@@ -102,9 +114,9 @@ def markers_get_what_is_confirmed(history):
             continue
         since = created.get((log, marker), caught_up.at) if "delete_when_read" in LOGS[log] else 0
         delivered, until = history.deliveries[log, marker], began[caught_up.id]
-        for name, confirmed_at in history.confirmed_at.items():
+        for name, at in owed_from.items():
             offer = history.offers[name]
-            owed = offer.log == log and since < offer.at and confirmed_at < until
+            owed = offer.log == log and since < offer.at and at < until
             if LOGS[log].get("compact"):
                 owed = owed and name in history.deliveries[log, "latecomer"]
             if owed and name not in delivered:

@@ -110,6 +110,7 @@ def run_round(folder, location, seed, seconds, actors=ACTORS):
                 user.create_marker(user.open(name), marker)
         with user.reporting():
             _play(folder, location, seed, seconds, actors, ledger)
+        ledger.record("over")
         user = User(location, ledger, "supervisor", seed)
         with user.reporting(), user.manager:
             for log in map(user.open, LOGS):
@@ -128,6 +129,7 @@ def run_round(folder, location, seed, seconds, actors=ACTORS):
     entries = read_ledger(path)
     counts = collections.Counter(entry.what for entry in entries["did"])
     counts["messages confirmed"] = sum(len(entry.names) for entry in entries["confirmed"])
+    counts["messages safe on return"] = sum(len(entry.names) for entry in entries["returned"])
     counts["messages delivered"] = sum(len(e.rows) for e in entries["seen"] if e.marker)
     return counts, faults(entries)
 

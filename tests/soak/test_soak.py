@@ -15,6 +15,7 @@ def test_a_few_seconds_of_everything_at_once(tmp_path, folder):
     errors = (tmp_path / "stderr").read_text()[-5000:]
     assert {check: each[:3] for check, each in found.items()} == {}, errors
     assert 0 < counts["messages confirmed"] <= counts["messages delivered"]
+    assert counts["messages safe on return"]
     assert counts["jobs done"]
 
 
@@ -63,12 +64,16 @@ A, B = ["a", "sender", 0, 0, 0], ["b", "sender", 1, 0, 1]
 ADDED = [offered("a"), confirmed("a"), offered("b"), confirmed("b")]
 CREATED = {"kind": "marker", "log": "queue", "marker": "new"}
 QUEUED = [offered("a", log="queue"), confirmed("a")]
+RETURNED, OVER = [offered("a"), {"kind": "returned", "names": ["a"]}], {"kind": "over"}
 ERASED = [{"kind": "erasing", "id": 2, "key": "k"}, {"kind": "erased", "id": 2}]
 CASES = [
     (None, [*ADDED, seen(A), seen(A, B), *caught_up()]),
     (None, [*QUEUED, CREATED, *caught_up("new", "queue")]),
     ("markers_get_what_is_confirmed", [CREATED, *QUEUED, *caught_up("new", "queue")]),
     ("markers_get_what_is_confirmed", [*ADDED, seen(A), *caught_up()]),
+    (None, [*RETURNED, *caught_up(), OVER]),
+    (None, [*RETURNED, OVER, seen(A), *caught_up()]),
+    ("markers_get_what_add_has_returned", [*RETURNED, OVER, *caught_up()]),
     ("nothing_fails", [{"kind": "failed", "why": "stuck"}]),
     ("only_what_was_added_is_read", [seen(A)]),
     ("an_identity_names_one_message", [*ADDED, seen(A, [*B[:2], *A[2:]])]),

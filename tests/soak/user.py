@@ -3,6 +3,7 @@
 | Entry | Says |
 |---|---|
 | offered | These messages are about to be added, in this order. |
+| returned | Their call has returned, and used no buffer. No death of a process may lose them. |
 | confirmed | kvlog has said that they are stored. |
 | seen | A confirmed add, or a reader, showed these messages. |
 | marker | This marker exists now. |
@@ -13,6 +14,7 @@
 | looked_up | A lookup, or a reader's table, that began at the entry `beginning` gave these. |
 | erasing, erased | An erase of this key is about to begin; the one of that id has returned. |
 | job | The job that began at the entry `beginning` of that id has run, with `order="key"`. |
+| over | Every actor has ended. |
 | did | Something happened that the report counts. |
 | failed | Something happened that must not. |
 
@@ -58,6 +60,12 @@ JOBS = {"jobs by key": ("kept", "key"), "jobs in any order": ("queue", "none")}
 PATIENCE = 60
 """Seconds after which something counts as stuck, even on a busy machine."""
 LONG_TIMEOUTS = {"max_write_time": PATIENCE, "max_read_time": PATIENCE}
+SENDING = [{}] * 4 + [{"send_delay": delay} for delay in (0, 0.001, 0.005, 0.05)]
+"""The options of which a writer picks one."""
+SIZES = {0: 200, 100: 200, 5000: 10}
+"""The sizes that contents are padded to, each with its weight."""
+LARGE_SIZES = {70_000: 6, 300_000: 2}
+"""Further ones, for logs that have no `max_bytes`."""
 KEYS = [f"key-{number}" for number in range(16)]
 """Those of the compacted log."""
 EXPIRING_KEYS = [f"expiring-{number}" for number in range(16)]
@@ -85,14 +93,20 @@ class User:
         self.stopping = self.interrupted = False
         self._parent = os.getppid()
         self._unwaited = []
+        self._buffered = set()
         self.manager = kvlog.LogManager(location)
 
     def open(self, name, **options):
         stored = LOGS[name] if self.in_folder else LOGS[name] | {"compact": False}
+        if options.get("send_delay"):
+            self._buffered.add(name)
         return self.manager.open_log(name, **stored, **LONG_TIMEOUTS, **options)
 
     def open_all(self, **options):
         return [self.open(name, **options) for name in SHARED]
+
+    def sending(self):
+        return self.random.choice(SENDING)
 
     def did(self, what):
         self.record("did", what=what)
@@ -147,36 +161,56 @@ class User:
         """The names and contents of new messages."""
         names = [name or unique() for _ in range(count)]
         self.record("offered", log=log.name, names=names, atomic=atomic)
-        sizes = self.random.choices([0, 100, 5000], [20, 20, 1], k=count)
+        weights = SIZES if "max_bytes" in LOGS[log.name] else SIZES | LARGE_SIZES
+        sizes = self.random.choices(list(weights), list(weights.values()), k=count)
+        if max(sizes) in LARGE_SIZES:
+            self.did("calls with a message over 64 KiB")
         return names, [name.encode().ljust(size) for name, size in zip(names, sizes, strict=True)]
 
     def key(self):
         return self.random.choice([None, "a", "b", "c", "d"])
 
+    def returned(self, log, names, future):
+        if log.name not in self._buffered:
+            self.record("returned", names=names)
+        return future
+
     def add(self, log):
         names, [content] = self.offer(log)
         with self._refusable(log):
-            message = log.add(content, self.key()).result()
+            message = self.returned(log, names, log.add(content, self.key())).result()
             self.record("confirmed", names=names)
             self.saw(log, [message])
 
     def add_and_go_on(self, log):
         names, [content] = self.offer(log)
         with self._refusable(log):
-            self._unwaited.append((log, names, log.add(content, self.key())))
+            future = self.returned(log, names, log.add(content, self.key()))
+            self._unwaited.append((log, names, future))
+
+    def add_in_a_handler(self, log):
+        """It is not owed on return: the write that its signal has interrupted must end first."""
+        names, [content] = self.offer(log)
+        self._unwaited.append((log, names, log.add(content, self.key())))
+
+    def add_many_and_go_on(self, log):
+        names, contents = self.offer(log, self.random.randint(1, 10))
+        with self._refusable(log):
+            future = log.add_many(self.random.choice([list, iter])(contents), self.key())
+            self._unwaited.append((log, names, self.returned(log, names, future)))
 
     def add_and_flush(self, log):
         names, contents = self.offer(log, self.random.randint(1, 5))
         with self._refusable(log):
-            for content in contents:
-                log.add(content, self.key())
+            for name, content in zip(names, contents, strict=True):
+                self.returned(log, [name], log.add(content, self.key()))
             log.flush()
             self.record("confirmed", names=names)
 
     def add_many(self, log):
         names, contents = self.offer(log, self.random.randint(1, 40))
         with self._refusable(log):
-            log.add_many(contents, self.key()).result()
+            self.returned(log, names, log.add_many(contents, self.key())).result()
             self.record("confirmed", names=names)
 
     def transact(self, log):
@@ -213,9 +247,12 @@ class User:
         headers = {"name": name, "count": str(count)}
         try:
             if deleted:
-                message = log.delete(key, headers=headers, **conditions).result()
+                future = log.delete(key, headers=headers, **conditions)
             else:
-                message = log.add(content, key, headers=headers, **conditions).result()
+                future = log.add(content, key, headers=headers, **conditions)
+            if not text:  # a repeat returns too, and stores nothing
+                self.returned(log, [name], future)
+            message = future.result()
         except kvlog.ConflictError:
             self.record("refused", name=name)
             return None
