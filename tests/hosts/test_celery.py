@@ -11,13 +11,16 @@ TASKS = 40
 WORKER = "-A tasks worker --concurrency 2 --without-gossip --without-mingle --without-heartbeat"
 
 
-@pytest.mark.parametrize("verb", ["wait", "forget"])
+@pytest.mark.parametrize(("verb", "defaults"), [("wait", ""), ("forget", ""), ("forget", "1")])
 @pytest.mark.parametrize(("options", "workers"), [("", 1), ("--max-tasks-per-child 5", 8)])
-def test_prefork_workers_lose_nothing(location, tmp_path, monkeypatch, verb, options, workers):
+def test_prefork_workers_lose_nothing(
+    location, tmp_path, monkeypatch, verb, defaults, options, workers
+):
     for name in ("queue", "control", "replies"):
         (tmp_path / name).mkdir()
     monkeypatch.setenv("WORK", str(tmp_path))
     monkeypatch.setenv("LOCATION", location)
+    monkeypatch.setenv("DEFAULT_OPTIONS", defaults)
     code = f"""
         sys.path.insert(0, sys.argv[1])
         import tasks

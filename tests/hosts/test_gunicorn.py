@@ -27,3 +27,12 @@ def test_a_worker_that_is_stopped_stores_what_nobody_waited_for(location, loadin
 def test_so_does_a_worker_that_is_replaced(location, loading):
     options = f"{GUNICORN} {loading} --max-requests 60"
     check_replies(location, serve_requests("gunicorn", options, "forget", location), workers=5)
+
+
+@WORKERS
+def test_the_default_options_work_in_forked_workers(location, worker):
+    options = f"{GUNICORN} --preload --worker-class {worker}"
+    replies = serve_requests(
+        "gunicorn", options, "forget", location, ADD_AT_IMPORT=1, DEFAULT_OPTIONS=1
+    )
+    assert len(check_replies(location, replies)) == len(replies) + 2

@@ -10,3 +10,9 @@ UVICORN = (
 @pytest.mark.parametrize("verb", ["wait", "forget"])
 def test_workers_lose_nothing(location, verb):
     check_replies(location, serve_requests("uvicorn", UVICORN, verb, location))
+
+
+def test_by_default_a_shutdown_needs_no_lifespan_hook(location):
+    options = f"{UVICORN} --lifespan off"
+    replies = serve_requests("uvicorn", options, "forget", location, DEFAULT_OPTIONS=1)
+    check_replies(location, replies)

@@ -43,6 +43,14 @@ def test_a_worker_that_is_stopped_stores_what_nobody_waited_for(location, option
     check_replies(location, serve(options, "forget", location))
 
 
-def test_the_master_has_no_other_thread(location):
+def test_by_default_workers_that_are_killed_lose_nothing(location):
+    # On SIGINT the master ends its workers at once, and these then run no exit handler.
+    settings = {"stop": signal.SIGINT, "ADD_AT_IMPORT": 1, "DEFAULT_OPTIONS": 1}
+    replies = serve("--skip-atexit", "forget", location, **settings)
+    assert len(check_replies(location, replies)) == len(replies) + 2
+
+
+@pytest.mark.parametrize("defaults", ["", "1"], ids=["buffered", "default options"])
+def test_the_master_has_no_other_thread(location, defaults):
     # A worker hangs for ever if such a thread has the interpreter's lock at the fork.
-    assert set(serve("", "threads", location, ADD_AT_IMPORT=1)) == {"1"}
+    assert set(serve("", "threads", location, ADD_AT_IMPORT=1, DEFAULT_OPTIONS=defaults)) == {"1"}

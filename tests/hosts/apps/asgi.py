@@ -4,7 +4,8 @@ import os
 
 import kvlog
 
-log = kvlog.LogManager(os.environ["LOCATION"]).open_log("log", partitions=2, send_delay=600)
+OPTIONS = {} if os.environ.get("DEFAULT_OPTIONS") else {"send_delay": 600}
+log = kvlog.LogManager(os.environ["LOCATION"]).open_log("log", partitions=2, **OPTIONS)
 
 
 async def application(scope, receive, send):

@@ -16,7 +16,8 @@ app.conf.broker_transport_options = {
     "polling_interval": 0.05,
 }
 app.conf.worker_prefetch_multiplier = 0
-log = kvlog.LogManager(os.environ["LOCATION"]).open_log("log", partitions=2, send_delay=600)
+OPTIONS = {} if os.environ.get("DEFAULT_OPTIONS") else {"send_delay": 600}
+log = kvlog.LogManager(os.environ["LOCATION"]).open_log("log", partitions=2, **OPTIONS)
 
 
 @app.task(name="add")

@@ -6,7 +6,8 @@ import sys
 import kvlog
 
 # With so long a delay, a message that nobody waits for is only stored by its worker's exit.
-log = kvlog.LogManager(os.environ["LOCATION"]).open_log("log", partitions=2, send_delay=600)
+OPTIONS = {} if os.environ.get("DEFAULT_OPTIONS") else {"send_delay": 600}
+log = kvlog.LogManager(os.environ["LOCATION"]).open_log("log", partitions=2, **OPTIONS)
 if os.environ.get("ADD_AT_IMPORT"):
     log.add(b"import: confirmed in %d" % os.getpid()).result()
     log.add(b"import: buffered in %d" % os.getpid())
