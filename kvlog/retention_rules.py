@@ -13,20 +13,22 @@ Rules:
 import contextlib
 import functools
 import math
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import cast
 
 from kvlog.admin.family import oldest_waiting_letter_us, opened_letters, recent_names
 from kvlog.keys.receipts import Receipts
-from kvlog_store.clock import now_us
+from kvlog_store.clock import Deadline, now_us
 from kvlog_store.errors import CorruptionError, KvlogError, StoreBusyError, StoreFullError
 from kvlog_store.format.frames import MAX_POSITION, decode_body
 from kvlog_store.protocol import LogStore, RewritableLog, Store
-from kvlog_store.records import Timeouts
+from kvlog_store.records import Segment, Timeouts
 from kvlog_store.scan import frames_between
 
 FILE_BYTES = 16 * 1024
 """The most by which a new file takes a lane past its limit."""
+_BUSY_PAUSE = 0.05
 _SECOND_US = 10**6
 
 
@@ -145,20 +147,28 @@ class Rules:
             if store.options().compact and not for_room:  # a redrive must see what came after it
                 letter_us = oldest_waiting_letter_us(self._location, self._name, self._timeouts)
             for_each(limits, prepare, errors)
-            with markers.exclusive():
-                every = {name: markers.load(name) for name in markers.names()}
-                # A marker that a repair has left without its name cannot be loaded.
-                if every and all(every.values()):
-                    for_each(prepared, drop, errors)
+            deadline = Deadline(self._timeouts.write)
+            while True:
+                failed: list[KvlogError] = []
+                with markers.exclusive():
+                    every = {name: markers.load(name) for name in markers.names()}
+                    # A marker that a repair has left without its name cannot be loaded.
+                    if every and all(every.values()):
+                        for_each(prepared, drop, failed)
+                if not failed or type(failed[-1]) is not StoreBusyError or deadline.passed():
+                    break
+                time.sleep(_BUSY_PAUSE)  # for a writer, where new readers need not wait too
+            errors += failed
 
     # drop_oldest
 
     def drop_oldest(self, excess: int, errors: list[KvlogError]) -> bool:
         """False if nothing could go."""
         store, segments = self._store, []
+        oldest: dict[int, Segment | None] = {}
 
         def consider(lane: int) -> None:
-            if segment := store.oldest_segment(lane):
+            if segment := oldest.setdefault(lane, store.oldest_segment(lane)):
                 first_us = _first_us(store, lane) if store.options().compact else math.inf
                 segments.append((min(first_us, segment.newest_us), lane, segment.end))
 
@@ -167,7 +177,8 @@ class Rules:
             with noting(errors):
                 self._drop_segment(lane, end, excess)
                 self._level_buckets(lane, MAX_POSITION)
-                return True
+                if store.oldest_segment(lane) != oldest[lane]:  # a full disk can keep the journal's
+                    return True
         return False
 
     def _drop_segment(self, lane: int, end: int, excess: int) -> None:

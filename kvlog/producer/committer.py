@@ -1,4 +1,4 @@
-"""Routes, encodes and writes a message, or a batch so that an interrupted attempt can be taken up again."""
+"""Routes, encodes and writes a message or a batch. An interrupted batch can be taken up again."""
 
 import functools
 import operator

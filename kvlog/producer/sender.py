@@ -131,7 +131,7 @@ class Sender:
         self, content: bytes, key: bytes | None, details: Details | None, size: int
     ) -> MessageFuture:
         """One message, as `send_delay` has it. `size` covers the other three."""
-        future = None
+        future: MessageFuture | None = None
         if self._can_put and not (self._buffers or emitting or self._is_writing()):
             future = self._put(content, key, details)
         if future is None:

@@ -288,7 +288,10 @@ class LogStore(Protocol):
         """
 
     def drop_before(self, lane: int, position: int) -> None:
-        """Remove at least the segments that end at or before `position`, and nothing after it."""
+        """Remove at least the segments that end at or before `position`, and nothing after it.
+
+        Inside `Markers.exclusive` it may raise `StoreBusyError` at once, and not wait for a writer.
+        """
 
     def removed_us(self, lane: int) -> int | None:
         """The newest timestamp among the frames before the lane's start, if it has had any."""

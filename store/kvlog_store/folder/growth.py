@@ -25,7 +25,7 @@ def is_needed(log_folder: str, shape: StoredOptions) -> bool:
 
 def prepare(log_folder: str, shape: StoredOptions, marker_folders: list[str]) -> None:
     """The caller also holds the markers' lock."""
-    disk.replace_file(os.path.join(log_folder, layout.GROWING), b"")
+    disk.replace_file(os.path.join(log_folder, layout.GROWING), b"", "note of growing")
     lanes = [layout.lane_folder(log_folder, lane, shape.buckets) for lane in range(shape.lanes)]
     found = layout.lane_folders(log_folder, disk.listdir(log_folder))
     for lane in sorted(found.keys() - lanes):
@@ -37,9 +37,13 @@ def prepare(log_folder: str, shape: StoredOptions, marker_folders: list[str]) ->
     for folder in marker_folders:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):  # `verify` reports that
             _resize(os.path.join(folder, markers.POSITIONS), MarkerRecord(), shape.lanes)
-            disk.sync_folder(folder)  # a reset may have died just before this step
-    disk.sync_folder(os.path.join(log_folder, layout.MARKERS))  # and so may a deletion
-    disk.replace_file(os.path.join(log_folder, layout.LIVE), successor(shape.lanes))
+            disk.sync_folder(
+                folder, "reset before growing"
+            )  # a reset may have died just before this step
+    disk.sync_folder(
+        os.path.join(log_folder, layout.MARKERS), "deletion before growing"
+    )  # and so may a deletion
+    disk.replace_file(os.path.join(log_folder, layout.LIVE), successor(shape.lanes), "grown live")
 
 
 def finish(log_folder: str) -> None:
@@ -51,4 +55,4 @@ def _resize(table: str, blank: object, rows: int) -> None:
     with disk.opened(table, os.O_WRONLY) as fd:
         disk.write_all(fd, tables.encode_row(blank) * (rows - 1), tables.ROW_BYTES)
         disk.truncate(fd, rows * tables.ROW_BYTES)
-        disk.sync(fd)
+        disk.sync(fd, "grown table")

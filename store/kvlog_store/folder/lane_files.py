@@ -117,8 +117,8 @@ class LaneFiles:
             raise CorruptionError(problem, self._table.path, page)
         return ends
 
-    def save_ends(self, ends: Ends) -> None:
-        self._table.write(self.lane, ends)
+    def save_ends(self, ends: Ends, why: str) -> None:
+        self._table.write(self.lane, ends, why)
 
     def file_path(self, number: int) -> str:
         return layout.page_file(self.path, number)
@@ -171,8 +171,8 @@ class LaneFiles:
         record = disk.read_or_none(self.gaps_path, _LIST_LIMIT_BYTES)
         return () if record is None else tables.decode_record(record, Spans)
 
-    def save_gaps(self, gaps: Spans) -> None:
-        disk.replace_file(self.gaps_path, tables.encode_record(gaps))
+    def save_gaps(self, gaps: Spans, why: str) -> None:
+        disk.replace_file(self.gaps_path, tables.encode_record(gaps), why)
 
     def holes(self) -> Holes:
         return self.listed_holes() or NO_HOLES
@@ -182,8 +182,8 @@ class LaneFiles:
         record = disk.read_or_none(self.holes_path, _LIST_LIMIT_BYTES)
         return NO_HOLES if record is None else tables.decode_record(record, Holes)
 
-    def save_holes(self, holes: Holes) -> None:
-        disk.replace_file(self.holes_path, tables.encode_record(holes))
+    def save_holes(self, holes: Holes, why: str) -> None:
+        disk.replace_file(self.holes_path, tables.encode_record(holes), why)
 
     def after_merge(self, ends: Ends, holes: Holes) -> Ends:
         """`ends` without what the pending file has taken in or cut off, if it is in place."""

@@ -1,4 +1,4 @@
-"""The lanes and the journal of one opening, with one `live` file: the way of a write, and its end."""
+"""One opening's lanes and journal: which way a write takes, and when it is synced or moved."""
 
 import contextlib
 import functools
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TypeVarTuple
 
 from kvlog_store.diagnostics import logger
-from kvlog_store.errors import CorruptionError, KvlogError, StoreBusyError
+from kvlog_store.errors import CorruptionError, KvlogError
 from kvlog_store.folder import layout, presence, reserve, tail
 from kvlog_store.folder.journal import file as journal_file
 from kvlog_store.folder.journal.append import Appender, size_of
@@ -15,7 +15,7 @@ from kvlog_store.folder.journal.checkpoint import Checkpointer
 from kvlog_store.folder.journal.read import JournalReader
 from kvlog_store.folder.journal.sync import Syncer
 from kvlog_store.folder.lane_files import LaneFiles, PageFile
-from kvlog_store.folder.live import HEAD, RING_BYTES, START, Live
+from kvlog_store.folder.live import HEAD, RING_BYTES, START
 from kvlog_store.folder.reader import LaneReader
 from kvlog_store.folder.writer import LaneWriter
 from kvlog_store.format.frames import Frame
@@ -87,14 +87,7 @@ class Lanes:
         self.checkpointer.lock.run(self._timeout, work, *arguments)
 
     def try_change(self, work: Callable[[], object], timeout: float = 0) -> bool:
-        """False if another has the lock."""
-        entered: list[bool] = []
-        try:
-            self.checkpointer.lock.run(timeout, lambda: (entered.append(True), work()))
-        except StoreBusyError:
-            if entered:
-                raise
-        return bool(entered)
+        return self.checkpointer.lock.try_run(timeout, work)
 
     def try_recover(self, lane: int) -> bool:
         recover = functools.partial(reserve.drawing, self.live.location, self.writers[lane].newest)
@@ -194,7 +187,7 @@ class Lanes:
         if mark is None:
             mark = live.words[HEAD] if self._durable and not live.read_only else 0
         if mark > live.confirmed():
-            self._syncer.sync(mark)
+            self._syncer.sync("commit", mark)
         if self._unwoken:
             self._wake()
 
@@ -202,24 +195,24 @@ class Lanes:
         live = self.live
         if position <= self._synced[lane]:
             return
-        self._syncer.sync(live.confirmed())
+        self._syncer.sync("entries before a save", live.confirmed())
         if not live.words[live.ends_at + lane]:
             ends, file = self.readers[lane].newest()
             if file and file.state.synced.position < min(position, file.watermark.position):
-                if not self.sync_unlocked(file):
+                if not self.sync_unlocked(file, "lane before a save"):
                     self.change(self.writers[lane].sync)
             elif not file and ends.position and not self.try_change(self.writers[lane].sync):
                 with disk.opened(os.path.join(self.path, layout.LANES)) as fd:
-                    disk.sync(fd)
+                    disk.sync(fd, "skipped lane, unlocked")
         self._synced[lane] = position
 
-    def sync_unlocked(self, file: PageFile) -> bool:
+    def sync_unlocked(self, file: PageFile, why: str) -> bool:
         """Callers take turns, so that each knows how the sync before its own has ended."""
         with (
             locked(layout.lock_file(self.path, "lane-sync"), self._timeout),
             contextlib.suppress(FileNotFoundError),  # retention has sealed it first
         ):
-            return tail.sync_unlocked(file)
+            return tail.sync_unlocked(file, why)
         return True
 
     # Upkeep.
@@ -284,7 +277,7 @@ class Lanes:
 
     def finish(self) -> None:
         """Put on disk what this opening has written. The last one leaves the journal empty."""
-        self._syncer.sync(self._appender.mark)
+        self._syncer.sync("entries at closing", self._appender.mark)
         for lane, writer in enumerate(self.writers):
             if writer.has_appended and not self.try_change(writer.sync, _SHORT_WAIT):
                 self.sync_through(lane, 2**63)
@@ -295,4 +288,4 @@ class Lanes:
                 self.change(self.checkpointer.empty, self._options)
         for writer in self.writers:
             if writer.has_appended and (file := writer.files.newest()[1]):
-                self.sync_unlocked(file)  # this time for the state itself
+                self.sync_unlocked(file, "state at closing")

@@ -120,7 +120,7 @@ class Lease:
         self._lanes = lanes
         self._lane = lane
         self._record = attrs.evolve(found, owner=owner, epoch=found.epoch + 1)
-        table.write(lane, self._record, sync=False)
+        table.write(lane, self._record, None)
 
     @property
     def live(self) -> Live:
@@ -138,7 +138,7 @@ class Lease:
         with descriptors.turn(hash(self.path) + self._lane):
             self._lanes.sync_through(self._lane, progress.position)
             self._record = attrs.evolve(self._record, progress=progress)
-            self._table.write(self._lane, self._record)
+            self._table.write(self._lane, self._record, "save")
 
     def close(self) -> None:
         try:
@@ -153,4 +153,4 @@ class Lease:
 
     @way_out
     def _clear_owner(self) -> None:
-        self._table.write(self._lane, attrs.evolve(self._record, owner=None), sync=False)
+        self._table.write(self._lane, attrs.evolve(self._record, owner=None), None)

@@ -135,7 +135,9 @@ class Live:
         with disk.opened(self._path, os.O_RDWR | os.O_CREAT) as fd:
             old = disk.pread(fd, self._size, 0)
             if int.from_bytes(old[_WORD_BYTES : 2 * _WORD_BYTES], sys.byteorder) % 2:
-                disk.sync_folder(self.folder)  # whoever changed the options may have died before
+                disk.sync_folder(
+                    self.folder, "changed options"
+                )  # whoever changed the options may have died before
             if alone := alone or len(old) < self._size or not any(old[:_WORD_BYTES]):
                 changes = array.array("Q", [0, _random() * 2]).tobytes()
                 disk.write_all(fd, changes.ljust(self._size, b"\0"), 0)

@@ -407,7 +407,7 @@ class FolderLog:
                 self._change_files(lane, functools.partial(remnants.remove_from_lane, reader.files))
                 # On disk, its write page may still hold messages that a power cut has taken.
                 if newest := reader.newest()[1]:
-                    self.lanes.sync_unlocked(newest)
+                    self.lanes.sync_unlocked(newest, "erased write page")
                 continue  # for signals: see threads.py
             self.lanes.change(self.lanes.checkpointer.empty, self.options(), True)
             remnants.remove_originals(self.path)
@@ -420,8 +420,12 @@ class FolderLog:
 
     def _rewriter(self, lane: int) -> LaneRewriter:
         writer, under_lock = self.lanes.writers[lane], functools.partial(self._change_files, lane)
-        seal = functools.partial(self.lanes.change, writer.seal)
-        return LaneRewriter(writer.files, self.live, under_lock, seal)
+        return LaneRewriter(
+            writer.files,
+            self.live,
+            under_lock,
+            lambda number: self.lanes.change(writer.seal, number),
+        )
 
     @translated
     def tidy(self) -> Callable[[], None] | None:
@@ -455,7 +459,9 @@ class FolderLog:
 
 def _begin(live: Live) -> None:
     for renamed_in in (live.location, live.folder):
-        disk.sync_folder(renamed_in)  # whoever created or upgraded it may have died before this
+        disk.sync_folder(
+            renamed_in, "opened log"
+        )  # whoever created or upgraded it may have died before this
     reserve.drawing(live.location, functools.partial(append.begin, live))
 
 

@@ -1,4 +1,4 @@
-"""One of a log's locks among threads and processes, with a descriptor of the journal for its holder.
+"""A lock among threads and processes, with a descriptor of the log's journal for its holder.
 
 Rules:
 
@@ -76,6 +76,21 @@ class LogLock:
                     self._release()
                 except RuntimeError:  # it was never taken
                     pass
+
+    def try_run(self, timeout: float, work: Callable[[], object]) -> bool:
+        """`run`, which gives False if the lock stays taken."""
+        entered = []
+
+        def enter() -> None:
+            entered.append(True)
+            work()
+
+        try:
+            self.run(timeout, enter)
+        except StoreBusyError:
+            if entered:
+                raise
+        return bool(entered)
 
     def _let_go(self) -> None:
         if self.is_held_here():

@@ -126,13 +126,15 @@ class FolderMarkers:
             if disk.exists(folder):
                 return
             disk.remove_temporaries(self.path)
-            with disk.building(folder) as temporary:
+            with disk.building(folder, "new marker") as temporary:
                 disk.mkdir(temporary)
                 disk.mkdir(os.path.join(temporary, _MEMBERS))
                 if not layout.is_plain(name):
-                    disk.write_file(os.path.join(temporary, NAME), tables.encode_record(name))
-                disk.write_file(os.path.join(temporary, POSITIONS), table)
-                disk.sync_folder(temporary)
+                    disk.write_file(
+                        os.path.join(temporary, NAME), tables.encode_record(name), "marker's files"
+                    )
+                disk.write_file(os.path.join(temporary, POSITIONS), table, "marker's files")
+                disk.sync_folder(temporary, "marker's files")
 
     @checked
     @way_out
@@ -141,17 +143,19 @@ class FolderMarkers:
         with self.exclusive():
             path = os.path.join(self._unused(name), POSITIONS)
             try:
-                disk.replace_file(path, table)
+                disk.replace_file(path, table, "reset")
             except OSError as error:
                 if not (is_full(error) and disk.exists(path)):
                     raise
-                disk.overwrite_file(path, table)  # a crash may then leave only some lanes reset
+                disk.overwrite_file(
+                    path, table, "reset in place"
+                )  # a crash may then leave only some lanes reset
 
     @checked
     @way_out
     def delete(self, name: str) -> None:
         with self.exclusive():
-            disk.discard_folder(self._unused(name))
+            disk.discard_folder(self._unused(name), "deleted marker")
 
     @translated
     def join(
@@ -160,10 +164,12 @@ class FolderMarkers:
         with self.exclusive():
             folder = self._existing(name)
             # Whoever created it, or reset it, may have died just before these steps.
-            disk.sync_folder(self.path)
-            disk.sync_folder(folder)
+            disk.sync_folder(self.path, "joined marker")
+            disk.sync_folder(folder, "joined reset")
             if stored_name(folder) != name:
-                disk.replace_file(os.path.join(folder, NAME), tables.encode_record(name))
+                disk.replace_file(
+                    os.path.join(folder, NAME), tables.encode_record(name), "marker's lost name"
+                )
             members = os.path.join(folder, _MEMBERS)
             with contextlib.suppress(FileExistsError):
                 disk.mkdir(members)
@@ -249,9 +255,9 @@ class FolderMarkers:
         # After a failed sync only a new write reaches the disk. A living owner makes its own.
         with closing(self._lane_lock(folder, lane)) as lock:
             if lock.try_lock() and (record := table.read(lane)):
-                table.write(lane, record, sync=False)
+                table.write(lane, record, None)
         with disk.opened(table.path) as fd:
-            disk.sync(fd)
+            disk.sync(fd, "markers before removal")
 
     def _folder(self, name: str) -> str:
         return os.path.join(self.path, layout.entry_name(name))
@@ -296,7 +302,7 @@ class FolderMarkers:
 
 def _move_back(folder: str, lane: int, record: MarkerRecord, end: int, to: int) -> MarkerRecord:
     moved = attrs.evolve(record, progress=record.progress.at_most(to))
-    positions_table(folder).write(lane, moved)
+    positions_table(folder).write(lane, moved, "marker moved back")
     logger.warning(
         "%s was at %d in lane %d, which now ends at %d, so it goes on from %d; "
         "the lane was restored to an older state, or has lost its end",

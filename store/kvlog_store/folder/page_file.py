@@ -30,7 +30,7 @@ def write_sealed(
             disk.write_all(fd, data, at)
         state = State(watermark, watermark, generation=0, sealed=True)
         disk.write_all(fd, metadata.encode_metadata_page(header, state) + page, 0)
-        disk.sync(fd)
+        disk.sync(fd, "whole file")
     return watermark
 
 

@@ -143,7 +143,7 @@ class LaneReader:
         if watermark != file.state.synced:
             # Deliver only what is synced. A read-only medium refuses, and has nothing to sync.
             with disk.opened(file.path) as fd, ignoring():
-                disk.sync(fd)
+                disk.sync(fd, "surveyed file")
         return file._replace(state=file.state._replace(watermark=watermark, synced=watermark))
 
     def info(self) -> LaneInfo:

@@ -23,14 +23,16 @@ def remove_from_lane(files: LaneFiles) -> None:
 def remove_temporaries(folder: str) -> None:
     """For good, and with them all that others have removed there."""
     disk.remove_temporaries(folder)
-    disk.sync_folder(folder)
+    disk.sync_folder(folder, "erased temporaries")
 
 
 def remove_given_up(files: LaneFiles) -> None:
     """The files before the lane's oldest."""
     ends = files.ends()
     if files.numbers_before(ends.oldest):
-        files.save_ends(ends)  # whoever gave up those files may not have synced that
+        files.save_ends(
+            ends, "files given up"
+        )  # whoever gave up those files may not have synced that
         files.remove_before(ends.oldest)
 
 
@@ -56,5 +58,5 @@ def _remove_under(folder: str, endings: tuple[str, ...]) -> list[str]:
                 with contextlib.suppress(FileNotFoundError):
                     disk.unlink(path)
                     removed.append(path)
-        disk.sync_folder(folder)
+        disk.sync_folder(folder, "erased remnants")
     return removed

@@ -2,8 +2,8 @@
 
 Rules:
 
-- Only a sealed file is replaced. Its successor is built outside the checkpoint lock, and one at a time
-  in the whole log, so the room for one file is enough.
+- Only a sealed file is replaced. Its successor is built outside the checkpoint lock, and one at a
+  time in the whole log, so the room for one file is enough.
 - The list of holes names the file as pending before it is replaced. Whoever finds it so, under the
   checkpoint lock, finishes the job: see `settle`.
 - The lane's first files can become one, which takes the number of the last of them. The table gives
@@ -63,15 +63,19 @@ def settle(files: LaneFiles, count: int | None = None) -> bool:
     holes = files.holes()
     if holes.pending is None:
         return False
-    disk.sync_folder(files.path)
+    disk.sync_folder(files.path, "rewritten file")
     ends = files.after_merge(before := files.ends(), holes)
-    files.save_ends(ends)  # also if it reads the same: whoever wrote it may not have synced it
+    files.save_ends(
+        ends, "ends after a rewrite"
+    )  # also if it reads the same: whoever wrote it may not have synced it
     files.remove_before(ends.oldest)
     if holes.pending >= ends.oldest:
         holes = holes.with_file(_measured(files, files.look(holes.pending), count), ends.oldest)
     was_cut = ends.position > before.position  # which spares the index, as other retention does
     rewrite_id = holes.rewrite_id if was_cut else new_rewrite_id()
-    files.save_holes(Holes(rewrite_id, holes.files, None, holes.purged, holes.rewrites + 1))
+    files.save_holes(
+        Holes(rewrite_id, holes.files, None, holes.purged, holes.rewrites + 1), "settled rewrite"
+    )
     return True
 
 
@@ -167,7 +171,8 @@ class LaneRewriter:
             files.save_holes(
                 msgspec.structs.replace(
                     holes, pending=header.number, purged=holes.purged.then(purged)
-                )
+                ),
+                "pending rewrite",
             )
             self._live.announce_removal()
             disk.rename(self._temporary, old[-1].path)

@@ -53,7 +53,7 @@ def save_settings(log_folder: str, data: bytes) -> None:
     """Durably and atomically. The caller holds the log's door."""
     path = os.path.join(log_folder, layout.SETTINGS)
     try:
-        disk.replace_file(path, data)
+        disk.replace_file(path, data, "settings")
     except OSError as error:
         if not is_full(error):
             raise
@@ -62,7 +62,7 @@ def save_settings(log_folder: str, data: bytes) -> None:
         size = len(disk.read_file(path, disk.SECTOR_BYTES + 1))
         if not len(compact) <= size <= disk.SECTOR_BYTES:
             raise
-        disk.overwrite_file(path, compact.ljust(size))
+        disk.overwrite_file(path, compact.ljust(size), "settings in place")
 
 
 def read_settings(log_folder: str) -> Settings:

@@ -47,7 +47,7 @@ class FolderStore:
         self._check_writable(folder)
         while True:
             if create is not None and not disk.exists(folder):
-                disk.make_folders(self.path)
+                disk.make_folders(self.path, "location")
                 identity = identity or LogIdentity.new()
                 creating = functools.partial(self._create, folder, name, create, identity)
                 with self._locked(timeouts.write):
@@ -87,15 +87,15 @@ class FolderStore:
             """Dead letters and receipts are as private as the log that they come from."""
             return source and os.path.join(layout.log_folder(self.path, source), entry)
 
-        with disk.building(folder) as temporary:
+        with disk.building(folder, "new log") as temporary:
             disk.mkdir(temporary, like(""))
             disk.mkdir(os.path.join(temporary, layout.MARKERS), like(layout.MARKERS))
             for lane in lanes:
                 disk.mkdir(os.path.join(temporary, lane), like(lanes[0]))
             for entry, data in files.items():
-                disk.write_file(os.path.join(temporary, entry), data, like(entry))
+                disk.write_file(os.path.join(temporary, entry), data, "log's files", like(entry))
             make_locks(temporary, like(""))
-            disk.sync_folder(temporary)
+            disk.sync_folder(temporary, "log's files")
 
     def _folders(self, name: str | None) -> list[str]:
         """That of one log, or of all."""
@@ -117,7 +117,7 @@ class FolderStore:
         folder = self._require(name)
         self._check_writable(folder)
         with alone_with(folder, self.timeouts.write), self._locked(self.timeouts.write):
-            reserve.drawing(self.path, lambda: disk.discard_folder(folder))
+            reserve.drawing(self.path, lambda: disk.discard_folder(folder, "deleted log"))
 
     @translated
     def change_identity(self, name: str, change: Callable[[LogIdentity], LogIdentity]) -> None:
@@ -129,7 +129,7 @@ class FolderStore:
             old = read_settings(folder)
             data = encode_settings(old.name, old.options, change(old.identity))
             disk.remove_temporaries(folder)
-            disk.replace_file(os.path.join(folder, layout.SETTINGS), data)
+            disk.replace_file(os.path.join(folder, layout.SETTINGS), data, "identity")
 
     @translated
     def verify(self, name: str | None) -> list[VerifiedLog]:

@@ -79,8 +79,9 @@ class Table(Generic[_T]):
                 return value
         return None
 
-    def write(self, row: int, value: _T, *, sync: bool = True) -> None:
+    def write(self, row: int, value: _T, why: str | None) -> None:
+        """Without a `why`, it is not synced."""
         with disk.opened(self.path, os.O_WRONLY | os.O_CREAT) as fd:
             disk.write_all(fd, encode_row(value), row * ROW_BYTES)
-            if sync:
-                disk.sync(fd)
+            if why:
+                disk.sync(fd, why)

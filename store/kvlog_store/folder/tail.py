@@ -1,4 +1,4 @@
-"""Changes a lane's newest file. The caller holds the checkpoint lock, and gets the file as it is then.
+"""Changes a lane's newest file, under the checkpoint lock. Each step gives the file as it is then.
 
 Rules:
 
@@ -34,41 +34,44 @@ def create(path: str, header: Header, generation: int) -> PageFile:
     state = State(header.start, header.start, generation, sealed=False)
     previous = layout.page_file(os.path.dirname(path), header.number - 1)
     data = metadata.encode_metadata_page(header, state) + EMPTY_PAGE * 2
-    disk.replace_file(path, data, like=previous)
+    disk.replace_file(path, data, "new file", previous)
     return PageFile(path, header, state)
 
 
-def append(file: PageFile, frames: Sequence[Frame], *, sync: bool) -> PageFile:
+def append(file: PageFile, frames: Sequence[Frame], why: str | None) -> PageFile:
+    """Without a `why`, it is not synced."""
     old, synced, generation, _ = file.state
     with disk.opened(file.path, os.O_RDWR) as fd:
         page = _page_at(fd, file, old)
         data, end = fragments.pack(page, old, frames)
         disk.write_all(fd, data, page_offset(old.page))
-        if sync:
-            _sync(fd, file)
+        if why:
+            _sync(fd, file, why)
             if synced != old and disk.pread(fd, 1, UNSURE_AT) != b"\0":
-                _sync_again(fd, file, end)  # another's failed sync may have passed pages by
-        return _publish(fd, file, State(end, end if sync else synced, generation, False), page)
+                _sync_again(
+                    fd, file, end, "frames again"
+                )  # another's failed sync may have passed pages by
+        return _publish(fd, file, State(end, end if why else synced, generation, False), page)
 
 
 def seal(file: PageFile) -> PageFile:
     """Make the file final, on disk. This may be done again."""
     if file.state.synced != file.watermark:
-        file = append(file, (), sync=True)
+        file = append(file, (), "frames before a seal")
     with disk.opened(file.path, os.O_RDWR) as fd:
         page = _page_at(fd, file, file.watermark)
         file = _publish(fd, file, file.state._replace(sealed=True), page)
-        disk.sync(fd)
+        disk.sync(fd, "seal")
     return file
 
 
-def sync_unlocked(file: PageFile) -> bool:
+def sync_unlocked(file: PageFile, why: str) -> bool:
     """Sync it beside a writer. False if another sync may have failed, and cost this one pages."""
     with disk.opened(file.path, os.O_RDWR) as fd:
         if disk.pread(fd, 1, UNSURE_AT) != b"\0":
             return False
         disk.write_all(fd, b"\1", UNSURE_AT)
-        disk.sync(fd)
+        disk.sync(fd, why)
         disk.write_all(fd, b"\0", UNSURE_AT)
         return disk.pread(fd, 1, SYNCING_AT) == b"\0"
 
@@ -94,21 +97,21 @@ def recover(file: PageFile, generation: int) -> PageFile:
         if torn or size > end.file_bytes or not end == stated == synced:
             disk.truncate(fd, end.file_bytes)
             disk.write_all(fd, page, page_offset(end.page))
-            _sync_again(fd, file, end)
+            _sync_again(fd, file, end, "recovered lane")
         return _publish(fd, file, State(end, end, generation, False), page)
 
 
-def _sync(fd: int, file: PageFile) -> None:
+def _sync(fd: int, file: PageFile, why: str) -> None:
     if file.state.synced != file.watermark:
         disk.write_all(fd, b"\1", SYNCING_AT)
-    disk.sync(fd)
+    disk.sync(fd, why)
 
 
-def _sync_again(fd: int, file: PageFile, end: Watermark) -> None:
+def _sync_again(fd: int, file: PageFile, end: Watermark, why: str) -> None:
     for page in range(file.state.synced.page, end.page + 1, _COPY_PAGES):
         data = file.read_pages(page, min(_COPY_PAGES, end.page + 1 - page))
         disk.write_all(fd, data, page_offset(page))
-    _sync(fd, file)
+    _sync(fd, file, why)
 
 
 def _publish(fd: int, file: PageFile, state: State, page: bytearray) -> PageFile:

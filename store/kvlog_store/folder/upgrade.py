@@ -51,7 +51,7 @@ def _upgrade(log_folder: str, old: Settings) -> None:
     for lane, frames in journal.read_sound(log_folder, older=True).frames.items():
         if lane < options.lanes:
             writer = LaneWriter(LaneFiles(log_folder, lane, options.buckets), live, options)
-            writer.append(frames, [], sync=True)
+            writer.append(frames, [], "upgraded lane")
     journal.create(log_folder, options)
     presence.make_locks(log_folder)
     save_settings(log_folder, encode_settings(old.name, options, old.identity.current()))

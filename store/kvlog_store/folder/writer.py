@@ -76,8 +76,8 @@ class LaneWriter:
             return end, file
         self._begin()
         if file and file.header.number != ends.newest:
-            disk.sync_folder(files.path)
-            files.save_ends(msgspec.structs.replace(ends, newest=file.header.number))
+            disk.sync_folder(files.path, "found file")
+            files.save_ends(msgspec.structs.replace(ends, newest=file.header.number), "found file")
         if file and not is_final:
             file = tail.recover(file, generation)
             end = file.watermark.position
@@ -96,31 +96,34 @@ class LaneWriter:
             self._live.hints[self._size_at] = lane_bytes(*self.files.newest(), self.files.holes())
         self._live.hints[self._word] = 2 * end + 1
 
-    def append(self, journaled: list[Frame], others: Sequence[Frame], *, sync: bool) -> None:
-        """Add the journal's frames that it lacks, merged, and then the others as they are."""
+    def append(self, journaled: list[Frame], others: Sequence[Frame], why: str | None) -> None:
+        """Add the journal's frames that it lacks, merged, and then the others as they are.
+
+        Without a `why`, they are not synced.
+        """
         end, file = self.newest()
         journaled = continuing(journaled, end, self.files.path)
         frames, compress = [], self.options.compression is not None
         for run in _by_timeslice(journaled, round(self.options.timeslice * 1e6)):
             frames += merged(run, compress)
         frames += others
-        if not frames and not (sync and file and file.state.synced != file.watermark):
+        if not frames and not (why and file and file.state.synced != file.watermark):
             return
         self.has_appended, first = True, 0
         self._begin()
         for index, frame in enumerate(frames):
             if self._needs_new_file(file, frame.timestamp_us):
-                file = self._roll(file and self._add(file, frames[first:index], sync), frame)
+                file = self._roll(file and self._add(file, frames[first:index], why), frame)
                 first = index
         assert file is not None
-        self._finish(self._add(file, frames[first:], sync).watermark.position)
+        self._finish(self._add(file, frames[first:], why).watermark.position)
 
-    def _add(self, file: PageFile, frames: list[Frame], sync: bool) -> PageFile:
-        if not frames and (not sync or file.state.synced == file.watermark):
+    def _add(self, file: PageFile, frames: list[Frame], why: str | None) -> PageFile:
+        if not frames and (not why or file.state.synced == file.watermark):
             return file
         holes = sum(map(holes_in, frames))
         # Holes go to the disk first, or a power cut could leave them in the list.
-        longer = tail.append(file, frames, sync=sync or holes > 0)
+        longer = tail.append(file, frames, why or ("frames with holes" if holes else None))
         self._live.hints[self._size_at] += (
             longer.watermark.page - file.watermark.page
         ) * PAGE_BYTES
@@ -128,7 +131,9 @@ class LaneWriter:
             header, listed = file.header, self.files.holes()
             holes += earlier.holes if (earlier := listed.of(header.number)) else 0
             sparse = SparseFile(header.number, header.position, longer.watermark.position, holes, 0)
-            self.files.save_holes(listed.with_file(sparse, self.files.ends().oldest))
+            self.files.save_holes(
+                listed.with_file(sparse, self.files.ends().oldest), "list of holes"
+            )
         return longer
 
     def _needs_new_file(self, file: PageFile | None, timestamp_us: int) -> bool:
@@ -157,7 +162,9 @@ class LaneWriter:
             disk.remove_temporaries(self.files.path)
         path, generation = self.files.file_path(header.number), self._live.words[GENERATION]
         successor = tail.create(path, header, generation)
-        self.files.save_ends(ends := msgspec.structs.replace(ends, newest=header.number))
+        self.files.save_ends(
+            ends := msgspec.structs.replace(ends, newest=header.number), "newest file"
+        )
         self._live.hints[self._size_at] = lane_bytes(ends, successor, self.files.holes())
         return successor
 
@@ -165,9 +172,11 @@ class LaneWriter:
         """Put all that its files have on disk."""
         end, file = self.newest()
         if file is None and end:
-            self.files.save_ends(self.files.ends())  # whoever wrote it may have failed to sync it
+            self.files.save_ends(
+                self.files.ends(), "skipped lane"
+            )  # whoever wrote it may have failed to sync it
         elif file and file.state.synced != file.watermark:
-            self.append([], [], sync=True)
+            self.append([], [], "lane")
 
     def skip_to(self, position: int) -> None:
         end, file = self.newest()
@@ -175,12 +184,14 @@ class LaneWriter:
             return
         if file is None:
             self._begin()
-            self.files.save_ends(msgspec.structs.replace(self.files.ends(), position=position))
+            self.files.save_ends(
+                msgspec.structs.replace(self.files.ends(), position=position), "skip"
+            )
             self._finish(position)
             return
         # Durably, or a power cut could leave it in the list and give its place to messages.
-        self.append([], [Frame(position - end, file.watermark.newest_us, b"")], sync=True)
-        self.files.save_gaps((*self.files.gaps(), (end, position)))
+        self.append([], [Frame(position - end, file.watermark.newest_us, b"")], "gap")
+        self.files.save_gaps((*self.files.gaps(), (end, position)), "list of gaps")
 
     def seal(self, number: int) -> None:
         """Make a file final, if it is the newest. The next append starts another."""
@@ -222,7 +233,7 @@ class LaneWriter:
                 kept, bytes_before=kept.bytes_before + shrunk.freed_bytes
             )
         self._live.announce_removal()
-        files.save_ends(kept)
+        files.save_ends(kept, "removal")
         self._live.announce_removal()
         files.remove_before(kept.oldest)
 

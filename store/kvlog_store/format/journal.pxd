@@ -4,7 +4,6 @@ from libc.stdint cimport int64_t
 from kvlog_store.format cimport binary
 from kvlog_store.format.frames cimport Frame
 
-cdef Py_ssize_t HEADER_BYTES, ENTRY_BYTES
 cdef object _pack_start, _pack_fields, _unpack_entry
 
 @cython.final

@@ -131,7 +131,7 @@ def decode(data: bytes) -> Contents:
             ring.after(entry.mark, entry.size) if ring else 0,
             entry.epoch,
         )
-    contents.epoch = max([epoch, *[entry.epoch for entry in entries]])
+    contents.epoch = max([entry.epoch for entry in entries] + [epoch])
     return contents
 
 

@@ -2,6 +2,8 @@
 
 Callers write `disk.sync(fd)` and never import a name from here, so that the fault simulator can
 replace the primitives. The helpers below them use nothing else.
+
+Each sync says `why` it is made. The simulator takes away each kind in turn, and must find a loss.
 """
 
 import contextlib
@@ -94,7 +96,7 @@ def view_file(fd: int, length: int) -> memoryview:
     return memoryview(libc.map_shared(mmap.mmap, fd, length, writable=False)).toreadonly()
 
 
-def msync(mapping: mmap.mmap) -> None:
+def msync(mapping: mmap.mmap, why: str) -> None:
     """Make the next `sync` of a file cover what was written to its mapped pages."""
     if sys.platform != "linux":  # there it does anyway, and this would be a second sync
         mapping.flush()
@@ -114,12 +116,12 @@ def _flush(fd: int, *, folder: bool) -> None:
         os.fdatasync(fd)
 
 
-def sync(fd: int) -> None:
+def sync(fd: int, why: str) -> None:
     """Put a file's bytes and size on disk. Mapped pages need `msync` first."""
     _flush(fd, folder=False)
 
 
-def sync_folder(path: str) -> None:
+def sync_folder(path: str, why: str) -> None:
     fd = os.open(path, os.O_RDONLY)
     try:
         _flush(fd, folder=True)
@@ -147,9 +149,9 @@ def opened(path: str, flags: int = os.O_RDONLY, like: str | None = None) -> Iter
         close(fd)
 
 
-def sync_mapped(fd: int, mapping: mmap.mmap) -> None:
-    msync(mapping)
-    sync(fd)
+def sync_mapped(fd: int, mapping: mmap.mmap, why: str) -> None:
+    msync(mapping, why)
+    sync(fd, why)
 
 
 def exists(path: str) -> bool:
@@ -206,11 +208,11 @@ def read_at(path: str, size: int, offset: int) -> bytes:
         close(fd)
 
 
-def write_file(path: str, data: bytes, like: str | None = None) -> None:
+def write_file(path: str, data: bytes, why: str, like: str | None = None) -> None:
     """Write and sync a file's content. Its name is safe only once its folder is synced."""
     with opened(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, like) as fd:
         write_all(fd, data, 0)
-        sync(fd)
+        sync(fd, why)
 
 
 def temporary_path(folder: str) -> str:
@@ -218,7 +220,7 @@ def temporary_path(folder: str) -> str:
 
 
 @contextlib.contextmanager
-def building(path: str) -> Iterator[str]:
+def building(path: str, why: str) -> Iterator[str]:
     """Yield a temporary path. What is built and synced there then gets `path`, durably."""
     folder = os.path.dirname(path)
     temporary, pid = temporary_path(folder), os.getpid()
@@ -230,33 +232,33 @@ def building(path: str) -> Iterator[str]:
             with contextlib.suppress(OSError):
                 remove_tree(temporary)
         raise
-    sync_folder(folder)
+    sync_folder(folder, why)
 
 
-def replace_file(path: str, data: bytes, like: str | None = None) -> None:
-    with building(path) as temporary:
-        write_file(temporary, data, like or path)
+def replace_file(path: str, data: bytes, why: str, like: str | None = None) -> None:
+    with building(path, why) as temporary:
+        write_file(temporary, data, why, like or path)
 
 
-def overwrite_file(path: str, data: bytes) -> None:
+def overwrite_file(path: str, data: bytes, why: str) -> None:
     """Replace a file's content by as many bytes, with no new space. Only each sector is atomic."""
     with opened(path, os.O_WRONLY) as fd:
         write_all(fd, data, 0)
-        sync(fd)
-    sync_folder(os.path.dirname(path))  # it may just have got its name
+        sync(fd, why)
+    sync_folder(os.path.dirname(path), why)  # it may just have got its name
 
 
-def make_folders(path: str) -> None:
+def make_folders(path: str, why: str) -> None:
     """Create a folder and its missing parents, durably."""
     parent = os.path.dirname(path)
     if not os.path.isdir(path):
-        make_folders(parent)
+        make_folders(parent, why)
         with contextlib.suppress(FileExistsError):
             mkdir(path)
     # Also when it exists: whoever made it may have died before this step.
     if not os.path.ismount(path):  # then its parent may be of a kind that has no sync
         with contextlib.suppress(PermissionError):
-            sync_folder(parent)
+            sync_folder(parent, why)
 
 
 def remove_tree(path: str) -> None:
@@ -268,7 +270,7 @@ def remove_tree(path: str) -> None:
         unlink(path)
 
 
-def discard_folder(path: str) -> None:
+def discard_folder(path: str, why: str) -> None:
     """Remove a folder so that after a crash it is whole, or no longer `exists`."""
     parent = os.path.dirname(path)
     try:
@@ -280,7 +282,7 @@ def discard_folder(path: str) -> None:
         # it has both marks: a note beside it, which `remove_temporaries` finds, and a flag inside.
         for mark in (_note_for(path), os.path.join(path, _DISCARDED)):
             close(open_file(mark, os.O_WRONLY | os.O_CREAT))
-    sync_folder(parent)
+    sync_folder(parent, why)
     remove_temporaries(parent)
 
 
@@ -299,14 +301,16 @@ def _is_discarded(folder: str) -> bool:
 
 def _finish_discarding(folder: str) -> None:
     if os.path.isdir(folder) and _is_discarded(folder):
-        sync_folder(os.path.dirname(folder))  # whoever marked it may have died before its sync
-        sync_folder(folder)
+        sync_folder(
+            os.path.dirname(folder), "note of discarding"
+        )  # whoever marked it may have died before its sync
+        sync_folder(folder, "flag of discarding")
         paths = [os.path.join(folder, name) for name in listdir(folder) if name != _DISCARDED]
         for path in sorted(paths, key=os.path.isdir):  # by a log's files, readers see it gone
             remove_tree(path)
-        sync_folder(folder)  # the flag goes last
+        sync_folder(folder, "discarded content")  # the flag goes last
         remove_tree(folder)
-    sync_folder(os.path.dirname(folder))  # and then the note
+    sync_folder(os.path.dirname(folder), "discarded folder")  # and then the note
 
 
 def remove_temporaries(folder: str) -> None:

@@ -34,7 +34,7 @@ class Lanes(Protocol):
 
     async def end_turn(self, lane: int, token: str) -> None: ...
 
-    async def write(self, request: AppendRequest, offsets: list[int], token: str) -> None: ...
+    async def write_lane(self, request: AppendRequest, offsets: list[int], token: str) -> None: ...
 
 
 class _Part:
@@ -152,7 +152,7 @@ class Commit:
         if earlier and not part.request.frames:
             # An interrupted commit may not have noticed yet, or not have reached this lane.
             await asyncio.wait(earlier)
-        await self._lanes.write(part.request, part.result.offsets, part.token)
+        await self._lanes.write_lane(part.request, part.result.offsets, part.token)
         part.done = True
 
     async def _take_turn(self, part: _Part, *, announce: bool) -> None:
@@ -163,7 +163,7 @@ class Commit:
         try:
             if part.frames:
                 request = AppendRequest(part.request.lane, part.frames, part.end)
-                await self._lanes.write(request, part.result.offsets, part.token)
+                await self._lanes.write_lane(request, part.result.offsets, part.token)
         except UnexpectedEndError:
             await self._take_turn(part, announce=True)
         else:

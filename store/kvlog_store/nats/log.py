@@ -156,7 +156,7 @@ class NatsLog(ConfirmingAtOnce):
     async def end_turn(self, lane: int, token: str) -> None:
         await self._writers[lane].write_queue.release(token)
 
-    async def write(self, request: AppendRequest, offsets: list[int], token: str) -> None:
+    async def write_lane(self, request: AppendRequest, offsets: list[int], token: str) -> None:
         budget = self._writing()
         await self._listen_to_writers()
         if request.frames and self._options.durable:

@@ -46,12 +46,12 @@ def create_if_missing(path: str) -> None:
     if os.path.lexists(path):
         return
     folder = os.path.dirname(path)
-    disk.make_folders(folder)
+    disk.make_folders(folder, "queue's folder")
     # Not the store's kind of temporary name: a store in the same folder would clear that away.
     temporary = os.path.join(folder, f".kvlog-queue-{secrets.token_hex(8)}")
     pid = os.getpid()
     try:
-        disk.write_file(temporary, NEW_FILE)
+        disk.write_file(temporary, NEW_FILE, "new queue")
         with contextlib.suppress(FileExistsError):
             disk.link(temporary, path)
     finally:
@@ -105,10 +105,12 @@ class DurableFile:
         self.settle()
         if not self._name_synced:
             with contextlib.suppress(PermissionError):
-                disk.sync_folder(os.path.dirname(self.path))
+                disk.sync_folder(os.path.dirname(self.path), "queue's name")
             self._name_synced = True
         if self.map[PHASE] == CLOSED:
-            disk.sync_mapped(self.fd, self.map)  # it may be a fresh copy, or the crate's
+            disk.sync_mapped(
+                self.fd, self.map, "found queue"
+            )  # it may be a fresh copy, or the crate's
             return
         self._checkpoint()
 
@@ -125,7 +127,7 @@ class DurableFile:
 
     def _checkpoint(self) -> None:
         self.map[PHASE] = SYNCING
-        disk.sync_mapped(self.fd, self.map)
+        disk.sync_mapped(self.fd, self.map, "queue")
         self.map[PHASE] = SYNCED
         self.map[CHECKPOINT] = self.map[CURRENT]
         self.map[PHASE] = READY

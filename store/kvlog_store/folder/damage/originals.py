@@ -19,17 +19,17 @@ class Originals:
             return False
         place = self._place_for(path)
         disk.link(path, place)
-        disk.sync_folder(os.path.dirname(place))
+        disk.sync_folder(os.path.dirname(place), "original")
         return True
 
     def replace(self, path: str, data: bytes) -> None:
         self.keep(path)
-        disk.replace_file(path, data)
+        disk.replace_file(path, data, "repaired file")
 
     def move(self, path: str) -> None:
         self.keep(path)
         disk.unlink(path)
-        disk.sync_folder(os.path.dirname(path))
+        disk.sync_folder(os.path.dirname(path), "moved original")
 
     def _place_for(self, path: str) -> str:
         if self.path is None:
@@ -38,5 +38,5 @@ class Originals:
             )
             self.path = next(folder for folder in folders if not disk.exists(folder))
         place = os.path.join(self.path, os.path.relpath(path, self._log_folder) + ORIGINAL_SUFFIX)
-        disk.make_folders(os.path.dirname(place))
+        disk.make_folders(os.path.dirname(place), "originals' folder")
         return place

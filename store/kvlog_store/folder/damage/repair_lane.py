@@ -51,7 +51,7 @@ class LaneRepair:
         checked = self._lane.files
         if not os.path.isdir(self._files.path):
             self.end_unknown = ends is None
-            disk.make_folders(self._files.path)
+            disk.make_folders(self._files.path, "lane's folder")
             self.actions.append(f"{os.path.basename(self._files.path)} was created again")
         before = ends = ends or self._infer_start()
         newest = max(checked, default=ends.oldest - 1)
@@ -68,7 +68,7 @@ class LaneRepair:
             if header and watermark and sound and continues(header, before):
                 if header.bytes_before != before.bytes_before:  # the files before it have changed
                     header = header._replace(bytes_before=before.bytes_before)
-                    write_header(file.path, header)
+                    write_header(file.path, header, "repaired header")
             else:
                 header, watermark = self._rebuild(file, before, checked.get(number + 1))
             before = ends_after(header, watermark)
@@ -115,7 +115,7 @@ class LaneRepair:
         )
         existed = self._originals.keep(file.path)
         frames = self._with_gaps(file, header, successor)
-        with disk.building(file.path) as temporary:
+        with disk.building(file.path, "rebuilt file") as temporary:
             watermark = write_sealed(temporary, header, frames)
         name = os.path.relpath(file.path, os.path.dirname(self._files.path))
         outcome = "rebuilt from its intact frames" if existed else "replaced by an empty file"
@@ -157,12 +157,12 @@ class LaneRepair:
             yield Frame(end - position, newest_us, b"")
 
 
-def write_header(path: str, header: Header) -> None:
+def write_header(path: str, header: Header, why: str) -> None:
     """In place. One sector is written, whole or not at all."""
     page = metadata.encode_metadata_page(header, State(header.start, header.start, 0, False))
     with disk.opened(path, os.O_WRONLY) as fd:
         disk.write_all(fd, page[metadata.HEADER_AT : metadata.UNSURE_AT], metadata.HEADER_AT)
-        disk.sync(fd)
+        disk.sync(fd, why)
 
 
 def _salvaged(file: FileCheck, start: int, end: int | None) -> Iterator[Saved]:

@@ -1,4 +1,4 @@
-"""Repairs a log's folder: its lanes, table, journal, settings, markers and gap lists, in that order.
+"""Repairs a log's folder: its lanes, table, journal, settings, markers and gap lists, in turn.
 
 Each step is atomic, and rests only on those before it. The gap lists come last, so a gap that is
 not listed is a loss that has not been reported yet, whichever run of the repair made it.
@@ -56,7 +56,7 @@ def repair_log(folder: str, name: str | None, timeout: float) -> RepairedLog:
         if log.interrupted_repair:
             _sync_earlier_steps(log)
         elif log.damage or any(lane.needs_repair for lane in log.lanes):
-            disk.replace_file(flag, b"")
+            disk.replace_file(flag, b"", "note of repairing")
         repaired = _LogRepair(log).run()
         with ignoring():  # the losses are reported only this once
             disk.remove_temporaries(folder)
@@ -66,11 +66,13 @@ def repair_log(folder: str, name: str | None, timeout: float) -> RepairedLog:
 
 def _sync_earlier_steps(log: LogCheck) -> None:
     for folder, _, _ in os.walk(log.folder):
-        disk.sync_folder(folder)
+        disk.sync_folder(folder, "earlier repair")
     for lane in log.lanes:
         for file in lane.files.values():
             if file.header and not file.damage:
-                write_header(file.path, file.header)  # a failed sync is not just retried
+                write_header(
+                    file.path, file.header, "earlier repair"
+                )  # a failed sync is not just retried
 
 
 def _time(timestamp_us: int | None) -> datetime.datetime | None:
@@ -100,7 +102,7 @@ class _LogRepair:
             self._originals.replace(layout.journal(log.folder), journal.empty(log.options))
         self._repair_settings()
         if not disk.exists(parent := os.path.join(log.folder, layout.MARKERS)):
-            disk.make_folders(parent)
+            disk.make_folders(parent, "markers' folder")
             self._actions.append("all markers are lost; each reader starts as a new one would")
         for marker in log.markers:
             self._repair_marker(marker, rows)
@@ -132,7 +134,9 @@ class _LogRepair:
         if ends is not None and not self._needs_repair(lane):
             return ends
         if ends is not None and (holes := files.holes()).pending is not None:
-            disk.sync_folder(files.path)  # its rewriter may have died just before this step
+            disk.sync_folder(
+                files.path, "merge before a repair"
+            )  # its rewriter may have died just before this step
             ends = files.after_merge(ends, holes)
         repair = LaneRepair(
             files,
@@ -224,7 +228,10 @@ class _LogRepair:
         if self._needs_repair(lane) and (sparse or disk.exists(files.holes_path)):
             remove_given_up(files)
             old = files.holes()
-            files.save_holes(Holes(new_rewrite_id(), sparse, None, old.purged, old.rewrites + 1))
+            files.save_holes(
+                Holes(new_rewrite_id(), sparse, None, old.purged, old.rewrites + 1),
+                "repaired holes",
+            )
             self._actions.append(f"the list of holes in {os.path.basename(files.path)} was renewed")
 
     def _list_gaps(self, lane: int, now: LaneCheck) -> None:
@@ -232,5 +239,5 @@ class _LogRepair:
         if self._needs_repair(lane) and gaps != now.listed_gaps:
             files = self._log.files(lane)
             self._originals.keep(files.gaps_path)
-            files.save_gaps(gaps)
+            files.save_gaps(gaps, "repaired gaps")
             self._actions.append(f"the list of gaps in {os.path.basename(files.path)} was renewed")

@@ -10,7 +10,7 @@ from kvlog_store.format.journal cimport Entry, Ring
 cdef Py_ssize_t ENTRY_BYTES
 
 @cython.locals(ring=Ring, entry=Entry, data=bytes)
-cdef _resync(Live live, fd)
+cdef _resync(Live live, fd, why)
 
 @cython.final
 cdef class Appender:

@@ -43,14 +43,14 @@ def begin(live: Live) -> None:
     live.hints[RESYNCING] = 1  # nothing tells whether the last sync has failed
     with disk.opened(path, os.O_RDWR) as fd:
         if disk.size(fd) > HEADER_BYTES:
-            _resync(live, fd)
+            _resync(live, fd, "recovered journal")
 
 
 def _publish_ring(live: Live, ring: Ring) -> None:
     live.hints[RING_BYTES], live.hints[ORIGIN], live.hints[SALT] = ring.size, ring.origin, ring.salt
 
 
-def _resync(live: Live, fd: int) -> None:
+def _resync(live: Live, fd: int, why: str) -> None:
     words, path = live.words, layout.journal(live.folder)
     ring, mark, head = (
         Ring(words[SALT], words[RING_BYTES], words[ORIGIN]),
@@ -68,7 +68,7 @@ def _resync(live: Live, fd: int) -> None:
                 raise CorruptionError("the disk lost unsynced entries", path, offset // PAGE_BYTES)
             at, mark = at + entry.size, ring.after(mark, entry.size)
         disk.write_all(fd, data[:at], offset)
-    disk.sync(fd)
+    disk.sync(fd, why)
     check_present(path)
     live.hints[RESYNCED] = head
     live.hints[RESYNCING] = 0
@@ -183,10 +183,10 @@ class Appender:
         for lane in lanes:
             self._live.hints[self._live.ends_at + lane] = 0
 
-    def resync(self) -> None:
+    def resync(self, why: str) -> None:
         """Write again all that is not known to be on disk, and sync that."""
         self._catch_up()
-        _resync(self._live, self.lock.journal)
+        _resync(self._live, self.lock.journal, why)
 
     def write_start(self, start: int) -> None:
         self._catch_up()
@@ -198,7 +198,7 @@ class Appender:
         live, fd = self._live, self.lock.journal
         live.hints[WRITING] = live.hints[RESYNCING] = 1
         disk.write_all(fd, journal.encode_header(ring, ring.origin, 0), 0)
-        self.resync()
+        self.resync("new ring")
         disk.truncate(fd, HEADER_BYTES)
 
 

@@ -47,7 +47,7 @@ class Checkpointer:
         for lane, backlog in sorted(lanes.copy().items()):
             frames = backlog.frames[: bisect.bisect_left(backlog.marks, head)]
             try:
-                self._writers[lane].append(frames, [], sync=True)
+                self._writers[lane].append(frames, [], "checkpoint")
             except (KvlogError, OSError) as error:
                 if isinstance(error, CorruptionError):
                     self._close([lane])  # so that its own writers are told
@@ -58,7 +58,7 @@ class Checkpointer:
         if errors:
             raise errors[0]
         self._appender.lock.run(self._timeout, self._appender.write_start, head)
-        self._syncer.sync()
+        self._syncer.sync("start")
         self._live.hints[START] = head
         self._reader.forget()
 
@@ -69,7 +69,7 @@ class Checkpointer:
         ring = file.new_ring(options, self._live.words[HEAD])
         self._appender.lock.run(self._timeout, self._appender.reset, ring)
         if surely:
-            self._syncer.sync()
+            self._syncer.sync("emptied journal")
 
     def open(self, lane: int) -> None:
         """Let the lane take entries."""
@@ -93,7 +93,7 @@ class Checkpointer:
             frames = request.decide(end, 0)
         elif request.expected_end not in (None, end):
             raise unexpected_end(writer.files.path, end, request.expected_end)
-        writer.append(self._journaled(lane), frames, sync=sync)
+        writer.append(self._journaled(lane), frames, "large commit" if sync else None)
         for frame in frames:
             offsets.append(end)
             end += frame.span
@@ -105,7 +105,7 @@ class Checkpointer:
 
     def flush(self, lane: int) -> None:
         """One lane's part of a checkpoint."""
-        self._writers[lane].append(self._journaled(lane), [], sync=True)
+        self._writers[lane].append(self._journaled(lane), [], "checkpoint")
 
     def _journaled(self, lane: int) -> list[Frame]:
         backlog, count = self._reader.backlog(lane, True)

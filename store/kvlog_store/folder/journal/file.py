@@ -31,7 +31,7 @@ def empty(options: StoredOptions) -> bytes:
 
 
 def create(log_folder: str, options: StoredOptions) -> None:
-    disk.replace_file(layout.journal(log_folder), empty(options))
+    disk.replace_file(layout.journal(log_folder), empty(options), "upgraded journal")
 
 
 def read(log_folder: str, *, older: bool) -> tuple[Contents, CorruptionError | None]:

@@ -163,7 +163,7 @@ class JournalReader:
     def _sync(self) -> None:
         """Deliver only what is synced. A read-only medium refuses, and has nothing to sync."""
         with ignoring(), disk.opened(self.path) as fd:
-            disk.sync(fd)
+            disk.sync(fd, "surveyed journal")
 
     def _recovered(self, key: object) -> _Read:
         """What the next writer will find."""

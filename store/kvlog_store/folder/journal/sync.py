@@ -1,7 +1,8 @@
 """Syncs the journal once for everyone who waits."""
 
+import functools
+
 from kvlog_store.clock import steady
-from kvlog_store.errors import StoreBusyError
 from kvlog_store.folder import layout
 from kvlog_store.folder.journal.append import Appender, check_present
 from kvlog_store.folder.live import COMMITS, HEAD, RESYNCING, SYNCED, SYNCING, Live
@@ -24,7 +25,7 @@ class Syncer:
         self._stalled_at = -1
         """`SYNCED`, when the lock's holder was last taken for paused."""
 
-    def sync(self, mark: int = _NOW) -> None:
+    def sync(self, why: str, mark: int = _NOW) -> None:
         """Wait until the entries before `mark` are on disk, or else all that is written now."""
         live = self._live
         words, give_up_at, before, synced = live.words, 0.0, -1, -1
@@ -32,14 +33,9 @@ class Syncer:
             commits = words[COMMITS]
             if live.synced() >= mark:
                 return
-            entered: list[bool] = []
-            try:
-                if not words[SYNCING] or commits == before:  # whoever set it may have died
-                    self.lock.run(0, self._sync, mark, entered)
-                    break
-            except StoreBusyError:
-                if entered:
-                    raise
+            is_free = not words[SYNCING] or commits == before  # whoever set that may have died
+            if is_free and self.lock.try_run(0, functools.partial(self._sync, why, mark)):
+                break
             if words[SYNCED] != synced:
                 synced, give_up_at = words[SYNCED], steady() + PATIENCE_SECONDS
             if steady() >= give_up_at or synced == self._stalled_at or self.lock.is_held_here():
@@ -50,17 +46,16 @@ class Syncer:
             before = commits
         live.wake_all()
 
-    def _sync(self, mark: int, entered: list[bool]) -> None:
+    def _sync(self, why: str, mark: int) -> None:
         live = self._live
         words, hints = live.words, live.hints
-        entered.append(True)
         self._stalled_at = -1
         if live.synced() >= mark:
             return
         sound, head = not (words[SYNCING] or words[RESYNCING]), words[HEAD]
         hints[SYNCING] = 1
         if sound:
-            disk.sync(self.lock.journal)
+            disk.sync(self.lock.journal, why)
             check_present(self._path)
         if not sound or words[RESYNCING]:  # another's failure may have cost us pages
             self._resync()
@@ -68,4 +63,4 @@ class Syncer:
         hints[SYNCING] = 0
 
     def _resync(self) -> None:
-        self._appender.lock.run(self._timeout, self._appender.resync)
+        self._appender.lock.run(self._timeout, self._appender.resync, "entries again")
