@@ -20,10 +20,10 @@ from kvlog.admin.family import oldest_waiting_letter_us, opened_letters, recent_
 from kvlog.keys.receipts import Receipts
 from kvlog_store.clock import now_us
 from kvlog_store.errors import CorruptionError, KvlogError, StoreBusyError, StoreFullError
-from kvlog_store.format.frames import MAX_POSITION, decode_body
+from kvlog_store.format.frames import MAX_POSITION, decode_body, keys_of, times_of
 from kvlog_store.protocol import LogStore, RewritableLog, Store
 from kvlog_store.records import Timeouts
-from kvlog_store.scan import frames_between
+from kvlog_store.scan import frames_between, frames_within
 
 FILE_BYTES = 16 * 1024
 """The most by which a new file takes a lane past its limit."""
@@ -228,11 +228,13 @@ def _first_us(store: LogStore, lane: int) -> float:
 
 
 def _keyed_us(store: LogStore, lane: int, position: int) -> float:
-    """The time of the next message from there on, if it is a keyed one."""
+    """The time of the first keyed message from there on, if the next frame has one."""
     with contextlib.suppress(CorruptionError):
-        for frame in frames_between(store, lane, position, store.lane_info(lane).end):
+        for frame in frames_within(store, lane, position, store.lane_info(lane).end):
             if frame.count:
-                return math.inf if decode_body(frame).keys is None else frame.timestamp_us
+                body = decode_body(frame)
+                rows = zip(keys_of(body), times_of(frame.timestamp_us, body), strict=True)
+                return next((time_us for key, time_us in rows if key is not None), math.inf)
             continue  # for signals: see threads.py
     return math.inf
 

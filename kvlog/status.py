@@ -11,7 +11,7 @@ from kvlog_readers.notes import Note, Stuck
 from kvlog_readers.source import valid_progress
 from kvlog_store.clock import from_us, now_us, to_us
 from kvlog_store.errors import CorruptionError, UnsupportedFormatError
-from kvlog_store.format.frames import decode_body, keys_of, offsets_of
+from kvlog_store.format.frames import decode_body, from_position, keys_of, offsets_of
 from kvlog_store.protocol import LogStore
 from kvlog_store.records import LaneInfo, MarkerRecord, StoredOptions, fixed
 from kvlog_store.scan import count_from, first_frame, frames_between
@@ -174,12 +174,14 @@ def _time_at(store: LogStore, lane: int, info: LaneInfo, position: int) -> datet
     with contextlib.closing(store.cursor(lane, position)) as cursor:
         try:
             found = cursor.peek()
-            if found and any(span.start <= found[0] < span.end for span in info.sparse):
-                frames = frames_between(store, lane, position, info.end)
-                held = (
-                    f for f in frames if f.count and offsets_of(f, decode_body(f))[-1] >= position
+            if found and (
+                found[0] < position or any(s.start <= found[0] < s.end for s in info.sparse)
+            ):
+                frames = (
+                    from_position(frame, position) if frame.has_flags else frame
+                    for frame in frames_between(store, lane, position, info.end)
                 )
-                found = next(((frame.position, frame.timestamp_us) for frame in held), None)
-        except CorruptionError:
+                found = next(((f.position, f.first_us) for f in frames if f.count), None)
+        except (CorruptionError, UnsupportedFormatError):
             return None
     return from_us(found[1]) if found else None

@@ -4,7 +4,8 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 
-from kvlog_store.format.frames import Frame, decode_body, empty_frame
+from kvlog_store.format import frames as framing
+from kvlog_store.format.frames import Frame, decode_body, from_position
 from kvlog_store.format.holes import holes_in, is_empty
 from kvlog_store.protocol import AppendRequest, LogStore
 from kvlog_store.records import lane_name
@@ -14,14 +15,33 @@ _APPEND_BYTES = 1024 * 1024
 _MOST_ROUNDS = 8
 
 
-def _same_origin(original: Frame, copy: Frame) -> bool:
-    """Whether they were once the same frame. Either may have lost messages since."""
-    if (original.position, original.end) != (copy.position, copy.end):
+def _messages(frame: Frame) -> dict[int, tuple[int, str, int, bytes]]:
+    """For each offset: the time, the sender, the id and the content."""
+    body = decode_body(frame)
+    times, senders = framing.times_of(frame.timestamp_us, body), framing.senders_of(body)
+    rows = zip(times, senders, framing.ids_of(body), body.contents, strict=True)
+    return dict(zip(framing.offsets_of(frame, body), rows, strict=True))
+
+
+def _same_origin(original: Frame, copy: Frame) -> bool | None:
+    """Whether two frames once had the same messages where they overlap. None if nothing tells.
+
+    Either may have lost messages since, or have been merged with others.
+    """
+    if is_empty(copy):
+        return None
+    if (original.position, original.identity()) == (copy.position, copy.identity()):
+        return True
+    originals, copies = _messages(original), _messages(copy)
+    times = (row[0] for at, row in copies.items() if original.position <= at < original.end)
+    if any(time_us > original.timestamp_us for time_us in times):  # this also tells in a hole
         return False
-    if not (holes_in(original) or holes_in(copy)):
-        return original.identity() == copy.identity()
-    same_sender = decode_body(original).sender == decode_body(copy).sender
-    return same_sender and original.timestamp_us == copy.timestamp_us
+    if shared := originals.keys() & copies.keys():
+        return all(originals[offset] == copies[offset] for offset in shared)
+    if originals and not (original.is_merged or copy.is_merged):
+        time_and_sender = {row[:2] for row in (*originals.values(), *copies.values())}
+        return original.end == copy.end and len(time_and_sender) == 1
+    return None
 
 
 class LaneCopy:
@@ -43,43 +63,46 @@ class LaneCopy:
     def diverges(self) -> bool:
         """Whether the destination holds what the source never held.
 
-        A frame gets to the same position of another log only by a copy, which has made this
-        check. So the last frame that both still have vouches for those before it.
+        A message gets to the same position of another log only by a copy, which has made this
+        check. So the last message that both still have vouches for those before it.
         """
         end, floor = self._held.end, max(self._goal.start, self._held.start)
         if end > self._goal.end:
             return True
-        straddler = first_frame(self._source, self._lane, end, self._goal.end)
-        if straddler and straddler.position < end and not is_empty(straddler):
-            return True
         start, step = end, 1
         while start > floor:  # further and further back, until it is past any gaps
-            start, step = max(floor, start - step), step * 2
-            if (same := self._compare(start, end)) is not None:
-                self.shares_a_frame = same
-                return not same
+            stop, start, step = start, max(floor, start - step), step * 2
+            if verdicts := set(self._compare(start, stop)) - {None}:
+                self.shares_a_frame = all(verdicts)
+                return not self.shares_a_frame
         # Retention has left them nothing in common. At least the times must be in order.
-        last = first_frame(self._destination, self._lane, end - 1, end) if end else None
-        if last is None or straddler is None:
+        if (following := first_frame(self._source, self._lane, end, self._goal.end)) is None:
             return False
-        return last.timestamp_us - straddler.timestamp_us > self._goal.disorder_us
+        if following.position < end and not (following.is_merged or is_empty(following)):
+            return True
+        if (
+            last := first_frame(self._destination, self._lane, end - 1, end) if end else None
+        ) is None:
+            return False
+        following = from_position(following, end)
+        next_us = following.timestamp_us if holes_in(following) else following.first_us
+        return last.timestamp_us - next_us > self._goal.disorder_us
 
-    def _compare(self, start: int, end: int) -> bool | None:
-        """Whether the first frames that overlap are the same. None if no two do."""
+    def _compare(self, start: int, end: int) -> Iterator[bool | None]:
+        """`_same_origin` for every two frames that overlap."""
         with (
             contextlib.closing(frames_between(self._source, self._lane, start, end)) as originals,
             contextlib.closing(frames_between(self._destination, self._lane, start, end)) as copies,
         ):
             original, copy = next(originals, None), next(copies, None)
             while original and copy:
-                if original.end <= copy.position or is_empty(original):
+                if original.position < copy.end and copy.position < original.end:
+                    yield _same_origin(original, copy)
+                if original.end <= copy.end:
                     original = next(originals, None)
-                elif copy.end <= original.position or is_empty(copy):
-                    copy = next(copies, None)
                 else:
-                    return _same_origin(original, copy)
+                    copy = next(copies, None)
                 continue  # for signals: see threads.py
-        return None
 
     def copy(self) -> Iterator[int]:
         """Bring the destination to the source's end, yielding the messages in each append."""
@@ -116,9 +139,7 @@ class LaneCopy:
         source, lane, end = self._source, self._lane, self._held.end
         for rounds in itertools.count(1):
             for frame in frames_between(source, lane, end, self._goal.end):
-                # Empty frames are joined, also after some of them were copied.
-                joined = frame.position < end
-                yield empty_frame(end, frame.end - end, frame.timestamp_us) if joined else frame
+                yield from_position(frame, end)
                 end = frame.end
             if not source.options().compact or rounds == _MOST_ROUNDS:
                 return

@@ -15,7 +15,7 @@ from kvlog_store.clock import now_us
 from kvlog_store.format.frames import ExtendedBody, decode_body, keys_of, offsets_of
 from kvlog_store.protocol import LogStore
 from kvlog_store.records import StoredOptions
-from kvlog_store.scan import count_from, frames_between
+from kvlog_store.scan import count_from, frames_between, frames_within
 
 _NEXT_PASS_SECONDS = 1.0
 """Retention applies a change within this time, so what expires until then goes with it."""
@@ -124,9 +124,9 @@ class Forecast:
         """The sorted offsets of expired tombstones, and of what is superseded and was to stay."""
         store, newest = self._store, NewestOffsets()
         expired_end = store.seek_time(lane, _cutoff_us(new.tombstone_ttl))
-        read_to = expired_end if read is None else read[lane]
+        read_to = expired_end if read is None else min(expired_end, read[lane])
         keyed, expired = array.array("Q"), set[int]()
-        for frame in frames_between(store, lane, start, store.lane_info(lane).end):
+        for frame in frames_within(store, lane, start, store.lane_info(lane).end):
             if (body := decode_body(frame)).audience is None:
                 keys, offsets = keys_of(body), offsets_of(frame, body)
                 if isinstance(body, ExtendedBody) and frame.position < expired_end:

@@ -9,7 +9,7 @@ from kvlog.kafka.protocol.apis import Request
 from kvlog.kafka.protocol.errors import Code, KafkaError
 from kvlog.kafka.protocol.schema import Decoded, Values
 from kvlog.kafka.topics import Found, Topic, Topics
-from kvlog_store.format.frames import Body, ExtendedBody, Frame, decode_body, offsets_of
+from kvlog_store.format.frames import decode_body, event_times_of, offsets_of
 from kvlog_store.protocol import LogStore
 from kvlog_store.scan import frames_between
 from kvlog_store.threads import new_lock
@@ -39,7 +39,7 @@ class TimeIndex:
             start, latest_us, size = max(info.start, self._offsets[at]), self._latest_us[at], 0
         for frame in frames_between(store, lane, start, info.end):
             body = decode_body(frame)
-            times = _event_times(frame, body)
+            times = event_times_of(frame.timestamp_us, body) if body.audience is None else []
             if (latest_us := max([latest_us, *times])) >= time_us:
                 index = next(index for index, each in enumerate(times) if each >= time_us)
                 yield {"offset": offsets_of(frame, body)[index], "timestamp": times[index] // 1000}
@@ -55,14 +55,6 @@ class TimeIndex:
             if offset > self._offsets[-1]:
                 self._offsets.append(offset)
                 self._latest_us.append(max(latest_us, self._latest_us[-1]))
-
-
-def _event_times(frame: Frame, body: Body) -> list[int]:
-    if body.audience is not None:
-        return []
-    if isinstance(body, ExtendedBody) and body.event_times:
-        return [frame.timestamp_us if given is None else given for given in body.event_times]
-    return [frame.timestamp_us] * len(body.contents)
 
 
 class ListOffsetsApi:

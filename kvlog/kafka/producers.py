@@ -2,8 +2,10 @@
 
 Rules:
 
-- The log is the only record. A batch is one frame, whose sender names the producer, its epoch and
-  the lane, and whose message ids are the sequence numbers, counted on past their wrap.
+- The log is the only record. A batch's sender names the producer, its epoch and the lane, and its
+  message ids are the sequence numbers, counted on past their wrap.
+- A batch is stored whole, in one frame. A merged frame does not say where its batches end, so any
+  one of a batch's messages there shows that the batch was stored.
 - Memory only spares reading that. A producer that is not remembered, or whose last append may have
   failed halfway, is looked for backwards from the lane's end.
 - Producer ids count up from a random number. So none has to be saved, and the server knows which
@@ -13,6 +15,7 @@ Rules:
 
 import collections
 import itertools
+import operator
 import re
 import secrets
 from collections.abc import Iterator
@@ -24,7 +27,14 @@ from kvlog.kafka.protocol.errors import Code, KafkaError
 from kvlog.kafka.topics import Topic
 from kvlog_store.clock import now_us
 from kvlog_store.errors import KvlogError
-from kvlog_store.format.frames import decode_body, id_of, offsets_of
+from kvlog_store.format.frames import (
+    Frame,
+    before_position,
+    decode_body,
+    ids_of,
+    offsets_of,
+    senders_of,
+)
 from kvlog_store.protocol import AppendRequest
 from kvlog_store.scan import frames_between
 from kvlog_store.threads import new_lock
@@ -52,6 +62,17 @@ class Append:
     count: int
     offset: int | None = None
     error: KafkaError | None = None
+    room: range = range(0)
+    """If it stands for several batches in a merged frame: the offsets that those may have had."""
+
+    def repeated_by(self, sequence: int, count: int) -> "Append | None":
+        distance = (sequence - self.first_id + _SEQUENCES // 2) % _SEQUENCES - _SEQUENCES // 2
+        if (distance, count) == (0, self.count):
+            return self
+        offset = (self.offset or 0) + distance
+        if -count < distance < self.count and self.room.start <= offset <= self.room.stop - count:
+            return Append(self.first_id + distance, count, offset)
+        return None
 
 
 @attrs.define(eq=False)
@@ -66,8 +87,8 @@ class _Producer:
     in_doubt_since_us: int | None = None
 
     def find(self, batch: ProducedBatch) -> Append | None:
-        wanted = batch.sequence, len(batch.body.contents)
-        return next((a for a in self.recent if (a.first_id % _SEQUENCES, a.count) == wanted), None)
+        found = (each.repeated_by(batch.sequence, len(batch.body.contents)) for each in self.recent)
+        return next(filter(None, found), None)
 
 
 class Producers:
@@ -206,15 +227,31 @@ def _backwards(key: _Key, span: range, met: set[int]) -> Iterator[tuple[int, App
         found: collections.deque[tuple[int, Append]] = collections.deque(maxlen=_IN_FLIGHT)
         for frame in frames_between(topic.store, lane, start, end):
             start = min(start, frame.position)
-            body = decode_body(frame) if frame.has_flags else None
-            if body and body.audience is None and (named := _producer_of(body.sender, lane)):
+            for (met_id, epoch), append in _appends_in(before_position(frame, end), lane):
                 if len(met) < _REMEMBERED:
-                    met.add(named[0])
-                if named[0] == producer_id:  # compaction may have taken its first messages
-                    first_id = id_of(body, 0) - (offsets_of(frame, body)[0] - frame.position)
-                    found.append((named[1], Append(first_id, frame.span, frame.position)))
+                    met.add(met_id)
+                if met_id == producer_id:
+                    found.append((epoch, append))
         yield from reversed(found)
         end, step = start, step * 2
+
+
+def _appends_in(frame: Frame, lane: int) -> Iterator[tuple[tuple[int, int], Append]]:
+    """Each with its producer's id and epoch. Compaction may have taken any of their messages."""
+    if not frame.has_flags or not frame.count or (body := decode_body(frame)).audience is not None:
+        return
+    offsets, ids = offsets_of(frame, body), ids_of(body)
+    if not frame.is_merged:
+        if named := _producer_of(body.sender, lane):
+            yield named, Append(ids[0] - (offsets[0] - frame.position), frame.span, frame.position)
+        return
+    shifts = zip(senders_of(body), map(operator.sub, ids, offsets), strict=True)
+    edges, stop = [frame.position - 1, *offsets, frame.end], 0
+    for (sender, _), run in itertools.groupby(shifts):
+        first, stop = stop, stop + len(list(run))
+        if named := _producer_of(sender, lane):
+            count, room = ids[stop - 1] + 1 - ids[first], range(edges[first] + 1, edges[stop + 1])
+            yield named, Append(ids[first], count, offsets[first], room=room)
 
 
 def _producer_of(sender: str, lane: int) -> tuple[int, int] | None:

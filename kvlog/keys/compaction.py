@@ -26,7 +26,7 @@ from kvlog_store.errors import CorruptionError, KvlogError, UnsupportedFormatErr
 from kvlog_store.format.frames import MAX_POSITION, Frame
 from kvlog_store.protocol import RewritableLog
 from kvlog_store.records import Purged
-from kvlog_store.scan import epoch, frames_between
+from kvlog_store.scan import epoch, frames_within
 
 _SEGMENT_OVERHEAD_BYTES = 10 * 1024
 _LEAST_GAIN_BYTES = 8 * 1024
@@ -196,7 +196,7 @@ class CompactionPass:
         return self._frames(lane, info.start, end)
 
     def _frames(self, lane: int, start: int, end: int) -> Iterator[Frame]:
-        for frame in frames_between(self._store, lane, start, end):
+        for frame in frames_within(self._store, lane, start, end):
             self._check()
             yield frame
 

@@ -27,8 +27,12 @@ from kvlog_store.format.frames import (
     decode_body,
     encode_frame,
     id_of,
+    ids_of,
     keys_of,
     offsets_of,
+    sender_of,
+    senders_of,
+    time_of,
 )
 from kvlog_store.protocol import AppendRequest, LogStore, RewritableLog, Store
 from kvlog_store.records import INTERNAL_SUFFIX, StoredOptions, Timeouts
@@ -117,10 +121,10 @@ class Receipts:
                     body, kept = decode_body(frame), staying(frame)
                     rows = zip(IDEMPOTENCY.of_body(body), offsets_of(frame, body), strict=True)
                     for index, (term, offset) in enumerate(rows):
-                        if term and offset not in kept:
-                            identity = body.sender, id_of(body, index)
-                            receipt = Receipt(*identity, offset, frame.timestamp_us)
-                            yield self._digest(lane, term), receipt
+                        if term and offset in span and offset not in kept:
+                            identity = sender_of(body, index), id_of(body, index)
+                            time_us = time_of(frame.timestamp_us, body, index)
+                            yield self._digest(lane, term), Receipt(*identity, offset, time_us)
                 continue  # for signals: see threads.py
 
     def _add(self, receipts: Iterable[tuple[Term, Receipt]]) -> None:
@@ -220,7 +224,8 @@ def _frames_of(receipts: dict[Term, Receipt], timestamp_us: int) -> Iterator[Fra
 
 def _receipts_in(frame: Frame) -> dict[Term, Receipt]:
     body = decode_body(frame)
+    rows = zip(keys_of(body), senders_of(body), ids_of(body), body.contents, strict=True)
     return {
-        digest: Receipt(body.sender, id_of(body, index), *_PLACE.unpack(body.contents[index]))
-        for index, digest in enumerate(keys_of(body))
+        digest: Receipt(sender, number, *_PLACE.unpack(place))
+        for digest, sender, number, place in rows
     }

@@ -106,14 +106,12 @@ class LaneSurvey:
             before = through
 
     def compacted(self, frame: Frame) -> Frame:
-        if frame.end > self.end:
-            return frame
-        kept = self._kept
+        kept, unseen = self._kept, range(max(frame.position, self.end), frame.end)
         first, stop = bisect.bisect_left(kept, frame.position), bisect.bisect_left(kept, frame.end)
-        if first == stop:
+        if first == stop and not unseen:
             return empty_frame(frame.position, frame.span, frame.timestamp_us)
-        if stop - first == frame.span:
+        if stop - first + len(unseen) == frame.span:
             return frame
-        body, wanted = decode_body(frame), set(kept[first:stop])
+        body, wanted = decode_body(frame), {*kept[first:stop], *unseen}
         staying = map(wanted.__contains__, offsets_of(frame, body))
         return keeping(frame, body, list(itertools.compress(itertools.count(), staying)))

@@ -17,6 +17,8 @@ from kvlog_store.format.frames import (
     id_of,
     keys_of,
     offsets_of,
+    sender_of,
+    time_of,
 )
 
 _MOST_KEYS = 100_000
@@ -105,4 +107,4 @@ class ExpiredTombstones:
 
 def order_of(frame: Frame, body: Body, index: int) -> Order:
     """Where `read` puts a message among those of other lanes."""
-    return frame.timestamp_us, body.sender, id_of(body, index)
+    return time_of(frame.timestamp_us, body, index), sender_of(body, index), id_of(body, index)

@@ -17,11 +17,14 @@ from kvlog_store.clock import now_us, steady
 from kvlog_store.diagnostics import logger
 from kvlog_store.errors import KvlogError
 from kvlog_store.format import frames as framing
+from kvlog_store.format import merging
 from kvlog_store.format.frames import MAX_POSITION, Body, Frame, decode_body
 
 _JOINED_MESSAGES = 512
 _JOINED_BYTES = 256 * 1024
 """Smaller frames are joined into one batch. Joining larger ones would only cost a copy."""
+_MERGED_SINGLES = 16
+"""So many frames of one message each cost less to merge than to decode one by one."""
 _READ_AHEAD_BYTES = 32 * 1024 * 1024
 """What one reader's fetchers keep between calls, for all lanes together."""
 _NO_CONTENTS: list[bytes] = []
@@ -193,6 +196,8 @@ class Fetcher:
         frames = self._reader.read()
         if self.epoch is not None and self.source.store.options().compact:
             self._check_purged(self.epoch)
+        if len(frames) >= _MERGED_SINGLES and frames[-1].end - frames[0].position == len(frames):
+            frames = merging.merged(frames, False)
         self._frames += frames[::-1]
         if len(frames) > 1:
             self._too_many = self._bytes_ahead() > self.share_bytes

@@ -7,7 +7,7 @@ from kvlog.kafka.protocol.errors import Code, KafkaError
 from kvlog.validation import MAX_HEADER_BYTES, MAX_KEY_BYTES, TIMES_US
 from kvlog_readers.messages import Origin
 from kvlog_store.format import binary
-from kvlog_store.format.frames import ExtendedBody, RawHeaders
+from kvlog_store.format.frames import ExtendedBody, MergedBody, RawHeaders, event_times_of
 
 ITEM_BYTES = 64
 """What each record and each header counts towards the unpacked size, beside its own bytes."""
@@ -174,6 +174,8 @@ class RecordWriter:
         self._key = None if isinstance(body.keys, list) else body.keys
         extended = body if isinstance(body, ExtendedBody) else _NO_COLUMNS
         self._raw_headers, self._times = extended.raw_headers, extended.event_times
+        if isinstance(body, MergedBody) and body.ages:
+            self._times = event_times_of(origin.timestamp_us, body)  # type: ignore[assignment]
         self._tombstones, self._distances = extended.tombstones, extended.offsets
         self._has_headers = self._text_headers is not None or self._raw_headers is not None
 

@@ -30,13 +30,14 @@ _FRAME_OVERHEAD_BYTES = 64
 _SMALL_BYTES = 512
 _SMALL_LIMIT = _SMALL_BYTES  # a C variable, which an annotation could not name
 
-FLAGGED = 0xC1
+FLAGGED = _MARK = 0xC1  # the second is a C variable
 _PREFIX = struct.Struct("<BII")  # the byte above, flags, and the number of messages
+_PREFIX_BYTES = _PREFIX.size
 _COMPRESSED = 32
 _MERGED = 64
 _TIMES = struct.Struct("<qqQ")  # follows if merged: the first time, the lowest, and the disorder
 _UNPACKED = struct.Struct("<I")  # follows these in a compressed body
-HEAD_BYTES = _PREFIX.size + _TIMES.size
+HEAD_BYTES = _PREFIX_BYTES + _TIMES.size
 """So much of a body tells its times."""
 _NEVER_SHRINKS_BYTES = 32
 _UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
@@ -135,12 +136,12 @@ class Frame:
 
     @property
     def has_flags(self) -> bool:
-        return len(self.body) > _PREFIX.size and self.body[0] == FLAGGED
+        return _low_flags(self) >= 0
 
     @property
     def count(self) -> int:
         """How many messages it holds."""
-        return _PREFIX.unpack_from(self.body)[2] if self.has_flags else self.span
+        return _PREFIX.unpack_from(self.body)[2] if _low_flags(self) >= 0 else self.span
 
     @property
     def has_idempotency_keys(self) -> bool:
@@ -156,10 +157,10 @@ class Frame:
 
     @property
     def is_merged(self) -> bool:
-        return len(self.body) >= HEAD_BYTES and self._has(_MERGED)
+        return _head_bytes(self) > _PREFIX_BYTES
 
     def _has(self, flag: int) -> bool:
-        return self.has_flags and bool(self.body[1] & flag)
+        return max(0, _low_flags(self)) & flag != 0
 
     @property
     def first_us(self) -> int:
@@ -177,14 +178,14 @@ class Frame:
         return max(disorder_us, newest_us - earliest_us)
 
     def _times(self) -> tuple[int, int, int]:
-        if self.is_merged:
-            return _TIMES.unpack_from(self.body, _PREFIX.size)
+        if _head_bytes(self) > _PREFIX_BYTES:
+            return _TIMES.unpack_from(self.body, _PREFIX_BYTES)
         return self.timestamp_us, self.timestamp_us, 0
 
     @property
     def unpacked_bytes(self) -> int:
         """The size of its body without compression."""
-        if self.is_compressed and len(self.body) >= (at := _head_bytes(self)) + _UNPACKED.size:
+        if self._has(_COMPRESSED) and len(self.body) >= (at := _head_bytes(self)) + _UNPACKED.size:
             return int(_UNPACKED.unpack_from(self.body, at)[0])
         return len(self.body)
 
@@ -196,6 +197,20 @@ class Frame:
     def identity(self) -> str:
         """The same for a frame and its retry, until it is merged. Different for any other."""
         return xxhash.xxh3_128_hexdigest(self.body, self.timestamp_us % 2**64)
+
+
+def _low_flags(frame: Frame) -> int:
+    """The first byte of its flags, or -1 for a plain body."""
+    if type(frame.body) is bytes:  # compiled, this is read without a call
+        data = frame.body
+        return data[1] if len(data) > _PREFIX_BYTES and data[0] == _MARK else -1
+    return frame.body[1] if len(frame.body) > _PREFIX_BYTES and frame.body[0] == _MARK else -1
+
+
+def _head_bytes(frame: Frame) -> int:
+    """Of a body with flags: where its prefix and times end."""
+    merged = max(0, _low_flags(frame)) & _MERGED and len(frame.body) >= HEAD_BYTES
+    return HEAD_BYTES if merged else _PREFIX_BYTES
 
 
 @analysed
@@ -269,16 +284,12 @@ def encode_merged(
     return head + _TIMES.pack(times[0], earliest_us, disorder_us) + _encode(made), newest_us
 
 
-def _head_bytes(frame: Frame) -> int:
-    return HEAD_BYTES if frame.is_merged else _PREFIX.size
-
-
 def compressed(frame: Frame) -> Frame:
     """The same messages in a compressed body, or the frame itself if that would be no smaller."""
     data, flags, times = memoryview(frame.body), 0, b""
     if frame.has_flags:
         flags, at = _PREFIX.unpack_from(data)[1], _head_bytes(frame)
-        data, times = data[at:], bytes(data[_PREFIX.size : at])
+        data, times = data[at:], bytes(data[_PREFIX_BYTES:at])
     if len(data) <= _NEVER_SHRINKS_BYTES:
         return frame
     head = _PREFIX.pack(FLAGGED, flags | _COMPRESSED, frame.count) + times
@@ -442,7 +453,7 @@ def senders_of(body: Body) -> list[str]:
 def decode_body(frame: Frame) -> Body:
     """Raises `CorruptionError`, or `UnsupportedFormatError` for a sound frame of a newer kind."""
     data, count = frame.body, frame.span
-    if len(data) > _PREFIX.size and data[0] == FLAGGED:
+    if _low_flags(frame) >= 0:
         return _decode_flagged(frame)
     try:
         body = _decode(data)
