@@ -8,8 +8,10 @@ from unittest import mock
 import freezegun
 
 from kvlog import LogManager, LogNotFoundError, ReadMarker, retention
+from kvlog.producer import sender
 from kvlog_store.format.partitioners import hash_key
 from tests.simulator.logs import LANES, MARKERS, TIMESLICE, LogUser
+from tests.support.stores import store_of
 
 _START = datetime.datetime(2030, 1, 1, tzinfo=datetime.UTC)
 _KEYS = {hash_key(key) % LANES: key for key in (b"%d" % number for number in range(20))}
@@ -20,8 +22,9 @@ class _Enough(Exception):
 
 
 class _Opening:
-    def __init__(self, manager, log):
+    def __init__(self, manager, log, buffers):
         self.manager, self.log, self.close = manager, log, manager.close
+        self.buffers = buffers
 
 
 class ApiUser(LogUser):
@@ -30,10 +33,11 @@ class ApiUser(LogUser):
     @classmethod
     @contextlib.contextmanager
     def still_world(cls):
-        """Time passes, and retention runs, only when a step says so."""
+        """Time passes, retention runs and writes are confirmed only when a step says so."""
         with (
             freezegun.freeze_time(_START) as cls._clock,
             mock.patch.object(retention, "_INTERVAL", 1e6),
+            mock.patch.object(sender, "_CONFIRM_SECONDS", 1e6),
         ):
             yield
 
@@ -49,27 +53,51 @@ class ApiUser(LogUser):
         self._clock.move_to(self._moment(self.ledger.now))
         return self.log.log
 
+    @property
+    def store(self):
+        return store_of(self.api)
+
     def _open(self, *, create=False, read_only=False):
-        # Half the openings store in the caller's thread, and half batch until they are flushed.
-        options = {"send_delay": 3600 * (len(self.ledger.entries) % 2), "max_write_time": 2}
+        delay = [None, 3600, None, 0][len(self.ledger.entries) % 4]
+        options = {"send_delay": delay, "max_write_time": 2}
         if create:
             options |= {"partitions": LANES, "timeslice": TIMESLICE, **self.ledger.options}
         manager = LogManager(self.location, read_only=read_only)
         try:
-            return _Opening(manager, manager.open_log("log", create=create, **options))
+            return _Opening(manager, manager.open_log("log", create=create, **options), bool(delay))
         except LogNotFoundError:
             manager.close()
             return None
 
     def _append(self, lane, frames):
-        log = self.api
-        for first, *rest in frames:
-            if rest:
-                with log.transaction(_KEYS[lane]) as transaction:
-                    for content in (first, *rest):
-                        transaction.add(content)
-            else:
-                log.add(first, _KEYS[lane]).result()
+        for frame in frames:
+            if future := self._add(lane, *frame):
+                future.result()
+
+    def _write(self, lane, frames):
+        return [each for f in frames for each in self._unless_buffered(self._add(lane, *f))]
+
+    def _add(self, lane, first, *rest):
+        if not rest:
+            return self.api.add(first, _KEYS[lane])
+        with self.api.transaction(_KEYS[lane]) as transaction:
+            for content in (first, *rest):
+                transaction.add(content)
+        return None
+
+    def _unless_buffered(self, future):
+        """It is left to wait, if there is one and its message is stored."""
+        if future and self.log.buffers:
+            future.result()
+        return [future] if future else []
+
+    def _confirm(self, futures):
+        return not _has_failed(futures) and all([future.result() for future in futures])
+
+    def close(self):
+        for _, futures in self._unconfirmed:
+            _has_failed(futures)  # or closing would raise the error of an earlier step
+        super().close()
 
     def _look(self, opening, read_only):
         status = opening.log.status()
@@ -86,6 +114,7 @@ class ApiUser(LogUser):
             assert message.timestamp == self._moment(entry.time)
 
     def _drain(self, name, limit):
+        self.tell("asking_for_all")
         counter = itertools.count()
 
         def reader(message):
@@ -105,3 +134,7 @@ class ApiUser(LogUser):
 
     def trim(self):
         self.api.trim()
+
+
+def _has_failed(futures):
+    return any([future.done() and future.exception() for future in futures])

@@ -17,11 +17,12 @@ from typing import NamedTuple
 from unittest import mock
 
 from kvlog_store.errors import StoreError
-from kvlog_store.folder import journal, reserve, writer
+from kvlog_store.folder import lanes, live, reserve, writer
+from kvlog_store.folder.journal import file, sync
 from kvlog_store.fs import descriptors, disk
 from tests.simulator.api_user import ApiUser
 from tests.simulator.drive import EVENTS, Drive, Luck, SyncFailed
-from tests.simulator.faults import DEATHS, FAULTS, Fault
+from tests.simulator.faults import CHANGES, DEATHS, FAULTS, Fault
 from tests.simulator.interleaving import interleave
 from tests.simulator.key_user import small_indexes
 from tests.simulator.plans import make_plan
@@ -29,13 +30,15 @@ from tests.simulator.recorder import Recorder, no_syncs, write_image
 from tests.simulator.store_user import offer_those_in
 
 _STEPS_UNDER_A_LASTING_FAULT = 3
-# Rounds of a few entries, and no choice that depends on the clock.
-_SMALL_JOURNAL = {
-    "LARGE_BYTES": 6000,
-    "BYTES_A_LANE": 0,
-    "_LEAST_BYTES": 24 * 1024,
-    "_PATIENCE_SECONDS": 60,
-    "_RETRY_SECONDS": 0,
+_FAULTS_A_RECOVERY = 6
+# Files and laps of a few commits, and no choice that depends on the clock.
+_CONSTANTS = {
+    writer: {"MAX_FILE_BYTES": 8 * 4096},
+    file: {"LEAST_RING_BYTES": 24 * 1024, "BYTES_A_LANE": 0},
+    lanes: {"LARGE_BYTES": 6000, "LARGE_UNSYNCED_BYTES": 4500, "_SMALL_AFTER_UNSYNCED": 1},
+    sync: {"PATIENCE_SECONDS": 60},
+    live: {"BUSY_SECONDS": 0},
+    reserve: {"PIECES": 0},  # it holds no data
 }
 
 
@@ -66,7 +69,7 @@ class Effort(NamedTuple):
     images: int
     """At most, at each cut of a scenario without a fault."""
     recoveries: float
-    """The share of those images in whose recovery the power is cut again, at every operation."""
+    """The share of those images whose recovery is cut at every operation, and meets faults."""
 
 
 EFFORTS = {
@@ -101,8 +104,9 @@ class Life:
     def _tell(self, name, *arguments):
         facts = [Fact(name, arguments)]
         if self.recorder:
-            if self.recorder.hit_at and SyncFailed in map(type, self.recorder.trace[self._told :]):
-                facts.insert(0, Fact("sync_failed"))
+            if self.recorder.hit_at and self.recorder.hit_at[-1] >= self._told:
+                has_failed = SyncFailed in map(type, self.recorder.trace[self._told :])
+                facts.insert(0, Fact("struck", (has_failed,)))
             self.recorder.note(facts)
             self._told = len(self.recorder.trace)
         self._learn(facts)
@@ -161,6 +165,7 @@ class Simulator:
     at the next `reach` events and returns.
 
     With `copy_on_write`, stores into mappings are writes that can fail, as they are on btrfs.
+    A process can then also die, or the other take over, between any two stores into `live`.
     """
 
     def __init__(self, effort, without=None, *, copy_on_write=False, reach=8):
@@ -180,10 +185,9 @@ class Simulator:
             stack.enter_context(no_syncs())
             stack.enter_context(ApiUser.still_world())
             stack.enter_context(small_indexes())
-            stack.enter_context(mock.patch.object(writer, "MAX_FILE_BYTES", 8 * 4096))
-            stack.enter_context(mock.patch.multiple(journal, **_SMALL_JOURNAL))
+            for module, constants in _CONSTANTS.items():
+                stack.enter_context(mock.patch.multiple(module, **constants))
             stack.enter_context(mock.patch.object(descriptors, "keep", self._keep))
-            stack.enter_context(mock.patch.object(reserve, "PIECES", 0))  # it holds no data
             stack.enter_context(mock.patch.object(disk, "copies_on_write", self._copies_on_write))
             stack.enter_context(mock.patch.object(logging.getLogger("kvlog"), "disabled", True))
             self._stack = stack.pop_all()
@@ -193,9 +197,8 @@ class Simulator:
         self._stack.close()
 
     def _keep(self, holder):
-        """Whatever the machine's limit is, only a log's first lane and its journal's writer keep
-        descriptors."""
-        return holder.path.endswith(("0-0", "live"))
+        """Whatever the machine's limit is, one of a log's locks goes without descriptors."""
+        return not holder.path.endswith("checkpoint.lock")
 
     def _copies_on_write(self, fd):
         return self._copying
@@ -233,9 +236,9 @@ class Simulator:
         life, *_ = self._live(make_plan(scenario.plan), scenario.fault, random.Random(0))
         return life.recorder.operations
 
-    def _live(self, plan, fault, chance):
+    def _live(self, plan, fault, chance, image=None, facts=()):
         """The plan's one life, and the span of operations in which faults strike."""
-        with self._life(plan, {}, [], recorded=True) as life:
+        with self._life(plan, image or {}, facts, recorded=True) as life:
             recorder = life.recorder
             life.do(plan.before)
             if not plan.cuts_before:
@@ -313,11 +316,25 @@ class Simulator:
         return {*soon, *chance.choices(returns, k=cuts // 3), *chance.choices(points, k=cuts // 3)}
 
     def check(self, plan, image, facts, chance, recoveries):
-        again = chance.random() < recoveries
-        with self._life(plan, image, [*facts, Fact("power_cut")], recorded=again) as life:
-            life.do(plan.user.check_steps(chance, life.ledger))
+        again, facts = chance.random() < recoveries, [*facts, Fact("power_cut")]
+        with self._life(plan, image, facts, recorded=again) as life:
+            life.do(steps := plan.user.check_steps(chance, life.ledger))
         if again:
             self._cut(life, chance, Effort(None, 1, 0), "images: cut again in recovery")
+            first = [step for step in steps if step not in ("verify", "search")][:2]
+            self._fail(plan._replace(before=[], during=first, after=[]), image, facts, chance)
+
+    def _fail(self, recovery, image, facts, chance):
+        life, _, last = self._live(recovery, None, chance, image, facts)
+        operations = list(enumerate(life.recorder.operations[:last]))
+        faults = [Fault(k, i) for i, name in operations for k in FAULTS if name in FAULTS[k] & CHANGES]
+        for fault in chance.sample(faults, min(len(faults), _FAULTS_A_RECOVERY)):
+            try:
+                life, *_ = self._live(recovery, fault, chance, image, facts)
+                self._cut(life, chance, Effort(3, 1, 0), "images: after a fault in recovery")
+            except Exception as error:
+                error.add_note(f"with {fault} in the recovery by {recovery.during}")
+                raise
 
 
 def _fingerprint(image):

@@ -1,23 +1,38 @@
 """Runs two steps at once, in an order that a seed decides and can repeat.
 
 Each step has a thread, and only one of them runs at a time. The other may take over before and
-after each change to a file, and always does when the first has to wait.
+after each read or change of a file, and always does when the first has to wait.
 """
 
 import concurrent.futures
 import contextlib
 import threading
+import types
 from unittest import mock
 
+from kvlog_store.folder.journal import sync
 from kvlog_store.fs import futex, locks
+from tests.simulator.faults import CHANGES
 
 _STUCK_SECONDS = 60
+
+
+class _Deadline:
+    """It counts a wait's turns, since the clock would not repeat an order."""
+
+    def __init__(self, timeout):
+        self._turns = timeout * 500
+
+    def passed(self):
+        self._turns -= 1
+        return self._turns < 0
 
 
 class _Scheduler:
     def __init__(self, chance):
         self._chance = chance
-        self._eagerness = chance.choice([0, 0, 0.1, 0.4])
+        self._eagerness = chance.choice([0, 0.03, 0.1, 0.4])
+        self._at_a_sync = chance.choice([0.5, 0.5, self._eagerness])
         self._turns = [threading.Semaphore(1), threading.Semaphore(0)]
         self._finished = False
         self._own = threading.local()
@@ -32,7 +47,8 @@ class _Scheduler:
             self._turns[1 - number].release()
 
     def maybe_switch(self, operation):
-        if self._chance.random() < (0.5 if operation == "sync" else self._eagerness):
+        odds = self._at_a_sync if operation == "sync" else self._eagerness
+        if (operation in CHANGES or operation == "pread") and self._chance.random() < odds:
             self.switch()
 
     def switch(self, *_):
@@ -49,8 +65,11 @@ def interleave(recorder, chance, steps):
     """Return both steps' results."""
     scheduler = _Scheduler(chance)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(recorder, "around_changes", scheduler.maybe_switch))
-        stack.enter_context(mock.patch.object(locks, "time", mock.Mock(sleep=scheduler.switch)))
+        stack.enter_context(mock.patch.object(recorder, "around", scheduler.maybe_switch))
+        time = types.SimpleNamespace(sleep=scheduler.switch)
+        stack.enter_context(mock.patch.multiple(locks, time=time, Deadline=_Deadline))
+        # With none, a user that finds the other in its sync takes it for paused.
+        stack.enter_context(mock.patch.object(sync, "PATIENCE_SECONDS", chance.choice([0, 60, 60])))
         stack.enter_context(mock.patch.object(futex.Futex, "wait", scheduler.switch))
         threads = stack.enter_context(concurrent.futures.ThreadPoolExecutor(2))
         return list(threads.map(scheduler.run, range(2), steps))

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from typing import NamedTuple
 
-from tests.simulator.ledger import OFFERED, SAFE, Entry, LogLedger, require
+from tests.simulator.ledger import CONFIRMED, SAFE, Entry, LogLedger, require
 
 
 class Row(NamedTuple):
@@ -70,7 +70,7 @@ class KeyLedger(LogLedger):
                 entry.may_go |= bool(later or endings)
                 entry.may_leave_nothing |= bool(endings)
                 causes = [*endings, *(each for each in later if each.lane == entry.lane)]
-                if entry.level > OFFERED and any(_is_there(cause) for cause in causes):
+                if entry.level >= CONFIRMED and any(_is_there(cause) for cause in causes):
                     self._doomed.append(entry)
 
     def compacted(self):
@@ -108,9 +108,10 @@ class KeyLedger(LogLedger):
                     if not (read_only and self._a_sync_failed):
                         self._stored(entry)
                 elif not (entry.may_go or entry.removable):
-                    require(entry.level == OFFERED, f"lost message {entry.number}")
+                    require(not self._is_owed(entry), f"lost message {entry.number}")
                     require(entry.frame not in frames, f"only a part of transaction {entry.frame}")
                     entry.dropped = entry.undecided
+        self._due.clear()
 
     def drained(self, name, to_the_end, missed):
         require(not missed or self.options.get("ttl"), f"{name} counts holes as missed")
@@ -119,7 +120,7 @@ class KeyLedger(LogLedger):
         super().drained(name, to_the_end, missed)
 
     def _check_newest(self, entries, present):
-        owed = [entry for entry in entries if entry.level > OFFERED]
+        owed = [entry for entry in entries if entry.level >= CONFIRMED]
         if not owed or (newest := owed[-1]).removable:
             return
         if found := [entry for entry in entries if entry in present]:
@@ -148,7 +149,7 @@ class KeyLedger(LogLedger):
 
 
 def _is_there(entry):
-    return entry.level > OFFERED and not entry.removable
+    return entry.level >= CONFIRMED and not entry.removable
 
 
 def name_of(content):

@@ -82,6 +82,8 @@ class KeyUser(ApiUser):
         return self.api
 
     def _scan(self, log, read_only=False):
+        if not read_only:
+            self.tell("asking_for_all")
         messages = list(log.read())
         self.tell("scanned", list(map(self._row, messages)), read_only)
         return messages
@@ -90,19 +92,29 @@ class KeyUser(ApiUser):
 
     def put(self, *messages):
         """One batch. `a:300` has that size, `-a` is a tombstone, and `s@1` goes to that lane."""
-        log, futures = self._later(), []
+        futures = []
+        try:
+            futures.extend(future for _, future in self._adding(messages))
+        finally:
+            for future in sorted(futures, key=lambda future: future.exception() is not None):
+                self._show(future.result())
+
+    def write(self, *messages):
+        for numbers, future in self._adding(messages):
+            self._wrote(numbers, self._unless_buffered(future))
+
+    def _adding(self, messages):
+        log = self._later()
         for found in map(_MESSAGE.fullmatch, messages):
             key, lane = _KEYS[found["letter"]], found["lane"] and int(found["lane"])
             sizes, deleted = [int(found["size"] or 0)], bool(found["minus"])
-            _, [content] = self._offer(found["letter"], sizes, lane=lane, deleted=deleted)
+            numbers, [content] = self._offer(found["letter"], sizes, lane=lane, deleted=deleted)
             if deleted:
-                futures.append(log.delete(key, headers={"name": content.decode()}, partition=lane))
+                yield numbers, log.delete(key, headers={"name": content.decode()}, partition=lane)
             else:
-                futures.append(log.add(content, key, partition=lane))
-        for future in sorted(futures, key=lambda future: future.exception() is not None):
-            self._confirm(future.result())
+                yield numbers, log.add(content, key, partition=lane)
 
-    def _confirm(self, message):
+    def _show(self, message):
         self.tell("shown", row := self._row(message))
         self._sent.append(int(re.search(rb"\d+", row.content)[0]))
 
@@ -113,7 +125,7 @@ class KeyUser(ApiUser):
         actual = expected = seen[max(0, len(seen) - 1 - int(back))]
         numbers, [content] = self._offer(letter, [40])
         try:
-            self._confirm(log.add(content, key, expected_offset=expected).result())
+            self._show(log.add(content, key, expected_offset=expected).result())
         except ConflictError as conflict:
             actual = conflict.actual_offset
             require(actual != expected, "a conflict with what was expected")
@@ -188,9 +200,9 @@ class KeyUser(ApiUser):
     def keep(self):
         """Keep a copy of the oldest page file where a repair would."""
         oldest = min(self._folder.glob("0-0/*.dq"))
-        disk.make_folders(folder := str(self._folder / layout.ORIGINALS / "1" / "0-0"))
-        disk.write_file(f"{folder}/{oldest.name}{layout.ORIGINAL_SUFFIX}", oldest.read_bytes())
-        disk.sync_folder(folder)
+        disk.make_folders(folder := str(self._folder / layout.ORIGINALS / "1" / "0-0"), "by the plan")
+        disk.write_file(f"{folder}/{oldest.name}{layout.ORIGINAL_SUFFIX}", oldest.read_bytes(), "by the plan")
+        disk.sync_folder(folder, "by the plan")
 
     # Upsetting the index.
 
@@ -198,10 +210,10 @@ class KeyUser(ApiUser):
         """Put the index on disk ahead of the messages, as the kernel may."""
         with contextlib.suppress(OSError):
             for path in [self._folder, *sorted(self._folder.glob(f"{layout.INDEX}/**/"))]:
-                disk.sync_folder(str(path))
+                disk.sync_folder(str(path), "by the plan")
             for path in sorted(self._folder.glob(f"{layout.INDEX}/*-*/*")):
                 with disk.opened(str(path)) as fd:
-                    disk.sync(fd)
+                    disk.sync(fd, "by the plan")
 
     def spoil(self):
         """Change a byte in each stored part of the index."""
@@ -262,7 +274,9 @@ class KeyUser(ApiUser):
 
         letter, name = chance.choice("aabd"), chance.choice(MARKERS)
         steps = {
-            f"put {message()}": 4,
+            f"put {message()}": 3,
+            f"write {message()}": 2,
+            "tidy 2": 1.5,
             f"put {message()} {message()} {message()}": 6,
             f"expect {letter} {chance.choice([0, 0, 1])}": 2,
             f"once {letter} {letter}{chance.randrange(2)} {chance.choice([1, 1, 3])}": 3,

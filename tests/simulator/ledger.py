@@ -6,7 +6,8 @@ A fact is a method's name and its arguments. The ledger knows nothing of files.
 import collections
 import dataclasses
 
-OFFERED, CONFIRMED, SAFE = 0, 1, 2  # may be stored; survives a crash; survives a power cut
+# A message may be stored; survives a death; is also shown to readers; survives a power cut.
+OFFERED, WRITTEN, CONFIRMED, SAFE = range(4)
 _FILE_OVERHEAD_BYTES = 4 * 4096
 
 
@@ -33,7 +34,7 @@ class Entry:
     life: int
     """How many power cuts came before it."""
     level: int = OFFERED
-    was_confirmed: bool = False
+    was_stored: bool = False
     undecided: bool = False
     """A power cut may have taken it, and nobody has looked since."""
     dropped: bool = False
@@ -63,6 +64,7 @@ class LogLedger:
         self._life = 0
         self._last_found = {}
         self._a_sync_failed = False
+        self._due = set()
         # What each setting may be. It has two values from the start of a change to its return.
         self.settings = collections.defaultdict(lambda: {False}, durable={options["durable"]})
 
@@ -83,11 +85,13 @@ class LogLedger:
     def filling(self):
         self.may_be_full = True
 
-    def sync_failed(self):
-        self._a_sync_failed = True
+    def struck(self, a_sync_failed):
+        self._a_sync_failed |= a_sync_failed
+        self._due.clear()  # a read does not raise the error of another's message
 
     def power_cut(self):
         self._life += 1
+        self._due.clear()
         self._last_found.clear()
         for entry in self.entries:
             if entry.level < SAFE and not entry.dropped:
@@ -119,12 +123,22 @@ class LogLedger:
             for marker in self.markers.values():
                 marker.owed.add(entry)
 
+    def written(self, numbers):
+        for entry in (self.entries[number] for number in numbers):
+            level = WRITTEN if True in self.settings["durable"] else CONFIRMED
+            entry.level, entry.was_stored = max(entry.level, level), True
+
+    def asking_for_all(self):
+        """The read that follows must show whatever has been written."""
+        self._due = {entry for entry in self.entries if entry.level == WRITTEN}
+
     def confirmed(self, numbers):
         for number in numbers:
             self._stored(self.entries[number])
 
     def closed(self, numbers):
-        self._make_safe(self.entries[number] for number in numbers)
+        for number in numbers:
+            self.entries[number].level = SAFE
 
     def skipped(self, lane, start, end):
         if self._durable:
@@ -155,10 +169,21 @@ class LogLedger:
                 if not (read_only and self._a_sync_failed):
                     self._stored(entry)
             elif not (entry.removable and entry.number < first):
-                require(entry.level == OFFERED, f"lost message {entry.number}")
+                require(not self._is_owed(entry), f"lost message {entry.number}")
                 at_the_tail = entry.number > last_of_life.get(entry.life, -1)
-                require(at_the_tail or not entry.was_confirmed, f"a hole at message {entry.number}")
+                require(at_the_tail or not entry.was_stored, f"a hole at message {entry.number}")
                 entry.dropped = entry.undecided
+        self._due = {entry for entry in self._due if entry.lane != lane}
+
+    def glimpsed(self, lane, contents, earlier):
+        """A read-only opening's view beside a writer, begun when `earlier` were confirmed."""
+        present = self._identify(lane, contents)
+        self._apply_retention()
+        for entry in (self.entries[number] for number in earlier):
+            excused = entry in present or entry.lane != lane or entry.removable
+            require(excused, f"a reader missed message {entry.number}")
+        for entry in () if self._a_sync_failed else present:
+            self._stored(entry)
 
     def draining(self, name):
         self.changing(f"marker {name}", True)
@@ -186,8 +211,9 @@ class LogLedger:
         if to_the_end:
             self._apply_retention()
             for entry in marker.owed:
-                excused = entry.level == OFFERED or (entry.removable and missed)
+                excused = not self._is_owed(entry) or (entry.removable and missed)
                 require(excused, f"{name} skipped message {entry.number}")
+        self._due.clear()
 
     def unsettling(self, name):
         """The marker is about to be reset or deleted, and is owed nothing until that returns."""
@@ -207,10 +233,13 @@ class LogLedger:
             require(not entry.dropped, f"message {entry.number} came back")
         return entries
 
+    def _is_owed(self, entry):
+        return entry.level >= CONFIRMED or entry in self._due
+
     def _stored(self, entry):
         level = SAFE if self._durable or entry.undecided else CONFIRMED
         entry.level = max(entry.level, level)
-        entry.was_confirmed, entry.undecided = True, False
+        entry.was_stored, entry.undecided = True, False
 
     def _make_safe(self, entries):
         for entry in entries:

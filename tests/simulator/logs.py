@@ -1,9 +1,11 @@
 """Workloads on a log. Each public method is a step; a subclass makes the calls."""
 
 import abc
+import fcntl
 import random
 
 import kvlog
+from kvlog_store.folder import layout
 from tests.simulator.ledger import DamageReported, LogLedger
 
 TIMESLICE = 60
@@ -20,6 +22,7 @@ class LogUser(abc.ABC):
         self.tell = tell
         self._log = None
         self._sent = []
+        self._unconfirmed = []
 
     @abc.abstractmethod
     def _open(self, *, create=False, read_only=False):
@@ -27,6 +30,18 @@ class LogUser(abc.ABC):
 
     @abc.abstractmethod
     def _append(self, lane, frames): ...
+
+    @abc.abstractmethod
+    def _write(self, lane, frames):
+        """Do not wait for a sync. Returns what `_confirm` needs."""
+
+    @abc.abstractmethod
+    def _confirm(self, pending):
+        """False if it had already failed."""
+
+    @property
+    @abc.abstractmethod
+    def store(self): ...
 
     @abc.abstractmethod
     def _look(self, log, read_only):
@@ -56,6 +71,33 @@ class LogUser(abc.ABC):
 
     def send(self, lane, *frames):
         """Each frame is the sizes of its messages, joined by +."""
+        numbers, batches = self._offer_frames(lane, frames)
+        self._append(int(lane), batches)
+        self._sent += numbers
+        self.tell("confirmed", numbers)
+
+    def write(self, lane, *frames):
+        numbers, batches = self._offer_frames(lane, frames)
+        self._wrote(numbers, self._write(int(lane), batches))
+
+    def _wrote(self, numbers, pending):
+        self._sent += numbers
+        self._unconfirmed.append((numbers, pending))
+        self.tell("written", numbers)
+
+    def confirm(self):
+        while self._unconfirmed:
+            numbers, pending = self._unconfirmed.pop()
+            if self._confirm(pending):
+                self.tell("confirmed", numbers)
+
+    def tidy(self, times="1"):
+        """What an opening does each second. The second time, it finds the log quiet."""
+        for _ in range(int(times)):
+            if work := self.store.tidy():
+                work()
+
+    def _offer_frames(self, lane, frames):
         assert self.log
         first, batches = len(self.ledger.entries), []
         for frame in frames:
@@ -64,15 +106,14 @@ class LogUser(abc.ABC):
             sizes = enumerate(map(int, frame.split("+")), number)
             batches.append([b"%d:%s" % (index, chance.randbytes(size)) for index, size in sizes])
             self.tell("offered", int(lane), batches[-1])
-        self._append(int(lane), batches)
-        numbers = range(first, len(self.ledger.entries))
-        self._sent += numbers
-        self.tell("confirmed", numbers)
+        return range(first, len(self.ledger.entries)), batches
 
     def wait(self, seconds):
         self.tell("time_is", self.ledger.now + int(seconds))
 
     def look(self):
+        assert self.log
+        self.tell("asking_for_all")
         self._look(self.log, read_only=False)
 
     def inspect(self):
@@ -81,9 +122,19 @@ class LogUser(abc.ABC):
         self.tell("found", "log", log is not None)
         if log:
             try:
+                if not self._has_writers():  # or else confirming is left to them
+                    self.tell("asking_for_all")
                 self._look(log, read_only=True)
             finally:
                 log.close()
+
+    def _has_writers(self):
+        try:
+            with open(layout.lock_file(layout.log_folder(self.location, "log"), "present")) as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
 
     def verify(self):
         """Nothing that a crash leaves may pass for damage."""
@@ -112,7 +163,7 @@ class LogUser(abc.ABC):
 
     def close(self):
         log, self._log = self._log, None
-        sent, self._sent = self._sent, []
+        sent, self._sent, self._unconfirmed = self._sent, [], []
         if log:
             log.close()
             self.tell("closed", sent)
@@ -140,8 +191,12 @@ class LogUser(abc.ABC):
 
         lane, name = chance.choice([0, 0, 1]), chance.choice(MARKERS)
         return {
-            f"send {lane} {frame()}": 9,
-            f"send {lane} {frame()} {frame()}": 3,
+            f"send {lane} {frame()}": 6,
+            f"send {lane} {frame()} {frame()}": 2,
+            f"write {lane} {frame()}": 4,
+            f"write {lane} {frame()} {frame()}": 2,
+            "confirm": 1,
+            f"tidy {chance.choice([1, 2, 2])}": 2,
             f"drain {name}": 4,
             f"drain {name} 2": 1,
             f"wait {chance.choice([-70, 5, 70, 70, 130])}": 4,
@@ -158,8 +213,8 @@ class LogUser(abc.ABC):
     def check_steps(chance, ledger):
         """Any kind of call may be the first after a power cut."""
         drains = [f"drain {name}" for name in ledger.markers]
-        sends = [f"send {lane} {chance.choice([20, 20, 4500])}" for lane in range(LANES)]
-        first = chance.choice([["inspect"], ["look"], ["look"], ["trim"], drains, []])
+        sends = [f"send {lane} {chance.choice([20, 20, 4500, 7000])}" for lane in range(LANES)]
+        first = chance.choice([["inspect"], ["look"], ["look"], ["trim"], ["tidy 2"], drains, []])
         steps = [*first, *sends, "close", "look", *drains, "close"]
         if chance.random() < 0.3:
             steps.insert(chance.choice([0, len(steps)]), "verify")

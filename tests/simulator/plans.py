@@ -57,8 +57,15 @@ WHEN_READ = {"durable": True, "delete_when_read": True}
 WRITTEN = {
     "create": (DURABLE, "| send 0 30 | send 0 40"),
     "append": (DURABLE, "send 0 3000 | send 0 9000 | send 0 40"),
-    "append-alone": (DURABLE, "send 0 3000; close | send 0 5000 | inspect; send 0 40"),
-    "roll": (DURABLE, "send 0 30; wait 70 | send 0 40 | send 0 50; wait 70; send 0 60"),
+    "append-alone": (DURABLE, "send 0 3000; close | send 0 7000 | inspect; send 0 40"),
+    "roll": (DURABLE, "send 0 30; tidy 2; wait 70 | send 0 40; tidy 2 | wait 70; send 0 7000"),
+    "write": (DURABLE, "drain a | write 0 30; write 1 3000; write 0 40 | look; drain a"),
+    "write-alone": (DURABLE, "drain a; close | write 0 30; write 0 40 | inspect; drain a"),
+    "write-large": (DURABLE, "write 0 30 | write 0 9000; write 0 40; confirm | write 0 50"),
+    "write-lax": (DURABLE, "look | write 0 30 | switch; durable no; look"),
+    "lax-small": (LAX, "drain a; send 0 30 | send 0 40; drain a; send 1 50; close | send 0 60"),
+    "lax-mixed": (LAX, "send 0 30 | send 0 9000; send 0 40; send 0 50; send 0 60 | tidy 2"),
+    "lax-kept": (LAX, "look; switch | send 0 30; send 1 9000; close | switch; send 1 40"),
     "lax-roll": (LAX, "send 0 5000; send 0 5000; wait 70 | send 0 40 | send 0 50"),
     "lax-close": (LAX, "send 0 30 | send 0 9000; close | send 0 40; close"),
     "lax-drain": (LAX, "drain a; send 0 9000 | drain a | send 0 40; drain a"),
@@ -82,22 +89,31 @@ _BOTH = "spread 30 3000 & spread 3000 30"
 _READ = "spread 30 30 & drain a 9"
 _SMALL = "spread 30 - & spread 40 50"
 _OPEN = "spread 30 30; switch; look"
-_NEARLY_FULL = "spread 5000 5000; spread 5000 5000"
+_NEARLY_HALF = "spread 5000 5000"
+_LAX_HALF = "spread 4000 4000; spread 4000 400"
+_FILLING = "spread 5800 5800 & spread 5800 5800"
+_HALF = "spread 5000 5000; spread 3000 30"
 JOURNALED = {
     "lanes": (DURABLE, "look | spread 30 30; spread 3000 5000 | spread 40 40"),
-    "round": (DURABLE, f"{_NEARLY_FULL} | spread 3000 3000 | spread 40 40"),
+    "half": (DURABLE, f"{_NEARLY_HALF} | spread 3000 3000 | spread 40 40"),
+    "laps": (DURABLE, f"{_HALF}; {_NEARLY_HALF} | {_HALF}; {_HALF} | {_HALF}; {_HALF}"),
+    "lax-laps": (LAX, f"drain a; {_LAX_HALF} | {_LAX_HALF}; drain a | {_LAX_HALF}; {_LAX_HALF}"),
+    "quiet": (DURABLE, "spread 30 30; write 0 3000 | tidy 2 | spread 40 40"),
     "past": (DURABLE, "spread 30 30 | spread 9000 40; spread 50 9000 | spread 60 60"),
     "close": (DURABLE, "spread 30 3000 | look; close | spread 40 40"),
     "inherit": (DURABLE, "| spread 30 3000 | inspect; spread 40 40"),
-    "roll": (DURABLE, "spread 30 30; wait 70 | spread 40 - | spread 50 50"),
-    "break": (DURABLE, "spread 5000 - | spread 30 - |"),
+    "roll": (DURABLE, "spread 30 30; wait 70; spread 40 - | tidy 2 | spread 50 50"),
+    "disorder": (DURABLE, "spread 30 30 | write 0 600; write 0 600; write 1 600; write 0 600 |"),
     "lax": (DURABLE, "spread 30 30; durable no | spread 40 40; durable yes | spread 50 50"),
     "trim": (WHEN_READ, "drain a; spread 30 30; drain a | trim | spread 40 40"),
     "shared": (DURABLE, f"{_OPEN} | {_SMALL}; {_BOTH} | {'; '.join([_SMALL] * 6)}"),
     "shared-start": (DURABLE, f"look; switch; look | {_BOTH} | {_BOTH}"),
-    "shared-round": (DURABLE, f"{_NEARLY_FULL} | {_BOTH} | {_BOTH}"),
+    "shared-half": (DURABLE, f"{_NEARLY_HALF} | {_BOTH} | {_BOTH}"),
+    "shared-full": (DURABLE, f"{_OPEN} | {_FILLING} | {_FILLING}; {_FILLING}"),
     "shared-close": (DURABLE, f"{_BOTH} | spread 40 40 & close | {_BOTH}; spread 40 40 & close"),
     "shared-read": (DURABLE, f"drain a; {_OPEN} | {_READ} | {'; '.join([_READ] * 4)}"),
+    "shared-look": (DURABLE, f"{_HALF} | tidy 2 & glance; {_HALF} & verify | close & glance"),
+    "shared-switch": (LAX, f"{_OPEN} | spread 40 40 & durable yes | {_SMALL}"),
 }
 
 KEYED = {"durable": True, "compact": False, "tombstone_ttl": TOMBSTONE_TTL}
@@ -131,9 +147,11 @@ WITH_KEYS = {
     ),
     "erase": (KEYED, "put a:5000 b; wait 70; put b a; drain a 1; get a | erase a | erase a; put b"),
     "erase-lanes": (KEYED, "put s@1; put s@0; put s@1; put -s@0 | erase s | get s"),
+    "erase-written": (KEYED, "put b | write a b | switch; erase a"),
+    "compact-written": (COMPACTED, "put a b; wait 70; write a; switch | compact | put b"),
     "erase-letter": (KEYED, "put b a; bury a | erase a | erase a"),
     "erase-error": (KEYED, "put b a; choke a | erase a | erase a"),
-    "erase-original": (KEYED, "put b a; keep | erase a | erase a"),
+    "erase-original": (KEYED, "put b a; tidy 2; keep | erase a | erase a"),
     "erase-forgotten": (KEYED, "put a; choke a | forget | erase a"),
     "erase-unsynced": (KEYED | LAX, "put b; close | put a:600 | erase a"),
     "lost": (KEYED | LAX, "put b; close | put a:600 |"),

@@ -51,10 +51,10 @@ class QueueLedger:
     def failed(self):
         self._states = self._before
 
-    def sync_failed(self):
+    def struck(self, a_sync_failed=False):
         """That excuses nothing here."""
 
-    filling = sync_failed
+    filling = struck
 
     def died(self):
         self._before = self._states

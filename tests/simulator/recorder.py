@@ -11,11 +11,9 @@ import os
 import pickle
 import signal
 import stat
-import sys
 import threading
 import traceback
 
-from kvlog_store.build import COMPILED
 from kvlog_store.fs import disk
 from tests.simulator.drive import (
     SECTOR,
@@ -29,7 +27,6 @@ from tests.simulator.drive import (
     Wrote,
 )
 from tests.simulator.faults import CHANGES, FAULTS, STORE
-from tests.simulator.sites import sync_site
 
 
 def write_image(folder, image):
@@ -55,7 +52,7 @@ def _replaced(primitives):
 
 
 def no_syncs():
-    return _replaced({"sync": lambda fd: None, "sync_folder": lambda path: None})
+    return _replaced({"sync": lambda fd, why: None, "sync_folder": lambda path, why: None})
 
 
 class _Mapping(mmap.mmap):
@@ -68,7 +65,8 @@ class _Mapping(mmap.mmap):
 class Recorder:
     """Records everything under `root`, whose present content counts as synced.
 
-    Syncs of the kind `without` return as usual, and do nothing.
+    A kind of sync is its primitive and label, as in "sync_folder: new file". Those of the kind
+    `without` return as usual, and do nothing.
     """
 
     def __init__(self, root, without=None, before_write=bool):
@@ -80,7 +78,7 @@ class Recorder:
         self.trace = []
         self.operations = []
         self.fault = None
-        self.around_changes = lambda operation: None
+        self.around = lambda operation: None
         self._root = root
         self._mapped = {}  # inode: [a descriptor of our own, the mapped bytes as last seen]
         self._mutex = threading.RLock()
@@ -92,8 +90,9 @@ class Recorder:
     def installed(self):
         names = ["open_file", "pread", "pwrite", "size", "truncate", "map_file", "msync", "sync"]
         names += ["sync_folder", "rename", "link", "unlink", "mkdir", "rmdir", "listdir"]
+        primitives = {name: self._primitive(name) for name in names}
         try:
-            with _replaced({name: self._primitive(name) for name in names}):
+            with _replaced(primitives | {"pwrite_small": primitives["pwrite"]}):
                 yield self
         finally:
             self._look_at_mappings()
@@ -154,14 +153,12 @@ class Recorder:
         primitive = getattr(self, f"_{name}")
 
         def call(*arguments):
-            if name in CHANGES:
-                self.around_changes(name)
+            self.around(name)
             try:
                 with self._mutex:
                     return primitive(*arguments)
             finally:
-                if name in CHANGES:
-                    self.around_changes(name)
+                self.around(name)
 
         return call
 
@@ -277,28 +274,27 @@ class Recorder:
             self._mapped[mapping.inode] = [os.dup(fd), mapping[:]]
         return mapping
 
-    def _msync(self, mapping):
+    def _msync(self, mapping, why):
         self._look_at_mappings()
-        self._synced(Msynced(mapping.inode), "msync")
+        self._synced(Msynced(mapping.inode), f"msync: {why}")
 
-    def _sync(self, fd):
+    def _sync(self, fd, why):
         inode = os.fstat(fd).st_ino
         if not self._begin("sync"):
-            self._synced(Synced(inode), "sync")
+            self._synced(Synced(inode), f"sync: {why}")
             return
         self.trace.append(SyncFailed(inode))
         if self.fault.kind == "failed sync, then death":
             self._die()
         raise self._error()
 
-    def _sync_folder(self, path):
+    def _sync_folder(self, path, why):
         self._begin("sync_folder")
         inode = os.stat(path).st_ino
         if path.startswith(self._root):
-            self._synced(Synced(inode), "sync_folder")
+            self._synced(Synced(inode), f"sync_folder: {why}")
 
-    def _synced(self, event, primitive):
-        site = "any" if COMPILED else sync_site(sys._getframe(3), primitive)
+    def _synced(self, event, site):
         self.sites.add(site)
         if site == self.without:
             self.left_out_at.append(len(self.trace))

@@ -11,7 +11,7 @@ from kvlog_store.folder.store import FolderStore
 from kvlog_store.format.frames import Body, decode_body, empty_frame, encode_frame
 from kvlog_store.protocol import AppendRequest
 from kvlog_store.records import Member, Progress, StoredOptions, Timeouts
-from tests.simulator.ledger import require
+from tests.simulator.ledger import CONFIRMED, require
 from tests.simulator.logs import LANES, MARKERS, TIMESLICE, LogUser
 from tests.support.stores import append_to
 
@@ -39,19 +39,37 @@ def messages(log, lane, position):
 
 
 class StoreUser(LogUser):
-    def _store(self, read_only=False):
+    @property
+    def store(self):
+        return self.log
+
+    def _location(self, read_only=False):
         return FolderStore(self.location, read_only=read_only)
 
     def _open(self, *, create=False, read_only=False):
         options = StoredOptions(partitions=LANES, timeslice=TIMESLICE, **self.ledger.options)
         try:
-            return self._store(read_only).open_log("log", options if create else None, _TIMEOUTS)
+            location = self._location(read_only)
+            return location.open_log("log", options if create else None, _TIMEOUTS)
         except LogNotFoundError:
             return None
 
+    def _frames(self, batches):
+        return [encode_frame(Body("s", 0, batch), self.ledger.now * 10**6) for batch in batches]
+
     def _append(self, lane, frames):
-        now_us = self.ledger.now * 10**6
-        append_to(self.log, lane, [encode_frame(Body("s", 0, frame), now_us) for frame in frames])
+        append_to(self.log, lane, self._frames(frames))
+
+    def _write(self, lane, frames):
+        if len(frames) == 1:
+            self.log.put(lane, *self._frames(frames))
+        else:
+            self.log.write([AppendRequest(lane, self._frames(frames))])[0].confirmed()
+        return self.log.unconfirmed
+
+    def _confirm(self, mark):
+        self.log.confirm(mark)
+        return True
 
     def spread(self, *sizes):
         """One commit, with a message of each size in lanes 0 and 1, or none for "-"."""
@@ -62,8 +80,7 @@ class StoreUser(LogUser):
                 self.tell("drafted")
                 tags.append(tag)
                 content = tag * 2 + random.Random(tag).randbytes(int(size))
-                frame = encode_frame(Body("s", 0, [content]), self.ledger.now * 10**6)
-                requests.append(AppendRequest(lane, [frame]))
+                requests.append(AppendRequest(lane, self._frames([[content]])))
 
                 def offer(lane=lane, content=content):
                     numbers[lane] = len(self.ledger.entries)
@@ -82,9 +99,19 @@ class StoreUser(LogUser):
         for result in results:
             result.confirmed()
 
+    def glance(self):
+        """Read through an opening that is read-only, beside a step of the other user."""
+        earlier = [entry.number for entry in self.ledger.entries if entry.level >= CONFIRMED]
+        if log := self._open(read_only=True):
+            with contextlib.closing(log):
+                for lane in range(LANES):
+                    self.tell("glimpsed", lane, [c for _, c in messages(log, lane, 0)], earlier)
+
     def _look(self, log, read_only):
+        if not read_only:
+            log.confirm()
         self.tell("found", "durable", log.options().durable)
-        self.tell("found", "other log", "other" in self._store().log_names())
+        self.tell("found", "other log", "other" in self._location().log_names())
         names = log.markers.names()
         for name in MARKERS:
             self.tell("found", f"marker {name}", name in names)
@@ -167,7 +194,7 @@ class StoreUser(LogUser):
 
     def other(self):
         """Create a second log, or delete it if it is there."""
-        store = self._store()
+        store = self._location()
         wanted = "other" not in store.log_names()
         self.tell("changing", "other log", wanted)
         if wanted:
@@ -188,7 +215,7 @@ class ContendingUser(StoreUser):
 
     @classmethod
     def random_options(cls, chance):
-        return super().random_options(chance) | {"durable": True}
+        return super().random_options(chance) | {"durable": chance.random() < 0.8}
 
     @classmethod
     def _weighted_steps(cls, chance):
@@ -197,12 +224,17 @@ class ContendingUser(StoreUser):
             return " ".join(map(str, ["spread", *sizes]))
 
         name = chance.choice(MARKERS)
+        other = chance.choice(["glance", "verify", "close", f"drain {name} 9"])
         return {
             spread(): 2,
             f"{spread()} & {spread()}": 10,
             f"{spread()} & drain {name} 9": 3,
             f"{spread()} & close": 2,
             f"{spread()} & trim": 1,
+            f"{spread()} & tidy 2": 2,
+            f"{spread()} & {chance.choice(['glance', 'glance', 'verify'])}": 2,
+            f"{chance.choice(['tidy 2', 'close', 'trim'])} & {other}": 2,
+            f"write {chance.randrange(LANES)} {chance.choice([30, 1500, 3990])}": 2,
             f"drain {name}": 1,
             f"wait {chance.choice([-70, 5, 70, 130])}": 2,
             "switch": 2,

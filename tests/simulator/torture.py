@@ -63,12 +63,16 @@ def jobs(options, counts):
         yield from ((simulate, plan) for plan in written_plans(["api", "store"]))
         yield from ((simulate, plan, None, True) for plan in written_plans(["store"]))
         yield from ((simulate, plan) for plan in [*journal_plans(), *plans_with_keys()])
+        yield from ((simulate, plan, _FAULTS_A_RANDOM_PLAN, True) for plan in journal_plans())
         yield from ((cut_in_replay, plan) for plan in journal_plans())
         yield from ((upkeep.simulate, job) for job in upkeep.JOBS)
+        if upkeep.has_older_release():
+            yield upkeep.simulate, "rollback:2"
     for seed in itertools.count(options.seed):
         if total(counts, "images") >= options.images:
             return
-        yield from ((simulate, f"{user}:{seed}", _FAULTS_A_RANDOM_PLAN) for user in USERS)
+        for user in USERS:
+            yield simulate, f"{user}:{seed}", _FAULTS_A_RANDOM_PLAN, seed % 4 == 3
 
 
 def torture(options):

@@ -11,12 +11,15 @@ import os
 import pathlib
 import random
 import shutil
+import subprocess
+import sys
 import tempfile
+import weakref
 from unittest import mock
 
 import kvlog
 from kvlog import ConfigError, CorruptionError, LogManager, StoreError
-from kvlog_store.folder import journal, presence, reserve
+from kvlog_store.folder import presence, reserve
 from kvlog_store.folder.settings import read_settings
 from kvlog_store.format.frames import ExtendedBody, encode_frame
 from tests.simulator.drive import EVENTS, Drive, Luck
@@ -30,6 +33,8 @@ from tests.support.logs import drained
 from tests.support.stores import append_to
 
 UPGRADED = "orders", "orders.billing.dead"
+_RELEASE_2 = "a622c87"
+_GIT = "git", "-C", pathlib.Path(__file__).parents[2]
 LAST_MINUTE_US = START_US + 2 * MINUTE_US
 
 
@@ -47,8 +52,7 @@ def write(location, tell, name="log"):
     """Append a message, which upgrades the log."""
     with opened(location, name) as log:
         body = ExtendedBody("later", 0, [b"later"], event_times=[1])
-        with mock.patch.object(journal, "LARGE_BYTES", 0):  # its sync of the folder would help
-            append_to(log, 0, [encode_frame(body, LAST_MINUTE_US)])
+        append_to(log, 0, [encode_frame(body, LAST_MINUTE_US)])
         tell("written", log.identity)
 
 
@@ -101,6 +105,51 @@ class Upgrade:
         for first, old, new in zip(self.before, found, after["done"], strict=True):
             kept = new.id == first.id if first.id else new.upgraded
             require(kept and old in (first, new) and new == new.current(), f"{old} became {new}")
+
+
+_OLDER_RELEASE = """
+import sys, kvlog
+for location in map(str.strip, sys.stdin):
+    damage = kvlog.verify(location, "orders").damage
+    with kvlog.LogManager(location) as manager:
+        log = manager.open_log("orders")
+        found = [content for batch in log.read_batches() for content in batch.contents]
+        log.add(b"later", partition=0).result()
+    print(ascii(damage or found), flush=True)
+"""
+
+
+def has_older_release():
+    """A checkout may lack its history."""
+    return not subprocess.run([*_GIT, "cat-file", "-e", _RELEASE_2], capture_output=True).returncode
+
+
+class Rollback(Upgrade):
+    """Until `log.json` has changed, the release of format 2 can still read and write the log."""
+
+    def __init__(self, location, release):
+        super().__init__(location, release)
+        self.sequels = [[]]
+        (source := location.parent / "older").mkdir()
+        tar = subprocess.check_output([*_GIT, "archive", _RELEASE_2, "kvlog", "store", "readers"])
+        subprocess.run(["tar", "x"], input=tar, cwd=source, check=True)
+        self._older = subprocess.Popen(
+            [sys.executable, "-c", _OLDER_RELEASE],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            cwd=source,
+            env=os.environ | {"PYTHONPATH": "store:readers", "KVLOG_COMPILE": "0"},
+        )
+        weakref.finalize(self, self._older.communicate)
+
+    def check(self, location, facts):
+        if identity_of(location, "orders").format == 2:
+            print(location, file=self._older.stdin, flush=True)
+            found = self._older.stdout.readline().strip()
+            require(found == ascii(self.messages), f"the older release has {found or 'failed'}")
+            check_messages(location, self.messages, {}, "orders")
+            check_sound(location)
 
 
 def _frame(victim):
@@ -212,9 +261,8 @@ class Shape:
 
     def add(self, location, tell):
         with (
-            contextlib.closing(presence.enter(str(location / "log.kvlog"))),  # as a running worker
+            contextlib.closing(presence.Presence(str(location / "log.kvlog"), 0)),  # a worker's
             LogManager(location) as manager,
-            mock.patch.object(journal, "LARGE_BYTES", 0),
         ):
             log = manager.open_log("log")
             partitions = log.status().options.partitions
@@ -238,7 +286,7 @@ class Shape:
         check_sound(location)
 
 
-_KINDS = {"upgrade": Upgrade, "repair": Repair, "shape": Shape}
+_KINDS = {"upgrade": Upgrade, "rollback": Rollback, "repair": Repair, "shape": Shape}
 JOBS = [
     "upgrade:1",
     "upgrade:2",
