@@ -25,6 +25,7 @@ from tests.simulator.drive import EVENTS, Drive, Luck, SyncFailed
 from tests.simulator.faults import CHANGES, DEATHS, FAULTS, Fault
 from tests.simulator.interleaving import interleave
 from tests.simulator.key_user import small_indexes
+from tests.simulator.ledger import DamageReported
 from tests.simulator.plans import make_plan
 from tests.simulator.recorder import Recorder, no_syncs, write_image
 from tests.simulator.store_user import offer_those_in
@@ -143,6 +144,9 @@ class Life:
             if (name, fault.kind) == ("inspect", "ENOSPC"):
                 raise  # a full disk can be read
             self._tell("failed")
+        except DamageReported:  # a page that cannot be read is damage
+            if not (fault and fault.kind == "EIO" and len(self.recorder.hit_at) > hits):
+                raise
         return bool(fault and len(self.recorder.hit_at) > hits)
 
     def do_and_die(self, steps):

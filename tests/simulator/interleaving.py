@@ -68,8 +68,11 @@ def interleave(recorder, chance, steps):
         stack.enter_context(mock.patch.object(recorder, "around", scheduler.maybe_switch))
         time = types.SimpleNamespace(sleep=scheduler.switch)
         stack.enter_context(mock.patch.multiple(locks, time=time, Deadline=_Deadline))
-        # With none, a user that finds the other in its sync takes it for paused.
-        stack.enter_context(mock.patch.object(sync, "PATIENCE_SECONDS", chance.choice([0, 60, 60])))
+        if chance.random() < 0.3:
+            # A user that finds the other in its sync takes it for paused, and syncs beside it. That
+            # assumes that both are told of a failure, as they are on Linux.
+            stack.enter_context(mock.patch.object(sync, "PATIENCE_SECONDS", 0))
+            stack.enter_context(mock.patch.object(recorder, "failed_syncs", {}))
         stack.enter_context(mock.patch.object(futex.Futex, "wait", scheduler.switch))
         threads = stack.enter_context(concurrent.futures.ThreadPoolExecutor(2))
         return list(threads.map(scheduler.run, range(2), steps))

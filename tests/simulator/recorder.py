@@ -78,6 +78,8 @@ class Recorder:
         self.trace = []
         self.operations = []
         self.fault = None
+        self.failed_syncs = None
+        """With a dict here, a failed sync also fails the other thread's next one of that file."""
         self.around = lambda operation: None
         self._root = root
         self._mapped = {}  # inode: [a descriptor of our own, the mapped bytes as last seen]
@@ -180,7 +182,7 @@ class Recorder:
         raise self._error()
 
     def _error(self):
-        number = getattr(errno, self.fault.kind)
+        number = getattr(errno, self.fault.kind, errno.EIO)
         return OSError(number, os.strerror(number))
 
     def _find(self, path):
@@ -280,10 +282,17 @@ class Recorder:
 
     def _sync(self, fd, why):
         inode = os.fstat(fd).st_ino
+        failed, me = self.failed_syncs, threading.get_ident()
         if not self._begin("sync"):
+            if failed and failed.get(inode, me) != me:
+                del failed[inode]
+                self.hit_at.append(len(self.trace))
+                raise self._error()
             self._synced(Synced(inode), f"sync: {why}")
             return
         self.trace.append(SyncFailed(inode))
+        if failed is not None:
+            failed[inode] = me
         if self.fault.kind == "failed sync, then death":
             self._die()
         raise self._error()
