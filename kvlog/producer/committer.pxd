@@ -9,8 +9,8 @@ from kvlog_store.format.frames cimport Frame
 @cython.final
 cdef class Committer:
     cdef Router _router
-    cdef object _sender_id, _source, _store, _retention, _conditions, _stamps, _indexes, _put
-    cdef readonly object context
+    cdef object _sender_id, _source, _store, _retention, _conditions, _stamps, _indexes
+    cdef readonly object context, way
     cdef bint _provisional
     cdef dict _conditional
 

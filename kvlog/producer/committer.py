@@ -40,7 +40,6 @@ class Committer:
         self._sender_id = sender_id
         self._source = source
         self._store = source.store
-        self._put: Any = source.store.put
         self.context = functools.cache(source.context)
         self._retention = retention
         self._indexes = indexes
@@ -51,6 +50,7 @@ class Committer:
     def _take_shape(self) -> None:
         shape = self._source.shape
         self._router = Router(shape)
+        self.way: Any = self._store.short_way()
         self._conditions = Conditions(self._store, self._indexes, self._retention.receipts)
         self._stamps = Stamps(self._store) if shape.buckets > 1 else None
         self._provisional = isinstance(shape, Provisional)
@@ -68,12 +68,10 @@ class Committer:
         self, content: bytes, key: bytes | None, details: Details | None, number: int
     ) -> Message[Any] | None:
         """Write one message at once. None if it needs what only a batch gets."""
-        options = self._store.options()
-        if (
-            self._provisional
-            or (key is None and options.compact)
-            or (details is not None and _conditions_of(details) != _UNCONDITIONAL)
-        ):
+        if self._provisional or (details is not None and _conditions_of(details) != _UNCONDITIONAL):
+            return None
+        options = self.way.options()
+        if key is None and options.compact:
             return None
         body = Body(self._sender_id, number, [content], key)
         if details is not None:
@@ -89,7 +87,7 @@ class Committer:
         if options.ttl is not None:
             self._retention.has_appended = True
         lane = self._router.lane_of(key, details or NO_DETAILS, None)
-        offset = self._put(lane, frame)
+        offset = self.way.put(lane, frame)
         if self._stamps is not None:
             self._stamps.stored(lane, offset, frame)
         return Message(content, Origin(body, timestamp_us, offset, self.context(lane)), offset)

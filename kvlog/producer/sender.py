@@ -44,6 +44,7 @@ from kvlog_store.errors import (
     ConfigError,
     KvlogError,
     LogClosedError,
+    StoreBusyError,
     StoreError,
     added_before_fork,
 )
@@ -92,7 +93,7 @@ class Sender:
         self._make_locks()
         self._store = source.store
         self._buffers = bool(options.send_delay)
-        self._can_put = source.store.put is not None
+        self._can_put = self._committer.way is not None
         self._delay = options.send_delay or _CONFIRM_SECONDS
         self._thread = _Thread()
         self._batch_size = options.send_batch_size
@@ -132,7 +133,9 @@ class Sender:
     ) -> MessageFuture:
         """One message, as `send_delay` has it. `size` covers the other three."""
         future: MessageFuture | None = None
-        if self._can_put and not (self._buffers or emitting or self._is_writing()):
+        if self._can_put and not (
+            self._buffers or emitting or self._is_committing() or self._is_accepting()
+        ):
             future = self._put(content, key, details)
         if future is None:
             future = self.accept(content, key, details, size, self._thread.number)
@@ -160,8 +163,12 @@ class Sender:
                 self._next_id -= 1
                 return None
             pointer.batch, pointer.index = self._confirmed, 0
-            if mark := self._store.unconfirmed:
+            if mark := self._committer.way.unconfirmed():
                 self._join_direct(pointer, mark)
+        except StoreBusyError:
+            if not self._store.is_locked_here():
+                raise
+            return None
         finally:
             if held:
                 self._is_putting = False
@@ -485,7 +492,7 @@ class Sender:
                     batch.first_id = self._next_id
                     self._next_id += batch.count
             error = self._attempt(self._committer.commit, batch)
-            mark = self._store.unconfirmed
+            mark = self._store.unconfirmed()
             if not error and (mark or self._written):
                 with self.lock:
                     self._written += (batch,)

@@ -181,6 +181,17 @@ class Cache(Protocol):
     def remove(self, name: str) -> None: ...
 
 
+class ShortWay(Protocol):
+    """What a single `add` needs of a `LogStore`."""
+
+    def options(self) -> StoredOptions: ...
+
+    def put(self, lane: int, frame: Frame, /) -> int:
+        """`write` for one frame, which gives its position or raises."""
+
+    def unconfirmed(self) -> int: ...
+
+
 class LogStore(Protocol):
     """One opening of one log."""
 
@@ -222,12 +233,9 @@ class LogStore(Protocol):
     def write(self, requests: Sequence[AppendRequest]) -> list[AppendResult]:
         """`append`, which need not wait until the frames are confirmed."""
 
-    @property
-    def put(self) -> Callable[[int, Frame], int] | None:
-        """`write` for one frame, which gives its position or raises. None where a write takes so
-        long that threads had better share one."""
+    def short_way(self) -> ShortWay | None:
+        """For a log whose shape is fixed. None where a write is so slow that threads share one."""
 
-    @property
     def unconfirmed(self) -> int:
         """What `confirm` must get for this opening's last write, or 0 if that is not needed."""
 
@@ -402,7 +410,8 @@ class RepairableStore(Store, Protocol):
 class ConfirmingAtOnce:
     """The base of a `LogStore` whose every write is confirmed when it returns."""
 
-    unconfirmed = 0
+    def unconfirmed(self) -> int:
+        return 0
 
     def write(self: LogStore, requests: Sequence[AppendRequest]) -> list[AppendResult]:
         return self.append(requests)

@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterable, Iterator
 
 from kvlog_store.closing import Holder, Keep, closing
-from kvlog_store.errors import StoreError
 from kvlog_store.fs import disk
+from kvlog_store.fs.faults import ignoring
 from kvlog_store.fs.locks import CREATING, FileLock
 from kvlog_store.fs.permissions import LOCK_SUFFIX
 
@@ -19,16 +19,14 @@ class FolderCache:
         self._read_only = read_only
 
     def names(self) -> list[str]:
-        try:
+        with ignoring():
             return disk.listdir(self._path)
-        except OSError:
-            return []
+        return []
 
     def read(self, name: str, offset: int, size: int) -> bytes:
-        try:
+        with ignoring():
             return disk.read_at(f"{self._path}/{name}", size, offset)
-        except OSError:
-            return b""
+        return b""
 
     @contextlib.contextmanager
     def try_lock(self) -> Iterator[bool]:
@@ -36,7 +34,7 @@ class FolderCache:
             yield not self._read_only and self._lock(holder.keep)
 
     def _lock(self, keep: Keep) -> bool:
-        with contextlib.suppress(OSError, StoreError):
+        with ignoring():
             if not disk.exists(self._path):
                 for folder in (os.path.dirname(self._path), self._path):
                     with contextlib.suppress(FileExistsError):
@@ -48,17 +46,16 @@ class FolderCache:
 
     def write(self, name: str, chunks: Iterable[bytes]) -> bool:
         unfinished, offset = f"{self._path}/{_UNFINISHED}", 0
-        try:
+        with ignoring():
             with disk.opened(unfinished, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as fd:
                 for chunk in chunks:
                     disk.write_all(fd, chunk, offset)
                     offset += len(chunk)
             disk.rename(unfinished, f"{self._path}/{name}")
-        except OSError:
-            self.remove(_UNFINISHED)
-            return False
-        return True
+            return True
+        self.remove(_UNFINISHED)
+        return False
 
     def remove(self, name: str) -> None:
-        with contextlib.suppress(OSError):
+        with ignoring():
             disk.unlink(f"{self._path}/{name}")

@@ -16,6 +16,7 @@ from kvlog_store.folder import layout, markers, tables
 from kvlog_store.folder.lane_files import Ends
 from kvlog_store.folder.live import successor
 from kvlog_store.fs import disk
+from kvlog_store.fs.faults import ignoring
 from kvlog_store.records import MarkerRecord, StoredOptions
 
 
@@ -47,7 +48,7 @@ def prepare(log_folder: str, shape: StoredOptions, marker_folders: list[str]) ->
 
 
 def finish(log_folder: str) -> None:
-    with contextlib.suppress(OSError):  # it means nothing in a log whose shape is fixed
+    with ignoring():  # it means nothing in a log whose shape is fixed
         disk.unlink(os.path.join(log_folder, layout.GROWING))
 
 

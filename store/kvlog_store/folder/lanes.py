@@ -4,10 +4,10 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable
-from typing import TypeVarTuple
+from typing import Protocol, TypeVarTuple
 
 from kvlog_store.diagnostics import logger
-from kvlog_store.errors import CorruptionError, KvlogError
+from kvlog_store.errors import CorruptionError, KvlogError, StoreFullError
 from kvlog_store.folder import layout, presence, reserve, tail
 from kvlog_store.folder.journal import file as journal_file
 from kvlog_store.folder.journal.append import Appender, size_of
@@ -15,14 +15,15 @@ from kvlog_store.folder.journal.checkpoint import Checkpointer
 from kvlog_store.folder.journal.read import JournalReader
 from kvlog_store.folder.journal.sync import Syncer
 from kvlog_store.folder.lane_files import LaneFiles, PageFile
-from kvlog_store.folder.live import HEAD, RING_BYTES, START
+from kvlog_store.folder.live import HEAD, OPTION_CHANGES, RING_BYTES, START
 from kvlog_store.folder.reader import LaneReader
+from kvlog_store.folder.settings import Settings
 from kvlog_store.folder.writer import LaneWriter
 from kvlog_store.format.frames import Frame
 from kvlog_store.format.holes import holes_in
 from kvlog_store.format.journal import ENTRY_BYTES, HEADER_BYTES
 from kvlog_store.fs import disk
-from kvlog_store.fs.faults import ignoring
+from kvlog_store.fs.faults import ignoring, store_error
 from kvlog_store.fs.locks import locked
 from kvlog_store.protocol import AppendRequest
 from kvlog_store.records import StoredOptions
@@ -37,19 +38,28 @@ _SHORT_WAIT = 0.02
 _Arguments = TypeVarTuple("_Arguments")
 
 
+class Owner(Protocol):
+    def reload(self) -> StoredOptions:
+        """Have the stored options adopted."""
+
+    def rewind(self, lane: int, end: int) -> None:
+        """Move back the markers that are past `end`."""
+
+
 class Lanes:
     def __init__(
         self,
         journal: JournalReader,
-        options: StoredOptions,
+        settings: Settings,
         timeout: float,
-        rewind: Callable[[int, int], None],
+        owner: Owner,
     ) -> None:
-        """`rewind(lane, end)` moves back the markers that are past `end`."""
+        """`adopt` follows."""
+        options = settings.options
         live = self.live = journal.live
         self.journal, self.path, self._timeout = journal, live.folder, timeout
         files = [LaneFiles(live.folder, lane, options.buckets) for lane in range(live.lanes)]
-        self._rewind = rewind
+        self._owner = owner
         self.writers = [LaneWriter(each, live, options, self._rewind_to_end) for each in files]
         self.readers = [LaneReader(each, journal, self.try_recover) for each in files]
         self._appender = Appender(live)
@@ -67,19 +77,25 @@ class Lanes:
         self._written: set[int] = set()
         self._unwoken: set[int] = set()
         self._checkpoint_at = self._tidied_at = 0
-        self._has_complained = False
-        self.adopt(options)
+        self._has_complained = self._met_full_disk = False
+        self._uses_reserve = reserve.serves(settings.name)
 
-    def adopt(self, options: StoredOptions) -> None:
+    def options(self) -> StoredOptions:
+        if self.live.word(OPTION_CHANGES) != self._changes:
+            return self._owner.reload()
+        return self._options
+
+    def adopt(self, options: StoredOptions, changes: int) -> None:
         self._options = options
         self._durable = self._appender.durable = options.durable
         largest = LARGE_BYTES if options.durable else LARGE_UNSYNCED_BYTES
         self._largest = min(largest, journal_file.ring_bytes(options) // 4)
         for writer in self.writers:
             writer.options = options
+        self._changes = -1 if changes % 2 else changes  # amid a change, look again each time
 
     def _rewind_to_end(self, lane: int, filed: int) -> None:
-        self._rewind(lane, self.checkpointer.end_of(lane, filed))
+        self._owner.rewind(lane, self.checkpointer.end_of(lane, filed))
 
     # The checkpoint lock.
 
@@ -97,8 +113,14 @@ class Lanes:
 
     def put(self, lane: int, frame: Frame) -> int:
         position = -1
-        if self._opened[lane] and len(frame.body) + ENTRY_BYTES <= self._largest:
-            position = self._run(self._timeout, self._put, lane, frame)
+        self.options()
+        is_small = len(frame.body) + ENTRY_BYTES <= self._largest
+        if is_small and self._opened[lane] and not self._met_full_disk:
+            try:
+                position = self._run(self._timeout, self._put, lane, frame)
+            except StoreFullError:
+                self._met_full_disk = True
+                raise
         if position < 0:
             offsets: list[int] = []
             self.write(AppendRequest(lane, [frame]), offsets)
@@ -107,6 +129,23 @@ class Lanes:
         return position
 
     def write(self, request: AppendRequest, offsets: list[int]) -> None:
+        self.options()
+        write = functools.partial(self._write, request, offsets)
+        try:
+            if self._uses_reserve and request.decide:  # which sees what a failed try has left
+                reserve.drawing(self.live.location, write)
+                return
+            if self._met_full_disk:
+                reserve.refill(self.live.location)
+                self._met_full_disk = False
+            write()
+        except OSError as error:
+            raise store_error(error, self.path) from error
+        except StoreFullError:
+            self._met_full_disk = True
+            raise
+
+    def _write(self, request: AppendRequest, offsets: list[int]) -> None:
         lane, frames = request.lane, request.frames
         is_small = size_of(frames) <= self._largest
         if request.expected_end is not None and any(map(holes_in, frames)):
@@ -164,7 +203,7 @@ class Lanes:
 
     def _try_checkpoint(self) -> None:
         try:
-            self.try_change(self.checkpointer.checkpoint)
+            self._has_complained &= not self.try_change(self.checkpointer.checkpoint)
         except KvlogError as error:
             if not self._has_complained:
                 logger.warning("the journal keeps its messages for now: %s", error)
@@ -185,8 +224,9 @@ class Lanes:
     def confirm(self, mark: int | None) -> None:
         live = self.live
         if mark is None:
-            mark = live.words[HEAD] if self._durable and not live.read_only else 0
-        if mark > live.confirmed():
+            head = 0 if live.read_only else live.word(HEAD)
+            mark = head if head > live.confirmed() else 0
+        if mark > live.synced():
             self._syncer.sync("commit", mark)
         if self._unwoken:
             self._wake()

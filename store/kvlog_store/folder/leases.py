@@ -11,12 +11,11 @@ import attrs
 from kvlog_store.closing import Keep
 from kvlog_store.errors import (
     LaneLostError,
-    StoreError,
 )
 from kvlog_store.folder import tables
 from kvlog_store.folder.live import Live, way_out
 from kvlog_store.fs import descriptors, disk
-from kvlog_store.fs.faults import translated
+from kvlog_store.fs.faults import ignoring, translated
 from kvlog_store.fs.locks import ByteLock, FileLock, folder_lock
 from kvlog_store.records import LaneInfo, MarkerRecord, Member, Progress
 
@@ -79,7 +78,7 @@ class Membership:
         own = self._lock.is_open()
         self._lock.close()
         if own:
-            with contextlib.suppress(OSError):
+            with ignoring():
                 disk.unlink(self.path)
 
 
@@ -143,9 +142,7 @@ class Lease:
     def close(self) -> None:
         try:
             if self.held():
-                with contextlib.suppress(
-                    OSError, StoreError
-                ):  # the next owner takes it for a crash
+                with ignoring():  # the next owner takes it for a crash
                     self._lanes.check_before_change()
                     self._clear_owner()
         finally:

@@ -65,25 +65,6 @@ def successor(lanes: int) -> bytes:
     return array.array("Q", [0, 1]).tobytes().ljust(live_bytes(lanes), b"\0")
 
 
-class _WrittenWords:
-    """The words, for changing them where a store into the mapping could kill."""
-
-    def __init__(self, live: "Live", path: str, identity: disk.Identity) -> None:
-        self._words, self._location = live.words, live.location
-        self._path, self._identity = path, identity
-
-    def __getitem__(self, index: int) -> int:
-        return self._words[index]
-
-    def __setitem__(self, index: int, value: int) -> None:
-        data = array.array("Q", [value]).tobytes()
-        with contextlib.suppress(FileNotFoundError), disk.opened(self._path, os.O_WRONLY) as fd:
-            if disk.identity(fd) == self._identity:  # otherwise the next check fails
-                reserve.drawing(
-                    self._location, lambda: disk.write_all(fd, data, index * _WORD_BYTES)
-                )
-
-
 class Live:
     def __init__(self, log_folder: str, lanes: int, *, read_only: bool) -> None:
         self.lanes = lanes
@@ -109,12 +90,34 @@ class Live:
         self._generation = self._restores = self._first_stamp = 0
         self._doubted: tuple[int, int] | None = None
         self._copy: bytearray | None = bytearray(self._size)
-        self.words = memoryview(self._copy).cast("Q")
-        self.hints: memoryview | _WrittenWords = self.words
-        """The same words, for changing them."""
+        self._is_written_through = False
+        self._view(memoryview(self._copy))
         if read_only and not self._map_for_reading():
             self._held = FileLock(log_folder)  # only to keep its inode
             self._known_by = log_folder, disk.identity(self._held.fd)
+
+    def _view(self, data: memoryview) -> None:
+        self.words = self._readable = data.cast("Q")
+        if not data.readonly:
+            self._writable = self.words
+
+    def word(self, index: int) -> int:
+        """`words[index]`, at the speed of C."""
+        return self._readable[index]
+
+    def store(self, index: int, value: int) -> None:
+        if self._is_written_through:  # where a store into the mapping could kill
+            self._write(index, value)
+        else:
+            self._writable[index] = value
+
+    def _write(self, index: int, value: int) -> None:
+        data = array.array("Q", [value]).tobytes()
+        with contextlib.suppress(FileNotFoundError), disk.opened(self._path, os.O_WRONLY) as fd:
+            if disk.identity(fd) == self._known_by[1]:  # otherwise the next check fails
+                reserve.drawing(
+                    self.location, lambda: disk.write_all(fd, data, index * _WORD_BYTES)
+                )
 
     def enter(self, begin: Callable[["Live"], None]) -> None:
         """Open it for writing, under the log's door. `begin` sets up a new generation's words."""
@@ -126,7 +129,7 @@ class Live:
         self._held = presence.Presence(self.folder, self._generation)
         if alone:
             begin(self)
-            self.hints[GENERATION] = self._generation
+            self.store(GENERATION, self._generation)
             self.wake_all()
         self.end_option_change()
 
@@ -142,9 +145,8 @@ class Live:
                 changes = array.array("Q", [0, _random() * 2]).tobytes()
                 disk.write_all(fd, changes.ljust(self._size, b"\0"), 0)
             self._known_by, self._copy = (self._path, disk.identity(fd)), None
-            self.words = self.hints = memoryview(disk.map_file(fd, self._size)).cast("Q")
-            if disk.copies_on_write(fd):
-                self.hints = _WrittenWords(self, *self._known_by)
+            self._view(memoryview(disk.map_file(fd, self._size)))
+            self._is_written_through = disk.copies_on_write(fd)
         return alone
 
     def _map_for_reading(self) -> bool:
@@ -153,8 +155,9 @@ class Live:
             if self._held and not disk.is_at(*self._known_by):
                 return False
             if disk.size(fd) >= self._size:
-                words, identity = disk.view_file(fd, self._size).cast("Q"), disk.identity(fd)
-                self.words, self._known_by, self._copy = words, (self._path, identity), None
+                identity = disk.identity(fd)
+                self._view(disk.view_file(fd, self._size))
+                self._known_by, self._copy = (self._path, identity), None
                 return True
             if copy := self._copy:
                 copy[:] = disk.pread(fd, self._size, 0).ljust(self._size, b"\0")
@@ -205,7 +208,7 @@ class Live:
         """The log has another `live` file. Wake those who wait on this one, so that they see it."""
         self._fate = _REPLACED
         if not self.read_only:
-            self.hints[GENERATION] = _random()
+            self.store(GENERATION, _random())
             self.wake_all()
 
     def check_before_change(self) -> None:
@@ -224,20 +227,21 @@ class Live:
 
     def restored(self, lane: int, end: int) -> None:
         """A lane has gone back. That stops the openings that may know its lost messages."""
-        self.hints[self.ends_at + lane] = 0
-        self.hints[RESTORES] = self._restores = self.words[RESTORES] + 1
+        self.store(self.ends_at + lane, 0)
+        self._restores = self.words[RESTORES] + 1
+        self.store(RESTORES, self._restores)
         if end < self.reached[lane]:
             self._fate = _RESTORED
 
     def synced(self) -> int:
-        return max(self.words[SYNCED], self.words[RESYNCED])
+        return max(self.word(SYNCED), self.word(RESYNCED))
 
     def confirmed(self) -> int:
-        return max(self.words[SHOWN], self.synced())
+        return max(self.word(SHOWN), self.synced())
 
     def filed(self, lane: int) -> int | None:
         """The end of a lane's files, if that is known without a look at them."""
-        word = self.words[self.filed_at + lane]
+        word = self.word(self.filed_at + lane)
         return word // 2 if word % 2 and self.is_running() else None
 
     def stamp(self) -> int:
@@ -250,12 +254,12 @@ class Live:
         return self.words[GENERATION] ^ self.words[REMOVALS] ^ self.words[RESTORES]
 
     def announce_removal(self) -> None:
-        self.hints[REMOVALS] = _random()
+        self.store(REMOVALS, _random())
 
     def end_option_change(self) -> None:
         """The caller holds the log's door."""
         if self.words[OPTION_CHANGES] % 2 and os.getpid() == self.pid:
-            self.hints[OPTION_CHANGES] += 1
+            self.store(OPTION_CHANGES, self.words[OPTION_CHANGES] + 1)
 
     def can_be_woken(self) -> bool:
         return self._copy is None
@@ -267,7 +271,7 @@ class Live:
     def wake_all(self) -> None:
         self._commit += 1
         try:
-            self.hints[COMMITS] = self._commit
+            self.store(COMMITS, self._commit)
         except (OSError, StoreError) as error:  # waiters also look by themselves, now and then
             if not is_fault(error):
                 raise
@@ -286,7 +290,8 @@ class Live:
     def close(self) -> None:
         self.leave()
         # The mapping goes with its last view; a thread that is still here sees a copy.
-        self.words = self.hints = memoryview(bytearray(self.words)).cast("Q")
+        self._is_written_through = False
+        self._view(memoryview(bytearray(self.words)))
         self._futex = self._copy = None
 
 

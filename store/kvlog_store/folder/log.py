@@ -52,7 +52,7 @@ class FolderLog:
         self._timeout = timeouts.write
         self._read_only = read_only
         self._check_at = 0.0
-        self._met_full_disk = self._closed = False
+        self._closed = False
         self._renewing = new_lock()
         self._watches: weakref.WeakSet[Watch] = weakref.WeakSet()
         self.markers = FolderMarkers(self, timeouts.write, read_only=read_only)
@@ -60,7 +60,6 @@ class FolderLog:
             while not self._open_lanes(settings := read_settings(path)):
                 continue  # for signals: see threads.py
         self._identity = settings.identity
-        self._grows_into_reserve = reserve.serves(settings.name)
 
     def _door(self) -> contextlib.AbstractContextManager[None]:
         return (
@@ -84,11 +83,12 @@ class FolderLog:
             live.close()
             raise
         journal = JournalReader(live, older=settings.identity.format < FORMAT_VERSION)
-        self.lanes = Lanes(journal, settings.options, self._timeout, self.markers.rewind)
+        lanes = Lanes(journal, settings, self._timeout, self)
+        lanes.adopt(settings.options, changes)
+        self.lanes, self._is_provisional = lanes, isinstance(settings.options, Provisional)
         for watch in list(self._watches):
             watch.move(journal)
         self.live = live
-        self._adopt(settings.options, changes)
         return True
 
     @translated
@@ -96,7 +96,7 @@ class FolderLog:
         with self._renewing:
             if stale is not self.live:
                 return True
-            if self._closed or not isinstance(self._options, Provisional):
+            if self._closed or not self._is_provisional:
                 return False
             former = self.lanes
             with contextlib.suppress(FileNotFoundError, CorruptionError), self._door():
@@ -112,10 +112,8 @@ class FolderLog:
     def check_before_change(self) -> None:
         self.live.check_before_change()
 
-    def _adopt(self, options: StoredOptions, changes: int) -> None:
-        self._options = options
-        self.lanes.adopt(options)
-        self._changes = -1 if changes % 2 else changes  # amid a change, look again each time
+    def rewind(self, lane: int, end: int) -> None:
+        self.markers.rewind(lane, end)
 
     @property
     def identity(self) -> LogIdentity:
@@ -131,21 +129,21 @@ class FolderLog:
                 self._identity = identity
 
     def options(self) -> StoredOptions:
-        if self.live.words[OPTION_CHANGES] != self._changes:
-            self._reload()
-        return self._options
+        return self.lanes.options()
 
     latest_options = options
 
     @checked
-    def _reload(self) -> None:
+    def reload(self) -> StoredOptions:
         with self._renewing:
             changes = self.live.words[OPTION_CHANGES]
             options = read_settings(self.path).options
             if options.lanes != self.live.lanes:
                 self.live.retire()
             self.live.check()
-            self._adopt(options, changes)
+            self.lanes.adopt(options, changes)
+            self._is_provisional = isinstance(options, Provisional)
+            return options
 
     @translated
     def configure(self, change: Callable[[StoredOptions], StoredOptions]) -> None:
@@ -168,7 +166,7 @@ class FolderLog:
         fixes = isinstance(settings.options, Provisional) and not isinstance(options, Provisional)
         grows = fixes and growth.is_needed(self.path, options)
         try:
-            live.hints[OPTION_CHANGES] |= 1
+            live.store(OPTION_CHANGES, live.words[OPTION_CHANGES] | 1)
             if grows:
                 with self.markers.exclusive():
                     growth.prepare(self.path, options, self.markers.folders())
@@ -184,16 +182,8 @@ class FolderLog:
     def check_append(self) -> None:
         """Every log that is open for writing takes frames."""
 
-    def put(self, lane: int, frame: Frame) -> int:
-        if self.live.words[OPTION_CHANGES] != self._changes or self._met_full_disk:
-            self._prepare_append()
-        if self._grows_into_reserve:
-            return self.write([AppendRequest(lane, [frame])])[0].confirmed()[0]
-        try:
-            return self.lanes.put(lane, frame)
-        except StoreError as error:
-            self._met_full_disk = is_full(error)
-            raise
+    def short_way(self) -> Lanes:
+        return self.lanes
 
     def write(self, requests: Sequence[AppendRequest]) -> list[AppendResult]:
         results: list[AppendResult] = []
@@ -204,30 +194,26 @@ class FolderLog:
                 continue
             results.append(result := AppendResult([]))
             try:
-                if self.live.words[OPTION_CHANGES] != self._changes or self._met_full_disk:
-                    self._prepare_append()
+                self.options()
                 self.lanes.write(request, result.offsets)
             except KvlogError as error:
                 result.error = error
-                results[-1] = self._after_failure(request, result)
         return results
 
     def append(self, requests: Sequence[AppendRequest]) -> list[AppendResult]:
         results = self.write(requests)
         try:
-            is_asking = any(not request.frames for request in requests)
-            self.confirm(None if is_asking else self.unconfirmed)
+            self.confirm(self.unconfirmed())
+            if not all(request.frames for request in requests):
+                self.confirm()
         except KvlogError as error:
             return [AppendResult([], error) for _ in requests]
         return results
 
-    @property
     def unconfirmed(self) -> int:
         return self.lanes.unconfirmed()
 
     def confirm(self, mark: int | None = None) -> None:
-        if mark is None:
-            self.options()
         self.lanes.confirm(mark)
 
     def written_end(self, lane: int) -> int:
@@ -237,46 +223,6 @@ class FolderLog:
     def is_locked_here(self) -> bool:
         write, _, checkpoint = self.lanes.locks
         return bool(write.is_held_here() or checkpoint.is_held_here())
-
-    @translated
-    def _prepare_append(self) -> None:
-        self.options()
-        if self._met_full_disk:
-            reserve.refill(self.live.location)
-            self._met_full_disk = False
-
-    def _after_failure(self, request: AppendRequest, result: AppendResult) -> AppendResult:
-        if not is_full(result.error):
-            return result
-        if not self._grows_into_reserve:
-            self._met_full_disk = True
-        elif request.decide and not result.offsets:
-            with contextlib.suppress(KvlogError):
-                return AppendResult(self._decide_again(request))
-        elif len(request.frames) == 1 and not result.offsets and request.expected_end is None:
-            with contextlib.suppress(KvlogError):
-                end = self.live.reached[request.lane]
-                return AppendResult([self._append_again(request.lane, request.frames[0], end)])
-        return result
-
-    @checked
-    @way_out
-    def _append_again(self, lane: int, frame: Frame, end: int) -> int:
-        """Store a frame at `end`, where the failed append may have left it already."""
-        self.lanes.write(AppendRequest(lane, []), [])
-        with contextlib.closing(self.cursor(lane, end, unconfirmed=True)) as cursor:
-            found = cursor.read()
-        if not (found and found[0].position == end and found[0].body == frame.body):
-            self.lanes.write(AppendRequest(lane, [frame], end), [])
-        return end
-
-    @checked
-    @way_out
-    def _decide_again(self, request: AppendRequest) -> list[int]:
-        """Its condition sees whatever the failed append has left."""
-        offsets: list[int] = []
-        self.lanes.write(request, offsets)
-        return offsets
 
     @checked
     def skip_to(self, lane: int, position: int) -> None:

@@ -28,7 +28,7 @@ from kvlog_store.folder.live import Live
 from kvlog_store.format import fragments
 from kvlog_store.format.frames import Frame, first_reaching
 from kvlog_store.fs import disk
-from kvlog_store.fs.faults import ignoring, translated
+from kvlog_store.fs.faults import ignoring, is_fault, translated
 from kvlog_store.records import LaneInfo, Segment
 
 _READ_BYTES = 128 * 1024  # more would leave the cache before it is decoded
@@ -360,8 +360,8 @@ class LaneCursor:
         place_of = functools.partial(_place_of, file.header.number) if self._placing else None
         try:
             full = walk.take(frames, self.position, None, room, place_of)
-        except (CorruptionError, OSError):
-            if walk.passed() == self._place:
+        except (CorruptionError, OSError) as error:
+            if walk.passed() == self._place or not is_fault(error, CorruptionError):
                 raise
             full = False  # the walk is over, and the next one meets this error first
         if (place := walk.passed()) == self._place:

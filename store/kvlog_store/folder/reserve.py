@@ -25,7 +25,7 @@ from kvlog_store.closing import closing
 from kvlog_store.errors import StoreError
 from kvlog_store.folder import layout
 from kvlog_store.fs import disk
-from kvlog_store.fs.faults import is_full
+from kvlog_store.fs.faults import ignoring, is_fault, is_full
 from kvlog_store.fs.locks import folder_lock
 
 PIECES = 16
@@ -54,7 +54,7 @@ def prepare(location: str) -> None:
     if len(_look_at) > 1000:
         _look_at.clear()
     _look_at[location] = now + _LOOK_SECONDS
-    with contextlib.suppress(OSError):
+    with ignoring():
         if PIECES and _is_needed(location, room := disk.room(location)):
             if _is_affordable(room):
                 with contextlib.suppress(FileExistsError):
@@ -94,7 +94,7 @@ def refill(location: str) -> None:
                     if (have := disk.size(fd)) < size:
                         disk.write_all(fd, os.urandom(size - have), have)  # zeros would compress
     except OSError as error:
-        if is_full(error):
+        if is_full(error) or not is_fault(error):
             raise
 
 
@@ -107,9 +107,10 @@ def drawing(location: str, operation: Callable[[], _R]) -> _R:
             raise
         failure = error
     folder = os.path.join(location, layout.RESERVE)
-    try:
+    lock = None
+    with ignoring():
         lock = folder_lock(folder)
-    except OSError:
+    if lock is None:
         raise failure from failure.__cause__
     try:
         _thread.drawing = True
@@ -130,16 +131,15 @@ def drawing(location: str, operation: Callable[[], _R]) -> _R:
         _thread.drawing = False
         own = lock.is_open()
         lock.close()
-        with contextlib.suppress(OSError):
+        with ignoring():
             if own:
                 refill(location)
 
 
 def _release(path: str) -> bool:
-    try:
+    with ignoring():
         with disk.opened(path, os.O_WRONLY | os.O_NOFOLLOW) as fd:
             disk.truncate(fd, 0)  # XFS and btrfs free an unlinked file's blocks only later
         disk.unlink(path)
-    except OSError:
-        return False
-    return True
+        return True
+    return False

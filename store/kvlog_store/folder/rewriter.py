@@ -28,6 +28,7 @@ from kvlog_store.format.frames import Frame, before_position, from_position
 from kvlog_store.format.holes import holes_in, joining_empty
 from kvlog_store.format.metadata import Header
 from kvlog_store.fs import disk
+from kvlog_store.fs.faults import ignoring
 from kvlog_store.fs.locks import FileLock
 from kvlog_store.records import NONE_PURGED, Purged
 
@@ -188,7 +189,7 @@ class LaneRewriter:
             self._under_lock(replace)
         except BaseException:
             if os.getpid() == self._live.pid:
-                with contextlib.suppress(OSError):
+                with ignoring():
                     self.remove_temporary()
             raise
 

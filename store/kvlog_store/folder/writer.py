@@ -89,12 +89,12 @@ class LaneWriter:
         return end, file
 
     def _begin(self) -> None:
-        self._live.hints[self._word] = self._live.words[self._word] & ~1
+        self._live.store(self._word, self._live.words[self._word] & ~1)
 
     def _finish(self, end: int, *, measure: bool = False) -> None:
         if measure:
-            self._live.hints[self._size_at] = lane_bytes(*self.files.newest(), self.files.holes())
-        self._live.hints[self._word] = 2 * end + 1
+            self._live.store(self._size_at, lane_bytes(*self.files.newest(), self.files.holes()))
+        self._live.store(self._word, 2 * end + 1)
 
     def append(self, journaled: list[Frame], others: Sequence[Frame], why: str | None) -> None:
         """Add the journal's frames that it lacks, merged, and then the others as they are.
@@ -124,9 +124,8 @@ class LaneWriter:
         holes = sum(map(holes_in, frames))
         # Holes go to the disk first, or a power cut could leave them in the list.
         longer = tail.append(file, frames, why or ("frames with holes" if holes else None))
-        self._live.hints[self._size_at] += (
-            longer.watermark.page - file.watermark.page
-        ) * PAGE_BYTES
+        grown = longer.watermark.file_bytes - file.watermark.file_bytes
+        self._live.store(self._size_at, self._live.words[self._size_at] + grown)
         if holes:
             header, listed = file.header, self.files.holes()
             holes += earlier.holes if (earlier := listed.of(header.number)) else 0
@@ -165,7 +164,7 @@ class LaneWriter:
         self.files.save_ends(
             ends := msgspec.structs.replace(ends, newest=header.number), "newest file"
         )
-        self._live.hints[self._size_at] = lane_bytes(ends, successor, self.files.holes())
+        self._live.store(self._size_at, lane_bytes(ends, successor, self.files.holes()))
         return successor
 
     def sync(self) -> None:

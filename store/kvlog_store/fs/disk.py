@@ -15,7 +15,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from kvlog_store.build import COMPILED
 from kvlog_store.fs import libc, permissions, syscalls
+from kvlog_store.fs.faults import ignoring
 
 Identity = tuple[int, int]
 """A file's device and inode. No other file has them while this one is open or mapped."""
@@ -27,9 +29,9 @@ _NOT_SUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.EINVAL)
 
 # Primitives.
 
-close = os.close
-pread = os.pread
-pwrite = os.pwrite
+close = syscalls.close if COMPILED else os.close
+pread = syscalls.read if COMPILED else os.pread
+pwrite = syscalls.write if COMPILED else os.pwrite
 pwrite_small = syscalls.pwrite
 size = syscalls.size
 has_entry = syscalls.has_entry
@@ -47,7 +49,7 @@ def open_file(path: str, flags: int, like: str | None = None) -> int:
     """A new file is open to those to whom `like` is, or else its log: see `permissions`."""
     if flags & os.O_CREAT:
         return permissions.create_file(path, flags, like)
-    return os.open(path, flags)
+    return syscalls.open_existing(path, flags)
 
 
 def identity(file: str | int) -> Identity:
@@ -229,7 +231,7 @@ def building(path: str, why: str) -> Iterator[str]:
         rename(temporary, path)
     except BaseException:
         if os.getpid() == pid:  # a forked child may be on its way out
-            with contextlib.suppress(OSError):
+            with ignoring():
                 remove_tree(temporary)
         raise
     sync_folder(folder, why)

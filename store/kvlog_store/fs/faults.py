@@ -15,11 +15,14 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
-def is_fault(error: BaseException) -> bool:
-    """Whether the store has failed. A handler's `TimeoutError` is an `OSError` too."""
+def is_fault(error: BaseException, *others: type[Exception]) -> bool:
+    """Whether the store has failed, or it is one of the `others`.
+
+    A signal handler's `TimeoutError` is an `OSError` too, and is no fault.
+    """
     if isinstance(error, OSError):
         return error.errno is not None and not isinstance(error, TimeoutError)
-    return isinstance(error, StoreError)
+    return isinstance(error, (StoreError, *others))
 
 
 @contextlib.contextmanager
@@ -28,7 +31,7 @@ def ignoring(*others: type[Exception]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not (is_fault(error) or isinstance(error, others)):
+        if not is_fault(error, *others):
             raise
 
 

@@ -23,7 +23,7 @@ from kvlog_store.clock import Deadline
 from kvlog_store.closing import closing
 from kvlog_store.errors import StoreBusyError, StoreError
 from kvlog_store.fs import descriptors, disk, libc, permissions, syscalls
-from kvlog_store.fs.faults import is_full
+from kvlog_store.fs.faults import ignoring, is_full
 from kvlog_store.threads import new_lock
 
 # Linux's and macOS's numbers, which a Python that was built on an older system does not name.
@@ -82,7 +82,7 @@ class FileLock:
 
     def share_byte(self, offset: int) -> None:
         """Show `is_byte_locked` a lock there, where the system has such locks."""
-        with contextlib.suppress(OSError):
+        with ignoring():
             fcntl.fcntl(self.fd, _OFD_SETLK, _byte(fcntl.F_RDLCK, offset))
 
     def pin(self) -> None:

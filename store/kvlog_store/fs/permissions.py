@@ -22,6 +22,8 @@ import struct
 import sys
 from typing import NamedTuple
 
+from kvlog_store.fs.faults import ignoring
+
 LOCK_SUFFIX = ".lock"
 _LOG_SUFFIX = ".kvlog"
 _MODELS_IN_A_LOG = ("lanes", "log.json")  # a repair may find the first missing
@@ -135,12 +137,11 @@ def _for_any_group(mode: int) -> int:
 
 def _imitate(fd: int, model: _Model) -> None:
     """As far as this user and this file system allow. What fails leaves it narrower."""
-    try:
-        os.fchown(fd, model.owner, model.group)
-    except OSError:
-        with contextlib.suppress(OSError):
-            os.fchown(fd, -1, model.group)
-    with contextlib.suppress(OSError):
+    with ignoring():
+        os.fchown(fd, -1, model.group)
+    with ignoring():
+        os.fchown(fd, model.owner, -1)
+    with ignoring():
         same_group = os.fstat(fd).st_gid == model.group
         if sys.platform == "linux":
             if model.acl:
@@ -153,7 +154,7 @@ def _imitate(fd: int, model: _Model) -> None:
 
 def _acl(file: str | int, name: str) -> bytes | None:
     if sys.platform == "linux":
-        with contextlib.suppress(OSError):
+        with ignoring():
             return os.getxattr(file, name)
     return None
 

@@ -9,6 +9,11 @@ cdef extern from "unistd.h":
     Py_ssize_t _c_pwrite "pwrite"(int fd, const char *data, size_t size, off_t offset)
     off_t _c_lseek "lseek"(int fd, off_t offset, int whence)
     int _c_access "access"(const char *path, int mode)
+    int _c_close "close"(int fd)
+    Py_ssize_t _c_pread "pread"(int fd, char *room, size_t size, off_t offset)
+
+cdef extern from "fcntl.h":
+    int _c_open "open"(const char *path, int flags)
 
 cdef extern from "sys/stat.h":
     int _c_stat "stat"(const char *path, struct_stat *status)
@@ -19,6 +24,14 @@ cpdef int flock(int fd, int operation) except -2
 
 @cython.locals(done=Py_ssize_t)
 cpdef Py_ssize_t pwrite(int fd, bytes data, off_t offset) except -1
+
+cdef bint _is_hurried() except -1
+
+@cython.locals(encoded=bytes)
+cpdef open_existing(path, flags)
+
+@cython.locals(room=bytearray, done=Py_ssize_t)
+cpdef read(fd, size, offset)
 
 @cython.locals(found=off_t)
 cpdef size(int fd)

@@ -1,4 +1,4 @@
-"""The system calls of a commit, which keep the interpreter's lock.
+"""The system calls of a commit and of a checkpoint, which keep the interpreter's lock.
 
 Python's own give it up. Beside a busy thread each then takes 5 ms, for which every other process
 would wait on the write lock. A call that fails is repeated through `os`, which raises its error.
@@ -7,6 +7,7 @@ would wait on the write lock. A call that fails is repeated through `os`, which 
 # ruff: noqa: F821 - the names of C's functions are in the .pxd
 import fcntl
 import os
+import threading
 from typing import Any
 
 from kvlog_store.build import COMPILED
@@ -18,6 +19,13 @@ _c_pwrite: Any
 _c_lseek: Any
 _c_access: Any
 _c_stat: Any
+_c_open: Any
+_c_close: Any
+_c_pread: Any
+_LARGEST_BYTES = 1024 * 1024
+
+hurried: set[int] = set()
+"""The threads in a checkpoint. Only they keep the lock for any file, which need not be cached."""
 
 
 def flock(fd: int, operation: int) -> int:
@@ -38,6 +46,39 @@ def pwrite(fd: int, data: bytes, offset: int) -> int:
     elif libc.holding:
         done = libc.holding.pwrite(fd, data, len(data), offset)
     return done if done >= 0 else os.pwrite(fd, data, offset)
+
+
+def _is_hurried() -> bool:
+    return bool(_IN_C and hurried and threading.get_ident() in hurried)
+
+
+def open_existing(path: str, flags: int) -> int:
+    fd = -1
+    if _is_hurried():
+        encoded = os.fsencode(path)
+        fd = _c_open(encoded, flags | os.O_CLOEXEC)
+    return fd if fd >= 0 else os.open(path, flags)
+
+
+def close(fd: int) -> None:
+    if _is_hurried():
+        _c_close(fd)
+    else:
+        os.close(fd)
+
+
+def read(fd: int, size: int, offset: int) -> bytes:
+    if _is_hurried() and size <= _LARGEST_BYTES:
+        room = bytearray(size)
+        if (done := _c_pread(fd, room, len(room), offset)) >= 0:
+            return bytes(room[:done])
+    return os.pread(fd, size, offset)
+
+
+def write(fd: int, data: bytes | bytearray | memoryview, offset: int) -> int:
+    if _is_hurried() and len(data) <= _LARGEST_BYTES:
+        return pwrite(fd, bytes(data), offset)
+    return os.pwrite(fd, data, offset)
 
 
 def size(fd: int) -> int:

@@ -159,6 +159,9 @@ class MemoryLog(ConfirmingAtOnce):
             wake(request.lane)
         return results
 
+    def short_way(self) -> "MemoryLog":
+        return self
+
     def put(self, lane: int, frame: Frame) -> int:
         return self.append([AppendRequest(lane, [frame])])[0].confirmed()[0]
 

@@ -41,7 +41,6 @@ _SEGMENT_BYTES = 64 * 1024 * 1024
 
 class NatsLog(ConfirmingAtOnce):
     recheck_seconds = 5.0
-    put = None
 
     def __init__(
         self,
@@ -142,6 +141,9 @@ class NatsLog(ConfirmingAtOnce):
     def check_append(self) -> None:
         if self._options.durable:
             self._syncing.check_stated(self._entry.name)
+
+    def short_way(self) -> None:
+        return None
 
     def append(self, requests: Sequence[AppendRequest]) -> list[AppendResult]:
         return Commit(self._connection.thread, self, requests).store()

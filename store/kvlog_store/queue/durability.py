@@ -19,6 +19,7 @@ from kvlog_store.errors import CorruptionError
 from kvlog_store.format import metadata
 from kvlog_store.format.pages import MAPPED_BYTES, PAGE_BYTES, WRITE_PAGE_OFFSET, page_offset
 from kvlog_store.fs import disk
+from kvlog_store.fs.faults import ignoring
 from kvlog_store.queue import packing
 from kvlog_store.queue.state import (
     CHECKPOINT,
@@ -56,7 +57,7 @@ def create_if_missing(path: str) -> None:
             disk.link(temporary, path)
     finally:
         if os.getpid() == pid:  # a forked child may be on its way out
-            with contextlib.suppress(OSError):
+            with ignoring():
                 disk.unlink(temporary)
 
 

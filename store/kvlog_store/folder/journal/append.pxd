@@ -7,7 +7,7 @@ from kvlog_store.format cimport journal
 from kvlog_store.format.frames cimport Frame
 from kvlog_store.format.journal cimport Entry, Ring
 
-cdef Py_ssize_t ENTRY_BYTES
+cdef Py_ssize_t ENTRY_BYTES, EPOCH, HEAD, SALT, SHOWN, START, WRITING
 
 @cython.locals(ring=Ring, entry=Entry, data=bytes)
 cdef _resync(Live live, fd, why)
@@ -25,6 +25,8 @@ cdef class Appender:
     cpdef int64_t put(self, Py_ssize_t lane, Frame frame) except -2
 
     cdef int64_t _next(self, Py_ssize_t lane) except -2
+
+    @cython.locals(live=Live)
     cdef bint _has_room(self, int64_t size) except -1
 
     @cython.locals(
@@ -33,6 +35,8 @@ cdef class Appender:
     cdef _enter(self, Py_ssize_t lane, int64_t position, Frame frame)
 
     cdef _publish(self, Py_ssize_t lane, int64_t end, int64_t head)
+
+    @cython.locals(live=Live)
     cdef _catch_up(self)
 
 @cython.locals(frame=Frame, size=Py_ssize_t)

@@ -38,26 +38,30 @@ def begin(live: Live) -> None:
     found = file.read_sound(live.folder, older=False)
     assert found.ring is not None
     _publish_ring(live, found.ring)
-    live.hints[EPOCH], live.hints[HEAD] = found.epoch + 1, found.end
-    live.hints[START] = live.hints[RESYNCED] = found.start
-    live.hints[RESYNCING] = 1  # nothing tells whether the last sync has failed
+    live.store(EPOCH, found.epoch + 1)
+    live.store(HEAD, found.end)
+    live.store(START, found.start)
+    live.store(RESYNCED, found.start)
+    live.store(RESYNCING, 1)  # nothing tells whether the last sync has failed
     with disk.opened(path, os.O_RDWR) as fd:
         if disk.size(fd) > HEADER_BYTES:
             _resync(live, fd, "recovered journal")
 
 
 def _publish_ring(live: Live, ring: Ring) -> None:
-    live.hints[RING_BYTES], live.hints[ORIGIN], live.hints[SALT] = ring.size, ring.origin, ring.salt
+    live.store(RING_BYTES, ring.size)
+    live.store(ORIGIN, ring.origin)
+    live.store(SALT, ring.salt)
 
 
 def _resync(live: Live, fd: int, why: str) -> None:
-    words, path = live.words, layout.journal(live.folder)
+    path = layout.journal(live.folder)
     ring, mark, head = (
-        Ring(words[SALT], words[RING_BYTES], words[ORIGIN]),
+        Ring(live.word(SALT), live.word(RING_BYTES), live.word(ORIGIN)),
         live.synced(),
-        words[HEAD],
+        live.word(HEAD),
     )
-    live.hints[RESYNCING] = 1
+    live.store(RESYNCING, 1)
     disk.write_all(fd, disk.pread(fd, HEADER_BYTES, 0), 0)
     while mark < head:
         offset, stop, at = ring.offset(mark), ring.after(mark, head - mark), 0
@@ -70,8 +74,8 @@ def _resync(live: Live, fd: int, why: str) -> None:
         disk.write_all(fd, data[:at], offset)
     disk.sync(fd, why)
     check_present(path)
-    live.hints[RESYNCED] = head
-    live.hints[RESYNCING] = 0
+    live.store(RESYNCED, head)
+    live.store(RESYNCING, 0)
 
 
 def check_present(path: str) -> None:
@@ -109,7 +113,7 @@ class Appender:
         size = size_of(frames)
         if size > LARGEST_ENTRY_BYTES or not self._has_room(size):
             return False
-        self.mark = self._live.words[HEAD]  # even no frames rest on those before them
+        self.mark = self._live.word(HEAD)  # even no frames rest on those before them
         for frame in frames:
             self._enter(lane, position, frame)
             offsets.append(position)
@@ -118,33 +122,33 @@ class Appender:
 
     def _next(self, lane: int) -> int:
         self._catch_up()
-        return self._live.words[self._live.ends_at + lane] - 1
+        return self._live.word(self._live.ends_at + lane) - 1
 
     def _has_room(self, size: int) -> bool:
-        words = self._live.words
-        return words[HEAD] + size - words[START] <= self._ring.size
+        live = self._live
+        return live.word(HEAD) + size - live.word(START) <= self._ring.size
 
     def _enter(self, lane: int, position: int, frame: Frame) -> None:
         live, ring = self._live, self._ring
-        mark = live.words[HEAD]
+        mark = live.word(HEAD)
         data = journal.encode_entry(
-            ring, mark, live.synced(), live.words[EPOCH], lane, position, frame
+            ring, mark, live.synced(), live.word(EPOCH), lane, position, frame
         )
         offset, size = ring.offset(mark), len(data)
         if offset + size > self._filled:
             self._fill(offset + size)
-        live.hints[WRITING] = 1
+        live.store(WRITING, 1)
         if (done := disk.pwrite_small(self.lock.journal, data, offset)) < size:
             disk.write_all(self.lock.journal, data[done:], offset + done)
         self._publish(lane, position + frame.span, ring.after(mark, size))
 
     def _publish(self, lane: int, end: int, head: int) -> None:
-        hints = self._live.hints
-        hints[self._live.ends_at + lane] = end + 1
-        hints[HEAD] = self.mark = head
+        self._live.store(self._live.ends_at + lane, end + 1)
+        self._live.store(HEAD, head)
+        self.mark = head
         if not self.durable:
-            hints[SHOWN] = head
-        hints[WRITING] = 0
+            self._live.store(SHOWN, head)
+        self._live.store(WRITING, 0)
 
     def _fill(self, needed: int) -> None:
         """Zeros ahead: a sync that leaves the size alone skips the file system's own journal."""
@@ -156,11 +160,14 @@ class Appender:
                 self._filled += disk.pwrite_small(self.lock.journal, zeros, self._filled)
 
     def _catch_up(self) -> None:
-        words = self._live.words
-        if words[WRITING]:
+        live = self._live
+        if live.word(WRITING):
             self._mend()
-        if words[SALT] != self._ring.salt:
-            self._filled, self._ring = 0, Ring(words[SALT], words[RING_BYTES], words[ORIGIN])
+        if live.word(SALT) != self._ring.salt:
+            self._filled, self._ring = (
+                0,
+                Ring(live.word(SALT), live.word(RING_BYTES), live.word(ORIGIN)),
+            )
 
     def _mend(self) -> None:
         """Finish what the last holder had written whole, since the disk may come to have it."""
@@ -168,20 +175,20 @@ class Appender:
         if (header := journal.decode_header(disk.pread(fd, HEADER_BYTES, 0))) is None:
             raise CorruptionError(file.DAMAGED, layout.journal(live.folder), 0)
         _publish_ring(live, ring := header[0])
-        mark = live.words[HEAD]
+        mark = live.word(HEAD)
         data = disk.pread(fd, LARGEST_ENTRY_BYTES, ring.offset(mark))
         entry = journal.decode_entry(data, 0, ring.salt, ring.offset(mark))
-        if entry is not None and (entry.mark, entry.epoch) == (mark, live.words[EPOCH]):
+        if entry is not None and (entry.mark, entry.epoch) == (mark, live.word(EPOCH)):
             self._publish(entry.lane, entry.frame.end, ring.after(mark, entry.size))
         elif not self.durable:
-            live.hints[SHOWN] = mark
-        live.hints[WRITING] = 0
+            live.store(SHOWN, mark)
+        live.store(WRITING, 0)
 
     def close_lanes(self, lanes: Sequence[int]) -> None:
         """They take no further entry, until the holder of the checkpoint lock opens them."""
         self._catch_up()
         for lane in lanes:
-            self._live.hints[self._live.ends_at + lane] = 0
+            self._live.store(self._live.ends_at + lane, 0)
 
     def resync(self, why: str) -> None:
         """Write again all that is not known to be on disk, and sync that."""
@@ -190,13 +197,14 @@ class Appender:
 
     def write_start(self, start: int) -> None:
         self._catch_up()
-        header = journal.encode_header(self._ring, start, self._live.words[EPOCH])
+        header = journal.encode_header(self._ring, start, self._live.word(EPOCH))
         disk.write_all(self.lock.journal, header, 0)
 
     def reset(self, ring: Ring) -> None:
         """Leave only a header. The journal has no entry, and every lane is closed."""
         live, fd = self._live, self.lock.journal
-        live.hints[WRITING] = live.hints[RESYNCING] = 1
+        live.store(WRITING, 1)
+        live.store(RESYNCING, 1)
         disk.write_all(fd, journal.encode_header(ring, ring.origin, 0), 0)
         self.resync("new ring")
         disk.truncate(fd, HEADER_BYTES)

@@ -4,6 +4,7 @@ Its methods are called under its lock, which every change to a lane's files need
 """
 
 import bisect
+import threading
 from collections.abc import Sequence
 
 from kvlog_store.errors import CorruptionError, KvlogError, unexpected_end
@@ -16,6 +17,7 @@ from kvlog_store.folder.live import HEAD, START
 from kvlog_store.folder.log_lock import LogLock
 from kvlog_store.folder.writer import LaneWriter
 from kvlog_store.format.frames import Frame
+from kvlog_store.fs import syscalls
 from kvlog_store.fs.faults import is_fault
 from kvlog_store.protocol import AppendRequest
 from kvlog_store.records import StoredOptions
@@ -40,6 +42,14 @@ class Checkpointer:
 
     def checkpoint(self) -> None:
         """Trouble in one lane stops no other, but the journal then keeps all its entries."""
+        thread = threading.get_ident()
+        try:
+            syscalls.hurried.add(thread)
+            self._checkpoint()
+        finally:
+            syscalls.hurried.discard(thread)
+
+    def _checkpoint(self) -> None:
         lanes, head = self._reader.backlogs(True)
         if head == self._live.words[START]:
             return
@@ -59,7 +69,7 @@ class Checkpointer:
             raise errors[0]
         self._appender.lock.run(self._timeout, self._appender.write_start, head)
         self._syncer.sync("start")
-        self._live.hints[START] = head
+        self._live.store(START, head)
         self._reader.forget()
 
     def empty(self, options: StoredOptions, surely: bool = False) -> None:
@@ -77,7 +87,7 @@ class Checkpointer:
         if not self._live.words[self._live.ends_at + lane]:
             end = self.end_of(lane, end)
             self._writers[lane].sync()
-            self._live.hints[self._live.ends_at + lane] = end + 1
+            self._live.store(self._live.ends_at + lane, end + 1)
 
     def end_of(self, lane: int, filed: int) -> int:
         """That of a closed lane whose files end at `filed`."""

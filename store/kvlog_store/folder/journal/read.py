@@ -69,9 +69,9 @@ class Backlog:
         """That of the lane, given that of its files."""
         summed = self._summed
         if summed is None or summed[0] != filed or summed[1] > count:
-            summed = filed, self.index_of(filed.end, count), filed
+            summed = filed, 0, filed
         end, newest_us, disorder_us, size = summed[2]
-        for frame in self.frames[summed[1] : count]:
+        for frame in self.frames[max(summed[1], self.index_of(filed.end, count)) : count]:
             if frame.position != end:
                 raise missing_before_journal(end, path)
             end, size = end + frame.span, size + len(frame.body) + journal.ENTRY_BYTES

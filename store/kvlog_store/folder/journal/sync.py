@@ -48,19 +48,19 @@ class Syncer:
 
     def _sync(self, why: str, mark: int) -> None:
         live = self._live
-        words, hints = live.words, live.hints
+        words = live.words
         self._stalled_at = -1
         if live.synced() >= mark:
             return
         sound, head = not (words[SYNCING] or words[RESYNCING]), words[HEAD]
-        hints[SYNCING] = 1
+        live.store(SYNCING, 1)
         if sound:
             disk.sync(self.lock.journal, why)
             check_present(self._path)
         if not sound or words[RESYNCING]:  # another's failure may have cost us pages
             self._resync()
-        hints[SYNCED] = head
-        hints[SYNCING] = 0
+        live.store(SYNCED, head)
+        live.store(SYNCING, 0)
 
     def _resync(self) -> None:
         self._appender.lock.run(self._timeout, self._appender.resync, "entries again")

@@ -1,0 +1,1 @@
+cpdef now_us()
