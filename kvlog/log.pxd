@@ -2,6 +2,6 @@ from kvlog.producer cimport bulk
 from kvlog.producer.sender cimport Sender
 
 cdef Py_ssize_t MAX_CONTENT_BYTES
-cdef object threading, unforked, check_key
+cdef object unforked, check_key
 
 cdef Sender _sender_of(handle)

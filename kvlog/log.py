@@ -1,6 +1,5 @@
 """`Log`: the face of one open log."""
 
-import threading
 from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any, Self, Unpack, overload
@@ -88,7 +87,10 @@ class Log(Reading[T]):
         expected_offset: Any = None,
         idempotency_key: Any = None,
     ) -> Future[Message[Any]]:
-        """Append a message. It is confirmed when the future resolves."""
+        """Append a message. By default, the death of the process cannot lose it after this.
+
+        It is confirmed, and safe from a power cut, when the future resolves.
+        """
         sender = _sender_of(self._handle)
         codec = sender.codec
         if codec is not None or type(content) is not bytes or len(content) > MAX_CONTENT_BYTES:
@@ -114,10 +116,7 @@ class Log(Reading[T]):
             staged: Future[Message[Any]] = Future()
             staged.set_result(staged_message(sender, content, key, text_headers, identity))
             return staged
-        future = sender.accept(content, key, details, size, threading.get_ident())
-        if sender.immediate:
-            sender.confirm(future)
-        return future
+        return sender.add(content, key, details, size)
 
     def delete(
         self,
@@ -134,11 +133,7 @@ class Log(Reading[T]):
         checked, details = check_tombstone(
             key, check_details(headers, event_time, partition), expected_offset, idempotency_key
         )
-        size = len(checked) + details.size
-        future = sender.accept(b"", checked, sender.checked(details), size, threading.get_ident())
-        if sender.immediate:
-            sender.confirm(future)
-        return future
+        return sender.add(b"", checked, sender.checked(details), len(checked) + details.size)
 
     def add_many(
         self,
@@ -183,6 +178,7 @@ class Log(Reading[T]):
     def status(self) -> LogStatus:
         """A snapshot of the log's size, and of its markers."""
         opened = self._handle.use()
+        opened.sender.confirm_written()
         return log_status(self.name, opened.store, opened.readers.errors())
 
     def configure(self, **options: Unpack[ChangeableOptions]) -> None:

@@ -50,7 +50,7 @@ class LogOptions(ChangeableOptions, total=False):
     buckets: int
     timeslice: Duration
     partitioner: Partitioner
-    send_delay: Duration
+    send_delay: Duration | None
     send_batch_size: int
     max_write_time: Duration
     max_read_time: Duration
@@ -72,7 +72,7 @@ class LocalOptions:
 
     max_write_time: float
     max_read_time: float
-    send_delay: float = 0.005
+    send_delay: float | None = None
     send_batch_size: int = 4096
     read_interval: float = 0.05
     read_batch_size: int = 10_000
@@ -126,7 +126,7 @@ _CHECKS: dict[str, _Check] = {
     "read_lag_time": check_duration,
     "codec": _check_codec,
 }
-_MAY_BE_NONE = ("ttl", "max_bytes", "compression", "codec")
+_MAY_BE_NONE = ("ttl", "max_bytes", "compression", "codec", "send_delay")
 _STORED = attrs.fields_dict(StoredOptions).keys()
 
 

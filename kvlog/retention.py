@@ -65,7 +65,7 @@ class Retention:
         """Whether this opening has, under a `ttl`."""
         self.waits_for_marker = False
         self.ran_at = 0.0
-        self.task = Task(self._run)
+        self.task, self._tidying = Task(self._run), Task(bool)
         self._name = name
         self._store = store
         self._looking = new_lock()
@@ -88,6 +88,7 @@ class Retention:
             _start_timer()  # in case another thread has just opened a log
         with self._looking:
             self.task.cancel(NEVER)
+            self._tidying.cancel(NEVER)
             if self._compactor:
                 self._compactor.close()
             self.receipts.close()
@@ -195,11 +196,15 @@ class Retention:
     def look(self) -> None:
         """Start a pass if something may be due. This does not wait for the disk or a server."""
         with self._looking:
-            if self.task.cancelled or self.task.thread:
+            if self.task.cancelled:
                 return
             try:
                 options = self._store.options()
-                self._store.tidy()
+                if work := self._store.tidy():
+                    self._tidying.work = work
+                    self._tidying.run_at(0.0)
+                if self.task.thread:
+                    return
                 if options.compact and self._compactor:
                     self._compactor.look()
                 if self._receipts_due.passed():

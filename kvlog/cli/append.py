@@ -8,7 +8,6 @@ there is a message for it, so that a failed attempt does not fix its shape.
 import contextlib
 import functools
 import os
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Annotated
@@ -206,7 +205,7 @@ class _Job:
         self._confirm(run)
 
     def _store_each(self, run: list[bytes], parse: Parser) -> None:
-        sender, thread = self._sender, threading.get_ident()
+        sender, thread = self._sender, self._sender.caller()
         outcomes: list[_Outcome] = []
         refusal = None
         try:

@@ -3,14 +3,21 @@ cimport cython
 from kvlog.producer cimport encoding
 from kvlog.producer.batch cimport PendingBatch
 from kvlog.producer.routing cimport Router
+from kvlog_store.format cimport frames as framing
+from kvlog_store.format.frames cimport Frame
 
 @cython.final
 cdef class Committer:
     cdef Router _router
-    cdef object _sender_id, _source, _store, _retention, _conditions, _stamps, _indexes
+    cdef object _sender_id, _source, _store, _retention, _conditions, _stamps, _indexes, _put
+    cdef readonly object context
     cdef bint _provisional
     cdef dict _conditional
 
-    cdef commit(self, PendingBatch batch)
-    cdef _stamp(self, PendingBatch batch)
+    @cython.locals(frame=Frame)
+    cdef put(self, content, key, details, number)
+
+    cpdef commit(self, PendingBatch batch)
+    cdef _stamp(self, details)
+    cdef _stamp_of(self, PendingBatch batch)
     cdef list _prepare(self, PendingBatch batch)

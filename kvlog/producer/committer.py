@@ -1,9 +1,12 @@
-"""Routes, encodes and appends one batch, so that an interrupted attempt can be taken up again."""
+"""Routes, encodes and writes a message or a batch. An interrupted batch can be taken up again."""
 
+import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from kvlog.keys.index import Indexes
+from kvlog.keys.tombstones import order_of
 from kvlog.producer import encoding
 from kvlog.producer.batch import Indexes as Messages
 from kvlog.producer.batch import PendingBatch
@@ -11,17 +14,21 @@ from kvlog.producer.conditions import ConditionalAppend, Conditions
 from kvlog.producer.routing import Route, Router
 from kvlog.producer.stamps import Stamps
 from kvlog.retention import Retention
-from kvlog.validation import Details
+from kvlog.validation import NO_DETAILS, Details
+from kvlog_readers.messages import Message, Origin
 from kvlog_readers.source import Source
 from kvlog_store.clock import now_us
-from kvlog_store.errors import ConfigError, KvlogError, StoreError
-from kvlog_store.format.frames import Frame, compressed
+from kvlog_store.errors import ConfigError, DecideAgainError, KvlogError, StoreError
+from kvlog_store.format import frames as framing
+from kvlog_store.format.frames import Body, Frame, compressed, decode_body, offsets_of
 from kvlog_store.protocol import AppendRequest, AppendResult
 from kvlog_store.records import Provisional, StoredOptions, fixed
 from kvlog_store.scan import frames_between
 
 _conditions_of = operator.attrgetter("expected_offset", "idempotency_key")
 _UNCONDITIONAL = None, None
+_COMPRESSED_ALONE_BYTES = 1024
+"""Smaller messages gain little, until a checkpoint has merged them."""
 
 
 class Committer:
@@ -33,6 +40,8 @@ class Committer:
         self._sender_id = sender_id
         self._source = source
         self._store = source.store
+        self._put: Any = source.store.put
+        self.context = functools.cache(source.context)
         self._retention = retention
         self._indexes = indexes
         self._conditional: dict[int, ConditionalAppend] = {}
@@ -55,29 +64,65 @@ class Committer:
             check_one_bucket(self._source.name, self._source.shape)
         self._take_shape()
 
+    def put(
+        self, content: bytes, key: bytes | None, details: Details | None, number: int
+    ) -> Message[Any] | None:
+        """Write one message at once. None if it needs what only a batch gets."""
+        options = self._store.options()
+        if (
+            self._provisional
+            or (key is None and options.compact)
+            or (details is not None and _conditions_of(details) != _UNCONDITIONAL)
+        ):
+            return None
+        body = Body(self._sender_id, number, [content], key)
+        if details is not None:
+            body = encoding.with_details(body, [details])
+        timestamp_us = (
+            now_us() if key is None else self._stamp(() if details is None else (details,))
+        )
+        frame = framing.encode_frame(body, timestamp_us)
+        if options.compression and len(content) > _COMPRESSED_ALONE_BYTES:
+            frame = compressed(frame)
+        if options.max_bytes is not None and not self._retention.fits(frame.weight):
+            return None
+        if options.ttl is not None:
+            self._retention.has_appended = True
+        lane = self._router.lane_of(key, details or NO_DETAILS, None)
+        offset = self._put(lane, frame)
+        if self._stamps is not None:
+            self._stamps.stored(lane, offset, frame)
+        return Message(content, Origin(body, timestamp_us, offset, self.context(lane)), offset)
+
     def commit(self, batch: PendingBatch) -> KvlogError | None:
-        """Set the batch's results, and return its first error."""
-        try:
-            if batch.requests is None:
-                requests = batch.requests = self._prepare(batch)
-                batch.results = self._store.append(requests)
-            elif batch.results is None:
-                batch.results = list(map(self._resume, batch.requests))
-            if self._stamps is not None:
-                for request, result in zip(batch.requests, batch.results, strict=True):
-                    self._stamps.stored(request, result.offsets)
-            if batch.refused is not None:
-                self._finish_conditions(batch)
-        except KvlogError as error:
-            return error
-        except Exception as cause:
-            failure = StoreError(f"storing failed: {cause!r}")
-            failure.__cause__ = cause
-            return failure
+        """Write it, set its results, and return its first error."""
+        if batch.requests is None:
+            requests = batch.requests = self._prepare(batch)
+            batch.results = self._decided(requests, self._store.write(requests))
+        elif batch.results is None:
+            batch.results = self._decided(batch.requests, list(map(self._resume, batch.requests)))
+        if self._stamps is not None:
+            for request, result in zip(batch.requests, batch.results, strict=False):
+                for offset, frame in zip(result.offsets, request.frames, strict=False):
+                    self._stamps.stored(request.lane, offset, frame)
+        if batch.refused is not None:
+            self._finish_conditions(batch)
         for result in batch.results:
             if result.error:
                 return result.error
-        return None
+        return batch.error
+
+    def _decided(
+        self, requests: list[AppendRequest], results: list[AppendResult]
+    ) -> list[AppendResult]:
+        for index, request in enumerate(requests) if self._conditional else ():
+            while isinstance(results[index].error, DecideAgainError):
+                try:
+                    self._conditional[request.lane].catch_up()
+                    results[index] = self._go_on(request, results[index].offsets)
+                except KvlogError as error:
+                    results[index].error = error
+        return results
 
     def close(self) -> None:
         self._conditions.close()
@@ -91,7 +136,7 @@ class Committer:
         ):
             batch.refused = {}
         routes = self._router.route(batch)
-        batch.timestamp_us = self._stamp(batch)
+        batch.timestamp_us = self._stamp_of(batch)
         requests, batch.framed = encoding.encode_batch(batch, routes, self._sender_id)
         options = self._store.options()
         if options.compression:
@@ -103,17 +148,19 @@ class Committer:
         if batch.refused is not None:
             self._add_conditions(batch, routes, requests)
         if options.max_bytes is not None and self._admit(batch, requests):
-            batch.timestamp_us = self._stamp(batch)  # it had to wait
+            batch.timestamp_us = self._stamp_of(batch)  # it had to wait
             for frame in frames:
                 frame.timestamp_us = batch.timestamp_us
         return requests
 
-    def _stamp(self, batch: PendingBatch) -> int:
-        if batch.key is None:
-            return now_us()
-        if self._stamps is None and batch.details and len(self._source.all_lanes) > 1:
-            self._stamps = Stamps(self._store) if _has_placed(batch.details) else None
+    def _stamp(self, details: Iterable[Details]) -> int:
+        """For messages with keys."""
+        if self._stamps is None and details and len(self._source.all_lanes) > 1:
+            self._stamps = Stamps(self._store) if _has_placed(details) else None
         return now_us() if self._stamps is None else self._stamps.next()
+
+    def _stamp_of(self, batch: PendingBatch) -> int:
+        return now_us() if batch.key is None else self._stamp((batch.details or {}).values())
 
     def _admit(self, batch: PendingBatch, requests: list[AppendRequest]) -> bool:
         """True if it had to wait. Repeats and conflicts need no room."""
@@ -158,28 +205,34 @@ class Committer:
         batch.refused, self._conditional = refused, {}
 
     def _resume(self, request: AppendRequest) -> AppendResult:
-        """Find the frames that an interrupted append has stored, and append the rest."""
-        store, lane, frames, decide = self._store, request.lane, request.frames, request.decide
+        """Find the frames that an interrupted write has stored, and write the rest."""
         try:
-            store.append([AppendRequest(lane, [])])[0].confirmed()
-            offsets = self._find(lane, frames) if frames else []
+            self._store.append([AppendRequest(request.lane, [])])[0].confirmed()
+            offsets = self._find(request.lane, request.frames) if request.frames else []
         except KvlogError as error:
             return AppendResult([], error)
-        rest = AppendRequest(lane, frames[len(offsets) :])
-        if decide:
+        return self._go_on(request, offsets)
+
+    def _go_on(self, request: AppendRequest, offsets: list[int]) -> AppendResult:
+        rest = AppendRequest(request.lane, request.frames[len(offsets) :])
+        if decide := request.decide:
             rest.decide = lambda end, stored: decide(end, len(offsets) + stored)
-        [result] = store.append([rest])
+        [result] = self._store.write([rest])
         return AppendResult(offsets + result.offsets, result.error)
 
     def _find(self, lane: int, frames: Sequence[Frame]) -> list[int]:
-        """The positions of those that are stored."""
+        """The positions of those that are stored. They may have been merged since."""
         store, timestamp_us = self._store, frames[0].timestamp_us
+        firsts = [order_of(frame, decode_body(frame), 0) for frame in frames]
         found, rewritten = {}, False
         start, end = store.seek_time(lane, timestamp_us), store.lane_info(lane).end
         for frame in frames_between(store, lane, start, end):
-            found[frame.identity()] = frame.position
+            body = decode_body(frame)
+            for index, offset in enumerate(offsets_of(frame, body)):
+                if (order := order_of(frame, body, index))[0] == timestamp_us:
+                    found[order] = offset
             rewritten |= frame.count < frame.span and frame.timestamp_us >= timestamp_us
-        offsets = [found[identity] for f in frames if (identity := f.identity()) in found]
+        offsets = [found[first] for first in firsts if first in found]
         if rewritten and len(offsets) < len(frames):
             raise StoreError(
                 "cannot tell whether an interrupted append was stored: compaction or erasing has "
@@ -196,11 +249,11 @@ def check_one_bucket(log: str, shape: StoredOptions) -> None:
         )
 
 
-def _has_placed(details: dict[int, Details]) -> bool:
+def _has_placed(details: Iterable[Details]) -> bool:
     """Whether a user chose a partition. A Kafka client's partitions stand by themselves."""
     return any(
         each.partition is not None and each.body is None and each.audience is None
-        for each in details.values()
+        for each in details
     )
 
 

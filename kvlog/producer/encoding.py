@@ -75,10 +75,10 @@ def make_body(batch: PendingBatch, indexes: Indexes, sender_id: str, one_key: bo
         body = Body(sender_id, first + indexes.start, contents, keys, indexes.step)
     else:
         body = Body(sender_id, [first + index for index in indexes], contents, keys)
-    return _with_details(body, _pick_details(batch.details, indexes)) if batch.details else body
+    return with_details(body, _pick_details(batch.details, indexes)) if batch.details else body
 
 
-def _with_details(body: Body, details: list[Details]) -> Body:
+def with_details(body: Body, details: list[Details]) -> Body:
     if identity := details[0].identity:
         body.sender, body.id_step, body.audience = identity[0], 1, details[0].audience
         body.ids = [each.identity[1] for each in details if each.identity]

@@ -132,6 +132,15 @@ class MessageFuture(BatchFuture[Message[Any]]):
             batch.sender.mark_seen(batch, thread_of(batch.caller_of(index)))
 
 
+class DirectFuture(MessageFuture):
+    """That of a message which took the short way."""
+
+    __slots__ = ()
+
+    def value(self) -> Message[Any]:
+        return self.message  # type: ignore[return-value]
+
+
 class RequestFuture(BatchFuture[int]):
     """`batch` holds the request's last message, and `index` is how many it has."""
 

@@ -14,6 +14,7 @@ cdef class Router:
 
     cdef _partition_of(self, key)
     cdef _lane_of(self, PendingBatch batch, index, keyless=*)
+    cpdef lane_of(self, key, details, keyless)
 
     @cython.locals(groups=list, group=list)
     cdef list _by_partition(self, PendingBatch batch, span)

@@ -51,12 +51,16 @@ class Router:
 
     def _lane_of(self, batch: PendingBatch, index: int, keyless: int | None = None) -> int:
         details = batch.details.get(index, NO_DETAILS) if batch.details else NO_DETAILS
+        return self.lane_of(batch.key_of(index), details, keyless)
+
+    def lane_of(self, key: bytes | None, details: Details, keyless: int | None) -> int:
+        if self._one_lane:
+            return 0
         bucket, partition = details.bucket, details.partition
         if details.idempotency_key is not None:  # a repeat must come to the same lane
             rest, number = divmod(hash_key(details.idempotency_key.encode()), self._partitions)
             keyless, bucket = number, rest % self._buckets if bucket is None else bucket
         if partition is None:
-            key = batch.key_of(index)
             partition = self._partition_of(key) if key is not None or keyless is None else keyless
         if bucket is None:
             bucket = self._next_bucket[partition] % self._buckets

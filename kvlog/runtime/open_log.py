@@ -165,5 +165,5 @@ class OpenLog:
         self.retention.expire_once()
         self.retention.close()
         scheduler.join_idle_threads()
-        with self.sender.commit_lock:
+        with self.sender.commit_lock, self.sender.confirm_lock:
             self.store.close()

@@ -14,14 +14,20 @@ from kvlog_store.records import LaneInfo, MarkerRecord, lane_name
 
 
 def frames_between(
-    log: LogStore, lane: int, start: int, end: int, place: int | None = None
+    log: LogStore,
+    lane: int,
+    start: int,
+    end: int,
+    place: int | None = None,
+    *,
+    unconfirmed: bool = False,
 ) -> Generator[Frame, None, None]:
-    """Those that have a position from `start` and before `end`. `place` is as for a cursor.
+    """Those that have a position from `start` and before `end`. The rest is as for a cursor.
 
     No position comes twice, even if frames are merged meanwhile.
     """
     given = 0
-    with contextlib.closing(log.cursor(lane, start, place)) as cursor:
+    with contextlib.closing(log.cursor(lane, start, place, unconfirmed=unconfirmed)) as cursor:
         while cursor.position < end and (frames := cursor.read()):
             frames[0], given = from_position(frames[0], given), frames[-1].end
             yield from (frame for frame in frames if frame.position < end)

@@ -17,7 +17,7 @@ from kvlog_store.folder import tables
 from kvlog_store.folder.live import Live, way_out
 from kvlog_store.fs import descriptors, disk
 from kvlog_store.fs.faults import translated
-from kvlog_store.fs.locks import ByteLock, FileLock
+from kvlog_store.fs.locks import ByteLock, FileLock, folder_lock
 from kvlog_store.records import LaneInfo, MarkerRecord, Member, Progress
 
 
@@ -88,7 +88,7 @@ class UnlistedMembership:
 
     def __init__(self, folder: str, member: Member, timeout: float, keep: Keep) -> None:
         self.member = member
-        self.lock = FileLock(folder)
+        self.lock = folder_lock(folder)
         try:
             keep(self)
             self.lock.lock(timeout, fcntl.LOCK_SH)
@@ -120,7 +120,7 @@ class Lease:
         self._lanes = lanes
         self._lane = lane
         self._record = attrs.evolve(found, owner=owner, epoch=found.epoch + 1)
-        table.write(lane, self._record, sync=False)
+        table.write(lane, self._record, None)
 
     @property
     def live(self) -> Live:
@@ -138,7 +138,7 @@ class Lease:
         with descriptors.turn(hash(self.path) + self._lane):
             self._lanes.sync_through(self._lane, progress.position)
             self._record = attrs.evolve(self._record, progress=progress)
-            self._table.write(self._lane, self._record)
+            self._table.write(self._lane, self._record, "save")
 
     def close(self) -> None:
         try:
@@ -153,4 +153,4 @@ class Lease:
 
     @way_out
     def _clear_owner(self) -> None:
-        self._table.write(self._lane, attrs.evolve(self._record, owner=None), sync=False)
+        self._table.write(self._lane, attrs.evolve(self._record, owner=None), None)

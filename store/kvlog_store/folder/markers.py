@@ -5,12 +5,12 @@ Rules:
 - A marker's folder appears whole. If its positions are damaged or missing it starts again from
   each lane's oldest message: repeats, never skips.
 - A position is saved only after the lane is synced that far.
-- Owning a lane is holding a lock: on the first byte of its row, or on a file of its own where
+- Owning a lane is holding a lock: on a byte of the log's `leases`, or on a file of its own where
   bytes cannot be locked. Being a member is holding a member file.
 - A reader that finds no room for that file is *unlisted*: it holds a shared lock on `members`,
   which keeps the marker in use, but other openings do not count it when they share out the lanes.
 - A forked child leaves its parent's memberships and leases alone.
-- Creating, joining, resetting, deleting and `sync` hold the lock on the `markers` folder.
+- Creating, joining, resetting, deleting and `sync` hold the log's `markers` lock.
 """
 
 import contextlib
@@ -19,6 +19,7 @@ import os
 from collections.abc import Iterator, Sequence
 
 import attrs
+import xxhash
 
 from kvlog_store.closing import Keep, closing, keep_nothing
 from kvlog_store.diagnostics import logger
@@ -32,7 +33,7 @@ from kvlog_store.folder.leases import Lanes, Lease, Membership, UnlistedMembersh
 from kvlog_store.folder.live import Live, checked, way_out
 from kvlog_store.fs import descriptors, disk
 from kvlog_store.fs.faults import is_full, store_error, translated
-from kvlog_store.fs.locks import ByteLock, FileLock, is_byte_locked, locked
+from kvlog_store.fs.locks import CREATING, ByteLock, FileLock, folder_lock, is_byte_locked, locked
 from kvlog_store.records import MarkerRecord, Member, Progress
 from kvlog_store.threads import is_held_here, new_lock
 
@@ -81,13 +82,19 @@ class FolderMarkers:
             return
         try:
             while True:
-                with self._mutex, locked(self.path, self._timeout):
+                with self._mutex, locked(self._lock_file("markers"), self._timeout):
                     if not self.live.is_replaced():
                         yield
                         return
                 self._lanes.check_before_change()
         except OSError as error:
             raise store_error(error, self.path) from error
+
+    def is_held_here(self) -> bool:
+        return is_held_here(self._mutex)
+
+    def _lock_file(self, name: str) -> str:
+        return layout.lock_file(self._lanes.path, name)
 
     def folders(self) -> list[str]:
         entries = disk.entries(self.path)
@@ -119,13 +126,15 @@ class FolderMarkers:
             if disk.exists(folder):
                 return
             disk.remove_temporaries(self.path)
-            with disk.building(folder) as temporary:
+            with disk.building(folder, "new marker") as temporary:
                 disk.mkdir(temporary)
                 disk.mkdir(os.path.join(temporary, _MEMBERS))
                 if not layout.is_plain(name):
-                    disk.write_file(os.path.join(temporary, NAME), tables.encode_record(name))
-                disk.write_file(os.path.join(temporary, POSITIONS), table)
-                disk.sync_folder(temporary)
+                    disk.write_file(
+                        os.path.join(temporary, NAME), tables.encode_record(name), "marker's files"
+                    )
+                disk.write_file(os.path.join(temporary, POSITIONS), table, "marker's files")
+                disk.sync_folder(temporary, "marker's files")
 
     @checked
     @way_out
@@ -134,17 +143,19 @@ class FolderMarkers:
         with self.exclusive():
             path = os.path.join(self._unused(name), POSITIONS)
             try:
-                disk.replace_file(path, table)
+                disk.replace_file(path, table, "reset")
             except OSError as error:
                 if not (is_full(error) and disk.exists(path)):
                     raise
-                disk.overwrite_file(path, table)  # a crash may then leave only some lanes reset
+                disk.overwrite_file(
+                    path, table, "reset in place"
+                )  # a crash may then leave only some lanes reset
 
     @checked
     @way_out
     def delete(self, name: str) -> None:
         with self.exclusive():
-            disk.discard_folder(self._unused(name))
+            disk.discard_folder(self._unused(name), "deleted marker")
 
     @translated
     def join(
@@ -153,10 +164,12 @@ class FolderMarkers:
         with self.exclusive():
             folder = self._existing(name)
             # Whoever created it, or reset it, may have died just before these steps.
-            disk.sync_folder(self.path)
-            disk.sync_folder(folder)
+            disk.sync_folder(self.path, "joined marker")
+            disk.sync_folder(folder, "joined reset")
             if stored_name(folder) != name:
-                disk.replace_file(os.path.join(folder, NAME), tables.encode_record(name))
+                disk.replace_file(
+                    os.path.join(folder, NAME), tables.encode_record(name), "marker's lost name"
+                )
             members = os.path.join(folder, _MEMBERS)
             with contextlib.suppress(FileExistsError):
                 disk.mkdir(members)
@@ -192,7 +205,7 @@ class FolderMarkers:
         folder = self._folder(name)
         if not self._locks_bytes() and not descriptors.room_for_lock():
             raise presence.too_many_locks("lane that a named reader owns", self._lanes.path)
-        keep(lock := self._lane_lock(folder, lane, os.O_CREAT))
+        keep(lock := self._lane_lock(folder, lane))
         try:
             if lock.try_lock():
                 info = self._lanes.lane_info(lane)  # recovery may move the marker back
@@ -216,10 +229,11 @@ class FolderMarkers:
             self._has_byte_locks = is_byte_locked(live, 0) is not None
         return self._has_byte_locks
 
-    def _lane_lock(self, folder: str, lane: int, flags: int = 0) -> FileLock | ByteLock:
+    def _lane_lock(self, folder: str, lane: int) -> FileLock | ByteLock:
         if not self._locks_bytes():
-            return FileLock(os.path.join(folder, f"{lane}.lock"), os.O_RDONLY | flags)
-        return ByteLock(os.path.join(folder, POSITIONS), lane * tables.ROW_BYTES, os.O_RDWR | flags)
+            return FileLock(os.path.join(folder, f"{lane}.lock"), CREATING)
+        marker = xxhash.xxh3_64_intdigest(os.fsencode(os.path.basename(folder))) >> 12
+        return ByteLock(self._lock_file("leases"), marker << 10 | lane)
 
     def rewind(self, lane: int, end: int) -> None:
         """Move back each marker that is past `end`, before the lane grows past it again."""
@@ -241,9 +255,9 @@ class FolderMarkers:
         # After a failed sync only a new write reaches the disk. A living owner makes its own.
         with closing(self._lane_lock(folder, lane)) as lock:
             if lock.try_lock() and (record := table.read(lane)):
-                table.write(lane, record, sync=False)
+                table.write(lane, record, None)
         with disk.opened(table.path) as fd:
-            disk.sync(fd)
+            disk.sync(fd, "markers before removal")
 
     def _folder(self, name: str) -> str:
         return os.path.join(self.path, layout.entry_name(name))
@@ -259,7 +273,7 @@ class FolderMarkers:
         folder = self._existing(name)
         with (
             contextlib.suppress(FileNotFoundError),
-            closing(FileLock(os.path.join(folder, _MEMBERS))) as lock,
+            closing(folder_lock(os.path.join(folder, _MEMBERS))) as lock,
         ):
             if not lock.try_lock():
                 raise marker_in_use(name, ["a reader that joined on a full disk"])
@@ -288,7 +302,7 @@ class FolderMarkers:
 
 def _move_back(folder: str, lane: int, record: MarkerRecord, end: int, to: int) -> MarkerRecord:
     moved = attrs.evolve(record, progress=record.progress.at_most(to))
-    positions_table(folder).write(lane, moved)
+    positions_table(folder).write(lane, moved, "marker moved back")
     logger.warning(
         "%s was at %d in lane %d, which now ends at %d, so it goes on from %d; "
         "the lane was restored to an older state, or has lost its end",

@@ -10,11 +10,12 @@ from collections.abc import Iterator
 
 import msgspec
 
+from kvlog_store.errors import CorruptionError
 from kvlog_store.folder.damage.check_file import FileCheck
 from kvlog_store.folder.damage.check_lane import LaneCheck, continues, file_numbers
 from kvlog_store.folder.damage.originals import Originals
 from kvlog_store.folder.damage.salvage import Salvage, Saved
-from kvlog_store.folder.lane_files import Ends, LaneFiles, ends_after
+from kvlog_store.folder.lane_files import Ends, LaneFiles, continuing, ends_after
 from kvlog_store.folder.page_file import write_sealed
 from kvlog_store.format import metadata
 from kvlog_store.format.frames import Frame
@@ -50,7 +51,7 @@ class LaneRepair:
         checked = self._lane.files
         if not os.path.isdir(self._files.path):
             self.end_unknown = ends is None
-            disk.make_folders(self._files.path)
+            disk.make_folders(self._files.path, "lane's folder")
             self.actions.append(f"{os.path.basename(self._files.path)} was created again")
         before = ends = ends or self._infer_start()
         newest = max(checked, default=ends.oldest - 1)
@@ -67,16 +68,19 @@ class LaneRepair:
             if header and watermark and sound and continues(header, before):
                 if header.bytes_before != before.bytes_before:  # the files before it have changed
                     header = header._replace(bytes_before=before.bytes_before)
-                    write_header(file.path, header)
+                    write_header(file.path, header, "repaired header")
             else:
                 header, watermark = self._rebuild(file, before, checked.get(number + 1))
             before = ends_after(header, watermark)
         return msgspec.structs.replace(ends, newest=newest)
 
     def _lacks_journaled(self, newest: FileCheck) -> bool:
-        """Whether the journal has frames that no replay will put into the newest file."""
-        journaled = self._lane.journaled
-        return bool(journaled) and (self._empties_journal or (newest.end or 0) < journaled[-1].end)
+        """Whether the journal has frames that no checkpoint will put into the newest file."""
+        try:
+            lacking = continuing(self._lane.journaled, newest.end or 0, newest.path)
+        except CorruptionError:
+            return True
+        return bool(lacking) and self._empties_journal
 
     def _infer_start(self) -> Ends:
         checked = self._lane.files
@@ -111,7 +115,7 @@ class LaneRepair:
         )
         existed = self._originals.keep(file.path)
         frames = self._with_gaps(file, header, successor)
-        with disk.building(file.path) as temporary:
+        with disk.building(file.path, "rebuilt file") as temporary:
             watermark = write_sealed(temporary, header, frames)
         name = os.path.relpath(file.path, os.path.dirname(self._files.path))
         outcome = "rebuilt from its intact frames" if existed else "replaced by an empty file"
@@ -153,12 +157,12 @@ class LaneRepair:
             yield Frame(end - position, newest_us, b"")
 
 
-def write_header(path: str, header: Header) -> None:
+def write_header(path: str, header: Header, why: str) -> None:
     """In place. One sector is written, whole or not at all."""
     page = metadata.encode_metadata_page(header, State(header.start, header.start, 0, False))
     with disk.opened(path, os.O_WRONLY) as fd:
         disk.write_all(fd, page[metadata.HEADER_AT : metadata.UNSURE_AT], metadata.HEADER_AT)
-        disk.sync(fd)
+        disk.sync(fd, why)
 
 
 def _salvaged(file: FileCheck, start: int, end: int | None) -> Iterator[Saved]:
