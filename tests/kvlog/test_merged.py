@@ -23,6 +23,7 @@ from kvlog_store.format.frames import Body, encode_frame
 from kvlog_store.format.merging import merged
 from kvlog_store.memory.store import MemoryLog
 from kvlog_store.records import Timeouts
+from kvlog_store.scan import frames_between
 from tests.support.logs import named
 from tests.support.merging import KEYS, START_US, merged_at_random, placed, rows, small_frames
 from tests.support.stores import append_to, store_of
@@ -35,9 +36,9 @@ def random(request):
     return Random(request.param)
 
 
-@pytest.fixture(params=["folder", "memory", "nats", "shifting"])
+@pytest.fixture(params=["folder", "checkpointed", "memory", "nats", "shifting"])
 def location(request, tmp_path, monkeypatch):
-    """In a shifting one, each read finds other boundaries, as it may beside checkpoints."""
+    """A checkpointed folder merges for itself. In a shifting one each read has other boundaries."""
     if request.param == "shifting":
         read, random = MemoryLog.read, Random(0)
 
@@ -53,7 +54,9 @@ def location(request, tmp_path, monkeypatch):
         return f"memory://shifting-{uuid.uuid4().hex}"
     if request.param == "nats":
         return request.getfixturevalue("nats_location")
-    return str(tmp_path / "data") if request.param == "folder" else f"memory://{uuid.uuid4().hex}"
+    if request.param == "memory":
+        return f"memory://{uuid.uuid4().hex}"
+    return str(tmp_path / request.param)
 
 
 @pytest.fixture
@@ -67,6 +70,12 @@ def twins(manager, location, random):
                 append_to(store_of(logs[0]), lane, frames)
                 if "shifting" in location:
                     store_of(logs[1]).shifts = True
+                elif location.endswith("checkpointed"):
+                    cut = len(frames) * 3 // 4
+                    append_to(store_of(logs[1]), lane, frames[:cut])
+                    logs[1].close()
+                    logs[1], frames = manager.open_log("log", **options), frames[cut:]
+                    assert any(f.is_merged for f in frames_between(store_of(logs[1]), lane, 0, cut))
                 else:
                     frames = merged_at_random(random, frames)
                 append_to(store_of(logs[1]), lane, frames)
