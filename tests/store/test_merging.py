@@ -52,6 +52,7 @@ def test_the_short_cut_gives_the_same_bytes(random):
     [
         Frame(3, 0, b""),
         Frame(1, 0, b"\x97 not a body" * 9),
+        Frame(1, 0, b"\xc1\xc0\0\0\0\1\0\0\0" + bytes(200)),
         Frame(1, 0, b"\xc1\x80\0\0\0\1\0\0\0" + bytes(200)),
         Frame(2, 0, encode_frame(Body("s", 0, [b"a wrong count"]), 0).body),
         encode_frame(Body("s", 0, [Random(0).randbytes(20_000)]), 0),

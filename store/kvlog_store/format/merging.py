@@ -40,7 +40,10 @@ _Raw = msgspec.Raw
 
 
 def merged(frames: list[Frame], compress: bool) -> list[Frame]:
-    """The same messages in fewer frames. `frames` follow each other, and have their positions."""
+    """The same messages in fewer frames. `frames` follow each other, and have their positions.
+
+    `compress` also applies to the frames that are not merged, unless they cannot be decoded.
+    """
     made: list[Frame] = []
     run = _Run()
     for frame in frames:
@@ -64,7 +67,7 @@ def _decoded(frame: Frame) -> Body | None:
 
 
 def _compressed(frame: Frame) -> Frame:
-    if frame.is_compressed or not (frame.is_merged or _decoded(frame)):
+    if frame.is_compressed or _decoded(frame) is None:
         return frame
     return framing.compressed(frame)
 
