@@ -87,6 +87,8 @@ def test_the_format_pages_reader_reads_rewritten_files(compression, tmp_path, mo
                 log.add(b"%d in turn %d;" % (number, turn) * 20, key=str(number))
             log.erase(str(turn))  # which also ends the file
         log.add_many([b"as it was added"] * 100).result()
+        log.close()  # the page's reader does not read the journal
+        log = manager.open_log("log")
         assert list(read_log(lane.parent)) == [(m.offset, m.content) for m in log.read()]
         log.configure(compact=True)
         log.compact()

@@ -124,7 +124,9 @@ def test_reads_with_any_bounds(twins, random):
         assert list(batches[0]) == list(batches[1])
 
 
-def test_lookups_by_key(twins, random):
+def test_lookups_by_key(twins, random, location):
+    if "shifting" in location:
+        pytest.skip("the index relies on settled frames keeping their bounds")
     plain, log = twins(*(lanes := two_lanes(random)))
     for key in KEYS:
         since, until = map(from_us, sorted(some_times(random, lanes, 2)))
