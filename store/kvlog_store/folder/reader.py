@@ -307,7 +307,7 @@ class LaneCursor:
     @translated
     def peek(self) -> tuple[int, int] | None:
         filed, journaled = self._first(self._peek)
-        return (journaled[0].position, journaled[0].earliest_us) if journaled else filed
+        return (journaled[0].position, journaled[0].first_us) if journaled else filed
 
     def _first(
         self, step: Callable[[PageFile], _T], *, again: bool = False
@@ -379,7 +379,7 @@ class LaneCursor:
         walk = file.walk(*self._place)
         frame = next(walk)[0]
         if frame.body and frame.end > self.position:
-            return frame.position, frame.timestamp_us
+            return frame.position, frame.first_us
         self._pass(walk.passed())
         return None
 

@@ -75,8 +75,8 @@ class Backlog:
             if frame.position != end:
                 raise missing_before_journal(end, path)
             end, size = end + frame.span, size + len(frame.body) + journal.ENTRY_BYTES
+            disorder_us = max(disorder_us, frame.disorder_after(newest_us))
             newest_us = max(newest_us, frame.timestamp_us)
-            disorder_us = max(disorder_us, newest_us - frame.earliest_us)
         self._summed = filed, count, (total := Summary(end, newest_us, disorder_us, size))
         return total
 
