@@ -3,6 +3,7 @@ cimport cython
 from kvlog.producer cimport encoding
 from kvlog.producer.batch cimport PendingBatch
 from kvlog.producer.routing cimport Router
+from kvlog_readers cimport messages
 from kvlog_store.format cimport frames as framing
 from kvlog_store.format.frames cimport Frame
 

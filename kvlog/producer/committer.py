@@ -15,7 +15,8 @@ from kvlog.producer.routing import Route, Router
 from kvlog.producer.stamps import Stamps
 from kvlog.retention import Retention
 from kvlog.validation import NO_DETAILS, Details
-from kvlog_readers.messages import Message, Origin
+from kvlog_readers import messages
+from kvlog_readers.messages import Message
 from kvlog_readers.source import Source
 from kvlog_store.clock import now_us
 from kvlog_store.errors import ConfigError, DecideAgainError, KvlogError, StoreError
@@ -87,10 +88,10 @@ class Committer:
         if options.ttl is not None:
             self._retention.has_appended = True
         lane = self._router.lane_of(key, details or NO_DETAILS, None)
-        offset = self.way.put(lane, frame)
+        offset = frame.position = self.way.put(lane, frame)
         if self._stamps is not None:
             self._stamps.stored(lane, offset, frame)
-        return Message(content, Origin(body, timestamp_us, offset, self.context(lane)), offset)
+        return Message(content, messages.origin_of_frame(frame, body, self.context(lane)), offset)
 
     def commit(self, batch: PendingBatch) -> KvlogError | None:
         """Write it, set its results, and return its first error."""

@@ -15,7 +15,8 @@ _MICROSECOND = datetime.timedelta(microseconds=1)
 
 def now_us() -> int:
     if type(time.time_ns) is types.BuiltinFunctionType:
-        return int(time.time_ns()) // 1000
+        nanoseconds: int = time.time_ns()
+        return nanoseconds // 1000
     # freezegun's time_ns gives the real time near the bottom of a thread's stack; this does not.
     return round(datetime.datetime.now(datetime.UTC).timestamp() * 1e6)
 

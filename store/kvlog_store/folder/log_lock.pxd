@@ -2,6 +2,8 @@ cimport cython
 
 from kvlog_store.folder.live cimport Live
 
+cdef object steady, unforked, _TRY_LOCK, LOCK_UN
+
 @cython.final
 cdef class LogLock:
     cdef readonly object path, journal, is_held_here

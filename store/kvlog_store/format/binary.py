@@ -1,18 +1,21 @@
-"""Reads little-endian numbers and slices out of bytes.
+"""Little-endian numbers in bytes, and slices of those.
 
-These are the only steps of the decoders that differ with the build. Compiled, byte arithmetic
+These are the only steps of the codecs that differ with the build. Compiled, byte arithmetic
 through a pointer is fastest; the interpreter is fastest when it leaves the work to `struct`. Each
 function checks its bounds before it uses a pointer. No other module has one, so Cython checks every
 index there.
 """
 
+# ruff: noqa: F821 - an array is declared in the .pxd
 import struct
+from typing import Any
 
 from kvlog_store.build import COMPILED
 
 _IN_C = COMPILED
 _unpack_pair = struct.Struct("<HH").unpack_from
-_unpack_envelope = struct.Struct("<QQQqq").unpack_from
+_ENVELOPE = struct.Struct("<QQQqq")
+_pack_envelope, _unpack_envelope = _ENVELOPE.pack, _ENVELOPE.unpack_from
 
 
 def cut(data: bytes, start: int, stop: int) -> bytes:
@@ -60,6 +63,20 @@ def envelope_at(data: bytes, at: int) -> tuple[int, int, int, int, int]:
         _unsigned(pointer, at + 24),  # the C type of these two makes them signed
         _unsigned(pointer, at + 32),
     )
+
+
+def envelope(first: int, second: int, third: int, fourth: int, fifth: int) -> bytes:
+    """What `envelope_at` reads."""
+    if not _IN_C:
+        return _pack_envelope(first, second, third, fourth, fifth)
+    room: Any
+    for at in range(8):
+        room[at] = first >> 8 * at & 0xFF
+        room[at + 8] = second >> 8 * at & 0xFF
+        room[at + 16] = third >> 8 * at & 0xFF
+        room[at + 24] = fourth >> 8 * at & 0xFF
+        room[at + 32] = fifth >> 8 * at & 0xFF
+    return room[:40]  # type: ignore[no-any-return]
 
 
 def _unsigned(pointer: bytes, at: int) -> int:

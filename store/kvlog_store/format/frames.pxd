@@ -5,6 +5,7 @@ cdef Py_ssize_t _SMALL_LIMIT, _PREFIX_BYTES, _MARK, _COMPRESSED, _MERGED
 cdef object _decode
 
 @cython.final
+@cython.no_gc
 cdef class Frame:
     cdef public int64_t span, timestamp_us, position
     cdef public object body, place

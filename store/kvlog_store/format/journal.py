@@ -6,6 +6,7 @@ so no message can pass for an entry.
 """
 
 import struct
+from typing import TYPE_CHECKING
 
 import msgspec
 import xxhash
@@ -15,28 +16,25 @@ from kvlog_store.format.frames import Frame
 
 _SIGNATURE = b"kvlogjn3"
 _HEADER = struct.Struct("<8sIIQQI")  # signature; the ring; the first mark, and its least epoch
-_START = struct.Struct("<IQ")  # salt, checksum of the rest
-# The entry's mark, how far behind that the syncs were, and its epoch. Then the frame's lane,
-# position, span and time, and the size of its body.
-_FIELDS = struct.Struct("<QIIHQIqI")
 HEADER_BYTES = _HEADER.size + 8
 """So few that the release of format 2 takes a header alone for an empty journal of its own."""
-ENTRY_BYTES = _START.size + _FIELDS.size
+_FIELDS_AT = 12  # after the salt and the checksum
+_BODY_AT = ENTRY_BYTES = _FIELDS_AT + 40
 LARGEST_RING_BYTES = 16 * 1024 * 1024
 _LARGEST_NUMBER = 2**62
+_LOW_HALF = 2**32 - 1
 
-_hash = xxhash.xxh3_64_intdigest
-_pack_start, _pack_fields = _START.pack, _FIELDS.pack
-_unpack_entry = struct.Struct(_START.format + _FIELDS.format[1:]).unpack_from
+_hash = xxhash.xxh3_64_digest
 
 
 class Ring:
     """Where marks lie in the file. An entry that reaches the end of a lap hangs over it."""
 
-    __slots__ = ("origin", "salt", "size")
+    __slots__ = ("origin", "salt", "size", "tag")
 
     def __init__(self, salt: int, size: int, origin: int) -> None:
         self.salt, self.size, self.origin = salt, size, origin
+        self.tag = salt.to_bytes(4, "little")
 
     def offset(self, mark: int) -> int:
         return HEADER_BYTES + (mark - self.origin) % self.size
@@ -49,12 +47,13 @@ class Ring:
 
 class Entry:
     __slots__ = ("epoch", "frame", "lane", "mark", "size", "synced")
-
-    def __init__(
-        self, mark: int, synced: int, size: int, epoch: int, lane: int, frame: Frame
-    ) -> None:
-        self.mark, self.synced, self.size, self.epoch = mark, synced, size, epoch
-        self.lane, self.frame = lane, frame
+    if TYPE_CHECKING:
+        mark: int
+        synced: int
+        size: int
+        epoch: int
+        lane: int
+        frame: Frame
 
 
 class Contents(msgspec.Struct):
@@ -73,7 +72,7 @@ class Contents(msgspec.Struct):
 
 def encode_header(ring: Ring, start: int, epoch: int) -> bytes:
     fields = _HEADER.pack(_SIGNATURE, ring.salt, ring.size, ring.origin, start, epoch)
-    return fields + xxhash.xxh3_64_digest(fields)
+    return fields + _hash(fields)
 
 
 def decode_header(data: bytes) -> tuple[Ring, int, int] | None:
@@ -87,34 +86,41 @@ def decode_header(data: bytes) -> tuple[Ring, int, int] | None:
 def encode_entry(
     ring: Ring, mark: int, synced: int, epoch: int, lane: int, position: int, frame: Frame
 ) -> bytes:
-    body = frame.body
-    fields = mark, mark - synced, epoch, lane, position, frame.span, frame.timestamp_us, len(body)
-    rest = _pack_fields(*fields) + body
-    return _pack_start(ring.salt, _hash(rest, ring.salt ^ ring.offset(mark))) + rest
+    extent = len(frame.body) | lane << 20 | frame.span << 32
+    fields = binary.envelope(
+        mark, position, extent, frame.timestamp_us, mark - synced | epoch << 32
+    )
+    rest = fields + frame.body
+    return ring.tag + _hash(rest, ring.salt ^ ring.offset(mark)) + rest
 
 
-def decode_entry(data: bytes, at: int, salt: int, offset: int) -> Entry | None:
+def decode_entry(data: bytes, at: int, ring: Ring, offset: int) -> Entry | None:
     """The one at `at` in `data`, which is `offset` in the file, if that is intact."""
-    if at + ENTRY_BYTES > len(data):
+    if at + _BODY_AT > len(data):
         return None
-    found, checksum, mark, lag, epoch, lane, position, span, time_us, size = _unpack_entry(data, at)
-    end = at + ENTRY_BYTES + size
-    if found != salt or end > len(data) or max(mark, position, abs(time_us)) > _LARGEST_NUMBER:
+    mark, position, extent, timestamp_us, history = binary.envelope_at(data, at + _FIELDS_AT)
+    end = at + _BODY_AT + (extent & 0xFFFFF)
+    if end > len(data) or mark > _LARGEST_NUMBER or position > _LARGEST_NUMBER:
         return None
-    if _hash(binary.cut(data, at + 12, end), salt ^ offset) != checksum:
+    checksum = _hash(binary.cut(data, at + _FIELDS_AT, end), ring.salt ^ offset)
+    if binary.cut(data, at, at + _FIELDS_AT) != ring.tag + checksum:
         return None
-    frame = Frame(span, time_us, binary.cut(data, at + ENTRY_BYTES, end), position)
-    return Entry(mark, mark - lag, end - at, epoch, lane, frame)
+    entry, frame = Entry.__new__(Entry), Frame.__new__(Frame)  # compiled, no Python integers
+    frame.span, frame.timestamp_us, frame.position = extent >> 32, timestamp_us, position
+    frame.body, frame.place = binary.cut(data, at + _BODY_AT, end), 0
+    entry.mark, entry.size, entry.lane, entry.frame = mark, end - at, extent >> 20 & 0xFFF, frame
+    entry.synced, entry.epoch = entry.mark - (history & _LOW_HALF), history >> 32
+    return entry
 
 
 def decode(data: bytes) -> Contents:
     """Unsynced entries land in any order, so a missing one ends the journal, unless a later one
     says that it was synced. What lay after such an end has a lower epoch than what replaced it."""
     ring, start, epoch = decode_header(data) or (None, 0, 0)
-    salt = ring.salt if ring else int.from_bytes(data[HEADER_BYTES : HEADER_BYTES + 4], "little")
+    salted = ring or Ring(int.from_bytes(data[HEADER_BYTES : HEADER_BYTES + 4], "little"), 1, 0)
     entries, at = [], HEADER_BYTES
-    while salt and (at := data.find(salt.to_bytes(4, "little"), at)) >= 0:
-        if (entry := decode_entry(data, at, salt, at)) and entry.mark >= start:
+    while salted.salt and (at := data.find(salted.tag, at)) >= 0:
+        if (entry := decode_entry(data, at, salted, at)) and entry.mark >= start:
             entries.append(entry)
         at += entry.size if entry else 1
     contents = Contents({}, None if ring else 0, ring, start, start, epoch)

@@ -67,7 +67,7 @@ def _resync(live: Live, fd: int, why: str) -> None:
         offset, stop, at = ring.offset(mark), ring.after(mark, head - mark), 0
         data = disk.pread(fd, stop - mark + LARGEST_ENTRY_BYTES, offset)
         while mark < stop:  # the kernel may have dropped what it could not write
-            entry = journal.decode_entry(data, at, ring.salt, offset + at)
+            entry = journal.decode_entry(data, at, ring, offset + at)
             if entry is None or entry.mark != mark:
                 raise CorruptionError("the disk lost unsynced entries", path, offset // PAGE_BYTES)
             at, mark = at + entry.size, ring.after(mark, entry.size)
@@ -177,7 +177,7 @@ class Appender:
         _publish_ring(live, ring := header[0])
         mark = live.word(HEAD)
         data = disk.pread(fd, LARGEST_ENTRY_BYTES, ring.offset(mark))
-        entry = journal.decode_entry(data, 0, ring.salt, ring.offset(mark))
+        entry = journal.decode_entry(data, 0, ring, ring.offset(mark))
         if entry is not None and (entry.mark, entry.epoch) == (mark, live.word(EPOCH)):
             self._publish(entry.lane, entry.frame.end, ring.after(mark, entry.size))
         elif not self.durable:

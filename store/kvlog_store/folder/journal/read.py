@@ -211,7 +211,7 @@ class JournalReader:
             raise CorruptionError("the file is missing", self.path) from None
         at, lanes = 0, read.lanes
         while mark < stop:
-            entry: Entry | None = journal.decode_entry(data, at, ring.salt, offset + at)
+            entry: Entry | None = journal.decode_entry(data, at, ring, offset + at)
             if entry is None or entry.mark != mark or entry.lane >= self.live.lanes:
                 return False
             if (backlog := lanes.get(entry.lane)) is None:
