@@ -252,11 +252,18 @@ class LogLedger:
             setting.startswith("marker") and True in values
             for setting, values in self.settings.items()
         )
-        later_bytes = 0
-        for entry in reversed(self.entries):
-            later_bytes += len(entry.content) + _FILE_OVERHEAD_BYTES * (entry.frame == entry.number)
-            entry.removable |= bool(
+        for entry in self.entries:
+            entry.removable = entry.removable or bool(
                 (ttl and entry.time <= self._latest - ttl)
-                or (max_bytes and later_bytes > max_bytes // 2)
+                or (max_bytes and self._bytes_outlasting(entry) > max_bytes // 2)
                 or (when_read and not any(entry in m.owed for m in self.markers.values()))
             )
+
+    def _bytes_outlasting(self, entry):
+        """Between lanes, only time tells which message is older."""
+        return sum(
+            len(other.content) + _FILE_OVERHEAD_BYTES * (other.frame == other.number)
+            for other in self.entries
+            if other.number >= entry.number
+            or (other.lane != entry.lane and other.time >= entry.time)
+        )

@@ -62,10 +62,10 @@ class StoreUser(LogUser):
 
     def _write(self, lane, frames):
         if len(frames) == 1:
-            self.log.put(lane, *self._frames(frames))
+            self.log.short_way().put(lane, *self._frames(frames))
         else:
             self.log.write([AppendRequest(lane, self._frames(frames))])[0].confirmed()
-        return self.log.unconfirmed
+        return self.log.unconfirmed()
 
     def _confirm(self, mark):
         self.log.confirm(mark)
