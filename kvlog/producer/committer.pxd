@@ -7,6 +7,8 @@ from kvlog_readers cimport messages
 from kvlog_store.format cimport frames as framing
 from kvlog_store.format.frames cimport Frame
 
+cdef object Body, Message, NO_DETAILS
+
 @cython.final
 cdef class Committer:
     cdef Router _router

@@ -5,7 +5,8 @@ from kvlog.producer.batch cimport BatchPointer, PendingBatch, Request
 from kvlog.producer.committer cimport Committer
 
 cdef Py_ssize_t MESSAGE_OVERHEAD_BYTES
-cdef object MessageFuture, DirectFuture
+cdef object MessageFuture, DirectFuture, postponed
+cdef set emitting
 
 cdef double _due_of(PendingBatch batch) except? -1
 

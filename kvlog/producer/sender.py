@@ -182,7 +182,8 @@ class Sender:
 
     def _join_direct(self, pointer: BatchPointer, mark: int) -> None:
         caller = self._thread.number
-        with self.lock:
+        try:
+            self._acquire()
             if (batch := self._direct) is None:
                 batch = self._new_batch(None, caller)
                 batch.is_written = True
@@ -193,6 +194,11 @@ class Sender:
                 batch.callers += ((batch.count, caller),)
                 batch.caller = caller
             batch.count += 1
+        finally:
+            try:  # noqa: SIM105
+                self._release()
+            except RuntimeError:
+                pass
 
     def accept(
         self, content: bytes, key: bytes | None, details: Details | None, size: int, caller: Caller

@@ -1,6 +1,10 @@
 cimport cython
 from libc.stdint cimport int64_t, uint64_t
 
+from kvlog_store.fs cimport syscalls
+
+cdef Py_ssize_t _SYNCED, _RESYNCED
+
 @cython.final
 cdef class Live:
     cdef readonly Py_ssize_t lanes, ends_at, filed_at, sizes_at

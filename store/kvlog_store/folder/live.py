@@ -20,10 +20,9 @@ import sys
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
-from kvlog_store.clock import steady
 from kvlog_store.errors import LogNotFoundError, StoreError
 from kvlog_store.folder import layout, presence, reserve
-from kvlog_store.fs import disk
+from kvlog_store.fs import disk, syscalls
 from kvlog_store.fs.faults import is_fault, store_error
 from kvlog_store.fs.futex import Futex
 from kvlog_store.fs.locks import FileLock, inherited, is_byte_locked
@@ -37,6 +36,7 @@ SALT, RING_BYTES, ORIGIN, EPOCH, START, HEAD = range(5, 11)  # the journal's
 SYNCED, RESYNCED, SHOWN = range(11, 14)  # one lock guards each, and the highest counts
 WRITING, SYNCING, RESYNCING = range(14, 17)  # set until that has succeeded
 _PER_LANE = 17
+_SYNCED, _RESYNCED = SYNCED, RESYNCED  # C variables, which cannot be imported
 BUSY_SECONDS = 0.00025
 """A waiter looks again this long after a commit, so a rapid writer need not wake it."""
 _WORD_BYTES = 8
@@ -234,7 +234,7 @@ class Live:
             self._fate = _RESTORED
 
     def synced(self) -> int:
-        return max(self.word(SYNCED), self.word(RESYNCED))
+        return max(self.word(_SYNCED), self.word(_RESYNCED))
 
     def confirmed(self) -> int:
         return max(self.word(SHOWN), self.synced())
@@ -278,7 +278,7 @@ class Live:
         (self._futex or self.futex()).wake()
 
     def wake_readers(self) -> None:
-        now = steady()
+        now = syscalls.seconds()
         if now >= self._busy_until:
             self._busy_until = now + BUSY_SECONDS / 2
             self.wake_all()

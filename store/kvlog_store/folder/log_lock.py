@@ -12,10 +12,9 @@ import itertools
 import os
 from collections.abc import Callable
 from fcntl import LOCK_EX, LOCK_NB, LOCK_UN
-from typing import TypeVar, TypeVarTuple
+from typing import TypeVar, TypeVarTuple, cast
 
 from kvlog_store import process
-from kvlog_store.clock import steady
 from kvlog_store.errors import CorruptionError, StoreBusyError
 from kvlog_store.folder import layout
 from kvlog_store.folder.live import Live
@@ -34,7 +33,7 @@ _R = TypeVar("_R")
 class LogLock:
     def __init__(self, live: Live, name: str) -> None:
         self.path = layout.lock_file(live.folder, name)
-        self.journal = -1
+        self.journal = self._fd = -1
         self._live = live
         self._mutex = new_lock()
         self._acquire, self._release = self._mutex.acquire, self._mutex.release
@@ -47,25 +46,26 @@ class LogLock:
     def run(self, timeout: float, work: Callable[[*_Arguments], _R], *arguments: *_Arguments) -> _R:
         """Call `work` under the lock. Raises `StoreBusyError` if that stays taken for so long."""
         # No context manager: a signal could come between its steps and leave it locked.
-        pid, lock = self._live.pid, None
-        if (process.pid if unforked[0] else os.getpid()) != pid:
+        if (process.pid if unforked[0] else os.getpid()) != self._live.pid:
             raise inherited(self.path)
         if self.is_held_here():
             raise StoreBusyError(f"a signal handler interrupted the holder of {self.path}")
+        held = False
         try:
             if not (self._acquire(False) or self._acquire(timeout=timeout)):
                 raise StoreBusyError(f"{self.path} stayed locked for {timeout:g} s")
-            lock = self._lock if steady() < self._trusted_until else self._open()
-            assert lock is not None
-            if syscalls.flock(lock.fd, _TRY_LOCK):
-                lock.lock(timeout)
+            if syscalls.seconds() >= self._trusted_until:
+                self._open()
+            if syscalls.flock(self._fd, _TRY_LOCK):
+                cast(FileLock, self._lock).lock(timeout)
+            held = True
             return work(*arguments)
         except OSError as error:
             raise store_error(error, self._live.folder) from error
         finally:
             try:
-                if self._kept and lock is not None and unforked[0]:
-                    syscalls.flock(lock.fd, LOCK_UN)
+                if held and self._kept and unforked[0]:
+                    syscalls.flock(self._fd, LOCK_UN)
                 else:
                     self._let_go()
             except BaseException:
@@ -99,7 +99,7 @@ class LogLock:
             else:
                 syscalls.flock(self._lock.fd, LOCK_UN)
 
-    def _open(self) -> FileLock:
+    def _open(self) -> None:
         self._live.check()
         if not (self._lock and self._kept and all(itertools.starmap(disk.is_at, self._files))):
             self.close()
@@ -111,9 +111,8 @@ class LogLock:
                 raise CorruptionError("the file is missing", error.filename) from None
             opened = {self.path: self._lock.fd, journal: self.journal}
             self._files = [(path, disk.identity(fd)) for path, fd in opened.items()]
-            self._kept = descriptors.keep(self)
-        self._trusted_until = steady() + TRUST_SECONDS
-        return self._lock
+            self._kept, self._fd = descriptors.keep(self), self._lock.fd
+        self._trusted_until = syscalls.seconds() + TRUST_SECONDS
 
     def release(self, *, wait: bool) -> None:
         """Close what is kept, unless the lock is in use and the caller will not `wait`."""
@@ -129,7 +128,7 @@ class LogLock:
 
     def close(self) -> None:
         """For the lock's holder, or a forked child."""
-        self._kept, self._trusted_until = False, 0.0
+        self._kept, self._trusted_until, self._fd = False, 0.0, -1
         descriptors.give_back(self)
         if self._lock:
             self._lock.close()

@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t, uint64_t
 from kvlog_store.format cimport binary
 from kvlog_store.format.frames cimport Frame
 
-cdef Py_ssize_t _FIELDS_AT, _BODY_AT
+cdef Py_ssize_t _RING_AT, _FIELDS_AT, _BODY_AT
 cdef int64_t _LOW_HALF
 cdef uint64_t _LARGEST_NUMBER
 

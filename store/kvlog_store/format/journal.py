@@ -16,7 +16,7 @@ from kvlog_store.format.frames import Frame
 
 _SIGNATURE = b"kvlogjn3"
 _HEADER = struct.Struct("<8sIIQQI")  # signature; the ring; the first mark, and its least epoch
-HEADER_BYTES = _HEADER.size + 8
+_RING_AT = HEADER_BYTES = _HEADER.size + 8
 """So few that the release of format 2 takes a header alone for an empty journal of its own."""
 _FIELDS_AT = 12  # after the salt and the checksum
 _BODY_AT = ENTRY_BYTES = _FIELDS_AT + 40
@@ -37,7 +37,7 @@ class Ring:
         self.tag = salt.to_bytes(4, "little")
 
     def offset(self, mark: int) -> int:
-        return HEADER_BYTES + (mark - self.origin) % self.size
+        return _RING_AT + (mark - self.origin) % self.size
 
     def after(self, mark: int, size: int) -> int:
         """The mark that follows an entry of that size."""
@@ -103,7 +103,7 @@ def decode_entry(data: bytes, at: int, ring: Ring, offset: int) -> Entry | None:
     if end > len(data) or mark > _LARGEST_NUMBER or position > _LARGEST_NUMBER:
         return None
     checksum = _hash(binary.cut(data, at + _FIELDS_AT, end), ring.salt ^ offset)
-    if binary.cut(data, at, at + _FIELDS_AT) != ring.tag + checksum:
+    if not (data.startswith(ring.tag, at) and data.startswith(checksum, at + 4)):
         return None
     entry, frame = Entry.__new__(Entry), Frame.__new__(Frame)  # compiled, no Python integers
     frame.span, frame.timestamp_us, frame.position = extent >> 32, timestamp_us, position

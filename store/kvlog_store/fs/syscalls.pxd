@@ -1,5 +1,6 @@
 cimport cython
 from posix.stat cimport struct_stat
+from posix.time cimport timespec
 from posix.types cimport off_t
 
 cdef extern from "sys/file.h":
@@ -11,6 +12,10 @@ cdef extern from "unistd.h":
     int _c_access "access"(const char *path, int mode)
     int _c_close "close"(int fd)
     Py_ssize_t _c_pread "pread"(int fd, char *room, size_t size, off_t offset)
+
+cdef extern from "time.h":
+    int _C_MONOTONIC "CLOCK_MONOTONIC"
+    int _c_clock_gettime "clock_gettime"(int clock, timespec *now)
 
 cdef extern from "fcntl.h":
     int _c_open "open"(const char *path, int flags)
@@ -32,6 +37,9 @@ cpdef open_existing(path, flags)
 
 @cython.locals(room=bytearray, done=Py_ssize_t)
 cpdef read(fd, size, offset)
+
+@cython.locals(now=timespec[1])
+cpdef double seconds() except? -1
 
 @cython.locals(found=off_t)
 cpdef size(int fd)

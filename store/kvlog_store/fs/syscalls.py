@@ -11,6 +11,7 @@ import threading
 from typing import Any
 
 from kvlog_store.build import COMPILED
+from kvlog_store.clock import steady
 from kvlog_store.fs import libc
 
 _IN_C = COMPILED
@@ -22,6 +23,8 @@ _c_stat: Any
 _c_open: Any
 _c_close: Any
 _c_pread: Any
+_c_clock_gettime: Any
+_C_MONOTONIC: Any
 _LARGEST_BYTES = 1024 * 1024
 
 hurried: set[int] = set()
@@ -97,6 +100,15 @@ def identity(path: bytes) -> tuple[int, int]:
         return status[0].st_dev, status[0].st_ino
     found = os.stat(path)
     return found.st_dev, found.st_ino
+
+
+def seconds() -> float:
+    """`steady`, which compiled code has for a fifth of the cost."""
+    now: Any
+    if not _IN_C:
+        return steady()
+    _c_clock_gettime(_C_MONOTONIC, now)
+    return now[0].tv_sec + now[0].tv_nsec * 1e-9  # type: ignore[no-any-return]
 
 
 if libc.holding and not _IN_C:

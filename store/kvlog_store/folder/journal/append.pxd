@@ -7,6 +7,7 @@ from kvlog_store.format cimport journal
 from kvlog_store.format.frames cimport Frame
 from kvlog_store.format.journal cimport Entry, Ring
 
+cdef object disk
 cdef Py_ssize_t ENTRY_BYTES, EPOCH, HEAD, SALT, SHOWN, START, WRITING
 
 @cython.locals(ring=Ring, entry=Entry, data=bytes)
