@@ -304,16 +304,17 @@ class Simulator:
                 facts.append(item)
 
     def _points(self, recorder, chance, cuts):
-        """Places in the trace: before each event, and at the end."""
+        """Places in the trace: before each event but the many in `live`, and at the end."""
         trace = recorder.trace
         left_out_at = [at for at in recorder.left_out_at if at >= recorder.start]
         start = max([recorder.start, *recorder.hit_at[:1], *left_out_at[:1]])
-        points = [i for i in range(start, len(trace)) if isinstance(trace[i], EVENTS)]
-        points.append(len(trace))
+        events = [i for i in range(start, len(trace)) if isinstance(trace[i], EVENTS)]
+        points = [i for i in events if trace[i].inode not in recorder.live_inodes] + [len(trace)]
         if cuts is None and not self._without:
             return set(points)
         # Right after a call has returned, the most is promised for the least that was synced.
-        returns = [i for i in points if isinstance(trace[i - 1], Fact)] or points
+        spans = itertools.pairwise([start - 1, *points])
+        returns = [i for last, i in spans if Fact in map(type, trace[last + 1 : i])] or points
         if cuts is None:
             return {*points[: self._reach], *returns[: self._reach]}
         soon = chance.choices(returns[:6], k=cuts // 3)

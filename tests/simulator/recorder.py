@@ -14,6 +14,7 @@ import stat
 import threading
 import traceback
 
+from kvlog_store.folder import layout
 from kvlog_store.fs import disk
 from tests.simulator.drive import (
     SECTOR,
@@ -76,6 +77,7 @@ class Recorder:
         self.hit_at = []  # where in the trace the fault struck
         self.left_out_at = []
         self.trace = []
+        self.live_inodes = set()
         self.operations = []
         self.fault = None
         self.failed_syncs = None
@@ -223,6 +225,8 @@ class Recorder:
         self._begin("create" if new else "truncate" if flags & os.O_TRUNC else "open")
         fd = os.open(path, flags, 0o666)
         inode = os.fstat(fd).st_ino
+        if os.path.basename(path) == layout.LIVE:
+            self.live_inodes.add(inode)
         if new:
             self.trace.append(Found(inode, b""))
             self._name({path: inode})

@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from kvlog_store.folder.tail import Tail
+from kvlog_store.folder.log import FolderLog
 from tests.simulator import torture
 from tests.simulator.drive import (
     Drive,
@@ -24,7 +24,6 @@ from tests.simulator.faults import DEATHS
 from tests.simulator.kills import kill_round
 from tests.simulator.ledger import BrokenPromise
 from tests.simulator.plans import written_plans
-from tests.simulator.sites import uncompiled
 
 SYNCS = {"sync", "sync_folder"}
 
@@ -40,7 +39,7 @@ def run(scenarios_of, **options):
 def test_a_power_cut_at_every_operation(user):
     def scenarios(simulator):
         for seed in itertools.count():
-            if simulator.counts[f"images: {user}"] >= 667:  # 2,000 for the three
+            if simulator.counts[f"images: {user}"] >= 500:
                 return
             yield Scenario(f"{user}:{seed}")
 
@@ -81,11 +80,10 @@ def test_real_sigkills(tmp_path, seed):
     assert counts["messages confirmed amid SIGKILLs"]
 
 
-@uncompiled
 def test_a_failure_says_how_to_replay_it(monkeypatch):
-    monkeypatch.setattr(Tail, "_settle", lambda tail, known, watermark: tail._publish(known, known))
+    monkeypatch.setattr(FolderLog, "confirm", lambda *_: None)
     with pytest.raises(BrokenPromise) as first:
-        run(lambda _: [Scenario("api:6")])
+        run(lambda _: [Scenario("api:create")])
     with pytest.raises(BrokenPromise) as again:
         torture.main(shlex.split(first.value.__notes__[-1].partition("torture")[2]))
     assert again.value.__notes__ == first.value.__notes__

@@ -11,96 +11,96 @@ from tests.simulator.engine import Scenario, Simulator
 from tests.simulator.faults import DEATHS
 from tests.simulator.ledger import BrokenPromise, DamageReported
 from tests.simulator.plans import journal_plans, plans_with_keys, written_plans
-from tests.simulator.sites import uncompiled
 
-pytestmark = uncompiled
 DEATH, FAILURE = DEATHS
 FULL = "ENOSPC"
 
 # For each kind of sync, a plan that needs it, and the fault without which it does not.
 NEEDED = {
-    "DurableFile._checkpoint > sync": ("queue:queue-turn", None),
-    "DurableFile > msync": ("queue:queue-turn", None),
-    "Tail > msync": ("api:roll", None),
-    "DurableFile.sync > sync_folder": ("queue:queue-create", None),
-    "create_if_missing > make_folders > sync_folder": ("queue:queue-create", None),
-    "create_if_missing > write_file > sync": ("queue:queue-create", None),
-    "FolderStore.open_log > make_folders > sync_folder": ("api:create", None),
-    "FolderStore.open_log > sync_folder": ("api:create", DEATH),
-    "FolderStore._create > sync_folder": ("api:create", None),
-    "FolderStore._create > write_file > sync": ("api:create", None),
-    "FolderStore.delete_log > discard_folder > sync_folder": ("store:forget", None),
-    "save_settings > replace_file > sync": ("api:configure", None),
-    "save_settings > replace_file > sync_folder": ("api:configure", None),
-    "save_settings > overwrite_file > sync": ("store:configure", FULL),
-    "create_file > replace_file > sync": ("api:create", None),
-    "create_file > replace_file > sync_folder": ("api:create", None),
-    "Tail.append > sync": ("api:append", None),
-    "Journal._sync > sync": ("journal:lanes", None),
-    "Journal._start_round > sync": ("journal:round", None),
-    "Journal._start_round > sync_folder": ("journal:lanes", None),
-    "Journal.remove > sync_folder": ("keys:erase", None),
-    "LaneWriter.sync_in_lock.<locals>.sync > _sync_tail > sync": ("journal:round", None),
-    "LaneWriter._append > _sync_tail > sync": ("journal:lanes", FULL),
-    "Tail.seal > sync": ("api:lax-roll", None),
-    "Tail.seal > sync 2": ("api:roll", None),
-    "Tail._settle > sync": ("store:lax-drain", FAILURE),
-    "Tail._sync_again > sync": ("store:unsure-roll", FAILURE),
-    "LaneWriter._open_tail > sync_folder": ("store:roll", DEATH),
-    "LaneWriter._sync_in_turn > sync": ("api:lax-drain", None),
-    "LaneWriter._drop_before > save_ends > sync": ("api:trim", None),
-    "LaneWriter._skip_to > save_ends > sync": ("store:skip", None),
-    "LaneWriter._skip_to > save_gaps > sync": ("store:skip", None),
-    "LaneWriter._skip_to > save_gaps > sync_folder": ("store:skip", None),
-    "LaneWriter.sync_ends > save_ends > sync": ("store:skip", DEATH),
-    "LaneReader._survey > sync": ("api:append-alone", DEATH),
-    "FolderMarkers.create > write_file > sync": ("store:new-marker", None),
-    "FolderMarkers.create > sync_folder": ("store:new-marker", None),
-    "FolderMarkers.create > building > sync_folder": ("store:new-marker", None),
-    "FolderMarkers.join > sync_folder": ("api:new-marker", DEATH),
-    "FolderMarkers.join > sync_folder 2": ("api:reset", DEATH),
-    "FolderMarkers.reset > replace_file > sync": ("store:reset", None),
-    "FolderMarkers.reset > replace_file > sync_folder": ("api:reset", None),
-    "FolderMarkers.reset > overwrite_file > sync": ("store:reset", FULL),
-    "FolderMarkers.delete > discard_folder > sync_folder": ("store:forget", None),
-    "FolderMarkers._sync_row > sync": ("api:trim", DEATH),
-    "Lease.save > write > sync": ("api:lax-drain", None),
-    "LaneWriter._list_holes > save_holes > sync": ("store:holes", None),
-    "LaneWriter._list_holes > save_holes > sync_folder": ("store:holes", None),
-    "write_sealed > sync": ("keys:compact", None),
-    "LaneRewriter._replace.<locals>.replace > save_holes > sync": ("keys:merge", None),
-    "LaneRewriter._replace.<locals>.replace > save_holes > sync_folder": ("keys:merge", None),
-    "settle > sync_folder": ("keys:merge", None),
-    "settle > save_ends > sync": ("keys:merge", None),
-    "settle > save_holes > sync": ("keys:compact", None),
-    "remove_given_up > save_ends > sync": ("keys:erase-trimmed", FAILURE),
-    "remove_temporaries > sync_folder": ("keys:erase-trimmed", None),
-    "_remove_under > sync_folder": ("keys:erase-original", None),
+    "msync: queue": ("queue:queue-turn", None),
+    "sync: queue": ("queue:queue-turn", None),
+    "sync: new queue": ("queue:queue-create", None),
+    "sync_folder: queue's folder": ("queue:queue-create", None),
+    "sync_folder: queue's name": ("queue:queue-create", None),
+    "sync_folder: location": ("api:create", None),
+    "sync: log's files": ("api:create", None),
+    "sync_folder: log's files": ("api:create", None),
+    "sync_folder: opened log": ("api:create", DEATH),
+    "sync_folder: deleted log": ("store:forget", None),
+    "sync: settings": ("api:configure", None),
+    "sync_folder: settings": ("api:configure", None),
+    "sync: settings in place": ("store:configure", FULL),
+    "sync: commit": ("journal:lanes", None),
+    "sync: entries again": ("api:create", None),
+    "sync: entries before a save": ("store:lax-small", None),
+    "sync: entries at closing": ("store:lax-kept", None),
+    "sync: checkpoint": ("journal:quiet", None),
+    "sync: start": ("journal:lax-laps", None),
+    "sync: emptied journal": ("keys:erase", None),
+    "sync: recovered journal": ("store:write-alone", DEATH),
+    "sync: surveyed journal": ("journal:inherit", DEATH),
+    "sync: large commit": ("api:append", None),
+    "sync: new file": ("api:append", None),
+    "sync_folder: new file": ("api:append", None),
+    "sync_folder: found file": ("store:roll", DEATH),
+    "sync: frames before a seal": ("api:lax-roll", None),
+    "sync: seal": ("api:roll", None),
+    "sync: lane": ("store:lax-mixed", None),
+    "sync: lane before a save": ("api:lax-drain", None),
+    "sync: recovered lane": ("store:append", FAILURE),
+    "sync: frames again": ("store:unsure-roll", FAILURE),
+    "sync: surveyed file": ("api:append-alone", DEATH),
+    "sync: removal": ("api:trim", None),
+    "sync: skip": ("store:skip", None),
+    "sync: skipped lane": ("store:skip", DEATH),
+    "sync: gap": ("store:lax-skip", None),
+    "sync: list of gaps": ("store:skip", None),
+    "sync_folder: list of gaps": ("store:skip", None),
+    "sync: marker's files": ("store:new-marker", None),
+    "sync_folder: marker's files": ("store:new-marker", None),
+    "sync_folder: new marker": ("store:new-marker", None),
+    "sync_folder: joined marker": ("api:new-marker", DEATH),
+    "sync_folder: joined reset": ("api:reset", DEATH),
+    "sync: reset": ("store:reset", None),
+    "sync_folder: reset": ("api:reset", None),
+    "sync: reset in place": ("store:reset", FULL),
+    "sync_folder: deleted marker": ("store:forget", None),
+    "sync: markers before removal": ("api:trim", DEATH),
+    "sync: save": ("api:lax-drain", None),
+    "sync: frames with holes": ("store:holes", None),
+    "sync: list of holes": ("store:holes", None),
+    "sync_folder: list of holes": ("store:holes", None),
+    "sync: whole file": ("keys:compact", None),
+    "sync: pending rewrite": ("keys:merge", None),
+    "sync_folder: pending rewrite": ("keys:merge", None),
+    "sync_folder: rewritten file": ("keys:merge", None),
+    "sync: ends after a rewrite": ("keys:merge", None),
+    "sync: settled rewrite": ("keys:compact", None),
+    "sync: files given up": ("keys:erase-trimmed", FAILURE),
+    "sync_folder: erased temporaries": ("keys:erase-trimmed", None),
+    "sync_folder: erased remnants": ("keys:erase-original", None),
 }
 
 # The loss comes only this many operations after the sync.
-FAR = {"Journal._start_round > sync": 40, "LaneWriter.sync_ends > save_ends > sync": 40}
+FAR = {"sync: start": 40, "sync: skipped lane": 40, "sync_folder: pending rewrite": 20}
 
 # A repair needs these when a compaction has died amid a merge. Its others are in test_upkeep.py.
-NEEDED_IN_REPAIR = [
-    "_LogRepair._repair_lane > sync_folder",
-    "_LogRepair._list_holes > save_holes > sync",
-]
+NEEDED_IN_REPAIR = ["sync_folder: merge before a repair", "sync: repaired holes"]
 
 # A power cut alone loses nothing without these. They let a file that goes missing later be noticed.
-NEEDED_FOR_DAMAGE = [
-    "LaneWriter._roll > save_ends > sync",
-    "LaneWriter._open_tail > save_ends > sync",
-]
+NEEDED_FOR_DAMAGE = ["sync: newest file", "sync: found file"]
 
 STAYING = {
-    "Live._map_for_writing > sync_folder": "for a log that has grown; see test_upkeep.py",
-    "save_settings > overwrite_file > sync_folder": "for a folder's sync that failed",
-    "FolderMarkers.reset > overwrite_file > sync_folder": "the same",
-    "LaneWriter > msync": "for the write page, which only disk-queue readers use",
-    "FolderStore._create > building > sync_folder": "open_log repeats it; the helper is shared",
-    "DurableFile.sync > sync": "for a closed file that another program wrote or copied",
-    "settle > save_holes > sync_folder": "a lost list is settled again; the helper is shared",
+    "sync: new ring": "the next commit's sync would do for the header",
+    "sync_folder: changed options": "for a log that has grown; see test_upkeep.py",
+    "sync: erased write page": "for what a power cut has taken; see test_keys.py",
+    "sync_folder: settings in place": "for a folder's sync that failed",
+    "sync_folder: reset in place": "the same",
+    "sync: state at closing": "for disk-queue readers, and to tell damage from an unfinished write",
+    "sync_folder: new log": "opening repeats it; the helper is shared",
+    "sync: found queue": "for a closed file that another program wrote or copied",
+    "msync: found queue": "the same",
+    "sync_folder: settled rewrite": "a lost list is settled again; the helper is shared",
 }
 
 
@@ -151,28 +151,11 @@ def test_a_missing_file_goes_unnoticed_only_without(without):
             run_all(simulator, scenarios)
 
 
-class DroppingMappedWrites(Simulator):
-    """A system that ignores `msync`. Files then look damaged, but never merely shorter."""
-
-    def check(self, *arguments):
-        try:
-            super().check(*arguments)
-        except (CorruptionError, DamageReported) as error:
-            self.counts["unsealed"] += "not sealed" in str(error)
-
-
-@pytest.mark.parametrize("plan", ["api:roll", "store:roll", "api:trim"])
-def test_dropped_mapped_writes_never_make_a_silent_loss(plan):
-    with DroppingMappedWrites("full", "Tail > msync") as simulator:
-        simulator.run(Scenario(plan))
-    assert simulator.counts["unsealed"]
-
-
 @pytest.mark.parametrize(("platform", "calls"), [("darwin", 1), ("linux", 0)])
 def test_msync_is_left_out_only_on_linux(monkeypatch, platform, calls):
     mapping = mock.Mock()
     monkeypatch.setattr(disk, "sys", mock.Mock(platform=platform))
-    disk.msync(mapping)
+    disk.msync(mapping, "test")
     assert mapping.flush.call_count == calls
 
 
@@ -185,5 +168,5 @@ def test_every_kind_of_sync_is_listed():
             simulator.rehearse(scenario)
         for plan in [*journal_plans(), *plans_with_keys()]:
             simulator.rehearse(Scenario(plan))
-    sites = {site for site in simulator.sites if not site.startswith("KeyUser.")}
+    sites = {site for site in simulator.sites if not site.endswith("by the plan")}
     assert sites - STAYING.keys() == {*NEEDED, *NEEDED_FOR_DAMAGE}

@@ -3,8 +3,7 @@
 import pytest
 
 from tests.simulator.ledger import BrokenPromise
-from tests.simulator.sites import uncompiled
-from tests.simulator.upkeep import simulate
+from tests.simulator.upkeep import has_older_release, simulate
 
 SYNCS = {"sync", "sync_folder"}
 
@@ -13,6 +12,11 @@ SYNCS = {"sync", "sync_folder"}
 def test_an_upgrade_survives_a_cut_or_a_fault_at_every_operation(job):
     counts = simulate(job, images=2)
     assert all(counts[f"faults: {kind}"] for kind in ("death", "EIO", "ENOSPC"))
+
+
+@pytest.mark.skipif(not has_older_release(), reason="the checkout lacks that commit")
+def test_the_older_release_opens_a_log_whose_upgrade_was_cut_short():
+    assert simulate("rollback:2", kinds=(), images=2)["images: rollback"] > 10
 
 
 def test_the_naming_of_a_shape_survives_a_cut_or_a_fault():
@@ -31,15 +35,17 @@ def test_a_second_repair_puts_on_disk_what_the_first_left():
 @pytest.mark.parametrize(
     ("job", "sync"),
     [
-        ("upgrade:1", "save_settings > replace_file > sync"),
-        ("upgrade:1", "FolderStore.open_log > sync_folder"),
-        ("shape:3", "_resize > sync"),
-        ("shape:3", "Live._map_for_writing > sync_folder"),
-        ("repair:tables", "_sync_earlier_steps > sync_folder"),
-        ("repair:missing_files", "write_header > sync"),
+        ("upgrade:1", "sync: settings"),
+        ("upgrade:1", "sync_folder: opened log"),
+        ("upgrade:2", "sync: upgraded lane"),
+        ("upgrade:2", "sync: upgraded journal"),
+        ("upgrade:2", "sync_folder: upgraded journal"),
+        ("shape:3", "sync: grown table"),
+        ("shape:3", "sync_folder: changed options"),
+        ("repair:tables", "sync_folder: earlier repair"),
+        ("repair:missing_files", "sync: repaired header"),
     ],
 )
-@uncompiled
 def test_a_loss_is_found_without(job, sync):
     with pytest.raises(BrokenPromise):
         simulate(job, ["death"], SYNCS, images=1, without=sync)
