@@ -101,10 +101,11 @@ JOURNALED = {
     "lax-laps": (LAX, f"drain a; {_LAX_HALF} | {_LAX_HALF}; {_LAX_HALF} | drain a; {_LAX_HALF}"),
     "quiet": (DURABLE, "spread 30 30; write 0 3000 | tidy 2 | spread 40 40"),
     "past": (DURABLE, "spread 30 30 | spread 9000 40; spread 50 9000 | spread 60 60"),
-    "close": (DURABLE, "spread 30 3000 | look; close | spread 40 40"),
+    "close": (DURABLE, "spread 30 30; close | spread 30 3000; close | spread 40 40"),
+    "resize": (DURABLE, "spread 30 3000 | resize; spread 50 50; resize | spread 40 40"),
     "inherit": (DURABLE, "| write 0 30; spread 30 3000 | inspect; spread 40 40"),
     "roll": (DURABLE, "spread 30 30; wait 70; spread 40 - | tidy 2 | spread 50 50"),
-    "disorder": (DURABLE, "spread 30 30 | write 0 600; write 0 600; write 0 600 |"),
+    "disorder": (DURABLE, "spread 30 30 | write 0 1000; write 0 1000; write 0 1000 |"),
     "lax": (DURABLE, "spread 30 30; durable no | spread 40 40; durable yes | spread 50 50"),
     "trim": (WHEN_READ, "drain a; spread 30 30; drain a | trim | spread 40 40"),
     "shared": (DURABLE, f"{_OPEN} | {_SMALL}; {_BOTH} | {'; '.join([_SMALL] * 6)}"),
@@ -114,6 +115,7 @@ JOURNALED = {
     "shared-close": (DURABLE, f"{_BOTH} | spread 40 40 & close | {_BOTH}; spread 40 40 & close"),
     "shared-read": (DURABLE, f"drain a; {_OPEN} | {_READ} | {'; '.join([_READ] * 4)}"),
     "shared-look": (DURABLE, f"{_HALF} | tidy 2 & glance; {_HALF} & verify | close & glance"),
+    "shared-resize": (DURABLE, f"{_OPEN} | {_BOTH}; resize & spread 40 40 | resize & glance"),
     "shared-switch": (LAX, f"{_OPEN} | spread 40 40 & durable yes | {_SMALL}"),
 }
 

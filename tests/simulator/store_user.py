@@ -166,6 +166,11 @@ class StoreUser(LogUser):
     def _configure(self, durable):
         self.log.configure(lambda options: attrs.evolve(options, durable=durable))
 
+    def resize(self):
+        """Set or lift a limit that no plan reaches, which gives the journal another size."""
+        limit = None if self.log.options().max_bytes else 320 * 1024
+        self.log.configure(lambda options: attrs.evolve(options, max_bytes=limit))
+
     def skip(self, lane):
         if not self.ledger.options.get("delete_when_read"):  # this reader counts a gap as missed
             append_to(self.log, int(lane), [])  # so that the end is not that of a dead writer

@@ -8,6 +8,7 @@ from kvlog_store.build import COMPILED
 from kvlog_store.folder.journal import read, sync
 from kvlog_store.folder.live import HEAD, SYNCED
 from kvlog_store.format import journal
+from tests.simulator.drive import EVENTS, SECTOR, Drive, Luck
 from tests.simulator.engine import Fact, Scenario, Simulator
 from tests.simulator.faults import DEATHS
 from tests.simulator.ledger import BrokenPromise
@@ -51,13 +52,22 @@ def test_a_seed_repeats_an_interleaving():
 
 
 class Refilling(Simulator):
-    """The first entry that is found missing gets a successor of its size, and then the writer dies.
-    What had landed after that entry must not come back."""
+    """Of three unconfirmed entries, the first has lost a sector. Once all have been found missing,
+    one of its size takes its place and the writer dies."""
 
-    def check(self, plan, image, facts, chance, recoveries):
-        with self._life(plan, image, [*facts, Fact("power_cut")], recorded=True) as life:
-            life.do_and_die(["look", "send 0 600"])
-            life.do(["verify", "look"])
+    def _cut(self, life, chance, *_):
+        drive, facts = Drive(), []
+        for item in life.recorder.trace:
+            drive.apply(item) if isinstance(item, EVENTS) else facts.append(item)
+            if [fact.name for fact in facts].count("written") == 3:
+                break
+        image = drive.image(Luck("all", chance))
+        log = image["app"]["data"]["log.kvlog"]
+        log["journal"] = log["journal"][:SECTOR] + bytes(SECTOR) + log["journal"][2 * SECTOR :]
+        with self._life(life.plan, image, [*facts, Fact("power_cut")], recorded=True) as later:
+            later.do_and_die(["look", "send 0 1000"])
+            assert all(entry.dropped for entry in later.ledger.entries[2:5])
+            later.do(["verify", "look"])
 
 
 @pytest.mark.parametrize("has_epochs", [True, pytest.param(False, marks=uncompiled)])

@@ -72,7 +72,7 @@ NEEDED = {
     "sync_folder: list of holes": ("store:holes", None),
     "sync: whole file": ("keys:compact", None),
     "sync: pending rewrite": ("keys:merge", None),
-    "sync_folder: pending rewrite": ("keys:merge", None),
+    "sync_folder: pending rewrite": ("keys:cut", None),
     "sync_folder: rewritten file": ("keys:merge", None),
     "sync: ends after a rewrite": ("keys:merge", None),
     "sync: settled rewrite": ("keys:compact", None),
@@ -82,7 +82,7 @@ NEEDED = {
 }
 
 # The loss comes only this many operations after the sync.
-FAR = {"sync: start": 40, "sync: skipped lane": 40, "sync_folder: pending rewrite": 20}
+FAR = {"sync: start": 40, "sync: skipped lane": 40}
 
 # A repair needs these when a compaction has died amid a merge. Its others are in test_upkeep.py.
 NEEDED_IN_REPAIR = ["sync_folder: merge before a repair", "sync: repaired holes"]

@@ -8,15 +8,24 @@ from tests.simulator.upkeep import has_older_release, simulate
 SYNCS = {"sync", "sync_folder"}
 
 
+@pytest.mark.parametrize("only", [SYNCS, pytest.param(None, marks=pytest.mark.long)])
 @pytest.mark.parametrize("job", ["upgrade:1", "upgrade:2"])
-def test_an_upgrade_survives_a_cut_or_a_fault_at_every_operation(job):
-    counts = simulate(job, images=2)
+def test_an_upgrade_survives_a_cut_or_a_fault_at_every_operation(job, only):
+    counts = simulate(job, only=only, images=2)
     assert all(counts[f"faults: {kind}"] for kind in ("death", "EIO", "ENOSPC"))
 
 
 @pytest.mark.skipif(not has_older_release(), reason="the checkout lacks that commit")
 def test_the_older_release_opens_a_log_whose_upgrade_was_cut_short():
     assert simulate("rollback:2", kinds=(), images=2)["images: rollback"] > 10
+
+
+@pytest.mark.parametrize(
+    "sync", ["sync: upgraded lane", "sync: upgraded journal", "sync_folder: upgraded journal"]
+)
+def test_an_upgrade_loses_a_journal_without(sync):
+    with pytest.raises(BrokenPromise):
+        simulate("upgrade:2", kinds=(), images=8, without=sync)
 
 
 def test_the_naming_of_a_shape_survives_a_cut_or_a_fault():
@@ -37,11 +46,7 @@ def test_a_second_repair_puts_on_disk_what_the_first_left():
     [
         ("upgrade:1", "sync: settings"),
         ("upgrade:1", "sync_folder: opened log"),
-        ("upgrade:2", "sync: upgraded lane"),
-        ("upgrade:2", "sync: upgraded journal"),
-        ("upgrade:2", "sync_folder: upgraded journal"),
         ("shape:3", "sync: grown table"),
-        ("shape:3", "sync_folder: changed options"),
         ("repair:tables", "sync_folder: earlier repair"),
         ("repair:missing_files", "sync: repaired header"),
     ],
