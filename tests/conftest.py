@@ -1,5 +1,7 @@
 import os
+import pathlib
 import signal
+import tempfile
 import uuid
 
 import hypothesis
@@ -49,6 +51,14 @@ def location(request, tmp_path):
 @pytest.fixture
 def folder(tmp_path):
     return tmp_path / "data"
+
+
+@pytest.fixture
+def reachable():
+    """A folder that other users can get into, unlike `tmp_path`."""
+    with tempfile.TemporaryDirectory() as path:
+        os.chmod(path, 0o755)
+        yield pathlib.Path(path)
 
 
 @pytest.fixture

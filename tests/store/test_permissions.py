@@ -1,10 +1,8 @@
 """What kvlog puts into a log is open to those to whom the log is, and to nobody else."""
 
 import os
-import pathlib
 import stat
 import struct
-import tempfile
 import textwrap
 
 import pytest
@@ -63,14 +61,6 @@ ERASE_AND_ADD = """
     log.erase("0")
     log.add(b"more", "3").result()
 """
-
-
-@pytest.fixture
-def reachable():
-    """A folder that other users can get into, unlike `tmp_path`."""
-    with tempfile.TemporaryDirectory() as path:
-        os.chmod(path, 0o755)
-        yield pathlib.Path(path)
 
 
 def fill(location):

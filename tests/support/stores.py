@@ -1,5 +1,6 @@
 """A small vocabulary for tests of the Store protocol."""
 
+from kvlog_store.folder.log import FolderLog
 from kvlog_store.protocol import AppendRequest
 
 
@@ -12,3 +13,10 @@ def append_to(log, lane, frames, expected_end=None):
 def store_of(log):
     """The `LogStore` behind a `Log` of either API."""
     return log._handle.use().store
+
+
+def checkpoint(log):
+    """Move what a folder's journal has into the page files. It takes a `Log` or a `LogStore`."""
+    store = store_of(log) if hasattr(log, "_handle") else log
+    if isinstance(store, FolderLog):
+        store.lanes.change(store.lanes.checkpointer.checkpoint)
