@@ -64,7 +64,7 @@ def salvage(data):
 
 @functools.cache
 def log_sample():
-    """The files of a log with two lanes, holes, a marker and an index."""
+    """The files of a log with two lanes, holes, a marker, an index and entries in its journal."""
     with scratch() as folder:
         with kvlog.LogManager(folder) as manager:
             log = manager.open_log("log", partitions=2, send_delay=0)
@@ -73,8 +73,11 @@ def log_sample():
             log.drain(kvlog.ReadMarker.from_identifier_or_start("marker"), lambda message: None)
             log.erase("key 0")
             log.get("key 1")
-        paths = sorted(path for path in (folder / "log.kvlog").rglob("*") if path.is_file())
-        return [(path.relative_to(folder), path.read_bytes()) for path in paths]
+            for content in CONTENTS[:3]:
+                log.add(content, "key 1")
+            paths = sorted(path for path in (folder / "log.kvlog").rglob("*") if path.is_file())
+            files = [(path.relative_to(folder), path.read_bytes()) for path in paths]
+        return [(name, data) for name, data in files if data]
 
 
 def _log_seeds():

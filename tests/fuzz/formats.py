@@ -15,7 +15,7 @@ from kvlog_store.build import COMPILED
 from kvlog_store.folder import settings, tables
 from kvlog_store.folder.holes import Holes, SparseFile
 from kvlog_store.folder.lane_files import Ends, Spans
-from kvlog_store.format import binary, compression, fragments, frames, journal, merging, metadata
+from kvlog_store.format import binary, compression, fragments, frames, journal, journal2, merging, metadata
 from kvlog_store.format.frames import Body, ExtendedBody, Frame, encode_frame
 from kvlog_store.format.pages import EMPTY_PAGE, PAGE_BYTES
 from kvlog_store.nats import chain
@@ -237,15 +237,61 @@ def queue_states(data):
         assert 1 <= found.read_page <= found.pages
 
 
-@target(lambda: [msgspec.msgpack.encode([(0, 5, [(2, 7, b"body"), (1, 8, b"")]), (3, 0, [])])])
+@functools.cache
+def journal_sample(choice):
+    """A ring in its first or a later lap, and the frames in it. Each entry knows of a sync."""
+    ring = journal.Ring(77, 3 * PAGE_BYTES, 5)
+    start = mark = ring.origin + choice * 5000
+    file = bytearray(journal.encode_header(ring, start, 1).ljust(4 * PAGE_BYTES, b"\0"))
+    stored = placed(FRAMES * 6)
+    for frame in stored:
+        entry = journal.encode_entry(ring, mark, mark, 1, 9, frame.position, frame)
+        file[ring.offset(mark) : ring.offset(mark) + len(entry)] = entry
+        mark = ring.after(mark, len(entry))
+    return bytes(file), stored
+
+
+@target(scripts)
 def journals(data):
+    """No frame is invented, and unless damage is reported only the last ones are lost."""
+    sound, stored = journal_sample(data[0] % 4 if data else 0)
+    contents = journal.decode(file := edited(sound, data[1:]))
+    found = contents.frames.get(9, [])
+    assert contents.frames.keys() <= {9}
+    assert found == [frame for frame in stored if frame in found]
+    assert contents.damaged_at is not None or found == stored[: len(found)]
+    assert file != sound or (found, contents.damaged_at) == (stored, None)
+
+
+def _journal_seeds():
+    sound, _ = journal_sample(0)
+    return [sound[: journal.HEADER_BYTES - 8] + sound[journal.HEADER_BYTES + 12 :][:60]]
+
+
+@target(_journal_seeds)
+def journal_fields(data):
+    """The input is a header's fields and then an entry's."""
+    header, entry = data[: journal.HEADER_BYTES - 8], data[journal.HEADER_BYTES - 8 :]
+    salt = header[8:12].ljust(4)
+    seed = int.from_bytes(salt, "little") ^ journal.HEADER_BYTES
+    file = header + xxhash.xxh3_64_digest(header) + salt + xxhash.xxh3_64_digest(entry, seed) + entry
+    contents = journal.decode(file)
+    assert contents.damaged_at is not None or 0 <= contents.start <= contents.end
+    for lane in contents.frames.values():
+        assert all(0 <= frame.position <= frame.end and frame.body in entry for frame in lane)
+
+
+@target(lambda: [msgspec.msgpack.encode([(0, 5, [(2, 7, b"body"), (1, 8, b"")]), (3, 0, [])])])
+def journals_of_format_2(data):
     """The input is the runs of the second of three entries, and also edits of the whole."""
-    file = journal.encode_header(77)
+    file = struct.pack("<8sQQ", b"kvlogjnl", 77, xxhash.xxh3_64_intdigest(b"kvlogjnl", 77))
     for each in ([(9, 0, [(1, 0, b"first")])], msgspec.Raw(data), [(9, 1, [(1, 0, b"last")])]):
-        file += journal.encode_entry(77, len(file), len(file), each)
-    for lane in journal.decode(edited(file, data)).frames.values():
+        encoded = msgspec.msgpack.encode(each)
+        rest = struct.pack("<II", len(encoded), len(file)) + encoded
+        file += struct.pack("<QQ", 77, xxhash.xxh3_64_intdigest(rest, 77 ^ len(file))) + rest
+    for lane in journal2.decode(edited(file, data)).frames.values():
         assert all(0 <= frame.position <= frame.end <= frames.MAX_POSITION for frame in lane)
-    found = journal.decode(file).frames[9]
+    found = journal2.decode(file).frames[9]
     assert (found[0].body, found[-1].body) == (b"first", b"last")
 
 

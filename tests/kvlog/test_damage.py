@@ -36,6 +36,7 @@ FILES = [
     "0-0/000000000002.dq",
     "0-0/000000000003.dq",
     "1-0/000000000001.dq",
+    "journal",
     "lanes",
     "live",
     "log.json",
@@ -49,12 +50,15 @@ def unread(victim):
 
 
 def test_the_sweep_covers_every_file(victim):
-    stored = [path for path in snapshot(victim.folder) if path.is_file()]
+    stored = [path for path in snapshot(victim.folder) if path.is_file() and path.stat().st_size]
     assert [str(path.relative_to(victim.folder)) for path in stored] == FILES
 
 
-@pytest.mark.parametrize("name", FILES)
-def test_any_injury_gives_the_right_data_or_an_error_and_can_be_repaired(victim, name, monkeypatch):
+@pytest.mark.parametrize(("name", "merged"), [*((name, False) for name in FILES), (FILES[2], True)])
+def test_any_injury_gives_the_right_data_or_an_error_and_can_be_repaired(
+    folder, name, merged, monkeypatch
+):
+    victim = Victim(folder, merged=merged)
     monkeypatch.setattr(disk, "_flush", lambda fd, folder: None)  # no power is cut here
     path, sound = victim.folder / name, snapshot(victim.folder)
     for injury, inflict in injuries(path, random.Random(name), FLIPS):
@@ -74,7 +78,7 @@ def test_any_injury_gives_the_right_data_or_an_error_and_can_be_repaired(victim,
             stopped = None
         if stopped:
             assert stopped.file == str(path)
-            assert stopped.page is not None or name == "log.json"
+            assert stopped.page is not None or name in ("log.json", "journal")
             assert not found.ok
         restore(victim.folder, hurt)
         report = victim.repair()
@@ -141,6 +145,13 @@ def test_half_created_files_never_stop_an_open(victim):
     victim.file(4).touch()
     assert victim.verify().damage == ()
     assert unread(victim) == victim.messages[PER_FRAME:]
+    victim.takes_appends()
+
+
+@pytest.mark.parametrize("lost", ["locks", "locks/write.lock"])
+def test_a_closed_log_gets_its_lost_locks_again(victim, lost):
+    disk.remove_tree(str(victim.folder / lost))
+    assert victim.verify().damage == ()
     victim.takes_appends()
 
 

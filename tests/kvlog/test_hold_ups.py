@@ -142,6 +142,7 @@ def stopping(operation, why, work):
     """A writer that confirms commit "a", and then is stopped before an operation of `work`."""
     return f"""
         log = open_log(delete_when_read=True)
+        log.drain(ReadMarker.from_identifier_or_start("old"), id)
         commit(b"a")
         pause()
 
@@ -191,11 +192,10 @@ def test_a_paused_writer_holds_up_no_reader(folder, place):
         with LogManager(sys.argv[1]) as manager:
             log = manager.open_log("log", max_write_time=3600, max_read_time=3600)
             show(log.read())
-            log.reset_marker("last", "start")
-            log.drain(marker("drain"), (got := []).append), show(got)
-            with log.register_reader(marker("subscription"), (got := []).append) as subscription:
+            log.drain(marker("first"), (got := []).append), show(got)
+            with log.register_reader(marker("second"), (got := []).append) as subscription:
                 subscription.wait_until_caught_up(), show(got)
-            log.drain(marker("last"), (got := []).append), show(got)
+            log.drain(marker("old"), (got := []).append), show(got)
             log.status()
     """
     with writer_to_stop(folder, place) as stop:
@@ -213,7 +213,7 @@ def test_a_paused_writer_holds_up_writers_only_from_the_write_lock_or_a_checkpoi
             while count < 50:  # more than the journal holds
                 log.add(b"x" * 60_000, partition=1).result()
                 count += 1
-        except StoreBusyError as error:
+        except StoreError as error:
             assert "stayed locked for 0.2 s" in str(error), error
         print(count, flush=True)
         input()

@@ -1,7 +1,9 @@
 """The journal, with real processes and files. The simulator has the power cuts."""
 
 import contextlib
+import os
 import shutil
+import signal
 
 import pytest
 
@@ -78,11 +80,10 @@ def test_processes_that_wait_share_the_next_sync(folder, journal):
         assert stored(folder, read_only=True) == commits(*"abxyz")
 
 
-@pytest.mark.parametrize("read_only", [False, True])
-def test_readers_get_nothing_before_the_sync(folder, read_only):
+def test_a_read_only_reader_gets_nothing_before_the_sync(folder):
     with running(OPEN + HELD_IN_SYNC, folder) as writer:
         assert hear(writer) == "paused"
-        with LogManager(folder, read_only=read_only) as manager:
+        with LogManager(folder, read_only=True) as manager:
             log = manager.open_log("log")
             assert sorted(contents(log.read())) == commits("a")
             assert log.status().messages == LANES
@@ -90,6 +91,16 @@ def test_readers_get_nothing_before_the_sync(folder, read_only):
             say(writer)
             assert hear(writer) == "confirmed"
             assert sorted(contents(log.read())) == commits("a", "b")
+
+
+def test_another_reader_gets_nothing_before_a_sync_of_its_own(folder):
+    reader = """
+        before("sync", lambda name, why: print(name))
+        print(len(list(open_log().read()))), leave()
+    """
+    with running(OPEN + HELD_IN_SYNC, folder) as writer:
+        assert hear(writer) == "paused"
+        assert run(VERBS + reader, folder).stdout.split() == ["journal", str(2 * LANES)]
 
 
 def test_after_a_failed_sync_the_entries_are_written_again_before_the_next(folder):
@@ -156,11 +167,11 @@ def test_a_reader_that_is_overtaken_gets_every_message_once(folder, read_only, c
     """That happens between two of its calls, and then again as it is about to read entries."""
     reader = f"""
         log = LogManager(sys.argv[1], read_only={read_only}).open_log("log")
-        consumer, got, armed = log.consumer(ReadMarker.from_start()), [], []
-        before("pread", lambda name, *_: name == "journal" and armed and pause(armed.pop()))
-        got += consumer.poll(1)
-        pause()
-        armed.append(True)
+        consumer, stops = log.consumer(ReadMarker.from_start()), [signal.SIGSTOP] * 2
+        got = list(consumer.poll(max_messages=1, timeout=30))
+        stop = lambda: stops and os.kill(os.getpid(), stops.pop())
+        before("pread", lambda name, *_: name == "journal" and stop())
+        stop()
         while len(got) < 5 + 2 * {count}:
             got += consumer.poll(timeout=30)
         print([int(message.content) for message in got] == list(range(len(got))))
@@ -177,10 +188,10 @@ def test_a_reader_that_is_overtaken_gets_every_message_once(folder, read_only, c
         say(writing, 5), hear(writing)
         with running(VERBS + NO_UPKEEP + reader, folder) as reading:
             for _ in range(2):
-                assert hear(reading) == "paused"
+                assert os.WIFSTOPPED(os.waitpid(reading.pid, os.WUNTRACED)[1])
                 say(writing, count)
                 assert hear(writing) == "added"
-                say(reading)
+                reading.send_signal(signal.SIGCONT)
             assert hear(reading) == "True"
 
 

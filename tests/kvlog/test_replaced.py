@@ -8,14 +8,17 @@ import signal
 import pytest
 
 import kvlog
-from kvlog import LogManager
+from kvlog import LogManager, LogNotFoundError
+from tests.support.damage import snapshot
 from tests.support.logs import contents, drained, numbered
 from tests.support.processes import run, running
+from tests.support.stores import checkpoint
 
 
 def add(folder, messages):
     with LogManager(folder) as manager:
-        manager.open_log("log").add_many(messages).result()
+        (log := manager.open_log("log")).add_many(messages).result()
+        checkpoint(log)
 
 
 def restore_data(backup, log_folder):
@@ -115,19 +118,18 @@ CHANGES = {
 def test_a_producer_notices(tmp_path, change):
     code = f"""
         import contextlib, pathlib, shutil
+        from tests.support.stores import checkpoint
         LOG, LANE, FILE = "log.kvlog", "log.kvlog/0-0", "log.kvlog/0-0/000000000001.dq"
         data, backup = pathlib.Path(sys.argv[1], "data"), pathlib.Path(sys.argv[1], "backup")
         log = LogManager(data).open_log("log", send_delay=0, durable=False)
-        log.add(b"old").result()
+        log.add(b"old").result(), checkpoint(log)
         shutil.copytree(data, backup)
-        log.add(b"lost").result()
+        log.add(b"lost").result(), checkpoint(log)
         {CHANGES[change]}
-        late = time.monotonic() + 1
         with contextlib.suppress(KvlogError):
             while True:
-                started = time.monotonic()
                 log.add(b"unlinked").result()
-                assert started < late
+                time.sleep(0.02)  # so that it is no full journal that makes it look
         try:
             log.add(b"again").result()
         except KvlogError as error:
@@ -135,10 +137,26 @@ def test_a_producer_notices(tmp_path, change):
         os._exit(0)
     """
     error = run(code, tmp_path).stdout
-    assert ("is missing" if change == "file removed" else "replaced") in error
+    is_whole = change.startswith("lo")
+    assert ("replaced" if is_whole else "is missing") in error
     if "restored" in change or "overwritten" in change:
+        # A journal that has stayed keeps what was confirmed into it, after a gap.
+        assert kvlog.repair(tmp_path / "data").lost == (not is_whole)
         with LogManager(tmp_path / "data") as manager:
-            assert contents(manager.open_log("log").read()) == [b"old"]
+            first, *later = contents(manager.open_log("log").read())
+        assert (first, set(later)) == (b"old", set() if is_whole else {b"unlinked"})
+
+
+def test_a_checkpoint_leaves_alone_the_log_that_has_replaced_its_own(tmp_path, folder):
+    add(folder, [b"old"])
+    shutil.copytree(folder, tmp_path / "backup")
+    with contextlib.suppress(LogNotFoundError), LogManager(folder) as manager:
+        log = manager.open_log("log")
+        log.add(b"newer").result()
+        folder.rename(tmp_path / "moved"), (tmp_path / "backup").rename(folder)
+        before = snapshot(folder)
+        checkpoint(log)
+    assert snapshot(folder) == before
 
 
 FOLLOWERS = {

@@ -28,7 +28,7 @@ def test_idle_and_closed_logs_keep_no_thread_and_nothing_in_their_manager(folder
 
 def test_blocked_logs_hold_up_no_other(folder):
     with LogManager(folder) as manager:
-        options = {"max_bytes": 50_000, "when_full": "block"}
+        options = {"max_bytes": 50_000, "when_full": "block", "send_delay": 0.005}
         blocked = [manager.open_log(f"log{n}", **options) for n in range(10)]
         for log in blocked:
             log.add(bytes(30_000)).result()

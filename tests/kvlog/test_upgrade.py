@@ -10,7 +10,9 @@ import pytest
 
 import kvlog
 from kvlog import ConfigError, Cursor, DiskQueue, LogManager, LogNotFoundError, ReadMarker
-from kvlog_store.folder import live
+from kvlog_store.folder import tail
+from kvlog_store.folder.lane_files import LaneFiles
+from kvlog_store.format.frames import Body, encode_frame
 from kvlog_store.fs import disk
 from tests.support.damage import flip, snapshot
 from tests.support.formats import identity_of, open_in_older_release, unpack
@@ -161,17 +163,10 @@ def test_a_read_only_manager_goes_on_when_it_is_upgraded(stored, expected):
         assert (seen.get("k"), seen.status().messages) == (None, old)
 
 
-def test_a_full_disk_does_not_stop_it(stored, expected):
+@pytest.mark.parametrize("operation", ["pwrite", "write_file", "mkdir"])
+def test_a_disk_too_full_to_go_on_leaves_it_readable(stored, expected, operation):
     full = OSError(errno.ENOSPC, "full")
-    with mock.patch.object(disk, "write_file", side_effect=full), LogManager(stored) as manager:
-        assert len(drained(manager.open_log("orders"), "stuck")) > 0
-    assert formats(stored, "orders") == [3]
-    assert everything(stored)["orders"]["messages"] == expected["orders"]["messages"]
-
-
-def test_a_disk_too_full_to_go_on_leaves_it_readable(stored, expected):
-    full = OSError(errno.ENOSPC, "full")
-    with mock.patch.object(disk, "pwrite", side_effect=full), pytest.raises(kvlog.StoreError):
+    with mock.patch.object(disk, operation, side_effect=full), pytest.raises(kvlog.StoreError):
         everything(stored)
     assert everything(stored, read_only=True) == everything(stored) == expected
 
@@ -235,13 +230,13 @@ def test_a_later_log_of_its_name_takes_neither_its_cursors_nor_its_dead_letters(
         after_the_cursor(stored, release)
 
 
-def test_format_1_is_read_to_its_end_while_its_writer_lives(folder):
-    """Its `live` is too short to be mapped, and its unsynced messages show only by that."""
-    with LogManager(folder) as writer:
-        writer.open_log("log", durable=False).add(b"0").result()
-        with mock.patch.object(live, "live_bytes", return_value=4096):
-            seen = (reader := LogManager(folder, read_only=True)).open_log("log")
-        with reader:
-            for count in (2, 3):
-                writer.open_log("log").add(b"%d" % (count - 1)).result()
-                assert contents(seen.read()) == numbered(count)
+def test_it_is_read_to_its_end_while_its_own_release_appends(tmp_path, release):
+    folder = unpack(f"format-{release}", tmp_path)
+    [log_folder] = folder.glob("*.kvlog")
+    with open_in_older_release(log_folder), LogManager(folder, read_only=True) as reader:
+        seen = reader.open_log(*reader.log_names())
+        end, files = seen.cursor("end"), LaneFiles(str(log_folder), 0, 1)
+        for count in (1, 2):
+            frame = encode_frame(Body("s", 0, numbered(1, count - 1)), 0)
+            tail.append(files.newest()[1], [frame], None)
+            assert contents(seen.read(after=end)) == numbered(count)

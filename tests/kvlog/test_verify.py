@@ -16,7 +16,7 @@ from kvlog_store.records import MarkerRecord, Progress
 from tests.support.damage import PAGE, at, flip, overwrite, snapshot, zero
 from tests.support.logs import drained, numbered
 from tests.support.processes import running
-from tests.support.stores import append_to
+from tests.support.stores import append_to, append_to_files
 
 
 def places(findings):
@@ -96,7 +96,7 @@ def test_what_a_crash_may_leave_stale_is_damage_only_before_the_newest_file(vict
     assert victim.read() == victim.messages
 
 
-@pytest.mark.parametrize("offset", [40, 150, metadata.ACTIVITY_AT, 500, PAGE - 1])
+@pytest.mark.parametrize("offset", [40, 150, metadata.UNSURE_AT, metadata.SYNCING_AT, 500, PAGE - 1])
 def test_unused_bytes_are_checked(victim, offset):
     flip(victim.file(3), offset, 7)
     assert places(victim.verify().damage) == [(str(victim.file(3)), 0)]
@@ -106,7 +106,7 @@ def test_a_torn_tail_is_only_a_note(victim):
     synced = victim.file(1, lane=1).read_bytes()[: 2 * PAGE]
     store = open_store(victim.location, read_only=False)
     log = store.open_log("log", None, store.timeouts)
-    append_to(log, 1, [Frame(1, 0, bytes(range(256)) * 40)])
+    append_to_files(log, 1, [Frame(1, 0, bytes(range(256)) * 40)])
     log.close()
     overwrite(victim.file(1, lane=1), 0, synced)
     zero(victim.file(1, lane=1), at(2), 512)

@@ -21,7 +21,7 @@ from kvlog_store.format.frames import Frame
 from kvlog_store.locations import open_store
 from kvlog_store.protocol import AppendRequest
 from kvlog_store.records import MAX_ERROR_BYTES, LogIdentity, Member, Progress, StoredOptions
-from tests.support.stores import append_to
+from tests.support.stores import append_to, checkpoint
 from tests.support.waiting import wait_for
 
 SHAPE = StoredOptions(partitions=2, buckets=2, timeslice=1.0)
@@ -244,6 +244,7 @@ def test_seeking_follows_the_running_maximum(log):
 
 def test_dropping_keeps_positions(log):
     append_to(log, 0, [frame(b"%d" % n * 100, 2, at=n * SECOND) for n in range(4)])
+    checkpoint(log)  # until then, what a journal has is one segment
     full, behind = log.size(), log.cursor(0, 0)
     assert full == log.lane_info(0).bytes > 0
     log.drop_before(0, 5)

@@ -91,7 +91,7 @@ def test_fork_while_a_thread_is_inside_a_call(path, monkeypatch):
     inside, forked = threading.Event(), threading.Event()
     with DiskQueue(path) as queue:
         with monkeypatch.context() as patch:
-            patch.setattr(disk, "sync", lambda fd: (inside.set(), forked.wait()))
+            patch.setattr(disk, "sync", lambda *_: (inside.set(), forked.wait()))
             thread = threading.Thread(target=queue.sync)
             thread.start()
             inside.wait()
@@ -188,7 +188,7 @@ def test_a_signal_handler_that_interrupts_a_call(path, monkeypatch):
 
     previous = signal.signal(signal.SIGUSR1, handler)
     with monkeypatch.context() as patch:
-        patch.setattr(disk, "sync", lambda fd: signal.raise_signal(signal.SIGUSR1))
+        patch.setattr(disk, "sync", lambda *_: signal.raise_signal(signal.SIGUSR1))
         queue.sync()
     signal.signal(signal.SIGUSR1, previous)
     with pytest.raises(LogClosedError):

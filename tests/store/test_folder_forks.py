@@ -84,11 +84,11 @@ def test_a_child_that_exits_from_a_queues_call_leaves_it_locked(tmp_path, hooks)
 
 @FORKS
 @pytest.mark.parametrize(
-    ("operation", "locks"),
-    [("pwrite", ["0-0", "live"]), ("sync", ["lanes"]), ("rename", ["0-0", "live"])],
+    ("operation", "lock"),
+    [("pwrite_small", "write"), ("sync", "sync"), ("rename", "checkpoint")],
     ids=["appending", "syncing the journal", "making a file"],
 )
-def test_a_child_that_exits_from_an_append_leaves_the_lane_alone(folder, hooks, operation, locks):
+def test_a_child_that_exits_from_an_append_leaves_the_lane_alone(folder, hooks, operation, lock):
     code = f"""
         from kvlog_store.folder.store import FolderStore
         from kvlog_store.format.frames import Body, encode_frame
@@ -98,19 +98,20 @@ def test_a_child_that_exits_from_an_append_leaves_the_lane_alone(folder, hooks, 
         store = FolderStore(sys.argv[1], read_only=False)
         log = store.open_log("log", StoredOptions(), Timeouts())
 
-        def append(content, time_us):
-            log.append([AppendRequest(0, [encode_frame(Body("s", 0, [content]), time_us)])])
+        def append(content):
+            log.append([AppendRequest(0, [encode_frame(Body("s", 0, [content]), 0)])])
 
         try:
-            append(b"a", 0)
+            append(b"a")
             fork_inside({operation!r})
-            append(b"b", {10**10 if operation == "rename" else 0})
+            append(b"b")
+            log.lanes.change(log.lanes.checkpointer.checkpoint)
         finally:
             log.close()
     """
     with running(FORK_INSIDE + code, folder, fork_hooks=hooks) as parent:
         assert parent.stdout.readline() == "0\n"
-        assert all(is_locked(folder / "log.kvlog" / name) for name in [*locks, "."])
+        assert all(is_locked(folder / f"log.kvlog/locks/{name}.lock") for name in (lock, "present"))
         finish(parent)
     with LogManager(folder) as manager:
         assert contents(manager.open_log("log").read()) == [b"a", b"b"]
@@ -143,9 +144,9 @@ def test_a_child_that_exits_from_a_callback_leaves_the_marker_alone(folder, hook
     log.close()
 
 
-@pytest.mark.parametrize("operation", ["pwrite", "sync"])
+@pytest.mark.parametrize("operation", ["pwrite_small", "sync"])
 def test_a_signal_handler_cannot_enter_the_writer_that_it_interrupted(folder, operation):
-    """The journal's sync is outside the lane's lock, so there the handler syncs the lane."""
+    """The journal's sync is outside the write lock, so there the handler makes its own."""
     code = """
         from kvlog_store.folder.store import FolderStore
         from kvlog_store.format.frames import Body, encode_frame
@@ -172,7 +173,7 @@ def test_a_signal_handler_cannot_enter_the_writer_that_it_interrupted(folder, op
         assert append(b"b").confirmed() == [1]
     """
     refused = "a signal handler interrupted" in run(code, folder, operation).stdout
-    assert refused == (operation == "pwrite")
+    assert refused == (operation == "pwrite_small")
     with LogManager(folder) as manager:
         stored = contents(manager.open_log("log").read())
     assert stored == ([b"a", b"b"] if refused else [b"a", b"b", b"handler"])

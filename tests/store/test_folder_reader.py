@@ -13,7 +13,7 @@ from kvlog_store.fs import disk
 from kvlog_store.records import StoredOptions
 from tests.support.damage import at, flip
 from tests.support.formats import opened
-from tests.support.stores import append_to
+from tests.support.stores import append_to_files
 
 SECOND = 10**6
 MIB = 1024 * 1024
@@ -42,7 +42,7 @@ def files_opened(monkeypatch):
 def fill(log, seconds, size=50):
     """A file for each second, with two frames of one message."""
     times = [second * SECOND + n for second in seconds for n in range(2)]
-    append_to(log, 0, [encode_frame(Body("s", 0, [bytes(size)]), time) for time in times])
+    append_to_files(log, 0, [encode_frame(Body("s", 0, [bytes(size)]), time) for time in times])
 
 
 def check_seeks(log, chance):
@@ -134,7 +134,7 @@ def allocated():
 
 def test_a_large_frame_is_held_once_and_only_by_the_caller(log, allocated):
     body = random.Random(1).randbytes(16 * MIB)
-    append_to(log, 0, [Frame(1, 7, body), Frame(1, 8, body)])
+    append_to_files(log, 0, [Frame(1, 7, body), Frame(1, 8, body)])
     cursor, before = log.cursor(0, 0), allocated()[0]
     tracemalloc.reset_peak()
     assert cursor.peek() == (0, 7)
@@ -150,7 +150,7 @@ def test_a_large_frame_is_held_once_and_only_by_the_caller(log, allocated):
 
 
 def test_a_closed_reader_holds_no_pages(log, allocated):
-    append_to(log, 0, [Frame(1, 0, bytes(1000))] * 2000)
+    append_to_files(log, 0, [Frame(1, 0, bytes(1000))] * 2000)
     cursors, before = [log.cursor(0, 0) for _ in range(20)], allocated()[0]
     for cursor in cursors:
         while cursor.position < 500:
@@ -160,7 +160,7 @@ def test_a_closed_reader_holds_no_pages(log, allocated):
 
 
 def test_an_interrupted_read_skips_nothing(log, monkeypatch):
-    append_to(log, 0, [Frame(1, 0, bytes(100))] * 50)
+    append_to_files(log, 0, [Frame(1, 0, bytes(100))] * 50)
     cursor, real, calls = log.cursor(0, 0), fragments._hash, iter(range(10**6))
 
     def interrupted(*arguments):

@@ -81,10 +81,10 @@ def test_macos_uses_fsync_only_where_there_is_no_full_sync(monkeypatch, number, 
     monkeypatch.setattr(disk, "fcntl", mock.Mock(fcntl=failing))
     monkeypatch.setattr(os, "fsync", fsync := mock.Mock())
     if falls_back:
-        disk.sync(7)
+        disk.sync(7, "test")
     else:
         with pytest.raises(OSError, match=number):
-            disk.sync(7)
+            disk.sync(7, "test")
     assert fsync.call_args_list == [mock.call(7)] * falls_back
 
 
@@ -97,4 +97,4 @@ def test_a_folders_failed_sync_is_an_error_unless_there_is_nothing_to_sync(
     failure = OSError(getattr(errno, number), number)
     monkeypatch.setattr(disk, "_flush", mock.Mock(side_effect=failure))
     with pytest.raises(OSError, match=number):
-        disk.sync_folder(str(tmp_path))
+        disk.sync_folder(str(tmp_path), "test")

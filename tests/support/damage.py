@@ -12,7 +12,7 @@ from kvlog_store.folder.store import FolderStore
 from kvlog_store.format.frames import Body, encode_frame
 from kvlog_store.records import Progress, StoredOptions
 from tests.support.logs import contents
-from tests.support.stores import append_to
+from tests.support.stores import append_to, append_to_files
 
 PAGE = 4096
 MINUTE_US = 60_000_000
@@ -27,10 +27,11 @@ PER_FILE = PER_FRAME * len(SIZES)
 class Victim:
     """A log of two partitions, of which the first has three files and the second has one frame.
 
-    Marker "m" has read the first frame of the first lane.
+    Marker "m" has read the first frame of the first lane. Unless `merged`, each frame is
+    stored as it is.
     """
 
-    def __init__(self, location, name="log", **options):
+    def __init__(self, location, name="log", *, merged=False, **options):
         self.location, self.name = Path(location), name
         self.lanes = [[], []]
         store = FolderStore(str(location), read_only=False)
@@ -43,7 +44,7 @@ class Victim:
             frames = [
                 self._frame(0, chance.randbytes(n), start_us + i) for i, n in enumerate(SIZES)
             ]
-            append_to(log, 0, frames)
+            (append_to if merged else append_to_files)(log, 0, frames)
         append_to(log, 1, [self._frame(1, b"other", START_US)])
         log.markers.create("m", [Progress(position=PER_FRAME), Progress()])
         log.close()

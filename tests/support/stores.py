@@ -10,6 +10,11 @@ def append_to(log, lane, frames, expected_end=None):
     return result.confirmed()
 
 
+def append_to_files(log, lane, frames):
+    """Store frames in a folder as a large commit does: as they are, and past the journal."""
+    log.lanes.change(log.lanes.checkpointer.write, AppendRequest(lane, frames), [], True)
+
+
 def store_of(log):
     """The `LogStore` behind a `Log` of either API."""
     return log._handle.use().store

@@ -21,7 +21,7 @@ from kvlog_store.errors import (
 )
 from kvlog_store.folder import presence, reserve
 from kvlog_store.folder.journal import file as journal
-from kvlog_store.folder.lane_files import LaneFiles
+from kvlog_store.folder.lane_files import LaneFiles, continuing
 from kvlog_store.folder.live import Live
 from kvlog_store.folder.settings import Settings, encode_settings, read_settings, save_settings
 from kvlog_store.folder.writer import LaneWriter
@@ -51,7 +51,8 @@ def _upgrade(log_folder: str, old: Settings) -> None:
     for lane, frames in journal.read_sound(log_folder, older=True).frames.items():
         if lane < options.lanes:
             writer = LaneWriter(LaneFiles(log_folder, lane, options.buckets), live, options)
-            writer.append(frames, [], "upgraded lane")
+            lacking = continuing(frames, writer.newest()[0], writer.files.path)
+            writer.append([], lacking, "upgraded lane")  # as they are: it knows no merged frames
     journal.create(log_folder, options)
     presence.make_locks(log_folder)
     save_settings(log_folder, encode_settings(old.name, options, old.identity.current()))
