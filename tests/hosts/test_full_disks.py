@@ -10,7 +10,9 @@ import subprocess
 import pytest
 
 from kvlog import LogManager, StoreError
+from kvlog_store.format.journal import HEADER_BYTES
 from tests.hosts.mounts import mounted
+from tests.support.formats import identity_of, unpack
 from tests.support.logs import contents, drained
 from tests.support.processes import run, running
 
@@ -236,6 +238,54 @@ def test_every_way_of_freeing_space_works(disk, reserve):
         manager.delete_log("log")
         assert manager.log_names() == []
     """)
+
+
+@pytest.mark.parametrize("reserve", [True, False], ids=["reserve", "no reserve"])
+@pytest.mark.parametrize("filed", [0, 60], ids=["no page files", "page files"])
+def test_messages_that_wait_in_the_journal_bar_no_way_out(disk, reserve, filed):
+    """The disk is full before the checkpoint, so the journal has more than the reserve holds."""
+    producer = f"""
+        log = LogManager(sys.argv[1]).open_log("log", partitions=2, delete_when_read=True)
+        log.drain(ReadMarker.from_identifier_or_start("m"), id)
+        for n in range({filed}):
+            log.add(os.urandom(100_000), str(n)).result()
+
+        def refuse(path, *_):
+            raise OSError(28, "No space left on device")
+
+        sys.modules["kvlog_store.folder.tail"].append = refuse
+        sys.modules["kvlog_store.folder.tail"].create = refuse
+        for n in range(36):
+            log.add(os.urandom(50_000), str(n)).result()
+        os._exit(0)
+    """
+    run(producer, disk.location)
+    if not reserve:
+        disk.lose_reserve()
+    disk.run(f"""
+        assert len(list(log.read())) == {filed} + 36
+        manager.close()
+    """)
+    disk.run(f"""
+        assert log.drain(marker("m"), id) == {filed} + 36
+        log.trim()
+        assert log.status().messages == 0
+        manager.close()
+        assert verify(sys.argv[1]).ok
+    """)
+    assert disk.files() == 0
+    assert (disk.location / "log.kvlog" / "journal").stat().st_size == HEADER_BYTES
+
+
+@pytest.mark.parametrize("release", [1, 2])
+def test_an_older_log_is_upgraded_from_the_reserve(disk, release):
+    unpack(f"release-{release}", disk.root)
+    disk.prepare()
+    disk.run("""
+        assert manager.open_log("orders").drain(marker("stuck"), id) > 0
+        manager.close()
+    """)
+    assert identity_of(disk.location, "orders").format == 3
 
 
 def test_a_dead_letter_lets_its_reader_go_on(disk):

@@ -118,7 +118,7 @@ def test_idle_calls_touch_no_file(opening, monkeypatch):
 
 
 @pytest.mark.parametrize("change", ["none", "append", "replace"])
-def test_a_lane_without_room_for_descriptors_sees_what_others_did(
+def test_a_writer_without_room_for_descriptors_sees_what_others_did(
     folder, opening, monkeypatch, change
 ):
     monkeypatch.setattr(descriptors, "keep", lambda holder: False)
@@ -129,7 +129,7 @@ def test_a_lane_without_room_for_descriptors_sees_what_others_did(
     if change == "append":
         append_to(other, 0, [FRAME])
     elif change == "replace":
-        [path] = folder.rglob("*.dq")
+        [path] = folder.rglob("journal")
         os.rename(shutil.copy(path, folder / "copy"), path)
     end = 2 if change == "append" else 1
     assert append_to(log, 0, [FRAME]) == [end]

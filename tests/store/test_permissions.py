@@ -11,6 +11,8 @@ from kvlog import LogManager
 from tests.support.processes import run
 
 SERVICE, GROUP = 54321, 54322
+LOCKS = 0o622
+"""The bits of a file's mode that a lock keeps."""
 ACL = "system.posix_acl_access"
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="giving files away needs root")
@@ -60,6 +62,7 @@ ERASE_AND_ADD = """
     log = LogManager(sys.argv[1]).open_log("a.log")
     log.erase("0")
     log.add(b"more", "3").result()
+    log.close()
 """
 
 
@@ -103,11 +106,12 @@ def test_everything_new_has_the_logs_modes_whatever_the_umask(folder, files, fol
     (folder / ".kvlog-reserve").touch()  # it is no part of the log, so keep it from being made
     set_permissions(folder, files, folders)
     before = permissions(folder)
+    before |= {(owner, group, files & LOCKS) for owner, group, _ in before}
     done = run(WATCHED + EVERYTHING, folder, umask)
     assert permissions(folder) == before
     assert {mode & ~folders for _, mode in instants(done)} == {0}
     names = {path.name for path in inside(folder)}
-    assert {"journal", "damaged", "rewrite.lock", "holes", "name"} <= names
+    assert {"journal", "damaged", "holes", "name"} <= names
     assert any(name.endswith(".dead.kvlog") or "_dead~" in name for name in names)
 
 
@@ -139,7 +143,7 @@ def test_root_keeps_the_owner_and_the_group(folder):
     (folder / ".kvlog-reserve").touch()
     set_permissions(folder, 0o640, 0o750, SERVICE, GROUP)
     done = run(WATCHED + EVERYTHING, folder, 0)
-    assert permissions(folder) == {(SERVICE, GROUP, 0o640), (SERVICE, GROUP, 0o750)}
+    assert permissions(folder) == {(SERVICE, GROUP, mode) for mode in (0o640, 0o600, 0o750)}
     assert {mode & 0o077 for group, mode in instants(done) if group != GROUP} == {0}
 
 
@@ -184,7 +188,8 @@ def test_an_acl_is_kept_and_none_is_gained(folder, on):
 
 
 def owners_and_modes(folder):
-    statuses = [path.stat() for path in folder.rglob("*")]
+    """Without the locks."""
+    statuses = [path.stat() for path in folder.rglob("*") if path.suffix != ".lock"]
     return {(status.st_uid, status.st_gid, stat.filemode(status.st_mode)) for status in statuses}
 
 
@@ -223,6 +228,8 @@ def test_what_root_creates_takes_the_folders_owner_and_mode(reachable, owner, mo
     os.chmod(reachable, mode)
     run(as_root, reachable)
     assert owners_and_modes(reachable) == {(owner, SERVICE, mode) for mode in modes}
+    locks = {(each.st_uid, each.st_mode & 0o777) for each in map(os.stat, reachable.rglob("*.lock"))}
+    assert locks == {(owner, mode & LOCKS)}
     run(as_service, reachable)
 
 
@@ -233,6 +240,7 @@ def test_root_keeps_its_umask_in_its_own_folder_or_everyones(reachable, owner, m
     os.chmod(reachable, mode)
     run("os.umask(0o077); LogManager(sys.argv[1]).open_log('log').add(b'a').result()", reachable)
     assert owners_and_modes(reachable) == {(0, 0, "drwx------"), (0, 0, "-rw-------")}
+    assert {path.stat().st_mode & 0o777 for path in reachable.glob("*/*/*.lock")} == {0o600}
 
 
 @needs_root
