@@ -18,6 +18,7 @@ from kvlog_store.clock import NEVER, Deadline, now_us, steady
 from kvlog_store.diagnostics import logger
 from kvlog_store.errors import KvlogError
 from kvlog_store.protocol import Cache, RewritableLog
+from kvlog_store.threads import new_lock
 
 _PAUSE_FACTOR = 4
 """The background spends at most a fifth of the time on it."""
@@ -55,6 +56,7 @@ class Compactor:
         self._due_us = math.inf
         self._tried: dict[Effort, tuple[int, list[int]]] = {}
         """How much had been added, and where the markers stood, at the last try to make room."""
+        self._making_room = new_lock()
         self._asked: set[object] = set()
         """The calls of `compact` that are under way. The background gives way to them."""
 
@@ -83,12 +85,13 @@ class Compactor:
         options, has_tombstones = self._store.options(), self._checkpoint.has_tombstones
         if not options.compact or (effort is not Effort.FOR_ROOM and not has_tombstones):
             return
-        now, last = self._measure(), self._tried.get(effort)
-        few = now.messages // _PASSES_A_TURNOVER if options.when_full == "drop_oldest" else 0
-        markers = [] if effort is Effort.FOR_ROOM else slowest_markers(self._store)
-        if last is None or abs(now.appended - last[0]) > few or markers != last[1]:
-            self._tried[effort] = now.appended, markers
-            self.compact(effort)
+        with self._making_room:  # a second caller must not drop files while the first still tries
+            now, last = self._measure(), self._tried.get(effort)
+            few = now.messages // _PASSES_A_TURNOVER if options.when_full == "drop_oldest" else 0
+            markers = [] if effort is Effort.FOR_ROOM else slowest_markers(self._store)
+            if last is None or abs(now.appended - last[0]) > few or markers != last[1]:
+                self._tried[effort] = now.appended, markers
+                self.compact(effort)
 
     def look(self) -> None:
         """Start the background task if a pass may be due. This does not wait for the disk."""

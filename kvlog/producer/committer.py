@@ -21,6 +21,7 @@ from kvlog_readers.source import Source
 from kvlog_store.clock import now_us
 from kvlog_store.errors import ConfigError, DecideAgainError, KvlogError, StoreError
 from kvlog_store.format import frames as framing
+from kvlog_store.format.compression import zstd
 from kvlog_store.format.frames import Body, Frame, compressed, decode_body, offsets_of
 from kvlog_store.protocol import AppendRequest, AppendResult
 from kvlog_store.records import Provisional, StoredOptions, fixed
@@ -81,8 +82,9 @@ class Committer:
             now_us() if key is None else self._stamp(() if details is None else (details,))
         )
         frame = framing.encode_frame(body, timestamp_us)
-        if options.compression and len(content) > _COMPRESSED_ALONE_BYTES:
-            frame = compressed(frame)
+        if options.compression:
+            zstd()  # or the checkpoint would fail
+            frame = compressed(frame) if len(content) > _COMPRESSED_ALONE_BYTES else frame
         if options.max_bytes is not None and not self._retention.fits(frame.weight):
             return None
         if options.ttl is not None:

@@ -16,7 +16,6 @@ import array
 import contextlib
 import functools
 import os
-import sys
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
@@ -137,10 +136,6 @@ class Live:
         """Whether the words must be set up."""
         with disk.opened(self._path, os.O_RDWR | os.O_CREAT) as fd:
             old = disk.pread(fd, self._size, 0)
-            if int.from_bytes(old[_WORD_BYTES : 2 * _WORD_BYTES], sys.byteorder) % 2:
-                disk.sync_folder(
-                    self.folder, "changed options"
-                )  # whoever changed the options may have died before
             if alone := alone or len(old) < self._size or not any(old[:_WORD_BYTES]):
                 changes = array.array("Q", [0, _random() * 2]).tobytes()
                 disk.write_all(fd, changes.ljust(self._size, b"\0"), 0)

@@ -301,7 +301,8 @@ class FolderLog:
                         lanes.checkpointer.checkpoint()
                 writer.change_files(functools.partial(writer.drop_before, position))
                 if writer.newest()[0] >= position:
-                    break
+                    return
+            lanes.checkpointer.pass_over(lane, position)
 
         self.markers.sync(lane)
         timeout = _WAIT_BESIDE_MARKERS if self.markers.is_held_here() else self._timeout

@@ -14,4 +14,4 @@ cdef class LogLock:
     cdef object _mutex, _acquire, _release, _lock, _files
     cdef int _fd
     cdef bint _kept
-    cdef double _trusted_until
+    cdef double _trusted_until, _trust_seconds

@@ -5,7 +5,7 @@ Rules:
 - A signal handler cannot take the lock whose holder it has interrupted.
 - A forked child neither takes nor frees its parent's lock.
 - The descriptors are kept while the process has room for them, until `release`.
-- What is kept open may be unlinked in the meantime, so it is compared with its path twice a second.
+- What is kept open may be unlinked in the meantime, so it is trusted only for a short time.
 """
 
 import itertools
@@ -24,14 +24,13 @@ from kvlog_store.fs.locks import FileLock, inherited
 from kvlog_store.process import unforked
 from kvlog_store.threads import held_here_test, new_lock
 
-TRUST_SECONDS = 0.5
 _TRY_LOCK = LOCK_EX | LOCK_NB
 _Arguments = TypeVarTuple("_Arguments")
 _R = TypeVar("_R")
 
 
 class LogLock:
-    def __init__(self, live: Live, name: str) -> None:
+    def __init__(self, live: Live, name: str, trust_seconds: float = 0.5) -> None:
         self.path = layout.lock_file(live.folder, name)
         self.journal = self._fd = -1
         self._live = live
@@ -41,7 +40,7 @@ class LogLock:
         self._lock: FileLock | None = None
         self._files: list[tuple[str, disk.Identity]] = []
         self._kept = False
-        self._trusted_until = 0.0
+        self._trusted_until, self._trust_seconds = 0.0, trust_seconds
 
     def run(self, timeout: float, work: Callable[[*_Arguments], _R], *arguments: *_Arguments) -> _R:
         """Call `work` under the lock. Raises `StoreBusyError` if that stays taken for so long."""
@@ -112,7 +111,7 @@ class LogLock:
             opened = {self.path: self._lock.fd, journal: self.journal}
             self._files = [(path, disk.identity(fd)) for path, fd in opened.items()]
             self._kept, self._fd = descriptors.keep(self), self._lock.fd
-        self._trusted_until = syscalls.seconds() + TRUST_SECONDS
+        self._trusted_until = syscalls.seconds() + self._trust_seconds
 
     def release(self, *, wait: bool) -> None:
         """Close what is kept, unless the lock is in use and the caller will not `wait`."""

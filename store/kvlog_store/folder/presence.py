@@ -11,6 +11,7 @@ Rules:
 
 import contextlib
 import fcntl
+import glob
 import os
 import sys
 import weakref
@@ -22,6 +23,7 @@ from kvlog_store.closing import closing
 from kvlog_store.errors import ConfigError, CorruptionError
 from kvlog_store.folder import layout, reserve
 from kvlog_store.fs import descriptors, disk, permissions
+from kvlog_store.fs.faults import ignoring
 from kvlog_store.fs.locks import CREATING, FileLock, is_byte_locked, locked
 
 
@@ -80,8 +82,9 @@ def door(log_folder: str, timeout: float) -> Iterator[None]:
 def _check_locks(log_folder: str) -> None:
     """A copy of the folder may lack them."""
     try:
-        for name in layout.LOCK_NAMES:
-            permissions.keep_from_readers(layout.lock_file(log_folder, name))
+        paths = [layout.lock_file(log_folder, name) for name in layout.LOCK_NAMES]
+        if sum(map(permissions.keep_from_readers, paths)):  # that `chmod -R` hit the others too
+            _mend_locks(log_folder)
     except FileNotFoundError as error:
         with contextlib.suppress(FileNotFoundError):
             live = os.path.join(log_folder, layout.LIVE)
@@ -91,6 +94,18 @@ def _check_locks(log_folder: str) -> None:
                 problem = "the file is missing; close the log everywhere, and it is made again"
                 raise CorruptionError(problem, error.filename) from None
         reserve.drawing(os.path.dirname(log_folder), lambda: make_locks(log_folder))
+
+
+def _mend_locks(log_folder: str) -> None:
+    location = glob.escape(os.path.dirname(log_folder))
+    for pattern in (
+        f"{location}/.*.lock",
+        f"{location}/{layout.RESERVE}/.*.lock",
+        f"{glob.escape(log_folder)}/**/*.lock",
+    ):
+        for path in glob.glob(pattern, recursive=True, include_hidden=True):
+            with ignoring():
+                permissions.keep_from_readers(path)
 
 
 def make_locks(log_folder: str, like: str | None = None) -> None:

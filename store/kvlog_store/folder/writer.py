@@ -32,7 +32,7 @@ from kvlog_store.folder.rewriter import settle
 from kvlog_store.format.frames import Frame
 from kvlog_store.format.holes import holes_in
 from kvlog_store.format.merging import merged
-from kvlog_store.format.metadata import Header
+from kvlog_store.format.metadata import NEVER_US, Header
 from kvlog_store.format.pages import PAGE_BYTES
 from kvlog_store.fs import disk
 from kvlog_store.records import StoredOptions
@@ -177,15 +177,15 @@ class LaneWriter:
         elif file and file.state.synced != file.watermark:
             self.append([], [], "lane")
 
-    def skip_to(self, position: int) -> None:
+    def skip_to(self, position: int, newest_us: int = NEVER_US) -> None:
         end, file = self.newest()
         if position <= end:
             return
         if file is None:
             self._begin()
-            self.files.save_ends(
-                msgspec.structs.replace(self.files.ends(), position=position), "skip"
-            )
+            newest_us = max(newest_us, (ends := self.files.ends()).newest_us)
+            ends = msgspec.structs.replace(ends, position=position, newest_us=newest_us)
+            self.files.save_ends(ends, "skip")
             self._finish(position)
             return
         # Durably, or a power cut could leave it in the list and give its place to messages.

@@ -5,21 +5,25 @@ import functools
 import sys
 from typing import Any
 
+from kvlog_store.errors import StoreError
+
 _LEVEL = 1
 
 
 @functools.cache
 def zstd() -> Any:
     """The module. A Python that was built without it fails only where it is needed."""
-    if sys.version_info >= (3, 14):
-        from compression import zstd
-    else:
-        from backports import zstd
-
+    try:
+        if sys.version_info >= (3, 14):
+            from compression import zstd
+        else:
+            from backports import zstd
+    except ImportError as error:
+        raise StoreError(f"this Python lacks zstd: {error}") from error
     return zstd
 
 
-with contextlib.suppress(ImportError):
+with contextlib.suppress(StoreError):
     zstd()  # now, since an open log must not import: see threads.py
 
 

@@ -74,8 +74,8 @@ def create_folder(path: str, like: str | None = None) -> None:
             os.close(fd)
 
 
-def keep_from_readers(lock: str) -> None:
-    """Undo what a `chmod -R` has done to a lock's file, as far as this user may."""
+def keep_from_readers(lock: str) -> bool:
+    """Undo what a `chmod -R` has done to a lock's file, as far as this user may. True if so."""
     if (status := os.lstat(lock)).st_mode & _FILE_BITS & ~_LOCK_BITS:
         with contextlib.suppress(PermissionError):
             fd = os.open(lock, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
@@ -84,6 +84,8 @@ def keep_from_readers(lock: str) -> None:
                     os.fchmod(fd, status.st_mode & _LOCK_BITS)
             finally:
                 os.close(fd)
+            return True
+    return False
 
 
 def openness(path: str) -> tuple[int, int]:

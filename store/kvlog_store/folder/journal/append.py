@@ -161,6 +161,9 @@ class Appender:
 
     def _catch_up(self) -> None:
         live = self._live
+        if live.word(HEAD) < self.mark:  # an older copy was written over the log
+            live.retire()
+            live.check()
         if live.word(WRITING):
             self._mend()
         if live.word(SALT) != self._ring.salt:
@@ -201,12 +204,11 @@ class Appender:
         disk.write_all(self.lock.journal, header, 0)
 
     def reset(self, ring: Ring) -> None:
-        """Leave only a header. The journal has no entry, and every lane is closed."""
+        """Leave only a header, which the next sync takes along. No entry is left, nor lane open."""
         live, fd = self._live, self.lock.journal
         live.store(WRITING, 1)
-        live.store(RESYNCING, 1)
         disk.write_all(fd, journal.encode_header(ring, ring.origin, 0), 0)
-        self.resync("new ring")
+        self._catch_up()
         disk.truncate(fd, HEADER_BYTES)
 
 

@@ -32,7 +32,7 @@ class Checkpointer:
         writers: Sequence[LaneWriter],
         timeout: float,
     ) -> None:
-        self.lock = LogLock(reader.live, "checkpoint")
+        self.lock = LogLock(reader.live, "checkpoint", 0)  # its holder finds files by their paths
         self._live = reader.live
         self._reader = reader
         self._appender = appender
@@ -112,6 +112,14 @@ class Checkpointer:
         self._close([lane])
         self.flush(lane)
         self._writers[lane].skip_to(position)
+
+    def pass_over(self, lane: int, position: int) -> None:
+        """Give up a lane's entries before `position`, if it has no file. That takes no space."""
+        end, file = (writer := self._writers[lane]).newest()
+        lacking = continuing(self._journaled(lane), end, writer.files.path)
+        if not file and (frames := [frame for frame in lacking if frame.end <= position]):
+            self._live.announce_removal()
+            writer.skip_to(frames[-1].end, max(frame.timestamp_us for frame in frames))
 
     def flush(self, lane: int) -> None:
         """One lane's part of a checkpoint."""
