@@ -12,6 +12,7 @@ from typing import Protocol
 
 import attrs
 
+from kvlog_store.errors import StoreError
 from kvlog_store.format.compression import zstd
 
 _SLICE_BYTES = 16 * 1024
@@ -124,7 +125,7 @@ class _Unpacker:
         self._head = b""
         try:
             self._member, self._error = kind.start()
-        except ImportError as error:
+        except (ImportError, StoreError) as error:
             raise UnpackError(f"this Python cannot unpack {kind.name}: {error}") from None
 
     def feed(self, data: bytes) -> Iterator[bytes]:
