@@ -1,19 +1,26 @@
 """What the journal's decoder takes for an end, and what for damage."""
 
 import hypothesis
+import pytest
 from hypothesis import strategies as st
 
-from kvlog_store.format.journal import HEADER_BYTES, decode, encode_entry, encode_header
+from kvlog_store.format.frames import Frame
+from kvlog_store.format.journal import Ring, decode, encode_entry, encode_header
 
-SALT = 0x0123456789ABCDEF
+RING = Ring(0x01234567, 1000, 0)
 
 
-def journal(*bodies, salt=SALT, synced=True):
-    data = encode_header(salt)
+def journal(*bodies, ring=RING, start=0, synced=True, epoch=1, over=b""):
+    """A header and these entries, written `over` an earlier file."""
+    header, mark = encode_header(ring, start, 0), start
+    data = bytearray(header + over[len(header) :])
     for position, body in enumerate(bodies):
-        mark = len(data) if synced else HEADER_BYTES
-        data += encode_entry(salt, len(data), mark, [(0, position, [(1, 7, body)])])
-    return data
+        frame, at = Frame(1, 7, body), ring.offset(mark)
+        entry = encode_entry(ring, mark, mark if synced else start, epoch, 0, position, frame)
+        data = data.ljust(at, b"\0")
+        data[at : at + len(entry)] = entry
+        mark = ring.after(mark, len(entry))
+    return bytes(data)
 
 
 def outcome(data):
@@ -21,9 +28,21 @@ def outcome(data):
     return [frame.body for frame in contents.frames.get(0, [])], contents.damaged_at
 
 
-def test_what_an_earlier_round_has_left_is_ignored():
-    old, new = journal(b"a", b"b", b"c", salt=1), journal(b"x")
-    assert outcome(new + old[len(new) :]) == ([b"x"], None)
+@pytest.mark.parametrize(
+    "later", [{"ring": Ring(1, 1000, 0)}, {"start": 1000}], ids=["ring", "lap"]
+)
+def test_what_an_earlier_ring_or_lap_has_left_is_ignored(later):
+    assert outcome(journal(b"x", over=journal(b"a", b"b", b"c"), **later)) == ([b"x"], None)
+
+
+def test_entries_go_on_from_the_start_after_one_that_hangs_over_the_end():
+    assert outcome(journal(b"a", b"b" * 200, b"c", start=900)) == ([b"a", b"b" * 200, b"c"], None)
+
+
+def test_what_lay_after_a_torn_entry_does_not_follow_the_one_that_replaced_it():
+    torn = journal(b"torn", b"stale", synced=False).replace(b"torn", b"TORN")
+    assert (outcome(torn), decode(torn).epoch) == (([], None), 1)
+    assert outcome(journal(b"next", epoch=2, over=torn)) == ([b"next"], None)
 
 
 def test_a_bad_entry_is_damage_only_if_a_later_one_says_that_it_was_synced():
