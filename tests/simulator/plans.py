@@ -92,6 +92,7 @@ _SMALL = "spread 30 - & spread 40 50"
 _OPEN = "spread 30 30; switch; look"
 _NEARLY_HALF = "spread 5000 5000"
 _LAX_HALF = "spread 4000 4000; spread 4000 400"
+_LEAVING = "spread 7000 -; close & spread 7000 -"
 _FILLING = "spread 5800 5800 & spread 5800 5800"
 _HALF = "spread 5000 5000; spread 3000 30"
 JOURNALED = {
@@ -116,6 +117,7 @@ JOURNALED = {
     "shared-read": (DURABLE, f"drain a; {_OPEN} | {_READ} | {'; '.join([_READ] * 4)}"),
     "shared-look": (DURABLE, f"{_HALF} | tidy 2 & glance; {_HALF} & verify | close & glance"),
     "shared-resize": (DURABLE, f"{_OPEN} | {_BOTH}; resize & spread 40 40 | resize & glance"),
+    "shared-lane": (DURABLE, f"{_OPEN} | {'; '.join([_LEAVING] * 6)} |"),
     "shared-switch": (LAX, f"{_OPEN} | spread 40 40 & durable yes | {_SMALL}"),
 }
 
@@ -156,8 +158,8 @@ WITH_KEYS = {
     "erase-error": (KEYED, "put b a; choke a | erase a | erase a"),
     "erase-original": (KEYED, "put b a; tidy 2; keep | erase a | erase a"),
     "erase-forgotten": (KEYED, "put a; choke a | forget | erase a"),
-    "erase-unsynced": (KEYED | LAX, "put b; close | put a:600 | erase a"),
-    "lost": (KEYED | LAX, "put b; close | put a:600 |"),
+    "erase-unsynced": (KEYED | LAX, "put b; close | put a:5000 | erase a"),
+    "lost": (KEYED | LAX, "put b; close | put a:5000 |"),
     "erase-unfinished": (KEYED, "put b; wait 70 | put a:5000 | erase a"),
     "erase-compacted": (COMPACTED, f"{_FILES}; put b; put -a; wait 170 | compact | erase a"),
     "erase-trimmed": (KEYED | {"ttl": 100}, "put a; wait 170; put b | trim | erase a"),

@@ -77,7 +77,7 @@ def test_entries_that_landed_out_of_order_come_back_only_without_epochs(monkeypa
         monkeypatch.setattr(journal, "encode_entry", lambda *a: encode(*a[:3], 1000, *a[4:]))
     with (
         Refilling("full") as simulator,
-        contextlib.nullcontext() if has_epochs else pytest.raises(BrokenPromise, match="came back"),
+        contextlib.nullcontext() if has_epochs else pytest.raises(BrokenPromise, match=r"5, 3, 4"),
     ):
         simulator.run(Scenario("journal:disorder"))
 
