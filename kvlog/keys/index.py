@@ -4,6 +4,7 @@ Rules:
 
 - It is derived data. It may name too many frames, never too few, and its users read those that it
   names. So hashes that collide, and messages that have gone since, cost only time.
+- It covers only confirmed messages, and runs cover only settled frames.
 - Stored runs count only if they belong to the lane as it is now: see `Anchor` and `Extent.stamp`.
 - Nobody waits for another process. One that cannot change the stored runs keeps its own in memory.
 """
@@ -19,11 +20,12 @@ import xxhash
 
 from kvlog.keys.index_state import IndexState
 from kvlog.keys.runs import Location, RunName, UnreadableRunError
-from kvlog.keys.terms import IDEMPOTENCY, KEYS, TermKind
+from kvlog.keys.strays import Strays
+from kvlog.keys.terms import IDEMPOTENCY, KEYS, STRAY, TermKind
 from kvlog_store.clock import Deadline, steady
 from kvlog_store.errors import KvlogError
 from kvlog_store.protocol import Cache, LogStore
-from kvlog_store.records import LaneInfo
+from kvlog_store.records import LaneInfo, StoredOptions
 from kvlog_store.threads import new_lock
 
 SHORT_TAIL = 2048
@@ -46,13 +48,15 @@ class LaneIndex:
         self._lock = new_lock()
         self._state: IndexState | None = None
         """None while it is in use, so that an interrupt cannot leave it half changed."""
+        self.is_behind = False
+        """Set by whoever finds that loose messages have settled, and so have better locations."""
         self._distrusted: set[RunName] = set()
         self._cache_pause = self._rebuild_pause = Deadline(0)
 
     @property
-    def end(self) -> int | None:
-        """How far it has come. None before its first use."""
-        return state.end if (state := self._state) else None
+    def settled(self) -> int:
+        """The frames that end by this are known to keep their bounds."""
+        return state.end if (state := self._state) else 0
 
     @property
     def outlasts_process(self) -> bool:
@@ -88,8 +92,8 @@ class LaneIndex:
                 state, self._state = self._state, None
                 try:
                     revision = self.store.revision(self.lane)
-                    if not (state and state.end >= end and state.revision == revision) or (
-                        state.tail_cost >= tail
+                    if not (state and state.reach >= end and state.revision == revision) or (
+                        state.tail_cost >= tail or self.is_behind
                     ):
                         state = self._updated(state, revision, end, tail)
                     answer = question(state)
@@ -103,16 +107,21 @@ class LaneIndex:
             return answer
 
     def _updated(self, state: IndexState | None, revision: int, end: int, tail: int) -> IndexState:
+        self.is_behind = False
         try:
             info, began = self.store.lane_info(self.lane, end), steady()
-            stamp = _stamp(info)
+            stamp = _stamp(info, self.store.options())
             if fresh := not (state and self._still_holds(state, info, stamp, revision)):
                 state = self._loaded(info, stamp)
             assert state is not None
             state.runs = list(run for run in state.runs if run.name.end > info.start)
-            state.scan(info.end, tail)
+            state.scan(info.settled, tail)
             if state.tail_cost >= tail:
                 state = self._with_runs(state, info, tail, current=state.stamp == stamp != 0)
+            if state.revision != revision:
+                state.drop_loose()
+            if state.reach < (end := min(end, info.end)):
+                state.scan_loose(end)
         except KvlogError:
             if not self._cache:  # all the work so far would be lost
                 self._state = state
@@ -132,7 +141,7 @@ class LaneIndex:
     def _loaded(self, info: LaneInfo, stamp: int) -> IndexState:
         state = IndexState(self.store, self.lane, self.kind, info.start, stamp)
         if stamp and (cache := self._usable_cache()):
-            state.load(cache, info.end, self._distrusted)
+            state.load(cache, info.settled, self._distrusted)
         return state
 
     def _with_runs(
@@ -144,18 +153,18 @@ class LaneIndex:
                 if {str(run.name) for run in state.runs} != set(cache.names()):
                     info = self.store.lane_info(self.lane)  # others may have come further
                     state = self._loaded(info, state.stamp)
-                    state.scan(info.end, tail)
+                    state.scan(info.settled, tail)
                     _remove_others(cache, state)
                     self._distrusted.clear()
             else:
                 cache = None
             while state.tail_cost >= tail:
-                state.scan(info.end, _LONGEST_TAIL)
+                state.scan(info.settled, _LONGEST_TAIL)
                 if not state.flush(cache, info.start):
                     cache, self._cache_pause = None, Deadline(_CACHE_PAUSE_SECONDS)
                 elif cache:
                     _remove_others(cache, state)
-                state.scan(info.end, tail)
+                state.scan(info.settled, tail)
                 continue  # for signals: see threads.py
         return state
 
@@ -163,11 +172,12 @@ class LaneIndex:
         return self._cache if self._cache_pause.passed() else None
 
 
-def _stamp(info: LaneInfo) -> int:
+def _stamp(info: LaneInfo, shape: StoredOptions) -> int:
     """0 while a rewrite is unfinished: a power cut could bring its messages back."""
     if info.rewrite_id is None:
         return 0
-    return xxhash.xxh3_64_intdigest(msgspec.msgpack.encode((info.rewrite_id, info.gaps))) | 1
+    facts = info.rewrite_id, info.gaps, shape.partitions, shape.partitioner
+    return xxhash.xxh3_64_intdigest(msgspec.msgpack.encode(facts)) | 1
 
 
 def _cache_of(store: LogStore, kind: TermKind, lane: int) -> Cache | None:
@@ -195,8 +205,13 @@ class Indexes:
     def __init__(self, store: LogStore) -> None:
         self._store = store
         self._made: dict[tuple[str, int], LaneIndex] = {}
+        self.strays = Strays(store, self._has_stray)
 
     def of(self, kind: TermKind, lane: int) -> LaneIndex:
         return self._made.get((kind.name, lane)) or self._made.setdefault(
             (kind.name, lane), LaneIndex(self._store, lane, kind)
         )
+
+    def _has_stray(self, lane: int) -> bool:
+        end = self._store.lane_info(lane).end
+        return bool(end and self.of(KEYS, lane).newest([STRAY], end, SHORT_TAIL))

@@ -1,9 +1,15 @@
-"""What one process knows of one lane's index: a chain of runs, and the frames after them."""
+"""What one process knows of one lane's index. It has three parts, one after the other:
+
+- A chain of runs.
+- The *tail*: settled frames, which will make the next run.
+- The *loose* part: messages whose frames may still be merged. It knows them only by their offsets,
+  and is thrown away when more frames settle.
+"""
 
 import array
 import bisect
 import itertools
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 
 import msgspec
 
@@ -19,9 +25,10 @@ from kvlog.keys.runs import (
     frames_of,
     merge_sorted,
 )
-from kvlog.keys.terms import TermKind
+from kvlog.keys.terms import KEYS, STRAY, Term, TermKind, has_stray
 from kvlog_store.format.frames import Frame, decode_body
 from kvlog_store.protocol import Cache, FrameReader, LogStore
+from kvlog_store.scan import frames_between
 
 FRAME_COST = 16
 """Indexing a frame takes about as long as indexing this many of its messages."""
@@ -29,6 +36,11 @@ _COSTLY_BYTES = 512
 """And so does reading this many bytes, for one."""
 _LARGEST_MERGE = 4_000_000
 _FEW = 16
+
+
+def cost_of(frame: Frame, kind: TermKind) -> int:
+    cost = FRAME_COST + len(frame.body) // _COSTLY_BYTES
+    return cost + frame.count if kind.occurs_in(frame) else cost
 
 
 class IndexState:
@@ -39,13 +51,19 @@ class IndexState:
         self.stamp = stamp
         self.revision: int | None = None
         self.end = start
-        """All frames before this are indexed."""
+        """Of the tail."""
         self._store = store
         self._lane = lane
         self._kind = kind
         self._anchor: Anchor | None = None
         self._cursor: FrameReader | None = None
         self._start_tail(start)
+        self.drop_loose()
+
+    def drop_loose(self) -> None:
+        self.reach = self.end
+        """All messages before this are indexed."""
+        self._loose: dict[int, list[int]] = {}
 
     def _start_tail(self, start: int) -> None:
         self.tail_cost = 0
@@ -57,13 +75,13 @@ class IndexState:
 
     # Stored runs.
 
-    def load(self, cache: Cache, lane_end: int, distrusted: Container[RunName]) -> None:
+    def load(self, cache: Cache, settled: int, distrusted: Container[RunName]) -> None:
         """Take the longest chain of stored runs that belongs to the lane as it is now."""
         names = filter(None, map(RunName.parse, cache.names()))
         for name in sorted(names, key=lambda name: (name.start, -name.end)):
             last = self.runs[-1].extent.anchor if self.runs else None
             fits = name.start == last.end if last else name.start <= self.end < name.end
-            if fits and name.end <= lane_end and name not in distrusted:
+            if fits and name.end <= settled and name not in distrusted:
                 try:
                     run = Run.in_cache(cache, name)
                 except UnreadableRunError:
@@ -77,6 +95,7 @@ class IndexState:
             self._anchor = self.runs[-1].extent.anchor
             self.end = self._anchor.end
             self._start_tail(self.end)
+            self.drop_loose()
 
     def is_anchored(self, lane_start: int) -> bool:
         return self._anchor is None or self._anchor.end <= lane_start or self._has(self._anchor)
@@ -93,38 +112,60 @@ class IndexState:
 
     # Growing.
 
-    def scan(self, end: int, most_cost: int) -> None:
-        """Index further frames, until `end` or until the tail costs that much."""
+    def scan(self, settled: int, most_cost: int) -> None:
+        """Add frames to the tail, until `settled` or until it costs that much."""
+        if self.end >= settled:
+            return
         cursor = self._cursor or self._store.cursor(self._lane, self.end, 0)
         self._cursor = None
         try:
             fresh: list[int] = []
-            while self.end < end and self.tail_cost < most_cost:
-                if not (frames := cursor.read()):
-                    self.end = max(self.end, cursor.position)
+            while self.end < settled and self.tail_cost < most_cost:
+                if not (frames := [frame for frame in cursor.read() if frame.position < settled]):
+                    self.end = max(self.end, min(cursor.position, settled))
                     break
                 fresh += self._entries_of(frames)
                 last = frames[-1]
                 self._anchor = Anchor(last.position, last.end, last.place, last.identity())
                 self.end = last.end
                 continue  # for signals: see threads.py
-            self._cursor = cursor
+            self._cursor = cursor if cursor.position == self.end else None
         finally:
             cursor.close()
             self._insert(fresh)
+            self.drop_loose()
+
+    def scan_loose(self, end: int) -> None:
+        """The tail must have come as far as it can."""
+        rows = [
+            row
+            for frame in frames_between(self._store, self._lane, self.reach, end)
+            for row in self._kind.offsets_in(frame)
+            if row[0] is not None and self.reach <= row[1] < end
+        ]
+        probes = self._probes([term for term, _ in rows])
+        for probe, (_, offset) in zip(probes, rows + rows[-1:], strict=False):
+            self._loose.setdefault(probe, []).append(offset)
+        self.reach = end
+
+    def _probes(self, terms: Collection[Term]) -> list[int]:
+        """One for each, and perhaps `STRAY` after them."""
+        probes = self._kind.probes(terms)
+        if self._kind is KEYS and has_stray(terms, self._store.latest_options(), self._lane):
+            probes.append(STRAY)
+        return probes
 
     def _entries_of(self, frames: list[Frame]) -> list[int]:
         kind, entries, locations, cost = self._kind, [], [], 0
         number = len(self._frames) // 2
         for frame in frames:
-            cost += FRAME_COST + len(frame.body) // _COSTLY_BYTES
+            cost += cost_of(frame, kind)
             if kind.occurs_in(frame):
                 terms = set(kind.of_body(decode_body(frame)))
                 terms.discard(None)
-                cost += frame.count
                 if terms:
                     below = FRAME_MASK - number
-                    entries += [probe - below for probe in kind.probes(terms)]
+                    entries += [probe - below for probe in self._probes(terms)]
                     locations += [frame.position, frame.place]
                     number += 1
         self._frames.extend(locations)
@@ -194,6 +235,8 @@ class IndexState:
             if (entry := entries[after(entries, probe) - 1]) ^ probe <= FRAME_MASK:
                 at = 2 * (entry & FRAME_MASK)
                 found[probe] = self._frames[at], self._frames[at + 1]
+        if loose := self._loose:
+            found |= {probe: (loose[probe][-1], 0) for probe in probes if probe in loose}
         for run in reversed(self.runs):
             if found and not (probes := [probe for probe in probes if probe not in found]):
                 break
@@ -202,6 +245,7 @@ class IndexState:
 
     def locations(self, probe: int) -> Iterator[Location]:
         """Newest first."""
+        yield from zip(reversed(self._loose.get(probe, ())), itertools.repeat(0))
         for frame in frames_of(self._entries, probe):
             yield self._frames[2 * frame], self._frames[2 * frame + 1]
         for run in reversed(self.runs):

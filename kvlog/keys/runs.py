@@ -30,15 +30,17 @@ _BLOCK_WORDS = 512
 _CHECKSUM_BYTES = 8
 _BLOCK_BYTES = 8 * _BLOCK_WORDS + _CHECKSUM_BYTES
 _CHUNK_BLOCKS = 32
+_FRAME_BLOCKS = 8
+"""Read together, since a key's frames are spread over all of them."""
 _LONGEST_FOOTER_BYTES = 4 * 1024 * 1024
 _CACHED_BLOCKS = 8192
 """32 MiB, for all the logs of a process."""
-_VERSION = xxhash.xxh3_64_intdigest(b"kvlog index 1 " + sys.byteorder.encode())
+_VERSION = xxhash.xxh3_64_intdigest(b"kvlog index 2 " + sys.byteorder.encode())
 _NAME = re.compile(r"([0-9]{1,19})-([0-9]{1,19})-([0-9]{1,12})-([0-9a-f]{12})")
 
 Words: TypeAlias = "array.array[int]"
 Location = tuple[int, int]
-"""A frame's position and place."""
+"""A position in a frame, and the frame's place. Without a place, any of its positions will do."""
 
 _cached: collections.deque[tuple[list["Words | None"], int]] = collections.deque()
 
@@ -48,7 +50,7 @@ class UnreadableRunError(Exception):
 
 
 class Anchor(msgspec.Struct, frozen=True, array_like=True):
-    """The last frame that was indexed. While a lane has it, it has the history before it too."""
+    """The last settled frame that was indexed. A lane that has it has the history before it too."""
 
     position: int
     end: int
@@ -159,9 +161,14 @@ class Run:
 
     def _load(self, at: int) -> Words:
         if (among_frames := at - len(self._fences)) < 0:
-            block = self._words(0, self.extent.entries, at, 1)
-        else:
-            block = self._words(self._frames_at, 2 * self.extent.frames, among_frames, 1)
+            return self._keep(at, self._words(0, self.extent.entries, at, 1))
+        before = among_frames % _FRAME_BLOCKS
+        first, words = among_frames - before, 2 * self.extent.frames
+        group = self._words(self._frames_at, words, first, _FRAME_BLOCKS)
+        starts = enumerate(range(0, len(group), _BLOCK_WORDS), at - before)
+        return [self._keep(n, group[start : start + _BLOCK_WORDS]) for n, start in starts][before]
+
+    def _keep(self, at: int, block: Words) -> Words:
         self._blocks[at] = block
         _cached.append((self._blocks, at))
         if len(_cached) > _CACHED_BLOCKS:

@@ -1,17 +1,22 @@
 """What an index finds messages by: their key, or their key and idempotency key together."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import xxhash
 
 from kvlog.keys.runs import FRAME_MASK
-from kvlog_store.format.frames import Body, ExtendedBody, Frame, keys_of
+from kvlog_store.format.frames import Body, ExtendedBody, Frame, decode_body, keys_of, offsets_of
+from kvlog_store.format.partitioners import HASHES
+from kvlog_store.records import StoredOptions
 
 Term = Any
 """None stands for a message that has none."""
 
 hash_bytes = xxhash.xxh3_64_intdigest
+
+STRAY = FRAME_MASK
+"""The probe that stands for every key which is not in its own partition."""
 
 
 class TermKind(NamedTuple):
@@ -21,6 +26,18 @@ class TermKind(NamedTuple):
     of_body: Callable[[Body], Sequence[Term]]
     """Each message's."""
     probes: Callable[[Iterable[Term]], list[int]]
+
+    def offsets_in(self, frame: Frame) -> Iterator[tuple[Term, int]]:
+        """Each message's term and offset. It may leave out those that have none."""
+        if not self.occurs_in(frame):
+            return iter(())
+        body = decode_body(frame)
+        return zip(self.of_body(body), offsets_of(frame, body), strict=False)
+
+
+def has_stray(keys: Iterable[bytes], shape: StoredOptions, lane: int) -> bool:
+    partitions = map(shape.partitions.__rmod__, map(HASHES[shape.partitioner], keys))
+    return shape.partitions > 1 and any(map((lane // shape.buckets).__ne__, partitions))
 
 
 def _keys(body: Body) -> Sequence[bytes | None]:

@@ -4,114 +4,34 @@ Rules:
 
 - The decision is made in the writer's turn, for the lane's end at that moment: see
   `AppendRequest.decide`. The log and its receipts are the truth, so no index has to survive.
+- `catch_up` does all the searching, before the turn. See `Recent` for what is left to do in it.
 - A batch's messages are judged in order, and each sees those before it. A transaction is one.
 - A repeat is known first, so that a retried conditional append does not conflict with itself.
 """
 
-import contextlib
-import functools
 import itertools
-import sys
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from kvlog.keys.index import SHORT_TAIL, Indexes, LaneIndex
-from kvlog.keys.index_state import FRAME_COST
+from kvlog.keys.index import SHORT_TAIL, Indexes
 from kvlog.keys.receipts import Receipt, Receipts
-from kvlog.keys.search import FrameTables, LaneSearch
+from kvlog.keys.recent import Recent
+from kvlog.keys.search import FrameTables
 from kvlog.keys.terms import IDEMPOTENCY, KEYS, Term, TermKind
 from kvlog.producer.batch import Indexes as Messages
 from kvlog.producer.batch import PendingBatch, Refusal
 from kvlog.producer.encoding import make_body
 from kvlog.producer.routing import Route
-from kvlog.validation import NO_DETAILS, Details
+from kvlog.validation import NO_DETAILS
 from kvlog_readers.messages import LaneContext, Message, Origin
-from kvlog_store.errors import ConflictError, KvlogError
-from kvlog_store.format.frames import Frame, decode_body, offsets_of, only
+from kvlog_store.errors import ConflictError, DecideAgainError
+from kvlog_store.format.frames import Frame, decode_body, keys_of, offsets_of, only
 from kvlog_store.protocol import AppendRequest, AppendResult, LogStore
 
 _TAILS = 65_536
 """The cost of the frames that a writer leaves outside the stored index, in all lanes together."""
 
-_TABLE_BYTES_A_COST = 256
-
-_V = TypeVar("_V")
 Encode = Callable[[list[Route]], tuple[Sequence[Frame], list[Messages]]]
-
-
-def _offsets_by_key(frame: Frame) -> dict[Term, int]:
-    body = decode_body(frame)
-    return dict(zip(KEYS.of_body(body), offsets_of(frame, body), strict=False))
-
-
-def _messages_with(
-    terms: Collection[Term], lane: LaneContext, frame: Frame
-) -> dict[Term, Message[Any]]:
-    """None of them keeps anything of the frame's other messages."""
-    body, found = decode_body(frame), {}
-    offsets = offsets_of(frame, body)
-    for index, term in enumerate(IDEMPOTENCY.of_body(body)):
-        if term in terms:
-            alone, offset = only(body, index), offsets[index]
-            origin = Origin(alone, frame.timestamp_us, offset, lane)
-            found[term] = Message(alone.contents.pop(), origin, offset)
-    return found
-
-
-class OwnAppends:
-    """The terms that this sender has just appended to a lane, to spare reading them back."""
-
-    def __init__(self, index: LaneIndex, tail: int) -> None:
-        self.index = index
-        self.offsets: dict[Term, int] = {}
-        self._tail = tail
-        self._span = range(0)
-        """The positions that `offsets` is complete for. The index answers for those before."""
-        self._revision: int | None = None
-        self._cost = 0
-        self.forget_frames()
-
-    def forget_frames(self) -> None:
-        self.offsets_in_frames = FrameTables(_offsets_by_key, _TABLE_BYTES_A_COST * self._tail)
-
-    def catch_up(self) -> None:
-        """Before the turn, so that other writers do not wait while much is indexed."""
-        store, lane = self.index.store, self.index.lane
-        if (
-            self._cost >= self._tail
-            or self.index.end is None
-            or self._revision != store.revision(lane)
-            or store.known_ends()[lane] > self._span.stop + SHORT_TAIL
-        ):
-            end = store.lane_info(lane).end
-            self.index.update(end, self._tail)
-            self.reset(end)
-
-    def move_to(self, end: int) -> None:
-        """In the turn. What another has appended or removed since makes all of this void."""
-        if end != self._span.stop or self._revision != self.index.store.revision(self.index.lane):
-            self.reset(end)
-
-    def reset(self, end: int) -> None:
-        if (revision := self.index.store.revision(self.index.lane)) != self._revision:
-            self.forget_frames()
-        self.offsets, self._span, self._cost, self._revision = {}, range(end, end), 0, revision
-
-    def search(self, terms: Collection[Term], tables: FrameTables[_V]) -> dict[Term, _V]:
-        """Among the messages before these."""
-        return LaneSearch(self.index, self._span.start, self._tail).newest(terms, tables)
-
-    def extend(self, offsets: dict[Term, int], span: range, frames: int) -> None:
-        if span.start == self._span.stop:
-            self.offsets |= offsets
-            self._cost += len(span) + FRAME_COST * frames
-            self._span = range(self._span.start, span.stop)
-
-    def close(self) -> None:
-        """Leave the next process little to do."""
-        if self.index.outlasts_process and self.index.end is not None:
-            with contextlib.suppress(KvlogError):
-                self.index.update(self._span.stop)
 
 
 class Conditions:
@@ -121,16 +41,16 @@ class Conditions:
         self.receipts = receipts
         self._indexes = indexes
         self._tail = max(SHORT_TAIL, _TAILS // store.options().lanes)
-        self._own: dict[tuple[str, int], OwnAppends] = {}
+        self._recent: dict[tuple[str, int], Recent] = {}
 
-    def own(self, kind: TermKind, lane: int) -> OwnAppends:
-        if (own := self._own.get((kind.name, lane))) is None:
-            own = self._own[kind.name, lane] = OwnAppends(self._indexes.of(kind, lane), self._tail)
-        return own
+    def recent(self, kind: TermKind, lane: int) -> Recent:
+        if (made := self._recent.get((kind.name, lane))) is None:
+            made = self._recent[kind.name, lane] = Recent(self._indexes.of(kind, lane), self._tail)
+        return made
 
     def close(self) -> None:
-        while self._own:
-            self._own.popitem()[1].close()
+        while self._recent:
+            self._recent.popitem()[1].close()
 
 
 class ConditionalAppend:
@@ -156,80 +76,90 @@ class ConditionalAppend:
         self._context = context
         self._details = details = batch.details or {}
         self._whole = list(request.frames), list(framed)
-        indexes = itertools.chain.from_iterable(route[1] for route in routes)
-        conditional = [(at, details[at]) for at in indexes if at in details]
-        self._terms = {
-            at: (batch.key_of(at), each.idempotency_key)
-            for at, each in conditional
-            if each.idempotency_key is not None
-        }
-        self._keys = {
-            batch.key_of(at) for at, each in conditional if each.expected_offset is not None
-        }
-        self._own_terms = conditions.own(IDEMPOTENCY, request.lane) if self._terms else None
-        self._own_keys = conditions.own(KEYS, request.lane) if self._keys else None
+        self._terms: dict[Term, int] = {}
+        """Each with the index of a message that has it."""
+        self._keys: set[Term] = set()
+        self._is_plain = True
+        """False if it repeats itself, or one of its messages stands for a whole frame."""
+        for route in routes:
+            for at in route[1]:
+                each = details.get(at, NO_DETAILS)
+                text, key = (
+                    each.idempotency_key,
+                    batch.key if batch.keys is None else batch.keys[at],
+                )
+                if each.body or (text and self._terms.setdefault((key, text), at) != at):
+                    self._is_plain = False
+                if each.expected_offset is not None:
+                    self._keys.add(key)
+        self._recent_terms = conditions.recent(IDEMPOTENCY, request.lane) if self._terms else None
+        self._recent_keys = conditions.recent(KEYS, request.lane) if self._keys else None
+        self.has_conditions = bool(self._terms or self._keys)
+        self._is_caught_up = False
+        self._tries = self._end = 0
+        self._firsts: dict[Term, Any] = {}
+        """The messages, stored or since removed, that have one of `_terms`."""
+        self._older: dict[Term, int] = {}
         self._refused: dict[int, Refusal] = {}
-        self._newest: dict[Term, int] = {}
-        self._end = 0
-
-    @property
-    def has_conditions(self) -> bool:
-        return bool(self._terms or self._keys)
+        self._placed: tuple[dict[Term, int], dict[Term, int]] = {}, {}
+        """The offsets that the last decision gives to keys, and to terms."""
 
     def catch_up(self) -> None:
-        for own in filter(None, (self._own_terms, self._own_keys)):
-            own.catch_up()
-        if self._terms:
-            self._receipts.catch_up(self._request.lane)
+        self._is_caught_up = False
+        if recent := self._recent_keys:
+            recent.catch_up()
+            self._older = recent.older_offsets(self._keys)
+        if recent := self._recent_terms:
+            recent.catch_up()
+            firsts = recent.older(self._terms, FrameTables(self._repeated_in, 0))
+            firsts |= recent.read(self._terms.keys(), self._repeated_in)
+            receipts = self._receipts.find(self._request.lane, self._terms, recent.end)
+            for term in receipts.keys() - firsts.keys() if receipts else ():
+                firsts[term] = self._recalled(self._terms[term], receipts[term])
+            self._firsts = firsts
+        self._is_caught_up = True
 
     def foresee(self, end: int) -> None:
-        """Decide outside the turn, where a removal may be under way, and so remember nothing."""
-        try:
-            self.decide(end, 0)
-        finally:
-            if self._own_keys:
-                self._own_keys.forget_frames()
+        """Decide outside the turn, by what `catch_up` has seen."""
+        recent = self._recent_keys
+        self._choose(recent.end if recent else end, 0)
 
     def decide(self, end: int, stored: int) -> Sequence[Frame]:
-        routes, refused = self._routes, {}
-        if stored:
-            last = self._framed[stored - 1][-1]
-            routes = [(n, [at for at in indexes if at > last], one) for n, indexes, one in routes]
-            refused = {at: why for at, why in self._refused.items() if at < last}
-        repeats = self._repeats(end)
-        if self._keys or repeats or len(set(self._terms.values())) < len(self._terms) or stored:
-            routes = self._judge(routes, end, repeats, refused)
-        frames, framed = self._encode(routes) if refused or stored else self._whole
-        every = [*self._request.frames[:stored], *frames]
-        self._request.frames, self._framed[stored:] = every, framed
-        self._refused, self._end = refused, end
-        return frames
+        if not self._is_caught_up:
+            raise DecideAgainError("catching up was interrupted")
+        tries, self._tries = self._tries, self._tries + 1
+        if recent := self._recent_keys:
+            recent.advance(end, tries)
+        if recent := self._recent_terms:
+            recent.advance(end, tries)
+            if late := (recent.offsets.keys() & self._terms.keys()).difference(self._firsts):
+                self._firsts |= recent.read(late, self._repeated_in)
+                if late.difference(self._firsts):
+                    recent.send_back()
+        self._tries = tries
+        return self._choose(end, stored)
 
     def finish(self, result: AppendResult) -> dict[int, Refusal]:
         """After an error nothing counts as refused: the reason may be a message that has failed."""
         if result.error:
             return {}
         if result.offsets and result.offsets[0] == self._end:
-            frames = self._request.frames
-            span = range(self._end, result.offsets[-1] + frames[-1].span)
-            if self._own_keys:
-                self._own_keys.extend(self._newest, span, len(frames))
-            if self._own_terms:
-                self._own_terms.extend(dict.fromkeys(self._terms.values(), 0), span, len(frames))
+            if self._recent_keys:
+                self._recent_keys.extend(self._placed[0], self._end, self._request.frames)
+            if self._recent_terms:
+                self._recent_terms.extend(self._placed[1], self._end, self._request.frames)
         return self._refused
 
-    def _repeats(self, end: int) -> dict[Term, Any]:
-        """The messages, stored or since removed, that have one of the batch's idempotency keys."""
-        if (own := self._own_terms) is None:
-            return {}
-        terms = dict(zip(self._terms.values(), self._terms, strict=True))
-        own.move_to(end)
-        if not own.offsets.keys().isdisjoint(terms):
-            own.reset(end)  # the message itself is needed
-        tabulate = functools.partial(_messages_with, terms, self._context)
-        stored = own.search(terms, FrameTables(tabulate, sys.maxsize))
-        removed = self._receipts.find(self._request.lane, terms, end).items()
-        return {term: self._recalled(terms[term], receipt) for term, receipt in removed} | stored
+    def _repeated_in(self, frame: Frame) -> dict[Term, Message[Any]]:
+        """None of them keeps anything of the frame's other messages."""
+        body, found = decode_body(frame), {}
+        offsets = offsets_of(frame, body)
+        for index, term in enumerate(IDEMPOTENCY.of_body(body)):
+            if term in self._terms:
+                alone, offset = only(body, index), offsets[index]
+                origin = Origin(alone, frame.timestamp_us, offset, self._context)
+                found[term] = Message(alone.contents.pop(), origin, offset)
+        return found
 
     def _recalled(self, index: int, receipt: Receipt) -> Message[Any]:
         """The first message's identity, place and time, with the rest from its repeat."""
@@ -238,43 +168,53 @@ class ConditionalAppend:
         origin = Origin(body, receipt.timestamp_us, receipt.offset, self._context)
         return Message(self._batch.contents[index], origin, receipt.offset)
 
-    def _newest_offsets(self, end: int) -> dict[Term, int]:
-        if (own := self._own_keys) is None:
-            return {}
-        own.move_to(end)
-        newest = {key: own.offsets[key] for key in self._keys if key in own.offsets}
-        if unknown := self._keys - newest.keys():
-            newest |= own.search(unknown, own.offsets_in_frames)
-        return newest
+    def _choose(self, end: int, stored: int) -> Sequence[Frame]:
+        routes, refused = self._routes, {}
+        if stored:
+            last = self._framed[stored - 1][-1]
+            routes = [(n, [at for at in indexes if at > last], one) for n, indexes, one in routes]
+            refused = {at: why for at, why in self._refused.items() if at < last}
+        if stored or self._keys or self._firsts or not self._is_plain:
+            routes = self._judge(routes, end, refused)
+        else:
+            indexes = itertools.chain.from_iterable([route[1] for route in routes])
+            offsets = dict(zip(indexes, itertools.count(end)))
+            self._placed = {}, {term: offsets[at] for term, at in self._terms.items()}
+        frames, framed = self._encode(routes) if refused or stored else self._whole
+        every = [*self._request.frames[:stored], *frames]
+        self._request.frames, self._framed[stored:] = every, framed
+        self._refused, self._end = refused, end
+        return frames
 
-    def _judge(
-        self, routes: list[Route], end: int, firsts: dict[Term, Any], refused: dict[int, Refusal]
-    ) -> list[Route]:
+    def _judge(self, routes: list[Route], end: int, refused: dict[int, Refusal]) -> list[Route]:
         """The routes without the messages that it adds to `refused`."""
-        batch, newest = self._batch, self._newest_offsets(end)
+        batch, firsts = self._batch, dict(self._firsts)
+        recent = self._recent_keys.offsets if self._recent_keys else {}
+        keys, terms = self._placed = {}, {}
         passed: list[Route] = []
         for lane, indexes, atomic in routes:
             kept: list[int] = []
             for unit in [indexes] if atomic and indexes else zip(indexes):
                 last: int = unit[-1]
-                details: Details = self._details.get(last, NO_DETAILS)
-                key, term, expected = (
-                    batch.key_of(last),
-                    self._terms.get(last),
-                    details.expected_offset,
-                )
+                details, key = self._details.get(last, NO_DETAILS), batch.key_of(last)
+                term, expected = (key, details.idempotency_key), details.expected_offset
                 if term in firsts:
                     refused.update(dict.fromkeys(unit, firsts[term]))
-                elif expected is not None and expected != (actual := newest.get(key, -1)):
+                elif expected is not None and expected != (
+                    actual := keys.get(key, recent.get(key, self._older.get(key, -1)))
+                ):
                     refused.update(dict.fromkeys(unit, ConflictError(key or b"", expected, actual)))
+                elif details.body:
+                    kept += unit
+                    keys.update(zip(keys_of(details.body), itertools.count(end)))
+                    end += len(details.body.contents)
                 else:
                     kept += unit
                     end += len(unit)
                     if details.audience is None:
-                        newest[key] = end - 1
-                    if term:
-                        firsts[term] = last
+                        keys[key] = end - 1
+                    if details.idempotency_key is not None:
+                        firsts[term], terms[term] = last, end - 1
             if kept:
                 passed.append((lane, kept, atomic))
-        self._newest = newest
         return passed

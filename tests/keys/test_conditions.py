@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import pickle
 import threading
 
@@ -6,9 +7,13 @@ import pytest
 
 import kvlog
 from kvlog import ConfigError, ConflictError, LogFullError, MessageTooLargeError, StoreError
+from kvlog.keys.index import LaneIndex
+from kvlog.keys.receipts import Receipts
+from kvlog.producer.conditions import ConditionalAppend
 from kvlog_store.errors import unexpected_end
+from kvlog_store.format.frames import Body, ExtendedBody, encode_frame
 from kvlog_store.nats.writer import Writer
-from kvlog_store.protocol import AppendResult
+from kvlog_store.protocol import AppendRequest, AppendResult
 from tests.keys.verbs import fill, frozen, numbers, open_log
 from tests.support.aio import in_loop
 from tests.support.logs import contents, named
@@ -25,6 +30,13 @@ def log(manager):
 def outcome(future):
     error = future.exception()
     return ("conflict", error.actual_offset) if error else future.result().offset
+
+
+def attempt(log, key, **conditions):
+    try:
+        return outcome(log.add(b"", key, **conditions))
+    except ConflictError as error:
+        return "conflict", error.actual_offset
 
 
 def test_an_append_is_stored_only_after_the_expected_message(log):
@@ -99,8 +111,9 @@ def test_a_conflict_that_nobody_saw_is_raised_to_its_own_thread_or_at_the_close(
         log.close()
 
 
-def test_in_immediate_mode_add_raises_the_conflict(manager):
-    log = manager.open_log("log", send_delay=0)
+@pytest.mark.parametrize("send_delay", [None, 0])
+def test_without_a_buffer_add_raises_the_conflict(manager, send_delay):
+    log = manager.open_log("log", send_delay=send_delay)
     with pytest.raises(ConflictError):
         log.add(b"", "a", expected_offset=0)
     log.flush()
@@ -111,7 +124,7 @@ def test_two_openings_see_each_others_appends(location):
         for n in range(6):
             writer, loser = (one, two) if n % 3 else (two, one)
             stored = writer.add(b"", "a", expected_offset=n - 1, idempotency_key=str(n)).result()
-            assert outcome(loser.add(b"", "a", expected_offset=n - 1)) == ("conflict", n)
+            assert attempt(loser, "a", expected_offset=n - 1) == ("conflict", n)
             assert loser.add(b"again", "a", idempotency_key=str(n)).result() == stored
 
 
@@ -140,7 +153,7 @@ def test_only_an_expected_offset_forgets_what_retention_has_removed(location):
         log.add(b"", "a", expected_offset=-1, idempotency_key="i").result()
         clock.tick(7200)
         other.trim()
-        assert outcome(log.add(b"", "a", expected_offset=0)) == ("conflict", -1)
+        assert attempt(log, "a", expected_offset=0) == ("conflict", -1)
         assert outcome(log.add(b"", "a", expected_offset=-1, idempotency_key="i")) == 0
         assert outcome(log.add(b"", "a", expected_offset=-1, idempotency_key="j")) == 1
 
@@ -149,7 +162,7 @@ def test_only_an_expected_offset_forgets_what_another_opening_has_erased(local):
     with open_log(local) as log, open_log(local) as other:
         log.add(b"", "a", expected_offset=-1, idempotency_key="i").result()
         other.erase("a")
-        assert outcome(log.add(b"", "a", expected_offset=0)) == ("conflict", -1)
+        assert attempt(log, "a", expected_offset=0) == ("conflict", -1)
         assert outcome(log.add(b"", "a", expected_offset=-1, idempotency_key="i")) == 0
         assert outcome(log.add(b"", "a", expected_offset=-1, idempotency_key="j")) == 1
 
@@ -168,7 +181,7 @@ def test_a_failed_append_makes_no_conflict_and_no_repeat(log, monkeypatch):
         return [AppendResult([], StoreError("no"))]
 
     with monkeypatch.context() as patch:
-        patch.setattr(store_of(log), "append", fail)
+        patch.setattr(store_of(log), "write", fail)
         futures = [log.add(b"", "a", expected_offset=-1, idempotency_key=text) for text in "iij"]
         assert [type(future.exception()) for future in futures] == [StoreError] * 3
     assert outcome(log.add(b"", "a", expected_offset=-1, idempotency_key="i")) == 0
@@ -176,14 +189,14 @@ def test_a_failed_append_makes_no_conflict_and_no_repeat(log, monkeypatch):
 
 @pytest.mark.parametrize("stored", [False, True])
 def test_an_interrupted_append_does_not_conflict_with_itself(log, monkeypatch, stored):
-    store, append = store_of(log), store_of(log).append
+    store, append = store_of(log), store_of(log).write
 
     def interrupted(requests):
-        monkeypatch.setattr(store, "append", append)
+        monkeypatch.setattr(store, "write", append)
         append(requests) if stored else requests[0].decide(0, 0)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(store, "append", interrupted)
+    monkeypatch.setattr(store, "write", interrupted)
     futures = [log.add(b"%d" % n, "a", expected_offset=e) for n, e in enumerate((-1, -1, 0))]
     with pytest.raises(KeyboardInterrupt):
         log.flush()
@@ -329,3 +342,122 @@ async def test_asyncio_has_it_all(local):
             await log.add(b"")
         assert ((await log.compact()).messages, await log.erase("a")) == (1, 1)
         assert await log.get("a") is None
+
+
+def before_each_turn(log, monkeypatch, action):
+    """Run `action` between a writer's catching up and its turn. Returns the list of those times."""
+    catch_up, times = ConditionalAppend.catch_up, []
+
+    def then_act(self):
+        catch_up(self)
+        if self._batch.sender is log._handle.use().sender:
+            times.append(len(times))
+            action(times[-1])
+
+    monkeypatch.setattr(ConditionalAppend, "catch_up", then_act)
+    return times
+
+
+@pytest.fixture
+def quick_turns(monkeypatch):
+    """It fails the test if a writer uses an index or the receipts in its turn."""
+    deciding, slow = [], []
+
+    def watch(owner, name, enter):
+        method = getattr(owner, name)
+
+        def watched(*arguments):
+            with enter(name):
+                return method(*arguments)
+
+        monkeypatch.setattr(owner, name, watched)
+
+    @contextlib.contextmanager
+    def turn(name):
+        deciding.append(name)
+        try:
+            yield
+        finally:
+            deciding.pop()
+
+    def note(name):
+        slow.extend([name] if deciding else [])
+        return contextlib.nullcontext()
+
+    watch(ConditionalAppend, "decide", turn)
+    for owner, name in ((LaneIndex, "_ask"), (Receipts, "find"), (Receipts, "catch_up")):
+        watch(owner, name, note)
+    yield
+    assert slow == []
+
+
+@pytest.mark.usefixtures("quick_turns", "small_runs")
+@pytest.mark.parametrize("when", ["earlier", "just before the turn"])
+def test_nothing_is_indexed_in_the_turn_after_an_erase(local, monkeypatch, when):
+    with open_log(local) as log, open_log(local) as other:
+        fill(log, 70)
+        log.add(b"", "k1", expected_offset=64, idempotency_key="first").result()
+        if when == "earlier":
+            other.erase("k1")
+        else:
+            before_each_turn(log, monkeypatch, lambda n: n or other.erase("k1"))
+        assert outcome(log.add(b"", "k1", expected_offset=-1, idempotency_key="second")) == 71
+        assert outcome(log.add(b"", "k1", idempotency_key="first")) == 70
+        assert outcome(log.add(b"", "k2", expected_offset=65)) == 72
+
+
+@pytest.mark.usefixtures("quick_turns")
+@pytest.mark.parametrize(("count", "turns"), [(3, 1), (5000, 2)])
+def test_a_condition_sees_what_came_just_before_its_turn(location, monkeypatch, count, turns):
+    def overtake(time):
+        if not time:
+            other.add_many([b""] * count, "a")
+            other.add(b"first", "b", idempotency_key="i").result()
+
+    with open_log(location, send_delay=3600) as log, open_log(location) as other:
+        times = before_each_turn(log, monkeypatch, overtake)
+        futures = [log.add(b"", "a", expected_offset=-1), log.add(b"", "b", idempotency_key="i")]
+        assert list(map(outcome, futures)) == [("conflict", count - 1), count]
+        assert (futures[1].result().content, len(times)) == (b"first", turns)
+
+
+@pytest.mark.usefixtures("quick_turns")
+@pytest.mark.parametrize("removing", [False, True])
+def test_a_condition_that_is_always_overtaken_gets_its_turn(local, monkeypatch, removing):
+    def overtake(time):
+        assert time < 10
+        other.erase("old") if removing else None
+        other.add_many([b""] * (1 if removing else 10_000), "old").result()
+
+    with open_log(local) as log, open_log(local) as other:
+        log.add(b"", "a")
+        log.add(b"", "old").result()
+        before_each_turn(log, monkeypatch, overtake)
+        assert log.add(b"new", "a", expected_offset=0).result() == log.get("a")
+
+
+def test_a_condition_sees_what_another_opening_has_not_confirmed(folder, monkeypatch):
+    def write(body):
+        store_of(other).write([AppendRequest(0, [encode_frame(body, 1)])])[0].confirmed()
+
+    with open_log(folder) as log, open_log(folder) as other:
+        log.add(b"", "a").result()
+        turns = before_each_turn(log, monkeypatch, bool)
+        body = ExtendedBody("other", 7, [b"first"], b"a", idempotency_keys=["i"])
+        write(body)
+        assert log.add(b"", "a", idempotency_key="i").result().content == b"first"
+        assert store_of(log).lane_info(0).end == 2  # a repeat's future waits for the first
+        write(Body("other", 8, [b""], b"a"))
+        assert attempt(log, "a", expected_offset=1) == ("conflict", 2)
+        assert len(turns) == 2
+
+
+def test_a_repeat_is_known_if_its_first_came_and_went_just_before_the_turn(local, monkeypatch):
+    def overtake(time):
+        other.add(b"", "a", idempotency_key=str(time)).result()
+        other.erase("a")
+
+    with open_log(local) as log, open_log(local) as other:
+        before_each_turn(log, monkeypatch, lambda time: time > 3 or overtake(time))
+        assert outcome(log.add(b"", "a", idempotency_key="3")) == 3
+        assert list(log.read()) == []
