@@ -181,24 +181,21 @@ class Sender:
         return future
 
     def _join_direct(self, pointer: BatchPointer, mark: int) -> None:
-        caller = self._thread.number
-        try:
-            self._acquire()
-            if (batch := self._direct) is None:
-                batch = self._new_batch(None, caller)
-                batch.is_written = True
-                self._written += (batch,)
-            self._direct, self._mark = batch, mark
-            pointer.batch, pointer.index = batch, batch.count
-            if caller != batch.caller:
-                batch.callers += ((batch.count, caller),)
-                batch.caller = caller
+        """`_confirm` takes the batch and then the mark, so the usual case needs no lock."""
+        self._mark, caller = mark, self._thread.number
+        if (batch := self._direct) is not None and caller == batch.caller:
             batch.count += 1
-        finally:
-            try:  # noqa: SIM105
-                self._release()
-            except RuntimeError:
-                pass
+        else:
+            with self.lock:
+                if (batch := self._direct) is None:
+                    batch = self._new_batch(None, caller)
+                    batch.is_written = True
+                    self._written += (batch,)
+                else:
+                    batch.callers += ((batch.count, caller),)
+                self._direct, batch.caller = batch, caller
+                batch.count += 1
+        pointer.batch, pointer.index = batch, batch.count - 1
 
     def accept(
         self, content: bytes, key: bytes | None, details: Details | None, size: int, caller: Caller

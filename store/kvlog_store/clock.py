@@ -11,11 +11,12 @@ steady: Callable[[], float] = functools.partial(time.clock_gettime, time.CLOCK_M
 
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 _MICROSECOND = datetime.timedelta(microseconds=1)
+_BUILT_IN: type = types.BuiltinFunctionType
 
 
 def now_us() -> int:
-    if type(time.time_ns) is types.BuiltinFunctionType:
-        nanoseconds: int = time.time_ns()
+    if type(time_ns := time.time_ns) is _BUILT_IN:
+        nanoseconds: int = time_ns()
         return nanoseconds // 1000
     # freezegun's time_ns gives the real time near the bottom of a thread's stack; this does not.
     return round(datetime.datetime.now(datetime.UTC).timestamp() * 1e6)

@@ -261,7 +261,7 @@ class LogStore(Protocol):
         """
 
     def revision(self, lane: int) -> int:
-        """Changes before and after each removal from the lane, and maybe at other times. Cheap."""
+        """Changes before and after each removal from the lane, or loss of written frames. Cheap."""
 
     def cache(self, name: str) -> Cache | None:
         """None if the back end has no place for one. `name` is fit for a file."""
@@ -275,7 +275,8 @@ class LogStore(Protocol):
     def known_ends(self) -> list[int]:
         """Each lane's end as `watch` would know it. Cheap: idle work starts with this.
 
-        This is a hint too. Its values may be wrong, but change soon after each append.
+        This is a hint too. Its values may be wrong, but change soon after each append. In a
+        `RewritableLog` of the present format, they change as soon as that is confirmed.
         """
 
     def lane_info(self, lane: int, reaching: int = 0) -> LaneInfo:

@@ -38,12 +38,10 @@ def prepare(log_folder: str, shape: StoredOptions, marker_folders: list[str]) ->
     for folder in marker_folders:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):  # `verify` reports that
             _resize(os.path.join(folder, markers.POSITIONS), MarkerRecord(), shape.lanes)
-            disk.sync_folder(
-                folder, "reset before growing"
-            )  # a reset may have died just before this step
-    disk.sync_folder(
-        os.path.join(log_folder, layout.MARKERS), "deletion before growing"
-    )  # and so may a deletion
+            # A reset may have died just before this step.
+            disk.sync_folder(folder, "reset before growing")
+    # And so may a deletion.
+    disk.sync_folder(os.path.join(log_folder, layout.MARKERS), "deletion before growing")
     disk.replace_file(os.path.join(log_folder, layout.LIVE), successor(shape.lanes), "grown live")
 
 

@@ -62,7 +62,7 @@ class Lanes:
         self._owner = owner
         self.writers = [LaneWriter(each, live, options, self._rewind_to_end) for each in files]
         self.readers = [LaneReader(each, journal, self.try_recover) for each in files]
-        self._appender = Appender(live)
+        self._appender = Appender(live, journal.own)
         self._syncer = Syncer(live, self._appender, timeout)
         self.checkpointer = Checkpointer(
             journal, self._appender, self._syncer, self.writers, timeout
@@ -326,6 +326,6 @@ class Lanes:
             is_used = len(disk.read_at(self.journal.path, 1, HEADER_BYTES))
             if is_used and not presence.is_anyone_present(self.path):
                 self.change(self.checkpointer.empty, self._options)
-        for writer in self.writers:
-            if writer.has_appended and (file := writer.files.newest()[1]):
-                self.sync_unlocked(file, "state at closing")
+            for writer in self.writers:
+                if writer.has_appended:
+                    self.try_change(functools.partial(writer.save_state, "state at closing"))

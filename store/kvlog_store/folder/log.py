@@ -353,8 +353,7 @@ class FolderLog:
                 self._rewriter(lane).remove_temporary()
                 self._change_files(lane, functools.partial(remnants.remove_from_lane, reader.files))
                 # On disk, its write page may still hold messages that a power cut has taken.
-                if newest := reader.newest()[1]:
-                    self.lanes.sync_unlocked(newest, "erased write page")
+                self.lanes.change(self.lanes.writers[lane].save_state, "erased write page")
                 continue  # for signals: see threads.py
             self.lanes.change(self.lanes.checkpointer.empty, self.options(), True)
             remnants.remove_originals(self.path)
@@ -406,9 +405,8 @@ class FolderLog:
 
 def _begin(live: Live) -> None:
     for renamed_in in (live.location, live.folder):
-        disk.sync_folder(
-            renamed_in, "opened log"
-        )  # whoever created or upgraded it may have died before this
+        # Whoever created or upgraded it may have died before this.
+        disk.sync_folder(renamed_in, "opened log")
     reserve.drawing(live.location, functools.partial(append.begin, live))
 
 

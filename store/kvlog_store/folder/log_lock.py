@@ -12,7 +12,7 @@ import itertools
 import os
 from collections.abc import Callable
 from fcntl import LOCK_EX, LOCK_NB, LOCK_UN
-from typing import TypeVar, TypeVarTuple, cast
+from typing import Any, TypeVar, TypeVarTuple, cast
 
 from kvlog_store import process
 from kvlog_store.errors import CorruptionError, StoreBusyError
@@ -76,16 +76,13 @@ class LogLock:
                 except RuntimeError:  # it was never taken
                     pass
 
-    def try_run(self, timeout: float, work: Callable[[], object]) -> bool:
+    def try_run(
+        self, timeout: float, work: Callable[[*_Arguments], object], *arguments: *_Arguments
+    ) -> bool:
         """`run`, which gives False if the lock stays taken."""
-        entered = []
-
-        def enter() -> None:
-            entered.append(True)
-            work()
-
+        entered: list[bool] = []
         try:
-            self.run(timeout, enter)
+            self.run(timeout, _noting, entered, work, arguments)
         except StoreBusyError:
             if entered:
                 raise
@@ -134,3 +131,8 @@ class LogLock:
         fd, self.journal = self.journal, -1
         if fd >= 0:
             disk.close(fd)
+
+
+def _noting(entered: list[bool], work: Callable[..., object], arguments: tuple[Any, ...]) -> None:
+    entered.append(True)
+    work(*arguments)

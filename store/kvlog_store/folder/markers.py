@@ -147,9 +147,8 @@ class FolderMarkers:
             except OSError as error:
                 if not (is_full(error) and disk.exists(path)):
                     raise
-                disk.overwrite_file(
-                    path, table, "reset in place"
-                )  # a crash may then leave only some lanes reset
+                # A crash may then leave only some lanes reset.
+                disk.overwrite_file(path, table, "reset in place")
 
     @checked
     @way_out

@@ -30,9 +30,8 @@ def remove_given_up(files: LaneFiles) -> None:
     """The files before the lane's oldest."""
     ends = files.ends()
     if files.numbers_before(ends.oldest):
-        files.save_ends(
-            ends, "files given up"
-        )  # whoever gave up those files may not have synced that
+        # Whoever gave up those files may not have synced that.
+        files.save_ends(ends, "files given up")
         files.remove_before(ends.oldest)
 
 

@@ -28,9 +28,9 @@ from kvlog_store.fs import disk
 from kvlog_store.fs.faults import ignoring, is_fault, is_full
 from kvlog_store.fs.locks import folder_lock
 
-PIECES = 16
+PIECES = 32
 """Each is a file, since inodes run out too."""
-PIECE_BYTES = 64 * 1024
+PIECE_BYTES = 32 * 1024
 NEARLY_FULL_BYTES = 2**30
 NEARLY_FULL_INODES = 10_000
 _LOOK_SECONDS = 0.9

@@ -66,9 +66,8 @@ def settle(files: LaneFiles, count: int | None = None) -> bool:
         return False
     disk.sync_folder(files.path, "rewritten file")
     ends = files.after_merge(before := files.ends(), holes)
-    files.save_ends(
-        ends, "ends after a rewrite"
-    )  # also if it reads the same: whoever wrote it may not have synced it
+    # Also if it reads the same: whoever wrote it may not have synced it.
+    files.save_ends(ends, "ends after a rewrite")
     files.remove_before(ends.oldest)
     if holes.pending >= ends.oldest:
         holes = holes.with_file(_measured(files, files.look(holes.pending), count), ends.oldest)

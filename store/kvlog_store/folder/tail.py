@@ -47,10 +47,8 @@ def append(file: PageFile, frames: Sequence[Frame], why: str | None) -> PageFile
         disk.write_all(fd, data, page_offset(old.page))
         if why:
             _sync(fd, file, why)
-            if synced != old and disk.pread(fd, 1, UNSURE_AT) != b"\0":
-                _sync_again(
-                    fd, file, end, "frames again"
-                )  # another's failed sync may have passed pages by
+            if disk.pread(fd, 1, UNSURE_AT) != b"\0":  # another's failed sync may have cost pages
+                _sync_again(fd, file, end, "frames again")
         return _publish(fd, file, State(end, end if why else synced, generation, False), page)
 
 
@@ -58,10 +56,17 @@ def seal(file: PageFile) -> PageFile:
     """Make the file final, on disk. This may be done again."""
     if file.state.synced != file.watermark:
         file = append(file, (), "frames before a seal")
+    return save_state(file._replace(state=file.state._replace(sealed=True)), "seal")
+
+
+def save_state(file: PageFile, why: str) -> PageFile:
+    """Put its state and its write page on disk. Its frames are there already."""
     with disk.opened(file.path, os.O_RDWR) as fd:
-        page = _page_at(fd, file, file.watermark)
-        file = _publish(fd, file, file.state._replace(sealed=True), page)
-        disk.sync(fd, "seal")
+        for _ in range(2):
+            _publish(fd, file, file.state, _page_at(fd, file, file.watermark))
+            disk.sync(fd, why)
+            if disk.pread(fd, 1, UNSURE_AT) == b"\0":
+                break
     return file
 
 
@@ -94,7 +99,11 @@ def recover(file: PageFile, generation: int) -> PageFile:
         if torn or end.position < stated.position:
             problem = "%s: dropped an unfinished write after page %d, position %d"
             logger.warning(problem, file.path, end.page, end.position)
-        if torn or size > end.file_bytes or not end == stated == synced:
+        if file.state.generation != generation:
+            disk.write_all(fd, b"\0", UNSURE_AT)  # the sync that it announced has put it on disk
+        was_begun = disk.pread(fd, 1, SYNCING_AT) != b"\0"
+        if torn or was_begun or size > end.file_bytes or not end == stated == synced:
+            disk.write_all(fd, b"\1", SYNCING_AT)  # once it is cut, nothing else shows the need
             disk.truncate(fd, end.file_bytes)
             disk.write_all(fd, page, page_offset(end.page))
             _sync_again(fd, file, end, "recovered lane")

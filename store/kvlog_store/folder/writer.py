@@ -171,11 +171,15 @@ class LaneWriter:
         """Put all that its files have on disk."""
         end, file = self.newest()
         if file is None and end:
-            self.files.save_ends(
-                self.files.ends(), "skipped lane"
-            )  # whoever wrote it may have failed to sync it
+            # Whoever wrote it may have failed to sync it.
+            self.files.save_ends(self.files.ends(), "skipped lane")
         elif file and file.state.synced != file.watermark:
             self.append([], [], "lane")
+
+    def save_state(self, why: str) -> None:
+        self.sync()
+        if file := self.newest()[1]:
+            tail.save_state(file, why)
 
     def skip_to(self, position: int, newest_us: int = NEVER_US) -> None:
         end, file = self.newest()

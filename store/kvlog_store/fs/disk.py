@@ -303,9 +303,8 @@ def _is_discarded(folder: str) -> bool:
 
 def _finish_discarding(folder: str) -> None:
     if os.path.isdir(folder) and _is_discarded(folder):
-        sync_folder(
-            os.path.dirname(folder), "note of discarding"
-        )  # whoever marked it may have died before its sync
+        # Whoever marked it may have died before its sync.
+        sync_folder(os.path.dirname(folder), "note of discarding")
         sync_folder(folder, "flag of discarding")
         paths = [os.path.join(folder, name) for name in listdir(folder) if name != _DISCARDED]
         for path in sorted(paths, key=os.path.isdir):  # by a log's files, readers see it gone

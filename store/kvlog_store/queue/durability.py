@@ -109,9 +109,8 @@ class DurableFile:
                 disk.sync_folder(os.path.dirname(self.path), "queue's name")
             self._name_synced = True
         if self.map[PHASE] == CLOSED:
-            disk.sync_mapped(
-                self.fd, self.map, "found queue"
-            )  # it may be a fresh copy, or the crate's
+            # It may be a fresh copy, or the crate's.
+            disk.sync_mapped(self.fd, self.map, "found queue")
             return
         self._checkpoint()
 

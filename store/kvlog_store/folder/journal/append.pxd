@@ -20,9 +20,10 @@ cdef class Appender:
     cdef readonly int64_t mark
     cdef Live _live
     cdef Ring _ring
+    cdef object _keep, _drop_kept
     cdef int64_t _filled
 
-    @cython.locals(position=int64_t)
+    @cython.locals(position=int64_t, entry=Entry)
     cpdef int64_t put(self, Py_ssize_t lane, Frame frame) except -2
 
     cdef int64_t _next(self, Py_ssize_t lane) except -2

@@ -1,5 +1,6 @@
 """Whatever writes to the journal. It is all done under the write lock."""
 
+import collections
 import os
 from collections.abc import Sequence
 
@@ -23,7 +24,7 @@ from kvlog_store.folder.live import (
 from kvlog_store.folder.log_lock import LogLock
 from kvlog_store.format import journal
 from kvlog_store.format.frames import Frame
-from kvlog_store.format.journal import ENTRY_BYTES, HEADER_BYTES, Ring
+from kvlog_store.format.journal import ENTRY_BYTES, HEADER_BYTES, Entry, Ring
 from kvlog_store.format.pages import PAGE_BYTES
 from kvlog_store.fs import disk
 from kvlog_store.protocol import AppendRequest
@@ -73,32 +74,39 @@ def _resync(live: Live, fd: int, why: str) -> None:
             at, mark = at + entry.size, ring.after(mark, entry.size)
         disk.write_all(fd, data[:at], offset)
     disk.sync(fd, why)
-    check_present(path)
+    check_present(os.fsencode(path))
     live.store(RESYNCED, head)
     live.store(RESYNCING, 0)
 
 
-def check_present(path: str) -> None:
-    if not disk.has_entry(os.fsencode(path)):
-        raise CorruptionError("the file is missing", path)
+def check_present(path: bytes) -> None:
+    if not disk.has_entry(path):
+        raise CorruptionError("the file is missing", os.fsdecode(path))
 
 
 class Appender:
-    def __init__(self, live: Live) -> None:
+    def __init__(self, live: Live, own: collections.deque[Entry]) -> None:
         self.lock = LogLock(live, "write")
         self.durable = True
         self.mark = 0
         """Where this opening's last entry ends."""
         self._live = live
+        self._keep, self._drop_kept = own.append, own.clear
         self._ring = Ring(0, 1, 0)
         self._filled = 0
 
     def put(self, lane: int, frame: Frame) -> int:
-        """Its position. Or -1, if the lane takes no entries or the ring has no room."""
+        """It keeps the frame, and gives its position: -1 if the lane is closed or the ring full."""
         position = self._next(lane)
         if position < 0 or not self._has_room(len(frame.body) + ENTRY_BYTES):
             return -1
+        entry = Entry.__new__(Entry)
+        entry.mark, entry.size = self._live.word(HEAD), len(frame.body) + ENTRY_BYTES
+        entry.lane, entry.frame, frame.position = lane, frame, position
+        if entry.mark != self.mark:
+            self._drop_kept()
         self._enter(lane, position, frame)
+        self._keep(entry)
         return position
 
     def write(self, request: AppendRequest, offsets: list[int]) -> bool:

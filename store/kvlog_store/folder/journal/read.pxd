@@ -28,10 +28,13 @@ cdef class _Read:
     cdef int64_t start, end
     cdef dict lanes
 
+    @cython.locals(backlog=Backlog)
+    cdef add(self, Entry entry, Ring ring)
+
 @cython.final
 cdef class JournalReader:
     cdef readonly Live live
-    cdef readonly object path
+    cdef readonly object path, own
     cdef object _older, _lock, _synced
     cdef _Read _read
 
@@ -50,8 +53,8 @@ cdef class JournalReader:
     @cython.locals(read=_Read, ring=Ring, kept=Backlog)
     cdef _Read _follow(self, key, int64_t goal)
 
-    @cython.locals(
-        entry=Entry, backlog=Backlog, data=bytes, lanes=dict, at=Py_ssize_t, mark=int64_t,
-        stop=int64_t, offset=int64_t,
-    )
+    @cython.locals(entry=Entry, before=int64_t)
+    cdef bint _take_own(self, _Read read, Ring ring, int64_t goal) except -1
+
+    @cython.locals(entry=Entry, data=bytes, at=Py_ssize_t, mark=int64_t, stop=int64_t, offset=int64_t)
     cdef bint _take(self, _Read read, Ring ring, int64_t goal) except -1

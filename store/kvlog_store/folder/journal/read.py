@@ -1,6 +1,8 @@
 """Reads the journal with no lock. An opening checks each entry once, for all its readers."""
 
 import bisect
+import collections
+import contextlib
 import itertools
 import operator
 from typing import NamedTuple
@@ -91,6 +93,13 @@ class _Read:
         self.key, self.start, self.end = key, start, start
         self.lanes: dict[int, Backlog] = {}
 
+    def add(self, entry: Entry, ring: Ring) -> None:
+        if (backlog := self.lanes.get(entry.lane)) is None:
+            backlog = self.lanes[entry.lane] = Backlog([], [])
+        backlog.frames.append(entry.frame)
+        backlog.marks.append(entry.mark)
+        self.end = ring.after(entry.mark, entry.size)
+
 
 class JournalReader:
     def __init__(self, live: Live, older: bool) -> None:
@@ -101,6 +110,8 @@ class JournalReader:
         self._lock = new_lock()
         self._read: _Read | None = None
         """None while it is being changed, so that an interrupt cannot leave it half done."""
+        self.own: collections.deque[Entry] = collections.deque()
+        """This opening's latest entries, which follow each other. They need not be read back."""
         self._synced = 0, 0
         """A generation, and how far a read-only opening has synced it for writers that are gone."""
 
@@ -147,6 +158,9 @@ class JournalReader:
         """What a checkpoint has moved."""
         if (read := self._read) and read.end <= self.live.words[START]:
             self._read = None
+        with contextlib.suppress(IndexError):
+            if self.own[0].mark < self.live.words[START]:
+                self.own.clear()
 
     def _confirmed(self) -> int:
         live = self.live
@@ -191,12 +205,27 @@ class JournalReader:
                     read.lanes[lane] = Backlog(kept.frames[moved:], kept.marks[moved:])
         ring = Ring(words[SALT], words[RING_BYTES], words[ORIGIN])
         while read.end < goal:
-            if not (ring.size and self._take(read, ring, goal)):
+            if not (
+                ring.size and (self._take_own(read, ring, goal) or self._take(read, ring, goal))
+            ):
                 if words[START] != start or words[GENERATION] != key:
                     return None
                 raise CorruptionError(file.DAMAGED, self.path, ring.offset(read.end) // PAGE_BYTES)
         self._read = read
         return read
+
+    def _take_own(self, read: _Read, ring: Ring, goal: int) -> bool:
+        before = read.end
+        try:
+            while read.end < goal:
+                entry = self.own[0]
+                if entry.mark > read.end:
+                    break
+                if self.own.popleft() is entry and entry.mark == read.end:
+                    read.add(entry, ring)
+        except IndexError:
+            pass
+        return read.end > before
 
     def _take(self, read: _Read, ring: Ring, goal: int) -> bool:
         """Read on, at most to the end of the lap. False if the next entry is not intact."""
@@ -209,15 +238,11 @@ class JournalReader:
             )
         except FileNotFoundError:
             raise CorruptionError("the file is missing", self.path) from None
-        at, lanes = 0, read.lanes
-        while mark < stop:
-            entry: Entry | None = journal.decode_entry(data, at, ring, offset + at)
-            if entry is None or entry.mark != mark or entry.lane >= self.live.lanes:
+        at = 0
+        while read.end < stop:
+            entry = journal.decode_entry(data, at, ring, offset + at)
+            if entry is None or entry.mark != read.end or entry.lane >= self.live.lanes:
                 return False
-            if (backlog := lanes.get(entry.lane)) is None:
-                backlog = lanes[entry.lane] = Backlog([], [])
-            backlog.frames.append(entry.frame)
-            backlog.marks.append(mark)
-            at, mark = at + entry.size, ring.after(mark, entry.size)
-        read.end = mark
+            read.add(entry, ring)
+            at += entry.size
         return True

@@ -1,6 +1,6 @@
 """Syncs the journal once for everyone who waits."""
 
-import functools
+import os
 
 from kvlog_store.clock import steady
 from kvlog_store.folder import layout
@@ -12,14 +12,14 @@ from kvlog_store.fs import disk
 PATIENCE_SECONDS = 0.5
 """How long one sync may take before its process counts as paused, and others do without it."""
 _LOOK_SECONDS = 0.002
-_NOW = 2**63
+_NOW = 2**63 - 1
 
 
 class Syncer:
     def __init__(self, live: Live, appender: Appender, timeout: float) -> None:
         self.lock = LogLock(live, "sync")
         self._live = live
-        self._path = layout.journal(live.folder)
+        self._path = os.fsencode(layout.journal(live.folder))
         self._appender = appender
         self._timeout = timeout
         self._stalled_at = -1
@@ -28,16 +28,16 @@ class Syncer:
     def sync(self, why: str, mark: int = _NOW) -> None:
         """Wait until the entries before `mark` are on disk, or else all that is written now."""
         live = self._live
-        words, give_up_at, before, synced = live.words, 0.0, -1, -1
+        give_up_at, before, synced = 0.0, -1, -1
         while True:
-            commits = words[COMMITS]
+            commits = live.words[COMMITS]
             if live.synced() >= mark:
                 return
-            is_free = not words[SYNCING] or commits == before  # whoever set that may have died
-            if is_free and self.lock.try_run(0, functools.partial(self._sync, why, mark)):
+            is_free = not live.word(SYNCING) or commits == before  # whoever set that may have died
+            if is_free and self.lock.try_run(0, self._sync, why, mark):
                 break
-            if words[SYNCED] != synced:
-                synced, give_up_at = words[SYNCED], steady() + PATIENCE_SECONDS
+            if live.word(SYNCED) != synced:
+                synced, give_up_at = live.word(SYNCED), steady() + PATIENCE_SECONDS
             if steady() >= give_up_at or synced == self._stalled_at or self.lock.is_held_here():
                 self._stalled_at = synced
                 self._resync()
@@ -48,16 +48,15 @@ class Syncer:
 
     def _sync(self, why: str, mark: int) -> None:
         live = self._live
-        words = live.words
         self._stalled_at = -1
         if live.synced() >= mark:
             return
-        sound, head = not (words[SYNCING] or words[RESYNCING]), words[HEAD]
+        sound, head = not (live.word(SYNCING) or live.word(RESYNCING)), live.word(HEAD)
         live.store(SYNCING, 1)
         if sound:
             disk.sync(self.lock.journal, why)
             check_present(self._path)
-        if not sound or words[RESYNCING]:  # another's failure may have cost us pages
+        if not sound or live.word(RESYNCING):  # another's failure may have cost us pages
             self._resync()
         live.store(SYNCED, head)
         live.store(SYNCING, 0)
