@@ -332,7 +332,9 @@ class Simulator:
     def _fail(self, recovery, image, facts, chance):
         life, _, last = self._live(recovery, None, chance, image, facts)
         operations = list(enumerate(life.recorder.operations[:last]))
-        faults = [Fault(k, i) for i, name in operations for k in FAULTS if name in FAULTS[k] & CHANGES]
+        faults = [
+            Fault(k, i) for i, name in operations for k in FAULTS if name in FAULTS[k] & CHANGES
+        ]
         for fault in chance.sample(faults, min(len(faults), _FAULTS_A_RECOVERY)):
             try:
                 life, *_ = self._live(recovery, fault, chance, image, facts)

@@ -44,7 +44,7 @@ def small_indexes():
     """Three frames make a stored run, and what an opening does after a rewrite needs no clock."""
     with (
         mock.patch.object(index_state, "FRAME_COST", 700),
-        mock.patch.multiple(conditions, FRAME_COST=700, _TAILS=0),
+        mock.patch.object(conditions, "_TAILS", 0),
         mock.patch.object(index, "_REBUILD_PAUSE_FACTOR", 1e9),
     ):
         yield
@@ -200,8 +200,12 @@ class KeyUser(ApiUser):
     def keep(self):
         """Keep a copy of the oldest page file where a repair would."""
         oldest = min(self._folder.glob("0-0/*.dq"))
-        disk.make_folders(folder := str(self._folder / layout.ORIGINALS / "1" / "0-0"), "by the plan")
-        disk.write_file(f"{folder}/{oldest.name}{layout.ORIGINAL_SUFFIX}", oldest.read_bytes(), "by the plan")
+        disk.make_folders(
+            folder := str(self._folder / layout.ORIGINALS / "1" / "0-0"), "by the plan"
+        )
+        disk.write_file(
+            f"{folder}/{oldest.name}{layout.ORIGINAL_SUFFIX}", oldest.read_bytes(), "by the plan"
+        )
         disk.sync_folder(folder, "by the plan")
 
     # Upsetting the index.

@@ -73,7 +73,10 @@ WRITTEN = {
     "unsure-roll": (LAX, "drain a; send 0 9000 | drain a | wait 70; send 0 5000"),
     "unsure-switch": (LAX, "drain a; send 0 9000 | drain a | durable yes; send 0 7000"),
     "new-marker": (LAX, "send 0 30 | drain Bé | drain Bé; send 0 40"),
-    "trim": (WHEN_READ, "drain a; send 0 30; wait 70; send 0 7000 | drain a; trim | trim; send 0 50"),
+    "trim": (
+        WHEN_READ,
+        "drain a; send 0 30; wait 70; send 0 7000 | drain a; trim | trim; send 0 50",
+    ),
     "configure": (LAX, "send 0 5000 | durable yes | look; close; look; durable yes; send 1 40"),
     "reset": (DURABLE, "drain a; send 0 30; drain a | reset a | drain a; send 0 40; drain a"),
     "forget": (DURABLE, "drain a; other | forget a; other | send 0 30"),
@@ -124,12 +127,16 @@ JOURNALED = {
 KEYED = {"durable": True, "compact": False, "tombstone_ttl": TOMBSTONE_TTL}
 COMPACTED = KEYED | {"compact": True}
 ZSTD = {"compression": "zstd"}
+_FRAMES = "put a; close; put b; close; put a; close"  # enough settled ones for a run of the index
 _FILES = "put a:5000 b:5000 c; wait 70; put a:5000 b; wait 70"
 
 WITH_KEYS = {
-    "lookup": (KEYED, "put a; put b; put a; get a; put b; put c | put a; get b | spoil; look"),
-    "lax-lookup": (KEYED | LAX, "put a; close | put b; put a; put b; get a | write_back; put c"),
-    "expect": (KEYED, "put a; put b; expect a; close | expect a; expect a 1 | expect a"),
+    "lookup": (KEYED, f"{_FRAMES}; get a; put b; close; put c | close; put a; get b | spoil; look"),
+    "lax-lookup": (
+        KEYED | LAX,
+        "put a; close | put b:5000; put a:5000; put b:5000; get a | write_back; put c",
+    ),
+    "expect": (KEYED, f"{_FRAMES}; expect a; close | expect a; expect a 1 | expect a"),
     "repeat": (KEYED, "once a x; put b; put b; close | once a y | once a y; once a x"),
     "lax-repeat": (KEYED | LAX, "once a x | once a y 3; once a z; close | once a y 3"),
     "receipt": (COMPACTED, "once a x; put a; close | compact | once a x"),
@@ -138,7 +145,7 @@ WITH_KEYS = {
         "drain a; once a x; wait 40; put b; wait 65 | trim | put c; count",
     ),
     "zstd": (KEYED | ZSTD, "put a:9000 | put b:9000 a:30; once a x 3 | get a"),
-    "compact": (COMPACTED, "put a b a c; drain a 1; get a | compact | put a; drain a"),
+    "compact": (COMPACTED, f"{_FRAMES}; put c; drain a 1; get a | compact | put a; drain a"),
     "lax-compact": (
         COMPACTED | LAX | {"ttl": 1000},  # with which files are not merged
         "put a b; close; wait 70; put a:5000 | compact | put b",

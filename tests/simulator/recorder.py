@@ -27,7 +27,7 @@ from tests.simulator.drive import (
     SyncFailed,
     Wrote,
 )
-from tests.simulator.faults import CHANGES, FAULTS, STORE
+from tests.simulator.faults import FAULTS, STORE
 
 
 def write_image(folder, image):

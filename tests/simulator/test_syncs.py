@@ -91,8 +91,6 @@ NEEDED_IN_REPAIR = ["sync_folder: merge before a repair", "sync: repaired holes"
 NEEDED_FOR_DAMAGE = ["sync: newest file", "sync: found file"]
 
 STAYING = {
-    "sync: new ring": "the next commit's sync would do for the header",
-    "sync_folder: changed options": "for a log that has grown; see test_upkeep.py",
     "sync: erased write page": "for what a power cut has taken; see test_keys.py",
     "sync_folder: settings in place": "for a folder's sync that failed",
     "sync_folder: reset in place": "the same",
