@@ -92,11 +92,11 @@ class ApiUser(LogUser):
         return [future] if future else []
 
     def _confirm(self, futures):
-        return not _has_failed(futures) and all([future.result() for future in futures])
+        return not _failed(futures) and all(future.result() for future in futures)
 
     def close(self):
         for _, futures in self._unconfirmed:
-            _has_failed(futures)  # or closing would raise the error of an earlier step
+            _failed(futures)  # or closing would raise the error of an earlier step
         super().close()
 
     def _look(self, opening, read_only):
@@ -136,5 +136,5 @@ class ApiUser(LogUser):
         self.api.trim()
 
 
-def _has_failed(futures):
-    return any([future.done() and future.exception() for future in futures])
+def _failed(futures):
+    return [future for future in futures if future.done() and future.exception()]

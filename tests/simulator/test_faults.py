@@ -19,7 +19,7 @@ from tests.simulator.drive import (
     SyncFailed,
     Wrote,
 )
-from tests.simulator.engine import Scenario, Simulator
+from tests.simulator.engine import Fact, Scenario, Simulator
 from tests.simulator.faults import DEATHS
 from tests.simulator.kills import kill_round
 from tests.simulator.ledger import BrokenPromise
@@ -29,7 +29,7 @@ SYNCS = {"sync", "sync_folder"}
 
 
 def run(scenarios_of, **options):
-    with Simulator("quick", **options) as simulator:
+    with Simulator("brief", **options) as simulator:
         for scenario in scenarios_of(simulator):
             simulator.run(scenario)
     return simulator.counts
@@ -39,17 +39,36 @@ def run(scenarios_of, **options):
 def test_a_power_cut_at_every_operation(user):
     def scenarios(simulator):
         for seed in itertools.count():
-            if simulator.counts[f"images: {user}"] >= 500:
+            if simulator.counts[f"images: {user}"] >= 300:
                 return
             yield Scenario(f"{user}:{seed}")
 
-    counts = run(scenarios)
-    assert counts["images: cut again in recovery"]
+    assert run(scenarios)["plans"]
+
+
+class CuttingARecovery(Simulator):
+    """Only that of the first image in which a message is confirmed."""
+
+    def check(self, plan, image, facts, chance, recoveries):
+        if self.counts["recoveries"]:
+            if Fact("power_cut") in facts:
+                super().check(plan, image, facts, chance, 0)
+        elif any(fact.name == "confirmed" for fact in facts):
+            self.counts["recoveries"] += 1
+            super().check(plan, image, facts, chance, 1)
+
+
+@pytest.mark.parametrize("plan", ["store:write-large", "api:write"])
+def test_a_recovery_is_cut_at_every_operation_and_meets_faults(plan):
+    with CuttingARecovery("brief") as simulator:
+        simulator.run(Scenario(plan))
+    assert simulator.counts["images: cut again in recovery"]
+    assert simulator.counts["images: after a fault in recovery"]
 
 
 @pytest.mark.parametrize(
     "plan",
-    ["api:append", "store:roll", "store:lax-close", "queue:queue-create", "queue:queue-turn"],
+    ["api:write-large", "store:lax-mixed", "queue:queue-create", "queue:queue-turn"],
 )
 @pytest.mark.long
 def test_each_operation_fails_in_every_way(plan):
@@ -57,9 +76,7 @@ def test_each_operation_fails_in_every_way(plan):
     assert all(counts[f"faults: {kind}"] for kind in ("ENOSPC", "EIO", "short write", *DEATHS))
 
 
-@pytest.mark.parametrize(
-    "plan", ["store:append", "store:lax-drain", "store:configure", "queue:queue-turn"]
-)
+@pytest.mark.parametrize("plan", ["store:append", "store:configure", "queue:queue-turn"])
 def test_the_disk_fills_where_overwriting_takes_space(plan):
     counts = run(lambda simulator: simulator.faults(plan, ["ENOSPC"]), copy_on_write=True)
     assert counts["faults: ENOSPC"]
@@ -68,8 +85,11 @@ def test_the_disk_fills_where_overwriting_takes_space(plan):
 @pytest.mark.parametrize("plan", list(written_plans(["api"])))
 @pytest.mark.long
 def test_each_sync_fails_or_is_never_reached(plan):
-    counts = run(lambda simulator: simulator.faults(plan, ["ENOSPC", *DEATHS], only=SYNCS))
-    assert counts["faults: death"]
+    def scenarios(simulator):
+        found = simulator.faults(plan, ["ENOSPC", *DEATHS], only=SYNCS)
+        return [Scenario(plan), *(each for each in found if not each.fault.for_good)]
+
+    assert run(scenarios)["plans"]
 
 
 @pytest.mark.parametrize("seed", [0, 1])

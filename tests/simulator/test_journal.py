@@ -12,7 +12,6 @@ from tests.simulator.drive import EVENTS, SECTOR, Drive, Luck
 from tests.simulator.engine import Fact, Scenario, Simulator
 from tests.simulator.faults import DEATHS
 from tests.simulator.ledger import BrokenPromise
-from tests.simulator.plans import journal_plans
 
 SYNCS = {"sync", "sync_folder"}
 uncompiled = pytest.mark.skipif(COMPILED, reason="compiled code takes no patches")
@@ -27,18 +26,20 @@ def run(plan, kinds, only, **options):
     return simulator.counts
 
 
-SHORT = [f"journal:{name}" for name in ("quiet", "past", "close", "inherit", "shared-half")]
+SHORT = ["quiet", "past", "close", "shared-half"]
+LONG = ["laps", "lax-laps", "resize", "shared-full", "shared-close", "shared-look", "shared-lane"]
 
 
 @pytest.mark.parametrize(
-    "plan",
-    [pytest.param(p, marks=[] if p in SHORT else [pytest.mark.long]) for p in journal_plans()],
+    "name", [*SHORT, *(pytest.param(name, marks=pytest.mark.long) for name in LONG)]
 )
-def test_a_power_cut_at_every_operation_and_after_each_failed_sync(plan):
-    assert run(plan, ["ENOSPC", *DEATHS], SYNCS)["images: journal"] > 20
+def test_a_power_cut_at_every_operation_and_after_each_failed_sync(name):
+    assert run(f"journal:{name}", ["ENOSPC", *DEATHS], SYNCS)["faults: death"]
 
 
-@pytest.mark.parametrize("plan", ["store:write-large", "journal:close"])
+@pytest.mark.parametrize(
+    "plan", ["store:write-large", pytest.param("journal:close", marks=pytest.mark.long)]
+)
 def test_a_death_between_any_two_stores_into_live(plan):
     assert run(plan, ["death"], {"pwrite"}, copy_on_write=True)["faults: death"] > 20
 

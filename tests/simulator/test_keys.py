@@ -1,11 +1,13 @@
 """The short run of plans with keys. `torture` has them all, and fails each of their operations."""
 
-from unittest.mock import ANY
+import random
 
 import pytest
 
-from tests.simulator.engine import Fact, Scenario, Simulator
-from tests.simulator.key_user import KeyUser
+from kvlog_store.format.pages import page_offset
+from tests.simulator.drive import Drive, Luck
+from tests.simulator.engine import EFFORTS, Fact, Scenario, Simulator
+from tests.simulator.plans import make_plan
 
 
 @pytest.mark.parametrize(
@@ -14,8 +16,8 @@ from tests.simulator.key_user import KeyUser
         "lax-lookup",
         "expect",
         "repeat",
-        "receipt",
-        "cut",
+        pytest.param("receipt", marks=pytest.mark.long),
+        pytest.param("cut", marks=pytest.mark.long),
         "zstd",
         "lax-compact",
         "merge",
@@ -45,19 +47,28 @@ def test_each_sync_of_a_file_fails(plan, kind):
 
 
 class CuttingAgain(Simulator):
-    """Each image has its power cut once more, when its check has ended."""
+    """An image that has a message only in a write page is erased, and has its power cut again."""
 
     def check(self, plan, image, facts, chance, recoveries):
-        super().check(plan, image, facts, chance, recoveries=Fact("erased", ANY) not in facts)
+        lane = image["app"]["data"]["log.kvlog"]["0-0"]
+        file, name = lane.get("000000000001.dq", b""), b"<message 1>"
+        if name in file[: page_offset(1)] and name not in file[page_offset(1) :]:
+            with self._life(plan, image, [*facts, Fact("power_cut")], recorded=True) as life:
+                life.do(["erase a"])
+                drive = Drive()
+                for event in life.recorder.trace:
+                    drive.apply(event)
+                erased = repr(drive.image(Luck("none", chance)))
+                self.counts["remains" if name.decode() in erased else "gone"] += 1
 
     def _points(self, recorder, chance, cuts):
-        if Fact("erased", ANY) in recorder.trace:
-            return {len(recorder.trace)}
-        return super()._points(recorder, chance, cuts)
+        return set(range(recorder.start, len(recorder.trace)))
 
 
-def test_an_erase_leaves_nothing_of_a_message_that_an_earlier_power_cut_took(monkeypatch):
-    monkeypatch.setattr(KeyUser, "check_steps", staticmethod(lambda *_: ["search", "erase a"]))
-    with CuttingAgain("full") as simulator:
-        simulator.run(Scenario("keys:lost"))
-    assert simulator.counts["images: cut again in recovery"]
+@pytest.mark.parametrize("without", [None, "sync: erased write page"])
+def test_an_erase_leaves_a_message_that_an_earlier_power_cut_took_only_without(without):
+    with CuttingAgain("every", without) as simulator:
+        life, *_ = simulator._live(make_plan("keys:lost"), None, chance := random.Random(0))
+        simulator._cut(life, chance, EFFORTS["every"], "images")
+    assert simulator.counts["remains" if without else "gone"]
+    assert without or not simulator.counts["remains"]

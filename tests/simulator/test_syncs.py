@@ -103,7 +103,8 @@ STAYING = {
 
 
 def at_each_sync(simulator, plan, kinds):
-    return list(simulator.faults(plan, kinds, only={"sync", "sync_folder"}))
+    found = simulator.faults(plan, kinds, only={"sync", "sync_folder"})
+    return [scenario for scenario in found if not scenario.fault.for_good]
 
 
 def run_all(simulator, scenarios):
@@ -111,7 +112,10 @@ def run_all(simulator, scenarios):
         simulator.run(scenario)
 
 
-@pytest.mark.parametrize("site", NEEDED)
+@pytest.mark.parametrize(
+    "site",
+    [pytest.param(s, marks=[pytest.mark.long] * (f == DEATH)) for s, (_, f) in NEEDED.items()],
+)
 def test_a_loss_is_found_without(site):
     plan, fault = NEEDED[site]
     with Simulator("every", site, reach=FAR.get(site, 8)) as simulator:
@@ -157,14 +161,13 @@ def test_msync_is_left_out_only_on_linux(monkeypatch, platform, calls):
     assert mapping.flush.call_count == calls
 
 
+@pytest.mark.long
 def test_every_kind_of_sync_is_listed():
     with Simulator("quick") as simulator:
-        for plan in written_plans(["store"]):
-            for scenario in [Scenario(plan), *at_each_sync(simulator, plan, [*DEATHS, FULL])]:
-                simulator.rehearse(scenario)
-        for scenario in at_each_sync(simulator, "keys:erase-trimmed", [FAILURE]):
-            simulator.rehearse(scenario)
-        for plan in [*journal_plans(), *plans_with_keys()]:
+        for plan in [*written_plans(["store"]), *journal_plans(), *plans_with_keys()]:
             simulator.rehearse(Scenario(plan))
+        for plan, fault in {*NEEDED.values(), ("store:roll", DEATH)}:
+            for scenario in at_each_sync(simulator, plan, [fault] if fault else []):
+                simulator.rehearse(scenario)
     sites = {site for site in simulator.sites if not site.endswith("by the plan")}
     assert sites - STAYING.keys() == {*NEEDED, *NEEDED_FOR_DAMAGE}

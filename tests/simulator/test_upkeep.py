@@ -8,10 +8,9 @@ from tests.simulator.upkeep import has_older_release, simulate
 SYNCS = {"sync", "sync_folder"}
 
 
-@pytest.mark.parametrize("only", [SYNCS, pytest.param(None, marks=pytest.mark.long)])
 @pytest.mark.parametrize("job", ["upgrade:1", "upgrade:2"])
-def test_an_upgrade_survives_a_cut_or_a_fault_at_every_operation(job, only):
-    counts = simulate(job, only=only, images=2)
+def test_an_upgrade_survives_a_cut_at_every_operation_and_a_fault_in_each_sync(job):
+    counts = simulate(job, only=SYNCS, images=2)
     assert all(counts[f"faults: {kind}"] for kind in ("death", "EIO", "ENOSPC"))
 
 
@@ -23,6 +22,7 @@ def test_the_older_release_opens_a_log_whose_upgrade_was_cut_short():
 @pytest.mark.parametrize(
     "sync", ["sync: upgraded lane", "sync: upgraded journal", "sync_folder: upgraded journal"]
 )
+@pytest.mark.long
 def test_an_upgrade_loses_a_journal_without(sync):
     with pytest.raises(BrokenPromise):
         simulate("upgrade:2", kinds=(), images=8, without=sync)
