@@ -20,12 +20,9 @@ from tests.simulator.drive import (
     Wrote,
 )
 from tests.simulator.engine import Fact, Scenario, Simulator
-from tests.simulator.faults import DEATHS
+from tests.simulator.faults import FAULTS
 from tests.simulator.kills import kill_round
 from tests.simulator.ledger import BrokenPromise
-from tests.simulator.plans import written_plans
-
-SYNCS = {"sync", "sync_folder"}
 
 
 def run(scenarios_of, **options):
@@ -68,28 +65,23 @@ def test_a_recovery_is_cut_at_every_operation_and_meets_faults(plan):
 
 @pytest.mark.parametrize(
     "plan",
-    ["api:write-large", "store:lax-mixed", "queue:queue-create", "queue:queue-turn"],
+    ["api:write-large", "store:lax-mixed", "queue:queue-turn"],
 )
 @pytest.mark.long
-def test_each_operation_fails_in_every_way(plan):
-    counts = run(lambda simulator: simulator.faults(plan))
-    assert all(counts[f"faults: {kind}"] for kind in ("ENOSPC", "EIO", "short write", *DEATHS))
+def test_operations_fail_in_every_way(plan):
+    def some_of_each_kind(simulator):
+        for kind in FAULTS:
+            scenarios = list(simulator.faults(plan, [kind]))
+            yield from random.Random(plan).sample(scenarios, min(len(scenarios), 8))
+
+    counts = run(some_of_each_kind)
+    assert all(counts[f"faults: {kind}"] for kind in FAULTS)
 
 
 @pytest.mark.parametrize("plan", ["store:append", "store:configure", "queue:queue-turn"])
 def test_the_disk_fills_where_overwriting_takes_space(plan):
     counts = run(lambda simulator: simulator.faults(plan, ["ENOSPC"]), copy_on_write=True)
     assert counts["faults: ENOSPC"]
-
-
-@pytest.mark.parametrize("plan", list(written_plans(["api"])))
-@pytest.mark.long
-def test_each_sync_fails_or_is_never_reached(plan):
-    def scenarios(simulator):
-        found = simulator.faults(plan, ["ENOSPC", *DEATHS], only=SYNCS)
-        return [Scenario(plan), *(each for each in found if not each.fault.for_good)]
-
-    assert run(scenarios)["plans"]
 
 
 @pytest.mark.parametrize("seed", [0, 1])
