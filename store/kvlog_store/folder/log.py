@@ -270,6 +270,9 @@ class FolderLog:
         self.live.saw(lane, info.end)
         return info
 
+    def recover(self, lane: int) -> None:
+        self.lanes.change(self.lanes.writers[lane].newest)
+
     @checked
     def seek_time(self, lane: int, timestamp_us: int) -> int:
         return self.lanes.readers[lane].seek_time(timestamp_us)

@@ -208,6 +208,8 @@ class FolderMarkers:
         try:
             if lock.try_lock():
                 info = self._lanes.lane_info(lane)  # recovery may move the marker back
+                if self._record(folder, lane).progress.position > info.end:
+                    self._lanes.recover(lane)  # that gave way, if another had the lock
                 if (found := self._record(folder, lane)).progress.position > info.end:
                     # No writer has noticed, so any of the lane's messages may be new.
                     found = _move_back(folder, lane, found, info.end, info.start)
