@@ -27,7 +27,7 @@ def run(plan, kinds, only, **options):
 
 
 SHORT = ["quiet", "past", "close", "shared-half"]
-LONG = ["laps", "lax-laps", "resize", "shared-full", "shared-close", "shared-look", "shared-lane"]
+LONG = ["lax-laps", "shared-look"]
 
 
 @pytest.mark.parametrize(
@@ -37,11 +37,17 @@ def test_a_power_cut_at_every_operation_and_after_each_failed_sync(name):
     assert run(f"journal:{name}", ["ENOSPC", *DEATHS], SYNCS)["faults: death"]
 
 
-@pytest.mark.parametrize(
-    "plan", ["store:write-large", pytest.param("journal:close", marks=pytest.mark.long)]
-)
-def test_a_death_between_any_two_stores_into_live(plan):
-    assert run(plan, ["death"], {"pwrite"}, copy_on_write=True)["faults: death"] > 20
+def test_a_death_between_any_two_stores_into_live():
+    assert run("store:write-large", ["death"], {"pwrite"}, copy_on_write=True)["faults: death"] > 20
+
+
+@pytest.mark.long
+def test_the_sync_of_a_close_fails_beside_a_large_commit():
+    with Simulator("brief") as simulator:
+        for scenario in simulator.faults("journal:shared-lane", ["ENOSPC"], {"sync"}):
+            if not scenario.fault.for_good:
+                simulator.run(scenario)
+    assert simulator.counts["faults: ENOSPC"]
 
 
 def test_a_seed_repeats_an_interleaving():

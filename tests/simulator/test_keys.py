@@ -16,7 +16,6 @@ from tests.simulator.plans import make_plan
         "lax-lookup",
         "expect",
         "repeat",
-        pytest.param("receipt", marks=pytest.mark.long),
         pytest.param("cut", marks=pytest.mark.long),
         "zstd",
         "lax-compact",

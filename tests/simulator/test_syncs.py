@@ -25,7 +25,7 @@ NEEDED = {
     "sync_folder: location": ("api:create", None),
     "sync: log's files": ("api:create", None),
     "sync_folder: log's files": ("api:create", None),
-    "sync_folder: opened log": ("api:create", DEATH),
+    "sync_folder: opened log": ("store:create", DEATH),
     "sync_folder: deleted log": ("store:forget", None),
     "sync: settings": ("api:configure", None),
     "sync_folder: settings": ("api:configure", None),
@@ -59,7 +59,7 @@ NEEDED = {
     "sync: marker's files": ("store:new-marker", None),
     "sync_folder: marker's files": ("store:new-marker", None),
     "sync_folder: new marker": ("store:new-marker", None),
-    "sync_folder: joined marker": ("api:new-marker", DEATH),
+    "sync_folder: joined marker": ("store:new-marker", DEATH),
     "sync_folder: joined reset": ("api:reset", DEATH),
     "sync: reset": ("store:reset", None),
     "sync_folder: reset": ("api:reset", None),
@@ -119,7 +119,7 @@ def run_all(simulator, scenarios):
 def test_a_loss_is_found_without(site):
     plan, fault = NEEDED[site]
     with Simulator("every", site, reach=FAR.get(site, 8)) as simulator:
-        scenarios = at_each_sync(simulator, plan, [fault])[::-1] if fault else [Scenario(plan)]
+        scenarios = at_each_sync(simulator, plan, [fault]) if fault else [Scenario(plan)]
         with pytest.raises((BrokenPromise, CorruptionError, StoreError)) as raised:
             run_all(simulator, scenarios)
     assert raised.value.__notes__[0].startswith("power cut at")
