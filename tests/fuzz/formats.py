@@ -15,7 +15,16 @@ from kvlog_store.build import COMPILED
 from kvlog_store.folder import settings, tables
 from kvlog_store.folder.holes import Holes, SparseFile
 from kvlog_store.folder.lane_files import Ends, Spans
-from kvlog_store.format import binary, compression, fragments, frames, journal, journal2, merging, metadata
+from kvlog_store.format import (
+    binary,
+    compression,
+    fragments,
+    frames,
+    journal,
+    journal2,
+    merging,
+    metadata,
+)
 from kvlog_store.format.frames import Body, ExtendedBody, Frame, encode_frame
 from kvlog_store.format.pages import EMPTY_PAGE, PAGE_BYTES
 from kvlog_store.nats import chain
@@ -274,7 +283,9 @@ def journal_fields(data):
     header, entry = data[: journal.HEADER_BYTES - 8], data[journal.HEADER_BYTES - 8 :]
     salt = header[8:12].ljust(4)
     seed = int.from_bytes(salt, "little") ^ journal.HEADER_BYTES
-    file = header + xxhash.xxh3_64_digest(header) + salt + xxhash.xxh3_64_digest(entry, seed) + entry
+    file = (
+        header + xxhash.xxh3_64_digest(header) + salt + xxhash.xxh3_64_digest(entry, seed) + entry
+    )
     contents = journal.decode(file)
     assert contents.damaged_at is not None or 0 <= contents.start <= contents.end
     for lane in contents.frames.values():

@@ -14,9 +14,10 @@ from kvlog_store.folder import tail
 from kvlog_store.folder.lane_files import LaneFiles
 from kvlog_store.format.frames import Body, encode_frame
 from kvlog_store.fs import disk
-from tests.support.damage import flip, snapshot
+from tests.support.damage import at, flip, snapshot
 from tests.support.formats import identity_of, open_in_older_release, unpack
-from tests.support.logs import contents, drained, named, numbered
+from tests.support.journal import hear, say
+from tests.support.logs import contents, named, numbered
 from tests.support.processes import run, running, start_together
 
 DEAD = "orders.billing.dead"
@@ -68,6 +69,49 @@ def test_the_crash_has_left_messages_only_in_the_journal(tmp_path):
     files = snapshot(unpack("release-2", tmp_path))
     assert [p.name for p, data in files.items() if b"journaled" in (data or b"")] == ["journal"]
     assert (tmp_path / "expected.json").read_text().count("journaled") == 6
+
+
+def lanes_of(location, name, **options):
+    with LogManager(location, **options) as manager:
+        messages = list(manager.open_log(name).read())
+    return [[(m.offset, int(m.content)) for m in messages if m.partition == n] for n in range(4)]
+
+
+@pytest.mark.parametrize("name", ["log", "lax"])
+def test_whatever_a_crash_has_left_of_a_lane_is_read_and_then_upgraded(tmp_path, name):
+    code = """
+        def show(log):
+            print(sorted((m.partition, m.offset, int(m.content)) for m in log.read()), flush=True)
+
+        show(LogManager(sys.argv[1], read_only=True).open_log(sys.argv[2]))
+        input()
+        log = LogManager(sys.argv[1]).open_log(sys.argv[2])
+        for lane in range(4):
+            log.add(b"6", partition=lane).result()
+        show(log)
+        os._exit(0)
+    """
+    before = snapshot(location := unpack("crash-2", tmp_path))
+    with running(code, location, name) as process:
+        for count in (6, 7):
+            assert hear(process) == str([(lane, n, n) for lane in range(4) for n in range(count)])
+            if count == 6:
+                assert snapshot(location) == before
+                say(process)
+    assert (formats(location, name), kvlog.verify(location).damage) == ([3], ())
+    assert lanes_of(location, name) == [[(n, n) for n in range(7)]] * 4
+
+
+@pytest.mark.parametrize("hurt", ["journal", "1-0/000000000001.dq"])
+def test_a_repair_upgrades_a_crashed_log_that_is_also_damaged(tmp_path, hurt):
+    location = unpack("crash-2", tmp_path)
+    flip(location / "log.kvlog" / hurt, 9 if hurt == "journal" else at(1, 100))
+    with pytest.raises(kvlog.CorruptionError):
+        lanes_of(location, "log")
+    assert kvlog.repair(location, "log").lost == (hurt != "journal")
+    expected = [[(n, n) for n in range(6)] for _ in range(4)]
+    del expected[1][: hurt != "journal"]
+    assert (formats(location, "log"), lanes_of(location, "log")) == ([3], expected)
 
 
 def test_reading_verifying_and_copying_find_everything_and_change_nothing(stored, expected):

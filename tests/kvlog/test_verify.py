@@ -96,7 +96,9 @@ def test_what_a_crash_may_leave_stale_is_damage_only_before_the_newest_file(vict
     assert victim.read() == victim.messages
 
 
-@pytest.mark.parametrize("offset", [40, 150, metadata.UNSURE_AT, metadata.SYNCING_AT, 500, PAGE - 1])
+@pytest.mark.parametrize(
+    "offset", [40, 150, metadata.UNSURE_AT, metadata.SYNCING_AT, 500, PAGE - 1]
+)
 def test_unused_bytes_are_checked(victim, offset):
     flip(victim.file(3), offset, 7)
     assert places(victim.verify().damage) == [(str(victim.file(3)), 0)]

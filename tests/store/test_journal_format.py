@@ -28,7 +28,9 @@ def outcome(data):
     return [frame.body for frame in contents.frames.get(0, [])], contents.damaged_at
 
 
-@pytest.mark.parametrize("later", [{"ring": Ring(1, 1000, 0)}, {"start": 1000}], ids=["ring", "lap"])
+@pytest.mark.parametrize(
+    "later", [{"ring": Ring(1, 1000, 0)}, {"start": 1000}], ids=["ring", "lap"]
+)
 def test_what_an_earlier_ring_or_lap_has_left_is_ignored(later):
     assert outcome(journal(b"x", over=journal(b"a", b"b", b"c"), **later)) == ([b"x"], None)
 

@@ -228,7 +228,9 @@ def test_what_root_creates_takes_the_folders_owner_and_mode(reachable, owner, mo
     os.chmod(reachable, mode)
     run(as_root, reachable)
     assert owners_and_modes(reachable) == {(owner, SERVICE, mode) for mode in modes}
-    locks = {(each.st_uid, each.st_mode & 0o777) for each in map(os.stat, reachable.rglob("*.lock"))}
+    locks = {
+        (each.st_uid, each.st_mode & 0o777) for each in map(os.stat, reachable.rglob("*.lock"))
+    }
     assert locks == {(owner, mode & LOCKS)}
     run(as_service, reachable)
 
