@@ -69,10 +69,8 @@ def _sync_earlier_steps(log: LogCheck) -> None:
         disk.sync_folder(folder, "earlier repair")
     for lane in log.lanes:
         for file in lane.files.values():
-            if file.header and not file.damage:
-                write_header(
-                    file.path, file.header, "earlier repair"
-                )  # a failed sync is not just retried
+            if file.header and not file.damage:  # a failed sync is not just retried
+                write_header(file.path, file.header, "earlier repair")
 
 
 def _time(timestamp_us: int | None) -> datetime.datetime | None:
@@ -134,9 +132,8 @@ class _LogRepair:
         if ends is not None and not self._needs_repair(lane):
             return ends
         if ends is not None and (holes := files.holes()).pending is not None:
-            disk.sync_folder(
-                files.path, "merge before a repair"
-            )  # its rewriter may have died just before this step
+            # Its rewriter may have died just before this step.
+            disk.sync_folder(files.path, "merge before a repair")
             ends = files.after_merge(ends, holes)
         repair = LaneRepair(
             files,
