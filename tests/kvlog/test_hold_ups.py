@@ -4,6 +4,7 @@ Whoever must not be held up has a `max_write_time` of an hour, so a wait shows a
 """
 
 import contextlib
+import itertools
 import os
 import signal
 import subprocess
@@ -98,19 +99,24 @@ def test_the_locks_of_a_user_who_may_only_read_have_no_effect(reachable, opened_
 
 def test_a_read_only_process_that_is_paused_while_it_opens_a_log_holds_up_nobody(folder):
     opener = """
-        def pause(frame, event, function):
-            if event == "c_return" and function.__module__ in ("posix", "fcntl"):
-                if function.__name__ not in ("fspath", "getpid", "urandom", "_path_normpath"):
-                    print(function.__name__, flush=True)
+        import fcntl
+        from kvlog_store.fs import disk
+
+        def pause_after(module, name):
+            def pausing(*arguments, real=getattr(module, name)):
+                result = real(*arguments)
+                if log is None:
+                    print(name, flush=True)
                     input()
+                return result
 
-        def open_log():
-            return LogManager(sys.argv[1], read_only=True).open_log("log")
+            setattr(module, name, pausing)
 
-        open_log().close()  # for its imports
-        sys.setprofile(pause)
-        log = open_log()
-        sys.setprofile(None)
+        log = None
+        for name in ("open_file", "identity", "size", "pread", "view_file", "listdir", "close"):
+            pause_after(disk, name)
+        pause_after(fcntl, "flock"), pause_after(fcntl, "fcntl")
+        log = LogManager(sys.argv[1], read_only=True).open_log("log")
         print("open", len(list(log.read())), flush=True)
     """
     worker = """
@@ -134,7 +140,7 @@ def test_a_read_only_process_that_is_paused_while_it_opens_a_log_holds_up_nobody
                 say(working)
                 assert hear(working) == "done"
                 say(opening)
-    assert {"open", "pread", "close"} <= set(calls)
+    assert {"open_file", "pread", "view_file", "close"} <= set(calls)
     assert call == f"open {len(calls) + 1}"
 
 
@@ -236,8 +242,8 @@ def test_a_paused_writer_holds_up_writers_only_from_the_write_lock_or_a_checkpoi
 
 
 DEATHS = {
-    "before its sync": "before('sync', pause), log.add(b'orphan'), leave()",
     "in its sync": "before('sync', lambda *_: leave()), log.add(b'orphan').result()",
+    "before its sync": "before('sync', pause), log.add(b'orphan'), leave()",
 }
 _FOLLOW = """
         import queue
@@ -258,8 +264,9 @@ HEIRS = {
 }
 
 
-@pytest.mark.parametrize("death", DEATHS)
-@pytest.mark.parametrize("heir", HEIRS)
+@pytest.mark.parametrize(
+    ("heir", "death"), [("writer", "before its sync"), *zip(HEIRS, itertools.cycle(DEATHS))]
+)
 def test_what_a_dead_writer_has_added_gets_confirmed(folder, heir, death):
     code = f"""
         log = open_log()

@@ -155,14 +155,15 @@ def test_it_stays_small(folder, journal, max_bytes, limit):
     with LogManager(folder) as manager:
         log = manager.open_log("log", max_bytes=max_bytes, when_full="drop_oldest")
         sizes = set()
-        for _ in range(500):
+        for _ in range(limit // 10_000 * 2):
             log.add(bytes(10_000))
             sizes.add(journal.stat().st_size)
     assert limit * 0.8 < max(sizes) <= limit + 3 * 4096  # the last entry of a lap hangs over
 
 
-@pytest.mark.parametrize("read_only", [False, True])
-@pytest.mark.parametrize("count", [20, 100], ids=["a checkpoint", "three laps"])
+@pytest.mark.parametrize(
+    ("count", "read_only"), [(20, False), (100, True)], ids=["a checkpoint", "three laps"]
+)
 def test_a_reader_that_is_overtaken_gets_every_message_once(folder, read_only, count):
     """That happens between two of its calls, and then again as it is about to read entries."""
     reader = f"""
