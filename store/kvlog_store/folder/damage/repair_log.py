@@ -69,7 +69,8 @@ def _sync_earlier_steps(log: LogCheck) -> None:
         disk.sync_folder(folder, "earlier repair")
     for lane in log.lanes:
         for file in lane.files.values():
-            if file.header and not file.damage:  # a failed sync is not just retried
+            if file.header and not file.damage:
+                # A failed sync is not just retried.
                 write_header(file.path, file.header, "earlier repair")
 
 
