@@ -62,6 +62,30 @@ def test_a_marker_past_restored_data_misses_nothing(
     assert kvlog.verify(folder).ok
 
 
+def test_a_reader_that_meets_the_recovery_of_a_restored_lane_repeats_nothing(tmp_path, folder):
+    code = """
+        from kvlog_store.fs import locks
+
+        def meeting(self, timeout, *rest, real=locks.FileLock.lock):
+            if self.path.endswith("checkpoint.lock") and timeout:
+                held.close()
+            real(self, timeout, *rest)
+
+        log = LogManager(sys.argv[1]).open_log("log")
+        (held := locks.FileLock(sys.argv[1] + "/log.kvlog/locks/checkpoint.lock")).lock(30)
+        locks.FileLock.lock = meeting
+        print(log.drain(ReadMarker.from_identifier_or_start("m"), id))
+        held.close()
+    """
+    add(folder, numbered(4))
+    shutil.copytree(folder / "log.kvlog", tmp_path / "backup")
+    add(folder, numbered(4))
+    with LogManager(folder) as manager:
+        drained(manager.open_log("log"))
+    restore_data(tmp_path / "backup", folder / "log.kvlog")
+    assert run(code, folder).stdout == "0\n"
+
+
 def test_a_marker_that_no_writer_has_moved_starts_again(tmp_path, folder, caplog):
     add(tmp_path / "other", numbered(100))
     with LogManager(tmp_path / "other") as manager:
