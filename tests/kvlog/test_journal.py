@@ -299,7 +299,7 @@ def check_that_a_repair_mends_its_loss(folder, journal):
 def test_deleting_it_after_a_crash_is_damage(cut, journal):
     journal.unlink()
     for read_only in (True, False):
-        with pytest.raises(CorruptionError, match="journal.*is missing"):
+        with pytest.raises(CorruptionError, match=r"journal.*is missing"):
             stored(cut, read_only=read_only)
     check_that_a_repair_mends_its_loss(cut, journal)
 
