@@ -68,6 +68,8 @@ class Contents(msgspec.Struct):
     end: int = 0
     epoch: int = 0
     """The highest that any entry has."""
+    synced: int = 0
+    """The entries before this mark are known to be on disk."""
 
 
 def encode_header(ring: Ring, start: int, epoch: int) -> bytes:
@@ -137,6 +139,7 @@ def decode(data: bytes) -> Contents:
             ring.after(entry.mark, entry.size) if ring else 0,
             entry.epoch,
         )
+    contents.synced = max(start, min(synced, contents.end))
     contents.epoch = max([entry.epoch for entry in entries] + [epoch])
     return contents
 

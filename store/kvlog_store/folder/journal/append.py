@@ -42,7 +42,7 @@ def begin(live: Live) -> None:
     live.store(EPOCH, found.epoch + 1)
     live.store(HEAD, found.end)
     live.store(START, found.start)
-    live.store(RESYNCED, found.start)
+    live.store(RESYNCED, found.synced)
     live.store(RESYNCING, 1)  # nothing tells whether the last sync has failed
     with disk.opened(path, os.O_RDWR) as fd:
         if disk.size(fd) > HEADER_BYTES:
