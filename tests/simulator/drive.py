@@ -131,7 +131,7 @@ class _Folder:
     def image(self, luck):
         entries = dict(self.safe)
         for change in self.changes:
-            if luck.pick("name", 1):
+            if luck.pick("name", 1, is_last=change is self.changes[-1]):
                 entries.update(change)
         return {name: node.image(luck) for name, node in entries.items() if node}
 
@@ -170,14 +170,14 @@ class Luck:
     """Decides what has landed in one image. Fair coins alone would rarely build the images that
     hurt most, in which all but one thing has landed, or all the names and none of the data."""
 
-    STYLES = ("none", "all", "coins", "most", "pages", "few", "names", "data")
+    STYLES = ("none", "all", "coins", "most", "pages", "few", "names", "data", "last name")
 
     def __init__(self, style, chance):
         self._style = style
         self._chance = chance
         self._pages = {}
 
-    def pick(self, what, newest):
+    def pick(self, what, newest, *, is_last=True):
         """Which version of a name, a size or a sector of a page has landed: 0 to `newest`."""
         if not newest:
             return 0
@@ -195,6 +195,8 @@ class Luck:
                 return 0 if self._chance.random() < 0.7 else any_version
             case "names":
                 return newest if what == "name" else 0
+            case "last name":
+                return newest * is_last
             case "data":
                 return any_version if what == "name" else newest
         if what in ("name", "size"):

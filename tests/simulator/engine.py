@@ -77,7 +77,7 @@ EFFORTS = {
     "brief": Effort(3, 1, 0),
     "quick": Effort(3, 1, 0.01),
     "full": Effort(9, 4, 0.01),
-    "every": Effort(None, 8, 0),
+    "every": Effort(None, len(Luck.STYLES), 0),
     "replay": Effort(1, 2, 0.2),
 }
 

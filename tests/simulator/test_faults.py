@@ -55,7 +55,7 @@ class CuttingARecovery(Simulator):
             super().check(plan, image, facts, chance, 1)
 
 
-@pytest.mark.parametrize("plan", ["store:write-large", "api:write"])
+@pytest.mark.parametrize("plan", ["store:write-large", "api:append"])
 def test_a_recovery_is_cut_at_every_operation_and_meets_faults(plan):
     with CuttingARecovery("brief") as simulator:
         simulator.run(Scenario(plan))

@@ -6,7 +6,7 @@ import pytest
 
 from kvlog_store.format.pages import page_offset
 from tests.simulator.drive import Drive, Luck
-from tests.simulator.engine import EFFORTS, Fact, Scenario, Simulator
+from tests.simulator.engine import Fact, Scenario, Simulator
 from tests.simulator.plans import make_plan
 
 
@@ -45,29 +45,32 @@ def test_each_sync_of_a_file_fails(plan, kind):
     assert simulator.counts[f"faults: {kind}"]
 
 
-class CuttingAgain(Simulator):
-    """An image that has a message only in a write page is erased, and has its power cut again."""
+def image_of(events, style):
+    drive = Drive()
+    for event in events:
+        drive.apply(event)
+    return drive.image(Luck(style, random.Random(0)))
 
-    def check(self, plan, image, facts, chance, recoveries):
-        lane = image["app"]["data"]["log.kvlog"]["0-0"]
-        file, name = lane.get("000000000001.dq", b""), b"<message 1>"
-        if name in file[: page_offset(1)] and name not in file[page_offset(1) :]:
-            with self._life(plan, image, [*facts, Fact("power_cut")], recorded=True) as life:
-                life.do(["erase a"])
-                drive = Drive()
-                for event in life.recorder.trace:
-                    drive.apply(event)
-                erased = repr(drive.image(Luck("none", chance)))
-                self.counts["remains" if name.decode() in erased else "gone"] += 1
 
-    def _points(self, recorder, chance, cuts):
-        return set(range(recorder.start, len(recorder.trace)))
+class ErasingALostMessage(Simulator):
+    """The second message has landed only in the write page. After its erase, nothing more lands."""
+
+    def _cut(self, life, *_):
+        trace = life.recorder.trace
+        shown = [at for at, item in enumerate(trace) if type(item) is Fact and item.name == "shown"]
+        trace = trace[: shown[1]]
+        image, safe = image_of(trace, "all"), image_of(trace, "none")
+        lane, old = (each["app"]["data"]["log.kvlog"]["0-0"] for each in (image, safe))
+        [name] = lane
+        lane[name] = lane[name][: page_offset(1)] + old[name][page_offset(1) :]
+        facts = [item for item in trace if type(item) is Fact]
+        with self._life(life.plan, image, [*facts, Fact("power_cut")], recorded=True) as later:
+            later.do(["erase a"])
+            self.remains = "<message 1>" in repr(image_of(later.recorder.trace, "none"))
 
 
 @pytest.mark.parametrize("without", [None, "sync: erased write page"])
 def test_an_erase_leaves_a_message_that_an_earlier_power_cut_took_only_without(without):
-    with CuttingAgain("every", without) as simulator:
-        life, *_ = simulator._live(make_plan("keys:lost"), None, chance := random.Random(0))
-        simulator._cut(life, chance, EFFORTS["every"], "images")
-    assert simulator.counts["remains" if without else "gone"]
-    assert without or not simulator.counts["remains"]
+    with ErasingALostMessage("brief", without) as simulator:
+        simulator._cut(simulator._live(make_plan("keys:lost"), None, random.Random(0))[0])
+    assert simulator.remains == bool(without)

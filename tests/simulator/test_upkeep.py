@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.simulator.drive import Luck
 from tests.simulator.ledger import BrokenPromise
 from tests.simulator.upkeep import has_older_release, simulate
 
@@ -25,7 +26,7 @@ def test_the_older_release_opens_a_log_whose_upgrade_was_cut_short():
 @pytest.mark.long
 def test_an_upgrade_loses_a_journal_without(sync):
     with pytest.raises(BrokenPromise):
-        simulate("upgrade:2", kinds=(), images=5, without=sync)
+        simulate("upgrade:2", kinds=(), images=len(Luck.STYLES), without=sync)
 
 
 def test_the_naming_of_a_shape_survives_a_cut_or_a_fault():
