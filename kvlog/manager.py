@@ -22,7 +22,7 @@ from kvlog.validation import check_log_name
 from kvlog_readers.messages import Codec
 from kvlog_readers.validation import Duration, check_count, check_name, check_timeout
 from kvlog_store import process
-from kvlog_store.clock import NEVER, Deadline
+from kvlog_store.clock import Deadline
 from kvlog_store.errors import ConfigError
 from kvlog_store.locations import open_store
 from kvlog_store.protocol import Store
@@ -113,8 +113,7 @@ class LogManager:
         return f"<LogManager {handle.store.location!r}{' (closed)' if handle.closing else ''}>"
 
     def _delete(self, store: Store, name: str) -> None:
-        if log := self._handle.find(name):
-            log.close(NEVER)
+        self._handle.close_log(name)
         store.delete_log(name)
 
     def _changing(self, name: str, verb: str) -> Store:

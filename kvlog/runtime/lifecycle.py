@@ -4,8 +4,13 @@
     OPEN <-------------- INHERITED        In a forked child, OPEN becomes INHERITED.
       |                      |
       +------> CLOSING <-----+            `begin_closing` takes no lock, so it is safe anywhere.
+                  |                       `finish_closing` waits. It may time out and be repeated.
+              RELEASING
                   |
-                CLOSED                    `finish_closing` waits. It may time out and be repeated.
+                CLOSED
+
+Opening and releasing are errands, which an interrupt cannot cut short. Every other step of closing
+can be repeated.
 
 Code that the object itself has called, or a signal handler that interrupted it, cannot wait for the
 closing. Another thread then finishes it, and the next `close` raises that thread's error.
@@ -14,22 +19,29 @@ closing. Another thread then finishes it, and the next `close` raises that threa
 import abc
 import contextlib
 import enum
+from collections.abc import Callable
+from typing import TypeVar
 
+from kvlog.runtime.errand import Errand
 from kvlog_store import process
 from kvlog_store.clock import NEVER, Deadline
 from kvlog_store.threads import (
     SIGNAL_CHECK_SECONDS,
+    Flag,
     is_held_here,
     new_lock,
     new_thread,
     start_thread,
 )
 
+_T = TypeVar("_T")
+
 
 class State(enum.Enum):
     OPEN = enum.auto()
     INHERITED = enum.auto()
     CLOSING = enum.auto()
+    RELEASING = enum.auto()
     CLOSED = enum.auto()
 
 
@@ -39,12 +51,13 @@ class Lifecycle(abc.ABC):
         self.late_error: BaseException | None = None
         self._what = what
         self._lock = new_lock()
-        """Held while something is being opened."""
+        """Held during an errand."""
+        self._orphans: list[Flag] = []
         self._close_lock = new_lock()
 
     @property
     def closing(self) -> bool:
-        return self.state in (State.CLOSING, State.CLOSED)
+        return self.state in (State.CLOSING, State.RELEASING, State.CLOSED)
 
     def close(self, deadline: Deadline) -> None:
         self.begin_closing()
@@ -56,28 +69,55 @@ class Lifecycle(abc.ABC):
 
     def begin_closing(self) -> None:
         process.check_fork()
-        if self.state is not State.CLOSED:
+        if self.state in (State.OPEN, State.INHERITED):
             self.state = State.CLOSING
         self.stop_readers()
 
     def finish_closing(self, deadline: Deadline) -> None:
         lock = self._close_lock
         try:
-            error = None
             while not lock.acquire(timeout=deadline.left_up_to(SIGNAL_CHECK_SECONDS)):
                 if deadline.passed():
-                    raise TimeoutError(f"{self._what} is still closing; a callback may be stuck")
+                    raise self._still_closing()
                 continue  # for signals: see threads.py
+            if self.state is State.RELEASING and not self._orphans_end(deadline):
+                raise self._still_closing()
             if self.state is not State.CLOSED:
-                self._release(deadline)
-            error, self.late_error = self.late_error, None
+                self._finish(deadline)
+            self._raise_late()
         finally:
             try:  # noqa: SIM105 - no call may come before this one
                 lock.release()
             except RuntimeError:  # it was never had
                 pass
+
+    def _still_closing(self) -> TimeoutError:
+        return TimeoutError(f"{self._what} is still closing; a callback may be stuck")
+
+    def _raise_late(self) -> None:
+        error, self.late_error = self.late_error, None
         if error:
             raise error
+
+    def _errand(self, work: Callable[[], _T]) -> _T:
+        return Errand(work, self._lock, self._orphans).run()
+
+    def _orphans_end(self, deadline: Deadline) -> bool:
+        """Wait for the errands whose waiters were interrupted."""
+        return all(done.wait(deadline.left()) for done in self._orphans)
+
+    def _release(self, free: Callable[[], None]) -> None:
+        def work() -> None:
+            if self.state is State.CLOSING:
+                self.state = State.RELEASING
+                try:
+                    free()
+                except BaseException as error:
+                    self.late_error = error
+                self.state = State.CLOSED
+
+        self._errand(work)
+        self._raise_late()
 
     def is_calling(self) -> bool:
         """Whether this thread is in a callback of this object, or has interrupted it."""
@@ -85,8 +125,11 @@ class Lifecycle(abc.ABC):
 
     def after_fork(self) -> None:
         self._lock, self._close_lock, self.late_error = new_lock(), new_lock(), None
+        self._orphans = []
         if self.state is State.OPEN:
             self.state = State.INHERITED
+        elif self.state is State.RELEASING:
+            self.state = State.CLOSED
 
     def _finish_for_later(self) -> None:
         with self._close_lock:
@@ -100,8 +143,8 @@ class Lifecycle(abc.ABC):
         """Only ask them to. Takes no lock."""
 
     @abc.abstractmethod
-    def _release(self, deadline: Deadline) -> None:
-        """Finish the work and free everything. Sets `state` once nothing is left to do."""
+    def _finish(self, deadline: Deadline) -> None:
+        """Finish the work, and call `_release` once nothing is left to do."""
 
     @abc.abstractmethod
     def _runs_here(self) -> bool: ...

@@ -15,7 +15,7 @@ from kvlog_readers.source import Source
 from kvlog_readers.threads import running_in
 from kvlog_store import process
 from kvlog_store.clock import NEVER, Deadline
-from kvlog_store.errors import ConfigError, LogClosedError
+from kvlog_store.errors import ConfigError, KvlogError, LogClosedError
 from kvlog_store.protocol import Store
 from kvlog_store.records import StoredOptions
 
@@ -49,12 +49,11 @@ class LogHandle(Lifecycle):
     def use(self) -> OpenLog:
         """Callbacks may go on using a log while it is closing."""
         process.check_fork()
-        with self._lock:
-            if self.state is State.INHERITED:
-                self._open(None)
-            if self.state is State.CLOSED or self.opened is None:
-                raise LogClosedError(f"log {self.name!r} is closed")
-            return self.opened
+        if self.state is State.INHERITED:
+            self._errand(lambda: self._reopen_if(State.INHERITED))
+        if (opened := self.opened) is None:
+            raise LogClosedError(f"log {self.name!r} is closed")
+        return opened
 
     def writable(self) -> OpenLog:
         opened = self.use()
@@ -82,12 +81,15 @@ class LogHandle(Lifecycle):
 
     def writing_buffered(self) -> Sender:
         """For `buffers`. In a forked child, they may open the log also while it is closing."""
-        with self._lock:
-            if self.opened is None and self.state is not State.CLOSED:
-                self._open(None)
-                if self.ending:
-                    self.stop_readers()
+        if self.opened is None and self.state in (State.INHERITED, State.CLOSING):
+            self._errand(lambda: self._reopen_if(State.INHERITED, State.CLOSING))
         return self.writable().sender
+
+    def _reopen_if(self, *states: State) -> None:
+        if self.opened is None and self.state in states:
+            self._open(None)
+            if self.ending:
+                self.stop_readers()
 
     def _flush_buffers(self, deadline: Deadline) -> None:
         for flush in self.buffers:
@@ -121,20 +123,20 @@ class LogHandle(Lifecycle):
         try:
             super().finish_closing(deadline)
         finally:
-            if (
-                self.state is State.CLOSED and not self.is_calling()
-            ):  # or its error is still to come
-                self._on_closed(self)
+            if self.state is State.CLOSED and not (self.late_error or self.is_calling()):
+                self._on_closed(self)  # not while its error is still to come
 
     def _finish_for_later(self) -> None:
         super()._finish_for_later()
         if self.state is State.CLOSED and self.late_error is None:
             self._on_closed(self)
 
-    def _release(self, deadline: Deadline) -> None:
+    def _finish(self, deadline: Deadline) -> None:
         left = deadline.left()
         if self.opened is None:
             self._flush_buffers(self.time_to_store(left))
+        if not self._orphans_end(deadline):
+            raise self._still_closing()
         with self._lock:  # a reopening that is under way ends first
             if (opened := self.opened) is None:
                 self.state = State.CLOSED
@@ -145,9 +147,19 @@ class LogHandle(Lifecycle):
             self._flush_buffers(storing := self.time_to_store(left))
             if not opened.sender.close(storing):
                 raise TimeoutError(f"log {self.name!r} is still storing, or in a done-callback")
-            self.state, self.sender, self.opened = State.CLOSED, None, None
+            try:
+                opened.sender.raise_unseen(closing=True)
+            except KvlogError as error:
+                self.late_error = error
+            self._release(lambda: self._free(opened))
+
+    def _free(self, opened: OpenLog) -> None:
+        self.sender = self.opened = None
+        try:
+            with contextlib.suppress(TimeoutError):
+                opened.readers.join(Deadline(0))  # those that an interrupt has kept it from
+        finally:
             opened.close_store()
-            opened.sender.raise_unseen(closing=True)
 
     def _runs_here(self) -> bool:
         opened = self.opened

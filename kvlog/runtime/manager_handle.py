@@ -21,9 +21,12 @@ from kvlog_store.diagnostics import logger
 from kvlog_store.errors import KvlogError, LogClosedError
 from kvlog_store.protocol import Store
 from kvlog_store.records import StoredOptions
+from kvlog_store.threads import new_lock
 
 EXIT_WAIT = 10.0
 """How long the exit waits for running callbacks."""
+_ORPHAN_WAIT = 2.0
+"""How long closing waits for an interrupted opening, which may be waiting for a silent server."""
 
 _Face = TypeVar("_Face")
 
@@ -45,9 +48,6 @@ class ManagerHandle(Lifecycle):
             raise LogClosedError("the manager is closed")
         return self.store
 
-    def find(self, name: str) -> LogHandle | None:
-        return self._by_name.get(name)
-
     def open_log(
         self,
         name: str,
@@ -56,25 +56,40 @@ class ManagerHandle(Lifecycle):
         local: dict[str, Any],
         face: Callable[[LogHandle], _Face],
     ) -> _Face:
-        process.check_fork()
-        with self._lock:
-            store = self.use()
-            if (log := self.find(name)) and (found := self.logs.get(log)) and not log.closing:
+        def existing() -> _Face | None:
+            self.use()
+            log = self._by_name.get(name)
+            if log and (found := self.logs.get(log)) and not log.closing:
                 check_match(name, local, log.options)
                 log.use().take_options(stored)
                 return found  # type: ignore[no-any-return]
+            return None
+
+        def new() -> _Face:
+            store = self.store
             timeouts = store.timeouts
             defaults = LocalOptions(max_write_time=timeouts.write, max_read_time=timeouts.read)
             options = attrs.evolve(defaults, **local)
             log = LogHandle(store, name, create, options, self.options, self._opened, self._closed)
             try:
+                made = self.logs[log] = face(log)
+                self.use()  # closing may not have waited for this
                 log.use().take_options(stored)
             except KvlogError:
                 log.close(NEVER)
                 raise
-            made = self.logs[log] = face(log)
             self._by_name[name] = log
             return made
+
+        return existing() or self._errand(lambda: existing() or new())
+
+    def close_log(self, name: str) -> None:
+        """Also the openings of it whose opening or closing was interrupted."""
+        with self._lock:
+            logs = self.logs.copy()
+        for log in logs:
+            if log.name == name:
+                log.close(NEVER)
 
     def _opened(self, log: OpenLog) -> None:
         log.sender.immediate |= self._exiting or process.forks_without_hooks()
@@ -91,7 +106,9 @@ class ManagerHandle(Lifecycle):
                 log.begin_closing()
             log.stop_readers()
 
-    def _release(self, deadline: Deadline) -> None:
+    def _finish(self, deadline: Deadline) -> None:
+        if not self._orphans_end(Deadline(deadline.left_up_to(_ORPHAN_WAIT))):
+            self._lock, self._orphans = new_lock(), []  # it will close its log by itself
         with self._lock:  # an `open_log` that is under way ends first
             logs = self.logs.copy()
         self.stop_readers()
@@ -105,9 +122,11 @@ class ManagerHandle(Lifecycle):
 
     def _close_store(self) -> None:
         if all(log.state is State.CLOSED for log in self.logs.copy()):
-            self.state = State.CLOSED
-            _managers.pop(self, None)
-            self.store.close()
+            self._release(self._free)
+
+    def _free(self) -> None:
+        _managers.pop(self, None)
+        self.store.close()
 
     def _runs_here(self) -> bool:
         return any(log.is_calling() for log in self.logs.copy()) or running_in(

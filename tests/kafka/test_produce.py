@@ -20,14 +20,14 @@ def test_overlapping_requests_keep_their_order_and_their_identities(wire, embedd
 
 
 def test_connections_share_a_commit_and_wait_for_it(broker, wire, connect, monkeypatch):
-    commits, go_on, append = [], [], FolderLog.append
+    commits, go_on, append = [], [], FolderLog.write
 
     def held_append(log, requests):
         commits.append(sum(len(request.frames) for request in requests))
         wait_for(lambda: go_on)
         return append(log, requests)
 
-    monkeypatch.setattr(FolderLog, "append", held_append)
+    monkeypatch.setattr(FolderLog, "write", held_append)
     wire.send_batches({("t", 0): batch(b"first")}, acks=1)
     wait_for(lambda: commits)
     others = [connect(broker) for _ in range(10)]

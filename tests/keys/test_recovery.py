@@ -136,7 +136,7 @@ def test_a_message_goes_only_for_one_that_is_on_disk(folder):
         log.add(b"new", KEY).result()
         synced = []
         with (
-            mock.patch.object(disk, "sync", lambda fd: synced.append(os.fstat(fd).st_ino)),
+            mock.patch.object(disk, "sync", lambda fd, _: synced.append(os.fstat(fd).st_ino)),
             failing("rename", ".dq"),
         ):
             log.compact()
@@ -148,7 +148,7 @@ def test_an_erase_takes_what_a_writer_was_storing_when_it_died(folder):
         from kvlog_store.fs import disk
         log = LogManager(sys.argv[1]).open_log("log")
         log.add(b"", "other").result()
-        disk.sync = lambda fd: os.kill(os.getpid(), signal.SIGKILL)
+        disk.sync = lambda fd, _: os.kill(os.getpid(), signal.SIGKILL)
         log.add({SECRET!r} * 1000, {KEY!r}).result()
     """
     with open_log(folder) as log:
@@ -205,6 +205,6 @@ def test_an_erase_syncs_the_newest_file_whose_write_page_may_hold_a_lost_message
     with open_log(folder) as log:
         log.add(b"", "other").result()
         synced = []
-        with mock.patch.object(disk, "sync", lambda fd: synced.append(os.fstat(fd).st_ino)):
+        with mock.patch.object(disk, "sync", lambda fd, _: synced.append(os.fstat(fd).st_ino)):
             log.erase(KEY)
         assert synced == [path.stat().st_ino for path in page_files(folder)]

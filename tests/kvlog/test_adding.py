@@ -313,8 +313,8 @@ def test_a_done_callback_that_exits_does_not_stop_later_batches(log):
 
 def test_a_timed_wait_behind_another_threads_commit_is_served(slow, monkeypatch):
     store, entered, go_on = store_of(slow), threading.Event(), threading.Event()
-    append = store.append
-    monkeypatch.setattr(store, "append", lambda r: (entered.set(), go_on.wait(), append(r))[2])
+    write = store.write
+    monkeypatch.setattr(store, "write", lambda r: (entered.set(), go_on.wait(), write(r))[2])
     first = threading.Thread(target=slow.add(b"a").result)
     first.start()
     entered.wait()

@@ -101,7 +101,7 @@ async def test_the_store_is_never_touched_on_the_loop(location, monkeypatch):
     spy(kvlog.manager, "open_store")
     async with aio.LogManager(location) as manager:
         log = await manager.open_log("a", send_delay=0)
-        for name in "append", "cursor", "lane_info", "close":
+        for name in "write", "confirm", "cursor", "lane_info", "close":
             spy(store_of(log), name)
         await log.add(b"a")
         await log.add_many(iter([b"b"]))

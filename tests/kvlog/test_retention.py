@@ -141,7 +141,7 @@ def test_thousands_of_timeslices_need_few_descriptors(folder):
     code = """
         import datetime, resource, freezegun
         from kvlog_store.fs import disk
-        disk.sync = disk.sync_folder = id  # 15,000 syncs would only slow this down
+        disk.sync = disk.sync_folder = lambda *_: None  # 15,000 syncs would only slow this down
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
         with freezegun.freeze_time("2026-01-01") as clock, LogManager(sys.argv[1]) as manager:
             log, got = manager.open_log("log", timeslice=1, send_delay=0), []

@@ -42,18 +42,18 @@ class Gate:
         self.appends = 0
 
     def __enter__(self):
-        append = self._store.append
+        write = self._store.write
 
         def gated(*args):
             self.appends += 1
             self._opened.wait()
             if self._error:
                 raise self._error
-            return append(*args)
+            return write(*args)
 
-        self._store.append = gated
+        self._store.write = gated
         return self
 
     def __exit__(self, *exc_info):
-        del self._store.append
+        del self._store.write
         self.open()

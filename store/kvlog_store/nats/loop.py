@@ -25,6 +25,7 @@ from typing import Any, Generic, TypeVar
 from kvlog_store import process
 from kvlog_store.clock import steady
 from kvlog_store.errors import LogClosedError, StoreBusyError, StoreError
+from kvlog_store.fs.faults import is_fault
 from kvlog_store.threads import Flag, new_lock, new_thread, start_thread
 
 T = TypeVar("T")
@@ -63,6 +64,23 @@ class _Loop(asyncio.SelectorEventLoop):
     def time(self) -> float:
         return steady()
 
+    def tell(self, call: Callable[[], object]) -> None:
+        """Have it make a call, from any thread, unless it has been closed."""
+        try:
+            self.call_soon_threadsafe(call)
+        except RuntimeError:
+            if not self.is_closed():  # a signal's handler has raised it
+                raise
+
+    def _write_to_self(self) -> None:
+        """asyncio's own passes over every `OSError`, and so over a handler's `TimeoutError`."""
+        try:
+            if (sock := self._csock) is not None:  # type: ignore[attr-defined]
+                sock.send(b"\0")
+        except OSError as error:
+            if not is_fault(error):
+                raise
+
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         """Surrounds the running of this loop in a thread that may be running another."""
@@ -90,8 +108,7 @@ class _Loop(asyncio.SelectorEventLoop):
                 outcome = socket.getaddrinfo(host, port, **hints)
             except (OSError, UnicodeError) as error:
                 outcome = OSError(str(error))
-            with contextlib.suppress(RuntimeError):  # the loop has been closed
-                self.call_soon_threadsafe(deliver, outcome)
+            self.tell(lambda: deliver(outcome))
 
         try:
             look_up() if process.forks_without_hooks() else _thread.start_new_thread(look_up, ())
@@ -167,8 +184,7 @@ class LoopThread:
                 raise StoreError("this connection to NATS is a parent's; use the log again")
             with self._lock:
                 loop = self._started()
-                with contextlib.suppress(RuntimeError):  # it has ended, and that finishes the call
-                    loop.call_soon_threadsafe(call.start)
+                loop.tell(call.start)  # if it has ended, that finishes the call
                 if self._thread is None:
                     _run_here(loop, call)
             call.done.wait()
@@ -177,8 +193,7 @@ class LoopThread:
             if loop is None:
                 work.close()
             elif not call.done.is_set:
-                with contextlib.suppress(RuntimeError):
-                    loop.call_soon_threadsafe(call.cancel)
+                loop.tell(call.cancel)
         if call.results:
             return call.results.pop()
         if not call.started:
@@ -199,8 +214,7 @@ class LoopThread:
             was_running, self._stopped = self.running, True
         if not was_running or self._loop is None:
             return
-        with contextlib.suppress(RuntimeError):
-            self._loop.call_soon_threadsafe(self._loop.stop)
+        self._loop.tell(self._loop.stop)
         if self._thread is None:
             self._serve(self._loop)
         elif self._thread.ident != threading.get_ident():
@@ -218,6 +232,8 @@ class LoopThread:
         try:
             self._loop = loop = self._loop or _Loop()
         except OSError as error:
+            if not is_fault(error):
+                raise
             raise StoreBusyError(f"cannot start the connection to NATS: {error}") from error
         inside = self._thread.ident == threading.get_ident() if self._thread else loop.is_running()
         if inside:
