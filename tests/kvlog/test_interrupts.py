@@ -17,6 +17,8 @@ EVERY_PLACE = """
     gc.freeze()
     MARKER = ReadMarker.from_identifier_or_start("m")
     STRIDE, tried, interrupted = int(sys.argv[2]), set(), []
+    Interrupt, unraisable = KeyboardInterrupt, []
+    sys.unraisablehook = unraisable.append  # Python drops what is raised in a finalizer
 
     def interrupt(call, *args):
         '''At the first place that has not had an interrupt yet.'''
@@ -28,14 +30,18 @@ EVERY_PLACE = """
                     tried.add(place)
                     interrupted.append(place)
                     print(place, file=sys.stderr)
-                    raise KeyboardInterrupt
+                    raised.append(Interrupt())
+                    raise raised[0]
+        raised = []
         try:
             sys.setprofile(profile)
             call(*args)
-        except KeyboardInterrupt:
-            pass
+        except Interrupt as error:
+            assert error is raised.pop()
         finally:
             sys.setprofile(None)
+        assert not raised or unraisable, "the caller did not get it"
+        unraisable.clear()
         gc.collect()
 
     options = {"durable": False, "send_delay": 0}
@@ -133,10 +139,216 @@ PLAYS = {
 }
 
 
+def at_every_place(code, location, *args):
+    back_end = location.partition("://")[0] if "://" in location else "folder"
+    stride = os.environ.get("KVLOG_TEST_STRIDE", STRIDES[back_end])
+    assert int(run(EVERY_PLACE + code, location, stride, *args).stdout) > 0
+
+
 @pytest.mark.parametrize("play", PLAYS)
 def test_the_log_works_as_before(location, play):
-    back_end = location.partition("://")[0] if "://" in location else "folder"
-    if (back_end, play) == ("nats", "erase"):
+    if location.startswith("nats") and play == "erase":
         pytest.skip("a cluster cannot erase")
-    stride = os.environ.get("KVLOG_TEST_STRIDE", STRIDES[back_end])
-    assert int(run(EVERY_PLACE + PLAYS[play] + "\n    rounds(play)", location, stride).stdout) > 0
+    at_every_place(PLAYS[play] + "\n    rounds(play)", location)
+
+
+# Each gets a manager of its own. The other one can delete the log only if this one has let go.
+OPENING_AND_CLOSING = {
+    "opening, and then closing the manager": """
+        interrupt(own.open_log, "log")
+        own.close()
+    """,
+    "opening, and then again": """
+        interrupt(own.open_log, "log")
+        with own.open_log("log") as log:
+            fill(log)
+    """,
+    "creating, and then deleting": """
+        interrupt(own.open_log, "new")
+        with contextlib.suppress(LogNotFoundError):
+            own.delete_log("new")
+        assert own.log_names() == ["log"]
+    """,
+    "closing a log": """
+        log, future = in_use(own)
+        interrupt(log.close)
+        log.close()
+        assert future.done() and not future.exception()
+    """,
+    "closing a log, and then opening and deleting it": """
+        interrupt(own.open_log("new").close)
+        fill(own.open_log("new"))
+        own.delete_log("new")
+    """,
+    "closing a manager": """
+        log, future = in_use(own)
+        interrupt(own.close)
+        own.close()
+        assert future.done() and not future.exception()
+    """,
+}
+
+
+@pytest.mark.parametrize("play", OPENING_AND_CLOSING)
+def test_a_log_is_open_or_closed(location, play):
+    code = f"""
+    import contextlib
+
+    def in_use(own):
+        log = own.open_log("log", send_delay=600)
+        log.consumer(MARKER)
+        log.register_reader(ReadMarker.from_identifier_or_start("other"), id)
+        return log, log.add(b"buffered")
+
+    def play(own):{OPENING_AND_CLOSING[play]}
+
+    with LogManager(sys.argv[1]) as manager:
+        while not tried or interrupted:
+            interrupted.clear()
+            faulthandler.dump_traceback_later(60, exit=True)
+            manager.open_log("log", partitions=2, durable=False).close()
+            with LogManager(sys.argv[1]) as own:
+                play(own)
+                manager.delete_log("log")
+    print(len(tried))
+    """
+    at_every_place(code, location)
+
+
+def test_a_log_that_a_forked_child_opens_again_is_open_or_closed(folder):
+    code = """
+    with LogManager(sys.argv[1]) as manager:
+        while True:
+            log = manager.open_log("log", durable=False)
+            (closed, tell), (reading, writing) = os.pipe(), os.pipe()
+            if os.fork() == 0:
+                interrupt(log.marker_names)
+                log.close()
+                os.read(closed, 1)
+                manager.delete_log("log")
+                os.write(writing, repr(interrupted).encode())
+                os._exit(0)
+            log.close()
+            os.write(tell, b".")
+            assert os.wait()[1] == 0
+            if not (places := eval(os.read(reading, 10_000))):
+                break
+            tried.update(places)
+            list(map(os.close, (closed, tell, reading, writing)))
+    print(len(tried))
+    """
+    at_every_place(code, str(folder))
+
+
+def test_an_opening_that_outlasts_its_manager_closes_its_log(folder):
+    code = """
+        import fcntl, threading
+        from kvlog.runtime import manager_handle
+        from tests.support.waiting import wait_for
+        manager_handle._ORPHAN_WAIT = 0
+        os.mkdir(sys.argv[1])
+        manager, location = LogManager(sys.argv[1]), os.open(sys.argv[1], os.O_RDONLY)
+        fcntl.flock(location, fcntl.LOCK_EX)  # as while someone creates a log there
+        store, open_log = manager._handle.store, manager._handle.store.open_log
+        store.open_log = lambda *args: (os.kill(os.getpid(), signal.SIGINT), open_log(*args))[1]
+        try:
+            with manager:
+                manager.open_log("log")
+        except KeyboardInterrupt:
+            os.close(location)
+        wait_for(lambda: threading.active_count() == 1)
+        LogManager(sys.argv[1]).delete_log("log")
+    """
+    run(code, folder)
+
+
+def test_ctrl_c_does_not_wait_for_a_silent_server():
+    """The opening by itself would wait for longer than `run` does."""
+    code = """
+        import socket, threading
+        server = socket.create_server(("127.0.0.1", 0))
+        ctrl_c = lambda: (held.append(server.accept()), os.kill(os.getpid(), signal.SIGINT))
+        held = []
+        threading.Thread(target=ctrl_c).start()
+        try:
+            with LogManager(f"nats://127.0.0.1:{server.getsockname()[1]}") as manager:
+                manager.open_log("log", max_write_time=600)
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    assert run(code).stdout == "interrupted\n"
+
+
+def test_a_logging_handler_may_open_a_log_whose_opening_logs(folder):
+    code = """
+        import logging
+        from kvlog_store.diagnostics import logger
+        manager = LogManager(sys.argv[1])
+        store, open_log = manager._handle.store, manager._handle.store.open_log
+        store.open_log = lambda *args: (logger.warning("kvlog's"), open_log(*args))[1]
+
+        class Handler(logging.Handler):
+            def emit(self, record):
+                manager.open_log("log").add(record.getMessage().encode())
+
+        logging.root.addHandler(Handler())
+        logging.warning("own")
+        print(sorted(message.content for message in manager.open_log("log").read()))
+    """
+    assert run(code, folder).stdout == """[b"kvlog's", b'own']\n"""
+
+
+TIME_LIMIT = """
+    import concurrent.futures, itertools
+    class SoftTimeLimitExceeded(Exception):
+        pass
+    Interrupt, send_delay = eval(sys.argv[3]), eval(sys.argv[4])
+    log = LogManager(sys.argv[1]).open_log("log", send_delay=send_delay)
+    beside, numbers = concurrent.futures.ThreadPoolExecutor(2), itertools.count()
+    tried_adding, accepted = [], []
+
+    def new(count=1):
+        contents = [b"%d" % next(numbers) for _ in range(count)]
+        tried_adding.extend(contents)
+        return contents
+
+    def add(wait=False):
+        [content] = new()
+        future = log.add(content)
+        accepted.append(content)
+        assert not wait or future.result().content == content
+        return future
+
+    def add_many():
+        contents = new(2)
+        future = log.add_many(contents)
+        accepted.extend(contents)
+        assert future.result() == 2
+
+    for call in add, lambda: add(True), lambda: (add(), log.flush()), add_many:
+        call()
+        while True:
+            faulthandler.dump_traceback_later(60, exit=True)
+            earlier = beside.submit(add).result()
+            others = [beside.submit(add, True) for _ in range(len(tried) % 3)]
+            interrupt(call)
+            assert not any(other.exception() for other in [earlier, *others])
+            beside.submit(log.flush).result()
+            log.flush()
+            if not interrupted:
+                break
+            interrupted.clear()
+    stored = [message.content for message in log.read()]
+    assert len(stored) == len(set(stored)), "a repeat"
+    assert set(accepted) <= set(stored) <= set(tried_adding)
+    log.close()
+    print(len(tried))
+"""
+
+
+@pytest.mark.parametrize("send_delay", [None, 0, 600])
+@pytest.mark.parametrize(
+    "error", ["TimeoutError", pytest.param("SoftTimeLimitExceeded", marks=pytest.mark.long)]
+)
+def test_a_handlers_exception_is_for_its_caller_alone(location, error, send_delay):
+    at_every_place(TIME_LIMIT, location, error, send_delay)
