@@ -293,10 +293,10 @@ def test_a_repeat_is_known_if_it_was_prepared_amid_the_removal(folder, monkeypat
         drained(log)
         save_ends, receipts = LaneFiles.save_ends, other._handle.use().retention.receipts
 
-        def prepare_first(files, ends):
+        def prepare_first(files, ends, why):
             if ends.position:
                 receipts.catch_up(0)
-            save_ends(files, ends)
+            save_ends(files, ends, why)
 
         monkeypatch.setattr(LaneFiles, "save_ends", prepare_first)
         assert log.trim().messages == 1
@@ -565,7 +565,7 @@ def test_deleting_makes_room(local, size, one_by_one):
 
 
 def test_deleting_makes_room_for_a_blocked_add_that_came_first(local):
-    with open_log(local, compact=True, max_bytes=65_536, durable=False) as log:
+    with open_log(local, compact=True, max_bytes=65_536, durable=False, send_delay=0.005) as log:
         keys = fill_up(log, "a", 1000)
         log.configure(when_full="block")
         added = log.add(bytes(1000), "blocked")
