@@ -100,14 +100,19 @@ def test_no_number_of_seen_failures_hides_an_unseen_one(folder):
             log.flush()
 
 
-@pytest.mark.parametrize("given", ["list", "iter"])
+@pytest.mark.parametrize(("given", "send_delay"), [("list", None), ("iter", None), ("list", 0.005)])
 @pytest.mark.parametrize("shape", [{"partitions": 1}, {"partitions": 2, "buckets": 2}])
-def test_add_many_stores_a_prefix_and_can_be_resumed(folder, given, shape):
+def test_add_many_stores_a_prefix_and_can_be_resumed(folder, given, send_delay, shape):
     code = f"""
-        log = LogManager(sys.argv[1]).open_log("log", max_bytes=1_000_000, **{shape})
+        manager = LogManager(sys.argv[1])
+        log = manager.open_log("log", max_bytes=1_000_000, send_delay={send_delay}, **{shape})
         for count in range(945, 1100, 8):
             items = [(b"%d" % n).ljust(1000) for n in range(count)]
-            error = log.add_many({given}(items), "k").exception()
+            try:
+                log.add_many({given}(items), "k").result()
+                error = None
+            except LogFullError as full:
+                error = full
             stored = [message.content for message in log.read()]
             assert stored == items[: len(stored)], "a hole"
             assert len(stored) == (error.accepted if error else count)
@@ -124,28 +129,30 @@ def test_add_many_stores_a_prefix_and_can_be_resumed(folder, given, shape):
     run(code, folder)
 
 
-def test_one_locked_lane_fails_only_its_own_messages(folder):
+def test_a_paused_checkpoint_fails_only_the_messages_that_need_its_lock(folder):
     code = """
         import fcntl
-        fcntl.flock(os.open(sys.argv[1] + "/log.kvlog/0-0", os.O_RDONLY), fcntl.LOCK_EX)
+        path = sys.argv[1] + "/log.kvlog/locks/checkpoint.lock"
+        fcntl.flock(os.open(path, os.O_WRONLY), fcntl.LOCK_EX)
         print("locked", flush=True)
         input()
     """
     with LogManager(folder) as manager:
         log = manager.open_log("log", partitions=2, max_write_time=0.05, send_delay=600)
+        log.add(b"0", partition=1).result()
         with running(code, folder) as holder:
             holder.stdout.readline()
-            locked, free = (log.add(b"%d" % n, partition=n) for n in range(2))
-            assert free.result().offset == 0
+            locked, free = log.add(bytes(100_000), partition=0), log.add(b"1", partition=1)
+            assert free.result().offset == 1
             with pytest.raises(StoreError, match="stayed locked"):
                 log.flush()
             assert isinstance(locked.exception(), StoreError)
-        assert contents(log.read()) == [b"1"]
+        assert contents(log.read()) == [b"0", b"1"]
 
 
 def test_a_flush_that_times_out_loses_nothing(folder):
     with LogManager(folder) as manager:
-        log = manager.open_log("log", max_bytes=50_000, when_full="block")
+        log = manager.open_log("log", max_bytes=50_000, when_full="block", send_delay=0.005)
         log.add(bytes(30_000)).result()
         log.add(bytes(30_000))
         with pytest.raises(TimeoutError, match="still storing"):

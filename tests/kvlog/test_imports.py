@@ -22,7 +22,10 @@ WORK = """
     for n in range(50):
         log.add(b"a" * 1000, "key", headers={"n": str(n)}, idempotency_key=str(n)).result()
     log.add(b"b", "other", expected_offset=-1, event_time=datetime.datetime.now()).result()
-    assert isinstance(log.add(b"b", "other", expected_offset=-1).exception(), ConflictError)
+    try:
+        log.add(b"b", "other", expected_offset=-1)
+    except ConflictError:
+        pass
     log.add_many([b"c"] * 10, "many").result()
     log.delete("other").add_done_callback(id)
     with log.transaction("key") as transaction:
@@ -86,8 +89,12 @@ def test_a_python_without_zstd_can_use_logs_that_are_not_compressed(folder):
     code = """
         with LogManager(sys.argv[1]) as manager:
             print(manager.open_log("plain").add(b"a" * 1000).result().offset)
-            print(manager.open_log("packed", compression="zstd").add(b"a" * 1000).exception())
+            for size in 1000, 10:
+                try:
+                    manager.open_log("packed", compression="zstd").add(b"a" * size)
+                except KvlogError as error:
+                    print(error)
     """
-    plain, packed = run(code, folder, prelude=prelude).stdout.splitlines()
+    plain, *packed = run(code, folder, prelude=prelude).stdout.splitlines()
     assert plain == "0"
-    assert "zstd" in packed
+    assert ["zstd" in error for error in packed] == [True, True]

@@ -149,7 +149,8 @@ def test_names_stay_inside_the_location(tmp_path):
             with pytest.raises(ConfigError):
                 named(bad)
     assert (os.listdir(tmp_path), os.listdir(tmp_path / "a")) == (["a"], ["b"])
-    assert len({entry.lower() for entry in os.listdir(tmp_path / "a" / "b")}) == len(names)
+    entries = {entry.lower() for entry in os.listdir(tmp_path / "a" / "b")}
+    assert len(entries - {".kvlog.lock"}) == len(names)
 
 
 def test_looking_for_a_log_creates_nothing(folder):

@@ -152,7 +152,7 @@ def test_a_stopped_lock_holder_is_not_overridden_and_a_dead_one_is(folder):
         from kvlog_store.fs import disk
         log = LogManager(sys.argv[1]).open_log("log")
         log.add(b"confirmed").result()
-        disk.sync = lambda fd, why: os.kill(os.getpid(), signal.SIGSTOP)
+        disk.sync = lambda fd, why: why == "large commit" and os.kill(os.getpid(), signal.SIGSTOP)
         log.add(b"unsynced" * 10_000).result()  # too large for the journal
     """
     with running(code, folder) as holder, LogManager(folder) as manager:

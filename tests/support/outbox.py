@@ -72,5 +72,5 @@ def identities(messages):
 
 def before_append(log, monkeypatch, call):
     store = store_of(log)
-    append = store.append
-    monkeypatch.setattr(store, "append", lambda *args: (call(), append(*args))[1])
+    write = store.write
+    monkeypatch.setattr(store, "write", lambda *args: (call(), write(*args))[1])
