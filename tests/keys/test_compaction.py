@@ -16,7 +16,6 @@ from kvlog_store.folder import rewriter
 from kvlog_store.folder.damage.check_file import FileChecker
 from kvlog_store.folder.damage.check_lane import header_of
 from kvlog_store.fs import disk
-from kvlog_store.fs.locks import locked
 from tests.keys.test_conditions import make_dead_letters
 from tests.keys.verbs import (
     START,
@@ -32,6 +31,7 @@ from tests.keys.verbs import (
 )
 from tests.support.damage import at, flip
 from tests.support.logs import contents, drained, named
+from tests.support.stores import checkpoint
 from tests.support.waiting import wait_for
 
 DAY = 86_400
@@ -149,6 +149,7 @@ def test_a_file_is_rewritten_unasked_only_if_that_pays_or_a_tombstone_needs_it(f
         fill(log, 100, keys=1000, size=1000)
         clock.tick(3600)
         fill(log, 100, keys=2, size=1000, start=100)
+        checkpoint(log)
         first, second = [path.stat().st_ino for path in page_files(folder)]
         log.configure(ttl=1e9)  # which keeps files apart
         background_pass(log)
@@ -263,11 +264,11 @@ def test_what_is_added_during_a_pass_stays(local, monkeypatch):
 def test_a_message_that_waits_for_its_sync_during_a_pass_stays(folder, monkeypatch):
     syncing, may_go_on, sync = threading.Event(), threading.Event(), disk.sync
 
-    def slow_sync(fd):
+    def slow_sync(fd, why):
         if threading.current_thread() is adder:
             syncing.set()
             may_go_on.wait()
-        sync(fd)
+        sync(fd, why)
 
     with open_log(folder, compact=True) as log, open_log(folder, send_delay=0) as other:
         fill(log, 14)
@@ -278,7 +279,6 @@ def test_a_message_that_waits_for_its_sync_during_a_pass_stays(folder, monkeypat
             busy.callback(adder.join)
             busy.callback(may_go_on.set)
             syncing.wait()
-            busy.enter_context(locked(str(folder / "log.kvlog/0-0"), 60))  # by a third writer
             after(monkeypatch, LaneSurvey, "run", busy.close)
             log.compact()
         assert numbers(log.read()) == list(range(7, 15))
@@ -383,7 +383,7 @@ def test_a_redriven_message_stays_until_its_marker_has_had_it(local):
 
 def test_damage_stops_only_its_own_lane_and_a_repair_keeps_the_holes(folder):
     with frozen() as clock, open_log(folder, compact=True, partitions=2, ttl=1e9) as log:
-        fill_files(log, clock, 3, 80, keys=100, size=1000)
+        fill_files(log, clock, 3, 80, keys=100, size=1000, filed=True)
         log.compact()
         fill(log, 10, keys=100, start=240)
     flip(page_files(folder)[2], at(3, 2000))
@@ -413,7 +413,7 @@ def test_a_repair_renews_the_list_of_holes(folder, hurt):
 
 def test_without_room_for_a_file_nothing_changes(folder, monkeypatch):
     def full(path, *_):
-        disk.write_file(path, b"part")
+        disk.write_file(path, b"part", "part")
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with open_log(folder, compact=True) as log:

@@ -20,7 +20,7 @@ from kvlog_store.format.frames import (
 from kvlog_store.scan import frames_between
 from tests.keys.verbs import START, open_log
 from tests.support.logs import contents
-from tests.support.stores import append_to, store_of
+from tests.support.stores import append_to, checkpoint, store_of
 
 LINES = [
     b'{"event": "click", "page": "/products/%d", "user": %d}' % (n % 9, n) for n in range(3000)
@@ -43,14 +43,15 @@ def test_messages_read_back_the_same_in_fewer_bytes(manager):
 
 def test_only_frames_that_shrink_are_compressed_and_only_while_it_is_on(log):
     for option, content in [
-        (None, bytes(900)),
-        ("zstd", bytes(900)),
-        ("zstd", os.urandom(900)),
+        (None, bytes(9000)),
+        ("zstd", bytes(9000)),
+        ("zstd", os.urandom(9000)),
         ("zstd", b""),
-        (None, bytes(900)),
+        (None, bytes(9000)),
     ]:
         log.configure(compression=option)
         assert log.add(content).result() == next(log.read(last=1))
+        checkpoint(log)
     assert packed(log) == [False, True, False, False, False]
 
 

@@ -18,6 +18,7 @@ from tests.keys.verbs import (
 from tests.support.damage import at, flip
 from tests.support.logs import contents, drained, named
 from tests.support.stores import store_of
+from tests.support.stores import checkpoint
 from tests.support.waiting import wait_for
 
 KEY, SECRET = b"customer-of-ours", b"a-private-matter"
@@ -54,6 +55,7 @@ def test_a_file_without_the_key_is_left_alone(folder):
         for key in ("other", KEY, "other"):
             log.add(b"", key).result()
             clock.tick(3600)
+        checkpoint(log)
         before = [path.stat().st_ino for path in page_files(folder)]
         log.erase(KEY)
         after = [path.stat().st_ino for path in page_files(folder)]
@@ -141,7 +143,7 @@ def test_what_repairs_and_crashes_have_left_goes_too(folder, caplog):
     with frozen() as clock, open_log(folder) as log:
         for _ in range(2):
             log.add(SECRET, KEY)
-            fill(log, 100, size=200)
+            fill(log, 100, size=200, filed=True)
             clock.tick(3600)
         log.get(KEY)
     lane, (first, _) = folder / "log.kvlog/0-0", page_files(folder)
@@ -162,6 +164,7 @@ def test_a_compressed_message_goes_too(local):
     with open_log(local, compression="zstd") as log:
         log.add(SECRET * 50, KEY)
         fill(log, 9, size=500)
+        checkpoint(log)
         size = log.status().bytes
         assert log.erase(KEY) == 1
         assert (len(check_lookups(log)), log.status().bytes <= size) == (9, True)

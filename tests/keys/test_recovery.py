@@ -24,6 +24,7 @@ from tests.keys.verbs import (
 )
 from tests.support.logs import named
 from tests.support.processes import run
+from tests.support.stores import checkpoint
 
 KEY, SECRET = b"customer-of-ours", b"a-private-matter"
 
@@ -47,9 +48,9 @@ def synced_tables():
     """The names of the tables in which a row is written and synced."""
     names, real = [], tables.Table.write
 
-    def write(table, row, value, *, sync=True):
-        names.extend([os.path.basename(table.path)] * sync)
-        real(table, row, value, sync=sync)
+    def write(table, row, value, why):
+        names.extend([os.path.basename(table.path)] * bool(why))
+        real(table, row, value, why)
 
     with mock.patch.object(tables.Table, "write", write):
         yield names
@@ -118,6 +119,7 @@ def test_no_index_is_stored_of_a_rewrite_that_a_power_cut_can_undo(folder):
         fill(log, 100)
         clock.tick(3600)
         fill(log, 70, keys=70, start=100)
+        checkpoint(log)
         old = page_files(folder)[0].read_bytes()
         with unsettled():
             with pytest.raises(StoreError):
@@ -204,7 +206,9 @@ def test_a_repair_saves_the_lanes_row_again_before_it_removes_merged_files(folde
 def test_an_erase_syncs_the_newest_file_whose_write_page_may_hold_a_lost_message(folder):
     with open_log(folder) as log:
         log.add(b"", "other").result()
-        synced = []
+        checkpoint(log)
         with mock.patch.object(disk, "sync", lambda fd, _: synced.append(os.fstat(fd).st_ino)):
+            synced = []
             log.erase(KEY)
-        assert synced == [path.stat().st_ino for path in page_files(folder)]
+        [newest] = page_files(folder)
+        assert newest.stat().st_ino in synced

@@ -7,6 +7,7 @@ from pathlib import Path
 import freezegun
 
 from kvlog import LogManager
+from tests.support.stores import checkpoint
 
 START = datetime.datetime(2030, 1, 1, tzinfo=datetime.UTC)
 
@@ -21,12 +22,15 @@ def frozen():
     return freezegun.freeze_time(START)
 
 
-def fill(log, count, keys=7, *, batch=10, size=0, start=0):
-    """Message n has the key n % keys, and n is its content."""
+def fill(log, count, keys=7, *, batch=10, size=0, start=0, filed=False):
+    """Message n has the key n % keys, and n is its content. If `filed`, each batch is one frame
+    in a page file."""
     for n in range(start, start + count):
         log.add((b"%d" % n).ljust(size), b"k%d" % (n % keys))
         if (n + 1) % batch == 0:
             log.flush()
+            if filed:
+                checkpoint(log)
     log.flush()
 
 
@@ -34,6 +38,7 @@ def fill_files(log, clock, files, count, **options):
     """`fill`, in a timeslice for each file."""
     for number in range(files):
         fill(log, count, start=number * count, **options)
+        checkpoint(log)
         clock.tick(3600)
 
 

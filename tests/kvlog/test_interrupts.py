@@ -242,20 +242,24 @@ def test_a_log_that_a_forked_child_opens_again_is_open_or_closed(folder):
 
 def test_an_opening_that_outlasts_its_manager_closes_its_log(folder):
     code = """
-        import fcntl, threading
+        import threading
         from kvlog.runtime import manager_handle
         from tests.support.waiting import wait_for
         manager_handle._ORPHAN_WAIT = 0
-        os.mkdir(sys.argv[1])
-        manager, location = LogManager(sys.argv[1]), os.open(sys.argv[1], os.O_RDONLY)
-        fcntl.flock(location, fcntl.LOCK_EX)  # as while someone creates a log there
+        manager, go_on = LogManager(sys.argv[1]), threading.Event()
         store, open_log = manager._handle.store, manager._handle.store.open_log
-        store.open_log = lambda *args: (os.kill(os.getpid(), signal.SIGINT), open_log(*args))[1]
+
+        def slowly(*args):
+            os.kill(os.getpid(), signal.SIGINT)
+            go_on.wait()
+            return open_log(*args)
+
+        store.open_log = slowly
         try:
             with manager:
                 manager.open_log("log")
         except KeyboardInterrupt:
-            os.close(location)
+            go_on.set()
         wait_for(lambda: threading.active_count() == 1)
         LogManager(sys.argv[1]).delete_log("log")
     """

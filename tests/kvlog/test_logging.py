@@ -217,9 +217,10 @@ def test_a_forked_child_stores_its_own_records_and_none_of_its_parents(folder, f
 
 def test_a_worker_neither_waits_to_open_the_log_nor_loses_its_last_record(folder):
     code = """
-        import fcntl, multiprocessing
-        location = os.open(sys.argv[1], os.O_RDONLY)
-        fcntl.flock(location, fcntl.LOCK_EX)  # as while someone creates a log there
+        import fcntl, glob, multiprocessing
+        [path] = glob.glob(sys.argv[1] + "/*/locks/door.lock")
+        door = os.open(path, os.O_WRONLY)
+        fcntl.flock(door, fcntl.LOCK_EX)  # as while someone else opens it
 
         def work():
             logging.info("worker")
@@ -229,7 +230,7 @@ def test_a_worker_neither_waits_to_open_the_log_nor_loses_its_last_record(folder
         worker = multiprocessing.get_context("fork").Process(target=work)
         worker.start()
         assert logged.wait(60)
-        fcntl.flock(location, fcntl.LOCK_UN)
+        fcntl.flock(door, fcntl.LOCK_UN)
         worker.join()
     """
     run(script(code), folder, {})

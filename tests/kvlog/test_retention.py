@@ -96,7 +96,7 @@ def test_a_blocked_producer_goes_on_as_readers_make_room(manager):
 
 def test_closing_does_not_wait_for_room_for_ever(folder):
     with LogManager(folder) as manager:
-        log = manager.open_log("log", max_bytes=LIMIT, max_write_time=0.1)
+        log = manager.open_log("log", max_bytes=LIMIT, max_write_time=0.1, send_delay=0.005)
         fill(log)
         log.configure(when_full="block")
         log.add(chunk(0))

@@ -7,6 +7,7 @@ import pytest
 
 from kvlog import LogManager, ReadMarker
 from tests.support.logs import contents, drained, named
+from tests.support.stores import checkpoint
 from tests.support.processes import run
 
 NOON = datetime.datetime(2026, 3, 1, 12, tzinfo=datetime.UTC)
@@ -35,6 +36,7 @@ def test_each_lane_and_timeslice_has_its_file(folder, clock):
     with LogManager(folder) as manager:
         log = manager.open_log("log")
         add_at(log, clock, NOON - TICK, NOON, NOON + HOUR - TICK, NOON + HOUR, NOON + YEAR)
+        checkpoint(log)
         assert len(list(folder.rglob("*.dq"))) == 4
         assert drained(log) == [b"0", b"1", b"2", b"3", b"4"]
 
