@@ -96,7 +96,8 @@ class LogManager:
 
     def upgrade_log(self, name: str) -> bool:
         """Upgrade a log and its dead letters now, and say whether any was of an older format."""
-        return upgrade(self._changing(name, "upgrade"), name)
+        store = self._changing(name, "upgrade")
+        return self._handle.errand(lambda: upgrade(store, name))
 
     def close(self, timeout: Duration | None = None) -> None:
         """Close every log, as `Log.close` does."""

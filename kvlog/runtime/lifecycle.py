@@ -99,7 +99,7 @@ class Lifecycle(abc.ABC):
         if error:
             raise error
 
-    def _errand(self, work: Callable[[], _T]) -> _T:
+    def errand(self, work: Callable[[], _T]) -> _T:
         return Errand(work, self._lock, self._orphans).run()
 
     def _orphans_end(self, deadline: Deadline) -> bool:
@@ -116,7 +116,7 @@ class Lifecycle(abc.ABC):
                     self.late_error = error
                 self.state = State.CLOSED
 
-        self._errand(work)
+        self.errand(work)
         self._raise_late()
 
     def is_calling(self) -> bool:

@@ -50,7 +50,7 @@ class LogHandle(Lifecycle):
         """Callbacks may go on using a log while it is closing."""
         process.check_fork()
         if self.state is State.INHERITED:
-            self._errand(lambda: self._reopen_if(State.INHERITED))
+            self.errand(lambda: self._reopen_if(State.INHERITED))
         if (opened := self.opened) is None:
             raise LogClosedError(f"log {self.name!r} is closed")
         return opened
@@ -82,7 +82,7 @@ class LogHandle(Lifecycle):
     def writing_buffered(self) -> Sender:
         """For `buffers`. In a forked child, they may open the log also while it is closing."""
         if self.opened is None and self.state in (State.INHERITED, State.CLOSING):
-            self._errand(lambda: self._reopen_if(State.INHERITED, State.CLOSING))
+            self.errand(lambda: self._reopen_if(State.INHERITED, State.CLOSING))
         return self.writable().sender
 
     def _reopen_if(self, *states: State) -> None:

@@ -81,7 +81,7 @@ class ManagerHandle(Lifecycle):
             self._by_name[name] = log
             return made
 
-        return existing() or self._errand(lambda: existing() or new())
+        return existing() or self.errand(lambda: existing() or new())
 
     def close_log(self, name: str) -> None:
         """Also the openings of it whose opening or closing was interrupted."""

@@ -16,6 +16,7 @@ from kvlog.cli.app import run as run_command
 from kvlog.kafka import Broker, limits
 from kvlog.kafka.protocol import apis
 from kvlog_store import units
+from kvlog_store.format.journal import HEADER_BYTES
 from tests.kafka.server import ServerProcess
 from tests.kafka.wire import batch
 from tests.support.logs import contents, numbered
@@ -97,7 +98,7 @@ def test_sigterm_answers_all_that_it_stores(folder, connect):
         assert (server.stop(), errors.read()) == (0, "")
     while wire.read():
         answered += 1
-    assert not (folder / "t.kvlog" / "journal").exists()
+    assert (folder / "t.kvlog" / "journal").stat().st_size == HEADER_BYTES
     with kvlog.LogManager(folder) as manager:
         assert contents(manager.open_log("t").read()) == numbered(answered)
 

@@ -169,6 +169,10 @@ OPENING_AND_CLOSING = {
             own.delete_log("new")
         assert own.log_names() == ["log"]
     """,
+    "upgrading": """
+        interrupt(own.upgrade_log, "log")
+        own.close()
+    """,
     "closing a log": """
         log, future = in_use(own)
         interrupt(log.close)
