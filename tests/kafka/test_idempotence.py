@@ -104,7 +104,7 @@ def test_a_batch_that_was_written_and_never_confirmed_is_found(folder, embedded,
 
 @pytest.mark.parametrize("stored", [False, True])
 def test_after_a_failed_append_the_log_decides(wire, monkeypatch, stored):
-    me, append = wire.producer_id(), FolderLog.append
+    me, append = wire.producer_id(), FolderLog.write
     wire.produce(pair(me, 0))
 
     def failing(log, requests):
@@ -113,7 +113,7 @@ def test_after_a_failed_append_the_log_decides(wire, monkeypatch, stored):
         return [AppendResult([], StoreError("the sync has failed")) for _ in requests]
 
     with monkeypatch.context() as patch:
-        patch.setattr(FolderLog, "append", failing)
+        patch.setattr(FolderLog, "write", failing)
         assert wire.produce(pair(me, 2)) == "KAFKA_STORAGE_ERROR"
     assert wire.produce(pair(me, 4)) == (4 if stored else OUT_OF_ORDER)
     assert [wire.produce(pair(me, sequence)) for sequence in (0, 2, 4)] == [0, 2, 4]

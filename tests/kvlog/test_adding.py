@@ -80,7 +80,7 @@ def test_the_key_hash_is_fixed():
 
 
 def test_a_key_keeps_its_partition_and_similar_keys_spread(manager):
-    log = manager.open_log("log", partitions=4)
+    log = manager.open_log("log", partitions=4, send_delay=0.005)
     for n in range(800):
         log.add(b"%d" % n, f"customer-{n % 200}")
     log.add(b"800", b"customer-0")

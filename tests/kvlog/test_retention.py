@@ -24,7 +24,9 @@ def chunk(n):
 def fill(log):
     """Add until the log refuses, and return how many it took."""
     for n in range(1000):
-        if log.add(chunk(n)).exception():
+        try:
+            log.add(chunk(n)).result()
+        except LogFullError:
             return n
     raise AssertionError("the log never filled up")
 

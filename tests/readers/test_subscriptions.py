@@ -41,7 +41,8 @@ def failing_once_at(content, got):
     return read
 
 
-def test_every_reader_gets_thousands_of_messages_in_order(log):
+def test_every_reader_gets_thousands_of_messages_in_order(manager):
+    log = manager.open_log("log", send_delay=0.005)
     plain, readers = [], [Collector(), BatchCollector()]
     together = log.register_readers(named(), [plain.append, *readers])
     apart = log.register_reader(ReadMarker.from_start(), (alone := Collector()))
