@@ -135,7 +135,7 @@ def test_a_message_goes_only_for_one_that_is_on_disk(folder):
     with frozen() as clock, open_log(folder, compact=True, durable=False, ttl=1e9) as log:
         log.add(b"old", KEY).result()
         clock.tick(3600)
-        log.add(b"new", KEY).result()
+        log.add(b"new" * 10_000, KEY).result()  # past the journal, and not synced
         synced = []
         with (
             mock.patch.object(disk, "sync", lambda fd, _: synced.append(os.fstat(fd).st_ino)),

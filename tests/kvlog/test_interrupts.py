@@ -181,7 +181,7 @@ OPENING_AND_CLOSING = {
     """,
     "closing a log, and then opening and deleting it": """
         interrupt(own.open_log("new").close)
-        fill(own.open_log("new"))
+        own.open_log("new").add(b"a")
         own.delete_log("new")
     """,
     "closing a manager": """
