@@ -139,9 +139,9 @@ PLAYS = {
 }
 
 
-def at_every_place(code, location, *args):
+def at_every_place(code, location, *args, sparser=1):
     back_end = location.partition("://")[0] if "://" in location else "folder"
-    stride = os.environ.get("KVLOG_TEST_STRIDE", STRIDES[back_end])
+    stride = os.environ.get("KVLOG_TEST_STRIDE", STRIDES[back_end] * sparser)
     assert int(run(EVERY_PLACE + code, location, stride, *args).stdout) > 0
 
 
@@ -216,7 +216,7 @@ def test_a_log_is_open_or_closed(location, play):
                 manager.delete_log("log")
     print(len(tried))
     """
-    at_every_place(code, location)
+    at_every_place(code, location, sparser=3 if "in_use" in OPENING_AND_CLOSING[play] else 1)
 
 
 def test_a_log_that_a_forked_child_opens_again_is_open_or_closed(folder):

@@ -233,10 +233,10 @@ HANDLER_ADDS = """
 
 @each_mode
 def test_a_signal_handler_adds_while_it_has_interrupted_an_add_or_a_wait(location, send_delay):
-    run(HANDLER_ADDS, location, send_delay, "add().result(), add(), log.flush()", 3)
+    run(HANDLER_ADDS, location, send_delay, "add().result(), add(), log.flush()", 5)
 
 
 @each_mode
 def test_a_signal_handler_adds_while_it_has_interrupted_a_checkpoint(folder, send_delay):
     """A large commit first moves its lane's entries out of the journal."""
-    run(HANDLER_ADDS, folder, send_delay, "log.add(bytes(70_000)).result()", 5)
+    run(HANDLER_ADDS, folder, send_delay, "log.add(bytes(70_000)).result()", 11)
