@@ -17,8 +17,7 @@ from tests.keys.verbs import (
 )
 from tests.support.damage import at, flip
 from tests.support.logs import contents, drained, named
-from tests.support.stores import store_of
-from tests.support.stores import checkpoint
+from tests.support.stores import checkpoint, store_of
 from tests.support.waiting import wait_for
 
 KEY, SECRET = b"customer-of-ours", b"a-private-matter"

@@ -7,8 +7,8 @@ import pytest
 
 from kvlog import LogManager, ReadMarker
 from tests.support.logs import contents, drained, named
-from tests.support.stores import checkpoint
 from tests.support.processes import run
+from tests.support.stores import checkpoint
 
 NOON = datetime.datetime(2026, 3, 1, 12, tzinfo=datetime.UTC)
 TICK = datetime.timedelta(microseconds=1)
