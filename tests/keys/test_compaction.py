@@ -428,7 +428,7 @@ def test_without_room_for_a_file_nothing_changes(folder, monkeypatch):
 @pytest.mark.usefixtures("small_runs")
 def test_the_index_of_removed_messages_goes_with_them(folder):
     with open_log(folder, compact=True) as log:
-        fill(log, 100)
+        fill(log, 100, filed=True)
         assert (log.get("k1").content, len(index_files(folder))) == (b"99", 1)
         log.compact()
         assert not index_files(folder)

@@ -4,7 +4,9 @@ import concurrent.futures
 import contextlib
 import errno
 import os
+import sys
 import threading
+import traceback
 from unittest import mock
 
 import pytest
@@ -179,11 +181,15 @@ def test_a_thread_keeps_its_order_across_every_kind_of_call(manager, send_delay)
 def test_threads_share_a_confirmation_on_nats(nats_location, monkeypatch):
     with LogManager(nats_location) as manager, concurrent.futures.ThreadPoolExecutor(9) as pool:
         log, commits = manager.open_log("log"), []
-        sender, write = log._handle.sender, store_of(log).write
+        write = store_of(log).write
+
+        def waiting():
+            stacks = map(traceback.extract_stack, sys._current_frames().values())
+            return sum(any(entry.name == "call_within" for entry in stack) for stack in stacks)
 
         def held(requests):
             commits.append(sum(frame.count for each in requests for frame in each.frames))
-            wait_for(lambda: len(commits) > 1 or sum(b.count for b in sender._waiting()) == 9)
+            wait_for(lambda: len(commits) > 1 or waiting() >= 8)
             return write(requests)
 
         monkeypatch.setattr(store_of(log), "write", held)
