@@ -76,6 +76,7 @@ class Lifecycle(abc.ABC):
     def finish_closing(self, deadline: Deadline) -> None:
         lock = self._close_lock
         try:
+            error = None
             while not lock.acquire(timeout=deadline.left_up_to(SIGNAL_CHECK_SECONDS)):
                 if deadline.passed():
                     raise self._still_closing()
@@ -84,20 +85,17 @@ class Lifecycle(abc.ABC):
                 raise self._still_closing()
             if self.state is not State.CLOSED:
                 self._finish(deadline)
-            self._raise_late()
+            error, self.late_error = self.late_error, None
         finally:
             try:  # noqa: SIM105 - no call may come before this one
                 lock.release()
             except RuntimeError:  # it was never had
                 pass
+        if error:
+            raise error
 
     def _still_closing(self) -> TimeoutError:
         return TimeoutError(f"{self._what} is still closing; a callback may be stuck")
-
-    def _raise_late(self) -> None:
-        error, self.late_error = self.late_error, None
-        if error:
-            raise error
 
     def errand(self, work: Callable[[], _T]) -> _T:
         return Errand(work, self._lock, self._orphans).run()
@@ -117,7 +115,9 @@ class Lifecycle(abc.ABC):
                 self.state = State.CLOSED
 
         self.errand(work)
-        self._raise_late()
+        error, self.late_error = self.late_error, None
+        if error:
+            raise error
 
     def is_calling(self) -> bool:
         """Whether this thread is in a callback of this object, or has interrupted it."""

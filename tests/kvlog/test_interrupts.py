@@ -31,7 +31,7 @@ EVERY_PLACE = """
                     interrupted.append(place)
                     print(place, file=sys.stderr)
                     raised.append(Interrupt())
-                    raise raised[0]
+                    raise raised[-1]
         raised = []
         try:
             sys.setprofile(profile)
