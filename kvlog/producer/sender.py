@@ -370,7 +370,6 @@ class Sender:
                 limit = None if timeout is None else min(timeout, threading.TIMEOUT_MAX)
                 call_within(self, finished.wait, limit)
             return batch.done
-        batch.leader = me
         self._send(batch, True)
         return True
 
@@ -457,6 +456,8 @@ class Sender:
 
     def _send(self, batch: PendingBatch, confirm: bool) -> None:
         try:
+            if confirm:  # in here, so that an interrupt cannot leave followers without a leader
+                batch.leader = threading.get_ident()
             if not (batch.is_written or batch.done):
                 self._holding(self.commit_lock, self._write, batch)
             if confirm and not batch.done:

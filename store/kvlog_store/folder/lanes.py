@@ -145,6 +145,10 @@ class Lanes:
             self._met_full_disk = True
             raise
 
+    def fits_journal(self, request: AppendRequest) -> bool:
+        """Whether it is likely to need only the write lock."""
+        return self._opened[request.lane] and size_of(request.frames) <= self._largest
+
     def _write(self, request: AppendRequest, offsets: list[int]) -> None:
         lane, frames = request.lane, request.frames
         is_small = size_of(frames) <= self._largest

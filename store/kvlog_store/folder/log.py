@@ -187,10 +187,10 @@ class FolderLog:
 
     def write(self, requests: Sequence[AppendRequest]) -> list[AppendResult]:
         results: list[AppendResult] = []
+        busy: dict[bool, KvlogError] = {}
         for request in requests:
-            busy = results and results[-1].error
-            if isinstance(busy, StoreBusyError) and not is_full(busy):
-                results.append(AppendResult([], busy))  # it would wait as long, for the same lock
+            if busy and (same := busy.get(self.lanes.fits_journal(request))):
+                results.append(AppendResult([], same))  # it would wait as long, for the same lock
                 continue
             results.append(result := AppendResult([]))
             try:
@@ -198,6 +198,8 @@ class FolderLog:
                 self.lanes.write(request, result.offsets)
             except KvlogError as error:
                 result.error = error
+                if isinstance(error, StoreBusyError) and not is_full(error):
+                    busy[self.lanes.fits_journal(request)] = error
         return results
 
     def append(self, requests: Sequence[AppendRequest]) -> list[AppendResult]:
