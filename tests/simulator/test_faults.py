@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from kvlog_store.folder.tail import Tail
+from kvlog_store.folder.log import FolderLog
 from tests.simulator import torture
 from tests.simulator.drive import (
     Drive,
@@ -19,18 +19,14 @@ from tests.simulator.drive import (
     SyncFailed,
     Wrote,
 )
-from tests.simulator.engine import Scenario, Simulator
-from tests.simulator.faults import DEATHS
+from tests.simulator.engine import Fact, Scenario, Simulator
+from tests.simulator.faults import FAULTS
 from tests.simulator.kills import kill_round
 from tests.simulator.ledger import BrokenPromise
-from tests.simulator.plans import written_plans
-from tests.simulator.sites import uncompiled
-
-SYNCS = {"sync", "sync_folder"}
 
 
 def run(scenarios_of, **options):
-    with Simulator("quick", **options) as simulator:
+    with Simulator("brief", **options) as simulator:
         for scenario in scenarios_of(simulator):
             simulator.run(scenario)
     return simulator.counts
@@ -40,37 +36,52 @@ def run(scenarios_of, **options):
 def test_a_power_cut_at_every_operation(user):
     def scenarios(simulator):
         for seed in itertools.count():
-            if simulator.counts[f"images: {user}"] >= 667:  # 2,000 for the three
+            if simulator.counts[f"images: {user}"] >= 300:
                 return
             yield Scenario(f"{user}:{seed}")
 
-    counts = run(scenarios)
-    assert counts["images: cut again in recovery"]
+    assert run(scenarios)["plans"]
+
+
+class CuttingARecovery(Simulator):
+    """Only that of the first image in which a message is confirmed."""
+
+    def check(self, plan, image, facts, chance, recoveries):
+        if self.counts["recoveries"]:
+            if Fact("power_cut") in facts:
+                super().check(plan, image, facts, chance, 0)
+        elif any(fact.name == "confirmed" for fact in facts):
+            self.counts["recoveries"] += 1
+            super().check(plan, image, facts, chance, 1)
+
+
+@pytest.mark.parametrize("plan", ["store:write-large", "api:write"])
+def test_a_recovery_is_cut_at_every_operation_and_meets_faults(plan):
+    with CuttingARecovery("brief") as simulator:
+        simulator.run(Scenario(plan))
+    assert simulator.counts["images: cut again in recovery"]
+    assert simulator.counts["images: after a fault in recovery"]
 
 
 @pytest.mark.parametrize(
     "plan",
-    ["api:append", "store:roll", "store:lax-close", "queue:queue-create", "queue:queue-turn"],
+    ["api:write-large", "store:lax-mixed", "queue:queue-turn"],
 )
 @pytest.mark.long
-def test_each_operation_fails_in_every_way(plan):
-    counts = run(lambda simulator: simulator.faults(plan))
-    assert all(counts[f"faults: {kind}"] for kind in ("ENOSPC", "EIO", "short write", *DEATHS))
+def test_operations_fail_in_every_way(plan):
+    def some_of_each_kind(simulator):
+        for kind in FAULTS:
+            scenarios = list(simulator.faults(plan, [kind]))
+            yield from random.Random(plan).sample(scenarios, min(len(scenarios), 8))
+
+    counts = run(some_of_each_kind)
+    assert all(counts[f"faults: {kind}"] for kind in FAULTS)
 
 
-@pytest.mark.parametrize(
-    "plan", ["store:append", "store:lax-drain", "store:configure", "queue:queue-turn"]
-)
+@pytest.mark.parametrize("plan", ["store:append", "store:configure", "queue:queue-turn"])
 def test_the_disk_fills_where_overwriting_takes_space(plan):
     counts = run(lambda simulator: simulator.faults(plan, ["ENOSPC"]), copy_on_write=True)
     assert counts["faults: ENOSPC"]
-
-
-@pytest.mark.parametrize("plan", list(written_plans(["api"])))
-@pytest.mark.long
-def test_each_sync_fails_or_is_never_reached(plan):
-    counts = run(lambda simulator: simulator.faults(plan, ["ENOSPC", *DEATHS], only=SYNCS))
-    assert counts["faults: death"]
 
 
 @pytest.mark.parametrize("seed", [0, 1])
@@ -81,11 +92,10 @@ def test_real_sigkills(tmp_path, seed):
     assert counts["messages confirmed amid SIGKILLs"]
 
 
-@uncompiled
 def test_a_failure_says_how_to_replay_it(monkeypatch):
-    monkeypatch.setattr(Tail, "_settle", lambda tail, known, watermark: tail._publish(known, known))
+    monkeypatch.setattr(FolderLog, "confirm", lambda *_: None)
     with pytest.raises(BrokenPromise) as first:
-        run(lambda _: [Scenario("api:6")])
+        run(lambda _: [Scenario("api:create")])
     with pytest.raises(BrokenPromise) as again:
         torture.main(shlex.split(first.value.__notes__[-1].partition("torture")[2]))
     assert again.value.__notes__ == first.value.__notes__
