@@ -22,7 +22,7 @@ from kvlog.validation import check_log_name
 from kvlog_readers.messages import Codec
 from kvlog_readers.validation import Duration, check_count, check_name, check_timeout
 from kvlog_store import process
-from kvlog_store.clock import NEVER, Deadline
+from kvlog_store.clock import Deadline
 from kvlog_store.errors import ConfigError
 from kvlog_store.locations import open_store
 from kvlog_store.protocol import Store
@@ -96,7 +96,8 @@ class LogManager:
 
     def upgrade_log(self, name: str) -> bool:
         """Upgrade a log and its dead letters now, and say whether any was of an older format."""
-        return upgrade(self._changing(name, "upgrade"), name)
+        store = self._changing(name, "upgrade")
+        return self._handle.errand(lambda: upgrade(store, name))
 
     def close(self, timeout: Duration | None = None) -> None:
         """Close every log, as `Log.close` does."""
@@ -113,8 +114,7 @@ class LogManager:
         return f"<LogManager {handle.store.location!r}{' (closed)' if handle.closing else ''}>"
 
     def _delete(self, store: Store, name: str) -> None:
-        if log := self._handle.find(name):
-            log.close(NEVER)
+        self._handle.close_log(name)
         store.delete_log(name)
 
     def _changing(self, name: str, verb: str) -> Store:

@@ -24,6 +24,7 @@ from tests.keys.verbs import (
 )
 from tests.support.logs import named
 from tests.support.processes import run
+from tests.support.stores import checkpoint
 
 KEY, SECRET = b"customer-of-ours", b"a-private-matter"
 
@@ -47,9 +48,9 @@ def synced_tables():
     """The names of the tables in which a row is written and synced."""
     names, real = [], tables.Table.write
 
-    def write(table, row, value, *, sync=True):
-        names.extend([os.path.basename(table.path)] * sync)
-        real(table, row, value, sync=sync)
+    def write(table, row, value, why):
+        names.extend([os.path.basename(table.path)] * bool(why))
+        real(table, row, value, why)
 
     with mock.patch.object(tables.Table, "write", write):
         yield names
@@ -118,6 +119,7 @@ def test_no_index_is_stored_of_a_rewrite_that_a_power_cut_can_undo(folder):
         fill(log, 100)
         clock.tick(3600)
         fill(log, 70, keys=70, start=100)
+        checkpoint(log)
         old = page_files(folder)[0].read_bytes()
         with unsettled():
             with pytest.raises(StoreError):
@@ -133,10 +135,10 @@ def test_a_message_goes_only_for_one_that_is_on_disk(folder):
     with frozen() as clock, open_log(folder, compact=True, durable=False, ttl=1e9) as log:
         log.add(b"old", KEY).result()
         clock.tick(3600)
-        log.add(b"new", KEY).result()
+        log.add(b"new" * 10_000, KEY).result()  # past the journal, and not synced
         synced = []
         with (
-            mock.patch.object(disk, "sync", lambda fd: synced.append(os.fstat(fd).st_ino)),
+            mock.patch.object(disk, "sync", lambda fd, _: synced.append(os.fstat(fd).st_ino)),
             failing("rename", ".dq"),
         ):
             log.compact()
@@ -148,7 +150,7 @@ def test_an_erase_takes_what_a_writer_was_storing_when_it_died(folder):
         from kvlog_store.fs import disk
         log = LogManager(sys.argv[1]).open_log("log")
         log.add(b"", "other").result()
-        disk.sync = lambda fd: os.kill(os.getpid(), signal.SIGKILL)
+        disk.sync = lambda fd, _: os.kill(os.getpid(), signal.SIGKILL)
         log.add({SECRET!r} * 1000, {KEY!r}).result()
     """
     with open_log(folder) as log:
@@ -204,7 +206,9 @@ def test_a_repair_saves_the_lanes_row_again_before_it_removes_merged_files(folde
 def test_an_erase_syncs_the_newest_file_whose_write_page_may_hold_a_lost_message(folder):
     with open_log(folder) as log:
         log.add(b"", "other").result()
-        synced = []
-        with mock.patch.object(disk, "sync", lambda fd: synced.append(os.fstat(fd).st_ino)):
+        checkpoint(log)
+        with mock.patch.object(disk, "sync", lambda fd, _: synced.append(os.fstat(fd).st_ino)):
+            synced = []
             log.erase(KEY)
-        assert synced == [path.stat().st_ino for path in page_files(folder)]
+        [newest] = page_files(folder)
+        assert newest.stat().st_ino in synced

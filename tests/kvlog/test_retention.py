@@ -24,7 +24,9 @@ def chunk(n):
 def fill(log):
     """Add until the log refuses, and return how many it took."""
     for n in range(1000):
-        if log.add(chunk(n)).exception():
+        try:
+            log.add(chunk(n)).result()
+        except LogFullError:
             return n
     raise AssertionError("the log never filled up")
 
@@ -96,7 +98,7 @@ def test_a_blocked_producer_goes_on_as_readers_make_room(manager):
 
 def test_closing_does_not_wait_for_room_for_ever(folder):
     with LogManager(folder) as manager:
-        log = manager.open_log("log", max_bytes=LIMIT, max_write_time=0.1)
+        log = manager.open_log("log", max_bytes=LIMIT, max_write_time=0.1, send_delay=0.005)
         fill(log)
         log.configure(when_full="block")
         log.add(chunk(0))
@@ -141,7 +143,7 @@ def test_thousands_of_timeslices_need_few_descriptors(folder):
     code = """
         import datetime, resource, freezegun
         from kvlog_store.fs import disk
-        disk.sync = disk.sync_folder = id  # 15,000 syncs would only slow this down
+        disk.sync = disk.sync_folder = lambda *_: None  # 15,000 syncs would only slow this down
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
         with freezegun.freeze_time("2026-01-01") as clock, LogManager(sys.argv[1]) as manager:
             log, got = manager.open_log("log", timeslice=1, send_delay=0), []
