@@ -326,7 +326,8 @@ class Simulator:
             life.do(steps := plan.user.check_steps(chance, life.ledger))
         if again:
             self._cut(life, chance, Effort(None, 1, 0), "images: cut again in recovery")
-            first = [step for step in steps if step not in ("verify", "search")][:2]
+            # The status counts what an unfinished rewrite has removed, while a fault keeps it so.
+            first = [step for step in steps if step not in ("verify", "search", "count")][:2]
             self._fail(plan._replace(before=[], during=first, after=[]), image, facts, chance)
 
     def _fail(self, recovery, image, facts, chance):
