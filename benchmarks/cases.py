@@ -75,8 +75,8 @@ def in_processes(opener, number):
     return producers(number, opener, 80 * K, durable=True, seconds=1.5)
 
 
-def for_a_second(opener, **options):
-    return waits(opener, 400 * K, seconds=1, beside=True, **options)
+def for_seconds(opener, **options):
+    return waits(opener, 400 * K, seconds=5, beside=True, **options)
 
 
 def growth(name, title, contenders):
@@ -193,9 +193,9 @@ CASES = [
         "busy",
         "`add` beside a busy thread, while another process adds 1,000 messages a second",
         {
-            "kvlog": for_a_second(Kvlog, durable=True, busy=True),
-            "kvlog, no busy thread": for_a_second(Kvlog, durable=True),
-            "kvlog, immediate, no sync": for_a_second(KvlogImmediate, durable=False, busy=True),
+            "kvlog": for_seconds(Kvlog, durable=True, busy=True),
+            "kvlog, no busy thread": for_seconds(Kvlog, durable=True),
+            "kvlog, immediate, no sync": for_seconds(KvlogImmediate, durable=False, busy=True),
         },
         [Target(0.1, measure=measure, under=True) for measure in (MEAN, OTHERS_MEAN)],
         most_rounds=3,

@@ -139,7 +139,7 @@ class Sender:
             future = self._put(content, key, details)
         if future is None:
             future = self.accept(content, key, details, size, self._thread.number)
-        elif not self.immediate:
+        elif not self.immediate or future.batch is self._confirmed:
             return future
         self.conclude(future)
         return future

@@ -36,7 +36,12 @@ _FAULTS_A_RECOVERY = 6
 _CONSTANTS = {
     writer: {"MAX_FILE_BYTES": 8 * 4096},
     file: {"LEAST_RING_BYTES": 24 * 1024, "BYTES_A_LANE": 0},
-    lanes: {"LARGE_BYTES": 6000, "LARGE_UNSYNCED_BYTES": 4500, "_SMALL_AFTER_UNSYNCED": 1},
+    lanes: {
+        "LARGE_BYTES": 6000,
+        "LARGE_UNSYNCED_BYTES": 4500,
+        "_SMALL_AFTER_UNSYNCED": 1,
+        "STEP_SECONDS": 0,
+    },
     sync: {"PATIENCE_SECONDS": 60},
     live: {"BUSY_SECONDS": 0},
     reserve: {"PIECES": 0},  # it holds no data

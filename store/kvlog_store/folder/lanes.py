@@ -34,6 +34,8 @@ LARGE_UNSYNCED_BYTES = 8 * 1024
 """The same without `durable`, where that also spares it a checkpoint's sync."""
 _SMALL_AFTER_UNSYNCED = 64
 """To take entries again, that lane must be synced. So this many small commits go past it too."""
+STEP_SECONDS = 0.008
+"""A writer does about this much of a checkpoint in one call."""
 _SHORT_WAIT = 0.02
 _Arguments = TypeVarTuple("_Arguments")
 
@@ -154,6 +156,8 @@ class Lanes:
         is_small = size_of(frames) <= self._largest
         if request.expected_end is not None and any(map(holes_in, frames)):
             is_small = False  # they must be listed with their file
+        if is_small and not self._opened[lane] and self.live.word(self.live.ends_at + lane):
+            self._opened[lane] = self._is_as_known(lane)
         if is_small and self._opened[lane] and self._enter(request, offsets):
             return
         try:
@@ -202,16 +206,20 @@ class Lanes:
         half = words[RING_BYTES] // 2
         if words[HEAD] - words[START] >= half:
             self._checkpoint_at = words[HEAD] + half // 4  # if it fails, or another is at it
-            self._try_checkpoint()
+            if self._try_checkpoint(STEP_SECONDS):
+                self._checkpoint_at = words[HEAD] + half // 4 // self.live.lanes
         self._checkpoint_at = max(self._checkpoint_at, words[START] + half)
 
-    def _try_checkpoint(self) -> None:
+    def _try_checkpoint(self, seconds: float | None) -> bool:
         try:
-            self._has_complained &= not self.try_change(self.checkpointer.checkpoint)
+            if self.checkpointer.lock.try_run(0, self.checkpointer.checkpoint, seconds):
+                self._has_complained = False
+                return True
         except KvlogError as error:
             if not self._has_complained:
                 logger.warning("the journal keeps its messages for now: %s", error)
             self._has_complained = True
+        return False
 
     def _wake(self) -> None:
         """A lane that is woken too early is woken again by the watcher."""
@@ -295,7 +303,7 @@ class Lanes:
         """Also finish what dead writers have left, and notice files that have gone."""
         live, written, self._written = self.live, self._written, set()
         if moves:
-            self._try_checkpoint()
+            self._try_checkpoint(None)
         with ignoring(CorruptionError):
             self.confirm(None)
         for lane, word in enumerate(live.words[live.filed_at : live.sizes_at].tolist()):

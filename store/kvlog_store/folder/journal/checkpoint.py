@@ -7,6 +7,7 @@ import bisect
 import threading
 from collections.abc import Sequence
 
+from kvlog_store.clock import steady
 from kvlog_store.errors import CorruptionError, KvlogError, unexpected_end
 from kvlog_store.folder.journal import file
 from kvlog_store.folder.journal.append import Appender
@@ -39,31 +40,42 @@ class Checkpointer:
         self._syncer = syncer
         self._writers = writers
         self._timeout = timeout
+        self._begun: tuple[int, set[int]] = 0, set()
+        """The mark that an unfinished checkpoint goes to, and the lanes that it has moved."""
 
-    def checkpoint(self) -> None:
-        """Trouble in one lane stops no other, but the journal then keeps all its entries."""
+    def checkpoint(self, seconds: float | None = None) -> None:
+        """Trouble in one lane stops no other, but the journal then keeps all its entries.
+
+        With `seconds`, it begins no further lane after so long, and the next such call goes on.
+        """
         thread = threading.get_ident()
         try:
             syscalls.hurried.add(thread)
-            self._checkpoint()
+            self._checkpoint(seconds)
         finally:
             syscalls.hurried.discard(thread)
 
-    def _checkpoint(self) -> None:
+    def _checkpoint(self, seconds: float | None) -> None:
         lanes, head = self._reader.backlogs(True)
-        if head == self._live.words[START]:
+        if head == (start := self._live.words[START]):
             return
-        errors = []
-        for lane, backlog in sorted(lanes.copy().items()):
+        if seconds is None or self._begun[0] <= start:
+            self._begun = head, set()
+        (head, moved), stop_at, errors = self._begun, steady() + (seconds or 0), []
+        for lane in sorted(lanes.copy().keys() - moved):
+            backlog = lanes[lane]
             frames = backlog.frames[: bisect.bisect_left(backlog.marks, head)]
             try:
                 self._writers[lane].append(frames, [], "checkpoint")
+                moved.add(lane)
             except (KvlogError, OSError) as error:
                 if isinstance(error, CorruptionError):
                     self._close([lane])  # so that its own writers are told
                 elif not is_fault(error):
                     raise
                 errors.append(error)
+            if seconds is not None and steady() >= stop_at and not errors:
+                return
             continue  # for signals: see threads.py
         if errors:
             raise errors[0]
