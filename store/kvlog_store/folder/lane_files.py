@@ -58,6 +58,14 @@ class PageFile(NamedTuple):
     def read_pages(self, first: int, count: int) -> bytes:
         return disk.read_at(self.path, count * PAGE_BYTES, page_offset(first))
 
+    def is_current(self) -> bool:
+        """Whether the file still has this state."""
+        state = metadata.encode_state(*self.state)
+        try:
+            return disk.read_at(self.path, len(state), metadata.STATE_AT) == state
+        except FileNotFoundError:
+            return False
+
     @property
     def watermark(self) -> Watermark:
         return self.state.watermark

@@ -13,5 +13,5 @@ cdef class LogLock:
     cdef Live _live
     cdef object _mutex, _acquire, _release, _lock, _files
     cdef int _fd
-    cdef bint _kept
-    cdef double _trusted_until, _trust_seconds
+    cdef bint _kept, _by_paths
+    cdef double _trusted_until

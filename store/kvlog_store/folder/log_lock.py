@@ -5,7 +5,7 @@ Rules:
 - A signal handler cannot take the lock whose holder it has interrupted.
 - A forked child neither takes nor frees its parent's lock.
 - The descriptors are kept while the process has room for them, until `release`.
-- What is kept open may be unlinked in the meantime, so it is trusted only for a short time.
+- What is kept open may be unlinked in the meantime, so it is compared with its path twice a second.
 """
 
 import itertools
@@ -24,13 +24,15 @@ from kvlog_store.fs.locks import FileLock, inherited
 from kvlog_store.process import unforked
 from kvlog_store.threads import held_here_test, new_lock
 
+_TRUST_SECONDS = 0.5
 _TRY_LOCK = LOCK_EX | LOCK_NB
 _Arguments = TypeVarTuple("_Arguments")
 _R = TypeVar("_R")
 
 
 class LogLock:
-    def __init__(self, live: Live, name: str, trust_seconds: float = 0.5) -> None:
+    def __init__(self, live: Live, name: str, *, by_paths: bool = False) -> None:
+        """If its holder finds files `by_paths`, it is checked each time that they are the log's."""
         self.path = layout.lock_file(live.folder, name)
         self.journal = self._fd = -1
         self._live = live
@@ -40,7 +42,7 @@ class LogLock:
         self._lock: FileLock | None = None
         self._files: list[tuple[str, disk.Identity]] = []
         self._kept = False
-        self._trusted_until, self._trust_seconds = 0.0, trust_seconds
+        self._trusted_until, self._by_paths = 0.0, by_paths
 
     def run(self, timeout: float, work: Callable[[*_Arguments], _R], *arguments: *_Arguments) -> _R:
         """Call `work` under the lock. Raises `StoreBusyError` if that stays taken for so long."""
@@ -58,6 +60,8 @@ class LogLock:
             if syscalls.flock(self._fd, _TRY_LOCK):
                 cast(FileLock, self._lock).lock(timeout)
             held = True
+            if self._by_paths:
+                self._live.check()
             return work(*arguments)
         except OSError as error:
             raise store_error(error, self._live.folder) from error
@@ -108,7 +112,7 @@ class LogLock:
             opened = {self.path: self._lock.fd, journal: self.journal}
             self._files = [(path, disk.identity(fd)) for path, fd in opened.items()]
             self._kept, self._fd = descriptors.keep(self), self._lock.fd
-        self._trusted_until = syscalls.seconds() + self._trust_seconds
+        self._trusted_until = syscalls.seconds() + _TRUST_SECONDS
 
     def release(self, *, wait: bool) -> None:
         """Close what is kept, unless the lock is in use and the caller will not `wait`."""

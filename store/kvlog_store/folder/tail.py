@@ -22,7 +22,7 @@ from kvlog_store.folder import layout
 from kvlog_store.folder.lane_files import PageFile
 from kvlog_store.format import fragments, metadata
 from kvlog_store.format.frames import Frame
-from kvlog_store.format.metadata import SYNCING_AT, UNSURE_AT, Header, State, Watermark
+from kvlog_store.format.metadata import HEADER_AT, SYNCING_AT, UNSURE_AT, Header, State, Watermark
 from kvlog_store.format.pages import EMPTY_PAGE, PAGE_BYTES, page_offset
 from kvlog_store.fs import disk
 
@@ -125,10 +125,9 @@ def _sync_again(fd: int, file: PageFile, end: Watermark, why: str) -> None:
 
 def _publish(fd: int, file: PageFile, state: State, page: bytearray) -> PageFile:
     """It leaves out the byte of `sync_unlocked`."""
-    first = metadata.encode_metadata_page(file.header, state)
     disk.write_all(fd, page, PAGE_BYTES)
-    disk.write_all(fd, first[: metadata.HEADER_AT], 0)
-    disk.write_all(fd, first[SYNCING_AT : metadata.METADATA_BYTES], SYNCING_AT)
+    disk.write_all(fd, metadata.encode_queue_metadata(state.watermark).ljust(HEADER_AT, b"\0"), 0)
+    disk.write_all(fd, b"\0" + metadata.encode_state(*state) * 2, SYNCING_AT)
     return PageFile(file.path, file.header, state)
 
 

@@ -60,6 +60,8 @@ class LaneWriter:
         self.files = files
         self.options = options
         self.has_appended = False
+        self._last: PageFile | None = None
+        """As it has left its newest file."""
         self._live = live
         self._rewind = rewind
         self._word = live.filed_at + files.lane
@@ -69,6 +71,8 @@ class LaneWriter:
         """The end of its files and the last of them, recovered if need be."""
         live, files = self._live, self.files
         word, generation = live.words[self._word], live.words[GENERATION]
+        if (file := self._last) and word == 2 * file.watermark.position + 1 and file.is_current():
+            return word // 2, file
         ends, file = files.newest()
         end = file.watermark.position if file else ends.position
         is_final = file is None or file.state.sealed
@@ -96,16 +100,21 @@ class LaneWriter:
             self._live.store(self._size_at, lane_bytes(*self.files.newest(), self.files.holes()))
         self._live.store(self._word, 2 * end + 1)
 
-    def append(self, journaled: list[Frame], others: Sequence[Frame], why: str | None) -> None:
+    def append(
+        self,
+        journaled: list[Frame],
+        others: Sequence[Frame],
+        why: str | None,
+        newest: tuple[int, PageFile | None] | None = None,
+    ) -> None:
         """Add the journal's frames that it lacks, merged, and then the others as they are.
 
         Without a `why`, they are not synced.
         """
-        end, file = self.newest()
-        journaled = continuing(journaled, end, self.files.path)
-        frames, compress = [], self.options.compression is not None
-        for run in _by_timeslice(journaled, round(self.options.timeslice * 1e6)):
-            frames += merged(run, compress)
+        (end, file), frames = newest or self.newest(), []
+        if journaled := journaled and continuing(journaled, end, self.files.path):
+            for run in _by_timeslice(journaled, round(self.options.timeslice * 1e6)):
+                frames += merged(run, self.options.compression is not None)
         frames += others
         if not frames and not (why and file and file.state.synced != file.watermark):
             return
@@ -116,7 +125,8 @@ class LaneWriter:
                 file = self._roll(file and self._add(file, frames[first:index], why), frame)
                 first = index
         assert file is not None
-        self._finish(self._add(file, frames[first:], why).watermark.position)
+        self._last = self._add(file, frames[first:], why)
+        self._finish(self._last.watermark.position)
 
     def _add(self, file: PageFile, frames: list[Frame], why: str | None) -> PageFile:
         if not frames and (not why or file.state.synced == file.watermark):
@@ -243,7 +253,7 @@ class LaneWriter:
 
 def _by_timeslice(frames: list[Frame], slice_us: int) -> list[list[Frame]]:
     times = list(map(_time_of, frames))
-    if not frames or min(times) // slice_us == max(times) // slice_us:
+    if min(times) // slice_us == max(times) // slice_us:
         return [frames]
     runs = itertools.groupby(frames, lambda frame: frame.timestamp_us // slice_us)
     return [list(run) for _, run in runs]

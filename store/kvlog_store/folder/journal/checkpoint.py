@@ -33,7 +33,7 @@ class Checkpointer:
         writers: Sequence[LaneWriter],
         timeout: float,
     ) -> None:
-        self.lock = LogLock(reader.live, "checkpoint", 0)  # its holder finds files by their paths
+        self.lock = LogLock(reader.live, "checkpoint", by_paths=True)
         self._live = reader.live
         self._reader = reader
         self._appender = appender
@@ -110,12 +110,13 @@ class Checkpointer:
         """Store frames in their lane, after its entries. That leaves the lane closed."""
         lane, frames, writer = request.lane, request.frames, self._writers[request.lane]
         self._close([lane])
-        end = self.end_of(lane, writer.newest()[0])
+        newest, journaled = writer.newest(), self._journaled(lane)
+        end = max(newest[0], journaled[-1].end if journaled else 0)
         if request.decide:
             frames = request.decide(end, 0)
         elif request.expected_end not in (None, end):
             raise unexpected_end(writer.files.path, end, request.expected_end)
-        writer.append(self._journaled(lane), frames, "large commit" if sync else None)
+        writer.append(journaled, frames, "large commit" if sync else None, newest)
         for frame in frames:
             offsets.append(end)
             end += frame.span
