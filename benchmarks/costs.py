@@ -22,6 +22,7 @@ def idle(run):
     contents, seen = messages(65), []
     with Kvlog(run.path, True, buckets=64) as store:
         store.write_batches([contents[:64]])  # one in each lane
+    with Kvlog(run.path, True) as store:  # so that their checkpoint is not timed
         marker = ReadMarker.from_identifier_or_start("bench")
         subscription = store.log.register_reader(marker, lambda m: seen.append(m.content))
         subscription.wait_until_caught_up(timeout=120)

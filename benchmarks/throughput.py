@@ -203,8 +203,11 @@ def keyed(lanes, count, *, flush_every=None, keys=10_000):
         firsts = [[b"%d" % n] for n in range(20 * lanes)]  # enough keys to reach every lane
         location, durable = run.server or run.path, not run.server  # the servers sync seldom
         with KvlogBuffered(location, durable, partitions=lanes) as store:
+            for [content] in firsts:  # closing makes the lanes' files, at the latest
+                store.log.add(content, content)
+        with KvlogBuffered(location, durable) as store:
             add, flush = store.log.add, store.log.flush
-            for [content] in firsts:  # making a lane's files is part of opening
+            for [content] in firsts:
                 add(content, content)
             flush()
             with run.timed():
@@ -213,7 +216,7 @@ def keyed(lanes, count, *, flush_every=None, keys=10_000):
                         add(content, key)
                     flush()
         with Kvlog(location, durable) as store:
-            check_interleaved(store.scan(), firsts + [contents[at::keys] for at in range(keys)])
+            check_interleaved(store.scan(), [2 * first for first in firsts] + [contents[at::keys] for at in range(keys)])
             if run.server:
                 store.db.delete_log(store.log.name)
         return len(contents) / run.seconds

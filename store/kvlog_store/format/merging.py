@@ -51,7 +51,8 @@ def merged(frames: list[Frame], compress: bool) -> list[Frame]:
             run = run.finish(made)
         if _IN_C and run.add_single(frame):
             continue
-        body = _decoded(frame) if len(frame.body) < _SMALL_BYTES else None
+        is_small = len(frame.body) + (frame.span - 1) * _ROW_BYTES < _SMALL_BYTES
+        body = _decoded(frame) if is_small else None
         if body is None or not run.add(frame, body):
             run = run.finish(made)
             made.append(frame)
