@@ -216,7 +216,8 @@ def keyed(lanes, count, *, flush_every=None, keys=10_000):
                         add(content, key)
                     flush()
         with Kvlog(location, durable) as store:
-            check_interleaved(store.scan(), [2 * first for first in firsts] + [contents[at::keys] for at in range(keys)])
+            timed = [contents[at::keys] for at in range(keys)]
+            check_interleaved(store.scan(), [2 * first for first in firsts] + timed)
             if run.server:
                 store.db.delete_log(store.log.name)
         return len(contents) / run.seconds
