@@ -28,7 +28,7 @@ class BatchFuture(BatchPointer, Future[_T]):
         raise NotImplementedError
 
     def error(self) -> KvlogError | None:
-        """Once it is done. Unlike `exception`, this does not count as having seen the error."""
+        """As far as it is known. Unlike `exception`, this does not count as having seen it."""
         raise NotImplementedError
 
     def mark_seen(self) -> None:

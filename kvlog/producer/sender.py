@@ -388,7 +388,8 @@ class Sender:
             return
         if not (waits or batch.is_written):
             self._send(batch, False)
-        if not batch.done and (waits or batch.refused):  # a refusal may rest on another's write
+        # A refusal may rest on another's write, and an error may be that of an earlier batch.
+        if not batch.done and (waits or batch.refused or future.error()):
             self.wait(batch, None)
         if batch.done and (batch.error or batch.refused) and (error := future.exception()):
             raise error

@@ -130,6 +130,19 @@ def test_a_script_that_fills_its_log_fails_at_the_add_that_is_refused(location):
     assert list(map(int, contents(stored(location)))) == list(map(int, returned))
 
 
+@pytest.mark.parametrize("kind", ["list", "iter"])
+def test_add_many_raises_the_refusal_of_any_of_its_batches(location, kind):
+    code = f"""
+        log = LogManager(sys.argv[1]).open_log("log", max_bytes=64_000)
+        log.add_many({kind}([b"%5000d" % number for number in range(100)]))
+        os._exit(0)
+    """
+    done = run(code, location, status=1)
+    found = list(map(int, contents(stored(location))))
+    assert found == list(range(len(found)))
+    assert f"is full (add_many had accepted {len(found)} messages)" in done.stderr
+
+
 def test_an_idle_log_resolves_a_future_that_nobody_waits_for(location):
     code = """
         import threading
