@@ -134,13 +134,33 @@ def test_a_script_that_fills_its_log_fails_at_the_add_that_is_refused(location):
 def test_add_many_raises_the_refusal_of_any_of_its_batches(location, kind):
     code = f"""
         log = LogManager(sys.argv[1]).open_log("log", max_bytes=64_000)
-        log.add_many({kind}([b"%5000d" % number for number in range(100)]))
+        log.add_many({kind}([b"%100d" % number for number in range(5000)]))
         os._exit(0)
     """
     done = run(code, location, status=1)
     found = list(map(int, contents(stored(location))))
     assert found == list(range(len(found)))
     assert f"is full (add_many had accepted {len(found)} messages)" in done.stderr
+
+
+def test_add_many_raises_an_early_refusal_although_its_last_batch_is_written(location):
+    code = """
+        import contextlib
+        log = LogManager(sys.argv[1]).open_log("log", max_bytes=64_000)
+        log.add(bytes(40_000))
+
+        def items():
+            yield bytes(40_000)
+            with contextlib.suppress(LogFullError):
+                log.flush()
+            log.add(b"another caller's")
+            yield b"last"
+
+        log.add_many(items())
+        os._exit(0)
+    """
+    assert "is full (add_many had accepted 0 messages)" in run(code, location, status=1).stderr
+    assert contents(stored(location)) == [bytes(40_000), b"another caller's"]
 
 
 def test_an_idle_log_resolves_a_future_that_nobody_waits_for(location):

@@ -2,7 +2,7 @@
 
 A run marks itself with a random value of a resource limit that the kernel no longer enforces. Every
 descendant inherits it, and unlike a parent, a process group or an environment it outlasts
-daemonising, a change of user and a new process title. A process outside the run's session waits for
+daemonising, a change of user and a new process title. A process outside the run's group waits for
 the run to end, and kills all that have the mark.
 """
 
@@ -32,7 +32,7 @@ def start():
     command = [sys.executable, "-IS", __file__, str(os.getpid()), str(mark)]
     # Whoever reads the run's output must not wait for the reaper's copy of the pipe.
     silenced = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in range(3)]
-    os.posix_spawn(sys.executable, command, os.environ, file_actions=silenced)
+    os.posix_spawn(sys.executable, command, os.environ, file_actions=silenced, setpgroup=0)
 
 
 def _marked(mark):
@@ -43,7 +43,6 @@ def _marked(mark):
 
 
 def _reap(run, mark):
-    os.setsid()  # some builds of Python lack this option of `posix_spawn`
     while os.getppid() == run:
         time.sleep(0.1)
     done = {os.getpid()}
