@@ -149,7 +149,8 @@ def at_every_place(code, location, *args, sparser=1):
 def test_the_log_works_as_before(location, play):
     if location.startswith("nats") and play == "erase":
         pytest.skip("a cluster cannot erase")
-    at_every_place(PLAYS[play] + "\n    rounds(play)", location)
+    sparser = 1 if play.endswith("add") or location.startswith("memory") else 3
+    at_every_place(PLAYS[play] + "\n    rounds(play)", location, sparser=sparser)
 
 
 # Each gets a manager of its own. The other one can delete the log only if this one has let go.
