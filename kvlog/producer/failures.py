@@ -129,9 +129,8 @@ class Failures:
         error, self.unlogged = self.unlogged, None
         if error and steady() - self._logged_at >= _QUIET_SECONDS:
             count, self._failed, self._logged_at = self._failed, 0, steady()
-            logger.error(
-                "log %r: %d messages failed: %s", self._name, count, error, extra={RAISED: True}
-            )
+            text = "log %r: %d of its messages failed: %s"
+            logger.error(text, self._name, count, error, extra={RAISED: True})
             self._logged_at = steady()
 
 

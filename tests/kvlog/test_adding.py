@@ -289,7 +289,7 @@ def test_an_error_is_raised_once(manager, caplog):
     log.add(bytes(200_000))
     with pytest.raises(kvlog.LogFullError):
         log.flush()
-    assert "1 messages failed" in caplog.text
+    assert "1 of its messages failed" in caplog.text
     log.flush()
     with pytest.raises(kvlog.LogFullError):
         log.add(bytes(200_000)).result()
