@@ -516,3 +516,27 @@ def test_a_deleted_key_is_not_seen_again_amid_a_merge(folder, monkeypatch, files
         log.compact()
         assert list(log.read(key="k0")) == []
     assert set(seen) == {None}
+
+
+@pytest.mark.parametrize("files", range(2, 9))
+def test_all_ways_to_read_agree_while_a_merge_is_unfinished(folder, monkeypatch, files):
+    def fail(*_):
+        raise OSError(errno.EIO, "the merged file is in place, and no more")
+
+    with frozen() as clock, open_log(folder, compact=True) as log:
+        fill_files(log, clock, files=files, count=20, size=1000)
+        before = list(log.read())
+        monkeypatch.setattr(rewriter, "settle", fail)
+        with pytest.raises(StoreError):
+            log.compact()
+        with open_log(folder, read_only=True) as reader:
+            everything = list(reader.read())
+            assert everything[: 20 * (files - 1)] == before[:-20]
+            for message in reversed(everything):
+                later = [other for other in everything if other.timestamp >= message.timestamp]
+                assert list(reader.read(since=message.timestamp)) == later
+            assert list(reader.read()) == everything
+            check_lookups(reader)
+        monkeypatch.undo()
+        log.compact()
+        assert list(log.read()) == newest_of_each(before)

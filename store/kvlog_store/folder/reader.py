@@ -240,7 +240,7 @@ class LaneReader:
         try:
             numbers = index.narrow(ends.oldest, ends.newest, passed)
             with contextlib.suppress(CorruptionError):
-                file = self._search(numbers, passed, index)
+                file = self._search(ends, numbers, passed, index)
                 header, end = file.header, file.watermark
                 if (numbers[0] == every[0] or passed(header.position, header.newest_us)) and (
                     numbers[-1] == every[-1] or not passed(end.position, end.newest_us)
@@ -250,15 +250,21 @@ class LaneReader:
             self._index = None  # a signal may have interrupted a change to it
             raise
         index = self._index = FileIndex()  # damage or a repair has outdated it
-        return self._search(every, passed, index)
+        return self._search(ends, every, passed, index)
 
-    def _search(self, numbers: range, passed: Passed, index: FileIndex) -> PageFile:
+    def _search(self, ends: Ends, numbers: range, passed: Passed, index: FileIndex) -> PageFile:
         def probe(number: int, _: int) -> tuple[int, int] | None:
             header = self.files.look(number).header
             index.add(header)
             return (number, number) if passed(header.position, header.newest_us) else None
 
-        return self.look(_last_match(numbers[0] + 1, numbers[-1], probe) or numbers[0])
+        file = self.look(_last_match(numbers[0] + 1, numbers[-1], probe) or numbers[0])
+        if file.header.position == ends.position and file.header.number > ends.oldest:
+            # It has taken in the files before it, but they count until the table gives them up.
+            earlier = self._search(ends, range(ends.oldest, file.header.number), passed, index)
+            if not passed(earlier.watermark.position, earlier.watermark.newest_us):
+                return earlier
+        return file
 
     def find_place(self, file: PageFile, passed: Passed) -> Place:
         """At most about a page before the goal."""
