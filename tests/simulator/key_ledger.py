@@ -69,7 +69,8 @@ class KeyLedger(LogLedger):
                 endings = [each for each in (entry, *later) if each.deleted and each.time < expired]
                 entry.may_go |= bool(later or endings)
                 entry.may_leave_nothing |= bool(endings)
-                causes = [*endings, *(each for each in later if each.lane == entry.lane)]
+                causes = [each for each in later if each.lane == entry.lane]
+                causes += filter(self._all_markers_have_passed, endings)
                 if entry.level >= CONFIRMED and any(_is_there(cause) for cause in causes):
                     self._doomed.append(entry)
 
@@ -118,6 +119,13 @@ class KeyLedger(LogLedger):
         if marker := self.markers.get(name):
             marker.owed = {entry for entry in marker.owed if not entry.may_go}
         super().drained(name, to_the_end, missed)
+
+    def _all_markers_have_passed(self, entry):
+        return all(
+            name in self.markers and entry in self.markers[name].saved
+            for kind, _, name in (setting.partition(" ") for setting in self.settings)
+            if kind == "marker" and True in self.settings[f"marker {name}"]
+        )
 
     def _check_newest(self, entries, present):
         owed = [entry for entry in entries if entry.level >= CONFIRMED]
