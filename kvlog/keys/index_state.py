@@ -121,7 +121,8 @@ class IndexState:
         try:
             fresh: list[int] = []
             while self.end < settled and self.tail_cost < most_cost:
-                if not (frames := [frame for frame in cursor.read() if frame.position < settled]):
+                frames = list(frame for frame in cursor.read() if frame.position < settled)
+                if not frames:
                     self.end = max(self.end, min(cursor.position, settled))
                     break
                 fresh += self._entries_of(frames)

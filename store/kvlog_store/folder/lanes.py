@@ -341,3 +341,4 @@ class Lanes:
             for writer in self.writers:
                 if writer.has_appended:
                     self.try_change(functools.partial(writer.save_state, "state at closing"))
+                continue  # for signals: see threads.py

@@ -67,6 +67,7 @@ def save_state(file: PageFile, why: str) -> PageFile:
             disk.sync(fd, why)
             if disk.pread(fd, 1, UNSURE_AT) == b"\0":
                 break
+            continue  # for signals: see threads.py
     return file
 
 
