@@ -12,10 +12,10 @@ from kvlog.producer.bulk import Transaction
 from kvlog.retention import Trimmed
 from kvlog.status import LaneStatus, LogStatus, MarkerLaneStatus, MarkerStatus, StuckMessage
 from kvlog_readers.callbacks import BatchReader, MessageReader, Retry
+from kvlog_readers.consumer import Consumer
 from kvlog_readers.cursors import Cursor
 from kvlog_readers.markers import ReadMarker
 from kvlog_readers.messages import Batch, Codec, Message
-from kvlog_readers.polling import Consumer
 from kvlog_readers.subscription import Subscription
 from kvlog_store.errors import (
     ConfigError,

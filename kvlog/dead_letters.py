@@ -17,6 +17,7 @@ from kvlog_readers.callbacks import Callback
 from kvlog_readers.drain import Drain
 from kvlog_readers.markers import ReadMarker
 from kvlog_readers.messages import Batch, Message, given_event_time_us
+from kvlog_readers.retries import name_of
 from kvlog_readers.source import Source
 from kvlog_store.clock import NEVER, Deadline
 from kvlog_store.diagnostics import logger
@@ -28,6 +29,7 @@ from kvlog_store.scan import is_hole
 from kvlog_store.threads import new_lock
 
 MAX_ERROR_CHARACTERS = 4000
+_TRACEBACK_CHARACTERS = 8000
 _FIELDS = (
     "log",
     "marker",
@@ -39,6 +41,8 @@ _FIELDS = (
     "attempts",
     "error",
     "log_id",
+    "offset",
+    "traceback",
 )
 _INHERITED = ("ttl", "durable")
 _HEADERS = tuple(f"kvlog.{field}" for field in _FIELDS)
@@ -62,7 +66,9 @@ class DeadLetters:
         self._options = options
         self._lock = new_lock()
 
-    def store(self, marker: str, message: Message[Any], attempts: int, error: str) -> None:
+    def store(
+        self, marker: str, message: Message[Any], attempts: int, error: str, trace: str | None
+    ) -> None:
         if is_hole(self._source.store, message.lane, message.offset or 0):
             return  # it has been erased or superseded since it was read
         name = dead_letter_log(self._source.name, marker)
@@ -77,6 +83,8 @@ class DeadLetters:
             attempts,
             error[:MAX_ERROR_CHARACTERS],
             self._source.store.identity.id,
+            message.offset,
+            trace and trace[-_TRACEBACK_CHARACTERS:],
         )
         origin: RawHeaders = [
             (h, str(v).encode()) for h, v in zip(_HEADERS, values, strict=True) if v is not None
@@ -100,9 +108,7 @@ class DeadLetters:
             finally:
                 sender.close(NEVER)
                 retention.receipts.close()
-        logger.error(
-            "message (%s, %d) is now a dead letter in log %r", message.sender_id, message.id, name
-        )
+        logger.error("the message at %s is now a dead letter in log %r", name_of(message), name)
 
     def follow(self, old: StoredOptions, new: StoredOptions) -> None:
         """Pass a change of `ttl` or `durable` on to the dead-letter logs that had the same."""
@@ -167,7 +173,7 @@ class DeadLetters:
         again = [
             each
             for each, first in (stored if places and not resumed else ())
-            if (first.offset or 0) < places[first.lane].progress.position
+            if (first.offset or 0) < places[first.lane].progress.unread
         ]
         for each in again:
             each.details.idempotency_key = None

@@ -1,10 +1,12 @@
 """`Log`: the face of one open log."""
 
+import functools
 from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any, Self, Unpack, overload
 
 from kvlog.admin.erasure import erase, rewritable
+from kvlog.admin.skipping import skip
 from kvlog.options import ChangeableOptions, changed, check_options
 from kvlog.persistor import ExternalPersistor, check_stageable, staged_message, staging_for
 from kvlog.producer import bulk
@@ -17,6 +19,7 @@ from kvlog.status import LogStatus, log_status
 from kvlog.validation import (
     MAX_CONTENT_BYTES,
     BytesLike,
+    DeliveryTime,
     Headers,
     Key,
     check_details,
@@ -28,7 +31,7 @@ from kvlog.validation import (
 )
 from kvlog_readers.markers import Start, check_marker_name, check_start
 from kvlog_readers.messages import Message, T
-from kvlog_readers.validation import Duration, Time, check_timeout
+from kvlog_readers.validation import Duration, Time, check_count, check_timeout
 from kvlog_store.clock import Deadline
 from kvlog_store.errors import ConfigError
 from kvlog_store.process import unforked
@@ -59,6 +62,7 @@ class Log(Reading[T]):
         partition: int | None = None,
         expected_offset: int | None = None,
         idempotency_key: str | None = None,
+        deliver_at: DeliveryTime | None = None,
     ) -> Future[Message[bytes]]: ...
 
     @overload
@@ -73,6 +77,7 @@ class Log(Reading[T]):
         partition: int | None = None,
         expected_offset: int | None = None,
         idempotency_key: str | None = None,
+        deliver_at: DeliveryTime | None = None,
     ) -> Future[Message[T]]: ...
 
     def add(
@@ -86,6 +91,7 @@ class Log(Reading[T]):
         partition: Any = None,
         expected_offset: Any = None,
         idempotency_key: Any = None,
+        deliver_at: Any = None,
     ) -> Future[Message[Any]]:
         """Append a message. By default, the death of the process cannot lose it after this.
 
@@ -100,8 +106,10 @@ class Log(Reading[T]):
             key = check_key(key)
             size += len(key or b"")
         details = None
-        if headers is not None or event_time is not None or partition is not None:
-            details = check_details(headers, event_time, partition)
+        if not (
+            headers is None and event_time is None and partition is None and deliver_at is None
+        ):
+            details = check_details(headers, event_time, partition, deliver_at)
         if expected_offset is not None or idempotency_key is not None:
             details = with_conditions(details, key, expected_offset, idempotency_key)
         if details is not None:
@@ -143,10 +151,11 @@ class Log(Reading[T]):
         headers: Headers | None = None,
         event_time: Time | None = None,
         partition: int | None = None,
+        deliver_at: DeliveryTime | None = None,
     ) -> Future[int]:
         """Append each of `contents`, in order but not atomically. Resolves to their count."""
         sender = _sender_of(self._handle)
-        details = sender.checked(check_details(headers, event_time, partition))
+        details = sender.checked(check_details(headers, event_time, partition, deliver_at))
         return bulk.add_many(sender, contents, check_key(key), details)
 
     def transaction(
@@ -227,11 +236,20 @@ class Log(Reading[T]):
         opened = self._handle.writable()
         opened.flush_for_reading()
         with opened.store.markers.exclusive():
-            opened.store.markers.reset(name, opened.source.progress_at(to))
+            opened.store.markers.reset(name, opened.source.reset_to(name, to))
 
     def delete_marker(self, name: str) -> None:
         """Forget a marker. Raises `IncompatibleMarkerError` while it has readers."""
         self._handle.writable().store.markers.delete(check_marker_name(name))
+
+    def skip(self, marker: str, lane: int, offset: int) -> None:
+        """Make one failing message a dead letter of that marker. Its readers may be running."""
+        name, opened = check_marker_name(marker), self._handle.writable()
+        check_count(lane, "lane", least=0, most=2**63)
+        check_count(offset, "offset", least=0, most=2**63)
+        opened.source.follow()
+        set_aside = functools.partial(opened.dead_letters.store, name)
+        skip(opened.source, name, lane, offset, set_aside, opened.timeouts.write)
 
     def redrive(self, marker: str) -> int:
         """Hand a marker's dead letters back to its readers alone, and return how many.

@@ -57,7 +57,7 @@ def check_stageable(persistor: object, details: Details | None, *, awaited: bool
     ):
         raise ConfigError(
             "a persistor keeps a message's content, key and text headers; "
-            "it cannot take event_time, partition, expected_offset, idempotency_key, "
+            "it cannot take event_time, deliver_at, partition, expected_offset, idempotency_key, "
             "or repeated or binary headers"
         )
     return (details and details.headers) or {}

@@ -30,11 +30,12 @@ _METRICS: dict[str, tuple[tuple[str, ...], str]] = {
     "log_max_bytes": (_LOG, "The log's max_bytes, if it has one."),
     "log_lanes": (_LOG, "Partitions times buckets."),
     "marker_lag_messages": (_MARKER, "Messages that are kept and unread."),
+    "marker_waiting_messages": (_MARKER, "Messages that wait for their time or for a retry."),
     "marker_oldest_unread_age_seconds": (_MARKER, "The oldest unread message's age, or 0."),
-    "marker_handled_messages_total": (_MARKER, "How far the marker has come."),
+    "marker_handled_messages_total": (_MARKER, "Messages that the marker has passed."),
     "marker_missed_messages_total": (_MARKER, "Messages that were removed unread."),
     "marker_owners": (_MARKER, "Living readers that own lanes."),
-    "marker_failing_lanes": (_MARKER, "Lanes whose next message has an error."),
+    "marker_failing_lanes": (_MARKER, "Lanes that have an error."),
     "marker_attempts": (_MARKER, "The most failed attempts at a message that is still unread."),
     "marker_stuck_seconds": (_MARKER, "The longest that a lane has been stuck on a message, or 0."),
     "lane_messages": (_LOG + _LANE, "Messages that are kept."),
@@ -121,6 +122,7 @@ def _totals(log: LogStatus) -> Iterator[_Sample]:
     for marker in log.markers.values():
         labels, lanes = (log.name, marker.name), marker.lanes
         yield "marker_lag_messages", labels, marker.lag
+        yield "marker_waiting_messages", labels, marker.waiting
         yield "marker_oldest_unread_age_seconds", labels, marker.oldest_unread_age or 0
         yield "marker_handled_messages_total", labels, sum(lane.handled for lane in lanes)
         yield "marker_missed_messages_total", labels, marker.missed

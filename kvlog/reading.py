@@ -5,16 +5,17 @@ from typing import Generic
 
 from kvlog.keys.lookup import NEWEST, KeyLookup
 from kvlog.runtime.log_handle import LogHandle
-from kvlog.validation import Key, check_key, require_key
+from kvlog.validation import Key, check_followed, check_key, require_key
 from kvlog_readers.callbacks import Callback, Reader
+from kvlog_readers.consumer import Consumer
 from kvlog_readers.cursors import Cursor
 from kvlog_readers.markers import ReadMarker, Start, check_start
 from kvlog_readers.messages import Batch, Message, T
-from kvlog_readers.options import DEFAULT_BACKOFF, Order, Pauses
-from kvlog_readers.polling import Consumer
+from kvlog_readers.options import Pauses
 from kvlog_readers.replay import Bounds, Replay
 from kvlog_readers.subscription import Subscription
 from kvlog_readers.validation import Time, check_count
+from kvlog_store.records import Order
 
 Place = Start | Mapping[int, int]
 
@@ -29,7 +30,7 @@ class Reading(Generic[T]):
         concurrency: int = 1,
         max_attempts: int | None = None,
         order: Order = "lane",
-        backoff: Pauses = DEFAULT_BACKOFF,
+        backoff: Pauses | None = None,
     ) -> Subscription:
         """Have `readers` called, on background threads, with every message from `marker` on.
 
@@ -54,25 +55,51 @@ class Reading(Generic[T]):
         concurrency: int = 1,
         max_attempts: int | None = None,
         order: Order = "lane",
-        backoff: Pauses = DEFAULT_BACKOFF,
+        backoff: Pauses | None = None,
     ) -> Subscription:
         """`register_reader`, with the readers in an iterable."""
         callbacks = [Callback.threaded(reader) for reader in readers]
         options = concurrency, max_attempts, order, backoff
-        return self._handle.use().subscribe(marker, callbacks, *options).subscription
+        return Subscription(self._handle.use().subscribe(marker, callbacks, *options))
 
     def unregister_reader(self, reader: Reader[T]) -> bool:
         """Stop calling `reader`, and say whether it was registered. Its marker stays."""
         return self._handle.use().readers.unsubscribe(reader)
 
-    def consumer(self, marker: ReadMarker) -> Consumer[T]:
-        """Read from `marker` on by `poll` and `commit`, in your own thread."""
-        return Consumer(self._handle.use().poller(marker))
+    def consumer(self, marker: ReadMarker, *, key: Key | None = None) -> Consumer[T]:
+        """Read from `marker` on by `poll` and `commit`, in your own thread.
 
-    def drain(self, marker: ReadMarker, reader: Reader[T]) -> int:
-        """Give `reader` what is stored now, in this thread, and return how many messages."""
-        opened = self._handle.use()
-        return opened.readers.drain(opened.new_drain(marker, Callback.threaded(reader)))
+        With `key` and a marker that has no name, it gives only that key's messages.
+        """
+        return Consumer(self._handle.use().poller(marker, check_followed(marker, key)))
+
+    def drain(
+        self,
+        marker: ReadMarker,
+        reader: Reader[T],
+        *,
+        until: Time | None = None,
+        limit: int | None = None,
+    ) -> int:
+        """Give `reader` what is stored and due now, in this thread, and return how many messages.
+
+        It stops before the time `until`, and after the `limit` oldest messages.
+        """
+        opened, bounds = self._handle.use(), Bounds.of_drain(until, limit)
+        return opened.readers.drain(opened.new_drain(marker, Callback.threaded(reader), bounds))
+
+    def peek(
+        self,
+        marker: ReadMarker,
+        until: Time | None = None,
+        *,
+        last: int | None = None,
+        key: Key | None = None,
+    ) -> Iterator[Message[T]]:
+        """`read`, for the messages that are due for `marker` now. The marker stays where it is."""
+        bounds, checked = Bounds.checked(None, until, None, last), check_key(key)
+        peek = self._handle.use().peek(marker, self._handle.source)
+        return peek.messages(bounds.until_us, bounds.last, checked)
 
     def read(
         self,

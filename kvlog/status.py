@@ -7,14 +7,14 @@ from collections.abc import Mapping
 
 import attrs
 
-from kvlog_readers.notes import Note, Stuck
-from kvlog_readers.source import valid_progress
+from kvlog_readers.source import lost_by, valid_progress
 from kvlog_store.clock import from_us, now_us, to_us
 from kvlog_store.errors import CorruptionError, UnsupportedFormatError
 from kvlog_store.format.frames import decode_body, from_position, keys_of, offsets_of
 from kvlog_store.protocol import LogStore
-from kvlog_store.records import LaneInfo, MarkerRecord, StoredOptions, fixed
-from kvlog_store.scan import count_from, first_frame, frames_between
+from kvlog_store.records import LaneInfo, MarkerRecord, StoredOptions, Stuck, fixed
+from kvlog_store.rows import rows_or_repeats
+from kvlog_store.scan import count_from, first_frame, frames_between, holes_among
 
 
 @attrs.frozen(kw_only=True)
@@ -27,7 +27,7 @@ class LaneStatus:
 
 @attrs.frozen(kw_only=True)
 class StuckMessage:
-    """A lane's oldest unfinished message, which has failed or whose callback does not return."""
+    """One whose callback does not return, or whose error holds up other messages."""
 
     offset: int
     key: bytes | None
@@ -40,16 +40,19 @@ class MarkerLaneStatus:
     partition: int
     bucket: int
     lag: int
-    """Messages that are kept and unread."""
+    """Messages that are kept, unfinished and not waiting."""
+    waiting: int = 0
+    """Those that a reader has put off, until their time or a retry."""
     missed: int
     """Messages that were removed unread."""
     handled: int
-    """How far the marker has come. Only its changes mean anything, as a rate."""
+    """A counter of the messages that the marker has passed."""
     oldest_unread: datetime.datetime | None
     owner: str | None
     attempts: int
     last_error: str | None
-    """Why the next message has not been handled yet."""
+    failing: int | None = None
+    """The offset of the unfinished message that has failed most often."""
     stuck: StuckMessage | None = None
 
 
@@ -57,6 +60,7 @@ class MarkerLaneStatus:
 class MarkerStatus:
     name: str
     lag: int
+    waiting: int = 0
     missed: int
     oldest_unread_age: float | None
     """In seconds; None when nothing is unread."""
@@ -121,34 +125,16 @@ def _marker_status(
     stopped_by: str | None,
 ) -> MarkerStatus:
     living = {member.id for member in store.markers.members(name)}
-    buckets = store.options().buckets
-    lanes = []
-    for lane, (record, info) in enumerate(zip(records, infos, strict=False)):  # it may grow
-        progress = record.progress
-        if progress.position > info.end:
-            progress = valid_progress(store, lane, progress)
-        lag = count_from(store, lane, info, progress.position)
-        note = Note.parse(progress.failure)
-        stuck = note.stuck if note.stuck and note.stuck.offset >= progress.position else None
-        lanes.append(
-            MarkerLaneStatus(
-                partition=lane // buckets,
-                bucket=lane % buckets,
-                lag=lag,
-                missed=progress.missed + info.lost_from(progress.position),
-                handled=progress.position - progress.missed,
-                oldest_unread=_time_at(store, lane, info, progress.position) if lag else None,
-                owner=record.owner if record.owner in living else None,
-                attempts=progress.attempts,
-                last_error=note.error,
-                stuck=_stuck_message(store, lane, info, stuck) if stuck else None,
-            )
-        )
+    pairs = enumerate(zip(records, infos, strict=False))  # it may grow
+    lanes = [
+        _lane_status(store, name, lane, record, info, living) for lane, (record, info) in pairs
+    ]
     oldest = min((lane.oldest_unread for lane in lanes if lane.oldest_unread), default=None)
     worst = max(lanes, key=lambda lane: (lane.attempts, lane.last_error is not None))
     return MarkerStatus(
         name=name,
         lag=sum(lane.lag for lane in lanes),
+        waiting=sum(lane.waiting for lane in lanes),
         missed=sum(lane.missed for lane in lanes),
         oldest_unread_age=None if oldest is None else max(0, now_us() - to_us(oldest)) / 1e6,
         owners=tuple(sorted({lane.owner for lane in lanes if lane.owner})),
@@ -156,6 +142,52 @@ def _marker_status(
         last_error=worst.last_error or (None if living else stopped_by),
         lanes=tuple(lanes),
     )
+
+
+def _lane_status(
+    store: LogStore, name: str, lane: int, record: MarkerRecord, info: LaneInfo, living: set[str]
+) -> MarkerLaneStatus:
+    progress, now = record.progress, now_us()
+    if progress.unread > info.end:
+        progress = valid_progress(store, lane, progress)
+    progress, rows = rows_or_repeats(store.markers, name, lane, progress)
+    missed, gone = progress.missed + lost_by(info, progress, rows), rows.between(0, info.start)
+    with contextlib.suppress(CorruptionError, UnsupportedFormatError):
+        sparse = [offset for span in info.sparse for offset in rows.between(span.start, span.end)]
+        gone += holes_among(store, lane, info, sparse)
+    for offset in gone:
+        rows.remove(offset)
+    waiting = rows.count_waiting(now)
+    lag = count_from(store, lane, info, progress.unread) + len(rows) - waiting
+    due = (row[:2] for row in rows.items() if row[1] <= now) if len(rows) > waiting else iter(())
+    first, due_us = next(due, (progress.unread, 0))
+    oldest = _time_at(store, lane, info, first) if lag else None
+    failing, _, attempts, error = max(
+        rows.failed(), key=lambda row: row[2], default=(0, 0, 0, None)
+    )
+    stuck = progress.stuck
+    if stuck and not (stuck.offset >= max(progress.unread, info.start) or stuck.offset in rows):
+        stuck = None
+    partition, bucket = divmod(lane, store.options().buckets)
+    return MarkerLaneStatus(
+        partition=partition,
+        bucket=bucket,
+        lag=lag,
+        waiting=waiting,
+        missed=missed,
+        handled=progress.handled,
+        oldest_unread=oldest if attempts and first == failing else _later(oldest, due_us),
+        owner=record.owner if record.owner in living else None,
+        attempts=attempts,
+        last_error=progress.error or error,
+        failing=None if error is None else failing,
+        stuck=_stuck_message(store, lane, info, stuck) if stuck else None,
+    )
+
+
+def _later(stored: datetime.datetime | None, due_us: int) -> datetime.datetime | None:
+    """A scheduled message has been unread only since it was due."""
+    return stored and max(stored, from_us(due_us))
 
 
 def _stuck_message(store: LogStore, lane: int, info: LaneInfo, stuck: Stuck) -> StuckMessage:

@@ -2,7 +2,7 @@ cimport cython
 
 cpdef encode_content(value, codec)
 cpdef check_key(key)
-cpdef check_details(headers, event_time, partition)
+cpdef check_details(headers, event_time, partition, deliver_at=*)
 cdef bytes _utf8(text, what)
 
 @cython.locals(size=Py_ssize_t, encoded_name=bytes, encoded=bytes)

@@ -9,10 +9,11 @@ import msgspec
 
 from kvlog.options import MAX_LANES
 from kvlog_readers.messages import Codec
-from kvlog_readers.validation import check_count, check_moment, check_name
-from kvlog_store.clock import to_us
+from kvlog_readers.validation import Time, check_count, check_moment, check_name
+from kvlog_store.clock import now_us, to_us
 from kvlog_store.errors import ConfigError, MessageTooLargeError
 from kvlog_store.format.frames import Body, RawHeaders
+from kvlog_store.times import PLAIN_SECONDS, parse_coming_time
 
 MAX_LOG_NAME_BYTES = 255
 MAX_DEAD_LOG_NAME_BYTES = 1536
@@ -23,7 +24,7 @@ MAX_HEADER_BYTES = 64 * 1024
 MAX_HEADER_PAIRS = 65_536
 MAX_IDEMPOTENCY_KEY_BYTES = 1024
 _PAIR_OVERHEAD_BYTES = 8
-_EVENT_TIME_BYTES = 9
+_TIME_BYTES = 9
 TIMES_US = range(
     to_us(datetime.datetime.min.replace(tzinfo=datetime.UTC)),
     to_us(datetime.datetime.max.replace(tzinfo=datetime.UTC)) + 1,
@@ -31,6 +32,7 @@ TIMES_US = range(
 
 BytesLike = bytes | bytearray | memoryview
 Key = str | BytesLike
+DeliveryTime = Time | datetime.timedelta
 Headers = Mapping[str, str] | Sequence[tuple[str, str | BytesLike | None]]
 
 
@@ -42,6 +44,7 @@ class Details(msgspec.Struct, gc=False):
     headers: dict[str, str] | None = None
     raw_headers: RawHeaders | None = None
     event_time_us: int | None = None
+    deliver_at_us: int | None = None
     deleted: bool = False
     partition: int | None = None
     bucket: int | None = None
@@ -63,6 +66,7 @@ class Details(msgspec.Struct, gc=False):
             self.idempotency_key is not None
             or self.deleted
             or self.event_time_us is not None
+            or self.deliver_at_us is not None
             or self.raw_headers is not None
         )
 
@@ -113,9 +117,11 @@ def check_key(key: object) -> bytes | None:
     return _frozen(key, "the key", MAX_KEY_BYTES, "str or bytes")
 
 
-def check_details(headers: object, event_time: object, partition: object) -> Details | None:
+def check_details(
+    headers: object, event_time: object, partition: object, deliver_at: object = None
+) -> Details | None:
     """A private copy of these, or None if there is nothing to keep."""
-    if headers is None and event_time is None and partition is None:
+    if headers is None and event_time is None and partition is None and deliver_at is None:
         return None
     details = Details()
     if type(headers) is dict or isinstance(headers, Mapping):
@@ -127,13 +133,28 @@ def check_details(headers: object, event_time: object, partition: object) -> Det
             f"headers are a mapping of str to str, or a list of pairs, not {type(headers).__name__}"
         )
     if event_time is not None:
-        details.event_time_us = to_us(check_moment(event_time))
-        details.size += _EVENT_TIME_BYTES
-        if details.event_time_us not in TIMES_US:
-            raise ConfigError(f"event_time {event_time} is outside the years 1 to 9999 in UTC")
+        details.event_time_us = _in_range(to_us(check_moment(event_time)), "event_time", event_time)
+        details.size += _TIME_BYTES
+    if deliver_at is not None:
+        details.deliver_at_us = _in_range(_delivery_us(deliver_at), "deliver_at", deliver_at)
+        details.size += _TIME_BYTES
     if partition is not None:
         details.partition = check_count(partition, "partition", least=0, most=MAX_LANES - 1)
     return details if details.size or partition is not None else None
+
+
+def _in_range(time_us: int, what: str, given: object) -> int:
+    if time_us not in TIMES_US:
+        raise ConfigError(f"{what} {given} is outside the years 1 to 9999 in UTC")
+    return time_us
+
+
+def _delivery_us(when: object) -> int:
+    if isinstance(when, datetime.timedelta):
+        return now_us() + when // datetime.timedelta(microseconds=1)
+    if isinstance(when, int | float) and 0 < when < PLAIN_SECONDS.start:
+        raise TypeError(f"deliver_at is a time; for a delay, give timedelta(seconds={when})")
+    return to_us(parse_coming_time(when) if isinstance(when, str) else check_moment(when))
 
 
 def with_conditions(
@@ -170,6 +191,15 @@ def _check_idempotency_key(text: object) -> str:
             f"idempotency_key has more than {MAX_IDEMPOTENCY_KEY_BYTES} bytes of UTF-8"
         )
     return encoded.decode()  # plain str, whatever subclass it was
+
+
+def check_followed(marker: object, key: object) -> bytes | None:
+    if key is not None and getattr(marker, "identifier", None) is not None:
+        raise ConfigError(
+            "with a key, a named marker would pass the other keys' messages; "
+            "use a marker without a name, and keep the consumer's cursor"
+        )
+    return check_key(key)
 
 
 def require_key(key: object, what: str) -> bytes:

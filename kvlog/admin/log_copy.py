@@ -19,6 +19,7 @@ import attrs
 
 from kvlog.admin.family import family, heads, public_names
 from kvlog.admin.lane_copy import LaneCopy
+from kvlog.admin.marker_copy import MarkerCopy
 from kvlog.keys.receipts import Receipts
 from kvlog.validation import check_log_name
 from kvlog_store.diagnostics import logger
@@ -31,6 +32,7 @@ from kvlog_store.errors import (
 from kvlog_store.locations import open_store
 from kvlog_store.protocol import LogStore, Store
 from kvlog_store.records import SHAPE, Progress, Provisional, StoredOptions, fixed
+from kvlog_store.rows import Rows, rows_or_repeats
 
 
 @attrs.frozen(kw_only=True)
@@ -135,7 +137,7 @@ class _LogCopy:
         self._messages = 0
         self._keeps_cursors = True
         self._notes: list[str] = []
-        self._markers: dict[str, list[Progress]] = {}
+        self._markers: dict[str, list[tuple[Progress, Rows]]] = {}
         with self._open(origin) as source:
             self._options = source.options()
             if isinstance(self._options, Provisional) and source.lane_info(0).end:
@@ -144,7 +146,10 @@ class _LogCopy:
                 if (records := source.markers.load(marker)) is None:
                     self._notes.append(f"marker {marker!r} is gone or has lost its name; left out")
                 else:
-                    self._markers[marker] = [r.progress for r in records[: self._options.lanes]]
+                    self._markers[marker] = list(
+                        rows_or_repeats(source.markers, marker, lane, record.progress)
+                        for lane, record in enumerate(records[: self._options.lanes])
+                    )
 
     def check(self) -> None:
         with self._open(self._origin) as source:
@@ -217,7 +222,7 @@ class _LogCopy:
             placed = list(
                 marker
                 for marker, lanes in self._markers.items()
-                if self._place(destination, marker, list(map(Progress.at_most, lanes, ends)))
+                if self._place(destination, marker, lanes, ends)
             )
             _set_options(destination, self._options)
         return CopiedLog(
@@ -270,25 +275,23 @@ class _LogCopy:
             if (new := getattr(self._options, option)) != old:
                 self._notes.append(f"{option} was {old!r} in the destination, and is now {new!r}")
 
-    def _place(self, destination: LogStore, marker: str, wanted: list[Progress]) -> bool:
+    def _place(
+        self,
+        destination: LogStore,
+        marker: str,
+        lanes: list[tuple[Progress, Rows]],
+        ends: list[int],
+    ) -> bool:
         """Move a marker forward. True if it then stands where it is wanted."""
-        markers = destination.markers
-        records = markers.load(marker)
-        found = [record.progress for record in records or ()]
-        merged = wanted
-        if found:
-            pairs = zip(wanted, found, strict=True)
-            merged = [new if new.position > old.position else old for new, old in pairs]
-        if merged != found:
+        copy = MarkerCopy(destination, marker, lanes, ends)
+        if copy.behind:
             _set_options(destination, _keeping_all(self._options))
             try:
-                with markers.exclusive():
-                    (markers.reset if found else markers.create)(marker, merged)
+                copy.run()
             except IncompatibleMarkerError:
                 self._notes.append(f"marker {marker!r} is in use in the destination; it stays")
                 return False
-        ahead = any(now.position > new.position for now, new in zip(merged, wanted, strict=True))
-        if ahead:
+        if ahead := copy.is_ahead:
             self._notes.append(
                 f"marker {marker!r} is further on in the destination; it was not moved back"
             )

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from kvlog.aio.readers import current_reader
+from kvlog.aio.readers import current_readers
 from kvlog.aio.threads import finished, perform
 from kvlog.runtime.log_handle import LogHandle
 from kvlog_readers.validation import Duration, check_timeout
@@ -56,7 +56,7 @@ class Closer:
         seconds = check_timeout(timeout)
         earlier = self._unreported
         attempt = self.start(seconds)
-        if (reader := current_reader()) and self._owns(reader.log):
+        if (readers := current_readers()) and self._owns(readers.log):
             return
         job, thread = attempt
         try:

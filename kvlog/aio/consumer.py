@@ -8,9 +8,9 @@ from typing import Any, Generic, Self, TypeVar
 
 from kvlog.aio.readers import LONGEST_SLICE
 from kvlog.aio.threads import ThreadPool, finished, tell
+from kvlog_readers.consumer import DEFAULT_MAX_MESSAGES, Poll, Polling, check_committed
 from kvlog_readers.cursors import Cursor
 from kvlog_readers.messages import Message, T
-from kvlog_readers.polling import DEFAULT_MAX_MESSAGES, Poll, Poller
 from kvlog_readers.validation import Duration
 from kvlog_store.clock import steady
 from kvlog_store.errors import LogClosedError
@@ -22,12 +22,12 @@ class Consumer(Generic[T]):
     """`kvlog.Consumer` with `await`. It is opened by `async with`, `await` or its first call."""
 
     def __init__(
-        self, pool: ThreadPool, prepare: Callable[[], Awaitable[None]], make: Callable[[], Poller]
+        self, pool: ThreadPool, prepare: Callable[[], Awaitable[None]], make: Callable[[], Polling]
     ) -> None:
         self._pool = pool
         self._prepare = prepare
         self._make = make
-        self._opening: Future[Poller] | None = None
+        self._opening: Future[Polling] | None = None
         self._closed = False
         self._moving = asyncio.Lock()
         """Held around whatever moves the cursor."""
@@ -47,7 +47,7 @@ class Consumer(Generic[T]):
 
     async def commit(self, message: Message[T] | None = None) -> None:
         """Save the marker past all that was returned, or past `message` in its lane."""
-        await self._pool.run((await self._open()).commit, message)
+        await self._pool.run((await self._open()).commit, check_committed(message))
 
     @property
     def cursor(self) -> Awaitable[Cursor]:
@@ -64,7 +64,7 @@ class Consumer(Generic[T]):
     def missed(self) -> int:
         """How many messages were gone, through retention or a repair, when it came to them."""
         job = self._opening
-        return job.result().missed if job and job.done() and not job.exception() else 0
+        return job.result().missed() if job and job.done() and not job.exception() else 0
 
     async def close(self) -> None:
         """Leave the group, without committing. It goes on if it is cancelled."""
@@ -98,7 +98,7 @@ class Consumer(Generic[T]):
     async def _cursor(self) -> Cursor:
         return await self._pool.run((await self._open()).cursor)
 
-    async def _open(self) -> Poller:
+    async def _open(self) -> Polling:
         if self._opening is None and not self._closed:
             await self._prepare()
         if self._closed:
@@ -119,7 +119,7 @@ class Consumer(Generic[T]):
 
         return ThreadPool(1).submit(close)
 
-    async def _wait(self, poller: Poller, poll: Poll, finish: Callable[[Poll], _R | None]) -> _R:
+    async def _wait(self, poller: Polling, poll: Poll, finish: Callable[[Poll], _R | None]) -> _R:
         woken = asyncio.Event()
         loop = asyncio.get_running_loop()
         told = False

@@ -17,6 +17,7 @@ from kvlog.runtime.log_handle import LogHandle
 from kvlog.status import LogStatus
 from kvlog.validation import (
     BytesLike,
+    DeliveryTime,
     Headers,
     Key,
     check_details,
@@ -66,6 +67,7 @@ class Log(Reading[T]):
         partition: int | None = None,
         expected_offset: int | None = None,
         idempotency_key: str | None = None,
+        deliver_at: DeliveryTime | None = None,
     ) -> Message[bytes]: ...
 
     @overload
@@ -80,6 +82,7 @@ class Log(Reading[T]):
         partition: int | None = None,
         expected_offset: int | None = None,
         idempotency_key: str | None = None,
+        deliver_at: DeliveryTime | None = None,
     ) -> Message[T]: ...
 
     async def add(
@@ -93,10 +96,11 @@ class Log(Reading[T]):
         partition: Any = None,
         expected_offset: Any = None,
         idempotency_key: Any = None,
+        deliver_at: Any = None,
     ) -> Message[Any]:
         """Append a message, and return it once it is confirmed. Cancelling ends only the wait."""
         content, key = encode_content(content, self._codec), check_key(key)
-        details = check_details(headers, event_time, partition)
+        details = check_details(headers, event_time, partition, deliver_at)
         if expected_offset is not None or idempotency_key is not None:
             details = with_conditions(details, key, expected_offset, idempotency_key)
         writer = self._writer
@@ -137,9 +141,10 @@ class Log(Reading[T]):
         headers: Headers | None = None,
         event_time: datetime.datetime | None = None,
         partition: int | None = None,
+        deliver_at: DeliveryTime | None = None,
     ) -> int:
         """Append each of `contents`, in order but not atomically, and return their count."""
-        details = check_details(headers, event_time, partition)
+        details = check_details(headers, event_time, partition, deliver_at)
         return await self._writer.add_many(contents, check_key(key), details)
 
     def transaction(
@@ -200,6 +205,10 @@ class Log(Reading[T]):
     async def delete_marker(self, name: str) -> None:
         """Forget a marker. Raises `IncompatibleMarkerError` while it has readers."""
         await self._pool.run(self._log.delete_marker, name)
+
+    async def skip(self, marker: str, lane: int, offset: int) -> None:
+        """Make one failing message a dead letter of that marker. Its readers may be running."""
+        await self._pool.run(self._log.skip, marker, lane, offset)
 
     async def redrive(self, marker: str) -> int:
         """Hand a marker's dead letters back to its readers alone, and return how many."""

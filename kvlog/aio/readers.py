@@ -1,10 +1,9 @@
-"""Lets the core's lane threads call a reader that lives on an event loop.
+"""Makes a subscription's or a drain's calls on an event loop, each in a task of its own.
 
 Rules:
 
-- A lane's thread hears of the end of each call, so a marker passes only what has returned.
-- A call that is cut short, or cannot be made because the loop has ended, raises `ReaderGone`.
-  That stops the subscription, and is not counted as an attempt at the message.
+- A call that is cut short, or cannot be made because the loop has ended, gets `ReaderGone`. That
+  stops the subscription, and is not counted as an attempt at the message.
 - No thread waits for a loop that will not answer.
 """
 
@@ -12,190 +11,137 @@ import asyncio
 import contextvars
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+import traceback
+import types
+from collections.abc import Callable, Iterable, Iterator
+
+import attrs
 
 from kvlog.aio.threads import tell
 from kvlog.runtime.log_handle import LogHandle
-from kvlog_readers.callbacks import Call, Callback, ReaderGone, Round
-from kvlog_readers.messages import Batch
-from kvlog_readers.subscription import Coordinator
+from kvlog_readers.callbacks import Callback, ReaderGone
+from kvlog_readers.calls import Call, Run
 from kvlog_store.clock import steady
-from kvlog_store.threads import Wakeup
 
 LONGEST_SLICE = 0.002
 """How long kvlog keeps the loop before it lets other tasks run."""
-_POLL_INTERVAL = 0.1
+
+_current = contextvars.ContextVar[tuple["LoopReaders", Call]]("kvlog_call")
 
 
-class _Visit:
-    """Work that a lane's thread has given to the loop."""
-
-    def __init__(
-        self,
-        reader: "LoopReader",
-        work: Callable[[], Awaitable[None]],
-        on_over: Callable[[BaseException | None], None],
-    ) -> None:
-        """`on_over` gets the work's error. It may be called again, and the first time counts."""
-        self.reader = reader
-        self.work = work
-        self.on_over = on_over
-        self.over = False
-        self.task: asyncio.Task[None] | None = None
-        self.error: BaseException | None = ReaderGone("the reader's task was cancelled")
+def current_readers() -> "LoopReaders | None":
+    """Those whose running callback is, or has started, the current task."""
+    readers, call = _current.get((None, None))
+    return readers if readers and call in readers.tasks else None
 
 
-_current: contextvars.ContextVar[_Visit | None] = contextvars.ContextVar(
-    "kvlog_visit", default=None
-)
+class LoopReaders:
+    """The readers of one registration. They run on its loop, and in its context."""
 
-
-def current_reader() -> "LoopReader | None":
-    """The reader whose running callback is, or has started, the current task."""
-    visit = _current.get()
-    return visit.reader if visit and not visit.over else None
-
-
-class LoopReader:
-    def __init__(self, reader: object, log: LogHandle) -> None:
+    def __init__(self, readers: Iterable[object], log: LogHandle) -> None:
         self.log = log
-        self._parts = parts = Callback.of(reader)
-        self._loop = asyncio.get_running_loop()
-        self._context = contextvars.copy_context()
-        self._visits: set[_Visit] = set()
+        self.callbacks = [attrs.evolve(Callback.of(reader), executor=self) for reader in readers]
+        self.tasks: dict[Call, asyncio.Task[None] | None] = {}
         self.leaving: Callable[[], bool] = bool
         """Whether it is too late for more messages. `update_state` is still called."""
-        self.coordinator: Coordinator | None = None
-        self.callback = Callback(
-            reader,
-            self._call,
-            parts.batched,
-            functools.partial(self._call_once, parts.update_state) if parts.update_state else None,
-            self._call_each,
-            executor=self,
-        )
+        self._loop = asyncio.get_running_loop()
+        self._context = contextvars.copy_context()
 
     def leave(self) -> None:
         """On the loop: cancel the running calls, and take no more messages."""
         self.leaving = lambda: True
-        _cancel(self._visits.copy())
+        _cancel(self.tasks.copy().values())
 
-    # On a lane's thread.
+    # From any thread.
 
-    def start(self, calls: Sequence[Call]) -> None:
-        self._send([_Visit(self, functools.partial(self._make, c), c.finish) for c in calls])
+    def start(self, call: Call) -> None:
+        self.tasks[call], call.stack = None, functools.partial(self._stack, call)  # type: ignore[method-assign]
+        if asyncio._get_running_loop() is self._loop:  # noqa: SLF001 - documented
+            self._start(call)
+        else:
+            tell(self._loop, self._start, call)
 
-    def check(self) -> None:
-        if self._visits and self._is_gone():
-            visits = self._visits.copy()
-            for visit in visits:
-                self._end(visit, ReaderGone("the reader's event loop ended, or closing timed out"))
-            tell(self._loop, _cancel, visits)
+    def check(self, *, stopping: bool, abandoned: bool) -> None:
+        if self._loop.is_closed() or (stopping and not self._loop.is_running()):
+            for call, task in self.tasks.copy().items():
+                tell(self._loop, _cancel, [task])
+                self._end(call, ReaderGone("the reader's event loop has ended"))
+        elif abandoned and not self.leaving():
+            tell(self._loop, self.leave)
 
-    def _call(self, given: object) -> None:
-        self._call_once(self._give, given)
+    def _end(self, call: Call, error: BaseException | None) -> None:
+        """Only the first time counts."""
+        if self.tasks.pop(call, self) is not self:
+            call.error = error or call.error
+            del call.stack  # a circle would keep the message
+            call.finish(call)
 
-    def _call_once(self, call: Callable[..., object], *args: object) -> None:
-        async def once() -> None:
-            if inspect.isawaitable(result := call(*args)):
-                await result
-
-        if (error := self._visit(once)) is not None:
-            raise error
-
-    def _call_each(self, current: Round, messages: Batch[Any]) -> None:
-        async def each() -> None:
-            yield_at = steady() + LONGEST_SLICE
-            for message in messages:
-                current.message = message
-                if steady() > yield_at:  # a callback need not ever suspend
-                    await asyncio.sleep(0)
-                    yield_at = steady() + LONGEST_SLICE
-                if current.decode:
-                    message.value  # noqa: B018 - a refusal is a failure, and spares the reader
-                if (result := self._give(message)) is not None and inspect.isawaitable(result):
-                    await result
-                if current.interrupted:
-                    return
-
-        if (error := self._visit(each)) is not None:
-            raise error
-
-    def _visit(self, work: Callable[[], Awaitable[None]]) -> BaseException | None:
-        errors: list[BaseException | None] = []
-        wakeup = Wakeup()
-
-        def on_over(error: BaseException | None) -> None:
-            errors.append(error)
-            wakeup.set()
-
-        self._send([_Visit(self, work, on_over)])
-        self.check()
-        while not (errors or wakeup.wait(_POLL_INTERVAL)):
-            self.check()
-        return errors[0]
-
-    def _send(self, visits: list[_Visit]) -> None:
-        self._visits.update(visits)
-        tell(self._loop, self._start, visits)
-
-    def _end(self, visit: _Visit, error: BaseException | None) -> None:
-        """On either thread."""
-        visit.over = True
-        visit.on_over(error)
-        self._visits.discard(visit)
-
-    def _is_gone(self) -> bool:
-        if self._loop.is_closed():
-            return True
-        coordinator = self.coordinator
-        # A subscription ends under a running call only when closing has given up on that call.
-        return bool(
-            coordinator
-            and (coordinator.ended.is_set or (coordinator.stopping and not self._loop.is_running()))
-        )
+    def _stack(self, call: Call) -> str:
+        task = self.tasks.get(call)
+        frames = _frames(task.get_coro()) if task else ()
+        return "".join(traceback.StackSummary.extract((f, f.f_lineno) for f in frames).format())
 
     # On the loop.
 
-    def _give(self, given: object) -> object:
-        if self.leaving():
-            raise ReaderGone("the reader's task was cancelled")
-        return self._parts.call(given)
+    def _start(self, call: Call) -> None:
+        if call in self.tasks:
+            context = self._context.copy()
+            task = self._loop.create_task(self._run(call), name="kvlog-reader", context=context)
+            self.tasks[call] = task
+            task.add_done_callback(functools.partial(self._on_done, call))
 
-    async def _make(self, call: Call) -> None:
-        if (result := self._give(call.argument())) is not None and inspect.isawaitable(result):
-            await result
+    def _on_done(self, call: Call, task: asyncio.Task[None]) -> None:
+        cut_short = task.cancelled() or task.exception() is not None
+        self._end(call, ReaderGone("the reader's task was cancelled") if cut_short else None)
 
-    def _start(self, visits: list[_Visit]) -> None:
-        for visit in visits:
-            if not visit.over:
-                visit.task = self._loop.create_task(
-                    self._run(visit), name="kvlog-reader", context=self._context.copy()
-                )
-                visit.task.add_done_callback(functools.partial(self._on_done, visit))
+    async def _run(self, call: Call) -> None:
+        _current.set((self, call))
+        is_run, yield_at = isinstance(call, Run), steady() + LONGEST_SLICE
+        for callback, step in call.steps():
+            try:
+                if steady() > yield_at:  # a callback need not ever suspend
+                    await asyncio.sleep(0)
+                    yield_at = steady() + LONGEST_SLICE
+                if is_run and self.leaving():
+                    raise asyncio.CancelledError
+                if isinstance(other := callback.executor, LoopReaders) and other is not self:
+                    await other.visit(step, (self, call))
+                elif (result := step()) is not None and inspect.isawaitable(result):
+                    await result
+            except asyncio.CancelledError as cause:
+                if self.leaving():
+                    raise
+                # It is the callback's own affair, such as awaiting a cancelled task.
+                call.error = RuntimeError("the callback raised CancelledError")
+                call.error.__cause__ = cause
+            except (KeyboardInterrupt, GeneratorExit):
+                raise
+            except BaseException as error:
+                call.error = error
 
-    def _on_done(self, visit: _Visit, task: asyncio.Task[None]) -> None:
-        visit.task = None  # its context leads back here, and a circle would keep the message
-        self._end(visit, visit.error)
+    async def visit(self, step: Callable[[], object], caller: tuple["LoopReaders", Call]) -> None:
+        """Make a step of a call that another registration of the same marker leads."""
 
-    async def _run(self, visit: _Visit) -> None:
-        _current.set(visit)
-        try:
-            await visit.work()
-        except asyncio.CancelledError as cause:
-            if not self.leaving():  # the callback's own affair, such as awaiting a cancelled task
-                visit.error = RuntimeError("the callback raised CancelledError")
-                visit.error.__cause__ = cause
-        except (KeyboardInterrupt, GeneratorExit):
-            raise
-        except BaseException as error:
-            visit.error = error
-        else:
-            visit.error = None
+        async def make() -> BaseException | None:
+            _current.set(caller)
+            try:
+                if inspect.isawaitable(result := step()):
+                    await result
+            except SystemExit as error:  # which would end the loop
+                return error
+            return None
+
+        job = self._context.copy().run(asyncio.run_coroutine_threadsafe, make(), self._loop)
+        if error := await asyncio.wrap_future(job):
+            raise error
 
 
-def _cancel(visits: set[_Visit]) -> None:
-    for visit in visits:
-        if visit.task:
-            visit.task.cancel()
+def _cancel(tasks: Iterable[asyncio.Task[None] | None]) -> None:
+    for task in filter(None, tasks):
+        task.cancel()
+
+
+def _frames(awaited: object) -> Iterator[types.FrameType]:
+    while frame := getattr(awaited, "cr_frame", None):
+        yield frame
+        awaited = getattr(awaited, "cr_await", None)

@@ -1,29 +1,30 @@
 """The methods of the asyncio `Log` that read."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Generic
 
 import kvlog.log
 from kvlog.aio import subscription
 from kvlog.aio.consumer import Consumer
-from kvlog.aio.readers import LoopReader, current_reader
+from kvlog.aio.readers import LoopReaders, current_readers
 from kvlog.aio.replay import Replay
 from kvlog.aio.subscription import Subscription
 from kvlog.aio.threads import ThreadPool
 from kvlog.aio.writing import Writer
 from kvlog.reading import Place
 from kvlog.runtime.open_log import BLOCKED_POLL
-from kvlog.validation import Key, check_key, require_key
-from kvlog_readers.callbacks import Callback, Reader
+from kvlog.validation import Key, check_followed, check_key, require_key
+from kvlog_readers.callbacks import Reader
 from kvlog_readers.cursors import Cursor
 from kvlog_readers.markers import ReadMarker
 from kvlog_readers.messages import Batch, Message, T
-from kvlog_readers.options import DEFAULT_BACKOFF, Order, Pauses
+from kvlog_readers.options import Pauses
 from kvlog_readers.replay import Bounds
-from kvlog_readers.subscription import Coordinator
+from kvlog_readers.subscription import Registration
 from kvlog_readers.validation import Time
 from kvlog_store.clock import NEVER
+from kvlog_store.records import Order
 
 _THREADS = 8
 _MESSAGE_BYTES = 256
@@ -46,7 +47,7 @@ class Reading(Generic[T]):
         concurrency: int = 1,
         max_attempts: int | None = None,
         order: Order = "lane",
-        backoff: Pauses = DEFAULT_BACKOFF,
+        backoff: Pauses | None = None,
     ) -> Subscription:
         """Have `readers` called, on this event loop, with every message from `marker` on.
 
@@ -71,30 +72,31 @@ class Reading(Generic[T]):
         concurrency: int = 1,
         max_attempts: int | None = None,
         order: Order = "lane",
-        backoff: Pauses = DEFAULT_BACKOFF,
+        backoff: Pauses | None = None,
     ) -> Subscription:
         """`register_reader`, with the readers in an iterable."""
+        on_loop = LoopReaders(readers, self._handle)
 
-        def start(callbacks: list[Callback]) -> Coordinator:
+        def start() -> Registration:
             options = concurrency, max_attempts, order, backoff
-            return self._handle.use().subscribe(marker, callbacks, *options)
+            return self._handle.use().subscribe(marker, on_loop.callbacks, *options)
 
-        on_loop = [LoopReader(reader, self._handle) for reader in readers]
         await self._flush_for_reading()
         return Subscription(await subscription.subscribe(self._pool, on_loop, start), self._handle)
 
     async def unregister_reader(self, reader: Reader[T]) -> bool:
         """Stop calling `reader`, and say whether it was registered. Its marker stays."""
-        patient = not ((caller := current_reader()) and caller.log is self._handle)
+        patient = not ((caller := current_readers()) and caller.log is self._handle)
         # A thread of its own, since it waits for callbacks that may need the others.
         return await ThreadPool(1).run(
             lambda: self._handle.use().readers.unsubscribe(reader, patient=patient)
         )
 
-    def consumer(self, marker: ReadMarker) -> Consumer[T]:
+    def consumer(self, marker: ReadMarker, *, key: Key | None = None) -> Consumer[T]:
         """Read from `marker` on by `poll` and `commit`. Use it with `async with`, or await it."""
+        checked = check_followed(marker, key)
         return Consumer(
-            self._pool, self._flush_for_reading, lambda: self._handle.use().poller(marker)
+            self._pool, self._flush_for_reading, lambda: self._handle.use().poller(marker, checked)
         )
 
     async def cursor(self, at: Place) -> Cursor:
@@ -102,11 +104,31 @@ class Reading(Generic[T]):
         await self._flush_for_reading()
         return await self._pool.run(self._log.cursor, at)
 
-    async def drain(self, marker: ReadMarker, reader: Reader[T]) -> int:
-        """Give `reader` what is stored now, save the marker, and return how many messages."""
-        on_loop = LoopReader(reader, self._handle)
+    async def drain(
+        self,
+        marker: ReadMarker,
+        reader: Reader[T],
+        *,
+        until: Time | None = None,
+        limit: int | None = None,
+    ) -> int:
+        """Give `reader` what is stored and due now, save the marker, and return how many."""
+        on_loop, bounds = LoopReaders([reader], self._handle), Bounds.of_drain(until, limit)
         await self._flush_for_reading()
-        return await subscription.drain(on_loop, marker)
+        return await subscription.drain(on_loop, marker, bounds)
+
+    def peek(
+        self,
+        marker: ReadMarker,
+        until: Time | None = None,
+        *,
+        last: int | None = None,
+        key: Key | None = None,
+    ) -> AsyncIterator[Message[T]]:
+        """`read`, for the messages that are due for `marker` now. The marker stays where it is."""
+        Bounds.checked(None, until, None, last)
+        checked = check_key(key)
+        return self._each(lambda: self._log.peek(marker, until, last=last, key=checked))
 
     def read(
         self,
@@ -120,11 +142,11 @@ class Reading(Generic[T]):
         """What is stored when the iteration starts, with the lanes merged by time."""
         Bounds.checked(since, until, after, last)
         checked = check_key(key)
+        return self._each(lambda: self._log.read(since, until, after=after, last=last, key=checked))
+
+    def _each(self, start: Callable[[], Iterator[Message[T]]]) -> AsyncIterator[Message[T]]:
         return Replay(
-            self._pool,
-            self._flush_for_reading,
-            lambda: self._log.read(since, until, after=after, last=last, key=checked),
-            lambda message: len(message.content) + _MESSAGE_BYTES,
+            self._pool, self._flush_for_reading, start, lambda m: len(m.content) + _MESSAGE_BYTES
         )
 
     async def get(self, key: Key) -> Message[T] | None:

@@ -8,14 +8,14 @@ from concurrent.futures import Future
 from typing import Self
 
 from kvlog.aio.closing import Closer
-from kvlog.aio.readers import LoopReader, current_reader
+from kvlog.aio.readers import LoopReaders, current_readers
 from kvlog.aio.threads import ThreadPool, finished, tell, wake
 from kvlog.runtime.log_handle import LogHandle
 from kvlog.runtime.manager_handle import EXIT_WAIT
-from kvlog_readers.callbacks import Callback
 from kvlog_readers.drain import Drain
 from kvlog_readers.markers import ReadMarker
-from kvlog_readers.subscription import Coordinator
+from kvlog_readers.replay import Bounds
+from kvlog_readers.subscription import Registration
 from kvlog_readers.validation import Duration, check_timeout
 from kvlog_store import process
 from kvlog_store.clock import Deadline
@@ -37,10 +37,10 @@ class _CuttableDeadline(Deadline):
 class Subscription:
     """Readers that run under one marker. `Log.register_reader` returns it."""
 
-    def __init__(self, coordinator: Coordinator, log: LogHandle) -> None:
-        self._coordinator = coordinator
+    def __init__(self, registration: Registration, log: LogHandle) -> None:
+        self._registration, self._coordinator = registration, registration.coordinator
         self._waits = ThreadPool(_WAITING_THREADS)
-        self._closer = Closer(coordinator.stop, self._finish_closing, lambda other: other is log)
+        self._closer = Closer(registration.stop, self._finish_closing, lambda other: other is log)
 
     async def wait_until_caught_up(self, timeout: Duration | None = None) -> None:
         """Wait until the marker has passed the log's present end, whoever owns the lanes."""
@@ -50,7 +50,9 @@ class Subscription:
         try:
             # The thread's own timeout says how far behind it is, but it may not get a turn.
             async with asyncio.timeout(None if seconds is None else seconds + _QUEUED_GRACE):
-                await self._waits.run(self._coordinator.wait_until_caught_up, deadline)
+                await self._waits.run(
+                    self._coordinator.wait_until_caught_up, self._registration, deadline
+                )
         finally:
             deadline.cut = True
 
@@ -60,7 +62,7 @@ class Subscription:
         self._refuse_own_callback()
         try:
             async with asyncio.timeout(seconds):
-                await _ended(self._coordinator)
+                await _ended(self._registration)
         except TimeoutError:
             raise TimeoutError("the subscription is still running") from None
         self._coordinator.raise_error()
@@ -71,12 +73,12 @@ class Subscription:
         From a callback it only asks for that. After `timeout`, a stuck callback is cancelled.
         """
         await self._closer.close(timeout)
-        if self._coordinator.ended.is_set and not self._coordinator.forgettable:
+        if self._coordinator.whole.ended.is_set and not self._coordinator.forgettable:
             self._coordinator.raise_error()  # here, where a cancellation cannot swallow it
 
     def _finish_closing(self, deadline: Deadline) -> None:
-        if not self._coordinator.ended.wait(deadline.left()):
-            self._coordinator.join(deadline)
+        if not self._registration.ended.wait(deadline.left()):
+            self._registration.join(deadline)
 
     async def __aenter__(self) -> Self:
         return self
@@ -86,49 +88,29 @@ class Subscription:
 
     def _refuse_own_callback(self) -> None:
         process.check_fork()
-        if (reader := current_reader()) and reader.callback in self._coordinator.callbacks:
+        every = (each for own in self._coordinator.registrations for each in own.callbacks)
+        if (readers := current_readers()) and any(each.executor is readers for each in every):
             raise ConfigError("a callback cannot wait for its own subscription")
 
 
 async def subscribe(
-    pool: ThreadPool, readers: list[LoopReader], start: Callable[[list[Callback]], Coordinator]
-) -> Coordinator:
+    pool: ThreadPool, readers: LoopReaders, start: Callable[[], Registration]
+) -> Registration:
     """Run `start` in a thread. If this is cancelled, or the loop ends, the readers are removed."""
-
-    def begin() -> Coordinator:
-        coordinator = start([reader.callback for reader in readers])
-        for reader in readers:
-            reader.coordinator = coordinator
-        return coordinator
-
-    job = pool.submit(begin)
-    guard = asyncio.create_task(_guard(job, readers), name="kvlog-subscription")
+    job = pool.submit(start)
+    guard = asyncio.create_task(_guard(job), name="kvlog-subscription")
     _guards.add(guard)
     guard.add_done_callback(_guards.discard)
-    for reader in readers:
-        reader.leaving = lambda: guard.cancelling() > 0
+    readers.leaving = lambda: guard.cancelling() > 0
     try:
         await finished(job)
     except asyncio.CancelledError:
-        job.add_done_callback(lambda _: _remove(job, readers))
+        job.add_done_callback(lambda _: None if job.exception() else job.result().stop())
         raise
     return job.result()
 
 
-def _remove(job: Future[Coordinator], readers: list[LoopReader]) -> Coordinator | None:
-    """Returns the coordinator if it has no other readers, and so is stopping."""
-    if job.exception():
-        return None
-    coordinator = job.result()
-    ours = [reader.callback for reader in readers]
-    if rest := [callback for callback in coordinator.callbacks if callback not in ours]:
-        coordinator.set_callbacks(rest)
-        return None
-    coordinator.stop()
-    return coordinator
-
-
-async def _guard(job: Future[Coordinator], readers: list[LoopReader]) -> None:
+async def _guard(job: Future[Registration]) -> None:
     """An ending loop cancels its tasks and waits for them. This one has the marker saved then."""
     try:
         await finished(job)
@@ -138,24 +120,25 @@ async def _guard(job: Future[Coordinator], readers: list[LoopReader]) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(EXIT_WAIT):
                 await finished(job)
-                if coordinator := _remove(job, readers):
-                    await _ended(coordinator)
+                if not job.exception():
+                    job.result().stop()
+                    await _ended(job.result())
         raise
 
 
-async def _ended(coordinator: Coordinator) -> None:
+async def _ended(registration: Registration) -> None:
     loop = asyncio.get_running_loop()
     waiter = loop.create_future()
     listener = functools.partial(tell, loop, wake, waiter)
-    coordinator.on_ended.add(listener)
+    registration.on_ended.add(listener)
     try:
-        if not coordinator.ended.is_set:
+        if not registration.ended.is_set:
             await waiter
     finally:
-        coordinator.on_ended.discard(listener)
+        registration.on_ended.discard(listener)
 
 
-async def drain(reader: LoopReader, marker: ReadMarker) -> int:
+async def drain(reader: LoopReaders, marker: ReadMarker, bounds: Bounds) -> int:
     """Cancelling cancels the running callback, and waits until the marker is saved and free."""
     task = asyncio.current_task()
     assert task is not None
@@ -165,7 +148,7 @@ async def drain(reader: LoopReader, marker: ReadMarker) -> int:
 
     def run() -> int:
         opened = reader.log.use()
-        started.append(running := opened.new_drain(marker, reader.callback))
+        started.append(running := opened.new_drain(marker, reader.callbacks[0], bounds))
         if reader.leaving():
             running.stop()
         return opened.readers.drain(running)

@@ -21,6 +21,7 @@ from kvlog.cli import (
     stopping,
     terminal,
     upkeep,
+    work,
 )
 from kvlog.cli.arguments import advice_for_joined
 from kvlog.cli.help import Command, Group
@@ -35,6 +36,7 @@ app = typer.Typer(
 for _command in (
     append.append,
     read.read,
+    work.work,
     status.status,
     settings.create,
     settings.configure,

@@ -6,6 +6,7 @@ there is a message for it, so that a failed attempt does not fix its shape.
 """
 
 import contextlib
+import datetime
 import functools
 import os
 from collections.abc import Callable
@@ -16,7 +17,7 @@ import typer
 
 from kvlog import ConfigError, KvlogError, Log, LogFullError, LogManager, LogNotFoundError, Message
 from kvlog.cli import entries, json_form, lines, stopping, terminal
-from kvlog.cli.arguments import Location, LogName, check_new_name, chosen_key
+from kvlog.cli.arguments import Location, LogName, as_parser, check_new_name, chosen_key
 from kvlog.cli.compression import UnpackError
 from kvlog.cli.entries import Entry, Parser
 from kvlog.cli.lines import STDIN, BadLineError
@@ -26,7 +27,8 @@ from kvlog.log import handle_of
 from kvlog.options import MAX_BATCH_SIZE, LogOptions
 from kvlog.producer.batch import MESSAGE_OVERHEAD_BYTES
 from kvlog.producer.sender import Sender
-from kvlog.validation import MAX_CONTENT_BYTES
+from kvlog.validation import MAX_CONTENT_BYTES, check_details
+from kvlog_store.times import parse_coming_time
 
 _Outcome = Future[Message[bytes]] | None
 """None for a line that is no message."""
@@ -55,6 +57,14 @@ def append(
             "--json", help="Take what 'read --json' prints: keys, headers, times and tombstones."
         ),
     ] = False,
+    deliver_at: Annotated[
+        datetime.datetime | None,
+        typer.Option(
+            metavar="TIME",
+            parser=as_parser(parse_coming_time),
+            help="Readers get the messages at a time such as 14:30, or after a delay such as 10m.",
+        ),
+    ] = None,
     ack: Annotated[
         bool,
         typer.Option("--ack", help="Print each line's lane and offset once it is confirmed."),
@@ -91,7 +101,8 @@ def append(
     with LogManager(location) as manager:
         with contextlib.suppress(LogNotFoundError):  # reports bad options before any input comes
             manager.open_log(log, create=False, **options)
-        job = _Job(lambda: manager.open_log(log, **options), key_bytes, key_field, json, ack)
+        open_log = functools.partial(manager.open_log, log, **options)
+        job = _Job(open_log, key_bytes, key_field, json, ack, deliver_at)
         try:
             in_use = (STDIN in paths and os.isatty(0)) or (ack and os.isatty(terminal.STDOUT))
             with stopping.deferred(), progress_bar(wanted=not in_use) as show:
@@ -119,7 +130,10 @@ class _Job:
         key_field: str | None,
         json: bool,
         ack: bool,
+        deliver_at: datetime.datetime | None,
     ) -> None:
+        self._deliver_at = deliver_at
+        self._scheduled = check_details(None, None, None, deliver_at)
         self.stored = self.bytes = 0
         self._open_log = open_log
         self._key = key
@@ -177,7 +191,8 @@ class _Job:
         # What overfills the send buffer becomes several commits, and a later one could succeed
         # where an earlier one failed. A message never takes more than twice its line.
         cost = sum(map(len, run)) * (1 if self._parse is None else 2)
-        cost += len(run) * (MESSAGE_OVERHEAD_BYTES + len(self._key or b""))
+        extra = len(self._key or b"") + (self._scheduled.size if self._scheduled else 0)
+        cost += len(run) * (MESSAGE_OVERHEAD_BYTES + extra)
         if len(run) > 1 and cost > self._sender.room:
             self._store_run(run[: len(run) // 2])
             self._store_run(run[len(run) // 2 :])
@@ -197,7 +212,7 @@ class _Job:
 
     def _store_together(self, run: list[bytes]) -> None:
         try:
-            self._log.add_many(run, self._key)
+            self._log.add_many(run, self._key, deliver_at=self._deliver_at)
         except KvlogError as error:
             self._in_doubt = getattr(error, "accepted", 0)
             raise
@@ -214,6 +229,9 @@ class _Job:
                     outcomes.append(None)
                     continue
                 content, key, details = entry
+                if self._scheduled:
+                    details = details or self._scheduled
+                    details.deliver_at_us = self._scheduled.deliver_at_us
                 size = len(content) + len(key or b"")
                 if details is not None:
                     sender.checked(details)

@@ -48,6 +48,7 @@ class Printed(msgspec.Struct, kw_only=True, gc=False):
     offset: int | None
     event_time: datetime.datetime
     deleted: bool
+    deliver_at: datetime.datetime | UnsetType = UNSET
     raw_headers: list[dict[str, str | None]] | UnsetType = UNSET
     cursor: str | UnsetType = UNSET
 
@@ -67,6 +68,7 @@ def record_of(message: Message[bytes], as_value: bool) -> Printed:
         offset=message.offset,
         event_time=message.event_time,
         deleted=message.deleted,
+        deliver_at=message.deliver_at or UNSET,
     )
     text = _text_in(content := message.content)
     if as_value:
@@ -130,6 +132,7 @@ class _Record(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     raw_headers: list[_Header] | _Absent = UNSET
     event_time: str | _Absent = UNSET
     timestamp: str | _Absent = UNSET
+    deliver_at: str | _Absent = UNSET
     deleted: bool | _Absent = UNSET
     # The log that stores the message gives it these anew.
     sender_id: msgspec.Raw = _ABSENT
@@ -167,7 +170,9 @@ def entry_of(line: bytes) -> Entry:
         raise BadLineError('a tombstone needs a key, or "key": null for a Kafka record without one')
     try:
         content = encode_content(_content_of(record), None)
-        details = check_details(_headers_of(record), _time_of(record), None)
+        event_time = record.event_time if isinstance(record.event_time, str) else record.timestamp
+        times = _time_in(event_time), None, _time_in(record.deliver_at)
+        details = check_details(_headers_of(record), *times)
         if record.deleted:
             details = details or Details()
             details.deleted = True
@@ -237,9 +242,8 @@ def _content_of(record: _Record) -> bytes:
     return content
 
 
-def _time_of(record: _Record) -> datetime.datetime | None:
+def _time_in(text: str | _Absent) -> datetime.datetime | None:
     """Not by msgspec, which refuses the "+00" that DuckDB and PostgreSQL write."""
-    text = record.event_time if isinstance(record.event_time, str) else record.timestamp
     if not isinstance(text, str):
         return None
     try:

@@ -13,6 +13,7 @@ from kvlog.cli.arguments import (
     as_parser,
     existing,
     existing_log,
+    parse_count,
 )
 from kvlog.cli.asking import FINAL, Yes, confirm_loss
 from kvlog.cli.forecast import Forecast
@@ -24,7 +25,7 @@ from kvlog.log import handle_of
 from kvlog_readers.markers import check_start
 from kvlog_store.errors import marker_in_use, marker_not_found
 
-app = typer.Typer(cls=Group, help="List, reset and delete markers.")
+app = typer.Typer(cls=Group, help="List, reset and delete markers, or skip a failing message.")
 
 
 @app.command("list", cls=Command)
@@ -90,6 +91,20 @@ def delete(location: Location, log: LogName, marker: MarkerName, yes: Yes = Fals
     with existing_log(location, log) as opened:
         opened.delete_marker(marker)
     say(f"Deleted marker {marker!r}.")
+
+
+@app.command(cls=Command)
+def skip(
+    location: Location,
+    log: LogName,
+    marker: MarkerName,
+    lane: Annotated[int, typer.Argument(metavar="LANE", parser=parse_count)],
+    offset: Annotated[int, typer.Argument(metavar="OFFSET", parser=parse_count)],
+) -> None:
+    """Make one failing message a dead letter. The marker's readers may be running."""
+    with existing_log(location, log) as opened:
+        opened.skip(marker, lane, offset)
+    say(f"Marker {marker!r} has passed offset {offset} of lane {lane}; 'redrive' hands it back.")
 
 
 def _forecast_for(log: Log[bytes], marker: str) -> Forecast:

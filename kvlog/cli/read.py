@@ -3,11 +3,12 @@
 import contextlib
 import datetime
 import itertools
+from collections.abc import Iterator
 from typing import Annotated
 
 import typer
 
-from kvlog import Batch, ConfigError, Cursor, LaneLostError, ReadMarker
+from kvlog import Batch, ConfigError, Consumer, Cursor, LaneLostError, Log, Message, ReadMarker
 from kvlog.cli import stopping, terminal
 from kvlog.cli.arguments import (
     KeyBase64,
@@ -20,10 +21,9 @@ from kvlog.cli.arguments import (
     stored_options,
 )
 from kvlog.cli.printer import Printer
-from kvlog.cli.selection import Selection
 from kvlog.log import handle_of
 from kvlog.options import MAX_LANES
-from kvlog_readers.callbacks import Callback
+from kvlog_readers.peek import Peek
 from kvlog_store.errors import StoreBusyError, marker_not_found
 from kvlog_store.records import Provisional
 
@@ -138,72 +138,92 @@ def read(
             raise ConfigError(
                 f"log {log!r} has the partitions 0 to {count - 1}, and no {max(partition)}"
             )
-        wanted = Selection(log=opened, since=since, until=until, after=after, key=chosen, last=last)
+        starts = since, after
         if moved is not None:
-            _read_and_move(wanted, moved, limit, follow, printer)
+            _read_and_move(opened, _named(opened, moved, *starts), until, limit, follow, printer)
             return
-        if marker is not None:
-            if not (unread := wanted.unread_by(marker)):
-                missing = marker_not_found(marker, opened.marker_names())
-                terminal.complain(f"warning: {missing}; this is what a new one would read")
-            wanted = unread or wanted
+        if marker is not None and marker not in (names := opened.marker_names()):
+            missing = marker_not_found(marker, names)
+            terminal.complain(f"warning: {missing}; this is what a new one would read")
+
+        def stored() -> Iterator[Message[bytes]]:
+            if marker is None:
+                return opened.read(since, until, after=after, key=chosen, last=last)
+            return opened.peek(_named(opened, marker, *starts), until, key=chosen, last=last)
+
+        source = handle_of(opened).use().source
         if show_cursor:
-            printer.cursor = wanted.start()
-        _read_only(wanted, limit, follow, printer)
+            places: list[datetime.datetime | Cursor | None] = [*starts]
+            if marker is not None:
+                places = [Peek(source, _named(opened, marker, *starts), lambda: source).start]
+            if last is not None:
+                firsts = dict(enumerate(opened.cursor(until or "end").offsets))
+                firsts.update((m.lane, m.offset or 0) for m in reversed(list(stored())))
+                places.append(opened.cursor(firsts))
+            printer.cursor = _later_of(opened, *places)
+        if follow:
+            end = opened.cursor("end")
+            if source.lanes:  # a provisional log may not have them yet
+                ends = dict(enumerate(end.offsets))
+                before = (m for m in stored() if (m.offset or 0) < ends.get(m.lane, 0))
+                printer.read_all(itertools.islice(before, limit))
+            _follow(opened.consumer(ReadMarker.from_cursor(end), key=chosen), limit, printer, False)
+        elif (chosen, last, marker, limit) == (None,) * 4 and len(source.lanes) == 1:
+            for batch in opened.read_batches(since, until, after=after):  # the same, but faster
+                printer.read_batch(batch)
+        else:
+            printer.read_all(itertools.islice(stored(), limit))
 
 
-def _read_only(wanted: Selection, limit: int | None, follow: bool, printer: Printer) -> None:
-    log = wanted.log
-    whole = (wanted.key, wanted.last, wanted.marker, limit) == (None,) * 4
-    if follow:
-        end = log.cursor("end")
-        if handle_of(log).use().source.lanes:  # a provisional log may not have them yet
-            ends = dict(enumerate(end.offsets))
-            stored = (m for m in wanted.messages() if (m.offset or 0) < ends.get(m.lane, 0))
-            printer.read_all(itertools.islice(stored, limit))
-        _follow(wanted, ReadMarker.from_cursor(end), limit, printer)
-    elif whole and len(handle_of(log).use().source.lanes) == 1:  # the same, but faster
-        for batch in log.read_batches(wanted.since, wanted.until, after=wanted.after):
-            printer.read_batch(batch)
-    else:
-        printer.read_all(itertools.islice(wanted.messages(), limit))
+def _later_of(log: Log[bytes], *places: datetime.datetime | Cursor | None) -> Cursor:
+    """In each lane."""
+    cursors = [log.cursor(place) for place in ("start", *places) if place]
+    return log.cursor(dict(enumerate(map(max, zip(*(c.offsets for c in cursors), strict=False)))))
 
 
-def _read_and_move(
-    wanted: Selection, name: str, limit: int | None, follow: bool, printer: Printer
-) -> None:
-    def print_batch(messages: Batch[bytes]) -> None:
-        stopping.check()  # between batches, so that the next run repeats nothing
-        printer.read_batch(messages)
-
-    marker = _named_marker(wanted, name)
-    if follow:
-        _follow(wanted, marker, limit, printer)
-        return
-    opened, ends = handle_of(wanted.log).use(), wanted.ends_for(name, limit)
-    callback = Callback(printer, print_batch, batched=True, update_state=printer.sync)
-    drain = opened.new_drain(marker, callback)
-    with stopping.deferred():
-        opened.readers.drain(drain, ends)
-
-
-def _named_marker(wanted: Selection, name: str) -> ReadMarker:
-    if wanted.after:
-        return ReadMarker.from_identifier_or_cursor(name, wanted.start())
-    if wanted.since:
-        return ReadMarker.from_identifier_or_time(name, wanted.since)
+def _named(
+    log: Log[bytes], name: str, since: datetime.datetime | None, after: Cursor | None
+) -> ReadMarker:
+    if after:
+        return ReadMarker.from_identifier_or_cursor(name, _later_of(log, since, after))
+    if since:
+        return ReadMarker.from_identifier_or_time(name, since)
     return ReadMarker.from_identifier_or_start(name)
 
 
-def _follow(wanted: Selection, marker: ReadMarker, limit: int | None, printer: Printer) -> None:
-    with wanted.log.consumer(marker) as consumer, stopping.deferred():
+class _Printing:
+    def __init__(self, printer: Printer) -> None:
+        self._printer, self.update_state = printer, printer.sync
+
+    def read_batch(self, messages: Batch[bytes]) -> None:
+        stopping.check()  # between batches, so that the next run repeats nothing
+        self._printer.read_batch(messages)
+
+
+def _read_and_move(
+    log: Log[bytes],
+    marker: ReadMarker,
+    until: datetime.datetime | None,
+    limit: int | None,
+    follow: bool,
+    printer: Printer,
+) -> None:
+    if follow:
+        _follow(log.consumer(marker), limit, printer, True)
+        return
+    with stopping.deferred():
+        log.drain(marker, _Printing(printer), until=until, limit=limit)
+
+
+def _follow(consumer: Consumer[bytes], limit: int | None, printer: Printer, commits: bool) -> None:
+    with consumer, stopping.deferred():
         while limit is None or printer.count < limit:
             stopping.check()  # after a commit, so that the next run repeats nothing
             terminal.check_output_open()  # or `| head` would wait for the next message
             room = _POLL_MESSAGES if limit is None else min(_POLL_MESSAGES, limit - printer.count)
             messages = consumer.poll(room, timeout=_OUTPUT_CHECK_SECONDS)
-            printer.read_all(wanted.of_key(messages))
-            if marker.identifier:
+            printer.read_all(messages)
+            if commits:
                 if messages:
                     printer.sync()
                 try:

@@ -28,8 +28,13 @@ def status(
         float,
         typer.Option(metavar="DURATION", parser=parse_interval, help="The time between updates."),
     ] = 1.0,
+    check: Annotated[
+        bool, typer.Option("--check", help="Exit with 1 while a lane is stuck.")
+    ] = False,
 ) -> None:
     """Show logs, their sizes, and how far each marker is behind."""
+    if check and watch:
+        raise typer.BadParameter("give --check or --watch, not both")
     with LogManager(existing(location), read_only=True) as manager:
         first = take_survey(manager, log)
         surveys = _watch(manager, log, first, interval) if watch else iter([first])
@@ -44,7 +49,9 @@ def status(
                 tables.show(tables.overview(survey, lanes=log is not None))
                 terminal.write(b"\n" if watch else b"")
             report_errors(survey)
-    raise typer.Exit(1 if first.errors else 0)
+    markers = (marker for each in first.logs.values() for marker in each.markers.values())
+    is_stuck = any(lane.stuck for marker in markers for lane in marker.lanes)
+    raise typer.Exit(1 if first.errors or (check and is_stuck) else 0)
 
 
 def print_json(value: object) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import attrs
 
@@ -22,6 +22,7 @@ class _State:
     deferring: bool = False
     pending: int | None = None
     first_at: float | None = None
+    action: Callable[[], object] | None = None
 
 
 _state = _State()
@@ -50,6 +51,11 @@ def deferred() -> Iterator[None]:
         _take_pending()
 
 
+def instead(action: Callable[[], object]) -> None:
+    """From now on the first signal calls this, and raises nothing."""
+    _state.action = action
+
+
 def check(*_: object) -> None:
     if number := _take_pending():
         raise Stopped(number)
@@ -70,6 +76,9 @@ def _on_signal(number: int, _: object) -> None:
             signal.raise_signal(number)
         return
     _state.first_at = steady()
+    if _state.action:
+        _state.action()
+        return
     if not _state.deferring:
         raise Stopped(number)
     _state.pending = number

@@ -23,7 +23,7 @@ class Survey:
         seconds = self.taken_at - before.taken_at
         old = before.counts()
         rates = {
-            key: max(0, count - old[key]) / seconds  # a reset marker goes backwards
+            key: max(0, count - old[key]) / seconds  # it may have been deleted and made again
             for key, count in self.counts().items()
             if key in old
         }

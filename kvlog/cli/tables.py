@@ -33,6 +33,7 @@ def overview(survey: Survey, *, lanes: bool) -> RenderableType:
 def markers(survey: Survey) -> RenderableType:
     rows = []
     errors: list[Text] = []
+    any_waits = any(each.waiting for log in survey.logs.values() for each in log.markers.values())
     for log in survey.logs.values():
         for marker in log.markers.values():
             age = marker.oldest_unread_age
@@ -41,6 +42,7 @@ def markers(survey: Survey) -> RenderableType:
                     "Log": log.name,
                     "Marker": marker.name,
                     "Lag": f"{marker.lag:,}",
+                    **({"Waiting": f"{marker.waiting:,}"} if any_waits else {}),
                     **_rate("Read/s", survey, log.name, marker.name),
                     "Oldest": "-" if age is None else duration(age),
                     "Missed": f"{marker.missed:,}",
@@ -50,10 +52,20 @@ def markers(survey: Survey) -> RenderableType:
             lines = _stuck_lines(log, marker)
             errors += (Text(terminal.printable(line), style="yellow") for line in lines)
             if marker.last_error:
-                attempts = f" (attempt {marker.attempts})" if marker.attempts else ""
-                line = f"Last error of {marker.name} in {log.name}{attempts}: {marker.last_error}"
+                where = f"{marker.name} in {log.name}{_failing(marker)}"
+                line = f"Last error of {where}: {marker.last_error}"
                 errors.append(Text(terminal.printable(line), style="red"))
     return Group(_table(rows), *errors) if rows else Text("There are no markers.")
+
+
+def _failing(marker: MarkerStatus) -> str:
+    """A stuck message has a line of its own."""
+    for number, lane in enumerate(marker.lanes):
+        if lane.attempts == marker.attempts > 0:
+            is_named = lane.failing is None or (lane.stuck and lane.stuck.offset == lane.failing)
+            place = "" if is_named else f"lane {number}, offset {lane.failing}, "
+            return f" ({place}attempt {marker.attempts})"
+    return ""
 
 
 def _stuck_lines(log: LogStatus, marker: MarkerStatus) -> Iterator[str]:

@@ -94,6 +94,13 @@ def reporting(arguments: list[str]) -> Iterator[None]:
         logging.root.removeHandler(handler)
 
 
+def leave_logging_to_the_user() -> None:
+    """For a command that runs a user's code, which may set logging up itself."""
+    for handler in logging.root.handlers.copy():
+        if isinstance(handler, _Complaints):
+            logging.root.removeHandler(handler)
+
+
 def _secrets_in(argument: str) -> Iterator[str]:
     secrets = secret_settings(argument)
     if match := _SIGN_IN.search(argument):

@@ -199,23 +199,26 @@ class FetchApi:
                 fetch.over = True
                 break
             consumer = consumer or self.readers.take(topic, lane, partition.offset, revision)
-            if messages := consumer.peek(max(1, room // _LEAST_RECORD_BYTES)):
+            (progress := consumer.progress).has_more = True
+            if messages := consumer.take(max(1, room // _LEAST_RECORD_BYTES)):
                 batch, count = encode_batch(messages, room)
                 if len(batch) > room and fetch.size:  # only the first record may be too large
+                    progress.done(messages, 0)
                     fetch.over = True
                     break
-                consumer.position = messages.offsets[count - 1] + 1
-            elif consumer.position > partition.offset:
-                batch, count = empty_batch(consumer.position - 1), 0
+                progress.done(messages, count)
+                following = messages.offsets[count - 1] + 1
+            elif (following := progress.unread) > partition.offset:
+                batch, count = empty_batch(following - 1), 0
             else:
                 fetch.over = True  # the lane has been cut back
                 break
             partition.batches.append(batch)
-            partition.offset = consumer.position
+            partition.offset = following
             partition.room -= len(batch)
             fetch.size += len(batch)
             if messages and count < len(messages):
                 fetch.over = True
                 break
-        if consumer and consumer.position == partition.offset:
+        if consumer and consumer.progress.unread == partition.offset:
             self.readers.keep(topic, consumer, revision)

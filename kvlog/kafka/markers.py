@@ -8,16 +8,18 @@ Rules:
 - It joins without asking for a share, so that an attempt does not make embedded readers rebalance.
 """
 
-import contextlib
 from collections.abc import Iterable
+
+from msgspec.structs import replace
 
 from kvlog.kafka.protocol.errors import Code, KafkaError
 from kvlog.kafka.topics import Topic
-from kvlog_readers.consumer import GroupConsumer, LaneConsumer
+from kvlog_readers.group import Group
+from kvlog_readers.lane import Plan, Style
 from kvlog_readers.markers import ReadMarker
 from kvlog_readers.source import valid_progress
-from kvlog_store.errors import IncompatibleMarkerError
-from kvlog_store.records import UNCOMMITTED, Progress
+from kvlog_store.errors import IncompatibleMarkerError, LaneLostError
+from kvlog_store.records import Progress
 
 
 class MarkerInUse(Exception):
@@ -28,50 +30,50 @@ class MarkerClaim:
     def __init__(self, topic: Topic, name: str, lanes: Iterable[int], max_markers: int) -> None:
         """Creates the marker if need be. Raises `MarkerInUse`."""
         self._topic = topic
-        self._lanes: dict[int, LaneConsumer] = {}
         markers = topic.store.markers
         if markers.load(name) is None:
             if len(markers.names()) >= max_markers:
                 raise KafkaError(Code.POLICY_VIOLATION, f"a topic has at most {max_markers} groups")
             with markers.exclusive():
                 starts = topic.source.offsets_at("start")
-                markers.create(name, [_uncommitted(start) for start in starts])
+                markers.create(
+                    name, [Progress(position=start, uncommitted=True) for start in starts]
+                )
         elif markers.members(name):
             raise MarkerInUse
-        with contextlib.ExitStack() as held:
-            member = GroupConsumer(topic.source, ReadMarker.from_identifier_or_start(name), None)
-            held.callback(member.close)
-            member.join()
-            for lane in lanes:
-                if (claimed := member.claim(lane)) is None:
-                    raise MarkerInUse
-                held.callback(claimed.close)
-                self._lanes[lane] = claimed
-            self._held = held.pop_all()
+        self._group = Group(topic.source, ReadMarker.from_identifier_or_start(name), Style())
+        try:
+            self._group.join(shares=False)
+            if not all(map(self._group.claim, lanes)):
+                raise MarkerInUse
+        except BaseException:
+            self._group.close()
+            raise
         topic.resources.add(self)
 
     def held(self) -> bool:
         """False once a cluster's lease has run out. Its lanes are lost together. It does no I/O."""
-        return next(iter(self._lanes.values())).held()
+        return next(iter(self._group.lanes.values())).held()
 
     def commit(self, lane: int, offset: int) -> None:
         """A negative offset takes the lane's offset away."""
-        claimed = self._lanes[lane]
-        if offset == claimed.saved.position and claimed.saved.last_error != UNCOMMITTED:
+        claimed = self._group.lanes[lane]
+        if offset == (saved := claimed.saved).position and not saved.uncommitted:
             return
         info = self._topic.store.lane_info(lane, max(0, offset))
         if offset > info.end:  # the messages that come to lie before it would be skipped
             raise KafkaError(Code.OFFSET_OUT_OF_RANGE)
-        progress = Progress(position=offset, missed=claimed.saved.missed)
-        claimed.save(_uncommitted(info.start) if offset < 0 else progress)
+        progress = replace(
+            saved.moved_to(info.start if offset < 0 else offset),
+            handled=saved.handled + max(0, offset - saved.position),
+            uncommitted=offset < 0,
+        )
+        if self._group.save([Plan(claimed, progress)]):
+            raise LaneLostError("the lane is no longer this server's")
 
     def close(self) -> None:
         self._topic.resources.discard(self)
-        self._held.close()
-
-
-def _uncommitted(start: int) -> Progress:
-    return Progress(position=start, last_error=UNCOMMITTED)
+        self._group.close()
 
 
 def committed(topic: Topic, name: str, lanes: Iterable[int]) -> dict[int, int]:
@@ -81,7 +83,7 @@ def committed(topic: Topic, name: str, lanes: Iterable[int]) -> dict[int, int]:
     return {
         lane: valid_progress(topic.store, lane, progress).position
         for lane, progress in saved.items()
-        if progress.last_error != UNCOMMITTED
+        if not progress.uncommitted
     }
 
 

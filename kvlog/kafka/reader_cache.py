@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from kvlog.kafka.limits import KIB, MIB
 from kvlog.kafka.topics import Topic
-from kvlog_readers.consumer import LaneConsumer
+from kvlog_readers.lane import Lane, Style
 from kvlog_store.clock import steady
 from kvlog_store.records import Progress
 from kvlog_store.threads import new_lock
@@ -13,10 +13,11 @@ from kvlog_store.threads import new_lock
 _MOST_BYTES = 48 * MIB
 _READ_AHEAD_BYTES = 512 * KIB
 _KEPT_SECONDS = 2.0
+_IN_LOG_ORDER = Style("lane", schedules=False)
 
 
 class _Kept(NamedTuple):
-    consumer: LaneConsumer
+    consumer: Lane
     revision: int
     weight: int
     expires: float
@@ -30,17 +31,16 @@ class ReaderCache:
         self._kept = collections.OrderedDict[tuple[Topic, int, int], _Kept]()
         self._weight = 0
 
-    def take(self, topic: Topic, lane: int, offset: int, revision: int) -> LaneConsumer:
+    def take(self, topic: Topic, lane: int, offset: int, revision: int) -> Lane:
         """With another `revision`, what a kept one has fetched may have been erased."""
         with self._lock:
             kept = self._remove((topic, lane, offset))
         if kept and kept.revision == revision:
             return kept.consumer
-        return LaneConsumer(topic.source, None, lane, Progress(position=offset), None)
+        return Lane(topic.source, lane, Progress(position=offset), _IN_LOG_ORDER)
 
-    def keep(self, topic: Topic, consumer: LaneConsumer, revision: int) -> None:
-        consumer.forget_passed()
-        key = topic, consumer.lane, consumer.position
+    def keep(self, topic: Topic, consumer: Lane, revision: int) -> None:
+        key = topic, consumer.number, consumer.progress.unread
         weight = 2 * consumer.fetcher.batch_bytes + _READ_AHEAD_BYTES
         with self._lock:
             self._remove(key)

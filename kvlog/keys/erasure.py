@@ -9,17 +9,23 @@ import bisect
 import functools
 from typing import NamedTuple
 
-import attrs
+from msgspec.structs import replace
 
 from kvlog.keys.receipts import Receipts
 from kvlog.keys.tombstones import Order, order_of
-from kvlog_readers.group import new_member
-from kvlog_readers.notes import DIED, Note
-from kvlog_store.closing import Holder, closing
+from kvlog_readers.group import Group
+from kvlog_readers.lane import Style
+from kvlog_readers.markers import ReadMarker
+from kvlog_readers.retries import DIED
+from kvlog_readers.source import Source
+from kvlog_store.closing import closing
 from kvlog_store.format.frames import Frame, decode_body, keeping, keys_of
 from kvlog_store.protocol import AppendRequest, RewritableLog
-from kvlog_store.records import LaneInfo, Progress
-from kvlog_store.scan import frames_between, is_hole
+from kvlog_store.records import LaneInfo
+from kvlog_store.scan import frames_between
+from kvlog_store.threads import new_lock
+
+_ERASED = "an erase has removed the text of this error"
 
 
 class _Found(NamedTuple):
@@ -88,22 +94,18 @@ def _whole_from(info: LaneInfo) -> int:
 
 
 def _save_without_errors(store: RewritableLog, name: str, lanes: list[int]) -> None:
-    member = new_member("erase", frozenset())
-    with closing(Holder()) as membership:
-        store.markers.join(name, member, membership.keep)
-        for lane in lanes:
-            with closing(Holder()) as claim:
-                if lease := store.markers.claim(name, lane, member.id, claim.keep):
-                    lease.save(_without_error(store, lane, lease.found.progress))
-            continue  # for signals: see threads.py
-
-
-def _without_error(store: RewritableLog, lane: int, progress: Progress) -> Progress:
-    if progress.failure is None:
-        return progress
-    if is_hole(store, lane, progress.position):
-        return attrs.evolve(progress, attempts=0, last_error=None)
-    if (note := Note.parse(progress.last_error)).error in (None, DIED):
-        return progress
-    note = attrs.evolve(note, error="an erase has removed the text of this error")
-    return attrs.evolve(progress, last_error=note.text())
+    source = Source(name, store, label="erase", read_interval=1, read_batch_size=1)
+    with closing(Group(source, ReadMarker.from_identifier_or_start(name), Style())) as group:
+        group.join(shares=False)
+        for lane in filter(None, map(group.claim, lanes)):
+            lane.forget_removed(new_lock(), tuple)
+            for offset, due_us, attempts, error in list(lane.rows.failed()):
+                lane.rows.put(offset, due_us, attempts, error if error == DIED else _ERASED)
+            if lane.start.error:
+                lane.complain(_ERASED, lasting=True)
+            plan = lane.plan(lane.start.unread)
+            kept = replace(
+                plan.progress, recovering=lane.start.recovering, uncommitted=lane.start.uncommitted
+            )
+            group.save([plan._replace(progress=kept)])
+            group.release(lane.number)

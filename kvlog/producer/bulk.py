@@ -16,6 +16,7 @@ from kvlog.producer.sender import Sender
 from kvlog.validation import (
     MAX_CONTENT_BYTES,
     NO_DETAILS,
+    DeliveryTime,
     Details,
     Headers,
     check_details,
@@ -147,8 +148,7 @@ class PendingTransaction:
         self.size = 0
         self._details: dict[int, Details] = {}
 
-    def add(self, content: bytes, headers: Headers | None, event_time: object) -> None:
-        details = check_details(headers, event_time, None)
+    def add(self, content: bytes, details: Details | None) -> None:
         size = self.size + len(content) + (details.size if details else 0)
         if size > MAX_CONTENT_BYTES:
             raise MessageTooLargeError(f"a transaction holds at most {MAX_CONTENT_BYTES} bytes")
@@ -195,11 +195,13 @@ class TransactionBase(Generic[T]):
         *,
         headers: Headers | None = None,
         event_time: Time | None = None,
+        deliver_at: DeliveryTime | None = None,
     ) -> None:
         """Keep a message until the block ends. This never waits."""
         if self._pending is None:
             raise LogClosedError("a transaction takes messages only inside its `with` block")
-        self._pending.add(encode_content(content, self._codec), headers, event_time)
+        details = check_details(headers, event_time, None, deliver_at)
+        self._pending.add(encode_content(content, self._codec), details)
 
     def _begin(self) -> Self:
         self._pending = self._pending or PendingTransaction(*self._place)

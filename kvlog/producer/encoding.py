@@ -87,10 +87,9 @@ def with_details(body: Body, details: list[Details]) -> Body:
     event_times = _column([each.event_time_us for each in details], None)
     tombstones = _column([each.deleted for each in details], False)
     idempotency_keys = _column([each.idempotency_key for each in details], None)
-    if not (raw_headers or event_times or tombstones or idempotency_keys):
-        return body
-    plain = msgspec.structs.astuple(body)
-    return ExtendedBody(*plain, raw_headers, event_times, tombstones, None, idempotency_keys)  # type: ignore[call-arg]
+    delivery_times = _column([each.deliver_at_us for each in details], None)
+    further = raw_headers, event_times, tombstones, None, idempotency_keys, delivery_times
+    return ExtendedBody(*msgspec.structs.astuple(body), *further) if any(further) else body  # type: ignore[call-arg]
 
 
 def _column(values: list[_T], absent: object) -> list[_T] | None:

@@ -38,7 +38,7 @@ from kvlog.validation import Details
 from kvlog_readers.source import Source
 from kvlog_readers.threads import call_within
 from kvlog_store import diagnostics, process
-from kvlog_store.clock import Deadline, steady
+from kvlog_store.clock import Deadline, now_us, steady
 from kvlog_store.diagnostics import emitting, postponed
 from kvlog_store.errors import (
     ConfigError,
@@ -60,6 +60,7 @@ from kvlog_store.threads import (
 
 BUFFER_BYTES = 8 * 1024 * 1024
 _CONFIRM_SECONDS = 0.005
+_LEAST_TIME_DUE = 0.01
 _LEADER_SECONDS = 0.1
 """How long the scheduler leaves a batch to a caller that waits for it, and may be interrupted."""
 
@@ -322,7 +323,16 @@ class Sender:
             )
         if details.expected_offset is not None:
             check_one_bucket(self.name, self._store.options())
+        if details.deliver_at_us is not None:
+            self._check_delay((details.deliver_at_us - now_us()) / 1e6)
         return details
+
+    def _check_delay(self, seconds: float) -> None:
+        if (ttl := self._store.options().ttl) is not None and seconds >= ttl - _LEAST_TIME_DUE:
+            raise ConfigError(
+                f"deliver_at is {seconds:.6g} s from now, and log {self.name!r} has a ttl of "
+                f"{ttl:g} s, so the message would expire before it is delivered"
+            )
 
     def check_keyless(self) -> None:
         if self._store.options().compact:

@@ -12,6 +12,7 @@ import attrs
 
 from kvlog.options import LocalOptions, ManagerOptions, check_match
 from kvlog.runtime.lifecycle import Lifecycle, State
+from kvlog.runtime.lingering import defer, deferred_in
 from kvlog.runtime.log_handle import LogHandle
 from kvlog.runtime.open_log import OpenLog
 from kvlog_readers.threads import running_in
@@ -126,7 +127,8 @@ class ManagerHandle(Lifecycle):
 
     def _free(self) -> None:
         _managers.pop(self, None)
-        self.store.close()
+        if not defer(self.store, deferred_in(self.store), self.store.close):
+            self.store.close()
 
     def _runs_here(self) -> bool:
         return any(log.is_calling() for log in self.logs.copy()) or running_in(

@@ -9,23 +9,27 @@ import attrs
 from kvlog import scheduler
 from kvlog.admin.erasure import rewritable
 from kvlog.dead_letters import DeadLetters
+from kvlog.keys.following import Feed, Follower
 from kvlog.keys.index import Indexes
 from kvlog.options import MAX_LANES, LocalOptions, ManagerOptions, check_match, opened_with
 from kvlog.producer.sender import Sender
 from kvlog.retention import Retention
+from kvlog.runtime.lingering import defer
 from kvlog_readers.callbacks import Callback
+from kvlog_readers.consumer import Polling
 from kvlog_readers.drain import Drain
-from kvlog_readers.markers import ReadMarker, check_marker_name
-from kvlog_readers.options import DEFAULT_BACKOFF, Order, Pauses, ReaderOptions
-from kvlog_readers.polling import Poller
+from kvlog_readers.markers import ReadMarker, check_marker
+from kvlog_readers.options import Pauses, ReaderOptions
+from kvlog_readers.peek import Peek
+from kvlog_readers.poller import Poller
 from kvlog_readers.registry import Readers
-from kvlog_readers.replay import Bounds, Replay
-from kvlog_readers.source import Source, valid_progress
-from kvlog_readers.subscription import Coordinator
+from kvlog_readers.replay import Bounds
+from kvlog_readers.source import Source
+from kvlog_readers.subscription import Registration
 from kvlog_store.clock import NEVER, Deadline
 from kvlog_store.errors import ConfigError
 from kvlog_store.protocol import Store
-from kvlog_store.records import Provisional, StoredOptions, Timeouts, fixed
+from kvlog_store.records import Order, Provisional, StoredOptions, Timeouts, fixed
 
 BLOCKED_POLL = 0.05
 
@@ -61,6 +65,7 @@ class OpenLog:
         self.indexes = Indexes(self.store)
         self.sender = Sender(self.source, self.retention, self.indexes, options)
         self.readers = Readers(self.source, self.sender.flush, is_calling)
+        self._feed = Feed(self.source)
         self.dead_letters = DeadLetters(self.source, self.indexes, location, timeouts, options)
         if not manager.read_only:
             self.retention.start()
@@ -109,61 +114,51 @@ class OpenLog:
         callbacks: Sequence[Callback],
         concurrency: int,
         max_attempts: int | None,
-        order: Order = "lane",
-        backoff: Pauses = DEFAULT_BACKOFF,
-    ) -> Coordinator:
+        order: Order,
+        backoff: Pauses | None,
+    ) -> Registration:
         if not callbacks:
             raise ConfigError("give at least one reader")
         options = ReaderOptions.checked(concurrency, max_attempts, order, backoff)
         if order == "lane":
             options = attrs.evolve(options, concurrency=min(concurrency, MAX_LANES))
-        name, set_aside = self._check_marker(marker), None
-        if max_attempts is not None:
-            if name is None:
-                raise ConfigError(
-                    "max_attempts needs a named marker, which names the dead-letter log"
-                )
-            set_aside = functools.partial(self.dead_letters.store, name)
+        if (name := self._check_marker(marker)) is None and max_attempts is not None:
+            raise ConfigError("max_attempts needs a named marker, which names the dead-letter log")
+        set_aside = functools.partial(self.dead_letters.store, name) if name else None
         self.readable(follows=True)
         return self.readers.subscribe(marker, callbacks, options, set_aside)
 
-    def new_drain(self, marker: ReadMarker, callback: Callback) -> Drain:
-        """For `readers.drain`."""
+    def new_drain(self, marker: ReadMarker, callback: Callback, bounds: Bounds) -> Drain:
+        """For `readers.drain`. The bounds' `last` is the most that it handles."""
         self._check_marker(marker)
-        return Drain(self.readable(), marker, callback)
+        source, ends = self.readable(), None
+        if not bounds.reach_the_end:
+            ends = Peek(source, marker, lambda: source).ends(bounds.until_us, bounds.last)
+        return Drain(source, marker, callback, ends)
 
-    def poller(self, marker: ReadMarker) -> Poller:
+    def poller(self, marker: ReadMarker, key: bytes | None = None) -> Polling:
         self._check_marker(marker)
         self.readable(follows=True)
-        return self.readers.poller(marker)
+        if key is None:
+            return self.readers.poller(Poller(self.source, marker))
+        return self.readers.poller(Follower(self._feed, self.indexes, marker, key))
 
-    def marker_offsets(self, name: str) -> dict[int, int] | None:
-        """Where a marker stands in each lane, or None if there is no such marker."""
-        self.source.follow()
-        if (records := self.store.markers.load(check_marker_name(name))) is None:
-            return None
-        return {
-            lane: valid_progress(self.store, lane, record.progress).position
-            for lane, record in enumerate(records)
-        }
-
-    def replay_for(self, marker: str, bounds: Bounds) -> Replay:
-        """What that marker's readers would get, within the bounds. The marker is not touched."""
-        return Replay(self.readable(), bounds, lambda: self.source, marker)
+    def peek(self, marker: ReadMarker, current: Callable[[], Source]) -> Peek:
+        return Peek(self.readable(), check_marker(marker), current)
 
     def _check_marker(self, marker: ReadMarker) -> str | None:
-        if not isinstance(marker, ReadMarker):
-            raise TypeError(
-                f"a marker is a ReadMarker, not {type(marker).__name__}; "
-                "for a name, use ReadMarker.from_identifier_or_start(name)"
-            )
-        if marker.identifier is not None and self._read_only:
+        if check_marker(marker).identifier is not None and self._read_only:
             raise ConfigError("a read-only manager cannot save a named marker")
         return marker.identifier
 
     def close_store(self) -> None:
+        """A subscription keeps the lanes of its stuck callbacks, and so needs the store."""
         self.retention.expire_once()
         self.retention.close()
         scheduler.join_idle_threads()
+        if not defer(self.location, self.readers.lingering(), self._close_store):
+            self._close_store()
+
+    def _close_store(self) -> None:
         with self.sender.commit_lock, self.sender.confirm_lock:
             self.store.close()

@@ -2,7 +2,7 @@
 
 import inspect
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import attrs
@@ -48,12 +48,21 @@ class Retry(Exception):
         return ", ".join(parts)
 
 
+def may_pass(error: BaseException) -> bool:
+    """`SystemExit` and its kind stop the subscription."""
+    return isinstance(error, Exception) and not isinstance(error, UnawaitedError)
+
+
 def describe(error: BaseException) -> str:
-    """The only way in which a callback's error becomes text that is stored."""
+    """A callback's error, as text that may be stored."""
     try:
         text = f"{type(error).__name__}: {error}".removesuffix(": ")
     except Exception:
         text = type(error).__name__
+    return storable(text)
+
+
+def storable(text: str) -> str:
     return masked(text).encode(errors="backslashreplace").decode()
 
 
@@ -72,13 +81,13 @@ class ReaderGone(BaseException):
 
 
 class Executor(Protocol):
-    """Makes calls side by side: on threads, or on an event loop."""
+    """Makes calls somewhere else than on a reader's threads: on an event loop."""
 
-    def start(self, calls: "Sequence[Call]") -> None:
-        """Does not wait for them."""
+    def start(self, call: Any) -> None:
+        """Does not wait for the `Call`, and ends it with its `finish`."""
 
-    def check(self) -> None:
-        """Called now and then while calls run. It finishes those that can no longer return."""
+    def check(self, *, stopping: bool, abandoned: bool) -> None:
+        """Called now and then. It ends the calls that can no longer return, or are `abandoned`."""
 
 
 @attrs.frozen(eq=False)
@@ -87,10 +96,7 @@ class Callback:
     call: Callable[[Any], object]
     batched: bool
     update_state: Callable[[], object] | None
-    call_each: "Callable[[Round, Batch[Any]], None] | None" = None
-    """For a reader on another thread, where a trip for each message would be slow."""
     executor: Executor | None = None
-    """Where its jobs run, if not on the subscription's threads."""
 
     @classmethod
     def of(cls, reader: object) -> "Callback":
@@ -110,85 +116,15 @@ class Callback:
 
     @classmethod
     def threaded(cls, reader: object) -> "Callback":
-        callback = cls.of(reader)
-        parts = callback.call, type(callback.call).__call__, callback.update_state
-        if any(map(inspect.iscoroutinefunction, parts)):
+        if (callback := cls.of(reader)).is_async:
             raise TypeError(ASYNC_REFUSAL)
         return callback
+
+    @property
+    def is_async(self) -> bool:
+        parts = self.call, type(self.call).__call__, self.update_state
+        return any(map(inspect.iscoroutinefunction, parts))
 
     def is_for(self, reader: object) -> bool:
         # Each mention of `items.append` makes a new object, equal to the others.
         return self.reader is reader or (inspect.isroutine(reader) and self.reader == reader)
-
-
-@attrs.define(eq=False)
-class Call:
-    """Gives one message to one reader, on an executor."""
-
-    callback: Callback
-    messages: Batch[Any]
-    decode: bool
-    on_finished: "Callable[[Call, BaseException | None], None]"
-
-    def argument(self) -> object:
-        message = self.messages[0]
-        if self.decode:
-            message.value  # noqa: B018 - a refusal is a failure, and the reader is spared it
-        return self.messages if self.callback.batched else message
-
-    def finish(self, error: BaseException | None) -> None:
-        """From any thread. Only the first time counts."""
-        self.on_finished(self, error)
-
-
-class Round:
-    """Gives a run of messages to readers of single messages, until it is interrupted."""
-
-    __slots__ = ("decode", "interrupted", "message", "readers", "turn")
-
-    def __init__(self, readers: Sequence[Callback], decode: bool) -> None:
-        self.readers = readers
-        self.decode = decode
-        self.interrupted = False
-        self.message: Message[Any] | None = None
-        """The one in hand. Every reader has returned from those before it."""
-        self.turn = 0
-        """The index of the reader that has it."""
-
-    @property
-    def offset(self) -> int | None:
-        message = self.message
-        return None if message is None else message.offset
-
-    def run(self, batches: list[Batch[Any]]) -> BaseException | None:
-        """Each reader has a batch of its own. Returns the error that ended the round."""
-        first = self.readers[0]
-        try:
-            if len(batches) > 1 or (self.decode and not first.call_each):
-                self._give_in_turn(batches)
-            elif first.call_each:
-                first.call_each(self, batches[0])
-            else:  # the usual case, and twice as fast without the inner loop
-                call = first.call
-                for message in batches[0]:
-                    self.message = message
-                    if (result := call(message)) is not None:
-                        refuse_coroutine(result)
-                    if self.interrupted:
-                        break
-                    continue  # for signals: see threads.py
-        except BaseException as error:
-            return error
-        return None
-
-    def _give_in_turn(self, batches: list[Batch[Any]]) -> None:
-        calls = [reader.call for reader in self.readers]
-        for copies in zip(*batches, strict=True):
-            self.turn, self.message = 0, copies[0]
-            for self.turn, message in enumerate(copies):
-                if self.decode:
-                    message.value  # noqa: B018 - a refusal is a failure, and the reader is spared it
-                if (result := calls[self.turn](message)) is not None:
-                    refuse_coroutine(result)
-            if self.interrupted:
-                break

@@ -1,289 +1,232 @@
-"""Claiming lanes, fetching from them and saving a marker. Every kind of reader stands on this.
+"""`Consumer`: reading by `poll` and `commit`, in the caller's thread.
 
-Rules:
-
-- Looking at messages consumes nothing. Only the caller moves a lane's `position`, once it has
-  handed them over, so an error or an interrupt can never make a reader skip.
-- No threads, waits or retries here: the caller decides on those.
+A poll gathers messages in steps that never wait, so threads and event loops share them. What it has
+gathered counts as returned only in `hand_over`, its last act. Until then the next poll may have it.
 """
 
-import bisect
-import collections
+import abc
 import contextlib
-from collections.abc import Callable, Container, Iterable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, Self
 
-import attrs
-
-from kvlog_readers.fetcher import Fetcher
-from kvlog_readers.group import new_member, share_lanes
-from kvlog_readers.markers import ReadMarker, start_of
-from kvlog_readers.messages import Batch
-from kvlog_readers.notes import Note, Stuck
-from kvlog_readers.source import Source, valid_progress
-from kvlog_store.clock import steady
-from kvlog_store.closing import Holder
+from kvlog_readers.cursors import Cursor
+from kvlog_readers.messages import Message, T
+from kvlog_readers.source import Source
+from kvlog_readers.validation import Duration, check_count, check_timeout
+from kvlog_store import process
+from kvlog_store.backoff import Backoff
+from kvlog_store.clock import Deadline
 from kvlog_store.diagnostics import logger
-from kvlog_store.errors import LaneLostError
-from kvlog_store.protocol import Lease, Membership
-from kvlog_store.records import Member, Progress
-from kvlog_store.scan import is_hole
-from kvlog_store.threads import new_lock
+from kvlog_store.errors import LogClosedError, StoreBusyError
+from kvlog_store.threads import Flag, Wakeup, is_held_here, new_lock
 
-REBALANCE_INTERVAL = 0.2
-LARGE_BYTES = 1024 * 1024
-"""Only a few lanes at a time may keep the rest of a batch that is larger than this."""
+DEFAULT_MAX_MESSAGES = 1000
+_ENOUGH_BYTES = 16 * 1024 * 1024
+"""With this much, and its `min_messages`, a poll returns."""
 
 
-class LaneConsumer:
-    """One lane, while a reader owns it. It has one user at a time, but anyone may `release` it."""
+class Poll:
+    """One call's arguments, and how much is gathered for it."""
 
-    def __init__(
-        self, source: Source, marker: str | None, lane: int, start: Progress, lease: Lease | None
-    ) -> None:
-        self.source = source
-        self.lane = lane
-        self.position = start.position
-        """The offset of the next message to hand over."""
-        self.saved = lease.found.progress if lease else start
-        self.saved_at = steady()
-        self.start = start
-        self.owner_died = bool(lease and lease.found.owner)
-        """Whether the owner before this one ended without releasing the lane."""
-        self.released = False
-        self.fetcher = Fetcher(
-            source, lane, start.position, marker=marker, lag=source.read_lag_time
-        )
-        self._lease = lease
-        self._lease_lock = new_lock()
-        self._missed = start.missed
-        self._batches: collections.deque[Batch[Any]] = collections.deque()
-        self._fetched_to: int | None = start.position
-        """None while a fetch is under way, and so after one that was interrupted."""
-
-    def peek(self, limit: int, start: int | None = None) -> Batch[Any] | None:
-        """Up to `limit` messages from `position`, or from a later `start`. None if there are none.
-
-        `position` moves over offsets that have no message for this reader.
-        """
-        self.forget_passed()
-        first = self.position if start is None else start
-        batches = self._batches
-        if not batches or batches[-1].offsets[-1] < first:
-            batch = self._fetch(first)
-        else:
-            batch = batches[bisect.bisect_left(batches, first, key=lambda b: b.offsets[-1])]
-        at = bisect.bisect_left(batch.offsets, first) if batch else 0
-        if first == self.position:
-            self.position = batch.offsets[at] if batch else max(first, self.fetcher.position)
-        if batch and (end := self.fetcher.end) is not None:  # it may lie inside a frame
-            limit = min(limit, bisect.bisect_left(batch.offsets, end) - at)
-        return batch[at : at + limit] if batch and limit > 0 else None  # a reader's own copy
+    def __init__(self, max_messages: int, min_messages: int, timeout: Duration | None) -> None:
+        self.most = check_count(max_messages, "max_messages", most=2**31)
+        self.least = check_count(min_messages, "min_messages", least=0, most=max_messages)
+        self.deadline = Deadline(check_timeout(timeout))
+        self.thorough = self.deadline.passed() or not self.least
+        """A poll that does not wait cannot rely on hints, which take a moment."""
+        self.abandoned = False
+        self.pause = 0.0
+        """The longest wait before the next step."""
+        self.count = self.bytes = 0
+        self.version = -1
+        """That of what it has counted."""
 
     @property
-    def holds_large(self) -> bool:
-        self.forget_passed()
-        return bool(self._batches) and self.fetcher.batch_bytes > LARGE_BYTES
-
-    def forget_passed(self) -> None:
-        batches = self._batches
-        while batches and batches[0].offsets[-1] < self.position:
-            batches.popleft()
-
-    def seek(self, position: int) -> None:
-        """Also frees what has been fetched."""
-        self._missed = self.missed(self.position)
-        self.position, self._fetched_to = position, None
-        self.fetcher.losses.clear()
-        self._batches.clear()
-        self.fetcher.seek(position)
-        self._fetched_to = position
-
-    def drop_if_removed(self) -> None:
-        """Let go of the next message if it has been erased or superseded since it was fetched."""
-        if self._batches and is_hole(self.source.store, self.lane, self.position):
-            self.seek(self.position)
-
-    def missed(self, position: int) -> int:
-        """How many messages before `position` were gone when the marker came to them."""
-        return self._missed + sum(
-            len(gone) for gone in self.fetcher.losses if gone.stop <= position
-        )
-
-    def held(self) -> bool:
-        return not self.released and (self._lease is None or self._lease.held())
-
-    def save(self, progress: Progress) -> None:
-        """Raises `LaneLostError` if the lane has, or may have, another owner."""
-        with self._lease_lock:
-            if self.released:
-                raise LaneLostError("the lane is no longer this reader's")
-            if self._lease:
-                self._lease.save(progress)
-            self.saved, self.saved_at = progress, steady()
-
-    def save_stuck(self, stuck: Stuck) -> None:
-        """From any thread: add this to what is saved, unless that has or has passed its message."""
-        with self._lease_lock:
-            note = Note.parse(self.saved.failure)
-            if self.saved.position <= stuck.offset and not note.stuck_at(stuck.offset):
-                text = attrs.evolve(note, stuck=stuck).text()
-                self.save(attrs.evolve(self.saved, last_error=text))
-
-    def release(self) -> None:
-        with self._lease_lock:
-            self.released = True
-            if self._lease:
-                self._lease.close()
-
-    def close(self) -> None:
-        self.release()
-        self._batches.clear()
-        self.fetcher.close()
-
-    def _fetch(self, first: int) -> Batch[Any] | None:
-        fetcher = self.fetcher
-        if self._fetched_to is None:
-            fetcher.losses[:] = [gone for gone in fetcher.losses if gone.stop <= first]
-            fetcher.seek(first)
-        while fetcher.losses and fetcher.losses[0].stop <= min(self.saved.position, self.position):
-            self._missed += len(fetcher.losses.pop(0))
-        self._fetched_to = None
-        if batch := fetcher.next():
-            self._batches.append(batch)
-        self._fetched_to = fetcher.position
-        return batch
+    def full(self) -> bool:
+        return self.count >= self.most or (self.bytes >= _ENOUGH_BYTES and self.count >= self.least)
 
 
-class GroupConsumer:
-    """A reader's membership of its marker's group. Without a name, it is a group of one."""
+class Polling(abc.ABC):
+    """What stands behind a `Consumer`. It holds nothing until `start`."""
 
-    def __init__(
-        self, source: Source, marker: ReadMarker, wake: Callable[[int], None] | None
-    ) -> None:
-        """With `wake`, which hears of appends, it takes a share of the lanes. Without, it takes
-        only what it finds free. It holds nothing until `join`."""
-        self.source = source
-        self.name = marker.identifier
-        self.members: list[Member] = []
-        self._shape = source.shape
-        self._share = frozenset(() if self.name else source.lanes)
-        self._member = new_member(source.label, source.partitions if wake else frozenset())
-        self.epoch = source.epoch_at(None if self.name else start_of(marker))
-        self._start = collections.defaultdict(Progress, enumerate(self._starting_progress(marker)))
-        self._membership: Membership | None = None
-        self._offered: frozenset[int] | None = self._member.partitions
-        self._wake = wake
-        self._joined, self._watch = Holder(), Holder()
-        self._claims: dict[int, Holder] = {}
+    def __init__(self, source: Source, name: str | None) -> None:
+        self.source, self.name = source, name
+        self.closing = False
+        self.ended = Flag()
+        self.listeners: set[Callable[[], None]] = set()
+        """Called, from any thread, when a waiting poll should take another step."""
+        self._lock = new_lock()
+        self._backoff = Backoff(0.02, 2.0)
 
-    def join(self) -> None:
+    @abc.abstractmethod
+    def start(self) -> None:
         """Call `close` also if this raises."""
-        store = self.source.store
-        if self.name:
-            self._membership = store.markers.join(self.name, self._member, self._joined.keep)
-        if self._wake:
-            self._watch.keep(store.watch(self._wake, self.source.read_interval))
+
+    @abc.abstractmethod
+    def _gather(self, poll: Poll) -> float:
+        """Returns the longest pause before the next step."""
+
+    @abc.abstractmethod
+    def hand_over(self, poll: Poll) -> list[Message[Any]] | None:
+        """None if another call has come in between, and the poll must go on."""
+
+    @abc.abstractmethod
+    def hand_over_each(self, poll: Poll) -> Iterator[Message[Any]]:
+        """One at a time, so that a commit in between passes no more than the caller has had."""
+
+    @abc.abstractmethod
+    def commit(self, message: Message[Any] | None) -> None: ...
+
+    @abc.abstractmethod
+    def cursor(self) -> Cursor: ...
+
+    @abc.abstractmethod
+    def seek(self, cursor: Cursor) -> None: ...
+
+    @abc.abstractmethod
+    def missed(self) -> int: ...
+
+    @abc.abstractmethod
+    def _leave(self) -> None:
+        """It may be repeated."""
+
+    def step(self, poll: Poll) -> bool:
+        """Gather what is there now, and say whether the poll is over."""
+        with self._using(closing_is_over=True):
+            if self.closing or poll.abandoned:
+                return True
+            try:
+                self.source.follow(surely=poll.thorough)
+                poll.pause = self._gather(poll)
+                self._backoff.reset()
+            except StoreBusyError as error:
+                logger.warning("log %r: %s; trying again", self.source.name, error)
+                poll.pause = self._backoff.next()
+            poll.pause = poll.deadline.left_up_to(poll.pause)
+            return poll.count >= poll.least or poll.deadline.passed()
+
+    def wait(self, poll: Poll, finish: Callable[[Poll], Any]) -> Any:
+        """Take steps in this thread until `finish` makes something of the poll."""
+        wakeup = Wakeup()
+        self.listeners.add(wakeup.set)
+        try:
+            while True:
+                with self._lock:
+                    if self.step(poll) and (outcome := finish(poll)) is not None:
+                        return outcome
+                wakeup.wait(poll.pause)
+        finally:
+            self.listeners.discard(wakeup.set)
+            if self.closing:
+                self.close()
+
+    def wake(self) -> None:
+        for listener in self.listeners.copy():
+            listener()
+
+    @property
+    def in_call_here(self) -> bool:
+        return is_held_here(self._lock)
+
+    def check_open(self) -> None:
+        process.check_fork()
+        if self.closing:
+            raise LogClosedError("the consumer is closed")
+
+    @contextlib.contextmanager
+    def _using(self, *, closing_is_over: bool = False) -> Iterator[None]:
+        process.check_fork()
+        try:
+            with self._lock:
+                if not closing_is_over:
+                    self.check_open()
+                yield
+        finally:
+            if self.closing:
+                self.close()
+
+    def stop(self) -> None:
+        """Takes no lock, so it is safe anywhere."""
+        self.closing = True
+        self.wake()
 
     def close(self) -> None:
-        """Release every lane, and leave. After an interrupt, another call does what was left."""
-        with contextlib.ExitStack() as steps:
-            steps.callback(self._joined.close)
-            steps.callback(self._watch.close)
-            self.release_all_but(())
+        """If this thread is inside a call, as a signal handler may be, that call finishes it."""
+        process.check_fork()
+        self.stop()
+        if not (self.in_call_here or self.ended.is_set):
+            with self._lock:
+                try:
+                    self._leave()
+                except BaseException:
+                    self._leave()  # what an interrupt has left
+                    raise
+                finally:
+                    self.ended.set()
 
-    def release_all_but(self, lanes: Container[int]) -> None:
-        """That includes a lane whose `claim` was interrupted, which the caller never got."""
-        for lane in tuple(self._claims):
-            if lane not in lanes:
-                self._claims[lane].close()
-                del self._claims[lane]
-            continue  # for signals: see threads.py
+    def after_fork(self) -> None:
+        """Its lanes stay with the parent; in the child this is a closed consumer."""
+        self.closing = self.ended.is_set = True
+        self._lock = new_lock()
+        self.listeners.clear()
+
+
+class Consumer(Generic[T]):
+    """Reads a log when it is asked to, and starts no thread. `Log.consumer` returns it."""
+
+    def __init__(self, poller: Polling) -> None:
+        self._poller = poller
+
+    def poll(
+        self,
+        max_messages: int = DEFAULT_MAX_MESSAGES,
+        *,
+        min_messages: int = 1,
+        timeout: Duration | None = None,
+    ) -> list[Message[T]]:
+        """Wait for `min_messages`, or until `timeout`, and return up to `max_messages`."""
+        poll = Poll(max_messages, min_messages, timeout)
+        self._poller.check_open()
+        messages: list[Message[T]] = self._poller.wait(poll, self._poller.hand_over)
+        return messages
+
+    def commit(self, message: Message[T] | None = None) -> None:
+        """Save the marker past all that was returned, or past `message` in its lane."""
+        self._poller.commit(check_committed(message))
 
     @property
-    def is_outgrown(self) -> bool:
-        """Whether its share is still that of the log's provisional shape."""
-        self.source.follow(surely=False)
-        return self._shape is not self.source.shape
+    def cursor(self) -> Cursor:
+        """Where the next poll starts."""
+        return self._poller.cursor()
 
-    def share(self) -> frozenset[int]:
-        """The lanes that this member should own now."""
-        source = self.source
-        if self.is_outgrown:
-            source.check_partitions()
-            self.withdraw(False)
-            self._share = frozenset(() if self.name else source.lanes)
-            self.members, self._shape = [], source.shape
-        if self.name and (members := source.store.markers.members(self.name)) != self.members:
-            owners = share_lanes(members, self._shape).items()
-            self._share = frozenset(lane for lane, owner in owners if owner == self._member.id)
-            self.members = members
-        return self._share
+    def seek(self, cursor: Cursor) -> None:
+        """Have the next poll start at `cursor`. The marker stays until the next commit."""
+        self._poller.seek(cursor)
 
     @property
-    def withdrawn(self) -> bool:
-        return self._offered != self.source.partitions
+    def missed(self) -> int:
+        """How many messages were gone, through retention or a repair, when it came to them."""
+        return self._poller.missed()
 
-    def withdraw(self, withdrawn: bool) -> None:
-        """Take no share of the partitions that another member will take, or take it again."""
-        wanted = self.source.partitions
-        if withdrawn:
-            others = (member for member in self.members if member.id != self._member.id)
-            wanted = wanted.difference(*(member.partitions for member in others))
-        if self._membership and wanted != self._offered:
-            self._offered = None  # a change that raises may take effect all the same
-            self._membership.set_partitions(wanted)
-            self._offered = wanted
+    def close(self) -> None:
+        """Leave the group, without committing. A waiting poll returns nothing."""
+        self._poller.close()
 
-    def claim(self, lane: int) -> LaneConsumer | None:
-        """None while the lane has another owner."""
-        source = self.source
-        if self.name is None:
-            consumer = LaneConsumer(source, None, lane, self._start[lane], None)
-            consumer.fetcher.watch_purges(self.epoch)
-            return consumer
-        keep = self._claims.setdefault(lane, Holder()).keep
-        if (lease := source.store.markers.claim(self.name, lane, self._member.id, keep)) is None:
-            return None
-        try:
-            saved = lease.found.progress
-            start = valid_progress(source.store, lane, saved)
-            consumer = LaneConsumer(source, self.name, lane, start, lease)
-            consumer.fetcher.watch_purges(self.epoch)
-            consumer.fetcher.counts_purged = True
-            if start != saved:
-                logger.warning(
-                    "%s: marker %r is at %d, past the lane's end, as after a restore; "
-                    "it starts again from the oldest message",
-                    source.describe(lane),
-                    self.name,
-                    saved.position,
-                )
-                consumer.save(start)  # before the lane grows past it again
-        except BaseException:
-            lease.close()
-            raise
-        return consumer
+    def __iter__(self) -> Iterator[Message[T]]:
+        """Each message as it comes, until the consumer is closed."""
+        poller = self._poller
+        poller.check_open()
+        while not poller.closing:
+            yield from poller.wait(Poll(DEFAULT_MAX_MESSAGES, 1, None), poller.hand_over_each)
 
-    def positions(self, lanes: Iterable[int]) -> dict[int, int]:
-        """Where the marker stands in these lanes, whoever owns them."""
-        store = self.source.store
-        if self.name and (records := store.markers.load(self.name)):
-            return {n: valid_progress(store, n, records[n].progress).position for n in lanes}
-        return {lane: self._start[lane].position for lane in lanes}
+    def __enter__(self) -> Self:
+        return self
 
-    def lags_outside(self, own: Container[int]) -> bool:
-        """Whether the marker is behind in another member's lane. That member may have died."""
-        source = self.source
-        others = [lane for lane in source.lanes if lane not in own]
-        positions = self.positions(others) if others else {}
-        return any(at < source.store.lane_info(lane).end for lane, at in positions.items())
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
 
-    def _starting_progress(self, marker: ReadMarker) -> list[Progress]:
-        source, markers = self.source, self.source.store.markers
-        if self.name is None:
-            return source.progress_at(start_of(marker))
-        while (records := markers.load(self.name)) is None:
-            with markers.exclusive():
-                markers.create(self.name, source.progress_at(start_of(marker)))
-        return [record.progress for record in records]
+
+def check_committed(message: Message[T] | None) -> Message[T] | None:
+    if message is not None and not isinstance(message, Message):
+        raise TypeError(f"commit takes a Message or nothing, not {type(message).__name__}")
+    return message

@@ -1,52 +1,66 @@
-"""Handles what is stored now in the caller's thread."""
+"""Handles what is stored now in the caller's thread, one lane after another."""
 
-import contextlib
 import time
 
-from kvlog_readers.callbacks import Callback, describe
-from kvlog_readers.consumer import GroupConsumer, LaneConsumer
-from kvlog_readers.dispatcher import Dispatcher, Failure
+from kvlog_readers.callbacks import Callback
+from kvlog_readers.calls import Call
+from kvlog_readers.dispatcher import Chore, Dispatcher
+from kvlog_readers.group import REBALANCE_INTERVAL, Group
+from kvlog_readers.lane import Lane, Style
 from kvlog_readers.markers import ReadMarker
+from kvlog_readers.options import DEFAULT_BACKOFF, ReaderOptions
 from kvlog_readers.source import Source
 from kvlog_store import process
+from kvlog_store.clock import Deadline, now_us
 from kvlog_store.closing import closing
-from kvlog_store.diagnostics import logger
+from kvlog_store.diagnostics import emit_postponed, logger
+from kvlog_store.errors import LaneLostError
 from kvlog_store.records import LaneInfo
+from kvlog_store.threads import Wakeup
+
+_OPTIONS = ReaderOptions(1, None, "lane", (0, 0), retries=False)
+_PATIENCE_US = round(DEFAULT_BACKOFF[1] * 1e6)
+"""It waits for a retry that is due this soon, so that no default pause leaves messages behind."""
 
 
 class Drain:
-    def __init__(self, source: Source, marker: ReadMarker, callback: Callback) -> None:
-        self.source = source
-        self.name = marker.identifier
-        self._marker = marker
-        self._callbacks = [callback]
+    def __init__(
+        self,
+        source: Source,
+        marker: ReadMarker,
+        callback: Callback,
+        ends: dict[int, int] | None = None,
+    ) -> None:
+        """It reads up to `ends`, or else the lanes' present ends."""
+        self._ends = ends
+        self.source, self.name = source, marker.identifier
+        self._marker, self._callback = marker, callback
         self._stopping = False
+        self._pid = process.pid
+        self._errors: list[BaseException] = []
         self._dispatcher: Dispatcher | None = None
 
     def stop(self) -> None:
         self._stopping = True
         if dispatcher := self._dispatcher:
-            dispatcher.interrupt(for_good=True)
+            dispatcher.stopping = True
+            for call in dispatcher.calls.copy():
+                call.interrupted = True
 
-    def after_fork(self) -> None:
-        """A child that unwinds through it saves nothing."""
-        self.stop()
-        if self._dispatcher:
-            self._dispatcher.lane.released = True
-
-    def run(self, ends: dict[int, int] | None = None) -> int:
-        """Up to `ends`, or else the lanes' present ends. Returns how many messages it handled."""
-        count, warned = 0, False
-        with closing(GroupConsumer(self.source, self._marker, None)) as group:
-            group.join()
-            infos = {} if ends else self.source.infos()
-            ends = {lane: info.end for lane, info in infos.items()} if ends is None else ends
+    def run(self) -> int:
+        """Returns how many messages it handled."""
+        count, warned, since_us = 0, False, now_us()
+        with closing(Group(self.source, self._marker, Style())) as group:
+            group.join(shares=False)
+            infos = self.source.infos() if self._ends is None else {}
+            ends = self._ends or {lane: info.end for lane, info in infos.items()}
             while True:
-                ends = dict((n, ends[n]) for n, at in group.positions(ends).items() if at < ends[n])
+                ends = group.behind(ends, since_us)
                 for number in list(ends):
-                    if not self._stopping and (lane := group.claim(number)):
-                        with contextlib.closing(lane):
-                            count += self._run_lane(lane, ends.pop(number), infos.get(number))
+                    if not self._stopping and (lane := group.claim(number, ends[number])):
+                        del ends[number]
+                        count += self._run_lane(group, lane, infos.get(number))
+                        group.release(number)
                     continue  # for signals: see threads.py
                 if self._stopping or not ends:
                     return count
@@ -55,40 +69,61 @@ class Drain:
                     warned = True
                 time.sleep(self.source.read_interval)
 
-    def _run_lane(self, lane: LaneConsumer, end: int, info: LaneInfo | None) -> int:
-        """With the `info` that `end` is from, it goes further if compaction has overtaken it."""
-        dispatcher = self._dispatcher = Dispatcher(lane, lane.start.attempts)
-        tried = lane.saved
-
-        def save() -> None:
-            nonlocal tried
-            process.check_fork()
-            if (progress := dispatcher.progress()) != tried and not lane.released:
-                tried = progress  # after a failed `update_state`, a second must not pass for it
-                dispatcher.update_states(self._callbacks)
-                lane.save(progress)
-
-        def deliver(end: int) -> None:
-            lane.fetcher.end = end
-            while not self._stopping and lane.position < end:
-                if dispatcher.save_is_due():
-                    save()
-                outcome = dispatcher.deliver(self._callbacks, dispatcher.room())
-                if isinstance(outcome, Failure):
-                    if isinstance(outcome.error, Exception):
-                        dispatcher.note(lane.position, describe(outcome.error), attempt=True)
-                    raise outcome.error
-                if not outcome:
-                    if not lane.fetcher.holding:
-                        break
-                    time.sleep(self.source.read_interval)
-                continue  # for signals: see threads.py
-
+    def _run_lane(self, group: Group, lane: Lane, info: LaneInfo | None) -> int:
+        """With the `info` that its end is from, it goes further if compaction has overtaken it."""
+        dispatcher = Dispatcher(group, [self._callback], _OPTIONS, None, self._on_error)
+        self._dispatcher, dispatcher.stopping = dispatcher, self._stopping
+        dispatcher.add(lane, None)
         try:
-            deliver(end)
-            for later in self.source.extensions(lane.lane, info) if info else ():
-                deliver(later)
+            self._deliver(dispatcher, lane)
+            for later in self.source.extensions(lane.number, info) if info else ():
+                lane.fetcher.end, lane.progress.has_more = later, True
+                self._deliver(dispatcher, lane)
                 continue  # for signals: see threads.py
         finally:
-            save()
+            if dispatcher.save_error is None:  # a second `update_state` must not pass for the first
+                dispatcher.give_way_to_last_save()
+                self._work(dispatcher)
+        if self._errors:
+            raise self._errors[0]
+        if not lane.held() and process.pid == self._pid:
+            raise LaneLostError(f"{lane.describe()} has passed to another reader")
         return dispatcher.delivered
+
+    def _deliver(self, dispatcher: Dispatcher, lane: Lane) -> None:
+        while not self._stopping:
+            dispatcher.look_at(dispatcher.lanes[lane.number])
+            self._work(dispatcher)
+            soon_us = now_us() + _PATIENCE_US
+            retries = (due_us for _, due_us, _, _ in lane.rows.failed() if due_us <= soon_us)
+            wait_us = lane.wait_us() if any(retries) else None
+            if not lane.fetcher.holding and (wait_us is None or wait_us > _PATIENCE_US):
+                return
+            lane.progress.has_more |= lane.fetcher.holding
+            time.sleep(0 if self._stopping else self.source.read_interval)
+
+    def _work(self, dispatcher: Dispatcher) -> None:
+        """Only this thread uses the dispatcher, so it takes no lock."""
+        next_save = Deadline(REBALANCE_INTERVAL)
+        while process.pid == self._pid and (task := dispatcher.next()) is not None:
+            self._perform(task)
+            process.check_fork()  # a child that unwinds through here saves nothing
+            dispatcher.settle(task)
+            emit_postponed()
+            if next_save.passed() and not dispatcher.stopping:
+                next_save = Deadline(REBALANCE_INTERVAL)
+                dispatcher.ask_to_save()
+
+    def _perform(self, task: Call | Chore) -> None:
+        if isinstance(task, Chore) or (executor := self._callback.executor) is None:
+            task.perform()
+            return
+        finished = Wakeup()
+        task.finish = lambda _: finished.set()
+        executor.start(task)
+        while not finished.wait(REBALANCE_INTERVAL):
+            executor.check(stopping=self._stopping, abandoned=False)
+
+    def _on_error(self, error: BaseException) -> None:
+        self._errors.append(error)
+        self.stop()

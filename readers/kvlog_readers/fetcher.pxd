@@ -7,15 +7,17 @@ from kvlog_store.format.frames cimport Frame
 
 cdef Py_ssize_t _JOINED_MESSAGES, _JOINED_BYTES
 
+cdef bint _has_delivery_times(body) except -1
+
 @cython.final
 cdef class Fetcher:
     cdef readonly object source, lane, position, share_bytes
     cdef readonly list losses
     cdef readonly Py_ssize_t batch_bytes
-    cdef readonly bint holding
+    cdef readonly bint holding, has_delivery_times
     cdef readonly object epoch
     cdef public object end
-    cdef public bint counts_purged
+    cdef public bint counts_purged, reports_losses
     cdef object _context, _marker, _lag, _period, _reader, _aged_end, _aging, _revision
     cdef list _frames
     cdef bint _too_many

@@ -12,13 +12,13 @@ import msgspec
 
 from kvlog_readers import messages
 from kvlog_readers.messages import Batch, Origin
-from kvlog_readers.source import Source
+from kvlog_readers.source import Source, reader_name
 from kvlog_store.clock import now_us, steady
 from kvlog_store.diagnostics import logger
 from kvlog_store.errors import KvlogError
 from kvlog_store.format import frames as framing
 from kvlog_store.format import merging
-from kvlog_store.format.frames import MAX_POSITION, Body, Frame, decode_body
+from kvlog_store.format.frames import MAX_POSITION, Body, ExtendedBody, Frame, decode_body
 
 _JOINED_MESSAGES = 512
 _JOINED_BYTES = 256 * 1024
@@ -37,6 +37,12 @@ class Period(NamedTuple):
     until_us: int
     disorder_us: int
     """The lane's."""
+
+
+def _has_delivery_times(body: Body) -> bool:
+    if type(body) is Body:
+        return False
+    return isinstance(body, ExtendedBody) and body.delivery_times is not None
 
 
 class Fetcher:
@@ -63,6 +69,9 @@ class Fetcher:
         self.end = end
         self.holding = False
         """Whether `next` has just held a message back because it is too young."""
+        self.has_delivery_times = False
+        """Whether some message of the last batch may be scheduled."""
+        self.reports_losses = True
         self.epoch: int | None = None
         self.counts_purged = False
         """Whether those go into `losses`. Otherwise they raise `MissedDeletionsError`."""
@@ -124,6 +133,7 @@ class Fetcher:
                 body = decode_body(frame)
                 if body.audience is not None or len(body.contents) != frame.span:
                     break
+                self.has_delivery_times |= _has_delivery_times(body)
                 contents += body.contents
                 body.contents = _NO_CONTENTS
                 origins += [messages.origin_of_frame(frame, body, self._context)] * frame.span
@@ -159,6 +169,7 @@ class Fetcher:
             contents, offsets = self._select(frame, body, start, stop)
             if contents:
                 body.contents, self.batch_bytes = _NO_CONTENTS, frame.unpacked_bytes
+                self.has_delivery_times = _has_delivery_times(body)
                 return contents, messages.origin_of_frame(frame, body, self._context), offsets
         return None
 
@@ -214,7 +225,7 @@ class Fetcher:
             info = source.store.lane_info(self.lane)
             if position < info.purged.end and epoch < info.purged.epoch:
                 if position > info.start or source.buckets > 1:
-                    error = source.missed_deletions(self._name())
+                    error = source.missed_deletions(reader_name(self._marker))
                     if not self.counts_purged:
                         raise error
                     logger.warning("%s", error)
@@ -224,9 +235,6 @@ class Fetcher:
             self._reopen(position)  # the frames that were read are dropped
             raise
         self._revision = revision
-
-    def _name(self) -> str:
-        return "a reader" if self._marker is None else f"marker {self._marker!r}"
 
     def _limit_read_ahead(self) -> None:
         self._too_many = False
@@ -247,12 +255,8 @@ class Fetcher:
         self._reader = self.source.store.cursor(self.lane, position)
 
     def _lose(self, position: int) -> None:
-        logger.warning(
-            "%s: %d messages were removed before %s read them",
-            self.source.describe(self.lane),
-            position - self.position,
-            self._name(),
-        )
+        if self.reports_losses:
+            self.source.report_loss(self.lane, position - self.position, self._marker)
         self.losses.append(range(self.position, position))
         self.position = position
 

@@ -5,9 +5,12 @@ workers would pass its lanes around without end, and some lanes would never get 
 """
 
 import collections
+from collections.abc import Iterable
+
+from kvlog_readers.calls import Call
 
 STUCK_SECONDS = 2.0
-"""After this long, a callback counts as stuck."""
+"""After this long, a callback hangs, unless others have lately returned after as long."""
 _USUAL_STALLS = 2
 _REMEMBERED_STALLS = 8
 _REMEMBERED_FOR = 30
@@ -15,18 +18,22 @@ _REMEMBERED_FOR = 30
 
 
 class HangDetector:
-    """A *stall* is a time in which no callback could start, and none returned."""
-
     def __init__(self) -> None:
-        self.is_hung = False
-        self._seconds = 0.0
+        self._since: dict[tuple[Call, int | None], float] = {}
+        """When each call was first seen with its message."""
         self._stalls = collections.deque[tuple[float, float]](maxlen=_REMEMBERED_STALLS)
 
-    def observe(self, stalled_seconds: float, now: float) -> None:
-        """Call it a few times a second, with the length of the present stall."""
-        if self._seconds >= STUCK_SECONDS and stalled_seconds < self._seconds:
-            self._stalls.append((self._seconds, now + _REMEMBERED_FOR * self._seconds))
-        self._seconds = stalled_seconds
+    def hung(self, calls: Iterable[Call], now: float) -> dict[Call, float]:
+        """Those that hang, and for how long. Call it a few times a second."""
+        before, places = (
+            self._since,
+            ((call, call.in_hand) for call in calls),
+        )
+        self._since = {place: before.pop(place, now) for place in places}
+        for since in before.values():
+            if (seconds := now - since) >= STUCK_SECONDS:
+                self._stalls.append((seconds, now + _REMEMBERED_FOR * seconds))
         recent = [seconds for seconds, until in self._stalls if now < until]
         patience = 2 * max(recent) if len(recent) >= _USUAL_STALLS else STUCK_SECONDS
-        self.is_hung = stalled_seconds >= patience
+        ages = ((call, now - since) for (call, _), since in self._since.items())
+        return {call: seconds for call, seconds in ages if seconds >= patience}

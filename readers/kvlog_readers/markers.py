@@ -68,6 +68,15 @@ class ReadMarker:
         return cls(check_marker_name(name), check_cursor(cursor))
 
 
+def check_marker(marker: ReadMarker) -> ReadMarker:
+    if not isinstance(marker, ReadMarker):
+        raise TypeError(
+            f"a marker is a ReadMarker, not {type(marker).__name__}; "
+            "for a name, use ReadMarker.from_identifier_or_start(name)"
+        )
+    return marker
+
+
 def start_of(marker: ReadMarker) -> Start:
     return marker._start  # noqa: SLF001
 

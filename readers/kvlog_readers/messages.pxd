@@ -6,7 +6,7 @@ from kvlog_store.format.frames cimport Frame
 
 @cython.final
 cdef class Origin:
-    cdef readonly int64_t timestamp_us, position
+    cdef readonly int64_t timestamp_us, position, attempt
     cdef readonly object body, context
     cdef public object values
     cdef list keys

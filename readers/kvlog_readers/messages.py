@@ -54,7 +54,7 @@ class LaneContext(msgspec.Struct, frozen=True, gc=False):
 class Origin:
     """What a frame's messages share."""
 
-    __slots__ = ("body", "context", "keys", "position", "timestamp_us", "values")
+    __slots__ = ("attempt", "body", "context", "keys", "position", "timestamp_us", "values")
 
     def __init__(
         self,
@@ -63,7 +63,9 @@ class Origin:
         position: int,
         context: LaneContext,
         values: dict[int | None, Any] | None = None,
+        attempt: int = 1,
     ) -> None:
+        self.attempt = attempt
         self.body = body
         """Without its contents, so that one message that is kept does not keep the others."""
         self.keys: list[bytes | None] | None = None
@@ -75,13 +77,14 @@ class Origin:
         self.values = values
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Origin, (self.body, self.timestamp_us, self.position, self.context, self.values)
+        fields = self.body, self.timestamp_us, self.position, self.context, self.values
+        return Origin, (*fields, self.attempt)
 
 
 def origin_of_frame(frame: Frame, body: Body, context: LaneContext) -> Origin:
     origin = Origin.__new__(Origin)  # compiled, this makes no Python integers
     origin.body, origin.context, origin.keys, origin.values = body, context, None, None
-    origin.timestamp_us, origin.position = frame.timestamp_us, frame.position
+    origin.timestamp_us, origin.position, origin.attempt = frame.timestamp_us, frame.position, 1
     return origin
 
 
@@ -157,6 +160,17 @@ class Message(msgspec.Struct, Generic[T], frozen=True, eq=False, gc=False):
         return from_us(timestamp_us_of(self) if given is None else given)
 
     @property
+    def deliver_at(self) -> datetime.datetime | None:
+        """The time for which its sender has scheduled it, in UTC."""
+        given = self._extra("delivery_times")
+        return None if given is None else from_us(given)
+
+    @property
+    def attempt(self) -> int:
+        """1, plus the number of times that its marker's readers have failed on it."""
+        return self._origin.attempt
+
+    @property
     def deleted(self) -> bool:
         """Whether it is a tombstone, which says that its key is gone."""
         return bool(self._extra("tombstones"))
@@ -193,7 +207,8 @@ class Message(msgspec.Struct, Generic[T], frozen=True, eq=False, gc=False):
     def _fields(self) -> tuple[Any, ...]:
         identity = self.sender_id, self.id, timestamp_us_of(self), self.lane, self.offset
         headers = self._extra("raw_headers") or self.headers
-        return self.content, self.key, headers, self.event_time, self.deleted, *identity
+        times = self.event_time, self.deliver_at
+        return self.content, self.key, headers, *times, self.deleted, *identity
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Message):
@@ -209,7 +224,9 @@ class Message(msgspec.Struct, Generic[T], frozen=True, eq=False, gc=False):
     def __reduce__(self) -> tuple[Any, ...]:
         origin = self._origin
         body = framing.only(origin.body, self._index())
-        alone = Origin(body, origin.timestamp_us, self.offset or 0, origin.context)
+        alone = Origin(
+            body, origin.timestamp_us, self.offset or 0, origin.context, None, origin.attempt
+        )
         return Message, (self.content, alone, self.offset)
 
     def __repr__(self) -> str:
@@ -319,6 +336,11 @@ def given_event_time_us(message: Message[Any]) -> int | None:
     return message._extra("event_times")  # type: ignore[no-any-return]  # noqa: SLF001
 
 
+def delivery_us_of(message: Message[Any]) -> int:
+    """0 unless it is scheduled."""
+    return message._extra("delivery_times") or 0  # noqa: SLF001
+
+
 def timestamp_us_of(message: Message[Any]) -> int:
     return _timestamp_of(message, message._origin)  # noqa: SLF001
 
@@ -335,11 +357,18 @@ def ranked(message: Message[Any], rank: int) -> tuple[int, str, int, int, Messag
     return time_us, sender, number, rank, message
 
 
-def undecoded(batch: Batch[Any]) -> Batch[Any]:
+def undecoded_message(message: Message[Any]) -> Message[Any]:
+    if (origin := message._origin).context.codec is None:  # noqa: SLF001
+        return message
+    return undecoded(Batch([message.content], [origin], [message.offset or 0]), origin.attempt)[0]
+
+
+def undecoded(batch: Batch[Any], attempt: int) -> Batch[Any]:
     """The same messages, whose values will be decoded anew."""
     origins: list[Origin] = []
     for _, run in itertools.groupby(batch._origins, id):  # noqa: SLF001
         same = list(run)
         old = same[0]
-        origins += [Origin(old.body, old.timestamp_us, old.position, old.context)] * len(same)
-    return Batch(batch.contents, origins, batch.offsets)
+        new = Origin(old.body, old.timestamp_us, old.position, old.context, None, attempt)
+        origins += [new] * len(same)
+    return Batch(batch.contents[:], origins, batch.offsets)

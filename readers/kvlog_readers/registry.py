@@ -3,22 +3,24 @@
 import contextlib
 import time
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from kvlog_readers.callbacks import Callback, describe
+from kvlog_readers.consumer import Polling
 from kvlog_readers.drain import Drain
 from kvlog_readers.markers import ReadMarker
 from kvlog_readers.options import ReaderOptions
-from kvlog_readers.polling import Poller
-from kvlog_readers.pool import Pool
 from kvlog_readers.replay import Replay
 from kvlog_readers.retries import SetAside
 from kvlog_readers.source import Source
-from kvlog_readers.subscription import Coordinator
-from kvlog_readers.worker import Worker
+from kvlog_readers.subscription import Coordinator, Registration
+from kvlog_readers.workers import Workers
 from kvlog_store.clock import NEVER, Deadline
 from kvlog_store.diagnostics import logger
 from kvlog_store.errors import IncompatibleMarkerError, LogClosedError
-from kvlog_store.threads import is_held_here, new_lock
+from kvlog_store.threads import Flag, is_held_here, new_lock
+
+_Polling = TypeVar("_Polling", bound=Polling)
 
 
 class Readers:
@@ -31,19 +33,17 @@ class Readers:
         self._lock = new_lock()
         self._subscriptions: list[Coordinator] = []
         self._drains: set[Drain] = set()
-        self._pollers: list[Poller] = []
+        self._pollers: list[Polling] = []
         self._stopping = False
 
     def includes(self, part: object) -> bool:
         """Whether `part` reads this log, and so may hold what closing it needs."""
-        if isinstance(part, Poller):
+        if isinstance(part, Polling):
             return part.source is self._source and part.in_call_here
         if part is self:
             return is_held_here(self._lock)
-        return (
-            isinstance(part, Coordinator | Worker | Pool | Drain | Replay)
-            and part.source is self._source
-        )
+        kinds = Coordinator | Workers | Drain | Replay
+        return isinstance(part, kinds) and part.source is self._source
 
     def subscribe(
         self,
@@ -51,12 +51,18 @@ class Readers:
         callbacks: Sequence[Callback],
         options: ReaderOptions,
         set_aside: SetAside | None,
-    ) -> Coordinator:
+    ) -> Registration:
         with self._lock:
             self._check_running()
             self._subscriptions = list(old for old in self._subscriptions if not old.forgettable)
-            if running := self._running(marker.identifier):
-                return self._join(running, callbacks, options)
+            if (running := self._running(marker.identifier)) and options != running.options:
+                raise IncompatibleMarkerError(
+                    f"marker {running.name!r} already runs here with {running.options}"
+                )
+            if running and (registration := running.add(callbacks)):
+                what = "log %r: marker %r already runs here; the new readers join at its position"
+                logger.warning(what, self._source.name, running.name)
+                return registration
             coordinator = Coordinator(
                 self._source,
                 marker,
@@ -72,47 +78,18 @@ class Readers:
             except BaseException:
                 coordinator.cancel()
                 raise
-        return coordinator
-
-    def _join(
-        self, running: Coordinator, callbacks: Sequence[Callback], options: ReaderOptions
-    ) -> Coordinator:
-        if options != running.options:
-            raise IncompatibleMarkerError(
-                f"marker {running.name!r} already runs here with {running.options}"
-            )
-        logger.warning(
-            "log %r: marker %r already runs here; the new readers join at its current position",
-            self._source.name,
-            running.name,
-        )
-        new = [c for c in callbacks if not any(old.is_for(c.reader) for old in running.callbacks)]
-        running.set_callbacks([*running.callbacks, *new])
-        return running
+            return coordinator.registrations[0]
 
     def unsubscribe(self, reader: object, *, patient: bool = True) -> bool:
-        waits = []
-        stopped = []
         with self._lock:
-            for running in self._subscriptions:
-                rest = list(
-                    callback for callback in running.callbacks if not callback.is_for(reader)
-                )
-                if running.stopping or len(rest) == len(running.callbacks):
-                    continue
-                if rest:
-                    waits.append(running.set_callbacks(rest))
-                else:
-                    running.stop()
-                    stopped.append(running)
-        if patient and not self._log_is_calling():
-            for wait in waits:
-                wait()
-            for running in stopped:
-                running.join(NEVER)
-        return bool(waits or stopped)
+            ending = [
+                each for running in self._subscriptions for each in running.remove_reader(reader)
+            ]
+        for registration in ending if patient and not self._log_is_calling() else ():
+            registration.join(NEVER)
+        return bool(ending)
 
-    def drain(self, drain: Drain, ends: dict[int, int] | None = None) -> int:
+    def drain(self, drain: Drain) -> int:
         name = drain.name
         try:
             with self._lock:
@@ -123,15 +100,15 @@ class Readers:
                 if self._running(name) or (name and name in busy):
                     raise IncompatibleMarkerError(f"marker {name!r} already runs on this Log")
                 self._drains.add(drain)
-            return drain.run(ends)
+            return drain.run()
         finally:
             self._drains.discard(drain)  # no call may come before this one
 
-    def poller(self, marker: ReadMarker) -> Poller:
+    def poller(self, poller: _Polling) -> _Polling:
+        """Start it."""
         with self._lock:
             self._check_running()
             self._pollers = list(old for old in self._pollers if not old.ended.is_set)
-            poller = Poller(self._source, marker)
             try:
                 self._pollers.append(poller)
                 poller.start()
@@ -156,7 +133,7 @@ class Readers:
     def stop(self) -> None:
         """Ask them all to stop. Takes no lock, so it is safe anywhere."""
         self._stopping = True
-        every: list[Coordinator | Drain | Poller] = [
+        every: list[Coordinator | Drain | Polling] = [
             *self._subscriptions,
             *self._drains.copy(),
             *self._pollers,
@@ -178,9 +155,13 @@ class Readers:
                 raise TimeoutError(f"a drain of log {self._source.name!r} is stuck in its reader")
             time.sleep(0.002)
 
+    def lingering(self) -> list[Flag]:
+        """For each subscription that still waits for a stuck callback, what is set at its end."""
+        return [each.whole.ended for each in self._subscriptions if each.is_lingering]
+
     def after_fork(self) -> None:
         for drain in self._drains:
-            drain.after_fork()
+            drain.stop()
         for running in self._subscriptions:
             running.after_fork()
         for poller in self._pollers:

@@ -48,6 +48,11 @@ class Bounds:
             None if last is None else check_count(last, "last", least=0, most=2**62),
         )
 
+    @classmethod
+    def of_drain(cls, until: Time | None, limit: int | None) -> "Bounds":
+        most = None if limit is None else check_count(limit, "limit", least=0, most=2**62)
+        return cls.checked(None, until, None, most)
+
     @property
     def reach_the_end(self) -> bool:
         return self.until_us is None and self.last is None

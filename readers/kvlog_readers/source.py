@@ -5,13 +5,17 @@ import datetime
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from kvlog_readers.cursors import Cursor, epoch_of, log_tag, tag_of
 from kvlog_readers.markers import Start, check_start
 from kvlog_readers.messages import Codec, LaneContext
 from kvlog_store.clock import steady, to_us
+from kvlog_store.diagnostics import logger
 from kvlog_store.errors import ConfigError, KvlogError, MissedDeletionsError
 from kvlog_store.protocol import LogStore
 from kvlog_store.records import LaneInfo, Progress, Provisional, StoredOptions, lane_name
+from kvlog_store.rows import Rows, rows_or_repeats
 from kvlog_store.scan import epoch
 
 _MOST_EXTENSIONS = 8
@@ -119,6 +123,10 @@ class Source:
             "tombstone_ttl if readers fall this far behind"
         )
 
+    def report_loss(self, lane: int, count: int, marker: str | None) -> None:
+        what = "%s: %d messages were removed before %s read them"
+        logger.warning(what, self.describe(lane), count, reader_name(marker))
+
     def may_have(self, lane: int, offset: int, max_age: float) -> bool:
         """Whether the lane reaches past `offset`, by one look that all its idle readers share."""
         seen_at, end = self._seen_ends.get(lane, (-max_age, 0))
@@ -159,6 +167,16 @@ class Source:
     def progress_at(self, start: Start) -> list[Progress]:
         return [Progress(position=offset) for offset in self.offsets_at(start)]
 
+    def reset_to(self, marker: str, start: Start) -> list[Progress]:
+        """A marker's progress there. Its counters go on."""
+        lanes, records = self.progress_at(start), self.store.markers.load(marker) or ()
+        for lane, (new, record) in enumerate(zip(lanes, records, strict=False)):
+            old = record.progress
+            _, rows = rows_or_repeats(self.store.markers, marker, lane, old)
+            lost = lost_by(self.store.lane_info(lane), old, rows)
+            lanes[lane] = replace(old.moved_to(new.position), missed=old.missed + lost)
+        return lanes
+
     def _offsets_of(self, cursor: Cursor) -> dict[int, int]:
         tag = tag_of(cursor)
         identity = self.store.identity  # a read-only opening's may have got an id since
@@ -187,5 +205,14 @@ def valid_progress(store: LogStore, lane: int, saved: Progress) -> Progress:
     A marker can only be past its lane's end if the lane was restored from an older state. Nothing
     tells which of the messages there it has had, so it starts again from the oldest.
     """
-    info = store.lane_info(lane, saved.position)
-    return saved if saved.position <= info.end else Progress(position=info.start)
+    info = store.lane_info(lane, saved.unread)
+    return saved if saved.unread <= info.end else saved.moved_to(info.start)
+
+
+def lost_by(info: LaneInfo, saved: Progress, rows: Rows) -> int:
+    """How many messages the marker will find gone, beyond those that it has counted."""
+    return info.lost_from(saved.unread) + len(rows.between(0, info.start))
+
+
+def reader_name(marker: str | None) -> str:
+    return "a reader" if marker is None else f"marker {marker!r}"

@@ -1,53 +1,94 @@
 """A registered marker at work.
 
-One thread owns the subscription: it claims and gives up lanes, starts and joins a worker for each,
-and keeps the first error that stops one of them, for whoever waits or closes. It also watches for
-callbacks that hang, since the workers that wait for them cannot.
+Its reader threads deliver. One more thread owns it: that one claims and gives up lanes, saves the
+marker, watches for callbacks that hang, and keeps the first error for whoever waits or closes.
+
+A lane is given up only once none of its callbacks runs, also after a `close` that has timed out.
+Only the order "none" lets another owner start beside them.
 """
 
 import contextlib
 import itertools
 import threading
-import time
 from collections.abc import Callable, Sequence
 from typing import Self
 
-from kvlog_readers.callbacks import Callback, ReaderGone, describe
-from kvlog_readers.consumer import REBALANCE_INTERVAL, GroupConsumer
-from kvlog_readers.job_worker import JobWorker
+from kvlog_readers.callbacks import Callback, ReaderGone
+from kvlog_readers.calls import Call
+from kvlog_readers.dispatcher import Dispatcher, Owned
+from kvlog_readers.group import REBALANCE_INTERVAL, Group
+from kvlog_readers.hangs import HangDetector
+from kvlog_readers.lane import Lane, Style
 from kvlog_readers.markers import ReadMarker
 from kvlog_readers.options import ReaderOptions
-from kvlog_readers.pool import Pool
-from kvlog_readers.retries import SetAside
+from kvlog_readers.retries import SetAside, name_of
 from kvlog_readers.source import Source
-from kvlog_readers.threads import Slots
+from kvlog_readers.suspects import Suspicion
 from kvlog_readers.validation import Duration, check_timeout
-from kvlog_readers.worker import Shared, Worker
+from kvlog_readers.workers import Workers
 from kvlog_store import process
-from kvlog_store.clock import Deadline, steady
-from kvlog_store.diagnostics import RAISED, logger
+from kvlog_store.clock import Deadline, now_us, steady
+from kvlog_store.closing import Holder
+from kvlog_store.diagnostics import RAISED, STACK, emit_postponed, logger
 from kvlog_store.errors import ConfigError, KvlogError, LogClosedError, StoreBusyError, StoreError
-from kvlog_store.threads import Flag, Wakeup, new_thread, start_thread
+from kvlog_store.records import Stuck
+from kvlog_store.threads import Flag, Wakeup, new_lock, new_thread, start_thread
 
-_OTHERS_POLL_INTERVAL = 0.05
-_REVOKE_WAIT = 2.0
+_POLL_INTERVAL = 0.05
+_GIVING_UP_WAIT = 2.0
 _IDLE_INTERVAL = 2.0
 """How often a subscription looks at its group while that has nothing to read."""
+_CLOCK_JUMP = 0.05
+
+
+class Registration:
+    """The readers that one call has registered."""
+
+    def __init__(self, coordinator: "Coordinator", callbacks: Sequence[Callback]) -> None:
+        self.coordinator, self.callbacks = coordinator, tuple(callbacks)
+        self.ended = Flag()
+        self.on_ended: set[Callable[[], None]] = set()
+        """Called once `ended` is set, for waiters that have no thread to block."""
+        self.ticket = 0
+        """That of the save after which it ends."""
+
+    def end(self) -> None:
+        self.ended.set()
+        for tell in self.on_ended.copy():
+            tell()
+
+    def stop(self) -> None:
+        self.coordinator.remove(self)
+
+    def join(self, deadline: Deadline) -> None:
+        if self.coordinator.stopping:
+            self.coordinator.join(deadline)
+        elif not self.ended.wait(deadline.left()):
+            raise TimeoutError("a callback of the subscription is still running")
 
 
 class Subscription:
     """Readers that run under one marker. `Log.register_reader` returns it."""
 
-    def __init__(self, coordinator: "Coordinator") -> None:
-        self._coordinator = coordinator
+    def __init__(self, registration: Registration) -> None:
+        self._registration, self._coordinator = registration, registration.coordinator
 
     def wait_until_caught_up(self, timeout: Duration | None = None) -> None:
-        """Wait until the marker has passed the log's present end, whoever owns the lanes."""
-        self._coordinator.wait_until_caught_up(Deadline(check_timeout(timeout)))
+        """Wait until the marker has passed the log's present end, whoever owns the lanes.
+
+        It waits for retries, but not for messages that are scheduled for later.
+        """
+        deadline = Deadline(check_timeout(timeout))
+        self._coordinator.refuse_own_callback()
+        self._coordinator.wait_until_caught_up(self._registration, deadline)
 
     def wait(self, timeout: Duration | None = None) -> None:
         """Block until the subscription is closed, or raise the error that stopped it."""
-        self._coordinator.wait(check_timeout(timeout))
+        seconds = check_timeout(timeout)
+        self._coordinator.refuse_own_callback()
+        if not self._registration.ended.wait(seconds):
+            raise TimeoutError("the subscription is still running")
+        self._coordinator.raise_error()
 
     def close(self, timeout: Duration | None = None) -> None:
         """Let running callbacks return, save the marker and stop.
@@ -56,9 +97,9 @@ class Subscription:
         """
         deadline = Deadline(check_timeout(timeout))
         process.check_fork()
-        self._coordinator.stop()
+        self._registration.stop()
         if not self._coordinator.log_is_calling():
-            self._coordinator.join(deadline)
+            self._registration.join(deadline)
 
     def __enter__(self) -> Self:
         return self
@@ -80,83 +121,119 @@ class Coordinator:
         log_is_calling: Callable[[], bool],
     ) -> None:
         """`flush` waits until what the log has accepted is stored."""
-        self.subscription = Subscription(self)
-        self.source = source
-        self.name = marker.identifier
-        self.options = options
+        self.source, self.name, self.options = source, marker.identifier, options
         self.log_is_calling = log_is_calling
-        self.stopping = False
         self.error: BaseException | None = None
-        self.ended = Flag()
-        self.on_ended: set[Callable[[], None]] = set()
-        """Called once `ended` is set, for waiters that have no thread to block."""
+        self.registrations = [Registration(self, callbacks)]
+        self.whole = Registration(self, ())
+        """It ends when nothing of the subscription is left."""
         self._flush = flush
-        self._shared = Shared(
-            marker=self.name,
-            callbacks=tuple(callbacks),
-            options=options,
-            slots=Slots(options.concurrency),
-            large_slots=Slots(options.concurrency),
-            pool=Pool(source, options.concurrency),
-            set_aside=set_aside,
-            on_saved=self._on_saved,
-            on_error=self._on_error,
-        )
-        self._passed: dict[int, int] = {}
-        self._workers: dict[int, Worker] = {}
-        self._waiters: list[Wakeup] = []
-        self._error_raised = self._abandoned = self._idle = False
-        self._active_at = steady()
-        self._wakeup = Wakeup()
-        self._group = GroupConsumer(source, marker, self._wake)
+        self._group = Group(source, marker, Style(options.order))
+        self._dispatcher = Dispatcher(self._group, callbacks, options, set_aside, self._on_error)
+        self._leaving: list[Registration] = []
+        self._registering = new_lock()
+        self._listening = Holder()
+        self._workers: Workers | None = None
+        self._hangs, self._is_hung = HangDetector(), False
+        self._given_up = Flag()
+        """Set once an abandoned subscription holds only the lanes whose callbacks run."""
+        self._error_raised = False
+        self._complaint: str | None = None
+        self._clock_offset = now_us() / 1e6 - steady()
+        self._recheck = Deadline(source.store.recheck_seconds)
         self._tickets = itertools.count()
         """Whoever draws the first, the thread or `cancel`, ends the subscription."""
 
     def start(self) -> None:
         """Call `cancel` if this raises."""
-        self._group.join()
+        self._group.join(shares=True)
         start_thread(new_thread("kvlog-subscription", self._run))
 
     def cancel(self) -> None:
         """After an interrupted `start`, the thread may or may not come to run."""
         self.stop()
         self._run()
-        self.ended.wait(_REVOKE_WAIT)
+        self.whole.ended.wait(_GIVING_UP_WAIT)
+
+    # Readers come and go.
+
+    def add(self, callbacks: Sequence[Callback]) -> Registration | None:
+        """None if it is too late. A reader that is here already still gets each message once."""
+        with self._registering:
+            present = self._dispatcher.callbacks
+            own = (
+                next((old for old in present if old.is_for(new.reader)), new) for new in callbacks
+            )
+            if self.stopping:
+                return None
+            self.registrations += (registration := Registration(self, list(own)),)
+            self._take_callbacks()
+        return registration
+
+    def remove(self, registration: Registration) -> None:
+        """Safe in a signal handler."""
+        with self._registering:
+            if self.registrations == [registration]:
+                self.stop()
+            elif registration in self.registrations and not self.stopping:
+                self._leaving += (registration,)
+                self.registrations = list(r for r in self.registrations if r is not registration)
+                self._take_callbacks()
+
+    def remove_reader(self, reader: object) -> list[Registration]:
+        """Returns what ends once it is out of use."""
+        ending = []
+        with self._registering:
+            for registration in () if self.stopping else self.registrations:
+                theirs = list(each for each in registration.callbacks if each.is_for(reader))
+                if rest := tuple(each for each in registration.callbacks if each not in theirs):
+                    registration.callbacks, registration = rest, Registration(self, theirs)
+                    self.registrations = [*self.registrations, registration]
+                ending += [registration] * bool(theirs)
+                self.remove(registration)
+        return ending
+
+    def _take_callbacks(self) -> None:
+        every = (each for registration in self.registrations for each in registration.callbacks)
+        self._dispatcher.callbacks = tuple(dict.fromkeys(every))
+        self._interrupt()
+
+    def _interrupt(self) -> None:
+        for call in self._dispatcher.calls.copy():
+            call.interrupted = True
+        self._dispatcher.attention.set()
+
+    # Ending.
 
     @property
-    def callbacks(self) -> tuple[Callback, ...]:
-        return self._shared.callbacks
+    def stopping(self) -> bool:
+        return self._dispatcher.stopping
 
-    def set_callbacks(self, callbacks: Sequence[Callback]) -> Callable[[], None]:
-        """Returns a function that waits until the former callbacks are out of use."""
-        self._shared.callbacks = tuple(callbacks)
-        answered = [worker.ask_to_save() for worker in self._workers.copy().values()]
-
-        def wait() -> None:
-            while not all(test() for test in answered):
-                time.sleep(0.002)
-
-        return wait
+    @property
+    def is_lingering(self) -> bool:
+        """Whether it still waits for a callback on which closing has given up."""
+        return self._dispatcher.abandoned and not self.whole.ended.is_set
 
     def stop(self) -> None:
-        self.stopping = True
-        for worker in self._workers.copy().values():
-            worker.stop()
-        self._wakeup.set()
+        """Takes no lock, so it is safe anywhere."""
+        self._dispatcher.stopping = True
+        self._interrupt()
 
     def join(self, deadline: Deadline) -> None:
-        stuck = []
+        dispatcher, stuck = self._dispatcher, {}
         try:
-            self.ended.wait(deadline.left())
-        finally:  # also on KeyboardInterrupt, after which the store is closed
-            if not self.ended.is_set:
-                workers = self._workers.copy()
-                stuck = [lane for lane, worker in workers.items() if worker.thread.is_alive()]
-                self._abandoned = True
-                self.ended.wait(_REVOKE_WAIT)
+            self.whole.ended.wait(0 if dispatcher.abandoned else deadline.left())
+        finally:  # also on KeyboardInterrupt, after which the log is closed
+            if not (self.whole.ended.is_set or dispatcher.abandoned):
+                stuck, dispatcher.abandoned = dispatcher.calls.copy(), True
+                dispatcher.attention.set()
+                self._given_up.wait(_GIVING_UP_WAIT)
+                self.whole.ended.wait(_POLL_INTERVAL)
         if stuck:
-            lanes = "; ".join(map(self.source.describe, stuck))
-            raise TimeoutError(f"a callback is stuck in {lanes}; its message will come again")
+            places = (
+                owned.lane.describe() if owned else "update_state" for owned in stuck.values()
+            )
+            raise TimeoutError(f"a callback is stuck in {'; '.join(dict.fromkeys(places))}")
         if not self._error_raised:
             self.raise_error()
 
@@ -167,82 +244,14 @@ class Coordinator:
 
     @property
     def forgettable(self) -> bool:
-        return self.ended.is_set and (self.error is None or self._error_raised)
+        return self.whole.ended.is_set and (self.error is None or self._error_raised)
 
     def after_fork(self) -> None:
         """The readers stay with the parent; in the child this is a closed subscription."""
-        for worker in self._workers.values():
-            worker.after_fork()
-        self.stopping = self._error_raised = self.ended.is_set = True
-        self._workers = {}
-
-    def _refuse_own_callback(self) -> None:
-        process.check_fork()
-        threads = [worker.thread for worker in self._workers.copy().values()]
-        if threading.current_thread() in {*threads, *self._shared.pool.threads.copy()}:
-            raise ConfigError("a callback cannot wait for its own subscription")
-
-    def wait(self, timeout: float | None) -> None:
-        self._refuse_own_callback()
-        if not self.ended.wait(timeout):
-            raise TimeoutError("the subscription is still running")
-        self.raise_error()
-
-    def wait_until_caught_up(self, deadline: Deadline) -> None:
-        self._refuse_own_callback()
-        self._check_running()
-        if not self._flush(deadline):
-            raise TimeoutError("the log is still storing what it has accepted")
-        self.source.follow()
-        infos = self.source.infos()
-        further = {lane: self.source.extensions(lane, info) for lane, info in infos.items()}
-        ends = {lane: info.end for lane, info in infos.items()}
-        while ends:
-            self._wait_for(ends, deadline)
-            ends = {lane: end for lane in ends if (end := next(further[lane], 0))}
-
-    def _wait_for(self, behind: dict[int, int], deadline: Deadline) -> None:
-        wakeup = Wakeup()
-        try:
-            self._waiters.append(wakeup)
-            while behind := self._still_behind(behind):
-                self._check_running()
-                if deadline.passed():
-                    unread = sum(end - self._passed.get(lane, 0) for lane, end in behind.items())
-                    raise TimeoutError(f"the marker is still {unread} messages behind")
-                wakeup.wait(deadline.left_up_to(_OTHERS_POLL_INTERVAL))
-                continue  # for signals: see threads.py
-        finally:
-            self._waiters.remove(wakeup)
-
-    def _check_running(self) -> None:
-        if self.ended.is_set:
-            self.raise_error()
-            raise LogClosedError("the subscription is closed")
-
-    def _still_behind(self, ends: dict[int, int]) -> dict[int, int]:
-        if not self.ended.is_set and (others := ends.keys() - self._workers.copy().keys()):
-            with contextlib.suppress(StoreBusyError):
-                for lane, position in self._group.positions(others).items():
-                    self._passed[lane] = max(self._passed.get(lane, 0), position)
-        behind = {lane: end for lane, end in ends.items() if self._passed.get(lane, 0) < end}
-        for lane, end in behind.items():
-            if self._shared.goals.get(lane, 0) < end:
-                self._shared.goals[lane] = end
-                self._wake(lane)
-        return behind
-
-    def _wake(self, lane: int) -> None:
-        self._active_at = steady()
-        if self._idle:
-            self._wakeup.set()
-        if worker := self._workers.get(lane):
-            worker.wakeup.set()
-
-    def _on_saved(self, lane: int, position: int) -> None:
-        self._passed[lane] = position
-        for wakeup in tuple(self._waiters):
-            wakeup.set()
+        self._registering, self._error_raised = new_lock(), True
+        self.stop()
+        for registration in (self.whole, *self.registrations, *self._leaving):
+            registration.ended.is_set = True
 
     def _on_error(self, error: BaseException) -> None:
         if self.error is None and not isinstance(error, ReaderGone):
@@ -251,121 +260,251 @@ class Coordinator:
             logger.error(what, self.source.name, exc_info=error, extra={RAISED: True})
         self.stop()
 
+    # Waiting.
+
+    def refuse_own_callback(self) -> None:
+        process.check_fork()
+        if self._workers and threading.current_thread() in self._workers.threads:
+            raise ConfigError("a callback cannot wait for its own subscription")
+
+    def wait_until_caught_up(self, registration: Registration, deadline: Deadline) -> None:
+        self._check_running(registration)
+        if not self._flush(deadline):
+            raise TimeoutError("the log is still storing what it has accepted")
+        self.source.follow()
+        infos, since_us = self.source.infos(), now_us()
+        further = {lane: self.source.extensions(lane, info) for lane, info in infos.items()}
+        ends = {lane: info.end for lane, info in infos.items()}
+        while ends:
+            self._wait_for(ends, since_us, registration, deadline)
+            ends = {lane: end for lane in ends if (end := next(further[lane], 0))}
+
+    def _wait_for(
+        self, ends: dict[int, int], since_us: int, registration: Registration, deadline: Deadline
+    ) -> None:
+        wakeup, tickets = Wakeup(), dict[int, int]()
+        try:
+            self._dispatcher.waiters += (wakeup,)
+            has_ended = registration.ended.is_set
+            while ends := self._still_behind(ends, since_us, tickets):
+                if has_ended:
+                    self._check_running(registration)
+                if deadline.passed():
+                    raise TimeoutError(f"the marker is still {self._lag(ends)} messages behind")
+                wakeup.wait(deadline.left_up_to(_POLL_INTERVAL))
+                has_ended = registration.ended.is_set
+                continue  # for signals: see threads.py
+        finally:
+            self._dispatcher.waiters.remove(wakeup)
+
+    def _lag(self, ends: dict[int, int]) -> int:
+        lanes, saved = self._group.lanes.copy(), self._group.seen
+        return sum(
+            end - (lanes[n].saved if n in lanes else saved[n]).position for n, end in ends.items()
+        )
+
+    def _check_running(self, registration: Registration) -> None:
+        if registration.ended.is_set:
+            self.raise_error()
+            raise LogClosedError("the subscription is closed")
+
+    def _still_behind(
+        self, ends: dict[int, int], since_us: int, tickets: dict[int, int]
+    ) -> dict[int, int]:
+        """It changes no lane, since a signal may raise anywhere in this thread."""
+        dispatcher, ends = self._dispatcher, self._group.known_behind(ends)
+        own = {}
+        with dispatcher.lock:
+            for number in ends.keys() & dispatcher.lanes.keys():
+                lane = dispatcher.lanes[number].lane
+                if number not in tickets and lane.progress.has_passed(ends[number], since_us):
+                    tickets[number] = dispatcher.ask_to_save()
+                    dispatcher.attention.set()
+                own[number] = lane.saved.position >= ends[number] or (
+                    lane.held() and tickets.get(number, dispatcher.asked + 1) <= dispatcher.saved
+                )
+        others = dict(item for item in ends.items() if item[0] not in own)
+        if not self.whole.ended.is_set:
+            with contextlib.suppress(StoreBusyError):
+                others = self._group.behind(others, since_us)
+        return others | dict((number, ends[number]) for number in own if not own[number])
+
+    # On its own thread.
+
     def _run(self) -> None:
         if next(self._tickets):
             return
+        pid, dispatcher = process.pid, self._dispatcher
         try:
-            with contextlib.closing(self._group):
-                try:
-                    self._lead()
-                except BaseException as error:
-                    self._shared.stopped_by = describe(error)
-                    raise
-                finally:
-                    self._join_workers()
+            with contextlib.closing(self._group), contextlib.closing(self._listening):
+                if not self.stopping:
+                    self._lead(pid)
         except BaseException as error:
             self._on_error(error)
         finally:
-            self.ended.set()
-            for tell in self.on_ended.copy():
-                tell()
+            if self._workers and process.pid == pid:
+                self._workers.close(wait=not (dispatcher.abandoned or dispatcher.calls))
+            self._given_up.set()
+            for registration in (self.whole, *self.registrations, *self._leaving):
+                registration.end()
 
-    def _lead(self) -> None:
-        complaint = None
-        while not self.stopping:
-            for worker in self._workers.values():
-                worker.dispatcher.interrupt()  # so that slow callbacks save, and take turns
-            self._watch()
-            try:
-                self._idle = False
-                self._rebalance()
-                self._idle = self._is_idle()
-                complaint = None
-            except StoreBusyError as error:
-                if complaint != str(error):
-                    logger.warning("log %r: %s; trying again", self.source.name, error)
-                complaint = str(error)
-            self._wakeup.wait(_IDLE_INTERVAL if self._idle else REBALANCE_INTERVAL)
+    def _lead(self, pid: int) -> None:
+        dispatcher, next_tick = self._dispatcher, 0.0
+        self._listening.keep(listener := self.source.store.listen(self.source.read_interval))
+        dispatcher.listen_to(listener)
+        workers = self._workers = Workers(self.source, dispatcher, listener)
+        while process.pid == pid:  # under gevent, a forked child would go on with it
+            if steady() >= next_tick:
+                next_tick = steady() + REBALANCE_INTERVAL
+                self._tick()
+            self._save()
+            self._part()
+            if self.stopping and not dispatcher.lanes:
+                return
+            with dispatcher.lock:
+                workers.engage()
+                dispatcher.dozing = not (self.stopping or self._leaving or dispatcher.is_active())
+            emit_postponed()
+            idle = self._group.interval(_IDLE_INTERVAL) - REBALANCE_INTERVAL
+            dispatcher.attention.wait(next_tick - steady() + idle * dispatcher.dozing)
 
-    def _watch(self) -> None:
-        self._shared.hangs.observe(self._shared.slots.stalled_seconds(), steady())
-        for worker in self._workers.values():
-            worker.watch()
+    def _tick(self) -> None:
+        dispatcher, offset = self._dispatcher, now_us() / 1e6 - steady()
+        with dispatcher.lock:
+            for call in dispatcher.calls:
+                call.interrupted = True  # so that lanes with slow callbacks take turns
+            dispatcher.turn_is_over = bool(dispatcher.calls) and self.options.order != "lane"
+            hung = self._hangs.hung(dispatcher.calls, steady())
+            self._is_hung = len(hung) >= dispatcher.slots()
+            for call, seconds in hung.items():
+                self._report(call, dispatcher.calls[call], seconds)
+            if abs(offset - self._clock_offset) > _CLOCK_JUMP or self._recheck.passed():
+                self._clock_offset = offset
+                self._recheck = Deadline(self.source.store.recheck_seconds)
+                for owned in dispatcher.lanes.values():
+                    owned.lane.progress.has_more = True
+                    dispatcher.look_at(owned)
+            dispatcher.ask_to_save()
+        try:
+            self._rebalance()
+            self._complaint = None
+        except StoreBusyError as error:
+            if self._complaint != str(error):
+                logger.warning("log %r: %s; trying again", self.source.name, error)
+            self._complaint = str(error)
+        except Exception as error:
+            with dispatcher.lock:
+                dispatcher.fail(error)
 
-    def _is_idle(self) -> bool:
-        if steady() - self._active_at < _IDLE_INTERVAL:
-            return False
-        workers = self._workers
-        if all(worker.idle for worker in workers.values()):
-            with contextlib.suppress(KvlogError):  # that lane's owner reports it
-                if not self._group.lags_outside(workers):
-                    return True
-        self._active_at = steady()
-        return False
+    def _report(self, call: Call, owned: Owned | None, seconds: float) -> None:
+        where, what = f"log {self.source.name!r}", "update_state"
+        if owned and (message := call.message):
+            lane, offset = owned.lane, message.offset or 0
+            if lane.stuck and lane.stuck.offset < offset:
+                return
+            if not lane.stuck or offset < lane.stuck.offset:
+                lane.stuck = Stuck(offset, now_us() - round(seconds * 1e6))
+            where, what = lane.describe(), f"the callback for the message at {name_of(message)}"
+        if not call.is_reported:
+            call.is_reported, stack = True, call.stack()
+            logger.warning("%s: %s has run for %.0f s", where, what, seconds, extra={STACK: stack})
 
     def _rebalance(self) -> None:
-        group = self._group
-        members = group.members
-        self._withdraw_if_hung()
-        share = group.share()
-        if group.members != members or self._workers.keys() != share:
-            self._active_at = steady()
-        for lane, worker in self._workers.copy().items():
-            if lane not in share and (not group.withdrawn or worker.is_movable()):
-                worker.leave()
-            if not worker.thread.is_alive():
-                del self._workers[lane]
-        for lane in sorted(share - self._workers.keys()):
-            if not self.stopping:
-                self._start_worker(lane)
-
-    def _withdraw_if_hung(self) -> None:
-        """Let the other members have the lanes that only wait for this one's callbacks."""
-        group = self._group
+        dispatcher, group = self._dispatcher, self._group
+        if self.stopping:  # a close that waits must not leave the other lanes without a reader
+            with contextlib.suppress(Exception):  # it may be what has stopped the subscription
+                if dispatcher.calls:
+                    group.share()
+                    group.withdraw(True)
+            return
         was_withdrawn = group.withdrawn
-        movable = was_withdrawn or any(worker.is_movable() for worker in self._workers.values())
+        movable = was_withdrawn or not all(owned.runs for owned in dispatcher.lanes.values())
         with contextlib.suppress(StoreError):  # such as a full disk: it then keeps its lanes
-            group.withdraw(movable and self._shared.hangs.is_hung)
+            group.withdraw(movable and self._is_hung)
         if group.withdrawn and not was_withdrawn:
             what = "log %r: the callbacks of marker %r do not return; offering its other lanes"
             logger.info(what, self.source.name, self.name)
+        group.rebalance(self._give_up, self._take_on)
+        with dispatcher.lock:
+            dispatcher.skip([member.skips for member in group.members if member.skips])
+        for owned in dispatcher.lanes.values():
+            self._forget_removed(owned)
 
-    def _start_worker(self, number: int) -> None:
-        if (lane := self._group.claim(number)) is None:
-            return
+    def _forget_removed(self, owned: Owned) -> None:
+        with contextlib.suppress(KvlogError):  # whoever fetches from the lane reports it
+            if owned.lane.forget_removed(self._dispatcher.lock, owned.running):
+                with self._dispatcher.lock:
+                    self._dispatcher.look_at(owned)
+
+    def _take_on(self, lane: Lane) -> None:
         try:
-            self._on_saved(number, lane.position)
-            kind = Worker if self.options.order == "lane" else JobWorker
-            worker = self._workers[number] = kind(self._shared, lane)
-            if self.stopping:
-                worker.stop()
-            try:
-                worker.thread.start()
-            except RuntimeError as error:
-                raise StoreBusyError(f"cannot start a thread for a lane: {error}") from error
+            suspicion = Suspicion.of(lane, self.options)
         except BaseException:
-            lane.close()
+            self._group.release(lane.number)
             raise
+        with self._dispatcher.lock:
+            self._dispatcher.add(lane, suspicion)
+            assert self._workers is not None
+            self._workers.engage()
 
-    def _join_workers(self) -> None:
-        self.stop()
-        next_look = Deadline(REBALANCE_INTERVAL)
-        for worker in self._workers.values():
-            while worker.thread.is_alive() and not self._abandoned:
-                worker.thread.join(_OTHERS_POLL_INTERVAL)
-                if next_look.passed():
-                    self._watch_while_closing()
-                    next_look = Deadline(REBALANCE_INTERVAL)
-            if worker.thread.is_alive():
-                worker.revoke()
-        self._shared.pool.close(wait=not self._abandoned)
+    def _give_up(self, lane: Lane) -> None:
+        with self._dispatcher.lock:
+            owned = self._dispatcher.lanes[lane.number]
+            if not (self._group.withdrawn and owned.runs):
+                self._dispatcher.leave(owned)
 
-    def _watch_while_closing(self) -> None:
-        """A close that waits for a callback must not leave the other lanes without a reader."""
-        self._watch()
-        if any(worker.is_calling() for worker in self._workers.values()):
-            with contextlib.suppress(Exception):  # it may be what has stopped the subscription
-                self._group.share()
-                self._group.withdraw(True)
-        for worker in self._workers.values() if self._group.withdrawn else ():
-            worker.leave()
+    def _save(self) -> None:
+        """With `update_state`, that is left to a reader thread, so that it takes a slot."""
+        dispatcher = self._dispatcher
+        with dispatcher.lock:
+            for owned in dispatcher.lanes.values():
+                if not owned.leaving and (self.stopping or not owned.lane.held()):
+                    dispatcher.leave(owned)
+                if owned.leaving and (dispatcher.abandoned or not owned.is_busy):
+                    owned.last_ticket = owned.last_ticket or dispatcher.ask_to_save()
+            for registration in self._leaving:
+                if not (registration.ticket or dispatcher.uses(registration.callbacks)):
+                    registration.ticket = dispatcher.ask_to_save()
+            leaving = list(owned for owned in dispatcher.lanes.values() if owned.leaving)
+        for owned in leaving:
+            self._forget_removed(owned)
+        with dispatcher.lock:
+            chore = dispatcher.begin_notes() if dispatcher.hooks() else dispatcher.begin_save()
+        if chore:
+            chore.perform()
+            with dispatcher.lock:
+                dispatcher.settle(chore)
+
+    def _part(self) -> None:
+        """From the lanes and the readers whose last save is over."""
+        dispatcher = self._dispatcher
+        for executor in {
+            each.executor for call in dispatcher.calls.copy() for each in call.callbacks
+        }:
+            if executor:
+                executor.check(stopping=self.stopping, abandoned=dispatcher.abandoned)
+        with dispatcher.lock:
+            in_vain = bool(dispatcher.hooks()) and (self._is_hung or dispatcher.abandoned)
+            saved = [
+                owned
+                for owned in dispatcher.lanes.values()
+                if owned.last_ticket and (in_vain or dispatcher.is_over(owned))
+            ]
+            for registration in self._leaving.copy():
+                if 0 < registration.ticket <= dispatcher.tried:
+                    self._leaving.remove(registration)
+                    dispatcher.forget_readers()
+                    registration.end()
+            is_given_up = dispatcher.abandoned and len(saved) == len(dispatcher.lanes)
+            free = self.options.order == "none"
+            parting = [owned.lane for owned in saved if free or not owned.runs]
+            for lane in parting:
+                del dispatcher.lanes[lane.number]
+        for lane in parting:
+            if not lane.held():
+                logger.warning(
+                    "%s: the lane was taken over; unsaved messages come again", lane.describe()
+                )
+            self._group.release(lane.number)
+        if is_given_up:
+            self._given_up.set()

@@ -24,6 +24,8 @@ from kvlog_store.threads import Lock, is_held_here
 
 RAISED = "kvlog_raised"
 """Marks a record, through `extra`, whose error a caller also gets as an exception."""
+STACK = "kvlog_stack"
+"""Gives a record, through `extra`, the stack of another thread or task."""
 
 emitting: set[int] = set()
 """The threads that are inside a handler for one of these records. They may hold any lock."""
@@ -59,11 +61,17 @@ def _clean(record: logging.LogRecord) -> None:
     except Exception:  # in an argument's `__str__`
         text = str(record.msg)
     record.msg, record.args = printable(masked(text)), ()
+    if stack := vars(record).pop(STACK, None):
+        record.stack_info = _printable_lines(f"Stack (most recent call last):\n{stack.rstrip()}")
     if record.exc_info and (error := record.exc_info[1]):
         raw = "".join(_traceback(error)).removesuffix("\n")
-        record.exc_text = "\n".join(map(printable, masked(raw).split("\n")))
+        record.exc_text = _printable_lines(raw)
         if record.exc_text != raw:
             record.exc_info = None  # or a handler could format it again
+
+
+def _printable_lines(text: str) -> str:
+    return "\n".join(map(printable, masked(text).split("\n")))
 
 
 def _traceback(error: BaseException) -> Iterator[str]:

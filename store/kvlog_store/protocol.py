@@ -22,7 +22,7 @@ Rules for every back end:
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import msgspec
 
@@ -30,6 +30,7 @@ from kvlog_store.closing import Closable, Keep, keep_nothing
 from kvlog_store.errors import KvlogError
 from kvlog_store.findings import RepairedLog, VerifiedLog
 from kvlog_store.format.frames import Frame
+from kvlog_store.listening import WatchingListener
 from kvlog_store.records import (
     NONE_PURGED,
     LaneInfo,
@@ -38,6 +39,7 @@ from kvlog_store.records import (
     Member,
     Progress,
     Purged,
+    RowLog,
     Segment,
     StoredOptions,
     Timeouts,
@@ -108,11 +110,15 @@ class Lease(Protocol):
     def held(self) -> bool:
         """False once another member may own the lane. Cheap: it does no I/O."""
 
-    def save(self, progress: Progress) -> None:
-        """Store `progress` durably, or raise `LaneLostError` if the lane has a new owner."""
-
     def close(self) -> None:
         """Clear the record's owner and free the lane. Raises no `KvlogError`."""
+
+
+class Save(NamedTuple):
+    lease: Lease
+    progress: Progress
+    appended: bytes = b""
+    """The last bytes of `progress.row_log`, which the store does not have yet."""
 
 
 class Membership(Protocol):
@@ -127,11 +133,24 @@ class Membership(Protocol):
 class Markers(Protocol):
     """A log's named markers, and their groups. A marker is in use while it has members."""
 
+    @property
+    def inline_bytes(self) -> int:
+        """How much a record takes of `error` and `recent_rows` together."""
+
     def names(self) -> list[str]:
         """Sorted."""
 
     def load(self, name: str) -> list[MarkerRecord] | None:
         """One record a lane, or None if there is no such marker."""
+
+    def row_log(self, name: str, lane: int, log: RowLog) -> bytes:
+        """As much of it as there is. The caller checks that."""
+
+    def save(self, saves: Sequence[Save]) -> list[Lease]:
+        """Store some lanes of one marker durably, and remove the row logs that they had before.
+
+        Returns the leases whose lanes have a new owner. An error may leave any of the lanes saved.
+        """
 
     def exclusive(self) -> AbstractContextManager[object]:
         """A block that no other thread or process is in, as far as the back end can see to that.
@@ -141,7 +160,7 @@ class Markers(Protocol):
         """
 
     def create(self, name: str, lanes: Sequence[Progress]) -> None:
-        """Create the marker durably, whole or not at all. Does nothing if it exists."""
+        """Create the marker durably, whole or not at all, with no row log. Unless it exists."""
 
     def reset(self, name: str, lanes: Sequence[Progress]) -> None:
         """Raises `marker_not_found` or `marker_in_use`."""
@@ -159,6 +178,21 @@ class Markers(Protocol):
         self, name: str, lane: int, member_id: str, keep: Keep = keep_nothing
     ) -> Lease | None:
         """Take a lane for a member that has joined, or return None if it has a living owner."""
+
+
+class Listener(Protocol):
+    """Lets one thread at a time sleep until the log grows."""
+
+    def wait(self, timeout: float) -> dict[int, int]:
+        """The lanes that may have grown since the last call, each with its end or else -1.
+
+        These are hints, as those of `LogStore.watch` are. It may return early, with none.
+        """
+
+    def wake(self) -> None:
+        """From any thread or signal handler: end the present wait, or else the next."""
+
+    def close(self) -> None: ...
 
 
 class Cache(Protocol):
@@ -271,6 +305,9 @@ class LogStore(Protocol):
 
         This is a hint: a call may be missed or needless. `wake` does not block.
         """
+
+    def listen(self, interval: float) -> Listener:
+        """`watch`, for a thread that has nothing else to wait for."""
 
     def known_ends(self) -> list[int]:
         """Each lane's end as `watch` would know it. Cheap: idle work starts with this.
@@ -425,3 +462,6 @@ class ConfirmingAtOnce:
 
     def is_locked_here(self) -> bool:
         return False
+
+    def listen(self: LogStore, interval: float) -> Listener:
+        return WatchingListener(self.watch, interval)

@@ -4,6 +4,9 @@ import os
 from typing import Literal, NamedTuple
 
 import attrs
+import msgspec
+
+from kvlog_store.schemas import analysed
 
 FORMAT_VERSION = 3
 """The only one that this kvlog writes, and the highest that it reads."""
@@ -13,6 +16,7 @@ INTERNAL_SUFFIX = " (kvlog receipts)"
 
 Compression = Literal["zstd"]
 Partitioner = Literal["xxh3", "murmur2", "crc32"]
+Order = Literal["lane", "key", "none"]
 WhenFull = Literal["refuse", "block", "drop_oldest"]
 
 
@@ -177,35 +181,66 @@ class Segment:
     newest_us: int
 
 
-@attrs.frozen(kw_only=True)
-class Progress:
-    """How far a marker has come in one lane."""
+MAX_ERROR_BYTES = 240
+
+
+class Stuck(NamedTuple):
+    """The message that holds a lane up. Its key is not kept, since that may be erased."""
+
+    offset: int
+    since_us: int
+
+
+class RowLog(NamedTuple):
+    """Names the bytes that hold a lane's rows. A generation of them is only appended to."""
+
+    generation: int
+    size: int
+    checksum: int
+
+
+class Progress(msgspec.Struct, frozen=True, kw_only=True, array_like=True):
+    """How far a marker has come in one lane.
+
+    Of the messages from `position` to `unread`, those are unfinished that have a row (`rows.py`).
+    Whoever ignores the rows and goes on from `position` may repeat messages, but skips none.
+    """
 
     position: int = 0
-    attempts: int = 0
-    """Failed or unfinished deliveries of the message at `position`."""
-    last_error: str | None = None
-    """At most `MAX_ERROR_BYTES` of UTF-8."""
+    """That of the oldest unfinished message."""
+    ahead: int = 0
     missed: int = 0
-    """Messages before `position` that were removed unread."""
+    """A counter of the messages that were removed before they were finished."""
+    handled: int = 0
+    """A counter of the others that the marker has passed."""
+    error: str | None = None
+    """One that belongs to no message. At most `MAX_ERROR_BYTES` of UTF-8."""
+    stuck: Stuck | None = None
+    recovering: bool = False
+    """Whether the lane's jobs are those among which an earlier owner died."""
+    uncommitted: bool = False
+    """Whether this is a lane in which a Kafka group has no offset yet."""
+    order: Order = "lane"
+    """That of the subscription which made the rows."""
+    row_log: RowLog | None = None
+    recent_rows: bytes = b""
+    """The changes that `row_log` lacks."""
 
     @property
-    def failure(self) -> str | None:
-        """`last_error`, if that tells of one."""
-        return None if self.last_error == UNCOMMITTED else self.last_error
+    def unread(self) -> int:
+        return self.position + self.ahead
+
+    def moved_to(self, position: int) -> "Progress":
+        """With no rows, and the same counters."""
+        return Progress(position=position, missed=self.missed, handled=self.handled)
 
     def at_most(self, end: int) -> "Progress":
-        """Moved back to `end` if it is past that, as after a power cut or damage."""
-        return self if self.position <= end else Progress(position=end, missed=self.missed)
+        """Moved back if it is past `end`, as after a power cut or damage."""
+        return self if self.unread <= end else self.moved_to(min(self.position, end))
 
 
-MAX_ERROR_BYTES = 240
-UNCOMMITTED = "no offset has been committed"
-"""The `last_error` of a lane in which a Kafka group has no offset yet. Other readers ignore it."""
-
-
-@attrs.frozen(kw_only=True)
-class MarkerRecord:
+@analysed
+class MarkerRecord(msgspec.Struct, frozen=True, kw_only=True, array_like=True):
     progress: Progress = Progress()
     owner: str | None = None
     """The member that claimed the lane and has not released it. It may be dead."""
@@ -218,6 +253,8 @@ class Member:
     """One reader of a named marker."""
 
     id: str
-    """Unique; 1 to 100 of the characters `A-Za-z0-9_-`."""
+    """Unique; 1 to 80 of the characters `A-Za-z0-9_-`."""
     partitions: frozenset[int]
     """Those of which it will take a share."""
+    skips: tuple[int, int] | None = None
+    """The lane and offset of a message that it asks that lane's owner to give up."""

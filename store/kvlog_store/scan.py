@@ -11,6 +11,7 @@ from kvlog_store.findings import Finding, VerifiedLog, finding_of
 from kvlog_store.format.frames import Frame, before_position, decode_body, from_position, offsets_of
 from kvlog_store.protocol import LogStore, Store
 from kvlog_store.records import LaneInfo, MarkerRecord, lane_name
+from kvlog_store.rows import read_rows
 
 
 def frames_between(
@@ -114,7 +115,9 @@ def verify_by_reading(store: Store, name: str) -> VerifiedLog:
                 for frame in frames_between(log, lane, info.start, info.end):
                     messages += len(decode_body(frame).contents)
                 for marker, records in markers.items():
-                    if records and records[lane].progress.position > info.end:
+                    if records:
+                        read_rows(log.markers, marker, lane, records[lane].progress)
+                    if records and records[lane].progress.unread > info.end:
                         raise CorruptionError(f"marker {marker!r} is past the lane's end")
                     continue  # for signals: see threads.py
     return VerifiedLog(name=name, messages=messages, damage=tuple(damage), unsupported=newer)

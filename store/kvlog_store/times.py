@@ -14,6 +14,7 @@ _ENDS: dict[str, End] = {
     **dict.fromkeys(("start", "earliest", "beginning", "oldest", "smallest", "first"), "start"),
     **dict.fromkeys(("end", "latest", "newest", "largest"), "end"),
 }
+_DAYS = {"yesterday": -1, "today": 0, "tomorrow": 1}
 _DATE = r"([0-9]{4})[-/]([0-9]{1,2})[-/]([0-9]{1,2})|([0-9]{4})([0-9]{2})([0-9]{2})"
 _DATE_AND_HOUR = r"20[0-9]{2}(0[1-9]|1[0-2])(0[1-9]|[12][0-9]|3[01])([01][0-9]|2[0-3])"
 _NUMBER = r"-?[0-9]{1,30}(?:\.[0-9]{1,30})?"
@@ -21,7 +22,7 @@ _NUMBER = r"-?[0-9]{1,30}(?:\.[0-9]{1,30})?"
 _SECOND = r"[0-9]{2}(?:[.,][0-9]+)?"
 _CLOCK = rf"[0-9]{{1,2}}:[0-9]{{2}}(?::{_SECOND})?|[0-9]{{4}}(?:{_SECOND})?|[0-9]{{2}}(?! ?-)"
 _ZONE = r"z|utc|gmt|(?:[+-](?:0[0-9]|1[0-2])|\+1[34])(?::?[0-5][0-9])?"
-_PLAIN_SECONDS = range(10**9, 10**11)
+PLAIN_SECONDS = range(10**9, 10**11)
 """From 2001 on. Less may be a year, a date or an offset, and more is in a smaller unit."""
 
 
@@ -40,6 +41,18 @@ def parse_time(typed: str) -> datetime.datetime:
         raise ConfigError(f"{quoted(typed)} is not a time such as {_FORMS}") from None
 
 
+def parse_coming_time(typed: str) -> datetime.datetime:
+    """`parse_time`, in which a duration counts forward from now."""
+    text, now = " ".join(typed.split()), datetime.datetime.now(datetime.UTC)
+    delay = text.lower().removeprefix("in ").removeprefix("+")
+    if not re.fullmatch(_NUMBER, delay) and seconds_in(delay) is not None:
+        past = parse_time(text[-len(delay) :])
+        return (now := datetime.datetime.now(datetime.UTC)) + (now - past)
+    if (moment := parse_time(text)) < now and re.match("[0-9]{1,2}:", text):
+        raise ConfigError(f"{quoted(text)} has passed today; write 'tomorrow {text}', or a date")
+    return moment
+
+
 def parse_date_and_time(typed: str) -> datetime.datetime:
     """Naive unless the text has a zone. Raises `ValueError`."""
     match = re.fullmatch(rf"(?:{_DATE})(?:[t ](.+))?", typed.lower())
@@ -52,9 +65,9 @@ def parse_date_and_time(typed: str) -> datetime.datetime:
 
 def from_seconds(seconds: float) -> datetime.datetime:
     """The time that a bare number stands for."""
-    if seconds == 0 or _PLAIN_SECONDS.start <= seconds < _PLAIN_SECONDS.stop:
+    if seconds == 0 or PLAIN_SECONDS.start <= seconds < PLAIN_SECONDS.stop:
         return datetime.datetime.fromtimestamp(seconds, datetime.UTC)
-    if seconds > _PLAIN_SECONDS.start:
+    if seconds > PLAIN_SECONDS.start:
         raise ConfigError(
             "the number is too large for seconds since 1970; "
             "divide milliseconds by 1000, and write a date as in '2026-03-01 14:30'"
@@ -70,7 +83,7 @@ def _parse(typed: str) -> datetime.datetime:
     if text == "now":
         return now
     if re.fullmatch(f"@{_NUMBER}", text):
-        if (seconds := float(text[1:])) < _PLAIN_SECONDS.start:
+        if (seconds := float(text[1:])) < PLAIN_SECONDS.start:
             return datetime.datetime.fromtimestamp(seconds, datetime.UTC)
         return from_seconds(seconds)
     if re.fullmatch(_NUMBER, text) and not re.fullmatch("(19|20)[0-9]{6}", text):
@@ -81,9 +94,9 @@ def _parse(typed: str) -> datetime.datetime:
         return now - datetime.timedelta(seconds=back)
     if re.match("[0-9]{1,2}:", text):
         text = f"today {text}"
-    if named := re.fullmatch("(today|yesterday)(?: (.+))?", text):
+    if named := re.fullmatch("(yesterday|today|tomorrow)(?: (.+))?", text):
         clock = _time_of_day(named[2])
-        date = now.astimezone(clock.tzinfo).date() - datetime.timedelta(named[1] == "yesterday")
+        date = now.astimezone(clock.tzinfo).date() + datetime.timedelta(_DAYS[named[1]])
         moment = datetime.datetime.combine(date, clock)
     else:
         moment = parse_date_and_time(text)

@@ -171,7 +171,7 @@ def metadata_pages(data):
 
 
 RECORDS = {
-    MarkerRecord: MarkerRecord(progress=Progress(position=3, attempts=1, last_error="no")),
+    MarkerRecord: MarkerRecord(progress=Progress(position=3, ahead=1, error="no")),
     Ends: Ends(),
     Holes: Holes(files=(SparseFile(1, 0, 9, 2, 0),)),
     Spans: ((1, 4),),

@@ -5,6 +5,7 @@ import contextvars
 
 import pytest
 
+import kvlog
 from kvlog import ConfigError, LogManager, Retry, aio, dead_letter_log
 from tests.support.aio import in_loop, new_threads, replayed, until
 from tests.support.logs import drained, named, numbered
@@ -61,7 +62,9 @@ async def test_keys_retries_and_dead_letters(tmp_path):
         assert await replayed(await manager.open_log(dead_letter_log("log", "m"))) == [b"b1"]
         go_on.set()
         await until(lambda: b"a2" in started)
-    assert unread(tmp_path) == [b"c1", b"c2"]
+    with kvlog.LogManager(tmp_path) as manager:
+        marker = manager.open_log("log").status().markers["m"]
+    assert (marker.waiting, marker.lag) == (1, 1)
 
 
 @in_loop
@@ -104,5 +107,5 @@ def test_unfinished_jobs_are_cancelled_and_come_again(tmp_path, caplog, ending):
             await until(lambda: not hanging and not threads())
 
     asyncio.run(main())
-    assert (unread(tmp_path), caplog.text) == ([b"b", b"c", b"d", b"e"], "")
+    assert (unread(tmp_path), caplog.text) == ([b"b", b"d", b"e"], "")
     asyncio.run(manager.close())

@@ -219,7 +219,7 @@ async def test_waits_use_no_executor_and_leave_no_thread(tmp_path):
         assert len(threads()) < 20
         for wait in waits:
             wait.cancel()
-        await until(lambda: not threads())
+        await until(lambda: {thread.name for thread in threads()} <= {"kvlog-reader"})
         reader.go_on.set()
         await subscription.wait_until_caught_up(30)
 

@@ -101,7 +101,7 @@ PLAYS = {
         consumer.close()
     """,
     "rebalancing": """
-    sys.modules["kvlog_readers.polling"].REBALANCE_INTERVAL = 0
+    sys.modules["kvlog_readers.poller"].REBALANCE_INTERVAL = 0
 
     def lanes_of(log, consumer):
         fill(log)

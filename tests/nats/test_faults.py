@@ -13,6 +13,7 @@ from kvlog_store.nats.retry import RetryBudget
 from kvlog_store.records import Member, Progress, StoredOptions, Timeouts
 from tests.kafka.wire import Wire
 from tests.nats.verbs import Operator, append, bodies
+from tests.support.stores import saves
 from tests.support.waiting import wait_for
 
 SHORT = Timeouts(read=0.1, write=0.1)
@@ -43,7 +44,7 @@ def restarted(own_server, connect):
     append(log, b"a", b"b")
     log.markers.create("m", [Progress()])
     log.markers.join("m", Member(id="me", partitions=frozenset([0])))
-    log.markers.claim("m", 0, "me").save(Progress(position=1))
+    assert saves(log.markers, log.markers.claim("m", 0, "me"), Progress(position=1))
     log.close()
     server.stop()
     server.start()

@@ -11,7 +11,8 @@ import xxhash
 from kvlog import LogManager
 from kvlog_store.errors import ConfigError, UnsupportedFormatError
 from kvlog_store.format.frames import Frame
-from kvlog_store.records import LaneInfo, MarkerRecord, Member, Progress, StoredOptions
+from kvlog_store.records import LaneInfo, Member, StoredOptions
+from kvlog_store.rows import decode_rows
 from tests.nats.verbs import Operator, bodies
 from tests.support.stores import append_to
 from tests.support.waiting import wait_for
@@ -84,8 +85,14 @@ def test_version_1_opens(nats_location, open_at):
         start=1, end=9, bytes=3, newest_us=7, disorder_us=2, gaps=((4, 9),)
     )
     assert log.cursor(0, 0).read() == [Frame(2, 7, b"ab", 1), Frame(1, 5, b"c", 3)]
-    moved = MarkerRecord(progress=Progress(**PROGRESS), owner="w", epoch=4)
-    assert log.markers.load("moved") == [moved]
+    [moved] = log.markers.load("moved")
+    assert (moved.owner, moved.epoch, moved.progress.position, moved.progress.missed) == (
+        "w",
+        4,
+        3,
+        1,
+    )
+    assert list(decode_rows(moved.progress, b"").items()) == [(3, 0, 2, "no")]
     assert log.markers.load("reset")[0].progress.position == 1
     assert log.markers.members("moved") == [Member(id="w", partitions=frozenset({0}))]
     append_to(log, 0, [Frame(1, 8, b"new")])

@@ -4,10 +4,11 @@ import threading
 
 import pytest
 
-from kvlog_store.errors import LaneLostError, StoreBusyError
+from kvlog_store.errors import StoreBusyError
 from kvlog_store.nats.connection import Connection
 from kvlog_store.nats.retry import Unavailable
 from kvlog_store.records import Member, Progress, Timeouts
+from tests.support.stores import saves
 from tests.support.waiting import wait_for
 
 
@@ -47,7 +48,7 @@ def reader(nats_location, open_at, monkeypatch):
 def test_a_silent_owner_gives_up_before_it_is_replaced(reader):
     silent, heir = reader("silent"), reader("heir")
     old = wait_for(silent.claim)
-    old.save(Progress(position=1))
+    assert saves(silent.markers, old, Progress(position=1))
     silent.cut.set()
     new = wait_for(heir.claim)
     assert not old.held()
@@ -55,8 +56,7 @@ def test_a_silent_owner_gives_up_before_it_is_replaced(reader):
 
     silent.cut.clear()
     wait_for(lambda: len(heir.markers.members("m")) == 2)
-    with pytest.raises(LaneLostError):
-        old.save(Progress(position=2))
+    assert not saves(silent.markers, old, Progress(position=2))
     old.close()
     record = heir.markers.load("m")[0]
     assert (record.owner, record.progress.position, old.held()) == ("heir", 1, False)
@@ -68,7 +68,7 @@ def test_a_late_owner_with_no_successor_keeps_its_work(reader):
     late.cut.set()
     wait_for(lambda: not lease.held())
     late.cut.clear()
-    lease.save(Progress(position=7))
+    assert saves(late.markers, lease, Progress(position=7))
     lease.close()
     assert wait_for(late.claim).found.progress.position == 7
 
@@ -80,8 +80,7 @@ def test_a_silent_owner_cannot_undo_a_reset(reader, log):
     wait_for(lambda: log.markers.members("m") == [])
     log.markers.reset("m", [Progress(position=3)])
     silent.cut.clear()
-    with pytest.raises(LaneLostError):
-        lease.save(Progress(position=9))
+    assert not saves(silent.markers, lease, Progress(position=9))
     assert log.markers.load("m")[0].progress.position == 3
 
 

@@ -39,11 +39,14 @@ def test_a_message_that_keeps_failing_is_put_aside(manager, log):
     sent = log.add(b"1", "key", headers={"trace": "t"}).result()
     log.add(b"2")
     readers = refusing({b"1"}, calls), others.append, refusing({b"1"}, [])
-    log.register_reader(named(), *readers, max_attempts=3).wait_until_caught_up(30)
+    log.register_reader(named(), *readers, max_attempts=3, backoff=(0, 0)).wait_until_caught_up(30)
     assert (calls, contents(others)) == ([b"0", b"1", b"1", b"1", b"2"], numbered(3))
     [letter] = dead(manager)
     assert (letter.content, letter.key) == (b"1", b"key")
-    assert letter.headers == {
+    headers = letter.headers
+    assert headers.pop("kvlog.traceback").endswith("ValueError: bad 1\n")
+    assert headers == {
+        "kvlog.offset": "1",
         "trace": "t",
         "kvlog.log": "log",
         "kvlog.marker": "m",

@@ -6,7 +6,6 @@ import hypothesis
 from hypothesis import strategies as st
 
 from kvlog import LogManager
-from kvlog_readers import subscription as subscriptions
 from kvlog_readers.group import share_lanes
 from kvlog_store.records import Member, StoredOptions
 from tests.support.logs import contents, drained, named, numbered
@@ -72,19 +71,17 @@ def test_joining_and_leaving_under_load_repeats_nothing(manager, location):
     assert sorted(contents(got), key=int) == sent
 
 
-def test_an_idle_member_looks_at_its_group_when_a_message_comes(manager, location, monkeypatch):
+def test_an_idle_member_looks_at_its_group_when_a_message_comes(manager, location):
     log, got, pauses = manager.open_log("log", partitions=2), [], []
-    monkeypatch.setattr(subscriptions, "_IDLE_INTERVAL", 0.05)
-    coordinator = log.register_reader(named(), got.append)._coordinator
-    wakeup = coordinator._wakeup
+    dispatcher = log.register_reader(named(), got.append)._coordinator._dispatcher
+    wakeup = dispatcher.attention
 
     def wait(timeout):
-        pauses.append(timeout)
-        return wakeup.wait(3600 if timeout == 0.05 else timeout)
+        pauses.append(dispatcher.dozing and timeout > 0.2)
+        return wakeup.wait(3600 if pauses[-1] else timeout)
 
-    coordinator._wakeup = types.SimpleNamespace(set=wakeup.set, wait=wait)
-    wait_for(lambda: pauses[-1:] == [0.05])
-    monkeypatch.undo()
+    dispatcher.attention = types.SimpleNamespace(set=wakeup.set, wait=wait)
+    wait_for(lambda: pauses[-1:] == [True])
     with LogManager(location) as second:
         second.open_log("log").register_reader(named(), got.append)
         assert max(shares(log)) == 2

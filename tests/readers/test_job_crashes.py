@@ -87,13 +87,13 @@ def test_after_one_kill_the_unfinished_jobs_come_again_side_by_side(folder):
         add_keyed(log, b"a1", b"b1", b"c1", b"b2", b"a2", b"c2", b"a3")
         with running(code, folder, "first") as worker:
             assert [worker.stdout.readline() for _ in range(3)] == ["a1\n", "a2\n", "a3\n"]
-            wait_for(lambda: lanes(log)[0].lag == 6)
+            wait_for(lambda: lanes(log)[0].lag == 4)
         by_key = collections.defaultdict(str)
         for key, number in run(code, folder, "again").stdout.split():
             by_key[key] += number
-        assert by_key == {"a": "23", "b": "12", "c": "12"}
+        assert by_key == {"b": "12", "c": "12"}
         assert manager.log_names() == ["log"]
-        assert store_of(log).markers.load("m")[0].progress.last_error is None
+        assert not store_of(log).markers.load("m")[0].progress.recovering
 
 
 @pytest.mark.parametrize("fork_hooks", [True, False])

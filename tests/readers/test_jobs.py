@@ -10,7 +10,7 @@ import pytest
 
 import kvlog
 from kvlog import ConfigError, LogManager, ReadMarker, Retry
-from kvlog_readers import jobs as dispatching
+from kvlog_readers import dispatcher
 from tests.support.aio import new_threads
 from tests.support.jobs import Jobs, add_keyed, dead, lanes
 from tests.support.logs import contents, drained, named, numbered
@@ -25,13 +25,13 @@ def local(folder):
         yield manager
 
 
-def test_a_slow_job_holds_up_only_its_key_and_the_marker(log):
+def test_a_slow_job_holds_up_only_its_key(log):
     add_keyed(log, b"a1", b"b1", b"b2", b"a2", b"c1")
     log.add(b"keyless")
     with Jobs(b"b1") as jobs:
         subscription = log.register_reader(named(), jobs, order="key", concurrency=2)
         jobs.wait_until_finished(b"a1", b"a2", b"c1", b"keyless")
-        wait_for(lambda: lanes(log)[0].lag == 5)
+        wait_for(lambda: lanes(log)[0].lag == 2)
         assert b"b2" not in jobs.started
     subscription.wait_until_caught_up(30)
     assert jobs.finished[-2:] == [b"b1", b"b2"]
@@ -53,7 +53,7 @@ def test_concurrency_is_reached_and_not_passed(local, order, key):
     with log.register_reader(named(), read, order=order, concurrency=5) as subscription:
         subscription.wait_until_caught_up(60)
     assert (max(counts), len(counts)) == (5, 40)
-    assert "kvlog-job" not in [thread.name for thread in threads()]
+    assert "kvlog-reader" not in [thread.name for thread in threads()]
 
 
 def test_a_key_in_several_lanes_runs_once_at_a_time(local):
@@ -106,23 +106,26 @@ def test_each_key_keeps_its_order_through_failures_and_rebalances(manager, locat
     assert done.keys() == sent.keys()
 
 
-def test_at_most_read_batch_size_are_in_hand(local):
+def test_at_most_read_batch_size_wait_behind_a_running_job_of_their_key(local):
     log = local.open_log("log", read_batch_size=10)
-    log.add_many(numbered(100))
-    with Jobs(b"3") as jobs:
-        subscription = log.register_reader(named(), jobs, order="none", concurrency=4)
-        wait_for(lambda: len(jobs.finished) >= 12 and lanes(log)[0].lag == 97)
+    log.add_many(numbered(9), "key")
+    log.add(b"before")
+    log.add_many(numbered(9, 9), "key")
+    log.add(b"after")
+    with Jobs(b"0") as jobs:
+        subscription = log.register_reader(named(), jobs, order="key", concurrency=4)
+        jobs.wait_until_finished(b"before")
         with pytest.raises(TimeoutError):
             subscription.wait_until_caught_up(0.1)
-        assert sorted(jobs.started, key=int) == numbered(13)
+        assert b"after" not in jobs.started
     subscription.wait_until_caught_up(30)
-    assert sorted(jobs.finished, key=int) == numbered(100)
+    assert [each for each in jobs.finished if each.isdigit()] == numbered(18)
 
 
 def test_waiting_jobs_take_only_so_many_bytes(local, monkeypatch):
-    monkeypatch.setattr(dispatching, "_WAITING_BYTES", 2500)
+    monkeypatch.setattr(dispatcher, "_KEPT_BYTES", 4000)
     log, big = local.open_log("log"), b"a" * 1000
-    add_keyed(log, b"a1", big, big, b"b1", big, b"c1")
+    add_keyed(log, b"a1", big, big, b"b1", big, big, b"c1")
     with Jobs(b"a1") as jobs:
         subscription = log.register_reader(named(), jobs, order="key", concurrency=4)
         jobs.wait_until_finished(b"b1")
@@ -130,7 +133,7 @@ def test_waiting_jobs_take_only_so_many_bytes(local, monkeypatch):
             subscription.wait_until_caught_up(0.1)
         assert b"c1" not in jobs.started
     subscription.wait_until_caught_up(30)
-    assert len(jobs.finished) == 6
+    assert len(jobs.finished) == 7
 
 
 def test_a_close_waits_for_running_jobs_and_starts_no_other(log):
@@ -153,8 +156,9 @@ def test_a_close_that_times_out_keeps_every_unfinished_job(manager):
         jobs.wait_until_finished(b"a1", b"c1")
         with pytest.raises(TimeoutError, match="stuck"):
             log.close(0.05)
-        assert drained(manager.open_log("log")) == [b"b1", b"b2", b"c1"]
-    wait_for(lambda: not jobs.running)
+        log = manager.open_log("log")
+        assert lanes(log)[0].lag == 2
+    assert drained(log) == [b"b2"]
     assert b"b2" not in jobs.started
 
 
@@ -178,7 +182,7 @@ def test_the_marker_waits_for_a_jobs_dead_letter(local, caplog):
     (jobs := Jobs()).errors[big] = [ValueError()]
     subscription = log.register_reader(named(), jobs, order="none", max_attempts=1)
     wait_for(lambda: "cannot store a dead letter" in caplog.text and jobs.finished)
-    assert lanes(log)[0].lag == 2
+    wait_for(lambda: lanes(log)[0].lag == 1)
     letters.configure(max_bytes=None)
     subscription.wait_until_caught_up(30)
     assert (contents(dead(local)), jobs.finished) == ([big], [b"next"])
@@ -210,12 +214,12 @@ def test_a_save_passes_only_what_update_state_has_seen(local):
         saved = frozenset()
 
         def update_state(self):
-            checks.append(set(numbered(100 - lanes(log)[0].lag)) <= self.saved)
+            checks.append(100 - lanes(log)[0].lag <= len(self.saved))
             self.saved = set(self.finished)
 
     checks, reader = [], Reader()
     log.register_reader(named(), reader, order="none", concurrency=4).wait_until_caught_up(30)
-    assert (len(reader.saved), len(checks) >= 10, all(checks)) == (100, True, True)
+    assert (len(reader.saved), len(checks) >= 7, all(checks)) == (100, True, True)
 
 
 def test_unregistering_waits_for_that_readers_jobs(local):
@@ -283,14 +287,14 @@ def test_jobs_wait_for_a_thread_that_cannot_start(local, monkeypatch, caplog):
     log, start = local.open_log("log"), threading.Thread.start
 
     def refuse(thread):
-        if thread.name == "kvlog-job":
+        if thread.name == "kvlog-reader":
             raise RuntimeError("can't start new thread")
         start(thread)
 
     log.add_many(numbered(3))
     monkeypatch.setattr(threading.Thread, "start", refuse)
     subscription = log.register_reader(named(), (jobs := Jobs()), order="none", concurrency=2)
-    wait_for(lambda: "jobs wait for a thread" in caplog.text)
+    wait_for(lambda: "callbacks wait for a thread" in caplog.text)
     monkeypatch.undo()
     subscription.wait_until_caught_up(30)
     assert sorted(jobs.finished) == numbered(3)

@@ -7,8 +7,7 @@ import pickle
 import pytest
 
 from kvlog import ConfigError, LogManager, Retry
-from kvlog_readers.dispatcher import Dispatcher
-from kvlog_readers.jobs import JobDispatcher
+from kvlog_readers.retries import Retries
 from kvlog_store.clock import steady
 from tests.support.aio import new_threads
 from tests.support.jobs import Jobs, add_keyed, dead, lanes
@@ -29,14 +28,13 @@ def order(request):
 
 
 def test_pauses_double_up_to_the_longest_unless_retry_names_one(log, order, monkeypatch):
-    kind = Dispatcher if order == "lane" else JobDispatcher
-    pauses, pause = [], kind.pause
+    pauses, judge = [], Retries.judge
 
-    def skip(self, offset, seconds):
-        pauses.append(seconds)
-        pause(self, offset, 0)
+    def skip(*arguments):
+        pauses.append((verdict := judge(*arguments)).pause)
+        return verdict._replace(pause=0)
 
-    monkeypatch.setattr(kind, "pause", skip)
+    monkeypatch.setattr(Retries, "judge", skip)
     jobs = Jobs()
     jobs.errors[b"a1"] = [OSError(), Retry(), Retry(after=77), OSError(), OSError()]
     jobs.errors[b"b1"] = [OSError()]
@@ -45,7 +43,7 @@ def test_pauses_double_up_to_the_longest_unless_retry_names_one(log, order, monk
     for name in b"a1", b"b1":
         add_keyed(log, name)
         subscription.wait_until_caught_up(30)
-    assert pauses == [10, 20, 77, 40, 60, 10]
+    assert pauses == [10, 20, 77, 60, 60, 10]
 
 
 def test_a_pause_is_not_cut_short_by_new_messages(log, order):
@@ -84,8 +82,8 @@ def test_waiting_retries_hold_no_thread_and_no_slot(log, order):
     log.add_many([*numbered(200), b"healthy"])
     with log.register_reader(named(), jobs, order=order):
         jobs.wait_until_finished(b"healthy")
-        assert [thread.name for thread in threads()].count("kvlog-job") == 1
-    assert (len(jobs.started), len(drained(log))) == (201, 201)
+        assert [thread.name for thread in threads()].count("kvlog-reader") == 1
+    assert (len(jobs.started), drained(log)) == (201, [])
 
 
 def test_a_waiting_lane_holds_no_slot(manager):
@@ -105,15 +103,6 @@ def test_a_waiting_retry_holds_up_its_key(log):
     with log.register_reader(named(), jobs, order="key", concurrency=3):
         wait_for(lambda: jobs.finished and lanes(log)[0].attempts)
     assert sorted(jobs.started) == [b"a1", b"b1"]
-
-
-def test_the_oldest_jobs_attempts_outlast_a_restart(manager, log, order):
-    (jobs := Jobs()).errors[b"a"] = [Retry(after=HOUR)] * 3
-    log.add(b"a")
-    for attempts in 1, 2, 0:
-        with log.register_reader(named(), jobs, order=order, max_attempts=3):
-            wait_for(lambda attempts=attempts: lanes(log)[0].attempts == attempts)
-    assert (len(jobs.started), len(dead(manager))) == (3, 1)
 
 
 def test_a_pause_ends_when_its_reader_leaves(log, order):

@@ -3,14 +3,11 @@
 import datetime
 import threading
 
-import hypothesis
 import pytest
-from hypothesis import strategies as st
 
 from kvlog import LogManager, Retry
-from kvlog_readers import hangs, worker
-from kvlog_readers.notes import Note, Stuck
-from kvlog_store.records import MAX_ERROR_BYTES
+from kvlog_readers import hangs
+from kvlog_readers.calls import Call
 from tests.keys.verbs import files_with
 from tests.support.jobs import Jobs, add_keyed, lanes
 from tests.support.logs import drained, named
@@ -22,9 +19,7 @@ in_a_folder = pytest.mark.parametrize("location", ["folder"], indirect=True)
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    for module in hangs, worker:
-        monkeypatch.setattr(module, "STUCK_SECONDS", 0.05)
-    monkeypatch.setattr(worker, "_REMOVAL_CHECK_SECONDS", 0.05)
+    monkeypatch.setattr(hangs, "STUCK_SECONDS", 0.05)
 
 
 class JobsWithState(Jobs):
@@ -46,37 +41,18 @@ def owners(log):
     return [lane.owner for lane in lanes(log)]
 
 
-@hypothesis.settings(max_examples=40)
-@hypothesis.given(
-    st.none() | st.text(min_size=1) | st.just("é" * 500),
-    st.none() | st.builds(Stuck, st.integers(0, 2**63), st.integers(0, 10**14).map((1000).__mul__)),
-    st.booleans(),
-)
-def test_a_note_fits_its_record_and_reads_back(error, stuck, recovering):
-    text = Note(error, stuck, recovering).text()
-    assert len((text or "").encode()) <= MAX_ERROR_BYTES
-    note = Note.parse(text)
-    assert (note.stuck, note.recovering) == (stuck, recovering)
-    assert note.error == error or error.startswith(note.error[:70])
-
-
 def test_callbacks_that_are_always_slow_hang_only_at_twice_their_time():
     detector = hangs.HangDetector()
 
     def hung_after(seconds, now):
-        detector.observe(seconds, now)
-        hung = detector.is_hung
-        detector.observe(0, now)
-        return hung
+        detector.hung([call := Call(())], now - seconds)
+        hung = detector.hung([call], now)
+        detector.hung([], now)
+        return bool(hung)
 
     stalls = [(0.01, 0), (30, 30), (20, 50), (30, 80), (59, 140), (120, 260), (1, 9000)]
     expected = [False, True, True, False, False, True, True]
     assert [hung_after(*stall) for stall in stalls] == expected
-
-
-def test_an_error_that_only_looks_like_a_note_stays_whole():
-    text = "[stuck at 1 since 2026-13-45T00:00:00.000Z]"
-    assert Note.parse(text) == Note(text)
 
 
 @pytest.mark.parametrize(
@@ -118,15 +94,20 @@ def test_a_hung_job_stays_named_while_others_fail(log):
 @in_a_folder
 @pytest.mark.parametrize("order", ["lane", "key"])
 def test_a_failing_message_is_stuck_since_its_first_failure(log, order):
-    (jobs := Jobs()).errors[b"b1"] = [Retry(after=3600)] * 2
-    add_keyed(log, b"a1", b"b1")
+    (jobs := Jobs()).errors[b"b1"] = [ValueError("no")] * 100
+    add_keyed(log, b"a1", b"b1", b"b2")
     seen = []
-    for attempts in 1, 2:
+    for _ in range(2):
+        attempts = len(jobs.started)
         with log.register_reader(named(), jobs, order=order):
-            wait_for(lambda attempts=attempts: lanes(log)[0].attempts == attempts)
+            wait_for(lambda attempts=attempts: lanes(log)[0].attempts > attempts + 1)
         seen += lanes(log)
     assert seen[0].stuck == seen[1].stuck
-    assert (seen[1].stuck.offset, seen[1].last_error) == (1, "Retry: after 3600 s")
+    assert (seen[1].stuck.offset, seen[1].stuck.key, seen[1].last_error) == (
+        1,
+        b"b",
+        "ValueError: no",
+    )
 
 
 @in_a_folder
@@ -143,10 +124,10 @@ def test_an_erased_key_leaves_no_waiting_job_and_is_in_no_file(log, folder, orde
     for content, its_key in [(b"1", key), (b"2", key), (b"3", "other")]:
         log.add(content, its_key)
     subscription = log.register_reader(named(), read, order=order)
-    assert wait_for(lambda: lanes(log)[0].stuck).key == key
+    wait_for(lambda: "private-key" in (lanes(log)[0].last_error or ""))
     log.erase(key)
     subscription.close() if closed else subscription.wait_until_caught_up(30)
-    assert (lanes(log)[0].stuck, files_with(folder, key)) == (None, [])
+    assert (lanes(log)[0].waiting, files_with(folder, key)) == (0, [])
     assert b"2" not in got
 
 
@@ -190,12 +171,12 @@ def test_a_worker_with_a_free_slot_keeps_its_lanes(manager, location):
         wait_for(lambda: lanes(log)[0].stuck)
         for partition in range(4):
             add_keyed(log, b"%d" % partition, partition=partition)
-        wait_for(lambda: [lane.lag for lane in lanes(log)] == [2, 0, 0, 0])
+        wait_for(lambda: [lane.lag for lane in lanes(log)] == [1, 0, 0, 0])
         assert owners(log) == before
 
 
 @in_a_folder
-def test_a_hung_worker_keeps_a_lane_that_waits_for_a_retry(manager, location):
+def test_a_hung_worker_gives_up_a_lane_that_waits_for_a_retry_with_its_pause(manager, location):
     log = manager.open_log("log", partitions=6)
     with LogManager(location) as other, Jobs(b"h") as jobs:
         jobs.errors[b"r"] = [Retry(after=3600)]
@@ -206,8 +187,8 @@ def test_a_hung_worker_keeps_a_lane_that_waits_for_a_retry(manager, location):
         add_keyed(log, b"r", partition=2)
         wait_for(lambda: lanes(log)[2].attempts)
         add_keyed(log, b"h", partition=0)
-        wait_for(lambda: owners(log)[4] == second)
-        assert (owners(log)[2], jobs.started) == (first, [b"r", b"h"])
+        wait_for(lambda: owners(log) == [first, *[second] * 5])
+        assert (lanes(log)[2].waiting, jobs.started) == (1, [b"r", b"h"])
 
 
 @in_a_folder

@@ -9,7 +9,7 @@ from kvlog_store.errors import LogNotFoundError
 from kvlog_store.folder.markers import DAMAGED
 from kvlog_store.folder.store import FolderStore
 from kvlog_store.format.frames import Body, decode_body, empty_frame, encode_frame
-from kvlog_store.protocol import AppendRequest
+from kvlog_store.protocol import AppendRequest, Save
 from kvlog_store.records import Member, Progress, StoredOptions, Timeouts
 from tests.simulator.ledger import CONFIRMED, require
 from tests.simulator.logs import LANES, MARKERS, TIMESLICE, LogUser
@@ -140,14 +140,14 @@ class StoreUser(LogUser):
     def _drain_lane(self, name, lane, limit):
         with contextlib.closing(self.log.markers.claim(name, lane, _MEMBER.id)) as lease:
             before = lease.found.progress
-            require(before.last_error != DAMAGED, f"the record of {name} is damaged")
+            require(before.error != DAMAGED, f"the record of {name} is damaged")
             position = max(before.position, self.log.lane_info(lane).start)
             missed = before.missed + position - before.position
             for at, content in list(messages(self.log, lane, position))[:limit]:
                 self.tell("handled", name, lane, content)
                 position = at + 1
             if position != before.position:
-                lease.save(Progress(position=position, missed=missed))
+                self.log.markers.save([Save(lease, Progress(position=position, missed=missed))])
             return missed
 
     def trim(self):

@@ -13,7 +13,6 @@ import pytest
 from kvlog_store.errors import (
     ConfigError,
     IncompatibleMarkerError,
-    LaneLostError,
     LogNotFoundError,
     StoreError,
 )
@@ -21,7 +20,7 @@ from kvlog_store.format.frames import Frame
 from kvlog_store.locations import open_store
 from kvlog_store.protocol import AppendRequest
 from kvlog_store.records import MAX_ERROR_BYTES, LogIdentity, Member, Progress, StoredOptions
-from tests.support.stores import append_to, checkpoint
+from tests.support.stores import append_to, checkpoint, saves
 from tests.support.waiting import wait_for
 
 SHAPE = StoredOptions(partitions=2, buckets=2, timeslice=1.0)
@@ -408,22 +407,21 @@ def test_a_lane_has_one_owner(log, opening):
     other = opening()
     append_to(log, 1, [frame(b"a", 5)])
     log.markers.create("m", [Progress()] * 4)
-    long_id = "b" * 100
+    long_id = "b" * 80
     joined = [log.markers.join("m", member("a", 0, 1)), other.markers.join("m", member(long_id))]
     wait_for(lambda: log.markers.members("m") == [member("a", 0, 1), member(long_id)])
 
     first = log.markers.claim("m", 1, "a")
     assert first.held()
     assert other.markers.claim("m", 1, long_id) is None
-    progress = Progress(position=3, attempts=2, last_error="e" * MAX_ERROR_BYTES, missed=2**62)
-    first.save(progress)
+    progress = Progress(position=3, ahead=2, error="e" * MAX_ERROR_BYTES, missed=2**62)
+    assert saves(log.markers, first, progress)
     assert other.markers.load("m")[1].owner == "a"
     first.close()
 
     second = other.markers.claim("m", 1, long_id)
     assert (second.found.progress, second.found.owner) == (progress, None)
-    with pytest.raises(LaneLostError):
-        first.save(Progress(position=5))
+    assert not saves(log.markers, first, Progress(position=5))
     record = log.markers.load("m")[1]
     assert (record.progress, record.epoch) == (progress, second.found.epoch + 1)
     second.close()

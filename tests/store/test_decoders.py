@@ -217,7 +217,7 @@ def test_any_option_comes_back_as_it_was_or_is_unsupported(name, value):
 
 @given(st.integers(0, 2**63), st.none() | st.text(max_size=60), scribbles)
 def test_a_marker_row_is_right_or_refused(position, error, marks):
-    record = MarkerRecord(progress=Progress(position=position, last_error=error), owner="o")
+    record = MarkerRecord(progress=Progress(position=position, error=error), owner="o")
     row = tables.encode_row(record)
     assert tables.decode_row(scribbled(row, marks), MarkerRecord) in (record, None)
     assert tables.decode_row(scribbled(row[:512], marks) + row[512:], MarkerRecord) == record

@@ -1,7 +1,7 @@
 """A small vocabulary for tests of the Store protocol."""
 
 from kvlog_store.folder.log import FolderLog
-from kvlog_store.protocol import AppendRequest
+from kvlog_store.protocol import AppendRequest, Save
 
 
 def append_to(log, lane, frames, expected_end=None):
@@ -25,3 +25,8 @@ def checkpoint(log):
     store = store_of(log) if hasattr(log, "_handle") else log
     if isinstance(store, FolderLog):
         store.lanes.change(store.lanes.checkpointer.checkpoint)
+
+
+def saves(markers, lease, progress, appended=b""):
+    """Save one lane. False if it has a new owner."""
+    return not markers.save([Save(lease, progress, appended)])

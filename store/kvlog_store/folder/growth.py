@@ -12,9 +12,10 @@ Rules:
 import contextlib
 import os
 
-from kvlog_store.folder import layout, markers, tables
+from kvlog_store.folder import layout, tables
 from kvlog_store.folder.lane_files import Ends
 from kvlog_store.folder.live import successor
+from kvlog_store.folder.positions import POSITIONS
 from kvlog_store.fs import disk
 from kvlog_store.fs.faults import ignoring
 from kvlog_store.records import MarkerRecord, StoredOptions
@@ -37,7 +38,7 @@ def prepare(log_folder: str, shape: StoredOptions, marker_folders: list[str]) ->
     _resize(os.path.join(log_folder, layout.LANES), Ends(), shape.lanes)
     for folder in marker_folders:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):  # `verify` reports that
-            _resize(os.path.join(folder, markers.POSITIONS), MarkerRecord(), shape.lanes)
+            _resize(os.path.join(folder, POSITIONS), MarkerRecord(), shape.lanes)
             # A reset may have died just before this step.
             disk.sync_folder(folder, "reset before growing")
     # And so may a deletion.

@@ -163,7 +163,7 @@ class Lanes:
         try:
             self.change(self._write_slowly, request, offsets, is_small)
         finally:
-            self.live.wake_readers()
+            self.live.wake_all()
         if offsets and (on_append := self.live.on_append):
             on_append(lane)
 

@@ -3,19 +3,17 @@
 import contextlib
 import fcntl
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import attrs
+from msgspec.structs import replace
 
 from kvlog_store.closing import Keep
-from kvlog_store.errors import (
-    LaneLostError,
-)
-from kvlog_store.folder import tables
 from kvlog_store.folder.live import Live, way_out
-from kvlog_store.fs import descriptors, disk
-from kvlog_store.fs.faults import ignoring, translated
+from kvlog_store.folder.positions import Positions
+from kvlog_store.fs import disk
+from kvlog_store.fs.faults import ignoring
 from kvlog_store.fs.locks import ByteLock, FileLock, folder_lock
 from kvlog_store.records import LaneInfo, MarkerRecord, Member, Progress
 
@@ -36,13 +34,14 @@ class Lanes(Protocol):
 
 
 def member_of(entry: str) -> Member | None:
-    member_id, _, digits = entry.partition(".")
+    member_id, *numbers = entry.split(".")
     try:
-        bits = int(digits, 16)
+        bits, *skips = (int(digits, 16) for digits in numbers)
     except ValueError:
         return None
     partitions = frozenset(bit for bit in range(bits.bit_length()) if bits >> bit & 1)
-    return Member(id=member_id, partitions=partitions)
+    message = (skips[0], skips[1]) if len(skips) == 2 else None
+    return Member(id=member_id, partitions=partitions, skips=message)
 
 
 class Membership:
@@ -55,6 +54,7 @@ class Membership:
     ) -> None:
         self._stem = os.path.join(folder, member.id)
         self._exclusive = exclusive
+        self._suffix = "".join(f".{number:x}" for number in member.skips or ())
         self.path = self._path_for(member.partitions)
         # It gets its name once it is locked: an unlocked member file is a dead member's.
         self._lock = FileLock(disk.temporary_path(folder), os.O_RDONLY | os.O_CREAT)
@@ -62,12 +62,13 @@ class Membership:
             keep(self)
             self._lock.lock(0)
             disk.rename(self._lock.path, self.path)
+            self._lock.pin()
         except BaseException:
             self._lock.close()
             raise
 
     def _path_for(self, partitions: frozenset[int]) -> str:
-        return f"{self._stem}.{sum(1 << partition for partition in partitions):x}"
+        return f"{self._stem}.{sum(1 << partition for partition in partitions):x}{self._suffix}"
 
     def set_partitions(self, partitions: frozenset[int]) -> None:
         # A listing beside the rename may miss the member, and must not then reset its marker.
@@ -108,20 +109,19 @@ class Lease:
     def __init__(
         self,
         lock: FileLock | ByteLock,
-        table: tables.Table[MarkerRecord],
+        positions: Positions,
         lanes: Lanes,
         lane: int,
         found: MarkerRecord,
         owner: str,
     ) -> None:
-        self.path = table.path
-        self.found = found
+        self.positions, self.lane, self.found = positions, lane, found
+        self.record = replace(found, owner=owner, epoch=found.epoch + 1)
+        self.may_have_leftovers = bool(found.owner or found.progress.row_log)
+        """Whether the lane may have row logs that its next record will not name."""
         self._lock = lock
-        self._table = table
         self._lanes = lanes
-        self._lane = lane
-        self._record = attrs.evolve(found, owner=owner, epoch=found.epoch + 1)
-        table.write(lane, self._record, None)
+        positions.write({lane: self.record}, None)
 
     @property
     def live(self) -> Live:
@@ -129,17 +129,6 @@ class Lease:
 
     def held(self) -> bool:
         return self._lock.is_open()
-
-    @translated
-    @way_out
-    def save(self, progress: Progress) -> None:
-        if not self.held():
-            raise LaneLostError("the lane is no longer this reader's")
-        self._lanes.check_before_change()
-        with descriptors.turn(hash(self.path) + self._lane):
-            self._lanes.sync_through(self._lane, progress.position)
-            self._record = attrs.evolve(self._record, progress=progress)
-            self._table.write(self._lane, self._record, "save")
 
     def close(self) -> None:
         try:
@@ -152,4 +141,21 @@ class Lease:
 
     @way_out
     def _clear_owner(self) -> None:
-        self._table.write(self._lane, attrs.evolve(self._record, owner=None), None)
+        self.positions.write({self.lane: replace(self.record, owner=None)}, None)
+
+
+def save(lanes: Lanes, saves: Sequence[tuple[Lease, Progress, bytes]]) -> None:
+    """With one sync, and one for each row log that grows."""
+    positions = saves[0][0].positions
+    for lease, progress, appended in saves:
+        lanes.sync_through(lease.lane, progress.unread)
+        old, new = lease.record.progress.row_log, progress.row_log
+        lease.may_have_leftovers |= (old and old.generation) != (new and new.generation)
+        if new and appended:
+            positions.append_rows(lease.lane, new, appended)
+        lease.record = replace(lease.record, progress=progress)
+    positions.write({lease.lane: lease.record for lease, _, _ in saves}, "save")
+    for lease, progress, _ in saves:
+        if lease.may_have_leftovers:
+            positions.remove_row_logs(lease.lane, keep=progress.row_log)
+            lease.may_have_leftovers = False

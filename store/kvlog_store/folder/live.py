@@ -37,7 +37,7 @@ WRITING, SYNCING, RESYNCING = range(14, 17)  # set until that has succeeded
 _PER_LANE = 17
 _SYNCED, _RESYNCED = SYNCED, RESYNCED  # C variables, which cannot be imported
 BUSY_SECONDS = 0.00025
-"""A waiter looks again this long after a commit, so a rapid writer need not wake it."""
+"""A waiter looks again this long after an unsynced commit, so a rapid writer need not wake it."""
 _WORD_BYTES = 8
 _REPLACED = "was deleted or replaced"
 _RESTORED = "was replaced by an older state"

@@ -20,12 +20,13 @@ from kvlog_store.folder.markers import FolderMarkers
 from kvlog_store.folder.reader import LaneCursor
 from kvlog_store.folder.rewriter import LaneRewriter, rewriting
 from kvlog_store.folder.settings import Settings, encode_settings, read_settings, save_settings
-from kvlog_store.folder.watcher import Watch
+from kvlog_store.folder.watcher import FutexListener, Watch
 from kvlog_store.format.frames import Frame
 from kvlog_store.format.metadata import NEVER_US
-from kvlog_store.fs import disk
+from kvlog_store.fs import disk, futex
 from kvlog_store.fs.faults import ignoring, is_full, translated
-from kvlog_store.protocol import AppendRequest, AppendResult
+from kvlog_store.listening import WatchingListener
+from kvlog_store.protocol import AppendRequest, AppendResult, Listener
 from kvlog_store.records import (
     FORMAT_VERSION,
     NONE_PURGED,
@@ -252,6 +253,11 @@ class FolderLog:
         with self._renewing:
             self._watches.add(watch := Watch(self.lanes.journal, wake, interval))
         return watch
+
+    def listen(self, interval: float) -> Listener:
+        if self._read_only or not futex.can_block():
+            return WatchingListener(self.watch, interval)
+        return FutexListener(lambda: self.lanes.journal)
 
     def known_ends(self) -> list[int]:
         if self._read_only and (now := steady()) > self._check_at:

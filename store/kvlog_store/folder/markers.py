@@ -17,9 +17,10 @@ import contextlib
 import fcntl
 import os
 from collections.abc import Iterator, Sequence
+from typing import cast
 
-import attrs
 import xxhash
+from msgspec.structs import replace
 
 from kvlog_store.closing import Keep, closing, keep_nothing
 from kvlog_store.diagnostics import logger
@@ -28,24 +29,23 @@ from kvlog_store.errors import (
     marker_in_use,
     marker_not_found,
 )
-from kvlog_store.folder import layout, presence, reserve, tables
+from kvlog_store.folder import layout, leases, presence, reserve, tables
 from kvlog_store.folder.leases import Lanes, Lease, Membership, UnlistedMembership, member_of
 from kvlog_store.folder.live import Live, checked, way_out
+from kvlog_store.folder.positions import INLINE_BYTES, POSITIONS, Positions
 from kvlog_store.fs import descriptors, disk
 from kvlog_store.fs.faults import is_full, store_error, translated
 from kvlog_store.fs.locks import CREATING, ByteLock, FileLock, folder_lock, is_byte_locked, locked
-from kvlog_store.records import MarkerRecord, Member, Progress
+from kvlog_store.protocol import Lease as AnyLease
+from kvlog_store.protocol import Save
+from kvlog_store.records import MarkerRecord, Member, Progress, RowLog
 from kvlog_store.threads import is_held_here, new_lock
 
 NAME = "name"
-POSITIONS = "positions"
 _MEMBERS = "members"
 _NAME_LIMIT_BYTES = 4096
+_TAKERS = "lane that a named reader owns", "log that has a named reader"
 DAMAGED = "the saved position was damaged; reading starts again from the oldest message"
-
-
-def positions_table(marker_folder: str) -> tables.Table[MarkerRecord]:
-    return tables.Table(os.path.join(marker_folder, POSITIONS), MarkerRecord)
 
 
 def stored_name(marker_folder: str) -> str | None:
@@ -57,6 +57,8 @@ def stored_name(marker_folder: str) -> str | None:
 
 
 class FolderMarkers:
+    inline_bytes = INLINE_BYTES
+
     def __init__(self, lanes: Lanes, timeout: float, *, read_only: bool) -> None:
         self.path = os.path.join(lanes.path, layout.MARKERS)
         self._lanes = lanes
@@ -118,6 +120,19 @@ class FolderMarkers:
         return [self._record(folder, lane) for lane in range(self.live.lanes)]
 
     @checked
+    def row_log(self, name: str, lane: int, log: RowLog) -> bytes:
+        return Positions(self._folder(name)).read_row_log(lane, log)
+
+    @translated
+    @way_out
+    def save(self, saves: Sequence[Save]) -> list[AnyLease]:
+        if held := list(save for save in saves if save.lease.held()):
+            self._lanes.check_before_change()
+            with descriptors.turn(id(held[0].lease) >> 4):
+                leases.save(self._lanes, cast(list[tuple[Lease, Progress, bytes]], held))
+        return list(save.lease for save in saves if not save.lease.held())
+
+    @checked
     @way_out
     def create(self, name: str, lanes: Sequence[Progress]) -> None:
         folder = self._folder(name)
@@ -149,6 +164,7 @@ class FolderMarkers:
                     raise
                 # A crash may then leave only some lanes reset.
                 disk.overwrite_file(path, table, "reset in place")
+            Positions(os.path.dirname(path)).remove_row_logs()
 
     @checked
     @way_out
@@ -202,20 +218,20 @@ class FolderMarkers:
     ) -> Lease | None:
         self._lanes.check_before_change()
         folder = self._folder(name)
-        if not self._locks_bytes() and not descriptors.room_for_lock():
-            raise presence.too_many_locks("lane that a named reader owns", self._lanes.path)
         keep(lock := self._lane_lock(folder, lane))
         try:
             if lock.try_lock():
+                if not descriptors.room_for_lock(-1):
+                    raise presence.too_many_locks(_TAKERS[self._locks_bytes()], self._lanes.path)
                 info = self._lanes.lane_info(lane)  # recovery may move the marker back
-                if self._record(folder, lane).progress.position > info.end:
+                if self._record(folder, lane).progress.unread > info.end:
                     self._lanes.recover(lane)  # that gave way, if another had the lock
-                if (found := self._record(folder, lane)).progress.position > info.end:
+                if (found := self._record(folder, lane)).progress.unread > info.end:
                     # No writer has noticed, so any of the lane's messages may be new.
                     found = _move_back(folder, lane, found, info.end, info.start)
-                if found.progress.last_error == DAMAGED:
+                if found.progress.error == DAMAGED:
                     logger.error("%s, lane %d: %s", folder, lane, DAMAGED)
-                lease = Lease(lock, positions_table(folder), self._lanes, lane, found, member_id)
+                lease = Lease(lock, Positions(folder), self._lanes, lane, found, member_id)
                 keep(lease)
                 return lease
         except BaseException:
@@ -239,8 +255,8 @@ class FolderMarkers:
     def rewind(self, lane: int, end: int) -> None:
         """Move back each marker that is past `end`, before the lane grows past it again."""
         for folder in self.folders():
-            record = positions_table(folder).read(lane)
-            if record and record.progress.position > end:
+            record = Positions(folder).read(lane)
+            if record and record.progress.unread > end:
                 _move_back(folder, lane, record, end, end)
 
     def sync(self, lane: int) -> None:
@@ -252,11 +268,11 @@ class FolderMarkers:
                     self._sync_row(folder, lane)
 
     def _sync_row(self, folder: str, lane: int) -> None:
-        table = positions_table(folder)
+        table = Positions(folder)
         # After a failed sync only a new write reaches the disk. A living owner makes its own.
         with closing(self._lane_lock(folder, lane)) as lock:
             if lock.try_lock() and (record := table.read(lane)):
-                table.write(lane, record, None)
+                table.write({lane: record}, None)
         with disk.opened(table.path) as fd:
             disk.sync(fd, "markers before removal")
 
@@ -282,15 +298,15 @@ class FolderMarkers:
 
     def _encode(self, lanes: Sequence[Progress]) -> bytes:
         for lane, progress in enumerate(lanes):
-            self._lanes.sync_through(lane, progress.position)
+            self._lanes.sync_through(lane, progress.unread)
         every = [*lanes, *[Progress()] * (self.live.lanes - len(lanes))]
         return tables.encode_table(MarkerRecord(progress=progress) for progress in every)
 
     def _record(self, folder: str, lane: int) -> MarkerRecord:
-        if record := positions_table(folder).read(lane):
+        if record := Positions(folder).read(lane):
             return record
         start = self._lanes.lane_info(lane).start
-        return MarkerRecord(progress=Progress(position=start, last_error=DAMAGED))
+        return MarkerRecord(progress=Progress(position=start, error=DAMAGED))
 
     def _alive(self, path: str) -> bool:
         with contextlib.suppress(FileNotFoundError), closing(FileLock(path)) as lock:
@@ -302,15 +318,15 @@ class FolderMarkers:
 
 
 def _move_back(folder: str, lane: int, record: MarkerRecord, end: int, to: int) -> MarkerRecord:
-    moved = attrs.evolve(record, progress=record.progress.at_most(to))
-    positions_table(folder).write(lane, moved, "marker moved back")
+    moved = replace(record, progress=record.progress.at_most(to))
+    Positions(folder).write({lane: moved}, "marker moved back")
     logger.warning(
         "%s was at %d in lane %d, which now ends at %d, so it goes on from %d; "
         "the lane was restored to an older state, or has lost its end",
         folder,
-        record.progress.position,
+        record.progress.unread,
         lane,
         end,
-        to,
+        moved.progress.position,
     )
     return moved

@@ -4,14 +4,13 @@ import contextlib
 import os
 
 from kvlog_store.diagnostics import logger
-from kvlog_store.folder import layout, markers
+from kvlog_store.folder import layout
 from kvlog_store.folder.lane_files import LaneFiles
+from kvlog_store.folder.positions import POSITIONS
 from kvlog_store.fs import disk
 
 # A marker's last error may quote a message.
-_ORIGINALS = tuple(
-    name + layout.ORIGINAL_SUFFIX for name in (".dq", layout.JOURNAL, markers.POSITIONS)
-)
+_ORIGINALS = tuple(name + layout.ORIGINAL_SUFFIX for name in (".dq", layout.JOURNAL, POSITIONS))
 
 
 def remove_from_lane(files: LaneFiles) -> None:

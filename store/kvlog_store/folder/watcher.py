@@ -1,11 +1,12 @@
 """Tells readers of other processes' appends.
 
-A process's first few watched logs each have a thread that sleeps until a writer wakes it. One more
-thread polls all the others, and those that no writer would wake: a log that has just changed often,
-and the rest once an interval. The threads exist only while someone watches, and their work does not
-follow the number of watchers.
+A subscription's thread sleeps until a writer wakes it. For all other readers, a process's first
+few watched logs each have a thread that does so. One more thread polls all the others, and those
+that no writer would wake: a log that has just changed often, and the rest once an interval. The
+threads exist only while someone watches, and their work does not follow the number of watchers.
 """
 
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from kvlog_store import process
 from kvlog_store.clock import Deadline, steady
 from kvlog_store.diagnostics import logger
 from kvlog_store.folder.journal.read import JournalReader
-from kvlog_store.folder.live import BUSY_SECONDS, COMMITS, Live
+from kvlog_store.folder.live import BUSY_SECONDS, COMMITS, SHOWN, Live
 from kvlog_store.fs import futex
 from kvlog_store.threads import Wakeup, new_lock, new_thread, start_thread
 
@@ -51,29 +52,80 @@ class Watch:
         _watcher.remove(self)
 
 
-class _WatchedLog:
+class _Ends:
+    """Finds the lanes that have grown."""
+
     def __init__(self, journal: JournalReader) -> None:
-        self.live, self._journal = journal.live, journal
-        self.watches: tuple[Watch, ...] = ()
+        self.live, self.journal = journal.live, journal
         self._words = b""
+        self._commits, self._shown = self.live.words[COMMITS], 0
+        self._is_busy = False
+        self._check_at = steady() + _CHECK_SECONDS
         self._seen = journal.ends()
 
     def check(self) -> None:
         if self.live.is_replaced() or self.live.read_only:
             self._words = b""  # its ends may have changed, though its words have not
 
-    def poll(self) -> bool:
+    def grown(self) -> dict[int, int]:
+        """Since the last call, each with its end."""
+        commits, shown = self.live.words[COMMITS], self.live.words[SHOWN]
+        self._is_busy = shown > 0 and (commits != self._commits or shown != self._shown)
+        self._commits, self._shown = commits, shown
         if (words := self.live.words.tobytes()) == self._words:
-            return False
+            return {}
         self._words = words
-        ends = self._journal.ends()
-        if ends == self._seen:
-            return False
-        seen, self._seen = self._seen, ends
-        for lane, end in enumerate(ends):
-            if end != seen[lane]:
-                self.wake(lane)
-        return True
+        seen = self._seen
+        ends = self._seen = self.journal.ends()
+        return {lane: end for lane, end in enumerate(ends) if end != seen[lane]}
+
+    def sleep(self, timeout: float) -> None:
+        """Until a commit after the last call of `grown`."""
+        if (now := steady()) >= self._check_at:
+            self._check_at = now + _CHECK_SECONDS
+            self.check()
+        elif self._is_busy:
+            time.sleep(min(timeout, BUSY_SECONDS))
+        else:
+            self.live.futex().wait(self._commits, min(timeout, self._check_at - now))
+
+
+class FutexListener:
+    """A reader's thread sleeps on the log's `live` file, and writers wake it there."""
+
+    def __init__(self, journal: Callable[[], JournalReader]) -> None:
+        """`journal` gives the log's present one, which changes when it gains lanes."""
+        self._journal = journal
+        self._ends = _Ends(journal())
+        self._is_woken = self._is_sleeping = False
+
+    def wait(self, timeout: float) -> dict[int, int]:
+        ends = self._ends
+        if (journal := self._journal()) is not ends.journal:
+            self._ends = _Ends(journal)
+            return dict.fromkeys(range(journal.live.lanes), -1)
+        self._is_sleeping = True
+        if timeout > 0 and not self._is_woken:
+            ends.sleep(timeout)
+        self._is_woken = self._is_sleeping = False
+        return ends.grown()
+
+    def wake(self) -> None:
+        self._is_woken = True
+        if self._is_sleeping and (live := self._ends.live).pid == os.getpid():
+            live.wake_all()
+
+    def close(self) -> None:
+        """It holds nothing."""
+
+
+class _WatchedLog(_Ends):
+    watches: tuple[Watch, ...] = ()
+
+    def poll(self) -> bool:
+        for lane in (grown := self.grown()):
+            self.wake(lane)
+        return bool(grown)
 
     def wake(self, lane: int) -> None:
         for watch in self.watches:
@@ -119,24 +171,16 @@ class _Listener(_WatcherThread):
 
     def __init__(self, live: Live) -> None:
         super().__init__()
-        self._live, self._futex = live, live.futex()
+        self._futex = live.futex()
 
     def wake(self) -> None:
         if self._stopped:
             self._futex.wake()
 
     def _run(self) -> None:
-        live, check_at, before = self._live, steady() + _CHECK_SECONDS, -1
         while logs := not self._stopped and self.logs:
-            commits = live.words[COMMITS]
-            if (now := steady()) >= check_at:
-                check_at = now + _CHECK_SECONDS
-                logs[0].check()
-            if logs[0].poll() or commits != before:
-                time.sleep(BUSY_SECONDS)
-            else:
-                self._futex.wait(commits, check_at - now)
-            before = commits
+            logs[0].poll()
+            logs[0].sleep(_CHECK_SECONDS)
 
 
 class _Poller(_WatcherThread):

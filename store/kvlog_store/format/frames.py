@@ -61,7 +61,7 @@ class Body(msgspec.Struct, array_like=True, forbid_unknown_fields=True, gc=False
 
 
 class ExtendedBody(Body, gc=False):
-    """A body with further columns. Each that is present has a flag: 1, 2, 4 and so on."""
+    """A body with further columns. Each that is present has a flag in `_COLUMN_FLAGS`."""
 
     raw_headers: list[RawHeaders | None] | None = None
     """Headers that a mapping cannot hold: they repeat a name, or have a value that is not text."""
@@ -71,10 +71,13 @@ class ExtendedBody(Body, gc=False):
     offsets: list[int] | None = None
     """Each message's distance from the frame's position, if the frame's span has holes."""
     idempotency_keys: list[str | None] | None = None
+    delivery_times: list[int | None] | None = None
+    """In microseconds: no reader that keeps its progress gets the message earlier."""
 
     def flags(self) -> int:
         columns = msgspec.structs.astuple(self)[_PLAIN_COLUMNS:_EXTENDED_COLUMNS]
-        return sum(1 << bit for bit, column in enumerate(columns) if column is not None)
+        pairs = zip(_COLUMN_FLAGS, columns, strict=True)
+        return sum(flag for flag, column in pairs if column is not None)
 
 
 class MergedBody(ExtendedBody, gc=False):
@@ -88,8 +91,9 @@ class MergedBody(ExtendedBody, gc=False):
 
 
 _PLAIN_COLUMNS, _EXTENDED_COLUMNS = len(Body.__struct_fields__), len(ExtendedBody.__struct_fields__)
-_KNOWN_FLAGS = 0b11111 | _COMPRESSED | _MERGED
-_IDEMPOTENT, _TOMBSTONES = 16, 4
+_TOMBSTONES, _IDEMPOTENT, _SCHEDULED = 4, 16, 128
+_COLUMN_FLAGS = 1, 2, _TOMBSTONES, 8, _IDEMPOTENT, _SCHEDULED
+_KNOWN_FLAGS = sum(_COLUMN_FLAGS) | _COMPRESSED | _MERGED
 
 MAX_POSITION = 2**63 - 1
 """No frame ends past this, so that compiled code can hold positions in 64 bits."""

@@ -34,6 +34,7 @@ _FILLERS = {
     "event_times": None,
     "tombstones": False,
     "idempotency_keys": None,
+    "delivery_times": None,
 }
 """The columns that a body may lack, and what stands for that in a message's row."""
 _Raw = msgspec.Raw

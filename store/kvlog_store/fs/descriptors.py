@@ -18,9 +18,9 @@ def limit() -> int:
     return sys.maxsize if soft == resource.RLIM_INFINITY else soft
 
 
-def room_for_lock() -> bool:
+def room_for_lock(more: int = 0) -> bool:
     most = limit()
-    return len(locks) < most - max(most // 8, min(most // 2, 64))
+    return len(locks) + more < most - max(most // 8, min(most // 2, 64))
 
 
 def keep(holder: object) -> bool:

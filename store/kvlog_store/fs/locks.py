@@ -54,7 +54,7 @@ class FileLock:
 
     def is_open(self) -> bool:
         """False after `close`, and in a forked child."""
-        return self.fd >= 0 and self._pid == os.getpid()
+        return (self.fd >= 0 or self._unpin is not None) and self._pid == os.getpid()
 
     def try_lock(self, kind: int = fcntl.LOCK_EX) -> bool:
         if self._pid != os.getpid():

@@ -3,17 +3,22 @@
 from collections.abc import Sequence
 
 import attrs
+from msgspec.structs import replace
 
 from kvlog_store.closing import Keep, keep_nothing
-from kvlog_store.errors import LaneLostError, marker_in_use, marker_not_found
-from kvlog_store.records import MarkerRecord, Member, Progress
+from kvlog_store.errors import marker_in_use, marker_not_found
+from kvlog_store.protocol import Lease, Save
+from kvlog_store.records import MarkerRecord, Member, Progress, RowLog
 from kvlog_store.threads import Lock, new_lock
 
 
 class MemoryMarkers:
+    inline_bytes = 1024
+
     def __init__(self, lanes: int) -> None:
         self._lanes = lanes
         self._records: dict[str, list[MarkerRecord]] = {}
+        self._row_logs: dict[tuple[str, int], bytearray] = {}
         self.forget_users()
 
     def forget_users(self) -> None:
@@ -35,6 +40,24 @@ class MemoryMarkers:
         records = self._records.get(name)
         return None if records is None else list(records)
 
+    def row_log(self, name: str, lane: int, log: RowLog) -> bytes:
+        return bytes(self._row_logs.get((name, lane), b"")[: log.size])
+
+    def save(self, saves: Sequence[Save]) -> list[Lease]:
+        with self._lock:
+            for lease, progress, appended in saves:
+                assert isinstance(lease, _Lease)
+                if lease.held():
+                    self._save(lease.name, lease.lane, progress, appended)
+                continue  # for signals: see threads.py
+        return list(save.lease for save in saves if not save.lease.held())
+
+    def _save(self, name: str, lane: int, progress: Progress, appended: bytes) -> None:
+        record = replace(self._records[name][lane], progress=progress)
+        kept = progress.row_log.size - len(appended) if progress.row_log else 0
+        self._row_logs.setdefault((name, lane), bytearray())[kept:] = appended
+        self._records[name][lane] = record
+
     def exclusive(self) -> Lock:
         return self._lock
 
@@ -46,13 +69,13 @@ class MemoryMarkers:
         with self._lock:
             records = [
                 MarkerRecord(progress=progress, epoch=record.epoch)
-                for progress, record in zip(lanes, self._unused(name), strict=False)
+                for progress, record in zip(lanes, self._emptied(name), strict=False)
             ]
             self._records[name] = self._for_each_lane(records)
 
     def delete(self, name: str) -> None:
         with self._lock:
-            self._unused(name)
+            self._emptied(name)
             del self._records[name]
 
     def join(self, name: str, member: Member, keep: Keep = keep_nothing) -> "_Membership":
@@ -74,8 +97,8 @@ class MemoryMarkers:
             found = records[lane]
             if (name, found.owner) in self._members:
                 return None
-            keep(lease := _Lease(records, lane, found, member_id))
-            records[lane] = attrs.evolve(found, owner=member_id, epoch=found.epoch + 1)
+            keep(lease := _Lease(name, records, lane, found, member_id))
+            records[lane] = replace(found, owner=member_id, epoch=found.epoch + 1)
             return lease
 
     def _find(self, name: str) -> list[MarkerRecord]:
@@ -83,9 +106,10 @@ class MemoryMarkers:
             raise marker_not_found(name, self.names())
         return self._records[name]
 
-    def _unused(self, name: str) -> list[MarkerRecord]:
+    def _emptied(self, name: str) -> list[MarkerRecord]:
         if members := self.members(name):
             raise marker_in_use(name, [member.id for member in members])
+        self._row_logs = dict(item for item in self._row_logs.items() if item[0][0] != name)
         return self._find(name)
 
 
@@ -103,22 +127,16 @@ class _Membership:
 
 class _Lease:
     def __init__(
-        self, records: list[MarkerRecord], lane: int, found: MarkerRecord, owner: str
+        self, name: str, records: list[MarkerRecord], lane: int, found: MarkerRecord, owner: str
     ) -> None:
+        self.name, self.lane, self.found = name, lane, found
         self._owner = owner
         self._records = records
-        self._lane = lane
-        self.found = found
 
     def held(self) -> bool:
-        record = self._records[self._lane]
+        record = self._records[self.lane]
         return record.owner == self._owner and record.epoch == self.found.epoch + 1
-
-    def save(self, progress: Progress) -> None:
-        if not self.held():
-            raise LaneLostError("the lane is no longer this reader's")
-        self._records[self._lane] = attrs.evolve(self._records[self._lane], progress=progress)
 
     def close(self) -> None:
         if self.held():
-            self._records[self._lane] = attrs.evolve(self._records[self._lane], owner=None)
+            self._records[self.lane] = replace(self._records[self.lane], owner=None)

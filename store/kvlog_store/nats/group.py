@@ -8,6 +8,7 @@ only decide when a lane changes hands. Whether a save counts is decided by compa
 import asyncio
 import random
 from collections.abc import Callable
+from typing import ClassVar
 
 import attrs
 import msgspec
@@ -17,9 +18,11 @@ from kvlog_store.clock import steady
 from kvlog_store.diagnostics import nats_logger as logger
 from kvlog_store.errors import KvlogError
 from kvlog_store.nats.connection import Connection
+from kvlog_store.nats.layout import MARKER_VERSION
 from kvlog_store.nats.retry import RetryBudget
 from kvlog_store.nats.table import Row, Table, Versioned
-from kvlog_store.records import MarkerRecord, Member
+from kvlog_store.records import Member
+from kvlog_store.released_markers import StoredRecord
 
 # The share of its lease for which a member trusts its seat. The rest allows for clocks' errors.
 _TRUSTED_SHARE = 0.9
@@ -30,13 +33,15 @@ class Seat(msgspec.Struct, frozen=True, kw_only=True):
     lease_us: int
     renewed_us: int | None = None
     """None stands for the time of the record that holds it, which its writer cannot know."""
+    skips: tuple[int, int] | None = None
 
 
 class Marker(Versioned, frozen=True, kw_only=True):
+    newest: ClassVar[int] = MARKER_VERSION
     name: str
     generation: str
     """New with each creation and reset. A lane's record of another generation is void."""
-    lanes: list[MarkerRecord]
+    lanes: list[StoredRecord]
     """Where this generation starts."""
     seats: dict[str, Seat] = {}  # noqa: RUF012 - msgspec copies it
     deleted: bool = False
@@ -108,7 +113,9 @@ class Membership:
                 self._trusted_until = 0.0
                 self.term += 1
             seats[self.member.id] = Seat(
-                partitions=sorted(self.member.partitions), lease_us=round(self._lease * 1e6)
+                partitions=sorted(self.member.partitions),
+                lease_us=round(self._lease * 1e6),
+                skips=self.member.skips,
             )
             sent_at = steady()
 

@@ -11,7 +11,8 @@ import attrs
 from kvlog_store.errors import unsupported
 
 RECORD_VERSION = 2
-"""That of heads and markers. They have the fields of version 1, but older releases refuse them."""
+"""That of heads. They have the fields of version 1, but older releases refuse them."""
+MARKER_VERSION = 3
 DESCRIBED_CHARACTERS = 200
 """How much of a log's name is in its streams' descriptions."""
 DEFAULT_REPLICAS = 3
@@ -94,6 +95,10 @@ class LogLayout:
 
     def progress(self, name: str, lane: int) -> str:
         return self.subject("progress", _key(name), lane)
+
+    def row_logs(self, name: str) -> str:
+        """How the subjects of a marker's row logs start. A lane and a generation follow."""
+        return self.subject("progress", f"{_key(name)}-")
 
     def configs(self, name: str, lanes: int) -> list[dict[str, Any]]:
         log = ascii(name[:DESCRIBED_CHARACTERS])

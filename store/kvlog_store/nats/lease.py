@@ -4,18 +4,21 @@ import asyncio
 import contextlib
 import secrets
 from collections.abc import Awaitable, Callable
+from typing import ClassVar
 
-import attrs
 from msgspec.structs import replace
 
 from kvlog_store.diagnostics import nats_logger as logger
 from kvlog_store.errors import KvlogError, LaneLostError, StoreBusyError
 from kvlog_store.nats.group import Marker, Membership
 from kvlog_store.nats.lane import Anchor, Lane
-from kvlog_store.nats.layout import RECORD_VERSION
+from kvlog_store.nats.layout import MARKER_VERSION
 from kvlog_store.nats.retry import RetryBudget
+from kvlog_store.nats.row_logs import RowLogs
 from kvlog_store.nats.table import Row, Table, Versioned
 from kvlog_store.records import MarkerRecord, Progress
+from kvlog_store.released_markers import StoredRecord, current
+from kvlog_store.rows import first_generation
 
 # How long closing waits for a cluster in trouble.
 PARTING_SECONDS = 1.0
@@ -23,18 +26,20 @@ _RETRY_SECONDS = 0.25
 
 
 class LaneRecord(Versioned, frozen=True, kw_only=True, omit_defaults=True):
+    newest: ClassVar[int] = MARKER_VERSION
     generation: str
     claim: str
     """Random for each claim, and empty once that is released."""
-    record: MarkerRecord
+    record: StoredRecord
     anchor: Anchor | None = None
     """If the lane lacks this message, it is not the lane in which the progress was made."""
 
 
 def record_of(marker: Marker, lane: int, row: Row[LaneRecord] | None) -> MarkerRecord:
     if row is None or row.value.generation != marker.generation:
-        return marker.lanes[lane] if lane < len(marker.lanes) else MarkerRecord()  # the log grew
-    return row.value.record
+        is_new = lane >= len(marker.lanes)  # the log grew
+        return MarkerRecord() if is_new else current(marker.lanes[lane])
+    return current(row.value.record)
 
 
 def _anchor_of(marker: Marker, row: Row[LaneRecord] | None) -> Anchor | None:
@@ -47,7 +52,7 @@ async def is_void(
     """Whether the progress was made in messages that the lane has lost, as in a restore."""
     if row is None or (anchor := _anchor_of(marker, row)) is None:
         return False
-    return not await lane.holds(anchor, row.value.record.progress.position, budget)
+    return not await lane.holds(anchor, current(row.value.record).progress.unread, budget)
 
 
 class NatsLease:
@@ -56,9 +61,9 @@ class NatsLease:
         lane: Lane,
         table: Table[LaneRecord],
         subject: str,
+        row_logs: RowLogs,
         membership: Membership,
         generation_now: Callable[[RetryBudget], Awaitable[str | None]],
-        new_budget: Callable[[], RetryBudget],
     ) -> None:
         self.found = MarkerRecord()
         self._lane = lane
@@ -67,7 +72,9 @@ class NatsLease:
         self._subject = subject
         self._membership = membership
         self._generation_now = generation_now
-        self._new_budget = new_budget
+        self._row_logs = row_logs
+        self._number = 0
+        self._may_have_leftovers = False
         self._term = membership.term
         self._claim = secrets.token_hex(8)
         self._row: Row[LaneRecord] | None = None
@@ -78,9 +85,6 @@ class NatsLease:
         if not self._membership.trusted() or self._membership.term != self._term:
             self._lost = True
         return not self._lost
-
-    def save(self, progress: Progress) -> None:
-        self._connection.thread.run(self._save(progress))
 
     def close(self) -> None:
         if not self._closed:
@@ -94,17 +98,19 @@ class NatsLease:
     ) -> bool:
         """Claim the lane, unless its record has changed since it was `seen` to be free."""
         self.found = record_of(marker, lane, seen)
+        self._number = lane
+        self._may_have_leftovers = bool(self.found.owner or self.found.progress.row_log)
         anchor = _anchor_of(marker, seen)
         if await is_void(marker, seen, self._lane, budget):
             anchor = None
             await self._start_again(marker.name, budget)
-        self._lane.expect(self.found.progress.position)
+        self._lane.expect(self.found.progress.unread)
         mine = LaneRecord(
-            format=RECORD_VERSION,
+            format=MARKER_VERSION,
             generation=marker.generation,
             claim=self._claim,
             anchor=anchor,
-            record=attrs.evolve(
+            record=replace(
                 self.found, owner=self._membership.member.id, epoch=self.found.epoch + 1
             ),
         )
@@ -135,35 +141,45 @@ class NatsLease:
             self._lane.stream,
             marker,
         )
-        progress = Progress(position=start, missed=self.found.progress.missed)
-        self.found = attrs.evolve(self.found, progress=progress)
+        progress = self.found.progress.moved_to(start)
+        self.found = replace(self.found, progress=progress)
 
     def _is_mine(self, row: Row[LaneRecord] | None) -> bool:
         return row is not None and row.value.claim == self._claim
 
-    async def _save(self, progress: Progress) -> None:
-        budget = self._new_budget()
+    async def save(self, progress: Progress, appended: bytes, budget: RetryBudget) -> None:
+        """Raises `LaneLostError`."""
 
         def change(row: Row[LaneRecord] | None) -> LaneRecord:
             if row is None or not self._is_mine(row):
                 self._lost = True
                 raise LaneLostError("the lane is no longer this reader's")
-            record, anchor = row.value.record, row.value.anchor
-            if anchor is None or progress.position != record.progress.position:
-                anchor = self._lane.anchor(progress.position)
-            return replace(row.value, record=attrs.evolve(record, progress=progress), anchor=anchor)
+            record, anchor = current(row.value.record), row.value.anchor
+            if anchor is None or progress.unread != record.progress.unread:
+                anchor = self._lane.anchor(progress.unread)
+            return replace(row.value, record=replace(record, progress=progress), anchor=anchor)
 
         # Past its lease an owner may still save what it has done, if nobody has come after it.
         assert self._row is not None
         if not self.held() and await self._generation_now(budget) != self._row.value.generation:
             raise LaneLostError("the marker was reset or deleted while this reader was away")
+        old, new = current(self._row.value.record).progress.row_log, progress.row_log
+        self._may_have_leftovers |= (old and old.generation) != (new and new.generation)
+        if new and appended:
+            await self._row_logs.append(self._number, new, appended, budget)
         self._row = await self._table.update(self._subject, change, budget, self._row)
+        if self._may_have_leftovers:
+            self._may_have_leftovers = False
+            before = new.generation if new else first_generation(self.found.epoch + 2)
+            await self._row_logs.remove(self._number, before, budget)
 
     async def _release(self) -> None:
         def change(row: Row[LaneRecord] | None) -> LaneRecord | None:
             if row is None or not self._is_mine(row):
                 return None
-            return replace(row.value, claim="", record=attrs.evolve(row.value.record, owner=None))
+            return replace(
+                row.value, claim="", record=replace(current(row.value.record), owner=None)
+            )
 
         try:
             budget = self._connection.budget(PARTING_SECONDS)

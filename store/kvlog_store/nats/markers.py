@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import functools
+import math
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 
@@ -9,16 +11,25 @@ import attrs
 from msgspec.structs import replace
 
 from kvlog_store.closing import Keep, keep_nothing
-from kvlog_store.errors import KvlogError, StoreError, marker_in_use, marker_not_found
+from kvlog_store.errors import (
+    KvlogError,
+    LaneLostError,
+    StoreError,
+    marker_in_use,
+    marker_not_found,
+)
 from kvlog_store.nats.group import Marker, MarkerGone, Membership, Seat, living
 from kvlog_store.nats.lane import Lane
-from kvlog_store.nats.layout import RECORD_VERSION, LogLayout
+from kvlog_store.nats.layout import MARKER_VERSION, LogLayout
 from kvlog_store.nats.lease import PARTING_SECONDS, LaneRecord, NatsLease, is_void, record_of
 from kvlog_store.nats.reserve import Reserve
 from kvlog_store.nats.retry import RetryBudget
+from kvlog_store.nats.row_logs import RowLogs
 from kvlog_store.nats.streams import Streams
 from kvlog_store.nats.table import Row, Table
-from kvlog_store.records import MarkerRecord, Member, Progress
+from kvlog_store.protocol import Lease, Save
+from kvlog_store.records import MarkerRecord, Member, Progress, RowLog
+from kvlog_store.released_markers import StoredRecord
 
 
 @attrs.frozen
@@ -30,6 +41,8 @@ class _Joined:
 
 
 class NatsMarkers:
+    inline_bytes = 8 * 1024
+
     def __init__(
         self,
         streams: Streams,
@@ -48,6 +61,7 @@ class NatsMarkers:
         self._writing = writing
         self._markers = Table(streams, reserve, layout.marker_stream, Marker)
         self._records = Table(streams, reserve, layout.marker_stream, LaneRecord)
+        self._row_logs = functools.partial(RowLogs, streams, reserve, layout)
         self._memberships: dict[tuple[str, str], Membership] = {}
         self._listed_after = 0
         self._deciding: list[None] = []
@@ -70,6 +84,23 @@ class NatsMarkers:
     def load(self, name: str) -> list[MarkerRecord] | None:
         return self._run(self._load(name, self._reading()))
 
+    def row_log(self, name: str, lane: int, log: RowLog) -> bytes:
+        return self._run(self._row_logs(name).read(lane, log, self._reading()))
+
+    def save(self, saves: Sequence[Save]) -> list[Lease]:
+        async def one(lease: Lease, progress: Progress, appended: bytes) -> None:
+            assert isinstance(lease, NatsLease)
+            await lease.save(progress, appended, self._writing())
+
+        async def every() -> list[BaseException | None]:
+            return await asyncio.gather(*(one(*save) for save in saves), return_exceptions=True)
+
+        errors = self._run(every())
+        for error in errors:
+            if error and not isinstance(error, LaneLostError):
+                raise error
+        return list(save.lease for save, error in zip(saves, errors, strict=True) if error)
+
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
         """It excludes nobody: a cluster has no lock that a paused holder would respect.
@@ -84,7 +115,7 @@ class NatsMarkers:
 
     def create(self, name: str, lanes: Sequence[Progress]) -> None:
         marker = Marker(
-            format=RECORD_VERSION,
+            format=MARKER_VERSION,
             name=name,
             generation=secrets.token_hex(8),
             lanes=[MarkerRecord(progress=progress) for progress in lanes],
@@ -99,14 +130,19 @@ class NatsMarkers:
         old = self.load(name)
         if old is None:
             raise marker_not_found(name, self.names())
-        records = [
+        records: list[StoredRecord] = [
             MarkerRecord(progress=progress, epoch=record.epoch)
             for progress, record in zip(lanes, old, strict=False)
         ]
         self._replace_unused(name, lambda marker: replace(marker, lanes=records))
+        for lane, record in enumerate(old):
+            if record.progress.row_log:
+                before = record.progress.row_log.generation + 1
+                self._run(self._row_logs(name).remove(lane, before, self._writing()))
 
     def delete(self, name: str) -> None:
         self._replace_unused(name, lambda marker: replace(marker, lanes=[], deleted=True))
+        self._run(self._row_logs(name).remove(None, math.inf, self._writing()))
 
     def join(self, name: str, member: Member, keep: Keep = keep_nothing) -> _Joined:
         label = f"reader {member.id} of marker {name!r}"
@@ -138,7 +174,10 @@ class NatsMarkers:
             seats = self._run(self._seats(name, self._reading()))
         except MarkerGone:
             raise marker_not_found(name, self.names()) from None
-        return [Member(id=id, partitions=frozenset(seats[id].partitions)) for id in sorted(seats)]
+        return [
+            Member(id=id, partitions=frozenset(seat.partitions), skips=seat.skips)
+            for id, seat in sorted(seats.items())
+        ]
 
     def claim(
         self, name: str, lane: int, member_id: str, keep: Keep = keep_nothing
@@ -165,8 +204,8 @@ class NatsMarkers:
         records = [record_of(found.value, lane, rows[lane]) for lane in lanes]
         for number, lane in zip(lanes, self._lanes, strict=False):
             if self._deciding and await is_void(found.value, rows[number], lane, budget):
-                records[number] = attrs.evolve(records[number], progress=Progress())
-            lane.expect(records[number].progress.position)
+                records[number] = replace(records[number], progress=Progress())
+            lane.expect(records[number].progress.unread)
         return records
 
     async def _now_us(self, budget: RetryBudget) -> int:
@@ -209,7 +248,12 @@ class NatsMarkers:
         if member_id not in seats or not membership.trusted():
             return None
         lease = NatsLease(
-            self._lanes[lane], self._records, subject, membership, generation_now, self._writing
+            self._lanes[lane],
+            self._records,
+            subject,
+            self._row_logs(name),
+            membership,
+            generation_now,
         )
         keep(lease)
         return lease if await lease.take(marker.value, lane, seen, budget) else None
@@ -226,7 +270,7 @@ class NatsMarkers:
                 raise MarkerGone
             if seats := living(row, now_us):
                 raise marker_in_use(name, sorted(seats))
-            return edit(replace(row.value, generation=generation, seats={}))
+            return edit(replace(row.value, format=MARKER_VERSION, generation=generation, seats={}))
 
         try:
             self._run(self._markers.update(self._layout.marker(name), change, budget))

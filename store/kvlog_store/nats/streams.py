@@ -217,9 +217,12 @@ class Streams:
         if seq > 1:
             await self._call("PURGE", stream, {"seq": seq}, budget)
 
-    async def purge_subject(self, stream: str, subject: str, seq: int, budget: RetryBudget) -> None:
-        """Remove the subject's messages up to `seq`."""
-        await self._call("PURGE", stream, {"filter": subject, "seq": seq + 1}, budget)
+    async def purge_subject(
+        self, stream: str, subject: str, seq: int | None, budget: RetryBudget
+    ) -> None:
+        """Remove the subject's messages up to `seq`, or all."""
+        bound = {} if seq is None else {"seq": seq + 1}
+        await self._call("PURGE", stream, {"filter": subject, **bound}, budget)
 
     async def remove(self, stream: str, seq: int, budget: RetryBudget) -> None:
         await self._call("MSG.DELETE", stream, {"seq": seq, "no_erase": True}, budget, *NOT_REMOVED)

@@ -1,5 +1,6 @@
 """Checks a log's folder. It changes nothing, and takes no lock."""
 
+import contextlib
 import os
 
 import attrs
@@ -13,6 +14,7 @@ from kvlog_store.folder.damage.observation import Findings, Writers, check_table
 from kvlog_store.folder.journal import file as journal_file
 from kvlog_store.folder.lane_files import Ends, LaneFiles
 from kvlog_store.folder.live import Live
+from kvlog_store.folder.positions import POSITIONS, STORED, Positions
 from kvlog_store.folder.settings import listed_name, read_settings
 from kvlog_store.fs import disk
 from kvlog_store.records import (
@@ -22,6 +24,8 @@ from kvlog_store.records import (
     Provisional,
     StoredOptions,
 )
+from kvlog_store.released_markers import current
+from kvlog_store.rows import decode_rows
 
 REPAIRING = "repairing"
 """An empty file in the log's folder, from a repair's first change until after its last."""
@@ -34,6 +38,7 @@ class MarkerCheck(Findings):
     records: list[MarkerRecord | None] = attrs.Factory(list)
     """Empty if this is no marker's folder at all."""
     table_damaged: bool = False
+    damaged_rows: set[int] = attrs.Factory(set)
 
 
 @attrs.define(kw_only=True)
@@ -181,16 +186,33 @@ def _check_marker(folder: str, shape: StoredOptions, writers: Writers) -> Marker
         marker.damage.append(lost)
     elif layout.entry_name(marker.name) != os.path.basename(folder):
         marker.notes.append(attrs.evolve(lost, problem=f"{lost.problem} until its reader starts"))
-    table = os.path.join(folder, markers.POSITIONS)
-    marker.records, damage = check_table(table, MarkerRecord, shape, writers)
+    table = os.path.join(folder, POSITIONS)
+    stored, damage = check_table(table, STORED, shape, writers)
+    marker.records = [record and current(record) for record in stored]
     marker.table_damaged = bool(damage)
     marker.damage += damage
+    for lane, record in enumerate(marker.records):
+        if record and (file := _damaged_rows(Positions(folder), lane, record)):
+            marker.damaged_rows.add(lane)
+            marker.damage.append(Finding(problem=f"damage to the rows of lane {lane}", file=file))
     return marker
+
+
+def _damaged_rows(positions: Positions, lane: int, record: MarkerRecord | None) -> str | None:
+    """The file, unless the rows are whole. The lane's owner may replace them meanwhile."""
+    while record:
+        log = record.progress.row_log
+        with contextlib.suppress(CorruptionError):
+            decode_rows(record.progress, positions.read_row_log(lane, log) if log else b"")
+            break
+        if (record := positions.read(lane)) and record.progress.row_log == log:
+            return positions.row_log_path(lane, log) if log else positions.path
+    return None
 
 
 def _check_reach(marker: MarkerCheck, lanes: list[LaneCheck]) -> None:
     for number, (record, lane) in enumerate(zip(marker.records, lanes, strict=False)):
-        if record and lane.end is not None and record.progress.position > lane.end:
-            path = os.path.join(marker.folder, markers.POSITIONS)
+        if record and lane.end is not None and record.progress.unread > lane.end:
+            path = os.path.join(marker.folder, POSITIONS)
             problem = f"the marker is past the end of lane {number}, so messages are gone"
             marker.damage.append(Finding(problem=problem, file=path))

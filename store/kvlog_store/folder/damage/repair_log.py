@@ -13,6 +13,7 @@ import datetime
 import os
 
 import attrs
+from msgspec.structs import replace
 
 from kvlog_store.clock import from_us
 from kvlog_store.errors import CorruptionError, UnsupportedFormatError
@@ -33,6 +34,7 @@ from kvlog_store.folder.damage.repair_lane import LaneRepair, write_header
 from kvlog_store.folder.holes import Holes
 from kvlog_store.folder.journal import file as journal
 from kvlog_store.folder.lane_files import Ends
+from kvlog_store.folder.positions import POSITIONS
 from kvlog_store.folder.remnants import remove_given_up
 from kvlog_store.folder.rewriter import new_rewrite_id
 from kvlog_store.folder.settings import encode_settings
@@ -173,7 +175,7 @@ class _LogRepair:
         """The furthest position of a lane that anything outside its files remembers."""
         log = self._log
         records = [marker.records[lane] for marker in log.markers if marker.records]
-        positions = [record.progress.position for record in records if record]
+        positions = [record.progress.unread for record in records if record]
         reached = max(log.lanes[lane].tally.end, ends.position if ends else 0, *positions)
         size = live.live_bytes(log.options.lanes)
         hints = disk.read_or_none(os.path.join(log.folder, layout.LIVE), size) or b""
@@ -198,10 +200,10 @@ class _LogRepair:
             outcome = "lacks its name until its reader starts" if name == entry else "has its name"
             self._actions.append(f"marker {name!r} {outcome} again")
         records = [
-            self._valid_record(name, lane, record, rows[lane].position)
+            self._valid_record(name, lane, record, rows[lane].position, lane in marker.damaged_rows)
             for lane, record in enumerate(marker.records)
         ]
-        path = os.path.join(marker.folder, markers.POSITIONS)
+        path = os.path.join(marker.folder, POSITIONS)
         if records != marker.records:
             self._originals.replace(path, tables.encode_table(records))
         elif marker.table_damaged:
@@ -209,16 +211,21 @@ class _LogRepair:
             self._actions.append(f"marker {name!r} was restored exactly")
 
     def _valid_record(
-        self, name: str, lane: int, record: MarkerRecord | None, start: int
+        self, name: str, lane: int, record: MarkerRecord | None, start: int, lost_rows: bool
     ) -> MarkerRecord:
         where = lane_name(lane, self._log.options.buckets)
         end = self._lanes[lane].end
         if record is None:
             self._actions.append(f"marker {name!r} was reset to the oldest message of {where}")
             return MarkerRecord(progress=Progress(position=start))
-        if end is not None and record.progress.position > end:
+        if end is not None and record.progress.unread > end:
             self._actions.append(f"marker {name!r} was moved back to the end of {where}")
-            return attrs.evolve(record, progress=record.progress.at_most(end))
+            return replace(record, progress=record.progress.at_most(end))
+        if lost_rows:
+            self._actions.append(
+                f"marker {name!r} was moved back to its oldest unfinished message of {where}"
+            )
+            return replace(record, progress=record.progress.moved_to(record.progress.position))
         return record
 
     def _list_holes(self, lane: int, now: LaneCheck) -> None:

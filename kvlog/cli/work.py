@@ -1,0 +1,161 @@
+"""`kvlog work`."""
+
+import contextlib
+import functools
+import importlib
+import logging
+import os
+import sys
+import traceback
+from typing import Annotated, Any
+
+import typer
+
+from kvlog import ConfigError, JsonCodec, LogManager, MsgpackCodec, ReadMarker, TextCodec
+from kvlog.cli import stopping, terminal
+from kvlog.cli.arguments import Location, LogName, as_parser, check_new_name, existing, parse_count
+from kvlog_readers.callbacks import Callback, UnawaitedError
+from kvlog_readers.markers import check_marker_name, check_start
+from kvlog_readers.options import ReaderOptions
+from kvlog_store.diagnostics import logger
+
+_CODECS: dict[str, Any] = {"json": JsonCodec, "msgpack": MsgpackCodec, "text": TextCodec}
+
+
+def work(
+    location: Location,
+    log: LogName,
+    function: Annotated[
+        str, typer.Argument(metavar="MODULE:FUNCTION", help="It is called with each message.")
+    ],
+    marker: Annotated[
+        str, typer.Option(metavar="NAME", help="Workers that have the same share the work.")
+    ],
+    concurrency: Annotated[
+        int, typer.Option(metavar="N", parser=parse_count, help="How many calls may run at once.")
+    ] = 1,
+    order: Annotated[
+        str, typer.Option(metavar="lane|key|none", help="What never has two calls at once.")
+    ] = "lane",
+    max_attempts: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", parser=parse_count, help="So many failures make a message a dead letter."
+        ),
+    ] = None,
+    backoff: Annotated[
+        tuple[str, str] | None,
+        typer.Option(metavar="FIRST LONGEST", help="The pauses after a failure, such as 1s 10m."),
+    ] = None,
+    start: Annotated[
+        str,
+        typer.Option("--from", metavar="start|end|TIME|CURSOR", help="Where a new marker starts."),
+    ] = "start",
+    codec: Annotated[
+        str | None, typer.Option(metavar="json|msgpack|text", help="Decode each 'message.value'.")
+    ] = None,
+    create: Annotated[bool, typer.Option("--create", help="Create the log if need be.")] = False,
+) -> None:
+    """Call a plain or async function for each message, until it is stopped.
+
+    The module is imported from the current folder. On SIGTERM or Ctrl-C, running calls finish, the
+    marker is saved, and the exit status is 0.
+    """
+    options = concurrency, max_attempts, order, backoff
+    try:
+        ReaderOptions.checked(*options)  # type: ignore[arg-type]
+        place = ReadMarker(check_marker_name(marker), as_parser(check_start)(start))
+    except ConfigError as error:
+        raise typer.BadParameter(str(error)) from None
+    if codec is not None and codec not in _CODECS:
+        raise typer.BadParameter(f"--codec is one of {', '.join(_CODECS)}, not {codec!r}")
+    if create:
+        check_new_name(log)
+    opening = {"create": create, "codec": codec and _CODECS[codec]()}
+    named = dict(zip(("concurrency", "max_attempts", "order", "backoff"), options, strict=True))
+    with contextlib.suppress(stopping.Stopped):  # how a service is meant to end
+        job = _Job(location if create else existing(location), log, opening, place, named)
+        terminal.leave_logging_to_the_user()
+        callback = _load(function)
+        logging.basicConfig(
+            level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s"
+        )
+        try:
+            job.run(callback, function)
+        except UnawaitedError:
+            terminal.complain(f"{function} returns a coroutine, so define it with 'async def'")
+            raise typer.Exit(1) from None
+
+
+def _load(target: str) -> Callback:
+    module, colon, path = target.partition(":")
+    module = module.removeprefix("./").removesuffix(".py").replace("/", ".")
+    if not (colon and module and path) or module.startswith("."):
+        raise typer.BadParameter(f"{target!r} is not MODULE:FUNCTION, such as tasks:send")
+    sys.path.insert(0, os.getcwd())
+    try:
+        found = importlib.import_module(module)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
+            raise ConfigError(
+                f"there is no module {module!r} in {os.getcwd()}, or installed"
+            ) from None
+        for line in traceback.format_exc().splitlines():
+            terminal.complain(line)
+        raise typer.Exit(1) from None
+    try:
+        return Callback.of(functools.reduce(getattr, path.split("."), found))
+    except (AttributeError, TypeError) as error:
+        raise ConfigError(f"{target}: {error}") from None
+
+
+class _Job:
+    def __init__(
+        self,
+        location: str,
+        log: str,
+        opening: dict[str, Any],
+        marker: ReadMarker,
+        options: dict[str, Any],
+    ) -> None:
+        self._location, self._log, self._opening = location, log, opening
+        self._marker, self._options = marker, options
+
+    def run(self, callback: Callback, name: str) -> None:
+        def announce() -> None:
+            what = "log %r: %s works under the marker %r"
+            logger.info(what, self._log, name, self._marker.identifier)
+
+        if callback.is_async:
+            import asyncio
+
+            asyncio.run(self._run_on_loop(callback.reader, announce))
+            return
+        with LogManager(self._location) as manager:
+            log = manager.open_log(self._log, **self._opening)
+            with log.register_reader(self._marker, callback.reader, **self._options) as running:  # type: ignore[arg-type]
+                announce()
+                running.wait()
+
+    async def _run_on_loop(self, reader: Any, announce: Any) -> None:
+        import asyncio
+
+        from kvlog import aio
+
+        loop, asked = asyncio.get_running_loop(), asyncio.Event()
+        stopping.instead(lambda: loop.is_closed() or loop.call_soon_threadsafe(asked.set))
+        async with aio.LogManager(self._location) as manager:
+            log = await manager.open_log(self._log, **self._opening)
+            async with await log.register_reader(self._marker, reader, **self._options) as running:
+                announce()
+                closer = asyncio.create_task(_close_when(asked, running))
+                try:
+                    await running.wait()
+                finally:
+                    closer.cancel()
+
+
+async def _close_when(asked: Any, subscription: Any) -> None:
+    await asked.wait()
+    with contextlib.suppress(Exception):  # `wait` raises it too
+        await subscription.close()
