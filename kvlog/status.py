@@ -157,6 +157,11 @@ def _lane_status(
         gone += holes_among(store, lane, info, sparse)
     for offset in gone:
         rows.remove(offset)
+    stuck = progress.stuck
+    if stuck and (row := rows.get(stuck.offset)):
+        rows.put(stuck.offset, 0, row.attempts, row.error)  # it counts as lag, even in a pause
+    elif stuck and stuck.offset < max(progress.unread, info.start):
+        stuck = None
     waiting = rows.count_waiting(now)
     lag = count_from(store, lane, info, progress.unread) + len(rows) - waiting
     due = (row[:2] for row in rows.items() if row[1] <= now) if len(rows) > waiting else iter(())
@@ -165,9 +170,6 @@ def _lane_status(
     failing, _, attempts, error = max(
         rows.failed(), key=lambda row: row[2], default=(0, 0, 0, None)
     )
-    stuck = progress.stuck
-    if stuck and not (stuck.offset >= max(progress.unread, info.start) or stuck.offset in rows):
-        stuck = None
     partition, bucket = divmod(lane, store.options().buckets)
     return MarkerLaneStatus(
         partition=partition,

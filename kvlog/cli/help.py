@@ -34,6 +34,10 @@ _EXAMPLES = {
     "kvlog compact": ["kvlog compact ./data prices"],
     "kvlog erase": ["kvlog erase ./data orders customer-7 --yes"],
     "kvlog delete": ["kvlog delete ./data orders --yes"],
+    "kvlog work": [
+        "kvlog work ./data orders tasks:bill --marker billing",
+        "kvlog work ./data mail tasks:send --marker mailer --order none --concurrency 20",
+    ],
     "kvlog redrive": ["kvlog redrive ./data orders billing"],
     "kvlog verify": ["kvlog verify ./data"],
     "kvlog repair": ["kvlog repair ./data orders"],
@@ -51,6 +55,7 @@ _EXAMPLES = {
         "kvlog markers reset ./data orders billing --to start",
         "kvlog markers reset ./data orders billing --to end --yes",
     ],
+    "kvlog markers skip": ["kvlog markers skip ./data orders billing 0 1041"],
     "kvlog markers delete": ["kvlog markers delete ./data orders billing"],
 }
 

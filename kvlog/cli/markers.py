@@ -98,8 +98,13 @@ def skip(
     location: Location,
     log: LogName,
     marker: MarkerName,
-    lane: Annotated[int, typer.Argument(metavar="LANE", parser=parse_count)],
-    offset: Annotated[int, typer.Argument(metavar="OFFSET", parser=parse_count)],
+    lane: Annotated[
+        int, typer.Argument(metavar="LANE", parser=parse_count, help="As 'status' shows it.")
+    ],
+    offset: Annotated[
+        int,
+        typer.Argument(metavar="OFFSET", parser=parse_count, help="The message's, in that lane."),
+    ],
 ) -> None:
     """Make one failing message a dead letter. The marker's readers may be running."""
     with existing_log(location, log) as opened:

@@ -6,7 +6,6 @@ erase that is cut short never makes an old message the key's newest.
 """
 
 import bisect
-import functools
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -14,7 +13,7 @@ from msgspec.structs import replace
 from kvlog.keys.receipts import Receipts
 from kvlog.keys.tombstones import Order, order_of
 from kvlog_readers.group import Group
-from kvlog_readers.lane import Style
+from kvlog_readers.lane import Lane, Plan, Style
 from kvlog_readers.markers import ReadMarker
 from kvlog_readers.retries import DIED
 from kvlog_readers.source import Source
@@ -25,6 +24,7 @@ from kvlog_store.records import LaneInfo
 from kvlog_store.scan import frames_between
 from kvlog_store.threads import new_lock
 
+_LANES_A_SAVE = 32
 _ERASED = "an erase has removed the text of this error"
 
 
@@ -75,17 +75,21 @@ def _find(store: RewritableLog, lane: int, key: bytes) -> _Found:
 
 
 def _forget_errors(store: RewritableLog) -> None:
-    """A marker's last error may quote any message of a batch. A living reader drops it by itself.
+    """A marker's errors may quote any message of a batch. A living reader drops them by itself.
 
     A record without an error is saved too: whoever cleared it may not have synced that.
     """
-    whole_from = functools.cache(lambda lane: _whole_from(store.lane_info(lane)))
-    for name in store.markers.names():
+    source = Source("", store, label="erase", read_interval=1, read_batch_size=1)
+    whole_from = {lane: at for lane, info in source.infos().items() if (at := _whole_from(info))}
+    lanes = list(whole_from)
+    for name in store.markers.names() if lanes else ():
         with store.markers.exclusive():  # nobody deletes it, or finds it in use, meanwhile
-            records = enumerate(store.markers.load(name) or ())
-            lanes = list(n for n, record in records if record.progress.position < whole_from(n))
-            if lanes:
-                _save_without_errors(store, name, lanes)
+            for first in range(0, len(lanes) * bool(store.markers.load(name)), _LANES_A_SAVE):
+                with closing(Group(source, ReadMarker(name, "start"), Style())) as group:
+                    group.join(shares=False)
+                    claimed = filter(None, map(group.claim, lanes[first : first + _LANES_A_SAVE]))
+                    group.save(list(_scrubbed(lane, whole_from[lane.number]) for lane in claimed))
+                continue  # for signals: see threads.py
 
 
 def _whole_from(info: LaneInfo) -> int:
@@ -93,19 +97,18 @@ def _whole_from(info: LaneInfo) -> int:
     return max([info.start, *(span.end for span in info.sparse), *(end for _, end in info.gaps)])
 
 
-def _save_without_errors(store: RewritableLog, name: str, lanes: list[int]) -> None:
-    source = Source(name, store, label="erase", read_interval=1, read_batch_size=1)
-    with closing(Group(source, ReadMarker.from_identifier_or_start(name), Style())) as group:
-        group.join(shares=False)
-        for lane in filter(None, map(group.claim, lanes)):
-            lane.forget_removed(new_lock(), tuple)
-            for offset, due_us, attempts, error in list(lane.rows.failed()):
-                lane.rows.put(offset, due_us, attempts, error if error == DIED else _ERASED)
-            if lane.start.error:
-                lane.complain(_ERASED, lasting=True)
-            plan = lane.plan(lane.start.unread)
-            kept = replace(
-                plan.progress, recovering=lane.start.recovering, uncommitted=lane.start.uncommitted
-            )
-            group.save([plan._replace(progress=kept)])
-            group.release(lane.number)
+def _scrubbed(lane: Lane, whole_from: int) -> Plan:
+    old = lane.start
+    lane.forget_removed(new_lock(), tuple)
+    for offset, due_us, attempts, error in list(lane.rows.failed()):
+        if offset < whole_from and error != DIED:
+            lane.rows.put(offset, due_us, attempts, _ERASED)
+    if old.error:
+        lane.complain(_ERASED if old.position < whole_from else old.error, lasting=True)
+    plan = lane.plan(old.unread)
+    progress = replace(
+        plan.progress,
+        recovering=old.recovering or lane.owner_died,
+        uncommitted=old.uncommitted,
+    )
+    return plan._replace(progress=progress)

@@ -61,6 +61,8 @@ class Lane:
     ) -> None:
         self.source, self.number, self.start, self.lease = source, number, start, lease
         self.rows = rows or Rows()
+        self.owner_died = bool(lease and lease.found.owner)
+        """Whether the owner before this one ended without releasing the lane."""
         self.saved, self.saved_changes = start, 0
         self.stuck: Stuck | None = start.stuck
         self._error: str | None = None

@@ -26,7 +26,7 @@ class Suspicion:
     @classmethod
     def of(cls, lane: Lane, options: ReaderOptions) -> "Suspicion | None":
         """For a lane that has just been claimed."""
-        died, start = bool(lane.lease and lane.lease.found.owner), lane.start
+        died, start = lane.owner_died, lane.start
         if not (options.max_attempts and (died or start.recovering)):
             return None
         end = lane.source.store.lane_info(lane.number).end

@@ -9,6 +9,9 @@ import typer
 from kvlog import LogManager, Outbox, ReadMarker
 from kvlog.cli.app import app
 
+NEEDING_MORE = "serve", "passwd", "work", "markers skip"
+"""Their examples would wait, or need a failing message."""
+
 
 def paths_of(command, path=()):
     yield " ".join(path)
@@ -39,4 +42,4 @@ def test_help_has_no_python_type_and_its_examples_run(cli, path):
         assert f"kvlog {path}" in example
         for program, *arguments in map(shlex.split, example.split("|")):
             if program == "kvlog":
-                cli(*arguments, *["--help"] * (path in ("serve", "passwd")))  # these would wait
+                cli(*arguments, *["--help"] * (path in NEEDING_MORE))

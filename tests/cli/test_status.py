@@ -83,10 +83,10 @@ def test_the_json_format(cli, behind):
     }
     assert 7200 <= marker.pop("oldest_unread_age") < 7400
     lane = marker.pop("lanes")[1]
-    calm = {"missed": 0, "attempts": 0, "last_error": None}
+    calm = {"waiting": 0, "missed": 0, "attempts": 0, "last_error": None}
     assert marker == {"name": "m", "lag": 1200, "owners": [], **calm}
     assert datetime.datetime.fromisoformat(lane.pop("oldest_unread")).tzinfo == datetime.UTC
-    assert lane.pop("stuck") is None
+    assert (lane.pop("stuck"), lane.pop("failing")) == (None, None)
     assert lane == {"partition": 0, "bucket": 1, "lag": 600, "handled": 1, "owner": None, **calm}
 
 

@@ -139,12 +139,12 @@ def test_standard_error_gets_no_password_escape_code_or_forged_line(folder):
                 raise RuntimeError(message.content.decode()) from group
         with LogManager(sys.argv[1], sender_id="a\x1b[2J\nFORGED") as manager:
             log = manager.open_log("log")
-            log.add(b"\x1b[31m\rb\nFORGED")
+            log.add(b"\x1b[31m\rb\nFORGED", "a\x1b[2J\nFORGED")
             marker = kvlog.ReadMarker.from_identifier_or_start("m")
             log.register_reader(marker, fail, max_attempts=1).wait_until_caught_up(timeout=60)
     """
     said = run(code, folder).stderr
-    assert said.count(r"message (a\x1b[2J\nFORGED") == 2
+    assert said.count(r"offset 0, key 'a\x1b[2J\nFORGED") == 2
     assert "RuntimeError: \\x1b[31m\\rb\n" in said
     assert r"ValueError: \x9b pwd=***" in said
     assert not [bad for bad in ("\x1b", "\x9b", "s3cret", "\nFORGED") if bad in said]

@@ -63,6 +63,7 @@ def test_every_figure(serve, manager, location):
         ("kvlog_log_max_bytes", "log"): 10**7,
         ("kvlog_log_lanes", "log"): 2,
         ("kvlog_marker_lag_messages", "log", "m"): 6,
+        ("kvlog_marker_waiting_messages", "log", "m"): 0,
         ("kvlog_marker_handled_messages_total", "log", "m"): 4,
         ("kvlog_marker_missed_messages_total", "log", "m"): 0,
         ("kvlog_marker_owners", "log", "m"): 0,

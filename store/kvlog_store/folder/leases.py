@@ -117,7 +117,7 @@ class Lease:
     ) -> None:
         self.positions, self.lane, self.found = positions, lane, found
         self.record = replace(found, owner=owner, epoch=found.epoch + 1)
-        self.may_have_leftovers = bool(found.owner or found.progress.row_log)
+        self.may_have_leftovers = True
         """Whether the lane may have row logs that its next record will not name."""
         self._lock = lock
         self._lanes = lanes

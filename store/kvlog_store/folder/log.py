@@ -371,6 +371,8 @@ class FolderLog:
             remnants.remove_index(self.path)
         with self.markers.exclusive():
             remnants.remove_temporaries(self.markers.path)
+            for folder in filter(os.path.isdir, self.markers.folders()):
+                disk.sync_folder(folder, "erased row logs")
 
     def _change_files(self, lane: int, change: Callable[[], object]) -> None:
         self.lanes.change(self.lanes.writers[lane].change_files, change)
