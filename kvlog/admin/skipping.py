@@ -59,12 +59,12 @@ def _give_up(group: Group, lane: Lane, offset: int, set_aside: SetAside) -> bool
     if offset < unread and offset not in rows:
         return True
     while unread < offset:  # a callback hung before these could be saved
-        fetched = lane.fetch(unread, True)[0]
+        fetched = lane.fetch(unread, True)
         for message in fetched.batch or ():
             if (earlier := message.offset or 0) < offset:
                 rows.put(earlier, delivery_us_of(message))
         unread = min(fetched.stop, offset)
-    batch, row = lane.fetch(offset, True)[0].batch, rows.get(offset) or Row()
+    batch, row = lane.fetch(offset, True).batch, rows.get(offset) or Row()
     if batch is not None and batch.offsets[0] == offset:
         set_aside(batch[0], row.attempts, row.error or HUNG, None)
     rows.remove(offset)

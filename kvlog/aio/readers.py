@@ -54,8 +54,8 @@ class LoopReaders:
 
     # From any thread.
 
-    def start(self, call: Call) -> None:
-        self.tasks[call], call.stack = None, functools.partial(self._stack, call)  # type: ignore[method-assign]
+    def start(self, call: Call, finish: Callable[[Call], None]) -> None:
+        self.tasks[call], self._finish = None, finish
         if asyncio._get_running_loop() is self._loop:  # noqa: SLF001 - documented
             self._start(call)
         else:
@@ -73,10 +73,9 @@ class LoopReaders:
         """Only the first time counts."""
         if self.tasks.pop(call, self) is not self:
             call.error = error or call.error
-            del call.stack  # a circle would keep the message
-            call.finish(call)
+            self._finish(call)
 
-    def _stack(self, call: Call) -> str:
+    def stack(self, call: Call) -> str:
         task = self.tasks.get(call)
         frames = _frames(task.get_coro()) if task else ()
         return "".join(traceback.StackSummary.extract((f, f.f_lineno) for f in frames).format())

@@ -83,8 +83,10 @@ class ReaderGone(BaseException):
 class Executor(Protocol):
     """Makes calls somewhere else than on a reader's threads: on an event loop."""
 
-    def start(self, call: Any) -> None:
-        """Does not wait for the `Call`, and ends it with its `finish`."""
+    def start(self, call: Any, finish: Callable[[Any], None]) -> None:
+        """Does not wait for the `Call`, and gives it to `finish` when it is over."""
+
+    def stack(self, call: Any) -> str: ...
 
     def check(self, *, stopping: bool, abandoned: bool) -> None:
         """Called now and then. It ends the calls that can no longer return, or are `abandoned`."""

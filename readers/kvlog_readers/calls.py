@@ -9,9 +9,8 @@ Rules:
 """
 
 import bisect
-import sys
+import functools
 import threading
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -22,24 +21,34 @@ from kvlog_store.rows import Row
 Step = tuple[Callback, Callable[[], object]]
 Served = dict[Callback, set[int]]
 """The unfinished messages that each reader has returned from."""
+_FIRST_TRY = Row()
+
+
+class Chore:
+    """Work that may block, and what follows it under the dispatcher's lock."""
+
+    def __init__(self, work: Callable[[], object], then: "Callable[[Chore], None]") -> None:
+        self.result: Any = None
+        self.error: BaseException | None = None
+        self._work, self.then = work, then
+
+    def perform(self) -> None:
+        try:
+            self.result = self._work()
+        except BaseException as error:
+            self.error = error
 
 
 class Call:
     """It takes one of a subscription's slots."""
 
-    error: BaseException | None = None
-    """Whoever makes the steps sets this to what one has raised, and goes on with the next."""
-    message: Message[Any] | None = None
-    """The one in hand."""
-    interrupted = False
-    thread = 0
-    is_reported = False
-    """Whether the log has told that it hangs."""
-    finish: "Callable[[Call], None]"
-    """For an executor."""
-
     def __init__(self, callbacks: Sequence[Callback]) -> None:
-        self.callbacks = callbacks
+        self.callbacks, self.thread = callbacks, 0
+        self.error: BaseException | None = None
+        """Whoever makes the steps sets this to what one has raised, and goes on with the next."""
+        self.message: Message[Any] | None = None
+        """The one in hand."""
+        self.interrupted = self.is_reported = False
 
     @property
     def in_hand(self) -> int | None:
@@ -57,10 +66,6 @@ class Call:
             except BaseException as error:
                 self.error = error
 
-    def stack(self) -> str:
-        frame = sys._current_frames().get(self.thread)  # noqa: SLF001 - documented
-        return "".join(traceback.format_stack(frame)) if frame else ""
-
 
 class StateUpdate(Call):
     def steps(self) -> Iterator[Step]:
@@ -70,37 +75,34 @@ class StateUpdate(Call):
 
 
 class Run(Call):
-    row = Row()
-    """That of its first message."""
-    culprit: Callback | None = None
-    """The reader that has raised."""
-    size = 1
-    """How many messages the culprit was given."""
-    key: bytes | None = None
-    """One that no other run may have meanwhile."""
-    is_accused = False
-    _count = 0
-
     def __init__(
         self, messages: Batch[Any], callbacks: Sequence[Callback], served: Served, decode: bool
     ) -> None:
-        self.messages, self.callbacks = messages, callbacks
+        self.messages, self.offsets, self.callbacks = messages, messages.offsets, callbacks
+        self.thread, self.error, self.message = 0, None, None
+        self.interrupted = self.is_reported = self.is_accused = False
+        self.row = _FIRST_TRY
+        """That of its first message."""
+        self.culprit: Callback | None = None
+        """The reader that has raised. It was given `size` messages."""
+        self.size, self._count = 1, 0
+        self.key: bytes | None = None
+        """One that no other run may have meanwhile."""
         self._served, self._decode = served, decode
         self._is_plain = len(callbacks) == 1 and not callbacks[0].batched
 
-    @property
-    def is_simple(self) -> bool:
-        """Whether it is enough to give each of `own_copy` to the one reader."""
-        return self._is_plain and not (self._decode or self._served.get(self.callbacks[0]))
-
     def own_copy(self, messages: Batch[Any]) -> Batch[Any]:
-        if self._decode or self.row.attempts:
+        if self._decode or self.row is not _FIRST_TRY:
             return undecoded(messages, self.row.attempts + 1)
         return messages
 
     def perform(self) -> None:
-        if not self.is_simple:
-            super().perform()
+        if (
+            self._decode
+            or not self._is_plain
+            or (self._served and self._served.get(self.callbacks[0]))
+        ):
+            Call.perform(self)
             return
         self.thread, call = threading.get_ident(), self.callbacks[0].call
         try:
@@ -114,16 +116,18 @@ class Run(Call):
         except BaseException as error:
             self.error = error
 
-    def finished(self, *, is_over: bool) -> int:
+    def finished(self, is_over: bool) -> int:
         """From any thread: how many of its first messages are."""
-        if not self._is_plain and any(callback.batched for callback in self.callbacks):
-            return self._count
+        for callback in () if self._is_plain else self.callbacks:
+            if callback.batched:
+                return self._count
         return self._passed(is_over)
 
     def _passed(self, is_over: bool) -> int:
         if (message := self.message) is None:
             return 0
-        at = bisect.bisect_left(self.messages.offsets, message.offset or 0)
+        offset, offsets = message.offset or 0, self.offsets
+        at = len(offsets) - 1 if offset == offsets[-1] else bisect.bisect_left(offsets, offset)
         return at + (is_over and self.error is None)
 
     def steps(self) -> Iterator[Step]:
@@ -136,12 +140,12 @@ class Run(Call):
         for callback in self.callbacks:
             if self.error is not None and not may_pass(self.error):
                 return
-            served, offsets = self._served.get(callback, ()), self.messages.offsets
+            served, offsets = self._served.get(callback, ()), self.offsets
             start = next((at for at in range(count) if offsets[at] not in served), count)
             if callback.batched and start < count:
                 self.error, self.message = None, self.messages[start]
                 given = self.own_copy(self.messages[start:count])
-                yield callback, lambda: self._give_batch(callback, given)  # noqa: B023
+                yield callback, functools.partial(self._give_batch, callback, given)
                 if self.error is not None:
                     count, failure = start, (self.error, callback, self.size)
                     continue

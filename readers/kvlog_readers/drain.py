@@ -3,8 +3,8 @@
 import time
 
 from kvlog_readers.callbacks import Callback
-from kvlog_readers.calls import Call
-from kvlog_readers.dispatcher import Chore, Dispatcher
+from kvlog_readers.calls import Call, Chore
+from kvlog_readers.dispatcher import Dispatcher
 from kvlog_readers.group import REBALANCE_INTERVAL, Group
 from kvlog_readers.lane import Lane, Style
 from kvlog_readers.markers import ReadMarker
@@ -43,9 +43,7 @@ class Drain:
     def stop(self) -> None:
         self._stopping = True
         if dispatcher := self._dispatcher:
-            dispatcher.stopping = True
-            for call in dispatcher.calls.copy():
-                call.interrupted = True
+            dispatcher.stop()
 
     def run(self) -> int:
         """Returns how many messages it handled."""
@@ -81,7 +79,9 @@ class Drain:
                 self._deliver(dispatcher, lane)
                 continue  # for signals: see threads.py
         finally:
-            if dispatcher.save_error is None:  # a second `update_state` must not pass for the first
+            if (
+                dispatcher.saver.error is None
+            ):  # a second `update_state` must not pass for the first
                 dispatcher.give_way_to_last_save()
                 self._work(dispatcher)
         if self._errors:
@@ -112,15 +112,14 @@ class Drain:
             emit_postponed()
             if next_save.passed() and not dispatcher.stopping:
                 next_save = Deadline(REBALANCE_INTERVAL)
-                dispatcher.ask_to_save()
+                dispatcher.saver.ask()
 
     def _perform(self, task: Call | Chore) -> None:
         if isinstance(task, Chore) or (executor := self._callback.executor) is None:
             task.perform()
             return
         finished = Wakeup()
-        task.finish = lambda _: finished.set()
-        executor.start(task)
+        executor.start(task, lambda _: finished.set())
         while not finished.wait(REBALANCE_INTERVAL):
             executor.check(stopping=self._stopping, abandoned=False)
 

@@ -36,6 +36,9 @@ cdef class Fetcher:
 
     cdef bint _is_all_wanted(self, Frame frame) except -1
     cdef bint _may_be_wanted(self, Frame frame) except -1
+    cpdef next(self)
+    cpdef bint refill_at_hand(self) except -1
+    cdef _keep(self, list frames)
     cdef bint _refill(self) except -1
 
     @cython.locals(frame=Frame, size=Py_ssize_t)

@@ -97,6 +97,12 @@ class Fetcher:
             if self._too_many:
                 self._limit_read_ahead()
 
+    def refill_at_hand(self) -> bool:
+        """Whether `next` has frames that it can give with no I/O."""
+        if not (self._frames or self._lag or self.source.store.options().compact):
+            self._keep(self._reader.read_at_hand())
+        return bool(self._frames) and not self._lag
+
     def watch_purges(self, epoch: int) -> None:
         """Be told of purged tombstones. `epoch` is `Source.epoch_at` the reader's start."""
         self.epoch, self._context = epoch, msgspec.structs.replace(self._context, epoch=epoch)
@@ -207,14 +213,17 @@ class Fetcher:
         frames = self._reader.read()
         if self.epoch is not None and self.source.store.options().compact:
             self._check_purged(self.epoch)
+        if not frames and self._reader.position > self.position:
+            self._lose(self._reader.position)
+        self._keep(frames)
+        return bool(frames)
+
+    def _keep(self, frames: list[Frame]) -> None:
         if len(frames) >= _MERGED_SINGLES and frames[-1].end - frames[0].position == len(frames):
             frames = merging.merged(frames, False)
         self._frames += frames[::-1]
         if len(frames) > 1:
             self._too_many = self._bytes_ahead() > self.share_bytes
-        elif not frames and self._reader.position > self.position:
-            self._lose(self._reader.position)
-        return bool(frames)
 
     def _check_purged(self, epoch: int) -> None:
         """After a read, so that it sees whatever that has lacked."""

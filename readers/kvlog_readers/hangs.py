@@ -5,6 +5,8 @@ workers would pass its lanes around without end, and some lanes would never get 
 """
 
 import collections
+import sys
+import traceback
 from collections.abc import Iterable
 
 from kvlog_readers.calls import Call
@@ -37,3 +39,10 @@ class HangDetector:
         patience = 2 * max(recent) if len(recent) >= _USUAL_STALLS else STUCK_SECONDS
         ages = ((call, now - since) for (call, _), since in self._since.items())
         return {call: seconds for call, seconds in ages if seconds >= patience}
+
+
+def stack_of(call: Call) -> str:
+    if executor := call.callbacks[0].executor:
+        return executor.stack(call)
+    frame = sys._current_frames().get(call.thread)  # noqa: SLF001 - documented
+    return "".join(traceback.format_stack(frame)) if frame else ""

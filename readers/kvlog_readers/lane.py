@@ -11,7 +11,7 @@ from kvlog_readers.messages import Batch, delivery_us_of
 from kvlog_readers.progress import Fetched, LaneProgress
 from kvlog_readers.source import Source
 from kvlog_store.clock import now_us, steady
-from kvlog_store.errors import CorruptionError
+from kvlog_store.errors import CorruptionError, KvlogError
 from kvlog_store.format.frames import MAX_POSITION
 from kvlog_store.protocol import Lease, Save
 from kvlog_store.records import Order, Progress, Stuck
@@ -119,7 +119,8 @@ class Lane:
 
     def fetch_wanted(self) -> None:
         try:
-            self.offer(self.fetch(*self.want()))
+            offset, is_row = self.want()
+            self.offer(self.fetch(offset, is_row))
         except BaseException:
             self.progress.has_more = True
             raise
@@ -132,19 +133,18 @@ class Lane:
         progress, losses = self.progress, self.fetcher.losses
         while losses and losses[0].stop <= min(self.saved.unread, progress.unread):
             self._missed += len(losses.pop(0))
-        progress.has_more &= progress.wants_row
+        progress.has_more = progress.has_more and progress.wants_row
         return progress.wanted, progress.wants_row
 
-    def fetch(self, offset: int, is_row: bool) -> tuple[Fetched, int]:
-        """Also returns where the offsets from there on stop being lost."""
+    def fetch(self, offset: int, is_row: bool) -> Fetched:
         if is_row:
             fetcher = self._new_fetcher(offset, self._marker, self.fetcher.end)
             fetcher.reports_losses = False
             with contextlib.closing(fetcher):
                 fetched = self._next(fetcher)
-            lost = fetcher.losses[0] if fetcher.losses else range(0)
-            stop = max(fetched.stop, offset + 1)
-            return fetched._replace(stop=stop), lost.stop if offset in lost else offset
+            fetched.stop = max(fetched.stop, offset + 1)
+            fetched.lost_to = max([0] + [lost.stop for lost in fetcher.losses if offset in lost])
+            return fetched
         fetcher = self.fetcher
         if offset != self._fetched_to:
             fetcher.losses[:] = [gone for gone in fetcher.losses if gone.stop <= offset]
@@ -152,14 +152,27 @@ class Lane:
         self._fetched_to = -1
         fetched = self._next(fetcher)
         self._fetched_to = fetched.stop
-        return fetched, offset
+        return fetched
 
-    def offer(self, outcome: tuple[Fetched, int]) -> None:
-        (fetched, lost_to), progress = outcome, self.progress
-        if lost_to > fetched.start:
-            self._lose(fetched.start, lost_to)
-        if fetched.batch is not None and fetched.stop != self.known_end:
-            progress.has_more |= not progress.wants_row
+    def fetch_at_hand(self) -> bool:
+        """Fetch what is wanted, if that has just been confirmed and needs no I/O."""
+        progress = self.progress
+        if progress.wants_row or progress.wanted != self._fetched_to or progress.wanted < 0:
+            return False
+        if self.fetcher.position >= self.known_end or not self.fetcher.refill_at_hand():
+            return False
+        try:
+            self.fetch_wanted()
+        except KvlogError:  # the next fetch meets it again
+            return False
+        return True
+
+    def offer(self, fetched: Fetched) -> None:
+        progress = self.progress
+        if fetched.lost_to:
+            self._lose(fetched.start, fetched.lost_to)
+        if fetched.batch is not None and fetched.stop != self.known_end and not progress.wants_row:
+            progress.has_more = True
         progress.offer(fetched)
 
     def _next(self, fetcher: Fetcher) -> Fetched:
@@ -231,6 +244,10 @@ class Lane:
     @property
     def has_notes(self) -> bool:
         return self.stuck != self.saved.stuck or self._complaint is not None
+
+    def note_stuck(self, stuck: Stuck) -> None:
+        if self.stuck is None or stuck.offset < self.stuck.offset:
+            self.stuck = stuck
 
     def complain(self, text: str, *, lasting: bool) -> None:
         """Of an error that belongs to no message. Unless it lasts, the next `plan` clears it."""

@@ -123,10 +123,10 @@ class Poller(Polling):
                 if not (lane.fetcher.holding or lane.rows):
                     del self._ready[lane.number]
                 return False
-            large, is_row = progress.unread_bytes > LARGE_BYTES, not progress.is_out
+            large, is_row = progress.unread_bytes() > LARGE_BYTES, not progress.is_out
             # Many messages from small frames are not worth measuring one by one.
             whole = len(batch) >= _MANY_MESSAGES and not large
-            size = progress.unread_bytes if whole else sum(map(len, batch.contents))
+            size = progress.unread_bytes() if whole else sum(map(len, batch.contents))
             if is_row:
                 row = lane.rows.get(offset := batch.offsets[0])
                 batch = undecoded(batch, row.attempts + 1 if row else 1)
@@ -140,7 +140,7 @@ class Poller(Polling):
             poll.version = self._version = self._version + 1
             self._torn = None
             poll.count, poll.bytes = poll.count + len(batch), poll.bytes + size
-            large = progress.unread_bytes > LARGE_BYTES
+            large = progress.unread_bytes() > LARGE_BYTES
             self._ready.move_to_end(lane.number, last=not large)
             if poll.full or not large:
                 return True

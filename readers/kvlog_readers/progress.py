@@ -20,7 +20,9 @@ import bisect
 import collections
 import heapq
 from collections.abc import Collection, Container, Sequence
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from kvlog_readers.messages import Batch
 from kvlog_store.format.frames import MAX_POSITION
@@ -33,7 +35,7 @@ _OFFSET = 2**_OFFSET_BITS - 1
 _LANE = b""
 
 
-class Fetched(NamedTuple):
+class Fetched(msgspec.Struct, gc=False):
     """All the messages that a reader gets between two offsets."""
 
     start: int
@@ -43,6 +45,8 @@ class Fetched(NamedTuple):
     """Each message's delivery time or 0, if any has one."""
     size: int = 0
     """In bytes."""
+    lost_to: int = 0
+    """Retention or damage has taken the rows from `start` up to here."""
 
 
 class LaneProgress:
@@ -56,7 +60,7 @@ class LaneProgress:
         taken: Container[int] = (),
     ) -> None:
         """It leaves alone the rows from `end` on, and those that are `taken` already."""
-        self.order, self.unread, self.rows = order, unread, rows
+        self.unread, self.rows = unread, rows
         self.has_more = True
         """Whether there may be unread messages. Whoever fetches them says."""
         self.wanted = -1
@@ -69,7 +73,7 @@ class LaneProgress:
         self._kept_bytes = 0
         self._kept: dict[int, tuple[Batch[Any], int]] = {}
         """Each message that is kept, and its size."""
-        self._ranges = ranges
+        self.in_order, self._by_key, self._ranges = order == "lane", order == "key", ranges
         self._unread: Fetched | None = None
         self._at = 0
         """The index of the next message in `_unread`."""
@@ -181,7 +185,7 @@ class LaneProgress:
     def _is_held(self) -> bool:
         if self._kept:
             return len(self._kept) >= self.most_kept or self._kept_bytes > self.most_kept_bytes
-        return self.order == "lane" and bool(self._groups)
+        return self.in_order and bool(self._groups)
 
     def _must_wait(self, offset: int, due_us: int) -> bool:
         return due_us > self._now_us or (due_us != 0 and offset in self.rows)
@@ -225,7 +229,7 @@ class LaneProgress:
 
     def _admit(self, offset: int, job: Batch[Any], origin: Fetched | None) -> bool:
         """Whether it may run now."""
-        group = job[0].key if self.order == "key" else _LANE if self.order == "lane" else None
+        group = job[0].key if self._by_key else _LANE if self.in_order else None
         if group is None or group not in self._lines:
             if wait_us := self._hold(offset, group):
                 self.resume(offset, self._steady_us + wait_us)
@@ -242,7 +246,7 @@ class LaneProgress:
 
     def _hold(self, offset: int, group: bytes | None) -> int:
         """Returns how long the job has yet to pause."""
-        row = None if offset in self._rowless else self.rows.get(offset)
+        row = self.row_of(offset)
         wait_us = 0 if row is None else max(0, row.due_us - self._now_us)
         if group is not None:
             self._groups[offset] = group
@@ -291,7 +295,7 @@ class LaneProgress:
         self._rowless.discard(offset)
         self.changes += 1
         self._recalled = None
-        if self.order == "lane":
+        if self.in_order:
             self.unread = max(self.unread, offset + 1)
             self._groups[offset], self._lines[_LANE] = _LANE, None
             self.forget_unread()
@@ -359,14 +363,25 @@ class LaneProgress:
         """Whether a range is."""
         return self._run_from >= 0
 
-    @property
+    def row_of(self, offset: int) -> Row | None:
+        """For a message that is taken."""
+        return (
+            None
+            if offset in self._rowless or offset >= self._run_from >= 0
+            else self.rows.get(offset)
+        )
+
+    def is_dry(self) -> bool:
+        """Whether a `take` is sure to give and want nothing."""
+        return not (self.has_more or self._admitted or self._later) and self._unread is None
+
     def unread_bytes(self) -> int:
         """The size of the fetch that has unread messages left."""
         return 0 if self._unread is None else self._unread.size
 
     def holds_up_others(self, offset: int) -> bool:
         group = self._groups.get(offset)
-        return self.order == "lane" or (group is not None and bool(self._lines[group]))
+        return self.in_order or (group is not None and bool(self._lines[group]))
 
     def has_passed(self, end: int, now_us: int) -> bool:
         """Whether all messages before `end` are finished, or are scheduled for after `now_us`."""
@@ -375,10 +390,11 @@ class LaneProgress:
             end, now_us
         )
 
-    def wait_us(self, now_us: int, steady_us: int) -> int | None:
-        """How long it is until the next job is due."""
-        if self._run_from >= 0:
+    def wait_us(self, now_us: int = 0, steady_us: int = 0) -> int | None:
+        """How long it is until the next job is due: from now, or else from the last `take`."""
+        if self._run_from >= 0 or not (self._admitted or self._later):
             return None
+        now_us, steady_us = now_us or self._now_us, steady_us or self._steady_us
         waits = [(self._admitted[0] >> _OFFSET_BITS) - steady_us] if self._admitted else []
         if self._later and not self._is_held():
             waits.append((self._later[0] >> _OFFSET_BITS) - now_us)

@@ -41,6 +41,8 @@ class Verdict(NamedTuple):
     fate: Fate
     row: Row = Row()
     pause: float = 0.0
+    singly: bool = False
+    """Whether the batch that has failed now comes one message at a time."""
 
 
 def name_of(message: Message[Any]) -> str:
@@ -73,9 +75,9 @@ class Retries:
         text, limit = describe(error), options.max_attempts
         if limit and run.size > 1:
             self._log(lane, error, "the batch from %s failed; trying it singly", name_of(message))
-            if not isinstance(error, Retry):
-                return Verdict(Fate.AGAIN)
-            return self._retry(error, row.attempts, text)
+            is_asked = isinstance(error, Retry)
+            verdict = self._retry(error, row.attempts, text) if is_asked else Verdict(Fate.AGAIN)
+            return verdict._replace(singly=True)
         attempts = row.attempts + 1
         self._log(lane, error, "the message at %s failed, attempt %d", name_of(message), attempts)
         if options.retries and (attempts == limit or not isinstance(error, Retry)):
@@ -84,7 +86,9 @@ class Retries:
             return self.give_up(lane, message, Row(0, attempts, shortened(text)), Fate.EXCUSED)
         return self._retry(error, attempts, text)
 
-    def give_up(self, lane: Lane, message: Message[Any], row: Row, fate: Fate) -> Verdict:
+    def give_up(
+        self, lane: Lane, message: Message[Any], row: Row, fate: Fate = Fate.GONE
+    ) -> Verdict:
         assert self._set_aside is not None
         text, trace = self._details.get((message.lane, message.offset), ("", None))
         if shortened(text) != row.error:

@@ -15,12 +15,13 @@ from typing import Self
 
 from kvlog_readers.callbacks import Callback, ReaderGone
 from kvlog_readers.calls import Call
-from kvlog_readers.dispatcher import Dispatcher, Owned
+from kvlog_readers.dispatcher import Dispatcher
 from kvlog_readers.group import REBALANCE_INTERVAL, Group
-from kvlog_readers.hangs import HangDetector
+from kvlog_readers.hangs import HangDetector, stack_of
 from kvlog_readers.lane import Lane, Style
 from kvlog_readers.markers import ReadMarker
 from kvlog_readers.options import ReaderOptions
+from kvlog_readers.owned import Owned
 from kvlog_readers.retries import SetAside, name_of
 from kvlog_readers.source import Source
 from kvlog_readers.suspects import Suspicion
@@ -196,11 +197,7 @@ class Coordinator:
     def _take_callbacks(self) -> None:
         every = (each for registration in self.registrations for each in registration.callbacks)
         self._dispatcher.callbacks = tuple(dict.fromkeys(every))
-        self._interrupt()
-
-    def _interrupt(self) -> None:
-        for call in self._dispatcher.calls.copy():
-            call.interrupted = True
+        self._dispatcher.interrupt()
         self._dispatcher.attention.set()
 
     # Ending.
@@ -216,8 +213,8 @@ class Coordinator:
 
     def stop(self) -> None:
         """Takes no lock, so it is safe anywhere."""
-        self._dispatcher.stopping = True
-        self._interrupt()
+        self._dispatcher.stop()
+        self._dispatcher.attention.set()
 
     def join(self, deadline: Deadline) -> None:
         dispatcher, stuck = self._dispatcher, {}
@@ -318,10 +315,11 @@ class Coordinator:
             for number in ends.keys() & dispatcher.lanes.keys():
                 lane = dispatcher.lanes[number].lane
                 if number not in tickets and lane.progress.has_passed(ends[number], since_us):
-                    tickets[number] = dispatcher.ask_to_save()
+                    tickets[number] = dispatcher.saver.ask()
                     dispatcher.attention.set()
                 own[number] = lane.saved.position >= ends[number] or (
-                    lane.held() and tickets.get(number, dispatcher.asked + 1) <= dispatcher.saved
+                    lane.held()
+                    and tickets.get(number, dispatcher.saver.asked + 1) <= dispatcher.saver.saved
                 )
         others = dict(item for item in ends.items() if item[0] not in own)
         if not self.whole.ended.is_set:
@@ -363,7 +361,8 @@ class Coordinator:
                 return
             with dispatcher.lock:
                 workers.engage()
-                dispatcher.dozing = not (self.stopping or self._leaving or dispatcher.is_active())
+                active = (each.leaving or each.lane.is_dirty for each in dispatcher.lanes.values())
+                dispatcher.dozing = not (self._leaving or dispatcher.calls or any(active))
             emit_postponed()
             idle = self._group.interval(_IDLE_INTERVAL) - REBALANCE_INTERVAL
             dispatcher.attention.wait(next_tick - steady() + idle * dispatcher.dozing)
@@ -371,11 +370,10 @@ class Coordinator:
     def _tick(self) -> None:
         dispatcher, offset = self._dispatcher, now_us() / 1e6 - steady()
         with dispatcher.lock:
-            for call in dispatcher.calls:
-                call.interrupted = True  # so that lanes with slow callbacks take turns
+            dispatcher.interrupt()  # so that lanes with slow callbacks take turns
             dispatcher.turn_is_over = bool(dispatcher.calls) and self.options.order != "lane"
             hung = self._hangs.hung(dispatcher.calls, steady())
-            self._is_hung = len(hung) >= dispatcher.slots()
+            self._is_hung = dispatcher.is_blocked_by(len(hung))
             for call, seconds in hung.items():
                 self._report(call, dispatcher.calls[call], seconds)
             if abs(offset - self._clock_offset) > _CLOCK_JUMP or self._recheck.passed():
@@ -384,7 +382,7 @@ class Coordinator:
                 for owned in dispatcher.lanes.values():
                     owned.lane.progress.has_more = True
                     dispatcher.look_at(owned)
-            dispatcher.ask_to_save()
+            dispatcher.saver.ask()
         try:
             self._rebalance()
             self._complaint = None
@@ -402,11 +400,10 @@ class Coordinator:
             lane, offset = owned.lane, message.offset or 0
             if lane.stuck and lane.stuck.offset < offset:
                 return
-            if not lane.stuck or offset < lane.stuck.offset:
-                lane.stuck = Stuck(offset, now_us() - round(seconds * 1e6))
+            lane.note_stuck(Stuck(offset, now_us() - round(seconds * 1e6)))
             where, what = lane.describe(), f"the callback for the message at {name_of(message)}"
         if not call.is_reported:
-            call.is_reported, stack = True, call.stack()
+            call.is_reported, stack = True, stack_of(call)
             logger.warning("%s: %s has run for %.0f s", where, what, seconds, extra={STACK: stack})
 
     def _rebalance(self) -> None:
@@ -460,16 +457,22 @@ class Coordinator:
             for owned in dispatcher.lanes.values():
                 if not owned.leaving and (self.stopping or not owned.lane.held()):
                     dispatcher.leave(owned)
-                if owned.leaving and (dispatcher.abandoned or not owned.is_busy):
-                    owned.last_ticket = owned.last_ticket or dispatcher.ask_to_save()
+                if owned.leaving and (
+                    dispatcher.abandoned or not (owned.runs or owned.is_fetching)
+                ):
+                    owned.last_ticket = owned.last_ticket or dispatcher.saver.ask()
             for registration in self._leaving:
                 if not (registration.ticket or dispatcher.uses(registration.callbacks)):
-                    registration.ticket = dispatcher.ask_to_save()
+                    registration.ticket = dispatcher.saver.ask()
             leaving = list(owned for owned in dispatcher.lanes.values() if owned.leaving)
         for owned in leaving:
             self._forget_removed(owned)
         with dispatcher.lock:
-            chore = dispatcher.begin_notes() if dispatcher.hooks() else dispatcher.begin_save()
+            chore = (
+                dispatcher.saver.begin_notes(self._group.lanes.values())
+                if dispatcher.saver.hooks(dispatcher.callbacks)
+                else dispatcher.begin_save()
+            )
         if chore:
             chore.perform()
             with dispatcher.lock:
@@ -484,14 +487,16 @@ class Coordinator:
             if executor:
                 executor.check(stopping=self.stopping, abandoned=dispatcher.abandoned)
         with dispatcher.lock:
-            in_vain = bool(dispatcher.hooks()) and (self._is_hung or dispatcher.abandoned)
+            in_vain = bool(dispatcher.saver.hooks(dispatcher.callbacks)) and (
+                self._is_hung or dispatcher.abandoned
+            )
             saved = [
                 owned
                 for owned in dispatcher.lanes.values()
-                if owned.last_ticket and (in_vain or dispatcher.is_over(owned))
+                if owned.last_ticket and (in_vain or dispatcher.saver.is_over(owned.last_ticket))
             ]
             for registration in self._leaving.copy():
-                if 0 < registration.ticket <= dispatcher.tried:
+                if 0 < registration.ticket <= dispatcher.saver.tried:
                     self._leaving.remove(registration)
                     dispatcher.forget_readers()
                     registration.end()

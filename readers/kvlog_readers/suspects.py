@@ -36,8 +36,9 @@ class Suspicion:
         lane.recovering = True
         return cls(until, _SUSPECTS_A_SLOT * options.concurrency * (died and start.recovering))
 
-    def is_over(self, lane: Lane, running: list[int], now_us: int, steady_us: int) -> bool:
+    def is_over(self, lane: Lane, running: list[int]) -> bool:
         """Whether every message that may have been running has had another try."""
-        wait_us = lane.progress.wait_us(now_us, steady_us)
-        oldest = min([lane.progress.unread, *running])
-        return oldest >= self.until and (wait_us is None or wait_us > 0)
+        wait_us = lane.wait_us()
+        return min([lane.progress.unread, *running]) >= self.until and (
+            wait_us is None or wait_us > 0
+        )

@@ -6,8 +6,8 @@ on an event loop, a few threads do the chores, and the loop itself asks for the 
 
 import threading
 
-from kvlog_readers.calls import Call
-from kvlog_readers.dispatcher import Chore, Dispatcher
+from kvlog_readers.calls import Call, Chore
+from kvlog_readers.dispatcher import Dispatcher
 from kvlog_readers.source import Source
 from kvlog_store import process
 from kvlog_store.diagnostics import emit_postponed, logger, postponed
@@ -31,8 +31,6 @@ class Workers:
     def engage(self) -> None:
         """Under the lock: have one more thread look for a task, if there may be one."""
         dispatcher = self._dispatcher
-        if dispatcher.is_overslept():
-            self._listener.wake()
         if self._is_engaging or not dispatcher.has_more():
             return
         if self._idle:
@@ -104,10 +102,9 @@ class Workers:
                 dispatcher.settle(done)
             task = dispatcher.next()
             while isinstance(task, Call) and (executor := task.callbacks[0].executor) is not None:
-                task.finish = self._finish
-                executor.start(task)
+                executor.start(task, self._finish)
                 task = dispatcher.next()
-            if task is not None or dispatcher.is_overslept():
+            if task is not None and dispatcher.has_more():
                 self.engage()
         except Exception as error:
             dispatcher.fail(error)

@@ -89,6 +89,9 @@ class FrameReader(Protocol):
         the call that would return the damaged one raises `CorruptionError`.
         """
 
+    def read_at_hand(self) -> list[Frame]:
+        """`read`, if the frames are in this process's memory. Otherwise it gives none."""
+
     def peek(self) -> tuple[int, int] | None:
         """The position and timestamp of the next read's first frame, or None at the lane's end.
 

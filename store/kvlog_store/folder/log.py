@@ -457,6 +457,11 @@ class _Cursor:
             self.live.saw(self._reader.files.lane, self.position)
         return frames
 
+    def read_at_hand(self) -> list[Frame]:
+        frames = self._reader.journal.at_hand(self._reader.files.lane, self.position)
+        self.position = frames[-1].end if frames else self.position
+        return frames
+
     def peek(self) -> tuple[int, int] | None:
         found = self._step(LaneCursor.peek)
         self.position = self._cursor.position

@@ -298,6 +298,9 @@ class _Cursor:
         frames, self.position = self._log.read(self._lane, self.position)
         return frames
 
+    def read_at_hand(self) -> list[Frame]:
+        return []
+
     def peek(self) -> tuple[int, int] | None:
         frames, _ = self._log.read(self._lane, self.position)
         return (frames[0].position, frames[0].first_us) if frames else None

@@ -52,6 +52,9 @@ class NatsCursor:
             self.close()
         return frames
 
+    def read_at_hand(self) -> list[Frame]:
+        return []
+
     def peek(self) -> tuple[int, int] | None:
         try:
             batch = self._batch(1, bodies=False)

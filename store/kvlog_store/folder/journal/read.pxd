@@ -41,6 +41,9 @@ cdef class JournalReader:
     @cython.locals(live=Live, read=_Read)
     cpdef tuple backlogs(self, bint unconfirmed)
 
+    @cython.locals(live=Live, read=_Read, backlog=Backlog)
+    cpdef list at_hand(self, Py_ssize_t lane, position)
+
     @cython.locals(read=_Read)
     cpdef forget(self)
 

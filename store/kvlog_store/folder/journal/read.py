@@ -138,6 +138,20 @@ class JournalReader:
             if read is not None and (not live.read_only or key == live.words[GENERATION]):
                 return read.lanes, goal
 
+    def at_hand(self, lane: int, position: int) -> list[Frame]:
+        """The confirmed frames from `position` on, if it has read them and they are still here."""
+        live, read = self.live, self._read
+        if read is None or live.read_only or read.start != live.word(START):
+            return []
+        filed, backlog = live.filed(lane), read.lanes.get(lane, _NO_BACKLOG)
+        if filed is None or position < filed or read.key != live.words[GENERATION]:
+            return []
+        frames = backlog.after(position, bisect.bisect_left(backlog.marks, live.confirmed()))
+        if not frames or frames[0].position != position:
+            return []
+        live.saw(lane, frames[-1].end)
+        return frames
+
     def ends(self) -> list[int]:
         """Each lane's end, as a hint. All change with the generation, and when the log goes."""
         live = self.live
