@@ -20,6 +20,7 @@ cdef class Committer:
     @cython.locals(frame=Frame)
     cdef put(self, content, key, details, number)
 
+    cdef bint is_ready(self) except -1
     cpdef commit(self, PendingBatch batch)
     cdef _stamp(self, details)
     cdef _stamp_of(self, PendingBatch batch)

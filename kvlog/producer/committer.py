@@ -57,6 +57,10 @@ class Committer:
         self._stamps = Stamps(self._store) if shape.buckets > 1 else None
         self._provisional = isinstance(shape, Provisional)
 
+    def is_ready(self) -> bool:
+        """Whether `way` is the log's for good."""
+        return self.way is not None and not self._provisional
+
     def _fix_shape(self, batch: PendingBatch) -> None:
         """Before the first message. If another has named a shape first, the batch goes by that."""
         if isinstance(self._store.options(), Provisional):

@@ -137,6 +137,12 @@ class DirectFuture(MessageFuture):
 
     __slots__ = ()
 
+    def result(self, timeout: float | None = None) -> Message[Any]:
+        batch = self.batch
+        if timeout is None and (batch.done or batch.sender.wait(batch, None)) and not batch.error:
+            return self.message  # type: ignore[return-value]
+        return super().result(timeout)
+
     def value(self) -> Message[Any]:
         return self.message  # type: ignore[return-value]
 

@@ -16,9 +16,10 @@ cdef class Sender:
     cdef public bint immediate
     cdef Committer _committer
     cdef PendingBatch _open, _in_flight, _direct, _confirmed
-    cdef object _store, _is_accepting, _is_committing, _followers, _failures, _to_wake, _task
+    cdef object _store, _is_accepting, _is_committing, _is_confirming
+    cdef object _followers, _failures, _to_wake, _task
     cdef object _acquire, _release, _begin_commit, _end_commit, _thread, _written, _mark
-    cdef double _delay
+    cdef double _delay, _busy_until
     cdef int64_t _batch_size, _room, _next_id, _looked_at_id
     cdef bint _closed, _scheduled, _buffers, _can_put, _is_putting
 
@@ -60,6 +61,7 @@ cdef class Sender:
 
     cpdef bint is_locked_here(self) except -1
     cdef bint _is_writing(self) except -1
+    cdef _way(self)
     cdef bint _must_not_wait(self) except -1
     cpdef bint hurry(self, PendingBatch batch) except -1
 

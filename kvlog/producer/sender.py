@@ -54,12 +54,13 @@ from kvlog_store.threads import (
     Flag,
     Lock,
     held_here_test,
-    is_held_here,
     new_lock,
 )
 
 BUFFER_BYTES = 8 * 1024 * 1024
 _CONFIRM_SECONDS = 0.005
+_BUSY_SECONDS = 0.015
+"""The scheduler goes on looking for so long after an `add`, which spares the next one waking it."""
 _LEAST_TIME_DUE = 0.01
 _LEADER_SECONDS = 0.1
 """How long the scheduler leaves a batch to a caller that waits for it, and may be interrupted."""
@@ -112,7 +113,7 @@ class Sender:
         self._to_wake: Flag | None = None
         self._closed = self._scheduled = self._is_putting = False
         self._task = Task(self._send_when_due, self._next_look)
-        self._looked_at_id = 0
+        self._looked_at_id, self._busy_until = 0, 0.0
         retention.has_deletes_waiting = self._has_deletes_waiting
 
     def _make_locks(self) -> None:
@@ -120,6 +121,7 @@ class Sender:
         self._acquire, self._release = self.lock.acquire, self.lock.release
         self._begin_commit, self._end_commit = self.commit_lock.acquire, self.commit_lock.release
         self._is_accepting = held_here_test(self.lock)
+        self._is_confirming = held_here_test(self.confirm_lock)
         self._is_committing = held_here_test(self.commit_lock)
         diagnostics.postpone_under(self.commit_lock)
         diagnostics.postpone_under(self.confirm_lock)
@@ -406,10 +408,14 @@ class Sender:
 
     def is_locked_here(self) -> bool:
         """Whether this thread holds a lock of it, as a handler that has interrupted it may."""
-        return self._is_writing() or is_held_here(self.confirm_lock)
+        return self._is_writing() or self._is_confirming()
 
     def _is_writing(self) -> bool:
-        return self._is_accepting() or self._is_committing() or self._store.is_locked_here()
+        return self._is_accepting() or self._is_committing() or self._way().is_locked_here()
+
+    def _way(self) -> Any:
+        """The store, or its part that answers sooner."""
+        return self._committer.way if self._committer.is_ready() else self._store
 
     def _must_not_wait(self) -> bool:
         return self._is_committing() or threading.get_ident() in emitting
@@ -526,7 +532,7 @@ class Sender:
             return
         with self.lock:
             batches, self._direct = list(self._written), None
-        error = self._attempt(self._store.confirm, self._mark)
+        error = self._attempt(self._way().confirm, self._mark)
         if error and goal is self._in_flight:
             goal.fail(error)
         for batch in batches:
@@ -577,8 +583,10 @@ class Sender:
 
     def _next_look(self) -> float | None:
         """When to look again, if callers are sending their batches themselves."""
-        busy, self._looked_at_id = self._looked_at_id != self._next_id, self._next_id
         now = steady()
+        if self._looked_at_id != self._next_id:
+            self._looked_at_id, self._busy_until = self._next_id, now + _BUSY_SECONDS
+        busy = now < self._busy_until
         due = self._first_due(now)
         return due if busy and due > now and self._scheduled and not self._followers else None
 

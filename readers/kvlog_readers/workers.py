@@ -24,6 +24,9 @@ class Workers:
         self.threads: set[threading.Thread] = set()
         self.closed = False
         self._dispatcher, self._listener = dispatcher, listener
+        self._has_helpers = dispatcher.options.concurrency > 1 or bool(
+            dispatcher.callbacks[0].executor
+        )
         self._pid = process.pid
         self._idle: dict[Wakeup, None] = {}
         self._is_engaging = self._lacks_threads = False
@@ -101,10 +104,14 @@ class Workers:
             if done is not None:
                 dispatcher.settle(done)
             task = dispatcher.next()
-            while isinstance(task, Call) and (executor := task.callbacks[0].executor) is not None:
+            while (
+                self._has_helpers
+                and isinstance(task, Call)
+                and (executor := task.callbacks[0].executor)
+            ):
                 executor.start(task, self._finish)
                 task = dispatcher.next()
-            if task is not None and dispatcher.has_more():
+            if task is not None and self._has_helpers and dispatcher.has_more():
                 self.engage()
         except Exception as error:
             dispatcher.fail(error)

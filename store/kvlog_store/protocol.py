@@ -228,6 +228,10 @@ class ShortWay(Protocol):
 
     def unconfirmed(self) -> int: ...
 
+    def confirm(self, mark: int | None, /) -> None: ...
+
+    def is_locked_here(self) -> bool: ...
+
 
 class LogStore(Protocol):
     """One opening of one log."""

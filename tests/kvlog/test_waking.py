@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from kvlog import LogManager
-from kvlog_store.fs import futex
+from kvlog_store.fs import libc
 from tests.support.processes import running
 from tests.support.waiting import wait_for
 
@@ -33,7 +33,7 @@ def is_asleep(process):
     for path in pathlib.Path(f"/proc/{process.pid}/task").glob("*/syscall"):
         with contextlib.suppress(OSError, ValueError):  # the thread has ended, or is running
             number, _, operation, *_ = path.read_text().split()
-            if (int(number), operation) == (futex._SYSTEM_CALL, "0x0"):
+            if (int(number), operation) == (libc.SYS_FUTEX, "0x0"):
                 return True
     return False
 

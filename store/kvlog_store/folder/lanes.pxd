@@ -28,3 +28,6 @@ cdef class Lanes:
     cdef _entered(self, Py_ssize_t lane, end)
 
     cpdef unconfirmed(self)
+
+    @cython.locals(live=Live)
+    cpdef confirm(self, mark)

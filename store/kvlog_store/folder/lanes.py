@@ -113,6 +113,9 @@ class Lanes:
 
     # Writing.
 
+    def is_locked_here(self) -> bool:
+        return bool(self._appender.lock.is_held_here() or self.checkpointer.lock.is_held_here())
+
     def put(self, lane: int, frame: Frame) -> int:
         position = -1
         self.options()

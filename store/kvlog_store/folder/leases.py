@@ -9,6 +9,7 @@ from typing import Protocol
 import attrs
 from msgspec.structs import replace
 
+from kvlog_store import process
 from kvlog_store.closing import Keep
 from kvlog_store.folder.live import Live, way_out
 from kvlog_store.folder.positions import Positions
@@ -121,6 +122,7 @@ class Lease:
         """Whether the lane may have row logs that its next record will not name."""
         self._lock = lock
         self._lanes = lanes
+        self._is_open, self._pid = True, process.pid
         positions.write({lane: self.record}, None)
 
     @property
@@ -128,9 +130,12 @@ class Lease:
         return self._lanes.live
 
     def held(self) -> bool:
-        return self._lock.is_open()
+        return (
+            self._is_open and bool(process.unforked[0]) and self._pid == process.pid
+        ) or self._lock.is_open()
 
     def close(self) -> None:
+        self._is_open = False
         try:
             if self.held():
                 with ignoring():  # the next owner takes it for a crash

@@ -15,12 +15,13 @@ from kvlog_store.folder.journal import append
 from kvlog_store.folder.journal.read import JournalReader
 from kvlog_store.folder.lane_files import RemovedError
 from kvlog_store.folder.lanes import Lanes
+from kvlog_store.folder.listener import FutexListener
 from kvlog_store.folder.live import OPTION_CHANGES, Live, checked, way_out
 from kvlog_store.folder.markers import FolderMarkers
 from kvlog_store.folder.reader import LaneCursor
 from kvlog_store.folder.rewriter import LaneRewriter, rewriting
 from kvlog_store.folder.settings import Settings, encode_settings, read_settings, save_settings
-from kvlog_store.folder.watcher import FutexListener, Watch
+from kvlog_store.folder.watcher import Watch
 from kvlog_store.format.frames import Frame
 from kvlog_store.format.metadata import NEVER_US
 from kvlog_store.fs import disk, futex
@@ -224,8 +225,7 @@ class FolderLog:
         return max(live.words[live.ends_at + lane] - 1, live.words[live.filed_at + lane] // 2)
 
     def is_locked_here(self) -> bool:
-        write, _, checkpoint = self.lanes.locks
-        return bool(write.is_held_here() or checkpoint.is_held_here())
+        return self.lanes.is_locked_here()
 
     @checked
     def skip_to(self, lane: int, position: int) -> None:
@@ -257,7 +257,7 @@ class FolderLog:
     def listen(self, interval: float) -> Listener:
         if self._read_only or not futex.can_block():
             return WatchingListener(self.watch, interval)
-        return FutexListener(lambda: self.lanes.journal)
+        return FutexListener(self)
 
     def known_ends(self) -> list[int]:
         if self._read_only and (now := steady()) > self._check_at:

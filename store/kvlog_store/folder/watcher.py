@@ -1,21 +1,20 @@
 """Tells readers of other processes' appends.
 
-A subscription's thread sleeps until a writer wakes it. For all other readers, a process's first
-few watched logs each have a thread that does so. One more thread polls all the others, and those
-that no writer would wake: a log that has just changed often, and the rest once an interval. The
-threads exist only while someone watches, and their work does not follow the number of watchers.
+A process's first few watched logs each have a thread that sleeps until a writer wakes it. One more
+thread polls all the others, and those that no writer would wake: a log that has just changed often,
+and the rest once an interval. The threads exist only while someone watches, and their work does not
+follow the number of watchers.
 """
 
-import os
 import threading
-import time
 from collections.abc import Callable
 
 from kvlog_store import process
 from kvlog_store.clock import Deadline, steady
 from kvlog_store.diagnostics import logger
 from kvlog_store.folder.journal.read import JournalReader
-from kvlog_store.folder.live import BUSY_SECONDS, COMMITS, SHOWN, Live
+from kvlog_store.folder.listener import Ends
+from kvlog_store.folder.live import Live
 from kvlog_store.fs import futex
 from kvlog_store.threads import Wakeup, new_lock, new_thread, start_thread
 
@@ -52,74 +51,7 @@ class Watch:
         _watcher.remove(self)
 
 
-class _Ends:
-    """Finds the lanes that have grown."""
-
-    def __init__(self, journal: JournalReader) -> None:
-        self.live, self.journal = journal.live, journal
-        self._words = b""
-        self._commits, self._shown = self.live.words[COMMITS], 0
-        self._is_busy = False
-        self._check_at = steady() + _CHECK_SECONDS
-        self._seen = journal.ends()
-
-    def check(self) -> None:
-        if self.live.is_replaced() or self.live.read_only:
-            self._words = b""  # its ends may have changed, though its words have not
-
-    def grown(self) -> dict[int, int]:
-        """Since the last call, each with its end."""
-        commits, shown = self.live.words[COMMITS], self.live.words[SHOWN]
-        self._is_busy = shown > 0 and (commits != self._commits or shown != self._shown)
-        self._commits, self._shown = commits, shown
-        if (words := self.live.words.tobytes()) == self._words:
-            return {}
-        self._words = words
-        seen = self._seen
-        ends = self._seen = self.journal.ends()
-        return {lane: end for lane, end in enumerate(ends) if end != seen[lane]}
-
-    def sleep(self, timeout: float) -> None:
-        """Until a commit after the last call of `grown`."""
-        if (now := steady()) >= self._check_at:
-            self._check_at = now + _CHECK_SECONDS
-            self.check()
-        elif self._is_busy:
-            time.sleep(min(timeout, BUSY_SECONDS))
-        else:
-            self.live.futex().wait(self._commits, min(timeout, self._check_at - now))
-
-
-class FutexListener:
-    """A reader's thread sleeps on the log's `live` file, and writers wake it there."""
-
-    def __init__(self, journal: Callable[[], JournalReader]) -> None:
-        """`journal` gives the log's present one, which changes when it gains lanes."""
-        self._journal = journal
-        self._ends = _Ends(journal())
-        self._is_woken = self._is_sleeping = False
-
-    def wait(self, timeout: float) -> dict[int, int]:
-        ends = self._ends
-        if (journal := self._journal()) is not ends.journal:
-            self._ends = _Ends(journal)
-            return dict.fromkeys(range(journal.live.lanes), -1)
-        self._is_sleeping = True
-        if timeout > 0 and not self._is_woken:
-            ends.sleep(timeout)
-        self._is_woken = self._is_sleeping = False
-        return ends.grown()
-
-    def wake(self) -> None:
-        self._is_woken = True
-        if self._is_sleeping and (live := self._ends.live).pid == os.getpid():
-            live.wake_all()
-
-    def close(self) -> None:
-        """It holds nothing."""
-
-
-class _WatchedLog(_Ends):
+class _WatchedLog(Ends):
     watches: tuple[Watch, ...] = ()
 
     def poll(self) -> bool:

@@ -1,38 +1,20 @@
 """Sleeping until another process changes a word of a shared mapping. Only Linux has this."""
 
 import errno
-import os
-import struct
-import sys
 import threading
 import time
 import types
-from typing import Any
 
-_WAIT, _WAKE = 0, 1
+from kvlog_store.fs import libc, syscalls
+
 _EVERYONE = 2**31 - 1
-_TIMESPEC = struct.Struct("qq")
-_BUFFER_WORDS = 16  # more than a `Py_buffer` has; its first is the address
-_SYSTEM_CALL = {"x86_64": 202, "aarch64": 98, "riscv64": 98}.get(os.uname().machine)
 _SHORT_SLEEP = 0.0001
-_ORDINARY = errno.EAGAIN, errno.EINTR, errno.ETIMEDOUT
-
-_wait: Any = None
-_wake: Any = None
-if sys.platform == "linux" and sys.maxsize > 2**32 and _SYSTEM_CALL:
-    try:
-        import ctypes
-    except ImportError:
-        pass
-    else:
-        _wait = ctypes.CDLL(None, use_errno=True).syscall
-        _wake = ctypes.PyDLL(None).syscall  # keeps the interpreter's lock, as it never blocks
-        _wait.argtypes = [*[ctypes.c_long] * 4, ctypes.c_char_p]
+_ORDINARY = 0, errno.EAGAIN, errno.EINTR, errno.ETIMEDOUT
 
 
 def can_block() -> bool:
     """Whether a thread may wait here for long. One of gevent's would stop all the others."""
-    return _wait is not None and isinstance(threading.get_ident, types.BuiltinFunctionType)
+    return libc.HAS_FUTEX and isinstance(threading.get_ident, types.BuiltinFunctionType)
 
 
 class Futex:
@@ -40,26 +22,17 @@ class Futex:
 
     def __init__(self, words: memoryview, index: int) -> None:
         self._words = words  # keeps the mapping
-        if _wait is not None:
-            buffer = (ctypes.c_size_t * _BUFFER_WORDS)()
-            ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(words), buffer, 0)
-            self._address = buffer[0] + index * words.itemsize
-            ctypes.pythonapi.PyBuffer_Release(buffer)
-            self._waking = tuple(
-                map(ctypes.c_long, (_SYSTEM_CALL or 0, self._address, _WAKE, _EVERYONE))
-            )
+        self._address = libc.address_of(words) + index * words.itemsize if libc.HAS_FUTEX else 0
 
     def wait(self, seen: int, timeout: float) -> None:
         """Sleep if the word is still `seen`. It may return early, as it does off Linux."""
-        if _wait is not None:
-            timespec = _TIMESPEC.pack(*divmod(int(timeout * 1e9), 10**9))
-            if (
-                _wait(_SYSTEM_CALL, self._address, _WAIT, seen & 0xFFFFFFFF, timespec) == 0
-                or ctypes.get_errno() in _ORDINARY
-            ):
-                return
-        time.sleep(min(timeout, _SHORT_SLEEP))
+        address = self._address
+        if (
+            not address
+            or syscalls.futex(address, False, seen & 0xFFFFFFFF, timeout) not in _ORDINARY
+        ):
+            time.sleep(min(timeout, _SHORT_SLEEP))
 
     def wake(self) -> None:
-        if _wake is not None:
-            _wake(*self._waking)
+        if self._address:
+            syscalls.futex(self._address, True, _EVERYONE, 0)

@@ -3,6 +3,7 @@
 import functools
 import mmap
 import os
+import struct
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -22,6 +23,10 @@ else:
         holding = ctypes.PyDLL(None)
         holding.pwrite.argtypes = [ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_long]
 
+SYS_FUTEX = {"x86_64": 202, "aarch64": 98, "riscv64": 98}.get(os.uname().machine, 0)
+HAS_FUTEX = _libc is not None and sys.platform == "linux" and SYS_FUTEX > 0
+_TIMESPEC = struct.Struct("qq")
+_BUFFER_WORDS = 16  # more than a `Py_buffer` has; its first is the address
 _MAP_FIXED = 0x10
 _MADV_DONTFORK = 10
 _STATFS_BYTES = 4096
@@ -76,6 +81,24 @@ def map_shared(kind: type[_M], fd: int, length: int, *, writable: bool) -> _M:
         mapping.close()
         raise OSError(number, os.strerror(number))
     return mapping
+
+
+def address_of(view: memoryview) -> int:
+    buffer = (ctypes.c_size_t * _BUFFER_WORDS)()
+    ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(view), buffer, 0)
+    address: int = buffer[0]
+    ctypes.pythonapi.PyBuffer_Release(buffer)
+    return address
+
+
+def futex(address: int, wake: bool, number: int, seconds: float) -> int:
+    """As `syscalls.futex`."""
+    numbers = map(ctypes.c_long, (SYS_FUTEX, address, wake, number))
+    if wake:
+        holding.syscall(*numbers)
+        return 0
+    limit = _TIMESPEC.pack(*divmod(int(seconds * 1e9), 10**9))
+    return ctypes.get_errno() if _libc.syscall(*numbers, limit) else 0
 
 
 def pin(fd: int) -> Callable[[], object] | None:

@@ -23,7 +23,30 @@ cdef extern from "fcntl.h":
 cdef extern from "sys/stat.h":
     int _c_stat "stat"(const char *path, struct_stat *status)
 
+cdef extern from *:
+    """
+    #ifdef __linux__
+    #include <sys/syscall.h>
+    #include <unistd.h>
+    static long kvlog_futex(size_t address, int wake, unsigned number, double seconds) {
+        struct timespec limit = {(time_t) seconds, (long) ((seconds - (time_t) seconds) * 1e9)};
+        long failed;
+        if (wake)
+            return syscall(SYS_futex, address, 1, number) < 0 ? errno : 0;
+        Py_BEGIN_ALLOW_THREADS
+        failed = syscall(SYS_futex, address, 0, number, &limit) < 0 ? errno : 0;
+        Py_END_ALLOW_THREADS
+        return failed;
+    }
+    #else
+    #define kvlog_futex(address, wake, number, seconds) ENOSYS
+    #endif
+    """
+    long _c_futex "kvlog_futex"(size_t address, bint wake, unsigned number, double seconds)
+
 cdef bint _IN_C
+
+cpdef long futex(size_t address, bint wake, unsigned number, double seconds) except -1
 
 cpdef int flock(int fd, int operation) except -2
 

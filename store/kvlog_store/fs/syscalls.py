@@ -24,6 +24,7 @@ _c_open: Any
 _c_close: Any
 _c_pread: Any
 _c_clock_gettime: Any
+_c_futex: Any
 _C_MONOTONIC: Any
 _LARGEST_BYTES = 1024 * 1024
 
@@ -100,6 +101,18 @@ def identity(path: bytes) -> tuple[int, int]:
         return status[0].st_dev, status[0].st_ino
     found = os.stat(path)
     return found.st_dev, found.st_ino
+
+
+def futex(address: int, wake: bool, number: int, seconds: float) -> int:
+    """Wake so many, or sleep while the word is `number`. Only that lets other threads run.
+
+    Returns 0 or an error's number.
+    """
+    return (
+        _c_futex(address, wake, number, seconds)
+        if _IN_C
+        else libc.futex(address, wake, number, seconds)
+    )
 
 
 def seconds() -> float:

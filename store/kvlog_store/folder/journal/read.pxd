@@ -11,7 +11,11 @@ cdef class Backlog:
     cdef readonly list frames, marks
     cdef object _summed
 
-    cpdef Py_ssize_t index_of(self, position, Py_ssize_t count) except -1
+    @cython.locals(count=Py_ssize_t)
+    cpdef Py_ssize_t count_before(self, mark) except -1
+
+    @cython.locals(last=Frame)
+    cpdef Py_ssize_t index_of(self, int64_t position, Py_ssize_t count) except -1
 
     @cython.locals(frame=Frame, frames=list, end=int64_t, index=Py_ssize_t)
     cpdef list after(self, position, Py_ssize_t count)
@@ -36,6 +40,7 @@ cdef class JournalReader:
     cdef readonly Live live
     cdef readonly object path, own
     cdef object _older, _lock, _synced
+    cdef readonly int64_t entries
     cdef _Read _read
 
     @cython.locals(live=Live, read=_Read)
@@ -43,6 +48,9 @@ cdef class JournalReader:
 
     @cython.locals(live=Live, read=_Read, backlog=Backlog)
     cpdef list at_hand(self, Py_ssize_t lane, position)
+
+    @cython.locals(live=Live, lanes=dict, backlog=Backlog, frame=Frame, lane=Py_ssize_t, end=int64_t)
+    cpdef list ends(self)
 
     @cython.locals(read=_Read)
     cpdef forget(self)

@@ -40,18 +40,29 @@ class Backlog:
         self.frames, self.marks = frames, marks
         self._summed: tuple[Summary, int, Summary] | None = None
 
+    def count_before(self, mark: int) -> int:
+        count = len(self.marks)
+        return (
+            count
+            if not count or self.marks[count - 1] < mark
+            else bisect.bisect_left(self.marks, mark)
+        )
+
     def index_of(self, position: int, count: int) -> int:
         """That of the first frame that ends after `position`."""
-        if not count or self.frames[count - 1].end <= position:
-            return count
-        if self.frames[count - 1].position == position:
-            return count - 1
+        if not count:
+            return 0
+        last = self.frames[count - 1]
+        if last.position <= position:
+            return count - (position < last.position + last.span)
         return bisect.bisect_right(self.frames, position, 0, count, key=_end_of)
 
     def after(self, position: int, count: int) -> list[Frame]:
         """The next few that follow each other."""
         if (first := self.index_of(position, count)) == count:
             return []
+        if first == count - 1:
+            return [self.frames[first]]
         stop = bisect.bisect_left(self.marks, self.marks[first] + _READ_BYTES, first, count)
         frames, end = self.frames[first:stop], self.frames[first].position
         for index, frame in enumerate(frames):
@@ -106,6 +117,8 @@ class JournalReader:
         """`older` is for a log that was not of the present format when it was opened."""
         self.live = live
         self.path = layout.journal(live.folder)
+        self.entries = 0
+        """How many it has read."""
         self._older = older
         self._lock = new_lock()
         self._read: _Read | None = None
@@ -119,7 +132,7 @@ class JournalReader:
         """It, and how many of its frames count."""
         lanes, goal = self.backlogs(unconfirmed)
         backlog = lanes.get(lane, _NO_BACKLOG)
-        return backlog, bisect.bisect_left(backlog.marks, goal)
+        return backlog, backlog.count_before(goal)
 
     def backlogs(self, unconfirmed: bool) -> tuple[dict[int, Backlog], int]:
         """Each lane's, and the mark before which their frames count."""
@@ -146,7 +159,7 @@ class JournalReader:
         filed, backlog = live.filed(lane), read.lanes.get(lane, _NO_BACKLOG)
         if filed is None or position < filed or read.key != live.words[GENERATION]:
             return []
-        frames = backlog.after(position, bisect.bisect_left(backlog.marks, live.confirmed()))
+        frames = backlog.after(position, backlog.count_before(live.confirmed()))
         if not frames or frames[0].position != position:
             return []
         live.saw(lane, frames[-1].end)
@@ -162,11 +175,14 @@ class JournalReader:
             if not (is_fault(error) or isinstance(error, KvlogError)):
                 raise
             lanes, goal, stamp = {}, 0, 2**65 + live.words[HEAD]
-        ends = [word // 2 for word in live.words[live.filed_at : live.sizes_at].tolist()]
-        for lane, backlog in lanes.copy().items():
-            if count := bisect.bisect_left(backlog.marks, goal):
-                ends[lane] = max(ends[lane], backlog.frames[count - 1].end)
-        return [end + stamp for end in ends] if stamp else ends
+        ends = []
+        for lane in range(live.lanes):
+            end, backlog = live.word(live.filed_at + lane) // 2, lanes.get(lane, _NO_BACKLOG)
+            if count := backlog.count_before(goal):
+                frame = backlog.frames[count - 1]
+                end = max(end, frame.position + frame.span)
+            ends.append(end + stamp if stamp else end)
+        return ends
 
     def forget(self) -> None:
         """What a checkpoint has moved."""
@@ -247,9 +263,8 @@ class JournalReader:
         offset, stop = ring.offset(mark), ring.after(mark, min(goal - mark, _READ_BYTES))
         whole = stop == goal and ring.offset(stop) > offset  # or the last entry reaches further
         try:
-            data = disk.read_at(
-                self.path, stop - mark + (0 if whole else LARGEST_ENTRY_BYTES), offset
-            )
+            size = stop - mark + (0 if whole else LARGEST_ENTRY_BYTES)
+            data = disk.read_at(self.path, size, offset)
         except FileNotFoundError:
             raise CorruptionError("the file is missing", self.path) from None
         at = 0
@@ -258,5 +273,5 @@ class JournalReader:
             if entry is None or entry.mark != read.end or entry.lane >= self.live.lanes:
                 return False
             read.add(entry, ring)
-            at += entry.size
+            at, self.entries = at + entry.size, self.entries + 1
         return True

@@ -1,0 +1,3 @@
+from kvlog_store.fs cimport syscalls
+
+cdef unsigned _EVERYONE
