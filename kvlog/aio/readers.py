@@ -95,13 +95,16 @@ class LoopReaders:
 
     async def _run(self, call: Call) -> None:
         _current.set((self, call))
-        is_run, yield_at = isinstance(call, Run), steady() + LONGEST_SLICE
-        for callback, step in call.steps():
+        steps = call.steps()
+        if isinstance(call, Run) and call.is_simple():
+            steps = iter([(call.callbacks[0], functools.partial(self._give_each, call))])
+        yield_at = steady() + LONGEST_SLICE
+        for callback, step in steps:
             try:
                 if steady() > yield_at:  # a callback need not ever suspend
                     await asyncio.sleep(0)
                     yield_at = steady() + LONGEST_SLICE
-                if is_run and self.leaving():
+                if isinstance(call, Run) and self.leaving():
                     raise asyncio.CancelledError
                 if isinstance(other := callback.executor, LoopReaders) and other is not self:
                     await other.visit(step, (self, call))
@@ -117,6 +120,19 @@ class LoopReaders:
                 raise
             except BaseException as error:
                 call.error = error
+
+    async def _give_each(self, run: Run) -> None:
+        """`run.steps` for the usual case, at a third of the cost."""
+        read, yield_at = run.callbacks[0].call, steady() + LONGEST_SLICE
+        for message in run.own_copy(run.messages):
+            run.message = message
+            if steady() > yield_at:
+                await asyncio.sleep(0)
+                yield_at = steady() + LONGEST_SLICE
+            if (result := read(message)) is not None and inspect.isawaitable(result):
+                await result
+            if run.interrupted or self.leaving():
+                return
 
     async def visit(self, step: Callable[[], object], caller: tuple["LoopReaders", Call]) -> None:
         """Make a step of a call that another registration of the same marker leads."""

@@ -15,6 +15,7 @@ cdef class Run(Call):
     cdef object _count, _served
     cdef bint _decode, _is_plain
 
+    cpdef bint is_simple(self) except -1
     cpdef own_copy(self, messages)
     cpdef finished(self, bint is_over)
     cdef _passed(self, bint is_over)

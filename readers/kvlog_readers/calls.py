@@ -91,17 +91,17 @@ class Run(Call):
         self._served, self._decode = served, decode
         self._is_plain = len(callbacks) == 1 and not callbacks[0].batched
 
+    def is_simple(self) -> bool:
+        """Whether it is enough to give the one reader each message of `own_copy`."""
+        return self._is_plain and not (self._decode or self._served.get(self.callbacks[0]))
+
     def own_copy(self, messages: Batch[Any]) -> Batch[Any]:
         if self._decode or self.row is not _FIRST_TRY:
             return undecoded(messages, self.row.attempts + 1)
         return messages
 
     def perform(self) -> None:
-        if (
-            self._decode
-            or not self._is_plain
-            or (self._served and self._served.get(self.callbacks[0]))
-        ):
+        if not self.is_simple():
             Call.perform(self)
             return
         self.thread, call = threading.get_ident(), self.callbacks[0].call

@@ -296,7 +296,7 @@ class Dispatcher:
             self._set_alarm(owned, lane.source.read_interval)
         if (wait_us := lane.progress.wait_us()) is not None:
             self._set_alarm(owned, wait_us / 1e6)
-        for waiter in self.waiters:
+        for waiter in self.waiters if len(self._ready) <= 1 else ():
             waiter.set()
 
     def _set_alarm(self, owned: Owned, seconds: float) -> None:

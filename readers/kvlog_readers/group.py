@@ -56,7 +56,7 @@ class Group:
         """When the log or the group last changed, and when this member last looked at the group."""
         self._style = style
         self._shape = source.shape
-        self._share = frozenset(() if self.name else source.lanes)
+        self.own_share = frozenset(() if self.name else source.lanes)
         self._id = new_member_id(source.label)
         self.seen = collections.defaultdict(Progress, enumerate(self._starting_progress(marker)))
         """Where the marker has stood in each lane."""
@@ -167,13 +167,13 @@ class Group:
         if self.is_outgrown:
             source.check_partitions()
             self.withdraw(False)
-            self._share = frozenset(() if self.name else source.lanes)
+            self.own_share = frozenset(() if self.name else source.lanes)
             self.members, self._shape = [], source.shape
         if self.name and (members := source.store.markers.members(self.name)) != self.members:
             owners = share_lanes(members, self._shape).items()
-            self._share = frozenset(lane for lane, owner in owners if owner == self._id)
+            self.own_share = frozenset(lane for lane, owner in owners if owner == self._id)
             self.members = members
-        return self._share
+        return self.own_share
 
     @property
     def withdrawn(self) -> bool:

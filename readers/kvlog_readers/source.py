@@ -205,6 +205,8 @@ def valid_progress(store: LogStore, lane: int, saved: Progress) -> Progress:
     A marker can only be past its lane's end if the lane was restored from an older state. Nothing
     tells which of the messages there it has had, so it starts again from the oldest.
     """
+    if not saved.unread:
+        return saved
     info = store.lane_info(lane, saved.unread)
     return saved if saved.unread <= info.end else saved.moved_to(info.start)
 

@@ -312,17 +312,19 @@ class Coordinator:
         dispatcher, ends = self._dispatcher, self._group.known_behind(ends)
         own = {}
         with dispatcher.lock:
+            ticket = 0
             for number in ends.keys() & dispatcher.lanes.keys():
                 lane = dispatcher.lanes[number].lane
                 if number not in tickets and lane.progress.has_passed(ends[number], since_us):
-                    tickets[number] = dispatcher.saver.ask()
+                    ticket = tickets[number] = ticket or dispatcher.saver.ask()
                     dispatcher.attention.set()
                 own[number] = lane.saved.position >= ends[number] or (
                     lane.held()
                     and tickets.get(number, dispatcher.saver.asked + 1) <= dispatcher.saver.saved
                 )
         others = dict(item for item in ends.items() if item[0] not in own)
-        if not self.whole.ended.is_set:
+        members, share = self._group.members, self._group.own_share
+        if not self.whole.ended.is_set and (len(members) > 1 or not others.keys() <= share):
             with contextlib.suppress(StoreBusyError):
                 others = self._group.behind(others, since_us)
         return others | dict((number, ends[number]) for number in own if not own[number])

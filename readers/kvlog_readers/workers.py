@@ -5,6 +5,7 @@ on an event loop, a few threads do the chores, and the loop itself asks for the 
 """
 
 import threading
+import time
 
 from kvlog_readers.calls import Call, Chore
 from kvlog_readers.dispatcher import Dispatcher
@@ -12,10 +13,22 @@ from kvlog_readers.source import Source
 from kvlog_store import process
 from kvlog_store.diagnostics import emit_postponed, logger, postponed
 from kvlog_store.protocol import Listener
-from kvlog_store.threads import Wakeup, new_thread
+from kvlog_store.threads import Lock, Wakeup, new_thread
 
 _IDLE_SECONDS = 10.0
 _CHORE_THREADS = 4
+_TRIES = 5
+
+
+def _take(lock: Lock) -> None:
+    """A thread that sleeps on a lock gets that before the interpreter's, so that the running one
+    blocks in turn. Short jobs would then cost a switch of threads each."""
+    if not lock.acquire(False):
+        for _ in range(_TRIES):
+            time.sleep(0.0002)
+            if lock.acquire(False):
+                return
+        lock.acquire()
 
 
 class Workers:
@@ -79,7 +92,8 @@ class Workers:
                 process.check_fork()
             if process.pid != self._pid:  # a callback may fork
                 return
-            with dispatcher.lock:
+            _take(dispatcher.lock)
+            try:
                 if task is None:
                     woken |= wakeup not in self._idle
                     self._idle.pop(wakeup, None)
@@ -89,6 +103,8 @@ class Workers:
                         self.threads.discard(threading.current_thread())
                         break
                     self._idle[wakeup] = None
+            finally:
+                dispatcher.lock.release()
             if postponed:
                 emit_postponed()
             if task is None:

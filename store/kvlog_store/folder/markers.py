@@ -117,7 +117,8 @@ class FolderMarkers:
         folder = self._folder(name)
         if not disk.exists(folder):
             return None
-        return [self._record(folder, lane) for lane in range(self.live.lanes)]
+        records = Positions(folder).read_all(self.live.lanes)
+        return [record or self._record(folder, lane) for lane, record in enumerate(records)]
 
     @checked
     def row_log(self, name: str, lane: int, log: RowLog) -> bytes:

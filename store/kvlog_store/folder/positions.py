@@ -35,6 +35,17 @@ class Positions:
         record = self._table.read(lane)
         return None if record is None else current(record)
 
+    def read_all(self, lanes: int) -> list[MarkerRecord | None]:
+        """In one read. A record that is None may only have been torn by a write."""
+        data, size = b"", tables.ROW_BYTES
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            data = disk.read_at(self.path, lanes * size, 0)
+        rows = (data[at : at + size] for at in range(0, lanes * size, size))
+        return [
+            record and current(record)
+            for record in (tables.decode_row(row, STORED) for row in rows)
+        ]
+
     def write(self, records: Mapping[int, MarkerRecord], why: str | None) -> None:
         """Without a `why`, they are not synced."""
         with disk.opened(self.path, os.O_WRONLY | os.O_CREAT) as fd:
