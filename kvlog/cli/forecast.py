@@ -15,6 +15,7 @@ from kvlog_store.clock import now_us
 from kvlog_store.format.frames import ExtendedBody, decode_body, keys_of, offsets_of
 from kvlog_store.protocol import LogStore
 from kvlog_store.records import StoredOptions
+from kvlog_store.rows import rows_or_repeats
 from kvlog_store.scan import count_from, frames_between, frames_within
 
 _NEXT_PASS_SECONDS = 1.0
@@ -63,7 +64,15 @@ class Forecast:
 
     def skipped_by(self, marker: str, offsets: Sequence[int]) -> int:
         """How many messages the marker would pass on its way there."""
-        return self._between(self._slowest([marker]), offsets)
+        store, records = self._store, self._store.markers.load(marker) or ()
+        valid = (valid_progress(store, n, record.progress) for n, record in enumerate(records))
+        lanes = [rows_or_repeats(store.markers, marker, n, each) for n, each in enumerate(valid)]
+        waiting = sum(
+            len(rows.between(0, end)) for (_, rows), end in zip(lanes, offsets, strict=False)
+        )
+        return waiting + self._between(
+            [each.unread for each, _ in lanes] or [0] * len(offsets), offsets
+        )
 
     def held_by(self, marker: str) -> int:
         """How many messages `delete_when_read` keeps for this marker alone."""

@@ -7,13 +7,13 @@ import logging
 import os
 import sys
 import traceback
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
 from kvlog import ConfigError, JsonCodec, LogManager, MsgpackCodec, ReadMarker, TextCodec
 from kvlog.cli import stopping, terminal
-from kvlog.cli.arguments import Location, LogName, as_parser, check_new_name, existing, parse_count
+from kvlog.cli.arguments import Location, LogName, check_new_name, existing, parse_count
 from kvlog_readers.callbacks import Callback, UnawaitedError
 from kvlog_readers.markers import check_marker_name, check_start
 from kvlog_readers.options import ReaderOptions
@@ -32,7 +32,7 @@ def work(
         str, typer.Option(metavar="NAME", help="Workers that have the same share the work.")
     ],
     concurrency: Annotated[
-        int, typer.Option(metavar="N", parser=parse_count, help="How many calls may run at once.")
+        int, typer.Option(metavar="N", help="How many calls may run at once.")
     ] = 1,
     order: Annotated[
         str, typer.Option(metavar="lane|key|none", help="What never has two calls at once.")
@@ -61,27 +61,27 @@ def work(
     The module is imported from the current folder. On SIGTERM or Ctrl-C, running calls finish, the
     marker is saved, and the exit status is 0.
     """
-    options = concurrency, max_attempts, order, backoff
+    options: dict[str, Any] = {"concurrency": concurrency, "max_attempts": max_attempts}
+    options |= {"order": order, "backoff": backoff}
     try:
-        ReaderOptions.checked(*options)  # type: ignore[arg-type]
-        place = ReadMarker(check_marker_name(marker), as_parser(check_start)(start))
+        ReaderOptions.checked(**options)
+        place = ReadMarker(check_marker_name(marker), check_start(start))
     except ConfigError as error:
         raise typer.BadParameter(str(error)) from None
     if codec is not None and codec not in _CODECS:
         raise typer.BadParameter(f"--codec is one of {', '.join(_CODECS)}, not {codec!r}")
     if create:
         check_new_name(log)
-    opening = {"create": create, "codec": codec and _CODECS[codec]()}
-    named = dict(zip(("concurrency", "max_attempts", "order", "backoff"), options, strict=True))
+    opening: dict[str, Any] = {"create": create, "codec": codec and _CODECS[codec]()}
+    job = Job(location if create else existing(location), log, opening, place, options, function)
     with contextlib.suppress(stopping.Stopped):  # how a service is meant to end
-        job = _Job(location if create else existing(location), log, opening, place, named)
         terminal.leave_logging_to_the_user()
         callback = _load(function)
         logging.basicConfig(
             level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s"
         )
         try:
-            job.run(callback, function)
+            (job.run_on_a_loop if callback.is_async else job.run)(callback.reader)
         except UnawaitedError:
             terminal.complain(f"{function} returns a coroutine, so define it with 'async def'")
             raise typer.Exit(1) from None
@@ -109,53 +109,49 @@ def _load(target: str) -> Callback:
         raise ConfigError(f"{target}: {error}") from None
 
 
-class _Job:
-    def __init__(
-        self,
-        location: str,
-        log: str,
-        opening: dict[str, Any],
-        marker: ReadMarker,
-        options: dict[str, Any],
-    ) -> None:
-        self._location, self._log, self._opening = location, log, opening
-        self._marker, self._options = marker, options
+class Job(NamedTuple):
+    location: str
+    log: str
+    opening: dict[str, Any]
+    marker: ReadMarker
+    options: dict[str, Any]
+    function: str
 
-    def run(self, callback: Callback, name: str) -> None:
-        def announce() -> None:
-            what = "log %r: %s works under the marker %r"
-            logger.info(what, self._log, name, self._marker.identifier)
+    def announce(self) -> None:
+        what = "log %r: %s works under the marker %r"
+        logger.info(what, self.log, self.function, self.marker.identifier)
 
-        if callback.is_async:
-            import asyncio
+    def run(self, reader: Any) -> None:
+        with LogManager(self.location) as manager:
+            log = manager.open_log(self.log, **self.opening)
+            with log.register_reader(self.marker, reader, **self.options) as subscription:
+                self.announce()
+                subscription.wait()
 
-            asyncio.run(self._run_on_loop(callback.reader, announce))
-            return
-        with LogManager(self._location) as manager:
-            log = manager.open_log(self._log, **self._opening)
-            with log.register_reader(self._marker, callback.reader, **self._options) as running:  # type: ignore[arg-type]
-                announce()
-                running.wait()
-
-    async def _run_on_loop(self, reader: Any, announce: Any) -> None:
-        import asyncio
+    def run_on_a_loop(self, reader: Any) -> None:
+        import asyncio  # not at the top, where it would slow every command's start
 
         from kvlog import aio
 
-        loop, asked = asyncio.get_running_loop(), asyncio.Event()
-        stopping.instead(lambda: loop.is_closed() or loop.call_soon_threadsafe(asked.set))
-        async with aio.LogManager(self._location) as manager:
-            log = await manager.open_log(self._log, **self._opening)
-            async with await log.register_reader(self._marker, reader, **self._options) as running:
-                announce()
-                closer = asyncio.create_task(_close_when(asked, running))
-                try:
-                    await running.wait()
-                finally:
-                    closer.cancel()
+        async def main() -> None:
+            loop, asked = asyncio.get_running_loop(), asyncio.Event()
+            stopping.instead(lambda: loop.is_closed() or loop.call_soon_threadsafe(asked.set))
+            async with aio.LogManager(self.location) as manager:
+                log = await manager.open_log(self.log, **self.opening)
+                async with await log.register_reader(
+                    self.marker, reader, **self.options
+                ) as running:
+                    self.announce()
+                    ends = [loop.create_task(asked.wait()), loop.create_task(ended(running))]
+                    await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+            if errors:
+                raise errors[0]
 
+        async def ended(subscription: aio.Subscription) -> None:
+            try:
+                await subscription.wait()
+            except (Exception, SystemExit) as error:  # in a task, the second would end the loop
+                errors.append(error)
 
-async def _close_when(asked: Any, subscription: Any) -> None:
-    await asked.wait()
-    with contextlib.suppress(Exception):  # `wait` raises it too
-        await subscription.close()
+        errors: list[BaseException] = []
+        asyncio.run(main())

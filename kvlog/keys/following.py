@@ -142,6 +142,7 @@ class Follower(Polling):
         poll.count = len(self._gathered)
         poll.bytes = sum(len(message.content) for message in self._gathered)
         try:
+            self._keep_up()
             if self._inbox.is_broken or (poll.thorough and self._may_lag()):
                 self._look_up()
             while not poll.full and (message := self._next()) is not None:
@@ -166,13 +167,8 @@ class Follower(Polling):
 
     def _may_lag(self) -> bool:
         """A poll that does not wait must not miss what the feed has yet to read."""
-        return self._stored is None and any(
-            self.source.store.lane_info(lane).end > max(self._offsets[lane], fed)
-            for lane, fed in itertools.zip_longest(
-                self.source.all_lanes, self._feed.offsets, fillvalue=0
-            )
-            if lane in self.source.lanes
-        )
+        ends = ((lane, self.source.store.lane_info(lane).end) for lane in self.source.lanes)
+        return self._stored is None and any(end > self._offsets[lane] for lane, end in ends)
 
     def _look_up(self) -> None:
         source, old, inbox = self.source, self._inbox, Inbox(self)
@@ -206,6 +202,11 @@ class Follower(Polling):
             return self._next()
         return None
 
+    def _keep_up(self) -> None:
+        fed, inbox = self._feed.offsets, self._inbox  # in this order: it has all before them
+        if self._stored is None and not (inbox.messages or inbox.is_broken):
+            self._pass(fed)
+
     def _pass(self, ends: tuple[int, ...]) -> None:
         for lane, end in enumerate(ends):
             self._offsets[lane] = max(self._offsets[lane], end)
@@ -232,9 +233,7 @@ class Follower(Polling):
     def cursor(self) -> Cursor:
         with self._using():
             self.source.follow()
-            fed, inbox = self._feed.offsets, self._inbox  # in this order: it has all before them
-            if self._stored is None and not (inbox.messages or inbox.is_broken):
-                self._pass(fed)
+            self._keep_up()
             offsets = self._offsets.copy()
             offsets.update((each.lane, each.offset or 0) for each in reversed(self._gathered))
             return self._cursor_at(offsets)

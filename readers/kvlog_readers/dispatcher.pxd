@@ -20,7 +20,7 @@ cdef class Dispatcher:
     cdef dict _running_keys
     cdef double _listening_until
     cdef int64_t _slots, _limit, _batch_size
-    cdef bint _by_key, _decode
+    cdef bint _by_key, _by_lane, _decode
 
     cpdef look_at(self, Owned owned)
 

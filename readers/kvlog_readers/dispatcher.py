@@ -6,6 +6,7 @@ code, which takes one of `concurrency` slots, or a `Chore`: a fetch, a verdict, 
 Rules:
 
 - The driver holds `lock` for every method that does not say otherwise. None of them blocks.
+- In the order "lane", `update_state` waits for a slot. In the others it runs beside the jobs.
 - A lane hands out at most `read_batch_size` messages beyond its last save.
 - Memory follows `concurrency`: only so many lanes keep the rest of a large batch between turns.
 """
@@ -82,8 +83,11 @@ class Dispatcher:
         self._barrier = 0
         """No run starts until the save with this ticket has succeeded."""
         self._slots, self._limit = options.concurrency, options.max_attempts or 0
-        self._by_key, self._decode = options.order == "key", group.source.codec is not None
-        self._batch_size = group.source.read_batch_size
+        self._by_key, self._by_lane = options.order == "key", options.order == "lane"
+        self._batch_size, self._decode = (
+            group.source.read_batch_size,
+            group.source.codec is not None,
+        )
 
     def stop(self) -> None:
         """Takes no lock, so it is safe anywhere."""
@@ -154,7 +158,8 @@ class Dispatcher:
     def has_more(self) -> bool:
         """Whether another thread might get a task."""
         is_free = len(self.calls) < self._slots
-        return bool(self._chores or (is_free and (self._ready or self.saver.is_due())))
+        may_save = (is_free or not self._by_lane) and self.saver.is_due()
+        return bool(self._chores or (is_free and self._ready) or may_save)
 
     def is_blocked_by(self, hung: int) -> bool:
         return hung >= (1 if self._suspect else self._slots)
@@ -167,11 +172,11 @@ class Dispatcher:
         while True:
             if self._chores:
                 return self._chores.popleft()
-            if len(self.calls) >= self._slots:
-                return None
-            if saver.asked > saver.saved and (task := self.begin_save()) is not None:
+            is_free = len(self.calls) < self._slots
+            may_save = saver.asked > saver.saved and (is_free or not self._by_lane)
+            if may_save and (task := self.begin_save()) is not None:
                 return task
-            if self.stopping or saver.saved < self._barrier:
+            if self.stopping or not is_free or saver.saved < self._barrier:
                 return None
             if self._suspect is not None:
                 suspect, run = self._suspect
@@ -404,9 +409,15 @@ class Dispatcher:
 
     # Saving.
 
+    def hooks(self) -> list[Callback]:
+        """Whose `update_state` comes before a save. Those that have left since the last count."""
+        running = (callback for call in self.calls for callback in call.callbacks)
+        every = dict.fromkeys((*self.callbacks, *self.saver.readers, *running))
+        return list(callback for callback in every if callback.update_state)
+
     def begin_save(self) -> Call | Chore | None:
         """If one is due. After `abandoned`, no `update_state` is called any more."""
-        hooks = self.saver.hooks(self.callbacks) if self.saver.is_due() else None
+        hooks = self.hooks() if self.saver.is_due() else None
         if hooks is None or (hooks and self.abandoned):
             return None
         plans = []

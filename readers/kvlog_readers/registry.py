@@ -14,6 +14,7 @@ from kvlog_readers.replay import Replay
 from kvlog_readers.retries import SetAside
 from kvlog_readers.source import Source
 from kvlog_readers.subscription import Coordinator, Registration
+from kvlog_readers.supervisor import Supervisor
 from kvlog_readers.workers import Workers
 from kvlog_store.clock import NEVER, Deadline
 from kvlog_store.diagnostics import logger
@@ -42,7 +43,7 @@ class Readers:
             return part.source is self._source and part.in_call_here
         if part is self:
             return is_held_here(self._lock)
-        kinds = Coordinator | Workers | Drain | Replay
+        kinds = Coordinator | Supervisor | Workers | Drain | Replay
         return isinstance(part, kinds) and part.source is self._source
 
     def subscribe(

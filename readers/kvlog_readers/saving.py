@@ -5,7 +5,7 @@ Whoever needs one draws a *ticket*, and waits until `tried` or `saved` has reach
 """
 
 import functools
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 
 from kvlog_readers.callbacks import Callback, describe, may_pass
 from kvlog_readers.calls import Call, Chore, StateUpdate
@@ -41,11 +41,6 @@ class Saver:
     def ask(self) -> int:
         self.asked += 1
         return self.asked
-
-    def hooks(self, callbacks: Iterable[Callback]) -> list[Callback]:
-        """Whose `update_state` comes before a save. Those that have left since the last count."""
-        every = dict.fromkeys((*callbacks, *self.readers))
-        return list(callback for callback in every if callback.update_state)
 
     def is_over(self, ticket: int) -> bool:
         """Whether that save has ended, well or not, and no other is under way."""

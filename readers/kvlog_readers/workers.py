@@ -59,8 +59,9 @@ class Workers:
         dispatcher = self._dispatcher
         if dispatcher.callbacks[0].executor is not None:
             return _CHORE_THREADS
-        options, lanes = dispatcher.options, max(1, len(dispatcher.lanes))
-        return min(options.concurrency, lanes) if options.order == "lane" else options.concurrency
+        if (options := dispatcher.options).order == "lane":
+            return min(options.concurrency, max(1, len(dispatcher.lanes)))
+        return options.concurrency + bool(dispatcher.hooks())
 
     def _start_thread(self) -> bool:
         thread = new_thread("kvlog-reader", self._run)
@@ -75,8 +76,9 @@ class Workers:
         self._is_engaging = True
         return True
 
-    def close(self, *, wait: bool) -> None:
+    def close(self) -> None:
         with self._dispatcher.lock:
+            wait = not (self._dispatcher.abandoned or self._dispatcher.calls)
             self.closed, threads = True, list(self.threads)
             for wakeup in self._idle:
                 wakeup.set()

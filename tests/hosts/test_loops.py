@@ -28,6 +28,7 @@ _EXEMPT = [
     "kvlog/kafka/*",
     "kvlog/kafka/*/*",
     "kvlog/scheduler.py",
+    "kvlog_readers/supervisor.py",
     "kvlog_readers/workers.py",
 ]
 _ONLY_CATCH = ("contextlib.suppress(", "noting_damage(")

@@ -18,8 +18,9 @@ from kvlog_store.errors import (
 )
 from kvlog_store.format.frames import Frame
 from kvlog_store.locations import open_store
-from kvlog_store.protocol import AppendRequest
+from kvlog_store.protocol import AppendRequest, Save
 from kvlog_store.records import MAX_ERROR_BYTES, LogIdentity, Member, Progress, StoredOptions
+from kvlog_store.rows import Rows, RowWriter, read_rows
 from tests.support.stores import append_to, checkpoint, saves
 from tests.support.waiting import wait_for
 
@@ -428,6 +429,39 @@ def test_a_lane_has_one_owner(log, opening):
     for membership in joined:
         membership.close()
     wait_for(lambda: log.markers.members("m") == [])
+
+
+def test_rows_are_saved_for_several_lanes_at_once_and_leave_no_old_row_log(log, opening):
+    other, rows, saved = opening(), [Rows(), Rows()], []
+    log.markers.create("m", [Progress()] * 4)
+    for lane in 0, 1:
+        append_to(log, lane, [frame(b"a", 100_000)])
+    with contextlib.closing(log.markers.join("m", member("a"))):
+        leases = [log.markers.claim("m", lane, "a") for lane in (0, 1)]
+        writers = [RowWriter(1, log.markers.inline_bytes) for _ in leases]
+        for offsets in range(5), range(40_000), range(40_000, 42_000), range(42_000), range(0):
+            for offset in offsets:
+                for each in rows:
+                    each.remove(offset) if offset in each else each.put(offset, 2**50, 1, "e")
+            plans = [w.plan(Progress(ahead=50_000), r) for w, r in zip(writers, rows, strict=True)]
+            assert not log.markers.save([Save(a, *b) for a, b in zip(leases, plans, strict=True)])
+            for lane, record in enumerate(other.markers.load("m")[:2]):
+                writers[lane].saved()
+                found = read_rows(other.markers, "m", lane, record.progress)[1]
+                assert list(found.items()) == list(rows[lane].items())
+            saved.append(record.progress.row_log)
+        for lease in leases:
+            lease.close()
+    assert (saved[0], saved[1].generation, saved[3]) == (None, saved[2].generation, None)
+    assert other.markers.row_log("m", 1, saved[2]) == b""
+
+
+def test_a_listener_hears_of_another_openings_append(log, opening):
+    with contextlib.closing(log.listen(0.01)) as listener:
+        listener.wake()
+        listener.wait(3600)
+        append_to(opening(), 2, [frame(b"a")])
+        wait_for(lambda: 2 in listener.wait(1))
 
 
 def test_a_member_changes_its_partitions_and_keeps_its_lane(log, opening):
