@@ -46,9 +46,11 @@ def in_background(function):
     thread.join()
 
 
-def events(client, last_id, count):
+def events(client, last_id, count, **params):
     """The ids and values of one connection's first events."""
-    with client.stream("GET", "/events", headers={"Last-Event-ID": last_id}) as reply:
+    with client.stream(
+        "GET", "/events", params=params, headers={"Last-Event-ID": last_id}
+    ) as reply:
         assert reply.status_code == 200
         lines = (line.partition(": ")[2] for line in reply.iter_lines() if line)
         return [(next(lines), json.loads(json.loads(next(lines)))) for _ in range(count)]
@@ -82,6 +84,9 @@ def test_a_client_that_keeps_reconnecting_gets_each_event_once(manager, tmp_path
                 got += [value for _, value in received]
         log.add("last").result()
         assert events(client, last_id, 1)[0][1] == "last"
+        first = events(client, "", 10, key="topic-3")
+        resumed = events(client, first[-1][0], 20, key="topic-3")
+        assert [value for _, value in first + resumed] == list(range(3, 300, 10))
     assert sorted(got) == list(range(300))
     assert len({message.lane for message in log.read()}) == 4
     for topic in range(10):
