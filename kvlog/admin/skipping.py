@@ -39,7 +39,7 @@ def skip(
     with closing(Group(source, ReadMarker.from_identifier_or_start(name), Style())) as group:
         if not (failing := is_failing()):
             state = "has finished" if failing is None else "is not failing at"
-            raise ConfigError(f"marker {name!r} {state} {where}; `status` names what is")
+            raise ConfigError(f"marker {name!r} {state} {where}; its status names what fails")
         group.join(shares=False, skips=(number, offset))
         while is_failing() is not None:
             if (lane := group.claim(number)) and _give_up(group, lane, offset, set_aside):

@@ -12,7 +12,7 @@ import attrs
 from kvlog.keys.newest import NewestOffsets
 from kvlog_readers.source import valid_progress
 from kvlog_store.clock import now_us
-from kvlog_store.format.frames import ExtendedBody, decode_body, keys_of, offsets_of
+from kvlog_store.format.frames import ExtendedBody, decode_body, keys_of, offsets_of, times_of
 from kvlog_store.protocol import LogStore
 from kvlog_store.records import StoredOptions
 from kvlog_store.rows import rows_or_repeats
@@ -61,6 +61,20 @@ class Forecast:
 
         messages = count([0] * len(cuts))
         return Removal(messages, count(self._slowest()), not overfull) if messages else None
+
+    def expiring_early(self, ttl: float | None) -> int:
+        """How many scheduled messages would go before their time, beside those that go now."""
+        if ttl is None or ttl >= (self._options.ttl or math.inf):
+            return 0
+        store, count = self._store, 0
+        for lane in self._lanes:
+            cut, end = store.seek_time(lane, _cutoff_us(ttl)), store.lane_info(lane).end
+            for frame in frames_within(store, lane, cut, end):
+                if frame.has_flags and isinstance(body := decode_body(frame), ExtendedBody):
+                    times = times_of(frame.timestamp_us, body), body.delivery_times or ()
+                    pairs = zip(*times, strict=False)
+                    count += sum(1 for stored, due in pairs if due and due - stored >= ttl * 1e6)
+        return count
 
     def skipped_by(self, marker: str, offsets: Sequence[int]) -> int:
         """How many messages the marker would pass on its way there."""

@@ -156,6 +156,8 @@ def _loss(manager: LogManager, log: str, wanted: StoredOptions) -> str | None:
     if going := Forecast(opened.store).of_options(wanted):
         about = "" if going.exact else "about "
         losses.append(f"{about}{counted(going.messages, 'message')} ({going.unread:,} unread)")
+    if early := Forecast(opened.store).expiring_early(wanted.ttl):
+        losses.append(f"{counted(early, 'scheduled message')} before delivery")
     for name in list(family(log, manager.log_names))[1:] if wanted.ttl != before.ttl else ():
         with manager.open_log(name) as letters:
             store = handle_of(letters).use().store

@@ -52,11 +52,8 @@ class Dispatcher:
         on_error: Callable[[BaseException], None],
     ) -> None:
         """`on_error` gets each error that must stop the reader."""
-        self.lock, self.options, self.saver = (
-            new_lock(),
-            options,
-            Saver(group, options.retries, self._on_saved),
-        )
+        self.lock, self.options = new_lock(), options
+        self.saver = Saver(group, options.retries, self._on_saved)
         postpone_under(self.lock)
         self.callbacks = tuple(callbacks)
         """Anyone may replace these."""
@@ -84,10 +81,8 @@ class Dispatcher:
         """No run starts until the save with this ticket has succeeded."""
         self._slots, self._limit = options.concurrency, options.max_attempts or 0
         self._by_key, self._by_lane = options.order == "key", options.order == "lane"
-        self._batch_size, self._decode = (
-            group.source.read_batch_size,
-            group.source.codec is not None,
-        )
+        self._batch_size = group.source.read_batch_size
+        self._decode = group.source.codec is not None
 
     def stop(self) -> None:
         """Takes no lock, so it is safe anywhere."""

@@ -79,9 +79,8 @@ class Drain:
                 self._deliver(dispatcher, lane)
                 continue  # for signals: see threads.py
         finally:
-            if (
-                dispatcher.saver.error is None
-            ):  # a second `update_state` must not pass for the first
+            # A second `update_state` must not pass for one that has failed.
+            if dispatcher.saver.error is None:
                 dispatcher.give_way_to_last_save()
                 self._work(dispatcher)
         if self._errors:

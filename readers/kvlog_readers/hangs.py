@@ -27,10 +27,7 @@ class HangDetector:
 
     def hung(self, calls: Iterable[Call], now: float) -> dict[Call, float]:
         """Those that hang, and for how long. Call it a few times a second."""
-        before, places = (
-            self._since,
-            ((call, call.in_hand) for call in calls),
-        )
+        before, places = self._since, ((call, call.in_hand) for call in calls)
         self._since = {place: before.pop(place, now) for place in places}
         for since in before.values():
             if (seconds := now - since) >= STUCK_SECONDS:

@@ -52,12 +52,8 @@ class Saver:
         return steady() >= self._not_before if self.is_patient else self.asked > self.tried
 
     def begin(self, plans: list[Plan], hooks: list[Callback]) -> Call | Chore | None:
-        self.plans, self._ticket, self._covered, self.readers = (
-            plans,
-            self.asked,
-            self.readers,
-            set(),
-        )
+        self.plans, self._ticket = plans, self.asked
+        self._covered, self.readers = self.readers, set()
         if not plans:
             self._end(None)
             return None

@@ -201,14 +201,10 @@ class Supervisor:
 
     def _part(self) -> None:
         """From the lanes and the readers whose last save is over."""
-        dispatcher, saver, order = (
-            self._dispatcher,
-            self._dispatcher.saver,
-            self._dispatcher.options.order,
-        )
-        for executor in filter(
-            None, {call.callbacks[0].executor for call in dispatcher.calls.copy()}
-        ):
+        dispatcher = self._dispatcher
+        saver, order = dispatcher.saver, dispatcher.options.order
+        executors = {call.callbacks[0].executor for call in dispatcher.calls.copy()}
+        for executor in filter(None, executors):
             executor.check(stopping=dispatcher.stopping, abandoned=dispatcher.abandoned)
         with dispatcher.lock:
             is_awaited = self._group.withdrawn or not dispatcher.stopping

@@ -37,9 +37,8 @@ class Workers:
         self.threads: set[threading.Thread] = set()
         self.closed = False
         self._dispatcher, self._listener = dispatcher, listener
-        self._has_helpers = dispatcher.options.concurrency > 1 or bool(
-            dispatcher.callbacks[0].executor
-        )
+        is_on_a_loop = dispatcher.callbacks[0].executor is not None
+        self._has_helpers = dispatcher.options.concurrency > 1 or is_on_a_loop
         self._pid = process.pid
         self._idle: dict[Wakeup, None] = {}
         self._is_engaging = self._lacks_threads = False

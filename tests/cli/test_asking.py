@@ -46,6 +46,15 @@ def test_a_lower_ttl_counts_the_dead_letters(cli, folder):
     assert "removes 1 dead letter in 'log.m.dead'" in said
 
 
+def test_a_lower_ttl_counts_the_scheduled_messages_that_would_expire_first(cli, folder):
+    with LogManager(folder) as manager:
+        for days in 1, 3, 5:
+            manager.open_log("log").add(b"a", deliver_at=datetime.timedelta(days))
+    said = cli("configure", folder, "log", "--ttl", "2d", status=2).complaint
+    assert "removes 2 scheduled messages before delivery" in said
+    cli("configure", folder, "log", "--ttl", "6d")
+
+
 @pytest.mark.parametrize(
     "options",
     [

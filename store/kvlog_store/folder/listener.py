@@ -41,10 +41,8 @@ class Ends:
             for lane in range(len(ends)):
                 if ends[lane] != seen[lane]:
                     grown[lane] = ends[lane]
-            entries, share = (
-                self.journal.entries - self._entries,
-                (now - self._looked_at) / _RATE_SECONDS,
-            )
+            entries = self.journal.entries - self._entries
+            share = (now - self._looked_at) / _RATE_SECONDS
             self._rate = (self._rate + entries / _RATE_SECONDS) / (1 + share)
             if entries > 1 and self._rate > _CROWDED_RATE and not shown:
                 self._nap = min(
