@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from benchmarks import cluster, consumers, costs, jobs, keys
+from benchmarks import cluster, consumers, costs, followers, jobs, keys, queues, slow_disk, workers
 from benchmarks.compression import SHARE, json_batches, json_singles
 from benchmarks.harness import MIB, Case
 from benchmarks.processes import (
@@ -95,6 +95,7 @@ def idle(name, title, arrange, count):
     return Case(name, title, {"kvlog": consumers.idle(arrange, count)}, targets, most_rounds=1)
 
 
+SERVICES = {"kvlog": KvlogService, "sqlite": SqliteService}
 EVENT_STORES = {"kvlog": keys.KvlogEvents, "sqlite": keys.SqliteEvents}
 
 
@@ -138,7 +139,26 @@ CASES = [
     Case(
         "service",
         "A service of 8 producers and 2 workers",
-        each({"kvlog": KvlogService, "sqlite": SqliteService}, service, 3),
+        each(SERVICES, service, 3),
+        [Target(2, ("sqlite",))],
+    ),
+    Case(
+        "service-paced",
+        "The service at 1,000 events a second",
+        each(SERVICES, service, 3, rate=K),
+        [
+            Target(1.25, ("sqlite",), measure="confirmation p50 ms", under=True),
+            Target(1, ("sqlite",), measure="confirmation p99 ms", under=True),
+            Target(1, ("sqlite",), measure="delivery p50 ms", under=True),
+            Target(1, ("sqlite",), measure="delivery p99 ms", under=True),
+        ],
+    ),
+    Case(
+        "service-slow-disk",
+        "The service with 1 ms added to each sync",
+        each(SERVICES, service, 3),
+        [Target(4, ("sqlite",))],
+        server=slow_disk.library,
     ),
     Case(
         "batch",
@@ -287,6 +307,26 @@ CASES = [
         [Target(1, ("kvlog, callback",), "kvlog, poll")],
     ),
     *jobs.CASES,
+    Case(
+        "jobs-durable",
+        "Durable jobs from one producer, from enqueueing to done",
+        each({"kvlog": queues.KvlogJobs, "huey": queues.HueyJobs}, queues.durable_jobs, 3 * K),
+        [Target(3, ("huey",))],
+    ),
+    *workers.CASES,
+    Case(
+        "follow",
+        "500 consumers that each follow one key, of 10,000 messages a second",
+        {
+            "kvlog": followers.following(500, 10 * K, 2),
+            "kvlog, a tenth of the traffic": followers.following(500, K, 2),
+            "kvlog, a tenth of the consumers": followers.following(50, 10 * K, 2),
+        },
+        [
+            Target(2, (f"kvlog, a tenth of the {part}",), measure=followers.CORE, under=True)
+            for part in ("traffic", "consumers")
+        ],
+    ),
     Case(
         "queue",
         "`DiskQueue`, one record a call",

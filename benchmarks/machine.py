@@ -10,7 +10,7 @@ from pathlib import Path
 
 from kvlog_store.build import COMPILED
 
-PACKAGES = ("lmdb", "rocksdict", "diskcache", "persist-queue", "queuelib", "nats-py")
+PACKAGES = ("lmdb", "rocksdict", "diskcache", "persist-queue", "queuelib", "huey", "nats-py")
 
 
 def file_system(folder: Path) -> str:

@@ -18,10 +18,6 @@ _SINGLES = (
     "`send_delay` or use `add_many`."
 )
 ADVICE = {
-    "service p50": (
-        "SQLite lets one producer go on while the others sleep, so most of its events wait for "
-        "nobody. kvlog serves all eight in turn."
-    ),
     "service": (
         "With ten processes on two cores, the interpreter's time is the limit, and not the fsync "
         "that kvlog shares. Threads in one process share whole commits, and are far faster."
@@ -35,14 +31,15 @@ ADVICE = {
     "16m": _LARGE,
     "lookup": "Each event costs the reading and checking of the whole frame that holds it.",
 }
-"""By case, with "p50" for its medians. It is printed only where the results show a loss."""
+"""By case. It is printed only where the results show a loss."""
 
 HEADLINES = {
     ("service", "messages/s"): "A service of 8 producers and 2 workers, durable",
-    ("service", "confirmation p50 ms"): "Its median time to confirm",
-    ("service", "confirmation p99 ms"): "Its 99th percentile to confirm",
-    ("service", "delivery p50 ms"): "Its median time to deliver",
-    ("service", "delivery p99 ms"): "Its 99th percentile to deliver",
+    ("service-paced", "confirmation p50 ms"): "At 1,000 a second, its median time to confirm",
+    ("service-paced", "confirmation p99 ms"): "Its 99th percentile to confirm",
+    ("service-paced", "delivery p50 ms"): "Its median time to deliver",
+    ("service-paced", "delivery p99 ms"): "Its 99th percentile to deliver",
+    ("jobs-durable", "messages/s"): "Jobs from enqueueing to done, durable",
     ("batch-durable", "messages/s"): "Batches of 1,000, durable",
     ("batch", "messages/s"): "Batches of 1,000, no sync",
     ("durable", "messages/s"): "One at a time, durable",
@@ -68,6 +65,16 @@ OWN_FIGURES = [
     "Behind one stuck job, a process takes {jobs-stuck|peak MB|kvlog, 20,000 of 1 kB} MB with "
     "20,000 messages of 1 kB waiting, and {jobs-stuck|peak MB|kvlog, 400,000 of 1 kB} MB with "
     "400,000.",
+    "**Workers.** An empty job takes {jobs-lanes|CPU ns|kvlog, 1 lane} ns of CPU time in one lane, "
+    "and {jobs-lanes|CPU ns|kvlog, 512 lanes} ns over 512 lanes. A subscription over 24 lanes of "
+    "8 MiB messages takes {large-lanes|peak MB} MB.",
+    "**Scheduled messages.** With 1,000,000 waiting, a worker takes {jobs-waiting|peak MB} MB and "
+    "restarts in {jobs-waiting|restart ms} ms. Other jobs run at {jobs-waiting|messages/s} a "
+    "second, and at {jobs-waiting|messages/s|kvlog, none waiting} with none waiting.",
+    "**Following keys.** 500 consumers that each follow one key, and together get 200 of a log's "
+    "10,000 messages a second, use {follow|% of a core}% of a core. With the same deliveries, they "
+    "use {follow|% of a core|kvlog, a tenth of the traffic}% at a tenth of the traffic, and 50 "
+    "consumers use {follow|% of a core|kvlog, a tenth of the consumers}%.",
     "**Waits.** Beside a busy thread an `add` takes {busy|mean ms} ms on average, and one of "
     "another process {busy|other process's mean ms} ms. The longest of 400,000 adds to 16 lanes "
     "takes {checkpoints|longest ms} ms.",
@@ -161,7 +168,7 @@ def _losses(comparisons: list[Comparison]) -> str:
         if each.speedup < 1:
             text = f"- {each.label}: {each.best} is {number(1 / each.speedup)}{TIMES} as fast"
             text += ", though kvlog won a round." if max(each.rounds) > 1 else "."
-            advice = ADVICE.get(f"{each.case} p50" if "p50" in each.measure else each.case)
+            advice = ADVICE.get(each.case)
             if advice and advice not in given:
                 given.add(advice)
                 text += f" {advice}"

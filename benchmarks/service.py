@@ -1,6 +1,6 @@
 """A whole service: processes that each confirm one event at a time, and workers that share them.
 
-The producers run flat out for a fixed time. An event carries the time at which its call began.
+The producers run for a fixed time, flat out or paced. An event carries the time when it was due.
 """
 
 import contextlib
@@ -12,16 +12,19 @@ import sqlite3
 import threading
 import time
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
 
+from benchmarks import slow_disk
 from benchmarks.data import ReadBackError, check_interleaved
 from benchmarks.harness import Contender, Figures, Run, child, start_together
-from benchmarks.results import RATE, percentiles
+from benchmarks.results import percentiles
 from kvlog import LogManager, ReadMarker
 
 PRODUCERS, WORKERS, PARTITIONS, KEYS = 8, 2, 16, 1000
 PATIENCE_SECONDS = 120
+WARM_UP = 0.25
+"""The share of a run that is not measured, in which both stores still make their files."""
 
 Handler = Callable[[bytes, str, Mapping[str, str]], None]
 Event = tuple[bytes, str, tuple[tuple[str, str], ...]]
@@ -147,15 +150,18 @@ class SqliteService:
 Opener = type[KvlogService | SqliteService]
 
 
-def service(opener: Opener, seconds: float) -> Contender:
+def service(opener: Opener, seconds: float, rate: float | None = None) -> Contender:
+    """Flat out it gives the rate. With `rate` events a second in all, it gives the delays."""
+
     def contender(run: Run) -> Figures:
+        length = run.shortened(seconds)
         opener(run.path).close()
-        with contextlib.ExitStack() as stack:
+        with slow_disk.preloaded(run.server), contextlib.ExitStack() as stack:
             workers = [
                 stack.enter_context(child(_work, opener, run.path, n)) for n in range(WORKERS)
             ]
             producers = [
-                stack.enter_context(child(_produce, opener, run.path, n, run.shortened(seconds)))
+                stack.enter_context(child(_produce, opener, run.path, n, length, rate))
                 for n in range(PRODUCERS)
             ]
             for pipe in workers:
@@ -168,17 +174,17 @@ def service(opener: Opener, seconds: float) -> Contender:
             handled = [pipe.recv() for pipe in workers]
             for pipe in producers + workers:
                 pipe.send("close")
-            sent, waits = zip(*(pipe.recv() for pipe in producers), strict=True)
+            sent, confirmed = zip(*(pipe.recv() for pipe in producers), strict=True)
         check_delivery(sent, [[event for _, _, event in each] for each in handled])
         with contextlib.closing(opener(run.path)) as store:
             if count := store.unhandled():
                 raise ReadBackError(f"the saved positions leave {count} events unhandled")
-        times, delays, _ = zip(*itertools.chain(*handled), strict=True)
-        return (
-            {RATE: len(times) / (max(times) - start)}
-            | percentiles(itertools.chain(*waits), "confirmation ")
-            | percentiles(delays, "delivery ")
-        )
+        warm, end = start + WARM_UP * length, start + length
+        if not rate:
+            return sum(warm <= at < end for _, at, _ in itertools.chain(*handled)) / (end - warm)
+        waits = [at - due for due, at in itertools.chain(*confirmed) if due >= warm]
+        delays = [at - due for due, at, _ in itertools.chain(*handled) if due >= warm]
+        return percentiles(waits, "confirmation ") | percentiles(delays, "delivery ")
 
     return contender
 
@@ -198,30 +204,43 @@ def check_delivery(sent: Sequence[list[Event]], handled: list[list[Event]]) -> N
     check_interleaved(itertools.chain(*handled), list(sequences.values()))
 
 
-def _produce(pipe: Connection, opener: Opener, path: str, number: int, seconds: float) -> None:
-    chance, sent, waits = random.Random(number), [], []
+def _arrivals(start: float, rate: float, chance: random.Random) -> Iterator[float]:
+    """A Poisson process. It gives each time once that has come, and is not put off by a delay."""
+    due = start
+    while True:
+        due += chance.expovariate(rate)
+        if (early := due - time.monotonic()) > 0:
+            time.sleep(early)
+        yield due
+
+
+def _produce(
+    pipe: Connection, opener: Opener, path: str, number: int, seconds: float, rate: float | None
+) -> None:
+    chance, sent, confirmed = random.Random(number), [], []
     with contextlib.closing(opener(path)) as store:
         pipe.send("ready")
-        end = pipe.recv() + seconds
-        while (began := time.monotonic()) < end:
+        start = pipe.recv()
+        times = _arrivals(start, rate / PRODUCERS, chance) if rate else iter(time.monotonic, None)
+        for due in itertools.takewhile(lambda due: due < start + seconds, times):
             key = f"order-{chance.randrange(KEYS):04}"
             event = {"order": key, "cents": chance.randrange(10**5), "currency": "EUR"}
-            content = json.dumps(event | {"state": "paid", "at": began}).encode()
+            content = json.dumps(event | {"state": "paid", "at": due}).encode()
             headers = {"type": "payment", "request": f"{number}-{len(sent)}"}
             store.add(content, key, headers)
-            waits.append(time.monotonic() - began)
+            confirmed.append((due, time.monotonic()))
             sent.append((content, key, tuple(headers.items())))
         pipe.send("done")
         pipe.recv()
-    pipe.send((sent, waits))
+    pipe.send((sent, confirmed))
 
 
 def _work(pipe: Connection, opener: Opener, path: str, number: int) -> None:
     handled = []
 
     def handle(content: bytes, key: str, headers: Mapping[str, str]) -> None:
-        began, now = json.loads(content)["at"], time.monotonic()
-        handled.append((now, now - began, (content, key, tuple(headers.items()))))
+        due, now = json.loads(content)["at"], time.monotonic()
+        handled.append((due, now, (content, key, tuple(headers.items()))))
 
     with contextlib.closing(opener(path)) as store:
         store.work(number, handle)

@@ -6,7 +6,18 @@ import sys
 
 import pytest
 
-from benchmarks import harness, machine, page, report, service, throughput, trees
+from benchmarks import (
+    followers,
+    harness,
+    machine,
+    page,
+    report,
+    service,
+    slow_disk,
+    throughput,
+    trees,
+    workers,
+)
 from benchmarks.data import ReadBackError, check_interleaved
 from benchmarks.harness import Case, Run, Unavailable, run_case
 from benchmarks.results import BARE, OTHER_TREE, RATE, Result, Target
@@ -19,6 +30,8 @@ RESULT = Result(
     [Target(3, ("slow", "fast")), Target(3, ("slow",))],
     {RATE: {"kvlog": [30, 60, 900], "slow": [10, 20, 99], "fast": [30, 30, 30], BARE: [999] * 3}},
 )
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark needs Linux")
 
 
 @pytest.fixture(autouse=True)
@@ -146,11 +159,47 @@ def test_a_service_fails_unless_each_key_arrives_once_in_order_at_one_worker(han
 
 
 @pytest.mark.parametrize("opener", [service.KvlogService, service.SqliteService])
-def test_the_service_runs_and_reports_both_delays(tmp_path, monkeypatch, opener):
+def test_the_paced_service_reports_both_delays(tmp_path, monkeypatch, opener):
     monkeypatch.setattr(service, "PRODUCERS", 2)
-    figures = service.service(opener, 1)(Run(tmp_path, False, tmp_path))
-    assert set(figures) == {measure for case, measure in page.HEADLINES if case == "service"}
+    figures = service.service(opener, 0.5, rate=200)(Run(tmp_path, False, tmp_path))
+    assert set(figures) == {measure for case, measure in page.HEADLINES if case == "service-paced"}
     assert min(figures.values()) > 0
+
+
+@on_linux
+@pytest.mark.skipif(not shutil.which("cc"), reason="it needs a C compiler")
+@pytest.mark.parametrize("opener", [service.KvlogService, service.SqliteService])
+def test_a_slow_disk_holds_a_producer_under_one_event_a_millisecond(tmp_path, monkeypatch, opener):
+    monkeypatch.setattr(service, "PRODUCERS", 1)
+    with slow_disk.library(tmp_path) as library:
+        assert 0 < service.service(opener, 1)(Run(tmp_path, False, tmp_path, library)) < 1000
+
+
+def test_without_a_compiler_there_is_no_slow_disk(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(Unavailable, match="C compiler"), slow_disk.library(tmp_path):
+        pass
+
+
+@pytest.mark.parametrize("name", ["KvlogJobs", "HueyJobs"])
+def test_each_durable_job_runs_once(tmp_path, name):
+    queues = pytest.importorskip("benchmarks.queues", reason="it needs the bench extra")
+    assert queues.durable_jobs(getattr(queues, name), 20)(Run(tmp_path, False, tmp_path)) > 0
+
+
+@on_linux
+@pytest.mark.parametrize(
+    ("case", "contender"),
+    [
+        ("jobs-lanes", workers.empty_jobs(4, 100)),
+        ("jobs-waiting", workers.beside_waiting(100, 100)),
+        ("large-lanes", workers.large_messages(2, 2, 1000)),
+        ("follow", followers.following(5, 1000, 0.2)),
+    ],
+)
+def test_a_reader_case_gives_the_figures_that_the_page_names(tmp_path, case, contender):
+    named = {m[2] for text in page.OWN_FIGURES for m in page._FIGURE.finditer(text) if m[1] == case}
+    assert set(contender(Run(tmp_path, False, tmp_path))) == named
 
 
 def test_saved_samples_count_until_the_case_has_other_contenders(tmp_path):
@@ -215,7 +264,7 @@ def test_parts_add_up_in_one_file_and_writing_needs_them_all(bench, tmp_path):
         assert bench("--samples", samples, "--only", name).returncode == 0
     assert list(json.loads(samples.read_text())["samples"]) == ["disk", "loop"]
     refused = bench("--samples", samples, "--only", "scan", "--write", tmp_path)
-    assert "lacks service batch" in refused.stderr
+    assert "lacks service service-paced" in refused.stderr
 
 
 def test_another_tree_runs_its_own_code_in_child_processes_too(bench, tmp_path):
