@@ -100,7 +100,9 @@ def behind_a_stuck_job(count, size):
             for number in range(run.scaled(count)):
                 log.add(content, key=str(number) if number % 2 else "stuck")
         with child(_get_stuck, run.path) as pipe:
-            return {PEAK: pipe.recv()}
+            peak, done = pipe.recv()
+        check(done, range(1, 2 * len(done), 2))  # those of the other keys, as far as it went
+        return {PEAK: peak}
 
     return contender
 
@@ -120,7 +122,7 @@ def _get_stuck(pipe, path):
         while not done or len(done) != before:  # until it has gone as far as it will
             before = len(done)
             time.sleep(0.5)
-        pipe.send(peak_megabytes())
+        pipe.send((peak_megabytes(), sorted(done)))
         free.set()
 
 
