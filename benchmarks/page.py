@@ -65,8 +65,8 @@ OWN_FIGURES = [
     "Behind one stuck job, a process takes {jobs-stuck|peak MB|kvlog, 20,000 of 1 kB} MB with "
     "20,000 messages of 1 kB waiting, and {jobs-stuck|peak MB|kvlog, 400,000 of 1 kB} MB with "
     "400,000.",
-    "**Workers.** An empty job takes {jobs-lanes|CPU ns|kvlog, 1 lane} ns of CPU time in one lane, "
-    "and {jobs-lanes|CPU ns|kvlog, 512 lanes} ns over 512 lanes. A subscription over 24 lanes of "
+    "**Workers.** An empty job takes {jobs-lanes|CPU µs|kvlog, 1 lane} µs of CPU time in one lane, "
+    "and {jobs-lanes|CPU µs|kvlog, 512 lanes} µs over 512 lanes. A subscription over 24 lanes of "
     "8 MiB messages takes {large-lanes|peak MB} MB.",
     "**Scheduled messages.** With 1,000,000 waiting, a worker takes {jobs-waiting|peak MB} MB and "
     "restarts in {jobs-waiting|restart ms} ms. Other jobs run at {jobs-waiting|messages/s} a "

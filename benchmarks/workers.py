@@ -17,7 +17,7 @@ from kvlog import ReadMarker
 
 KEYS = 10_000
 BY_KEY = {"order": "key", "concurrency": 4}
-CPU, RESTART = "CPU ns", "restart ms"
+CPU, RESTART = "CPU µs", "restart ms"
 
 
 @attrs.frozen
@@ -67,7 +67,7 @@ def empty_jobs(lanes, count):
         written = _add_jobs(run, count, partitions=lanes)
         shift = _shift(run.path, **BY_KEY)
         check_interleaved(shift.digests, written)
-        return {CPU: 1e9 * shift.cpu_seconds / len(shift.digests)}
+        return {CPU: 1e6 * shift.cpu_seconds / len(shift.digests)}
 
     return contender
 
