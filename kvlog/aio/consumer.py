@@ -136,7 +136,10 @@ class Consumer(Generic[T]):
                 async with self._moving:
                     woken.clear()
                     told = False
-                    over = await self._pool.run(poller.step, poll)
+                    if (over := poller.step_at_hand(poll)) is None:
+                        over = await self._pool.run(poller.step, poll)
+                    elif over:
+                        await asyncio.sleep(0)  # the caller's loop need not ever suspend
                     if over and (outcome := finish(poll)) is not None:
                         return outcome
                 with contextlib.suppress(TimeoutError):

@@ -138,12 +138,24 @@ class Follower(Polling):
     def start(self) -> None:
         """It joins the feed at its first poll."""
 
-    def _gather(self, poll: Poll) -> float:
+    def step_at_hand(self, poll: Poll) -> bool | None:
+        process.check_fork()
+        if poll.thorough or not self._lock.acquire(False):
+            return None
+        try:
+            if self.closing or self._inbox.is_broken or self._stored is not None:
+                return None
+            poll.pause = poll.deadline.left_up_to(self._gather(poll, may_block=False))
+            return poll.count >= poll.least or poll.deadline.passed()
+        finally:
+            self._lock.release()
+
+    def _gather(self, poll: Poll, may_block: bool = True) -> float:
         poll.count = len(self._gathered)
         poll.bytes = sum(len(message.content) for message in self._gathered)
         try:
             self._keep_up()
-            if self._inbox.is_broken or (poll.thorough and self._may_lag()):
+            if may_block and (self._inbox.is_broken or (poll.thorough and self._may_lag())):
                 self._look_up()
             while not poll.full and (message := self._next()) is not None:
                 lane, offset = message.lane, message.offset or 0
@@ -159,6 +171,8 @@ class Follower(Polling):
             poll.least = 0  # what came before the fault goes out first
         if lag := self.source.read_lag_time:
             poll.count = sum(1 for _ in itertools.takewhile(self._is_old, self._gathered))
+        if self._inbox.is_broken:
+            return 0.0
         is_holding = lag and poll.count < len(self._gathered)
         return self.source.read_interval if is_holding else _QUIET_SECONDS
 
@@ -197,9 +211,6 @@ class Follower(Polling):
         if (inbox := self._inbox).messages:
             inbox.taken_bytes += len(inbox.messages[0].content) + _MESSAGE_BYTES
             return inbox.messages.popleft()
-        if inbox.is_broken:
-            self._look_up()
-            return self._next()
         return None
 
     def _keep_up(self) -> None:

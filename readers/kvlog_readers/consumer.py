@@ -105,6 +105,10 @@ class Polling(abc.ABC):
             poll.pause = poll.deadline.left_up_to(poll.pause)
             return poll.count >= poll.least or poll.deadline.passed()
 
+    def step_at_hand(self, poll: Poll) -> bool | None:
+        """`step`, or None if that might block."""
+        return None
+
     def wait(self, poll: Poll, finish: Callable[[Poll], Any]) -> Any:
         """Take steps in this thread until `finish` makes something of the poll."""
         wakeup = Wakeup()

@@ -12,6 +12,7 @@ Rules:
 """
 
 import collections
+import contextlib
 import functools
 import heapq
 import itertools
@@ -31,7 +32,7 @@ from kvlog_readers.saving import Saver
 from kvlog_readers.suspects import Suspicion
 from kvlog_store import clock
 from kvlog_store.diagnostics import logger, postpone_under
-from kvlog_store.errors import StoreBusyError
+from kvlog_store.errors import KvlogError, StoreBusyError
 from kvlog_store.fs import syscalls
 from kvlog_store.protocol import Listener
 from kvlog_store.rows import Row
@@ -139,6 +140,13 @@ class Dispatcher:
                 owned.served.pop(callback, None)
                 owned.lane.progress.hurry(owned.failed.pop(callback, ()))
                 self.look_at(owned)
+
+    def forget_removed(self, owned: Owned) -> None:
+        """It may block, and takes the lock itself."""
+        with contextlib.suppress(KvlogError):  # whoever fetches from the lane reports it
+            if owned.lane.forget_removed(self.lock, owned.running):
+                with self.lock:
+                    self.look_at(owned)
 
     def skip(self, messages: Collection[tuple[int, int]]) -> None:
         """These lanes' offsets become dead letters, once they are not running."""

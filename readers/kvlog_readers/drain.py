@@ -82,6 +82,7 @@ class Drain:
             # A second `update_state` must not pass for one that has failed.
             if dispatcher.saver.error is None:
                 dispatcher.give_way_to_last_save()
+                dispatcher.forget_removed(dispatcher.lanes[lane.number])
                 self._work(dispatcher)
         if self._errors:
             raise self._errors[0]
@@ -111,6 +112,7 @@ class Drain:
             emit_postponed()
             if next_save.passed() and not dispatcher.stopping:
                 next_save = Deadline(REBALANCE_INTERVAL)
+                dispatcher.forget_removed(*dispatcher.lanes.values())
                 dispatcher.saver.ask()
 
     def _perform(self, task: Call | Chore) -> None:

@@ -221,8 +221,8 @@ class Lane:
                 holes = holes_among(store, self.number, info, offsets)
         with lock:
             self._lose(0, info.start, spared := running())
-            for offset in list(offset for offset in holes if offset not in spared):
-                self.progress.remove(offset)
+            for offset in holes:
+                self.rows.put(offset, 0) if offset in spared else self.progress.remove(offset)
             if rewritten and info.sparse and self._writer:
                 self._writer.start_afresh()
                 self.progress.forget_unread()

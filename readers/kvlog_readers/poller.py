@@ -239,9 +239,17 @@ class Poller(Polling):
             return
         for number in group.lanes.keys() - self._lanes.keys():  # after an interrupt
             group.release(number)
-        group.rebalance(self._give_up, self._take_on)
         for held in self._lanes.values():
-            held.lane.forget_removed(self._lock, held.taken.keys)
+            self._forget_removed(held)
+        group.rebalance(self._give_up, self._take_on)
+
+    def _forget_removed(self, held: _Held) -> None:
+        """No commit may follow, so this saves the lane where it stands."""
+        lane, changes = held.lane, held.lane.progress.changes
+        with contextlib.suppress(KvlogError):  # whoever fetches from the lane reports it
+            lane.forget_removed(self._lock, held.taken.keys)
+            if lane.progress.changes != changes and lane.saved.ahead:
+                self._group.save([lane.plan(lane.saved.unread)])
 
     def _take_on(self, lane: Lane) -> None:
         number, held = lane.number, _Held(lane)
@@ -398,5 +406,7 @@ class Poller(Polling):
 
     def _leave(self) -> None:
         with contextlib.closing(self._group), contextlib.closing(self._watch):
-            self._missed, self._lanes = self.missed(), {}
+            self._missed, lanes, self._lanes = self.missed(), self._lanes, {}
             self._replace_parts([])
+            for held in lanes.values():
+                self._forget_removed(held)

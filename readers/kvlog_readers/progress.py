@@ -299,7 +299,12 @@ class LaneProgress:
             self.unread = max(self.unread, offset + 1)
             self._groups[offset], self._lines[_LANE] = _LANE, None
             self.forget_unread()
-        elif offset in self._groups:
+        else:
+            self.stall(offset)
+
+    def stall(self, offset: int) -> None:
+        """This job will take long, so keep none of the messages that are in line behind it."""
+        if offset in self._groups:
             self._park(self._groups[offset])
 
     def resume(self, offset: int, steady_us: int = 0) -> None:

@@ -22,7 +22,7 @@ from kvlog_readers.workers import Workers
 from kvlog_store import process
 from kvlog_store.clock import Deadline, now_us, steady
 from kvlog_store.diagnostics import STACK, emit_postponed, logger
-from kvlog_store.errors import KvlogError, StoreBusyError, StoreError
+from kvlog_store.errors import StoreBusyError, StoreError
 from kvlog_store.records import Stuck
 from kvlog_store.threads import Flag
 
@@ -114,6 +114,8 @@ class Supervisor:
         if owned and (message := call.message):
             lane, offset = owned.lane, message.offset or 0
             lane.note_stuck(Stuck(offset, now_us() - round(seconds * 1e6)))
+            lane.progress.stall(offset)
+            self._dispatcher.look_at(owned)
             where, what = lane.describe(), f"the callback for the message at {name_of(message)}"
         if not call.is_reported:
             call.is_reported, stack = True, stack_of(call)
@@ -149,13 +151,7 @@ class Supervisor:
         with dispatcher.lock:
             dispatcher.skip([member.skips for member in group.members if member.skips])
         for owned in dispatcher.lanes.values():
-            self._forget_removed(owned)
-
-    def _forget_removed(self, owned: Owned) -> None:
-        with contextlib.suppress(KvlogError):  # whoever fetches from the lane reports it
-            if owned.lane.forget_removed(self._dispatcher.lock, owned.running):
-                with self._dispatcher.lock:
-                    self._dispatcher.look_at(owned)
+            dispatcher.forget_removed(owned)
 
     def _take_on(self, lane: Lane) -> None:
         try:
@@ -182,7 +178,7 @@ class Supervisor:
                 with dispatcher.lock:
                     dispatcher.leave(owned)
             if owned.leaving and not owned.last_ticket:
-                self._forget_removed(owned)
+                dispatcher.forget_removed(owned)
                 with dispatcher.lock:
                     if dispatcher.abandoned or not (owned.runs or owned.is_fetching):
                         owned.last_ticket = saver.ask()

@@ -10,7 +10,7 @@ import pytest
 
 import kvlog
 from kvlog import StoreError
-from kvlog_store.folder import rewriter, tables, writer
+from kvlog_store.folder import positions, rewriter, tables, writer
 from kvlog_store.fs import disk
 from tests.keys.verbs import (
     check_lookups,
@@ -44,15 +44,15 @@ def failing(primitive, ending):
 
 
 @contextlib.contextmanager
-def synced_tables():
+def synced_tables(kind=tables.Table):
     """The names of the tables in which a row is written and synced."""
-    names, real = [], tables.Table.write
+    names, real = [], kind.write
 
-    def write(table, row, value, why):
-        names.extend([os.path.basename(table.path)] * bool(why))
-        real(table, row, value, why)
+    def write(table, *rows_and_why):
+        names.extend([os.path.basename(table.path)] * bool(rows_and_why[-1]))
+        real(table, *rows_and_why)
 
-    with mock.patch.object(tables.Table, "write", write):
+    with mock.patch.object(kind, "write", write):
         yield names
 
 
@@ -177,7 +177,7 @@ def test_a_second_erase_saves_the_marker_that_the_first_may_not_have_synced(fold
         log.add(SECRET, KEY)
         fail_on_the_last_message(log)
         log.erase(KEY)
-        with synced_tables() as names:
+        with synced_tables(positions.Positions) as names:
             log.erase(KEY)
         assert names == ["positions"]
 

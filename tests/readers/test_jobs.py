@@ -10,7 +10,7 @@ import pytest
 
 import kvlog
 from kvlog import ConfigError, LogManager, ReadMarker, Retry
-from kvlog_readers import dispatcher
+from kvlog_readers import dispatcher, hangs
 from tests.support.aio import new_threads
 from tests.support.jobs import Jobs, add_keyed, dead, lanes
 from tests.support.logs import contents, drained, named, numbered
@@ -106,7 +106,10 @@ def test_each_key_keeps_its_order_through_failures_and_rebalances(manager, locat
     assert done.keys() == sent.keys()
 
 
-def test_at_most_read_batch_size_wait_behind_a_running_job_of_their_key(local):
+def test_at_most_read_batch_size_wait_behind_a_job_of_their_key_until_that_hangs(
+    local, monkeypatch
+):
+    monkeypatch.setattr(hangs, "STUCK_SECONDS", 1000)
     log = local.open_log("log", read_batch_size=10)
     log.add_many(numbered(9), "key")
     log.add(b"before")
@@ -118,12 +121,15 @@ def test_at_most_read_batch_size_wait_behind_a_running_job_of_their_key(local):
         with pytest.raises(TimeoutError):
             subscription.wait_until_caught_up(0.1)
         assert b"after" not in jobs.started
+        monkeypatch.setattr(hangs, "STUCK_SECONDS", 0.1)
+        jobs.wait_until_finished(b"after")
     subscription.wait_until_caught_up(30)
     assert [each for each in jobs.finished if each.isdigit()] == numbered(18)
 
 
 def test_waiting_jobs_take_only_so_many_bytes(local, monkeypatch):
     monkeypatch.setattr(dispatcher, "_KEPT_BYTES", 4000)
+    monkeypatch.setattr(hangs, "STUCK_SECONDS", 1000)
     log, big = local.open_log("log"), b"a" * 1000
     add_keyed(log, b"a1", big, big, b"b1", big, big, b"c1")
     with Jobs(b"a1") as jobs:

@@ -100,6 +100,10 @@ class World:
         self.machine.retry(offset, Row(*self.failures[offset], "failed"))
         self.machine.resume(offset, due)
 
+    def stall(self):
+        if self.running:
+            self.machine.stall(self.chance.choice(self.running).offsets[0])
+
     def erase(self):
         running = {at for run in self.running for at in run.offsets}
         if waiting := [offset for offset in self.machine.rows if offset not in running]:
@@ -148,7 +152,7 @@ def test_it_agrees_with_a_model(order):
     for seed in range(60):
         world = World(order, seed)
         weights = {"add": 3, "wait": 4, "take": 20, "finish": 16, "save": 4, "erase": 1}
-        weights |= {"kill": 0.5, "restart": 0.5, "check_nothing_is_held_up": 0.5}
+        weights |= {"stall": 1, "kill": 0.5, "restart": 0.5, "check_nothing_is_held_up": 0.5}
         for step in world.chance.choices(list(weights), list(weights.values()), k=400):
             getattr(world, step)()
         world.now += 1000

@@ -250,6 +250,30 @@ def test_a_waiting_message_that_is_removed_waits_no_more(manager, folder, remova
     assert (counts(log), lanes(log)[0].missed) == ((0, 0), 0)
 
 
+@in_a_folder
+@pytest.mark.parametrize("owner", ["drain", "idle consumer", "polling consumer", "rows out"])
+def test_a_lanes_owner_drops_the_errors_that_quote_an_erased_key(manager, folder, owner):
+    def refuse(message):
+        raise Retry(HOUR) from ValueError(message.key)
+
+    log = manager.open_log("log")
+    log.add_many(numbered(3), "private"), log.add_many(numbered(30), "other")
+    with log.register_reader(named(), refuse, order="none"):
+        wait_for(lambda: counts(log) == (0, 33))
+    assert any("markers" in str(file) for file in files_with(folder, b"private"))
+    if owner == "drain":
+        log.add(b"new")
+        log.drain(named(), lambda _: log.erase("private"))
+    else:
+        with later(2 * (owner == "rows out")), log.consumer(named()) as consumer:
+            assert len(consumer.poll(timeout=0)) == 33 * (owner == "rows out")
+            log.erase("private")
+            if owner == "polling consumer":
+                wait_for(lambda: not (consumer.poll(timeout=0) or files_with(folder, b"private")))
+    assert files_with(folder, b"private") == []
+    assert counts(log) == (0, 30)
+
+
 @pytest.mark.parametrize("count", [2, 2000])
 def test_a_copy_has_the_waiting_messages_and_not_the_finished(log, location, tmp_path, count):
     log.add_many(numbered(count), deliver_at=HOUR)
