@@ -29,6 +29,7 @@ class _Opening:
 
 class ApiUser(LogUser):
     _clock = None
+    _READ_BATCH_SIZE = 10_000
 
     @classmethod
     @contextlib.contextmanager
@@ -59,7 +60,11 @@ class ApiUser(LogUser):
 
     def _open(self, *, create=False, read_only=False):
         delay = [None, 3600, None, 0][len(self.ledger.entries) % 4]
-        options = {"send_delay": delay, "max_write_time": 2}
+        options = {
+            "send_delay": delay,
+            "max_write_time": 2,
+            "read_batch_size": self._READ_BATCH_SIZE,
+        }
         if create:
             options |= {"partitions": LANES, "timeslice": TIMESLICE, **self.ledger.options}
         manager = LogManager(self.location, read_only=read_only)

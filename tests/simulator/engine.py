@@ -16,6 +16,8 @@ import tempfile
 from typing import NamedTuple
 from unittest import mock
 
+from kvlog_readers import drain
+from kvlog_store import rows
 from kvlog_store.errors import StoreError
 from kvlog_store.folder import lanes, live, reserve, writer
 from kvlog_store.folder.journal import file, sync
@@ -44,6 +46,8 @@ _CONSTANTS = {
     },
     sync: {"PATIENCE_SECONDS": 60},
     live: {"BUSY_SECONDS": 0},
+    rows: {"_SPARE_ROWS": 2},
+    drain: {"REBALANCE_INTERVAL": 1e6},
     reserve: {"PIECES": 0},  # it holds no data
 }
 

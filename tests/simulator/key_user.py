@@ -35,8 +35,8 @@ def _key_in(letter, lane):
     return next(key for key in keys if hash_key(key) % LANES == lane)
 
 
-_KEYS = {letter: _key_in(letter, lane) for letter, lane in _HOMES.items()}
-_LETTERS = {key: letter for letter, key in _KEYS.items()}
+KEYS = {letter: _key_in(letter, lane) for letter, lane in _HOMES.items()}
+LETTERS = {key: letter for letter, key in KEYS.items()}
 
 
 @contextlib.contextmanager
@@ -72,7 +72,7 @@ class KeyUser(ApiUser):
         names = [b"<message %d>" % number for number in numbers]
         contents = [name * (1 + size // len(name)) for name, size in zip(names, sizes, strict=True)]
         lane = _HOMES[letter] if lane is None else lane
-        self.tell("offered_under", _KEYS[letter], lane, contents, deleted, idempotency_key)
+        self.tell("offered_under", KEYS[letter], lane, contents, deleted, idempotency_key)
         return numbers, contents
 
     def _later(self):
@@ -106,7 +106,7 @@ class KeyUser(ApiUser):
     def _adding(self, messages):
         log = self._later()
         for found in map(_MESSAGE.fullmatch, messages):
-            key, lane = _KEYS[found["letter"]], found["lane"] and int(found["lane"])
+            key, lane = KEYS[found["letter"]], found["lane"] and int(found["lane"])
             sizes, deleted = [int(found["size"] or 0)], bool(found["minus"])
             numbers, [content] = self._offer(found["letter"], sizes, lane=lane, deleted=deleted)
             if deleted:
@@ -120,7 +120,7 @@ class KeyUser(ApiUser):
 
     def expect(self, letter, back="0"):
         """Add on the condition that the key's newest is the last one seen, or so many before it."""
-        log, key = self._later(), _KEYS[letter]
+        log, key = self._later(), KEYS[letter]
         seen = [-1, *(e.row.offset for e in self.ledger.entries if e.key == key and e.row)]
         actual = expected = seen[max(0, len(seen) - 1 - int(back))]
         numbers, [content] = self._offer(letter, [40])
@@ -135,7 +135,7 @@ class KeyUser(ApiUser):
 
     def once(self, letter, text, count="1"):
         """Add with an idempotency key: one message, or a transaction of several."""
-        log, key = self._later(), _KEYS[letter]
+        log, key = self._later(), KEYS[letter]
         earlier = [e for e in self.ledger.entries if (e.key, e.idempotency_key) == (key, text)]
         # On a full disk, retention stores the receipts only after it has made room.
         was_safe = any(
@@ -167,9 +167,9 @@ class KeyUser(ApiUser):
 
     def erase(self, letter):
         log = self.api
-        self.tell("erasing", _KEYS[letter])
-        log.erase(_KEYS[letter])
-        self.tell("erased", _KEYS[letter])
+        self.tell("erasing", KEYS[letter])
+        log.erase(KEYS[letter])
+        self.tell("erased", KEYS[letter])
 
     def repair(self):
         """Of a log that nobody has open."""
@@ -179,7 +179,7 @@ class KeyUser(ApiUser):
 
     def bury(self, letter):
         """Make a dead letter of the key's newest message."""
-        message = self.api.get(_KEYS[letter])
+        message = self.api.get(KEYS[letter])
         with self.log.manager.open_log(kvlog.dead_letter_log("log", MARKERS[0])) as letters:
             letters.add(message.content, message.key).result()
 
@@ -187,7 +187,7 @@ class KeyUser(ApiUser):
         """Have a marker fail on the key's first message, with an error that quotes it."""
 
         def reader(message):
-            if message.key == _KEYS[letter]:
+            if message.key == KEYS[letter]:
                 raise ValueError(message.content)
 
         with contextlib.suppress(ValueError):
@@ -230,7 +230,7 @@ class KeyUser(ApiUser):
     # Checking.
 
     def get(self, letter):
-        log, key = self.api, _KEYS[letter]
+        log, key = self.api, KEYS[letter]
         self._compare({key: _look_up(log, key)}, self._scan(log))
 
     def _look(self, opening, read_only):
@@ -305,8 +305,8 @@ class KeyUser(ApiUser):
         entries = ledger.entries
         drains = [f"drain {name}" for name in ledger.markers]
         terms = dict.fromkeys((e.key, e.idempotency_key) for e in entries if e.idempotency_key)
-        repeats = [f"once {_LETTERS[key]} {text}" for key, text in terms][-2:]
-        again = [f"erase {_LETTERS[key]}" for key in ledger.unfinished_erasures]
+        repeats = [f"once {LETTERS[key]} {text}" for key, text in terms][-2:]
+        again = [f"erase {LETTERS[key]}" for key in ledger.unfinished_erasures]
         again += ["compact"] * ledger.options["compact"]
         # They take the offsets of lost messages, for which the index may still have a run.
         puts = [["put y z"], *[["put y", "put y y y y"]] * (1 if ledger.options["durable"] else 6)]

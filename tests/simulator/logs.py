@@ -17,7 +17,7 @@ class LogUser(abc.ABC):
     Ledger = LogLedger
 
     def __init__(self, folder, ledger, tell):
-        self.location = str(folder / "app" / "data")
+        self._home = folder / "app"
         self.ledger = ledger
         self.tell = tell
         self._log = None
@@ -59,6 +59,10 @@ class LogUser(abc.ABC):
 
     @abc.abstractmethod
     def trim(self): ...
+
+    @property
+    def location(self):
+        return str(self._home / "data")
 
     @property
     def log(self):

@@ -8,6 +8,7 @@ import random
 from typing import NamedTuple
 
 from tests.simulator.api_user import ApiUser
+from tests.simulator.job_user import JobUser
 from tests.simulator.key_user import TOMBSTONE_TTL, KeyUser
 from tests.simulator.queues import QueueUser
 from tests.simulator.store_user import ContendingUser, StoreUser
@@ -18,6 +19,7 @@ USERS = {
     "journal": ContendingUser,
     "queue": QueueUser,
     "keys": KeyUser,
+    "jobs": JobUser,
 }
 
 
@@ -36,9 +38,10 @@ def make_plan(name):
     kind, _, seed = name.partition(":")
     user = USERS[kind]
     if not seed.isdigit():
-        options, text = {"keys": WITH_KEYS, "journal": JOURNALED}.get(kind, WRITTEN)[seed]
+        own = {"keys": WITH_KEYS, "journal": JOURNALED, "jobs": WITH_JOBS}
+        options, text = own.get(kind, WRITTEN)[seed]
         parts = [[step for step in part.split(";") if step.strip()] for part in text.split("|")]
-        return Plan(user, options, *parts, cuts_before=kind not in ("keys", "journal"))
+        return Plan(user, options, *parts, cuts_before=kind not in own)
     chance = random.Random(name)
     options = user.random_options(chance)
     before, during, after = (
@@ -172,6 +175,39 @@ WITH_KEYS = {
     "erase-trimmed": (KEYED | {"ttl": 100}, "put a; wait 170; put b | trim | erase a"),
 }
 
+QUEUED = KEYED | {"delete_when_read": True}
+_FAILED = "put a b a b c; work none abc"  # five errors are too many for a record
+_WAITING = "plan 1000 a*25; put c; plan 2000 b*27"
+
+WITH_JOBS = {
+    "spill": (KEYED, "put a b a b c | work none abc | wait 1000; drain; wait 1000; work none b"),
+    "rows": (KEYED, "put a a a a a b b b b b b | work none ab; wait 2000; work none b | finish"),
+    "scheduled": (KEYED, f"{_WAITING}; put d | work lane; wait 1000; work lane | finish"),
+    "by-key": (KEYED, "put a b c s a b d; plan 1000 a b | work key abcs | wait 2000; work key b"),
+    "in-order": (KEYED, f"{_WAITING}; put c; work lane c | wait 2000; work lane b | drain"),
+    "consumer": (KEYED, f"{_WAITING} | poll; wait 1000; poll | put d; poll"),
+    "lax": (KEYED | LAX, "put b; close | put a:5000 a a b c; work none abc | put c:5000; drain"),
+    "trim": (
+        QUEUED,
+        "put c; wait 70; put a a a b b; wait 70; put c; work none ab"
+        " | trim; wait 2000; work none b; trim | trim",
+    ),
+    "compact": (
+        COMPACTED,
+        "put a b c s; plan 1000 a d; work none abcs; wait 70; put b | compact; work none b | drain",
+    ),
+    "erase": (KEYED, f"{_FAILED} | erase a | erase a"),
+    "erase-finished": (KEYED, f"{_FAILED}; wait 2000 | work none bc | erase a"),
+    "erase-trimmed": (QUEUED, f"{_FAILED}; wait 2000; put d | work none; trim | erase a"),
+    "erase-reset": (KEYED, f"{_FAILED} | reset | erase a"),
+    "reset": (KEYED, f"plan 1000 d; {_FAILED} | reset; work none abc | work none"),
+    "skip": (KEYED, f"{_FAILED} | skip b | work none"),
+    "copy": (KEYED, f"plan 1000 d; {_FAILED}; close | move | move; work none"),
+    "copy-again": (KEYED, f"{_FAILED}; copy; wait 2000; put b; work none ab; close | move | move"),
+    "repair": (KEYED, f"plan 1000 a; {_FAILED}; close; tear | repair | repair; work none abc"),
+    "torn": (KEYED, f"plan 1000 a; {_FAILED}; tear | work none abc | work none"),
+}
+
 
 def written_plans(log_users):
     for name in WRITTEN:
@@ -185,3 +221,7 @@ def journal_plans():
 
 def plans_with_keys():
     return [f"keys:{name}" for name in WITH_KEYS]
+
+
+def plans_with_jobs():
+    return [f"jobs:{name}" for name in WITH_JOBS]

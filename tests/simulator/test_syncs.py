@@ -10,7 +10,7 @@ from kvlog_store.fs import disk
 from tests.simulator.engine import Scenario, Simulator
 from tests.simulator.faults import DEATHS
 from tests.simulator.ledger import BrokenPromise, DamageReported
-from tests.simulator.plans import journal_plans, plans_with_keys, written_plans
+from tests.simulator.plans import journal_plans, plans_with_jobs, plans_with_keys, written_plans
 
 DEATH, FAILURE = DEATHS
 FULL = "ENOSPC"
@@ -67,6 +67,9 @@ NEEDED = {
     "sync_folder: deleted marker": ("store:forget", None),
     "sync: markers before removal": ("api:trim", DEATH),
     "sync: save": ("api:lax-drain", None),
+    "sync: rows": ("jobs:spill", None),
+    "sync_folder: new row log": ("jobs:spill", None),
+    "sync_folder: erased row logs": ("jobs:erase", None),
     "sync: frames with holes": ("store:holes", None),
     "sync: list of holes": ("store:holes", None),
     "sync_folder: list of holes": ("store:holes", None),
@@ -164,7 +167,8 @@ def test_msync_is_left_out_only_on_linux(monkeypatch, platform, calls):
 @pytest.mark.long
 def test_every_kind_of_sync_is_listed():
     with Simulator("quick") as simulator:
-        for plan in [*written_plans(["store"]), *journal_plans(), *plans_with_keys()]:
+        others = [*journal_plans(), *plans_with_keys(), *plans_with_jobs()]
+        for plan in [*written_plans(["store"]), *others]:
             simulator.rehearse(Scenario(plan))
         for plan, fault in {*NEEDED.values(), ("store:roll", DEATH)}:
             for scenario in at_each_sync(simulator, plan, [fault] if fault else []):

@@ -14,7 +14,13 @@ from kvlog_store.clock import steady
 from tests.simulator import upkeep
 from tests.simulator.engine import EFFORTS, Scenario, Simulator
 from tests.simulator.kills import kill_round
-from tests.simulator.plans import USERS, journal_plans, plans_with_keys, written_plans
+from tests.simulator.plans import (
+    USERS,
+    journal_plans,
+    plans_with_jobs,
+    plans_with_keys,
+    written_plans,
+)
 
 _KILLS_A_LOG = 25
 _FAULTS_A_RANDOM_PLAN = 100
@@ -24,8 +30,8 @@ def simulate(plan, most_faults=None, copy_on_write=False):
     with Simulator("full", copy_on_write=copy_on_write) as simulator:
         simulator.run(Scenario(plan))
     counts = simulator.counts
-    # A plan with keys has many more operations, so fewer power cuts follow each fault.
-    effort = "quick" if plan.startswith("keys:") else "full"
+    # A plan with keys or jobs has many more operations, so fewer power cuts follow each fault.
+    effort = "quick" if plan.startswith(("keys:", "jobs:")) else "full"
     with Simulator(effort, copy_on_write=copy_on_write) as simulator:
         scenarios = list(simulator.faults(plan))
         for scenario in random.Random(plan).sample(scenarios, len(scenarios))[:most_faults]:
@@ -63,6 +69,7 @@ def jobs(options, counts):
         yield from ((simulate, plan) for plan in written_plans(["api", "store"]))
         yield from ((simulate, plan, None, True) for plan in written_plans(["store"]))
         yield from ((simulate, plan) for plan in [*journal_plans(), *plans_with_keys()])
+        yield from ((simulate, plan) for plan in plans_with_jobs())
         yield from ((simulate, plan, _FAULTS_A_RANDOM_PLAN, True) for plan in journal_plans())
         yield from ((cut_in_replay, plan) for plan in journal_plans())
         yield from ((upkeep.simulate, job) for job in upkeep.JOBS)
