@@ -21,7 +21,17 @@ import attrs
 
 from kvlog import Cursor, LaneLostError, ReadMarker, aio
 from tests.soak.ledger import Ledger
-from tests.soak.user import EXPIRING_KEYS, GROUP, JOBS, KEYS, LONG_TIMEOUTS, PATIENCE, User, unique
+from tests.soak.user import (
+    EXPIRING_KEYS,
+    GROUP,
+    JOBS,
+    KEYS,
+    LONG_TIMEOUTS,
+    PATIENCE,
+    TIMED,
+    User,
+    unique,
+)
 from tests.support.logs import named
 
 EVERY_SIGNAL = ("SIGINT", "SIGTERM", "SIGKILL", "SIGSTOP")
@@ -163,9 +173,9 @@ def job_worker(user):
         with user.job(log, marker, message) as seconds:
             time.sleep(seconds)
 
-    subscriptions = []
+    subscriptions, sizes = [], {name: user.random.choice([10, 10_000]) for name, _ in JOBS.values()}
     for marker, (name, _) in JOBS.items():
-        log = user.open(name, read_batch_size=user.random.choice([10, 10_000]))
+        log = user.open(name, read_batch_size=sizes[name])
         reader = functools.partial(run, log, marker)
         subscriptions.append(log.register_reader(named(marker), reader, **user.job_options(marker)))
     keep_running(user, subscriptions)
@@ -212,6 +222,24 @@ def consumer(user):
                     member.commit(user.random.choice(messages))
             except LaneLostError:
                 if user.in_folder:  # where lanes change hands only in a poll
+                    raise
+
+
+@actor(interval=3)
+def scheduler(user):
+    """Schedules jobs, now and then too many for a marker's record, and polls for them too."""
+    log = user.open(TIMED, **user.sending())
+    with log.consumer(named(GROUP)) as member:
+        for _ in user.steps(0.1):
+            [count] = user.random.choices(
+                [1, 3, 30, 800], [100, 100, 10, 0 if user.in_folder else 2]
+            )
+            user.schedule(log, count, user.random.choice([0, 0.05, 0.5, 2]))
+            user.saw(log, member.poll(timeout=0), GROUP)
+            try:
+                member.commit()
+            except LaneLostError:
+                if user.in_folder:
                     raise
 
 

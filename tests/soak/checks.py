@@ -5,9 +5,10 @@ import functools
 import itertools
 import math
 
-from tests.soak.user import JOBS, LOGS
+from tests.soak.user import JOBS, LOGS, TIMED
 
 CHECKS = []
+_ROUNDING = 1e-5
 Row = collections.namedtuple("Row", "name sender id lane offset")
 
 
@@ -54,7 +55,11 @@ class History:
 
     @functools.cached_property
     def ordered_deliveries(self):
-        return {of: first for of, first in self.deliveries.items() if of[1] not in JOBS}
+        return {
+            (log, marker): first
+            for (log, marker), first in self.deliveries.items()
+            if log != TIMED and marker not in JOBS
+        }
 
     @functools.cached_property
     def jobs_by_key(self):
@@ -194,6 +199,29 @@ def jobs_of_one_key_never_overlap(history):
             if (other := last.get(job.scope)) and began[job.id] < other.at:
                 yield f"in lane {lane}, key {key}'s jobs {other.offset} and {job.offset} overlap"
             last[job.scope] = job
+
+
+@check
+def nothing_is_delivered_before_its_time(history):
+    dues = {name: entry.due for entry in history.entries["scheduled"] for name in entry.names}
+    given = [(entry, row.name) for entry, row in history.sightings if entry.marker]
+    for entry, name in [*given, *((entry, entry.name) for entry in history.entries["attempt"])]:
+        if name in dues and entry.time < dues[name] - _ROUNDING:
+            yield f"marker {entry.marker} got {name} {dues[name] - entry.time:.6f} s early"
+
+
+@check
+def a_retry_waits_for_its_time(history):
+    """A kill may lose an attempt, which then comes again under its number."""
+    dues = {}
+    for entry in history.entries["put_off"]:
+        following = entry.marker, entry.name, entry.attempt + 1
+        dues[following] = min(entry.due, dues.get(following, math.inf))
+    for entry in history.entries["attempt"]:
+        due = dues.get((entry.marker, entry.name, entry.attempt), math.inf)
+        if entry.attempt > 1 and entry.time < due - _ROUNDING:
+            what = f"attempt {entry.attempt} of {entry.name}"
+            yield f"marker {entry.marker} began {what} {due - entry.time:.6f} s early"
 
 
 @check

@@ -131,6 +131,8 @@ def run_round(folder, location, seed, seconds, actors=ACTORS):
     counts["messages confirmed"] = sum(len(entry.names) for entry in entries["confirmed"])
     counts["messages safe on return"] = sum(len(entry.names) for entry in entries["returned"])
     counts["messages delivered"] = sum(len(e.rows) for e in entries["seen"] if e.marker)
+    counts["messages scheduled"] = sum(len(entry.names) for entry in entries["scheduled"])
+    counts["retries put off to a time"] = len(entries["put_off"])
     return counts, faults(entries)
 
 

@@ -17,6 +17,7 @@ def test_a_few_seconds_of_everything_at_once(tmp_path, folder):
     assert 0 < counts["messages confirmed"] <= counts["messages delivered"]
     assert counts["messages safe on return"]
     assert counts["jobs done"]
+    assert counts["messages scheduled"]
 
 
 def seen(*rows, marker="latecomer", log="kept"):
@@ -55,6 +56,10 @@ def job(offset):
     return [{"kind": "beginning", "id": offset}, {"kind": "job", "id": offset, "scope": 1, **place}]
 
 
+def attempt(number, time):
+    return {"kind": "attempt", "marker": "m", "name": "a", "attempt": number, "time": time}
+
+
 def counted(*counts):
     rows = zip((A, B), counts, strict=True)
     return [e for row, n in rows for e in keyed(row, "counter", log="conditional", count=n)]
@@ -66,7 +71,14 @@ CREATED = {"kind": "marker", "log": "queue", "marker": "new"}
 QUEUED = [offered("a", log="queue"), confirmed("a")]
 RETURNED, OVER = [offered("a"), {"kind": "returned", "names": ["a"]}], {"kind": "over"}
 ERASED = [{"kind": "erasing", "id": 2, "key": "k"}, {"kind": "erased", "id": 2}]
+SCHEDULED = [offered("a", log="timed"), {"kind": "scheduled", "names": ["a"], "due": 5}]
+PUT_OFF = {"kind": "put_off", "marker": "m", "name": "a", "attempt": 1, "due": 7}
 CASES = [
+    (None, [*SCHEDULED, attempt(1, 5), PUT_OFF, attempt(1, 6), attempt(2, 7)]),
+    ("nothing_is_delivered_before_its_time", [*SCHEDULED, attempt(1, 4.9)]),
+    ("nothing_is_delivered_before_its_time", [*SCHEDULED, seen(A, log="timed") | {"time": 4.9}]),
+    ("a_retry_waits_for_its_time", [attempt(1, 5), PUT_OFF, attempt(2, 6.9)]),
+    ("a_retry_waits_for_its_time", [attempt(1, 5), PUT_OFF, attempt(3, 8)]),
     (None, [*ADDED, seen(A), seen(A, B), *caught_up()]),
     (None, [*QUEUED, CREATED, *caught_up("new", "queue")]),
     ("markers_get_what_is_confirmed", [CREATED, *QUEUED, *caught_up("new", "queue")]),

@@ -14,6 +14,9 @@
 | looked_up | A lookup, or a reader's table, that began at the entry `beginning` gave these. |
 | erasing, erased | An erase of this key is about to begin; the one of that id has returned. |
 | job | The job that began at the entry `beginning` of that id has run, with `order="key"`. |
+| scheduled | These offered messages may reach a marker from this time on. |
+| attempt | A marker's reader has begun this attempt at a job of the log `timed`, at this time. |
+| put_off | That attempt is about to ask for the next, for no earlier than this time. |
 | over | Every actor has ended. |
 | did | Something happened that the report counts. |
 | failed | Something happened that must not. |
@@ -23,6 +26,7 @@ A message that is repeated word for word is offered again under the same name.
 """
 
 import contextlib
+import datetime
 import itertools
 import os
 import random
@@ -32,6 +36,7 @@ import traceback
 
 import kvlog
 from tests.support.logs import named
+from tests.support.waiting import wait_for
 
 SHARED = {
     "kept": {"partitions": 2, "buckets": 2, "timeslice": 0.5},
@@ -51,11 +56,23 @@ KEYED = {
     },
     "expiring": {"partitions": 2, "compact": True, "tombstone_ttl": 0.1, "ttl": 1},
 }
-LOGS = {**SHARED, **KEYED, "quiet": {"delete_when_read": True}}
+TIMED = "timed"
+"""The log with scheduled messages."""
+LOGS = {
+    **SHARED,
+    **KEYED,
+    "quiet": {"delete_when_read": True},
+    TIMED: {"partitions": 2, "delete_when_read": True, "timeslice": 0.2},
+}
 """An actor opens the shared logs with `open_all`, and one of the others by its name."""
 GROUP = "group"
 """A marker that each log has from the start."""
-JOBS = {"jobs by key": ("kept", "key"), "jobs in any order": ("queue", "none")}
+JOBS = {
+    "jobs by key": ("kept", "key"),
+    "jobs in any order": ("queue", "none"),
+    "timed jobs by key": (TIMED, "key"),
+    "timed jobs in any order": (TIMED, "none"),
+}
 """Further markers that are there from the start, each with its log and order."""
 PATIENCE = 60
 """Seconds after which something counts as stuck, even on a busy machine."""
@@ -225,6 +242,19 @@ class User:
         ways = [self.add, self.add_and_go_on, self.add_and_flush, self.add_many, self.transact]
         self.random.choice(ways)(log)
 
+    def schedule(self, log, count, seconds):
+        """With 0 seconds they are ordinary messages, which the scheduled ones must not hold up."""
+        names = [unique() for _ in range(count)]
+        self.record("offered", log=log.name, names=names, atomic=False)
+        at = None
+        if seconds:
+            at = datetime.datetime.now(datetime.UTC) + datetime.timedelta(seconds=seconds)
+            self.record("scheduled", names=names, due=at.timestamp())
+        key = self.random.choice([None, *(f"timed-{number}" for number in range(8))])
+        future = log.add_many([name.encode() for name in names], key, deliver_at=at)
+        self.returned(log, names, future).result()
+        self.record("confirmed", names=names)
+
     @contextlib.contextmanager
     def _refusable(self, log):
         try:
@@ -312,7 +342,7 @@ class User:
 
     def saw(self, log, messages, marker=None):
         rows = [[name_of(m), m.sender_id, m.id, m.lane, m.offset] for m in messages]
-        self.record("seen", log=log.name, marker=marker, rows=rows)
+        self.record("seen", log=log.name, marker=marker, rows=rows, time=time.time())
 
     def reader(self, log, marker):
         saw = self.saw
@@ -327,12 +357,19 @@ class User:
     def job(self, log, marker, message):
         """Gives the seconds for which the job should wait. Some jobs then fail."""
         self.record("beginning", id=(attempt := unique()))
+        which = {"marker": marker, "name": name_of(message), "attempt": message.attempt}
+        if log.name == TIMED:
+            self.record("attempt", **which, time=time.time())
         [seconds] = self.random.choices([0, 0.005, 0.1, 2.5], [2000, 2000, 20, 1])
         yield seconds
-        if self.random.random() < 0.02:
+        if log.name == TIMED and self.random.random() < 0.1:
+            pause = self.random.choice([0.01, 0.2, 1])
+            self.record("put_off", **which, due=time.time() + pause)
+            raise kvlog.Retry(pause) from ValueError("a long text " * 20)
+        if log.name != TIMED and self.random.random() < 0.02:
             self.did("jobs retried")
             raise kvlog.Retry(self.random.choice([None, 0.05]))
-        if message.key and JOBS[marker][1] == "key":
+        if message.key and JOBS[marker][1] == "key" and not message.deliver_at:
             # On a cluster, a paused worker loses its lanes while its jobs run.
             scope = None if self.in_folder else os.getpid()
             where = {"lane": message.lane, "key": message.key.decode(), "offset": message.offset}
@@ -341,11 +378,15 @@ class User:
         self.did("jobs done")
 
     def job_options(self, marker):
-        """With `max_attempts`, a kill has the next owner look for a message to blame."""
+        """With `max_attempts`, a kill has the next owner look for a message to blame.
+
+        That counts as an attempt, which would hide a retry that comes early.
+        """
+        limits = [None] if JOBS[marker][0] == TIMED else [None, 1000]
         return {
             "order": JOBS[marker][1],
             "concurrency": self.random.choice([1, 4, 30]),
-            "max_attempts": self.random.choice([None, 1000]),
+            "max_attempts": self.random.choice(limits),
             "backoff": (0.001, 0.1),
         }
 
@@ -356,6 +397,13 @@ class User:
     def catch_up(self, log, marker):
         with self.catching_up(log, marker):
             log.drain(named(marker), self.reader(log, marker))
+            if log.name == TIMED:
+                wait_for(lambda: self._has_drained(log, marker), PATIENCE)
+
+    def _has_drained(self, log, marker):
+        log.drain(named(marker), self.reader(log, marker))
+        status = log.status().markers[marker]
+        return not (status.lag or status.waiting)
 
     @contextlib.contextmanager
     def catching_up(self, log, marker):
