@@ -39,6 +39,11 @@ class JobLedger(KeyLedger):
         self.is_moving = self.has_moved = False
         self._keeps_order = True
         self._unsaved = {}
+        self._met_a_full_disk = False
+
+    def struck(self, a_sync_failed):
+        super().struck(a_sync_failed)
+        self._met_a_full_disk = self.may_be_full
 
     def scheduled(self, numbers, due):
         for job in (self.entries[number] for number in numbers):
@@ -46,7 +51,7 @@ class JobLedger(KeyLedger):
             job.states = {job.first}
 
     def working(self, order):
-        self.order, self._unsaved = order, {}
+        self.order, self._unsaved, self._met_a_full_disk = order, {}, False
         self._keeps_order &= order != "none" or not self.entries
 
     def ran(self, lane, content, attempt, pause):
@@ -73,13 +78,13 @@ class JobLedger(KeyLedger):
         self._unsaved = {}
 
     def worked(self, missed, waiting):
-        """A reader has had all that is due."""
+        """A reader has had all that is due, unless it means to try a full disk again."""
         self.saved()
         require(not missed, f"{missed} jobs were removed before they were finished")
         stored = [job for job in self.entries if not job.dropped]
         pausing = [job for job in stored if any(s.attempts for s in self._waits(job))]
         held = set(map(self._group_of, pausing)) if self.order != "none" else ()
-        owed = list(filter(self._must_run, stored))
+        owed = [] if self._met_a_full_disk else list(filter(self._must_run, stored))
         for job in owed:
             excused = self._group_of(job) in held or any(s.due > self.now for s in job.states)
             require(excused, f"job {job.number} was left out, with {job.states}")
