@@ -8,14 +8,21 @@ from kvlog_readers.group import new_member_id
 from kvlog_store.closing import Holder, closing
 from kvlog_store.errors import marker_in_use
 from kvlog_store.protocol import LogStore, Save
-from kvlog_store.records import Member, Progress
+from kvlog_store.records import MarkerRecord, Member, Progress
 from kvlog_store.rows import Rows, RowWriter, rows_or_repeats
+
+_LABEL = "copy"
 
 
 def _rank(progress: Progress, rows: Rows) -> tuple[int, ...]:
     """It rises with whatever a reader does."""
     attempts = sum(row[2] for row in rows.failed())
     return progress.position, progress.unread, -len(rows), attempts
+
+
+def _may_be_unsynced(record: MarkerRecord) -> bool:
+    """Whether an earlier copy may have stopped between writing it and putting it on disk."""
+    return not record.epoch or (record.owner or "").startswith(f"{_LABEL}-")
 
 
 class MarkerCopy:
@@ -33,12 +40,18 @@ class MarkerCopy:
         )
         ranks = [(_rank(*new), _rank(*old)) for new, old in zip(self._wanted, found, strict=False)]
         self.is_ahead = any(old > new for new, old in ranks)
-        self.behind = [n for n in range(len(lanes)) if not records or ranks[n][0] > ranks[n][1]]
+        self.behind = [
+            n
+            for n in range(len(lanes))
+            if not records
+            or ranks[n][0] > ranks[n][1]
+            or (ranks[n][0] == ranks[n][1] and _may_be_unsynced(records[n]))
+        ]
 
     def run(self) -> None:
         """Raises `IncompatibleMarkerError` if the marker has readers."""
         markers, name = self._markers, self._name
-        member = Member(id=new_member_id("copy"), partitions=frozenset())
+        member = Member(id=new_member_id(_LABEL), partitions=frozenset())
         with markers.exclusive(), closing(Holder()) as membership:
             markers.create(name, [each.moved_to(each.position) for each, _ in self._wanted])
             if members := markers.members(name):

@@ -203,6 +203,7 @@ WITH_JOBS = {
     "reset": (KEYED, f"plan 1000 d; {_FAILED} | reset; work none abc | work none"),
     "skip": (KEYED, f"{_FAILED} | skip b | work none"),
     "copy": (KEYED, f"plan 1000 d; {_FAILED}; close | move | move; work none"),
+    "copy-idle": (KEYED, "put a; drain; close | move | move"),
     "copy-again": (KEYED, f"{_FAILED}; copy; wait 2000; put b; work none ab; close | move | move"),
     "repair": (KEYED, f"plan 1000 a; {_FAILED}; close; tear | repair | repair; work none abc"),
     "torn": (KEYED, f"plan 1000 a; {_FAILED}; tear | work none abc | work none"),

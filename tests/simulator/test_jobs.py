@@ -6,10 +6,11 @@ import pytest
 
 from kvlog_store.folder import leases
 from kvlog_store.rows import Rows
-from tests.simulator.engine import Scenario, Simulator
+from tests.simulator.engine import Fact, Scenario, Simulator
 from tests.simulator.faults import FAULTS
 from tests.simulator.ledger import BrokenPromise
 from tests.simulator.plans import WITH_JOBS
+from tests.simulator.test_keys import image_of
 
 SHORT = ["rows", "trim", "erase"]
 
@@ -46,6 +47,24 @@ def test_operations_fail_in_every_way(plan):
             for scenario in random.Random(plan).sample(scenarios, min(len(scenarios), 8)):
                 simulator.run(scenario)
     assert all(simulator.counts[f"faults: {kind}"] for kind in FAULTS)
+
+
+class CuttingAfterACopy(Simulator):
+    """The power is cut only once, as the copy returns, and nothing unsynced has landed."""
+
+    def _cut(self, life, chance, *_):
+        trace = life.recorder.trace[: life.recorder.trace.index(Fact("moved")) + 1]
+        facts = [item for item in trace if type(item) is Fact]
+        self.check(life.plan, image_of(trace, "none"), facts, chance, 0)
+
+
+@pytest.mark.parametrize("plan", ["copy-idle", "copy-again"])
+@pytest.mark.parametrize("kind", ["death", "EIO"])
+def test_a_second_copy_puts_on_disk_the_marker_that_the_first_left(plan, kind):
+    with CuttingAfterACopy("brief") as simulator:
+        found = simulator.faults(f"jobs:{plan}", [kind], only={"sync", "sync_folder"})
+        for scenario in [each for each in found if not each.fault.for_good][-9:]:
+            simulator.run(scenario)
 
 
 @pytest.mark.parametrize("plan", ["rows", "scheduled"])

@@ -120,6 +120,8 @@ class Lease:
         self.record = replace(found, owner=owner, epoch=found.epoch + 1)
         self.may_have_leftovers = True
         """Whether the lane may have row logs that its next record will not name."""
+        self.is_unsure = False
+        """Whether its last save has failed. It then stays the owner, as it would if it died."""
         self._lock = lock
         self._lanes = lanes
         self._is_open, self._pid = True, process.pid
@@ -146,7 +148,8 @@ class Lease:
 
     @way_out
     def _clear_owner(self) -> None:
-        self.positions.write({self.lane: replace(self.record, owner=None)}, None)
+        record = self.record if self.is_unsure else replace(self.record, owner=None)
+        self.positions.write({self.lane: record}, None)
 
 
 def save(lanes: Lanes, saves: Sequence[tuple[Lease, Progress, bytes]]) -> None:
@@ -158,9 +161,10 @@ def save(lanes: Lanes, saves: Sequence[tuple[Lease, Progress, bytes]]) -> None:
         lease.may_have_leftovers |= (old and old.generation) != (new and new.generation)
         if new and appended:
             positions.append_rows(lease.lane, new, appended)
-        lease.record = replace(lease.record, progress=progress)
+        lease.record, lease.is_unsure = replace(lease.record, progress=progress), True
     positions.write({lease.lane: lease.record for lease, _, _ in saves}, "save")
     for lease, progress, _ in saves:
+        lease.is_unsure = False
         if lease.may_have_leftovers:
             positions.remove_row_logs(lease.lane, keep=progress.row_log)
             lease.may_have_leftovers = False
