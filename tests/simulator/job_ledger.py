@@ -34,7 +34,7 @@ class JobLedger(KeyLedger):
 
     def __init__(self, options):
         super().__init__(options)
-        self.order = "none"
+        self.order = self._strictest = "lane"
         self.is_torn = False
         self.is_moving = self.has_moved = False
         self._keeps_order = True
@@ -51,8 +51,10 @@ class JobLedger(KeyLedger):
             job.states = {job.first}
 
     def working(self, order):
-        self.order, self._unsaved, self._met_a_full_disk = order, {}, False
-        self._keeps_order &= order != "none" or not self.entries
+        """Without an `order`, it is one that an earlier reader has had."""
+        self.order, self._unsaved, self._met_a_full_disk = order or self.order, {}, False
+        self._strictest = order or "lane"
+        self._keeps_order &= order != "none"
 
     def ran(self, lane, content, attempt, pause):
         """It has finished, unless there is a `pause` before its next attempt."""
@@ -66,7 +68,8 @@ class JobLedger(KeyLedger):
         if self._keeps_order and not job.first.due:
             for other in filter(self._must_run, self.entries[: job.number]):
                 is_ahead = (other.key, other.lane) == (job.key, job.lane) and not other.first.due
-                require(not is_ahead or other.has_run, f"job {job.number} passed {other.number}")
+                is_over = other.has_run or FINISHED in other.states
+                require(is_over or not is_ahead, f"job {job.number} passed {other.number}")
         self._unsaved[job] = FINISHED if pause is None else State(self.now + pause, attempt)
         job.states.add(self._unsaved[job])
         job.has_run |= pause is None
@@ -83,7 +86,7 @@ class JobLedger(KeyLedger):
         require(not missed, f"{missed} jobs were removed before they were finished")
         stored = [job for job in self.entries if not job.dropped]
         pausing = [job for job in stored if any(s.attempts for s in self._waits(job))]
-        held = set(map(self._group_of, pausing)) if self.order != "none" else ()
+        held = set(map(self._group_of, pausing)) if self._strictest != "none" else ()
         owed = [] if self._met_a_full_disk else list(filter(self._must_run, stored))
         for job in owed:
             excused = self._group_of(job) in held or any(s.due > self.now for s in job.states)
@@ -132,7 +135,7 @@ class JobLedger(KeyLedger):
         return {state for state in job.states if self.now < state.due < math.inf}
 
     def _group_of(self, job):
-        return job.lane, job.key if self.order == "key" else None
+        return job.lane, job.key if self._strictest == "key" else None
 
     def _must_run(self, job):
         may_be_gone = job.dropped or job.may_go or job.may_have_left

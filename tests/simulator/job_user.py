@@ -111,12 +111,11 @@ class JobUser(KeyUser):
             _Reader(self.tell, failing).drain(log)
 
     def drain(self):
-        with self._working(self.ledger.order) as log:
+        with self._working(None) as log:
             _Reader(self.tell, "").drain(log)
 
     def poll(self):
-        order = "none" if self.ledger.order == "none" else "lane"
-        with self._working(order) as log, log.consumer(_MARKER) as consumer:
+        with self._working(None) as log, log.consumer(_MARKER) as consumer:
             while messages := consumer.poll(5, timeout=0):
                 for message in messages:
                     self.tell("ran", message.lane, message.content, message.attempt, None)
