@@ -33,8 +33,10 @@ from tests.soak.user import (
     unique,
 )
 from tests.support.logs import named
+from tests.support.stores import store_of
 
 EVERY_SIGNAL = ("SIGINT", "SIGTERM", "SIGKILL", "SIGSTOP")
+_LEAST_ROW_BYTES = 11
 
 
 @attrs.frozen
@@ -229,12 +231,14 @@ def consumer(user):
 def scheduler(user):
     """Schedules jobs, now and then too many for a marker's record, and polls for them too."""
     log = user.open(TIMED, **user.sending())
+    markers = store_of(log).markers
     with log.consumer(named(GROUP)) as member:
-        for _ in user.steps(0.1):
-            [count] = user.random.choices(
-                [1, 3, 30, 800], [100, 100, 10, 0 if user.in_folder else 2]
-            )
-            user.schedule(log, count, user.random.choice([0, 0.05, 0.5, 2]))
+        for step, _ in enumerate(user.steps(0.1)):
+            if step % 40 == 0:
+                user.schedule(log, markers.inline_bytes // _LEAST_ROW_BYTES, 2)
+            user.schedule(log, user.random.choice([1, 3]), user.random.choice([0, 0.05, 0.5, 2]))
+            if any(record.progress.row_log for record in markers.load(GROUP)):
+                user.did("polls with a row log")
             user.saw(log, member.poll(timeout=0), GROUP)
             try:
                 member.commit()
