@@ -168,6 +168,7 @@ def test_msync_is_left_out_only_on_linux(monkeypatch, platform, calls):
 def test_every_kind_of_sync_is_listed():
     with Simulator("quick") as simulator:
         others = [*journal_plans(), *plans_with_keys(), *plans_with_jobs()]
+        others.remove("jobs:repair")  # a repair's syncs are in test_upkeep.py
         for plan in [*written_plans(["store"]), *others]:
             simulator.rehearse(Scenario(plan))
         for plan, fault in {*NEEDED.values(), ("store:roll", DEATH)}:
