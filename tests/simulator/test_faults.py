@@ -6,7 +6,6 @@ import shlex
 
 import pytest
 
-from kvlog_store.folder.log import FolderLog
 from tests.simulator import torture
 from tests.simulator.drive import (
     Drive,
@@ -23,6 +22,7 @@ from tests.simulator.engine import Fact, Scenario, Simulator
 from tests.simulator.faults import FAULTS
 from tests.simulator.kills import kill_round
 from tests.simulator.ledger import BrokenPromise
+from tests.simulator.recorder import Recorder
 
 
 def run(scenarios_of, **options):
@@ -93,9 +93,13 @@ def test_real_sigkills(tmp_path, seed):
 
 
 def test_a_failure_says_how_to_replay_it(monkeypatch):
-    monkeypatch.setattr(FolderLog, "confirm", lambda *_: None)
+    def all_but_commits(recorder, fd, why, sync=Recorder._sync):
+        if why != "commit":
+            sync(recorder, fd, why)
+
+    monkeypatch.setattr(Recorder, "_sync", all_but_commits)
     with pytest.raises(BrokenPromise) as first:
-        run(lambda _: [Scenario("api:create")])
+        run(lambda _: [Scenario("journal:lanes")])
     with pytest.raises(BrokenPromise) as again:
         torture.main(shlex.split(first.value.__notes__[-1].partition("torture")[2]))
     assert again.value.__notes__ == first.value.__notes__
