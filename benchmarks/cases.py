@@ -143,6 +143,12 @@ CASES = [
         [Target(2, ("sqlite",))],
     ),
     Case(
+        "service-forked",
+        "The service, forked from one process",
+        each(SERVICES, service, 3, forked=True),
+        [Target(2, ("sqlite",))],
+    ),
+    Case(
         "service-paced",
         "The service at 1,000 events a second",
         each(SERVICES, service, 3, rate=K),

@@ -125,9 +125,13 @@ def peak_megabytes():
 
 
 @contextlib.contextmanager
-def child(function, *arguments, python=sys.executable):
-    """Run `function(pipe, *arguments)` in a new interpreter, and give the pipe's other end."""
-    context = multiprocessing.get_context("spawn")
+def child(function, *arguments, python=sys.executable, forked=False):
+    """Run `function(pipe, *arguments)` in a new interpreter, and give the pipe's other end.
+
+    Those that are `forked` all descend from one interpreter, which has imported the function.
+    """
+    context = multiprocessing.get_context("forkserver" if forked else "spawn")
+    context.set_forkserver_preload([function.__module__])
     context.set_executable(python)
     ours, theirs = context.Pipe()
     process = context.Process(target=function, args=(theirs, *arguments))

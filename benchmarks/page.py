@@ -35,6 +35,7 @@ ADVICE = {
 
 HEADLINES = {
     ("service", "messages/s"): "A service of 8 producers and 2 workers, durable",
+    ("service-forked", "messages/s"): "The same, forked from one process",
     ("service-paced", "confirmation p50 ms"): "At 1,000 a second, its median time to confirm",
     ("service-paced", "confirmation p99 ms"): "Its 99th percentile to confirm",
     ("service-paced", "delivery p50 ms"): "Its median time to deliver",

@@ -150,7 +150,9 @@ class SqliteService:
 Opener = type[KvlogService | SqliteService]
 
 
-def service(opener: Opener, seconds: float, rate: float | None = None) -> Contender:
+def service(
+    opener: Opener, seconds: float, rate: float | None = None, forked: bool = False
+) -> Contender:
     """Flat out it gives the rate. With `rate` events a second in all, it gives the delays."""
 
     def contender(run: Run) -> Figures:
@@ -158,10 +160,13 @@ def service(opener: Opener, seconds: float, rate: float | None = None) -> Conten
         opener(run.path).close()
         with slow_disk.preloaded(run.server), contextlib.ExitStack() as stack:
             workers = [
-                stack.enter_context(child(_work, opener, run.path, n)) for n in range(WORKERS)
+                stack.enter_context(child(_work, opener, run.path, n, forked=forked))
+                for n in range(WORKERS)
             ]
             producers = [
-                stack.enter_context(child(_produce, opener, run.path, n, length, rate))
+                stack.enter_context(
+                    child(_produce, opener, run.path, n, length, rate, forked=forked)
+                )
                 for n in range(PRODUCERS)
             ]
             for pipe in workers:

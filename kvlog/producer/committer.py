@@ -256,10 +256,10 @@ def check_one_bucket(log: str, shape: StoredOptions) -> None:
 
 def _has_placed(details: Iterable[Details]) -> bool:
     """Whether a user chose a partition. A Kafka client's partitions stand by themselves."""
-    return any(
-        each.partition is not None and each.body is None and each.audience is None
-        for each in details
-    )
+    for each in details:
+        if each.partition is not None and each.body is None and each.audience is None:
+            return True
+    return False
 
 
 def _frames_of(requests: list[AppendRequest]) -> list[Frame]:

@@ -83,13 +83,18 @@ def with_details(body: Body, details: list[Details]) -> Body:
         body.sender, body.id_step, body.audience = identity[0], 1, details[0].audience
         body.ids = [each.identity[1] for each in details if each.identity]
     body.headers = _column([each.headers for each in details], None)
+    for one in details:
+        if one.is_extended:
+            break
+    else:
+        return body
     raw_headers = _column([each.raw_headers for each in details], None)
     event_times = _column([each.event_time_us for each in details], None)
     tombstones = _column([each.deleted for each in details], False)
     idempotency_keys = _column([each.idempotency_key for each in details], None)
     delivery_times = _column([each.deliver_at_us for each in details], None)
     further = raw_headers, event_times, tombstones, None, idempotency_keys, delivery_times
-    return ExtendedBody(*msgspec.structs.astuple(body), *further) if any(further) else body  # type: ignore[call-arg]
+    return ExtendedBody(*msgspec.structs.astuple(body), *further)  # type: ignore[call-arg]
 
 
 def _column(values: list[_T], absent: object) -> list[_T] | None:

@@ -21,6 +21,7 @@ cdef class Live:
 
     cpdef int64_t word(self, Py_ssize_t index) except? -1
     cpdef store(self, Py_ssize_t index, uint64_t value)
+    cpdef hint(self, Py_ssize_t index, uint64_t value)
     cpdef saw(self, Py_ssize_t lane, end)
     cpdef int64_t synced(self) except -1
     cpdef int64_t confirmed(self) except -1

@@ -34,7 +34,8 @@ COMMITS = 4  # changes once there is more to read, and can be waited for
 SALT, RING_BYTES, ORIGIN, EPOCH, START, HEAD = range(5, 11)  # the journal's
 SYNCED, RESYNCED, SHOWN = range(11, 14)  # one lock guards each, and the highest counts
 WRITING, SYNCING, RESYNCING = range(14, 17)  # set until that has succeeded
-_PER_LANE = 17
+TURNS, SYNCED_TURNS, RELEASED, GOAL, GOAL_UNTIL, TIMED_GOAL, STREAK = range(17, 24)  # see crowd.py
+_PER_LANE = 24
 _SYNCED, _RESYNCED = SYNCED, RESYNCED  # C variables, which cannot be imported
 BUSY_SECONDS = 0.00025
 """A waiter looks again this long after an unsynced commit, so a rapid writer need not wake it."""
@@ -99,6 +100,11 @@ class Live:
         self.words = self._readable = data.cast("Q")
         if not data.readonly:
             self._writable = self.words
+
+    def hint(self, index: int, value: int) -> None:
+        """`store`, where that costs nothing and cannot fail."""
+        if not self._is_written_through:
+            self.store(index, value)
 
     def word(self, index: int) -> int:
         """`words[index]`, at the speed of C."""

@@ -8,7 +8,7 @@ from kvlog_store.format.frames cimport Frame
 from kvlog_store.format.journal cimport Entry, Ring
 
 cdef object disk
-cdef Py_ssize_t ENTRY_BYTES, EPOCH, HEAD, SALT, SHOWN, START, WRITING
+cdef Py_ssize_t TURNS, ENTRY_BYTES, EPOCH, HEAD, SALT, SHOWN, START, WRITING
 
 @cython.locals(ring=Ring, entry=Entry, data=bytes)
 cdef _resync(Live live, fd, why)
@@ -26,6 +26,7 @@ cdef class Appender:
     @cython.locals(position=int64_t, entry=Entry)
     cpdef int64_t put(self, Py_ssize_t lane, Frame frame) except -2
 
+    @cython.locals(live=Live)
     cdef int64_t _next(self, Py_ssize_t lane) except -2
 
     @cython.locals(live=Live)

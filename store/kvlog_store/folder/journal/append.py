@@ -18,6 +18,7 @@ from kvlog_store.folder.live import (
     SALT,
     SHOWN,
     START,
+    TURNS,
     WRITING,
     Live,
 )
@@ -130,7 +131,10 @@ class Appender:
 
     def _next(self, lane: int) -> int:
         self._catch_up()
-        return self._live.word(self._live.ends_at + lane) - 1
+        live = self._live
+        if live.word(HEAD) != self.mark or live.synced() >= self.mark:
+            live.hint(TURNS, live.word(TURNS) + 1)
+        return live.word(live.ends_at + lane) - 1
 
     def _has_room(self, size: int) -> bool:
         live = self._live
@@ -175,10 +179,8 @@ class Appender:
         if live.word(WRITING):
             self._mend()
         if live.word(SALT) != self._ring.salt:
-            self._filled, self._ring = (
-                0,
-                Ring(live.word(SALT), live.word(RING_BYTES), live.word(ORIGIN)),
-            )
+            self._filled = 0
+            self._ring = Ring(live.word(SALT), live.word(RING_BYTES), live.word(ORIGIN))
 
     def _mend(self) -> None:
         """Finish what the last holder had written whole, since the disk may come to have it."""
