@@ -297,9 +297,8 @@ def test_nothing_is_left_in_the_session_for_a_pooler_to_lose(db, log):
 def test_a_kill_between_confirm_and_delete_repeats_nothing(db, database, log, tmp_path):
     staged = commit(log, db, b"a", b"b")
     code = CONNECT + (
-        "from tests.support.stores import store_of\nstore = store_of(log)\n"
-        "confirm = store.confirm\n"
-        "store.confirm = lambda *a: (confirm(*a), a and os.kill(os.getpid(), signal.SIGKILL))\n"
+        "from kvlog.outbox import rows\nstore = rows.store_prepared\n"
+        "rows.store_prepared = lambda *a: (store(*a), os.kill(os.getpid(), signal.SIGKILL))\n"
         "Outbox(db).relay(log)"
     )
     run(code, database.address, tmp_path / "data", status=-signal.SIGKILL)
