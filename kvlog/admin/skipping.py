@@ -51,6 +51,7 @@ def skip(
                     "callback is still running, or it is no subscription; stop it, and skip again"
                 )
             time.sleep(_PAUSE)
+            continue  # for signals: see threads.py
 
 
 def _give_up(group: Group, lane: Lane, offset: int, set_aside: SetAside) -> bool:

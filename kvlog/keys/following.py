@@ -58,7 +58,7 @@ class Feed:
         self.offsets: tuple[int, ...] = ()
         """It has handed out all messages before these."""
         self._lock = new_lock()
-        self._inboxes: dict[bytes, tuple[Inbox, ...]] = {}
+        self._inboxes: dict[bytes | None, tuple[Inbox, ...]] = {}
         self._poller: Poller | None = None
 
     def join(self, key: bytes, inbox: Inbox) -> None:
@@ -110,10 +110,9 @@ class Feed:
             if self._poller is not poller:
                 return
             for message in messages:
-                if (key := message.key) in inboxes:
-                    for inbox in inboxes[key]:
-                        inbox.add(message)
-                        woken.add(inbox.follower)
+                for inbox in inboxes.get(message.key, ()):
+                    inbox.add(message)
+                    woken.add(inbox.follower)
             self.offsets = ends
         for follower in woken:
             follower.wake()

@@ -302,8 +302,8 @@ class Poller(Polling):
             else:
                 goals = self._goal_after(message, positions)
             # A lane that may be lost goes first, so that its error leaves the others unmoved.
-            self._save({held: goal for held, goal in goals.items() if not held.lane.held()})
-            self._save({held: goal for held, goal in goals.items() if held.lane.held()})
+            self._save(dict(goal for goal in goals.items() if not goal[0].lane.held()))
+            self._save(dict(goal for goal in goals.items() if goal[0].lane.held()))
 
     def _goal_after(
         self, message: Message[Any], positions: dict[int, int]
