@@ -15,6 +15,7 @@ from kvlog_store.build import COMPILED
 from kvlog_store.folder import settings, tables
 from kvlog_store.folder.holes import Holes, SparseFile
 from kvlog_store.folder.lane_files import Ends, Spans
+from kvlog_store.folder.positions import STORED
 from kvlog_store.format import (
     binary,
     compression,
@@ -31,6 +32,8 @@ from kvlog_store.nats import chain
 from kvlog_store.nats.entry import Entry
 from kvlog_store.queue import packing, state
 from kvlog_store.records import LogIdentity, MarkerRecord, Progress, StoredOptions
+from kvlog_store.released_markers import current
+from kvlog_store.rows import Rows, decode_rows
 from tests.fuzz.edits import edited, scripts
 from tests.fuzz.registry import target
 from tests.support.merging import placed, rows
@@ -187,6 +190,27 @@ def records(data):
         tables.decode_row(data, kind)
         if (value := tables.decode_record(sealed, kind)) is not None:
             assert tables.decode_record(tables.encode_record(value), kind) == value
+
+
+def marker_samples():
+    waiting = Rows()
+    waiting.put(3, 10**15), waiting.put(5, 0, 2, "no")
+    released = {"position": 3, "attempts": 1, "last_error": "no [recovering]", "missed": 0}
+    progress = Progress(position=3, ahead=9, recent_rows=waiting.encode() + Rows().encode([3]))
+    return map(msgspec.msgpack.encode, ({"progress": released}, MarkerRecord(progress=progress)))
+
+
+@target(lambda: list(marker_samples()))
+def marker_rows(data):
+    """Of the present format and of the released ones."""
+    sealed = struct.pack("<QI", xxhash.xxh3_64_intdigest(data), len(data)) + data
+    if (record := tables.decode_record(sealed, STORED)) is not None:
+        with refusing():
+            progress = current(record).progress
+            waiting, again = decode_rows(progress, b""), Rows()
+            assert all(progress.position <= offset < progress.unread for offset in waiting)
+            again.apply(waiting.encode())
+            assert list(again.items()) == list(waiting.items())
 
 
 OPTIONS = StoredOptions(partitions=3, ttl=5.0, compression="zstd")
