@@ -17,7 +17,7 @@ cdef class Sender:
     cdef Committer _committer
     cdef PendingBatch _open, _in_flight, _direct, _confirmed
     cdef object _store, _is_accepting, _is_committing, _is_confirming
-    cdef object _followers, _failures, _to_wake, _task
+    cdef object _followers, _failures, _task
     cdef object _acquire, _release, _begin_commit, _end_commit, _thread, _written, _mark
     cdef double _delay, _busy_until
     cdef int64_t _batch_size, _room, _next_id, _looked_at_id

@@ -110,7 +110,6 @@ class Sender:
         self._next_id = self._mark = 0
         self._followers: collections.deque[BatchFuture[Any]] = collections.deque()
         self._failures = Failures(source.name)
-        self._to_wake: Flag | None = None
         self._closed = self._scheduled = self._is_putting = False
         self._task = Task(self._send_when_due, self._next_look)
         self._looked_at_id, self._busy_until = 0, 0.0
@@ -567,10 +566,12 @@ class Sender:
                 self._in_flight = None
             batch.followers = batch.encoded = None
             batch.done = True
-            if batch.finished:
-                self._to_wake = batch.finished
-        if batch.finished:
-            batch.finished.set()
+            if (finished := batch.finished) is not None:
+                finished.is_set = True
+                try:  # noqa: SIM105 - no call may come before this one
+                    finished.wake()
+                except RuntimeError:
+                    pass
 
     def _notify(self) -> None:
         """Resolve the futures that became ordinary ones, which runs their callbacks."""
@@ -600,8 +601,6 @@ class Sender:
     def _send_when_due(self) -> None:
         again = True
         try:
-            if self._to_wake:
-                self._to_wake.set()  # again, in case an interrupt cut that short
             self._notify()
             with self.lock:
                 waiting, first = self._waiting(), self._first_due(steady())
@@ -626,8 +625,6 @@ class Sender:
             if not self.flush(deadline) or (self._is_putting and deadline.passed()):
                 return False
             time.sleep(0.001 * self._is_putting)
-        if self._to_wake:
-            self._to_wake.set()
         if not self._task.cancel(deadline):
             return False
         self._committer.close()

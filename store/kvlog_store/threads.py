@@ -79,25 +79,25 @@ def is_held_here(lock: Lock) -> bool:
 class Wakeup:
     """Wakes one waiting thread. It may be set from any thread or signal handler at any moment."""
 
-    __slots__ = ("_unset",)
+    __slots__ = ("unset",)
 
     def __init__(self) -> None:
-        self._unset = threading.Lock()  # noqa: TID251
-        self._unset.acquire()
+        self.unset = threading.Lock()  # noqa: TID251
+        self.unset.acquire()
 
     def set(self) -> None:
-        if self._unset.locked():
+        if self.unset.locked():
             try:  # noqa: SIM105 - `suppress` would triple the cost
-                self._unset.release()
+                self.unset.release()
             except RuntimeError:  # another thread was first
                 pass
 
     def wait(self, timeout: float | None) -> bool:
         """True once it has been set since the last return, or False after `timeout`."""
         if threading.get_ident() != threading.main_thread().ident:
-            return self._unset.acquire(timeout=-1 if timeout is None else max(0.0, timeout))
+            return self.unset.acquire(timeout=-1 if timeout is None else max(0.0, timeout))
         deadline = Deadline(timeout)
-        while not self._unset.acquire(timeout=deadline.left_up_to(SIGNAL_CHECK_SECONDS)):
+        while not self.unset.acquire(timeout=deadline.left_up_to(SIGNAL_CHECK_SECONDS)):
             if deadline.passed():
                 return False
         return True
@@ -107,17 +107,24 @@ class Flag:
     """Set once and for good. Any number of threads may wait for it.
 
     Each waiter wakes the next. Waking all at once would have them fight for the interpreter.
+
+    A handler may raise as `set` starts. Where that must not be, set `is_set` and call `wake`, which
+    is in C. It raises `RuntimeError` if a waiter has been woken already.
     """
 
-    __slots__ = ("_gate", "is_set")
+    __slots__ = ("_gate", "is_set", "wake")
 
     def __init__(self) -> None:
         self.is_set = False
         self._gate = Wakeup()
+        self.wake = self._gate.unset.release
 
     def set(self) -> None:
         self.is_set = True
-        self._gate.set()
+        try:  # noqa: SIM105 - no call may come before this one
+            self.wake()
+        except RuntimeError:
+            pass
 
     def wait(self, timeout: float | None = None) -> bool:
         if not self.is_set:
@@ -125,7 +132,10 @@ class Flag:
                 self._gate.wait(timeout)
             finally:
                 if self.is_set:
-                    self._gate.set()
+                    try:  # noqa: SIM105 - no call may come before this one
+                        self.wake()
+                    except RuntimeError:
+                        pass
         return self.is_set
 
 

@@ -361,3 +361,55 @@ TIME_LIMIT = """
 )
 def test_a_handlers_exception_is_for_its_caller_alone(location, error, send_delay):
     at_every_place(TIME_LIMIT, location, error, send_delay)
+
+
+# The scheduler sits in a done-callback, so it cannot make up for a lost wake-up.
+WAITERS = """
+    import concurrent.futures, threading
+    log = LogManager(sys.argv[1]).open_log("log", send_delay=600, send_batch_size=2)
+    beside = concurrent.futures.ThreadPoolExecutor(2)
+    entered, leave = threading.Event(), threading.Event()
+    log.add(b"").add_done_callback(lambda _: (entered.set(), leave.wait()))
+    log.add(b"")
+    entered.wait()
+
+    def until_waiting(count, unless):
+        def waiting():
+            callers = [each.f_back or each for each in sys._current_frames().values()]
+            return sum(each.f_code.co_qualname == "Flag.wait" for each in callers)
+        while not (waiting() >= count or unless()):
+            time.sleep(0.001)
+
+    def lead(future):
+        others = [beside.submit(future.result, 600) for _ in range(2)]
+        until_waiting(2, bool)
+        interrupt(future.result)
+        return others
+
+    def follow(future):
+        def send():
+            until_waiting(1, lambda: interrupted)
+            other = beside.submit(future.result, 600)
+            until_waiting(2, lambda: interrupted)
+            log.flush()
+            return other
+        sent = beside.submit(send)
+        interrupt(future.result, 600)
+        return [sent.result()]
+
+    while True:
+        faulthandler.dump_traceback_later(20, exit=True)
+        others = eval(sys.argv[3])(log.add(b"a"))
+        log.flush()
+        assert all(other.result().content == b"a" for other in others)
+        if not interrupted:
+            break
+        interrupted.clear()
+    leave.set()
+    print(len(tried))
+"""
+
+
+@pytest.mark.parametrize("role", ["lead", "follow"])
+def test_all_who_wait_for_a_batch_wake_when_one_is_interrupted(role):
+    at_every_place(WAITERS, "memory://waiters", role)
