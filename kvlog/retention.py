@@ -256,8 +256,9 @@ class Retention:
             self._seen = None if rules.has_spared else self._seen
         if options.when_full == "drop_oldest" and not self.fits(incoming):
             self._compact_for_room(Effort.FOR_ROOM, errors)
-            while (excess := self._excess(incoming)) > 0 and rules.drop_oldest(excess, errors):
-                pass
+            while (excess := self._excess(incoming)) > 0:
+                if not rules.drop_oldest(options.max_bytes, excess, errors):
+                    break
         with noting(errors):
             self.receipts.save()
             if asked or self._receipts_due.passed():

@@ -4,6 +4,8 @@ Rules:
 
 - Damage in one lane stops nothing in the others. Each rule adds its errors to a list.
 - Messages go only after their receipts are kept.
+- A rule first settles how far to remove, and then looks whether it is still in force. So however
+  long a pass has been held up, it takes nothing that came or fell due after a `configure`.
 - `delete_when_read` removes nothing past the ends that it saw before it listed the markers. So even
   without a lock it takes no message that came after a marker which it does not know of.
 - A key's messages may lie in several buckets, and an older one must not outlast a newer. So no rule
@@ -58,7 +60,7 @@ class Rules:
 
         def drop(lane: int) -> None:
             if not 0 < due.get(lane, 0) - now_us() < math.inf:
-                due[lane] = self._expire(lane, round(ttl * 1e6))
+                due[lane] = self._expire(lane, ttl)
 
         if afresh or ttl != self._ttl:
             self._ttl, self._due_us, self._letters_due_us = ttl, {}, 0.0
@@ -81,10 +83,10 @@ class Rules:
                 with contextlib.closing(rules.receipts):
                     yield rules.drop_expired(ttl, errors, afresh=False)
 
-    def _expire(self, lane: int, ttl_us: int) -> float:
+    def _expire(self, lane: int, ttl: float) -> float:
         """A segment goes once all of it has expired, and is cut once its first message has waited a
         step for that. Returns when more is due."""
-        store, done = self._store, False
+        store, ttl_us, done = self._store, round(ttl * 1e6), False
         while oldest := store.oldest_segment(lane):
             cutoff_us = now_us() - ttl_us
             cut_us = _first_us(store, lane) + store.options().ttl_step_us
@@ -92,8 +94,10 @@ class Rules:
                 return due_us + ttl_us
             if done:  # the clock has gone back, and later frames count as no older than earlier
                 return now_us() + _SECOND_US
-            cutting = oldest.newest_us >= cutoff_us
-            self._remove(lane, store.seek_time(lane, cutoff_us), cutting=cutting)
+            position, cutting = store.seek_time(lane, cutoff_us), oldest.newest_us >= cutoff_us
+            if store.reread_options().ttl != ttl:
+                return now_us()
+            self._remove(lane, position, cutting=cutting)
             self._level_buckets(lane, cutoff_us)
             done = cutting or store.oldest_segment(lane) == oldest
             continue  # for signals: see threads.py
@@ -147,6 +151,8 @@ class Rules:
             if store.options().compact and not for_room:  # a redrive must see what came after it
                 letter_us = oldest_waiting_letter_us(self._location, self._name, self._timeouts)
             for_each(limits, prepare, errors)
+            if not store.reread_options().delete_when_read:
+                return
             deadline = Deadline(self._timeouts.write)
             while True:
                 failed: list[KvlogError] = []
@@ -162,8 +168,8 @@ class Rules:
 
     # drop_oldest
 
-    def drop_oldest(self, excess: int, errors: list[KvlogError]) -> bool:
-        """False if nothing could go."""
+    def drop_oldest(self, max_bytes: int | None, excess: int, errors: list[KvlogError]) -> bool:
+        """False if nothing could go, or that is no longer the limit."""
         store, segments = self._store, []
         oldest: dict[int, Segment | None] = {}
 
@@ -175,6 +181,9 @@ class Rules:
         for_each(self.lanes, consider, errors)
         for _, lane, end in sorted(segments):
             with noting(errors):
+                options = store.reread_options()
+                if (options.when_full, options.max_bytes) != ("drop_oldest", max_bytes):
+                    return False
                 self._drop_segment(lane, end, excess)
                 self._level_buckets(lane, MAX_POSITION)
                 if store.oldest_segment(lane) != oldest[lane]:  # a full disk can keep the journal's

@@ -84,6 +84,7 @@ class CompactionPass:
         self._receipts = receipts
         self._effort = effort
         self._check = check
+        self._now_us = now_us()  # first, so that a later `tombstone_ttl` is not undercut
         self._options = store.options()
 
     @property
@@ -93,7 +94,7 @@ class CompactionPass:
         return bool(left and self.removed)
 
     def run(self) -> None:
-        store, now = self._store, now_us()
+        store, now = self._store, self._now_us
         ttl_us = round(self._options.tombstone_ttl * 1e6)
         if sweeps := self._is_urgent or not 0 <= now - self.sweep.time_us < ttl_us:
             try:
@@ -102,7 +103,10 @@ class CompactionPass:
                 self.errors.append(error)
         for lane in range(self._options.lanes):
             try:
-                self._compact(lane, store.segments(lane))
+                spans = store.segments(lane)
+                if not store.reread_options().compact:  # they may have messages from after that
+                    return
+                self._compact(lane, spans)
             except (CorruptionError, UnsupportedFormatError) as error:
                 self.errors.append(error)
         if sweeps and self._tombstones.unfinished:

@@ -253,6 +253,9 @@ class LogStore(Protocol):
     def latest_options(self) -> StoredOptions:
         """`options`, with a shape that was fixed before the call. Cheap once that is known."""
 
+    def reread_options(self) -> StoredOptions:
+        """`options`, with every change that was made before the call. It may ask a server."""
+
     def configure(self, change: Callable[[StoredOptions], StoredOptions]) -> None:
         """Replace the stored options atomically. `change` may run twice.
 

@@ -31,7 +31,7 @@ from tests.keys.verbs import (
 )
 from tests.support.damage import at, flip
 from tests.support.logs import contents, drained, named
-from tests.support.stores import checkpoint
+from tests.support.stores import checkpoint, store_of
 from tests.support.waiting import wait_for
 
 DAY = 86_400
@@ -459,7 +459,7 @@ def test_compaction_is_refused_where_it_cannot_work(nats_location, folder):
         for call in (lambda: log.configure(compact=True), log.compact, lambda: log.erase("a")):
             with pytest.raises(ConfigError, match="needs a folder or memory://"):
                 call()
-        assert (log.get("a").content, log.status().options.compact) == (b"kept", False)
+        assert (log.get("a").content, store_of(log).options().compact) == (b"kept", False)
     with open_log("memory://") as log, pytest.raises(ConfigError, match="configure"):
         log.compact()
     with open_log(folder):
@@ -540,3 +540,19 @@ def test_all_ways_to_read_agree_while_a_merge_is_unfinished(folder, monkeypatch,
         monkeypatch.undo()
         log.compact()
         assert list(log.read()) == newest_of_each(before)
+
+
+def test_a_pass_spares_what_comes_after_compaction_is_turned_off(local, monkeypatch):
+    with kvlog.LogManager(local) as manager:
+        log = manager.open_log("log", compact=True, partitions=1)
+        segments = store_of(log).segments
+
+        def turn_off_first(lane):
+            if store_of(log).options().compact:
+                log.configure(compact=False)
+                log.add_many([b"1", b"2"], "key").result()
+            return segments(lane)
+
+        monkeypatch.setattr(store_of(log), "segments", turn_off_first)
+        assert log.compact().messages == 0
+        assert contents(log.read()) == [b"1", b"2"]

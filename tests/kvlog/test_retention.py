@@ -8,6 +8,7 @@ import pytest
 
 import kvlog
 from kvlog import LogFullError, LogManager, ReadMarker
+from kvlog_store.clock import NEVER
 from tests.support.logs import contents, drained, named
 from tests.support.processes import run, running
 from tests.support.stores import store_of
@@ -244,3 +245,38 @@ def test_a_paused_trim_takes_nothing_from_a_new_marker(location, monkeypatch, pa
             trimming.trim()
         joining[0].result()
         assert (drained(log, "new"), log.status().markers["new"].missed) == ([b"after"], 0)
+
+
+@pytest.mark.parametrize(
+    ("rule", "lifted"),
+    [
+        ({"ttl": 0.001}, {"ttl": None}),
+        ({"ttl": 0.001}, {"ttl": 3600}),
+        ({"delete_when_read": True}, {"delete_when_read": False}),
+        ({"max_bytes": 64 * 1024, "when_full": "drop_oldest"}, {"max_bytes": None}),
+        ({"max_bytes": 64 * 1024, "when_full": "drop_oldest"}, {"when_full": "refuse"}),
+    ],
+)
+def test_a_pass_that_is_under_way_heeds_a_change_of_its_rule(location, monkeypatch, rule, lifted):
+    with LogManager(location) as manager, LogManager(location) as other_manager:
+        log, other = manager.open_log("log", partitions=1), other_manager.open_log("log")
+        log.add_many(map(chunk, range(30))).result()
+        expected, changing = list(map(chunk, range(30))), threading.Lock()
+        oldest_segment = store_of(log).oldest_segment
+
+        def change_first(lane):
+            with changing:
+                if len(expected) == 30:
+                    other.configure(**lifted)
+                    if "when_full" not in lifted:
+                        other.add(chunk(30)).result()
+                    expected.append(chunk(30))
+                    drained(other)
+            return oldest_segment(lane)
+
+        other._handle.use().retention.task.cancel(NEVER)  # so that only this pass removes any
+        monkeypatch.setattr(store_of(log), "oldest_segment", change_first)
+        log.configure(**rule)
+        log.trim()
+        assert len(expected) == 31
+        assert contents(log.read()) == expected[: 30 if "when_full" in lifted else 31]

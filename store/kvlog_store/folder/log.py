@@ -133,7 +133,7 @@ class FolderLog:
     def options(self) -> StoredOptions:
         return self.lanes.options()
 
-    latest_options = options
+    latest_options = reread_options = options
 
     @checked
     def reload(self) -> StoredOptions:

@@ -136,7 +136,7 @@ class MemoryLog(ConfirmingAtOnce):
     def options(self) -> StoredOptions:
         return self._options
 
-    latest_options = options
+    latest_options = reread_options = options
 
     def configure(self, change: Callable[[StoredOptions], StoredOptions]) -> None:
         with self.markers.exclusive(), self._lock:

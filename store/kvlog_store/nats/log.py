@@ -118,16 +118,21 @@ class NatsLog(ConfirmingAtOnce):
         return self._options
 
     def latest_options(self) -> StoredOptions:
-        async def work(budget: RetryBudget) -> None:
+        if isinstance(self._options, Provisional):
+            self.reread_options()
+        return self._options
+
+    def reread_options(self) -> StoredOptions:
+        async def work(budget: RetryBudget) -> StoredOptions:
             configured = self._configured
             entry = await self._catalog.read(self._entry.name, budget)
             if configured == self._configured:
                 self._adopt(entry)
+            return self._options
 
-        if isinstance(self._options, Provisional):
-            self._run(work(self._reading()))
-            self._check_usable()
-        return self._options
+        options = self._run(work(self._reading()))
+        self._check_usable()
+        return options
 
     def configure(self, change: Callable[[StoredOptions], StoredOptions]) -> None:
         async def work(budget: RetryBudget) -> None:
