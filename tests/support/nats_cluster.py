@@ -100,20 +100,28 @@ class NatsCluster:
 
     def start(self, *nodes):
         """Start these nodes, or all that are down, and wait until they have caught up."""
-        for node in nodes or self.nodes:
-            if node not in self._processes:
-                command = [self.program, "-c", str(self.folder / f"n{node}.conf")]
-                # Where it can be had, the server dies with this thread, however that ends.
-                if sys.platform == "linux" and shutil.which("setpriv"):
-                    command = ["setpriv", "--pdeathsig", "KILL", *command]
-                with open(self.folder / f"n{node}.log", "ab") as log:
-                    self._processes[node] = subprocess.Popen(
-                        command, stdout=log, stderr=log, start_new_session=True
-                    )
-                # Nodes that dial each other at once can each drop the other's route as a duplicate.
-                self._wait_until(self._is_connected, node)
+        down = [node for node in nodes or self.nodes if node not in self._processes]
+        for node in down:
+            self._launch(node)
+        for node in down if len(self.nodes) > 1 else ():
+            # After a crash, 2.10.27 sometimes stays "not current with the meta leader".
+            if not self._comes_true(self._is_healthy, node, 30):
+                self.kill(node)
+                self._launch(node)
         for node in self._processes:
             self._wait_until(self._is_healthy, node)
+
+    def _launch(self, node):
+        command = [self.program, "-c", str(self.folder / f"n{node}.conf")]
+        # Where it can be had, the server dies with this thread, however that ends.
+        if sys.platform == "linux" and shutil.which("setpriv"):
+            command = ["setpriv", "--pdeathsig", "KILL", *command]
+        with open(self.folder / f"n{node}.log", "ab") as log:
+            self._processes[node] = subprocess.Popen(
+                command, stdout=log, stderr=log, start_new_session=True
+            )
+        # Nodes that dial each other at once can each drop the other's route as a duplicate.
+        self._wait_until(self._is_connected, node)
 
     def kill(self, *nodes):
         """Kill these nodes, or all, as a crash would."""
@@ -191,15 +199,19 @@ class NatsCluster:
             time.sleep(0.05)
         return True
 
-    def _wait_until(self, test, node):
-        deadline = Deadline(90)
+    def _comes_true(self, test, node, seconds):
+        deadline = Deadline(seconds)
         while self._processes[node].poll() is None and not deadline.passed():
             with contextlib.suppress(OSError):
                 if test(node):
-                    return
+                    return True
             time.sleep(0.02)
-        log = (self.folder / f"n{node}.log").read_text()
-        raise RuntimeError(f"nats-server n{node} did not come up:\n{log[-3000:]}")
+        return False
+
+    def _wait_until(self, test, node):
+        if not self._comes_true(test, node, 90):
+            log = (self.folder / f"n{node}.log").read_text()
+            raise RuntimeError(f"nats-server n{node} did not come up:\n{log[-3000:]}")
 
     def _is_connected(self, node):
         socket.create_connection(("127.0.0.1", self.ports[node]), timeout=2).close()
