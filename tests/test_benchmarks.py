@@ -264,7 +264,7 @@ def test_parts_add_up_in_one_file_and_writing_needs_them_all(bench, tmp_path):
         assert bench("--samples", samples, "--only", name).returncode == 0
     assert list(json.loads(samples.read_text())["samples"]) == ["disk", "loop"]
     refused = bench("--samples", samples, "--only", "scan", "--write", tmp_path)
-    assert "and lacks service " in refused.stderr
+    assert "lacks service service-forked service-paced" in refused.stderr
 
 
 def test_another_tree_runs_its_own_code_in_child_processes_too(bench, tmp_path):

@@ -459,7 +459,7 @@ def test_compaction_is_refused_where_it_cannot_work(nats_location, folder):
         for call in (lambda: log.configure(compact=True), log.compact, lambda: log.erase("a")):
             with pytest.raises(ConfigError, match="needs a folder or memory://"):
                 call()
-        assert (log.get("a").content, store_of(log).options().compact) == (b"kept", False)
+        assert (log.get("a").content, log.status().options.compact) == (b"kept", False)
     with open_log("memory://") as log, pytest.raises(ConfigError, match="configure"):
         log.compact()
     with open_log(folder):
