@@ -10,7 +10,6 @@ Rules:
 """
 
 import asyncio
-import atexit
 import collections
 import concurrent.futures
 import sys
@@ -28,10 +27,9 @@ from kvlog.producer.failures import ANYONE, say_accepted
 from kvlog.producer.futures import BatchFuture, MessageFuture, RequestFuture
 from kvlog.producer.sender import Sender
 from kvlog.runtime.log_handle import LogHandle
-from kvlog.runtime.manager_handle import EXIT_WAIT
+from kvlog.runtime.manager_handle import before_exit
 from kvlog.validation import Details, encode_content
 from kvlog_readers.messages import T
-from kvlog_store import process
 from kvlog_store.clock import Deadline, steady
 from kvlog_store.diagnostics import logger
 
@@ -229,9 +227,9 @@ class Transaction(bulk.TransactionBase[T]):
 _writers: weakref.WeakSet[Writer] = weakref.WeakSet()
 
 
-@atexit.register  # after the core's handler, so it runs before that one flushes
-def _empty_the_lines() -> None:
-    process.check_fork()
-    deadline = Deadline(EXIT_WAIT)
+def _empty_the_lines(deadline: Deadline) -> None:
     for writer in list(_writers):
         writer.join(deadline)
+
+
+before_exit.append(_empty_the_lines)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import attrs
 
 from kvlog.options import LocalOptions, ManagerOptions, check_match
+from kvlog.runtime import stop_signals
 from kvlog.runtime.lifecycle import Lifecycle, State
 from kvlog.runtime.lingering import defer, deferred_in
 from kvlog.runtime.log_handle import LogHandle
@@ -156,6 +157,8 @@ class ManagerHandle(Lifecycle):
 
 _managers: dict[ManagerHandle, None] = {}
 _hooked: set[str] = set()
+before_exit: list[Callable[[Deadline], None]] = []
+"""Each hands the logs what it still holds for them."""
 
 
 def hook_worker_exits() -> None:
@@ -177,6 +180,14 @@ def hook_worker_exits() -> None:
 
 def _wind_down(**_: object) -> None:
     process.check_fork()
+    if _managers:
+        with stop_signals.deferred():
+            _wind_down_managers()
+
+
+def _wind_down_managers() -> None:
+    for step in before_exit:
+        step(Deadline(EXIT_WAIT))
     managers = list(_managers)
     deadline = Deadline(EXIT_WAIT)
     for manager in managers:

@@ -1,6 +1,7 @@
 """What the tests of all hosts ask for, and check."""
 
 import collections
+import math
 import os
 from pathlib import Path
 
@@ -20,15 +21,23 @@ def stored(location):
         return list(manager.open_log("log", create=False).read())
 
 
-def serve_requests(program, options, verb, location, **settings):
-    """Start a server of two workers, send it the requests and stop it. Return its replies."""
+def serve_requests(program, options, verb, location, max_requests=math.inf, **settings):
+    """Start a server of two workers, send it the requests and stop it. Return its replies.
+
+    Workers that have had `max_requests` end first. uWSGI's signal would end such a worker at once
+    if it came in the instant between its call of `exit` and Python's exit handlers.
+    """
     [port] = free_ports(1)
     arguments = options.format(port=port).split()
     with host(program, *arguments, cwd=APPS, LOCATION=location, **settings) as server:
         wait_until_listening(server, port)
-        workers = set()
-        wait_for(lambda: workers.update(get_all(port, ["/pid/"] * 8)) or len(workers) > 1)
-        return get_all(port, [f"/{verb}/{number}" for number in range(REQUESTS)])
+        served = collections.Counter()
+        wait_for(lambda: served.update(get_all(port, ["/pid/"] * 8)) or len(served) > 1)
+        replies = get_all(port, [f"/{verb}/{number}" for number in range(REQUESTS)])
+        served.update(reply.split()[0] for reply in replies)
+        spent = [Path("/proc", pid) for pid, count in served.items() if count >= max_requests]
+        wait_for(lambda: not any(worker.exists() for worker in spent))
+        return replies
 
 
 def check_replies(location, replies, workers=2):

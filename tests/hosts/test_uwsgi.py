@@ -35,7 +35,12 @@ def test_workers_of_a_master_that_has_written_repeat_none_of_its_messages(locati
 
 @pytest.mark.parametrize("verb", ["wait", "forget"])
 def test_workers_that_are_replaced_lose_nothing(location, verb):
-    check_replies(location, serve(RESPAWN, verb, location, ADD_AT_IMPORT=1), workers=5)
+    replies = serve(RESPAWN, verb, location, max_requests=60, ADD_AT_IMPORT=1)
+    check_replies(location, replies, workers=5)
+
+
+def test_a_worker_that_is_told_to_stop_during_its_exit_loses_nothing(location):
+    check_replies(location, serve(RESPAWN, "hang-up", location, max_requests=60), workers=5)
 
 
 @pytest.mark.parametrize("options", ["", "--threads 4"])

@@ -51,6 +51,22 @@ def test_an_exit_without_close_stores_everything(folder):
     assert contents(stored(folder)) == [b"main", b"thread", b"atexit"]
 
 
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGHUP], ids=lambda stop: stop.name)
+@pytest.mark.parametrize("handled", [False, True], ids=["no handler", "a handler"])
+def test_a_request_to_stop_waits_for_an_exit_that_is_under_way(folder, stop, handled):
+    code = f"""
+        if {handled}:
+            signal.signal(signal.{stop.name}, lambda *_: os._exit(7))
+        manager, once = LogManager(sys.argv[1]), [signal.{stop.name}]
+        for name in "a", "b":
+            future = manager.open_log(name, send_delay=600).add(name.encode())
+            future.add_done_callback(lambda _: once and os.kill(os.getpid(), once.pop()))
+    """
+    run(code, folder, status=7 if handled else -stop)
+    with LogManager(folder) as manager:
+        assert [contents(manager.open_log(name).read()) for name in "ab"] == [[b"a"], [b"b"]]
+
+
 def test_an_exit_without_close_saves_markers(folder):
     code = """
         import threading
