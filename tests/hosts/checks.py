@@ -21,22 +21,35 @@ def stored(location):
         return list(manager.open_log("log", create=False).read())
 
 
-def serve_requests(program, options, verb, location, max_requests=math.inf, **settings):
-    """Start a server of two workers, send it the requests and stop it. Return its replies.
+def wait_for_two_workers(port, served, max_requests=math.inf):
+    """Wait until no worker is starting or ending. `served` counts the replies of each.
 
-    Workers that have had `max_requests` end first. uWSGI's signal would end such a worker at once
-    if it came in the instant between its call of `exit` and Python's exit handlers.
+    uWSGI's stop misses a worker that it has only just forked. And it ends one at once that is
+    between its call of `exit` and Python's exit handlers.
     """
+
+    def settled():
+        counts = [count for pid, count in served.items() if Path("/proc", pid).exists()]
+        if len(counts) < 2:
+            served.update(get_all(port, ["/pid/"] * 8))
+            return False
+        return max(counts) < max_requests
+
+    wait_for(settled)
+
+
+def serve_requests(program, options, verb, location, max_requests=None, **settings):
+    """Start a server of two workers, send it the requests and stop it. Return its replies."""
     [port] = free_ports(1)
     arguments = options.format(port=port).split()
     with host(program, *arguments, cwd=APPS, LOCATION=location, **settings) as server:
         wait_until_listening(server, port)
         served = collections.Counter()
-        wait_for(lambda: served.update(get_all(port, ["/pid/"] * 8)) or len(served) > 1)
+        wait_for_two_workers(port, served)
         replies = get_all(port, [f"/{verb}/{number}" for number in range(REQUESTS)])
-        served.update(reply.split()[0] for reply in replies)
-        spent = [Path("/proc", pid) for pid, count in served.items() if count >= max_requests]
-        wait_for(lambda: not any(worker.exists() for worker in spent))
+        if max_requests:
+            served.update(reply.split()[0] for reply in replies)
+            wait_for_two_workers(port, served, max_requests)
         return replies
 
 

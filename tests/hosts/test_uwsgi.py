@@ -11,7 +11,7 @@ UWSGI = (
     "--master --processes 2 --http-socket 127.0.0.1:{port} --module wsgi --need-app "
     "--disable-logging"
 )
-RESPAWN = "--max-requests 60 --min-worker-lifetime 0"
+RESPAWN = "--max-requests 60 --min-worker-lifetime 0 --forkbomb-delay 0"
 
 
 def serve(options, verb, location, **variables):
