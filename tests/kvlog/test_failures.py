@@ -182,6 +182,9 @@ def test_a_logging_handler_that_adds_to_a_full_log_comes_to_rest(folder, send_de
             handler = logging.handlers.QueueHandler(pending)
         logging.root.addHandler(handler)
         logging.warning("the application's own record")
+        deadline = time.monotonic() + 30
+        while len(records) < 2 and time.monotonic() < deadline:  # another thread may log it
+            time.sleep(0.001)
         for _ in range(50):
             with contextlib.suppress(LogFullError):
                 log.flush()
