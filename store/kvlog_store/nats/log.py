@@ -105,14 +105,16 @@ class NatsLog(ConfirmingAtOnce):
         self._refresher.add(self)
 
     async def reload(self) -> None:
-        configured, budget = self._configured, self._connection.budget(0)
         try:
-            entry = await self._catalog.read(self._entry.name, budget)
+            await self._reread_entry(self._connection.budget(0))
         except (UnsupportedFormatError, CorruptionError) as error:
             self._fail(error)
-        else:
-            if configured == self._configured:
-                self._adopt(entry)
+
+    async def _reread_entry(self, budget: RetryBudget) -> None:
+        configured = self._configured
+        entry = await self._catalog.read(self._entry.name, budget)
+        if configured == self._configured:
+            self._adopt(entry)
 
     def options(self) -> StoredOptions:
         return self._options
@@ -123,16 +125,9 @@ class NatsLog(ConfirmingAtOnce):
         return self._options
 
     def reread_options(self) -> StoredOptions:
-        async def work(budget: RetryBudget) -> StoredOptions:
-            configured = self._configured
-            entry = await self._catalog.read(self._entry.name, budget)
-            if configured == self._configured:
-                self._adopt(entry)
-            return self._options
-
-        options = self._run(work(self._reading()))
+        self._run(self._reread_entry(self._reading()))
         self._check_usable()
-        return options
+        return self._options
 
     def configure(self, change: Callable[[StoredOptions], StoredOptions]) -> None:
         async def work(budget: RetryBudget) -> None:
