@@ -11,7 +11,7 @@ UWSGI = (
     "--master --processes 2 --http-socket 127.0.0.1:{port} --module wsgi --need-app "
     "--disable-logging"
 )
-RESPAWN = "--max-requests 60 --min-worker-lifetime 0 --forkbomb-delay 0"
+MAX_REQUESTS = 60
 
 
 def serve(options, verb, location, **variables):
@@ -19,6 +19,11 @@ def serve(options, verb, location, **variables):
     options = f"{UWSGI} --exit-on-reload {options}"
     settings = {"stop": signal.SIGHUP, "UWSGI_VIRTUALENV": sys.prefix, **variables}
     return serve_requests("uwsgi", options, verb, location, **settings)
+
+
+def serve_replacing_workers(verb, location, **variables):
+    options = f"--max-requests {MAX_REQUESTS} --min-worker-lifetime 0 --forkbomb-delay 0"
+    return serve(options, verb, location, max_requests=MAX_REQUESTS, **variables)
 
 
 @pytest.mark.parametrize(
@@ -35,12 +40,11 @@ def test_workers_of_a_master_that_has_written_repeat_none_of_its_messages(locati
 
 @pytest.mark.parametrize("verb", ["wait", "forget"])
 def test_workers_that_are_replaced_lose_nothing(location, verb):
-    replies = serve(RESPAWN, verb, location, max_requests=60, ADD_AT_IMPORT=1)
-    check_replies(location, replies, workers=5)
+    check_replies(location, serve_replacing_workers(verb, location, ADD_AT_IMPORT=1), workers=5)
 
 
 def test_a_worker_that_is_told_to_stop_during_its_exit_loses_nothing(location):
-    check_replies(location, serve(RESPAWN, "hang-up", location, max_requests=60), workers=5)
+    check_replies(location, serve_replacing_workers("hang-up", location), workers=5)
 
 
 @pytest.mark.parametrize("options", ["", "--threads 4"])
