@@ -90,8 +90,8 @@ __all__ = [
 if TYPE_CHECKING:
     from kvlog import aio as aio
     from kvlog import logging as logging
-    from kvlog.admin.log_copy import CopiedLog, CopyProgress, CopyReport, copy
     from kvlog.admin.verification import RepairReport, VerifyReport, repair, verify
+    from kvlog.copying import CopiedLog, CopyProgress, CopyReport, copy
     from kvlog.outbox import Outbox
     from kvlog_store.findings import Finding, Loss, RepairedLog, VerifiedLog
     from kvlog_store.queue import DiskQueue
@@ -99,7 +99,7 @@ else:
     # Loaded on first use, to keep `import kvlog` short.
     _LATER = {
         "kvlog.admin.verification": ("RepairReport", "VerifyReport", "repair", "verify"),
-        "kvlog.admin.log_copy": ("CopiedLog", "CopyProgress", "CopyReport", "copy"),
+        "kvlog.copying": ("CopiedLog", "CopyProgress", "CopyReport", "copy"),
         "kvlog.outbox": ("Outbox",),
         "kvlog_store.findings": ("Finding", "Loss", "RepairedLog", "VerifiedLog"),
         "kvlog_store.queue": ("DiskQueue",),

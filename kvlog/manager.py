@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from typing import Any, Self, TypeVar, Unpack, overload
 
 from kvlog.admin.erasure import cannot_rewrite
-from kvlog.admin.family import family, public_names
+from kvlog.admin.family import check_public, family, internal_logs, public_names
 from kvlog.admin.upgrade import upgrade
-from kvlog.keys.receipts import receipts_log
 from kvlog.log import Log
 from kvlog.options import (
     MAX_LANES,
@@ -26,7 +25,7 @@ from kvlog_store.clock import Deadline
 from kvlog_store.errors import ConfigError
 from kvlog_store.locations import open_store
 from kvlog_store.protocol import Store
-from kvlog_store.records import INTERNAL_SUFFIX, Provisional
+from kvlog_store.records import Provisional
 
 MAX_SENDER_LABEL_BYTES = 255
 
@@ -66,8 +65,7 @@ class LogManager:
     def open_log(self, name: str, *, create: bool = True, **options: Any) -> Log[Any]:
         """Open a log, creating it unless `create` is False. While open, it is the same object."""
         check_log_name(name)
-        if name.endswith(INTERNAL_SUFFIX):
-            raise ConfigError(f"a name that ends in {INTERNAL_SUFFIX!r} is reserved")
+        check_public(name)
         check_flag(create, "create")
         stored, local = check_options(options)
         shape = changed(Provisional(), stored)
@@ -87,7 +85,7 @@ class LogManager:
         self._delete(store, name)
         names = store.log_names()
         members = family(name, lambda: names)
-        dependents = [other for member in members for other in (member, receipts_log(member))]
+        dependents = [other for member in members for other in (member, *internal_logs(member))]
         for other in filter(set(names).__contains__, dependents[1:]):
             try:
                 self._delete(store, other)

@@ -29,6 +29,7 @@ _METRICS: dict[str, tuple[tuple[str, ...], str]] = {
     "log_size_bytes": (_LOG, "The size of what is kept."),
     "log_max_bytes": (_LOG, "The log's max_bytes, if it has one."),
     "log_lanes": (_LOG, "Partitions times buckets."),
+    "log_standby": (_LOG, "Whether it is a copy to which nothing else has added."),
     "marker_lag_messages": (_MARKER, "Messages that are kept and unread."),
     "marker_waiting_messages": (_MARKER, "Messages that wait for their time or for a retry."),
     "marker_oldest_unread_age_seconds": (_MARKER, "The oldest unread message's age, or 0."),
@@ -117,6 +118,7 @@ def _totals(log: LogStatus) -> Iterator[_Sample]:
     yield "log_appended_messages_total", (log.name,), log.appended
     yield "log_size_bytes", (log.name,), log.bytes
     yield "log_lanes", (log.name,), len(log.lanes)
+    yield "log_standby", (log.name,), log.standby
     if log.options.max_bytes is not None:
         yield "log_max_bytes", (log.name,), log.options.max_bytes
     for marker in log.markers.values():

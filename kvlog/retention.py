@@ -1,6 +1,7 @@
 """Keeps a log within its limits: `ttl`, `max_bytes`, `delete_when_read` and `compact`.
 
 An idle log costs a look at memory each second, and its files are read only when they may be due.
+A standby loses messages only when `trim` or `compact` is called.
 """
 
 import heapq
@@ -203,7 +204,9 @@ class Retention:
                 if work := self._store.tidy():
                     self._tidying.work = work
                     self._tidying.run_at(0.0)
-                if self.task.thread:
+                if self._store.identity.standby:
+                    self._seen, self.waits_for_marker = None, False
+                if self.task.thread or self._store.identity.standby:
                     return
                 if options.compact and self._compactor:
                     self._compactor.look()
@@ -248,7 +251,7 @@ class Retention:
         errors: list[KvlogError] = []
         self._expires_us, self.waits_for_marker = math.inf, False
         if options.ttl is not None:
-            self._expires_us = rules.drop_expired(options.ttl, errors, afresh=asked)
+            self._expires_us = rules.drop_expired(options.ttl, errors, afresh=asked, eager=eager)
         if options.delete_when_read:
             with noting(errors):
                 rules.drop_read(errors, eager=eager, for_room=bool(incoming))
@@ -257,7 +260,7 @@ class Retention:
         if options.when_full == "drop_oldest" and not self.fits(incoming):
             self._compact_for_room(Effort.FOR_ROOM, errors)
             while (excess := self._excess(incoming)) > 0:
-                if not rules.drop_oldest(options.max_bytes, excess, errors):
+                if not rules.drop_oldest(options.max_bytes, excess, errors, eager=eager):
                     break
         with noting(errors):
             self.receipts.save()

@@ -5,7 +5,8 @@ Rules:
 - Damage in one lane stops nothing in the others. Each rule adds its errors to a list.
 - Messages go only after their receipts are kept.
 - A rule first settles how far to remove, and then looks whether it is still in force. So however
-  long a pass has been held up, it takes nothing that came or fell due after a `configure`.
+  long a pass has been held up, it takes nothing that came or fell due after a `configure`. In a
+  standby, a rule is in force only for a pass that is `eager`: one that somebody waits for.
 - `delete_when_read` removes nothing past the ends that it saw before it listed the markers. So even
   without a lock it takes no message that came after a marker which it does not know of.
 - A key's messages may lie in several buckets, and an older one must not outlast a newer. So no rule
@@ -21,11 +22,12 @@ from typing import cast
 
 from kvlog.admin.family import oldest_waiting_letter_us, opened_letters, recent_names
 from kvlog.keys.receipts import Receipts
+from kvlog.standby import if_read
 from kvlog_store.clock import Deadline, now_us
 from kvlog_store.errors import CorruptionError, KvlogError, StoreBusyError, StoreFullError
 from kvlog_store.format.frames import MAX_POSITION, decode_body, keys_of, times_of
 from kvlog_store.protocol import LogStore, RewritableLog, Store
-from kvlog_store.records import Segment, Timeouts
+from kvlog_store.records import Segment, StoredOptions, Timeouts
 from kvlog_store.scan import frames_between, frames_within
 
 FILE_BYTES = 16 * 1024
@@ -53,21 +55,29 @@ class Rules:
     def lanes(self) -> range:
         return range(self._store.options().lanes)
 
+    def _in_force(self, eager: bool) -> StoredOptions:
+        options = self._store.reread_options()
+        return StoredOptions() if self._store.identity.standby and not eager else options
+
     # ttl
 
-    def drop_expired(self, ttl: float, errors: list[KvlogError], *, afresh: bool) -> float:
+    def drop_expired(
+        self, ttl: float, errors: list[KvlogError], *, afresh: bool, eager: bool
+    ) -> float:
         """Also in its dead-letter logs, which nobody else may open. Returns when more is due."""
 
         def drop(lane: int) -> None:
             if not 0 < due.get(lane, 0) - now_us() < math.inf:
-                due[lane] = self._expire(lane, ttl)
+                due[lane] = self._expire(lane, ttl, eager)
 
         if afresh or ttl != self._ttl:
             self._ttl, self._due_us, self._letters_due_us = ttl, {}, 0.0
         due = self._due_us.copy()
         for_each(self.lanes, drop, errors)
         self._due_us = due
-        if (now := now_us()) >= self._letters_due_us:
+        if (now := now_us()) >= self._letters_due_us and (
+            eager or not self._store.identity.standby
+        ):
             with noting(errors):
                 # A letter that comes later lasts this long.
                 later = now + max(ttl * 1e6, _SECOND_US)
@@ -81,9 +91,9 @@ class Rules:
             rules = Rules(location, name, store, timeouts)
             if ttl := store.options().ttl:
                 with contextlib.closing(rules.receipts):
-                    yield rules.drop_expired(ttl, errors, afresh=False)
+                    yield rules.drop_expired(ttl, errors, afresh=False, eager=True)
 
-    def _expire(self, lane: int, ttl: float) -> float:
+    def _expire(self, lane: int, ttl: float, eager: bool) -> float:
         """A segment goes once all of it has expired, and is cut once its first message has waited a
         step for that. Returns when more is due."""
         store, ttl_us, done = self._store, round(ttl * 1e6), False
@@ -95,7 +105,7 @@ class Rules:
             if done:  # the clock has gone back, and later frames count as no older than earlier
                 return now_us() + _SECOND_US
             position, cutting = store.seek_time(lane, cutoff_us), oldest.newest_us >= cutoff_us
-            if store.reread_options().ttl != ttl:
+            if self._in_force(eager).ttl != ttl:
                 return now_us()
             self._remove(lane, position, cutting=cutting)
             self._level_buckets(lane, cutoff_us)
@@ -151,13 +161,13 @@ class Rules:
             if store.options().compact and not for_room:  # a redrive must see what came after it
                 letter_us = oldest_waiting_letter_us(self._location, self._name, self._timeouts)
             for_each(limits, prepare, errors)
-            if not store.reread_options().delete_when_read:
+            if not self._in_force(eager).delete_when_read:
                 return
             deadline = Deadline(self._timeouts.write)
             while True:
                 failed: list[KvlogError] = []
                 with markers.exclusive():
-                    every = {name: markers.load(name) for name in markers.names()}
+                    every = {name: markers.load(name) for name in if_read(markers.names())}
                     # A marker that a repair has left without its name cannot be loaded.
                     if every and all(every.values()):
                         for_each(prepared, drop, failed)
@@ -168,7 +178,9 @@ class Rules:
 
     # drop_oldest
 
-    def drop_oldest(self, max_bytes: int | None, excess: int, errors: list[KvlogError]) -> bool:
+    def drop_oldest(
+        self, max_bytes: int | None, excess: int, errors: list[KvlogError], *, eager: bool
+    ) -> bool:
         """False if nothing could go, or that is no longer the limit."""
         store, segments = self._store, []
         oldest: dict[int, Segment | None] = {}
@@ -181,7 +193,7 @@ class Rules:
         for_each(self.lanes, consider, errors)
         for _, lane, end in sorted(segments):
             with noting(errors):
-                options = store.reread_options()
+                options = self._in_force(eager)
                 if (options.when_full, options.max_bytes) != ("drop_oldest", max_bytes):
                     return False
                 self._drop_segment(lane, end, excess)

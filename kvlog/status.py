@@ -82,6 +82,8 @@ class LogStatus:
     bytes: int
     lanes: tuple[LaneStatus, ...]
     markers: Mapping[str, MarkerStatus]
+    standby: bool = False
+    """Whether it is a copy to which nothing else has added."""
     stopped: tuple[str, ...] = ()
     """The errors that have stopped subscriptions of this `Log`."""
 
@@ -113,6 +115,7 @@ def log_status(name: str, store: LogStore, stopped: list[tuple[str | None, str]]
         bytes=sum(lane.bytes for lane in lanes),
         lanes=lanes,
         markers=types.MappingProxyType(markers),
+        standby=store.identity.standby,
         stopped=tuple(error for _, error in stopped),
     )
 

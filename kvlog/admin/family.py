@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from kvlog_readers.fetcher import Fetcher
 from kvlog_readers.source import Source
 from kvlog_store.clock import steady, to_us
-from kvlog_store.errors import LogNotFoundError
+from kvlog_store.errors import ConfigError, LogNotFoundError
 from kvlog_store.protocol import LogStore, Store
-from kvlog_store.records import INTERNAL_SUFFIX, Timeouts
+from kvlog_store.records import INTERNAL_SUFFIXES, Timeouts
 
 REDRIVE_MARKER = "redrive"
 
@@ -21,8 +21,26 @@ def dead_letter_log(log: str, marker: str) -> str:
     return f"{_escaped(log)}.{_escaped(marker)}.dead"
 
 
+def internal_logs(log: str) -> list[str]:
+    """The names of those that kvlog may keep beside it."""
+    return [log + suffix for suffix in INTERNAL_SUFFIXES]
+
+
+def check_public(name: str) -> None:
+    for suffix in filter(name.endswith, INTERNAL_SUFFIXES):
+        raise ConfigError(f"a name that ends in {suffix!r} is reserved")
+
+
+def renamed(member: str, head: str, new: str) -> str:
+    """The name of a member of a log's family, once that log has a new name."""
+    if member == head:
+        return new
+    parent, _, rest = member.partition(".")
+    return f"{_escaped(renamed(parent.replace('%2E', '.').replace('%25', '%'), head, new))}.{rest}"
+
+
 def public_names(location: Store) -> list[str]:
-    return list(name for name in location.log_names() if not name.endswith(INTERNAL_SUFFIX))
+    return list(name for name in location.log_names() if not name.endswith(INTERNAL_SUFFIXES))
 
 
 def recent_names(location: Store) -> list[str]:

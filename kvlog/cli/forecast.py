@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import attrs
 
 from kvlog.keys.newest import NewestOffsets
+from kvlog.standby import if_read
 from kvlog_readers.source import valid_progress
 from kvlog_store.clock import now_us
 from kvlog_store.format.frames import ExtendedBody, decode_body, keys_of, offsets_of, times_of
@@ -45,7 +46,7 @@ class Forecast:
         if new.ttl is not None and new.ttl < (old.ttl or math.inf):
             cuts = [self._store.seek_time(lane, _cutoff_us(new.ttl)) for lane in self._lanes]
         if new.delete_when_read and not old.delete_when_read:
-            cuts = list(map(max, cuts, self._slowest()))
+            cuts = list(map(max, cuts, self._slowest(if_read(self._store.markers.names()))))
         overfull = _dropping_at(new) < _dropping_at(old) and self._store.size() > _dropping_at(new)
         if overfull:
             cuts = self._cuts_to_fit(cuts, _dropping_at(new))
@@ -90,7 +91,7 @@ class Forecast:
 
     def held_by(self, marker: str) -> int:
         """How many messages `delete_when_read` keeps for this marker alone."""
-        others = set(self._store.markers.names()) - {marker}
+        others = if_read(set(self._store.markers.names()) - {marker})
         if not (self._options.delete_when_read and others):
             return 0
         return self.skipped_by(marker, self._slowest(others))

@@ -105,6 +105,7 @@ def duration(seconds: float) -> str:
 def _log_row(survey: Survey, log: LogStatus) -> dict[str, str]:
     options = log.options
     retention = [
+        log.standby and "none while it is a standby",
         options.ttl and f"ttl {duration(options.ttl)}",
         options.max_bytes and f"{filesize.decimal(options.max_bytes)}, then {options.when_full}",
         options.delete_when_read and "until read",

@@ -160,7 +160,8 @@ class Compactor:
         )
 
     def _check(self) -> None:
-        if self._task.cancelled or self._asked or not self._store.options().compact:
+        is_off = not self._store.options().compact or self._store.identity.standby
+        if self._task.cancelled or self._asked or is_off:
             raise _CancelledError
 
     def _fail(self, error: KvlogError) -> None:

@@ -19,7 +19,7 @@ from kvlog_readers.retries import DIED
 from kvlog_readers.source import Source
 from kvlog_store.closing import closing
 from kvlog_store.format.frames import Frame, decode_body, keeping, keys_of
-from kvlog_store.protocol import AppendRequest, RewritableLog
+from kvlog_store.protocol import AppendRequest, LogStore, RewritableLog
 from kvlog_store.records import LaneInfo
 from kvlog_store.scan import frames_between
 from kvlog_store.threads import new_lock
@@ -54,7 +54,7 @@ def erase_key(store: RewritableLog, key: bytes, receipts: Receipts | None = None
             if receipts:  # or a late repeat would bring an erased message back
                 receipts.keep_changed(each.lane, span, without_key)
             store.rewrite(each.lane, span, without_key)
-    _forget_errors(store)
+    forget_errors(store)
     store.remove_remnants()
     return sum(each.messages for each in found)
 
@@ -74,7 +74,7 @@ def _find(store: RewritableLog, lane: int, key: bytes) -> _Found:
     return _Found(newest, lane, list(holding), count)
 
 
-def _forget_errors(store: RewritableLog) -> None:
+def forget_errors(store: LogStore) -> None:
     """A marker's errors may quote any message of a batch. A living reader drops them by itself.
 
     A record without an error is saved too: whoever cleared it may not have synced that.
@@ -110,5 +110,6 @@ def _scrubbed(lane: Lane, whole_from: int) -> Plan:
         plan.progress,
         recovering=old.recovering or lane.owner_died,
         uncommitted=old.uncommitted,
+        copied=old.copied,
     )
     return plan._replace(progress=progress)

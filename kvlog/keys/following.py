@@ -249,9 +249,7 @@ class Follower(Polling):
             return self._cursor_at(offsets)
 
     def _cursor_at(self, offsets: collections.defaultdict[int, int]) -> Cursor:
-        return Cursor(
-            self.source.tag, tuple(offsets[n] for n in self.source.all_lanes), self._epoch
-        )
+        return self.source.cursor((offsets[n] for n in self.source.all_lanes), self._epoch)
 
     def seek(self, cursor: Cursor) -> None:
         check_cursor(cursor)

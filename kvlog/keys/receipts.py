@@ -34,8 +34,8 @@ from kvlog_store.format.frames import (
     senders_of,
     time_of,
 )
-from kvlog_store.protocol import AppendRequest, LogStore, RewritableLog, Store
-from kvlog_store.records import INTERNAL_SUFFIX, StoredOptions, Timeouts
+from kvlog_store.protocol import AppendRequest, LogStore, Store
+from kvlog_store.records import RECEIPTS_SUFFIX, StoredOptions, Timeouts
 from kvlog_store.scan import frames_between
 from kvlog_store.threads import new_lock
 
@@ -55,7 +55,7 @@ class Receipt(NamedTuple):
 
 
 def receipts_log(log: str) -> str:
-    return log + INTERNAL_SUFFIX
+    return log + RECEIPTS_SUFFIX
 
 
 class Receipts:
@@ -100,8 +100,7 @@ class Receipts:
                 self.expire()
                 store, frames = index.store, list(_frames_of(self._unsaved, now_us()))
                 offsets = store.append([AppendRequest(0, frames)])[0].confirmed()
-                if isinstance(store, RewritableLog):
-                    store.sync_through(0, offsets[-1] + frames[-1].span)
+                store.sync_through(0, offsets[-1] + frames[-1].span)
                 self._unsaved = {}
 
     def expire(self) -> None:
@@ -138,9 +137,10 @@ class Receipts:
             with contextlib.suppress(StoreFullError):
                 self.save()
 
-    def take_from(self, other: "Receipts") -> None:
-        """For a copy of that one's log."""
-        for count, table in enumerate(other.tables()):
+    def take_from(self, other: "Receipts", taken: int) -> int:
+        """For a copy of that one's log. Returns what to give as `taken` the next time."""
+        end = other.end()
+        for count, table in enumerate(other.tables(taken if taken <= end else 0)):
             if not count:
                 self._refresh()
             self._unsaved.update(self._lacking(table))
@@ -148,13 +148,16 @@ class Receipts:
                 self.save()
             continue  # for signals: see threads.py
         self.save()
+        return end
 
-    def tables(self) -> Iterator[dict[Term, Receipt]]:
-        """All that still count."""
+    def end(self) -> int:
+        return index.store.lane_info(0).end if (index := self._opened(None)) else 0
+
+    def tables(self, start: int = 0) -> Iterator[dict[Term, Receipt]]:
+        """All from there on that still count."""
         if index := self._opened(None):
-            start = index.store.seek_time(0, now_us() - REMEMBERED_US)
-            end = index.store.lane_info(0).end
-            yield from map(_receipts_in, frames_between(index.store, 0, start, end))
+            start = max(start, index.store.seek_time(0, now_us() - REMEMBERED_US))
+            yield from map(_receipts_in, frames_between(index.store, 0, start, self.end()))
 
     def _lacking(self, table: dict[Term, Receipt]) -> Iterator[tuple[Term, Receipt]]:
         known = self._search(table)

@@ -12,7 +12,7 @@ cdef object Body, Message, NO_DETAILS
 @cython.final
 cdef class Committer:
     cdef Router _router
-    cdef object _sender_id, _source, _store, _retention, _conditions, _stamps, _indexes
+    cdef object _sender_id, _source, _store, _retention, _conditions, _stamps, _indexes, _own_options
     cdef readonly object context, way
     cdef bint _provisional
     cdef dict _conditional

@@ -14,6 +14,7 @@ from kvlog.producer.conditions import ConditionalAppend, Conditions
 from kvlog.producer.routing import Route, Router
 from kvlog.producer.stamps import Stamps
 from kvlog.retention import Retention
+from kvlog.standby import end_standby
 from kvlog.validation import NO_DETAILS, Details
 from kvlog_readers import messages
 from kvlog_readers.messages import Message
@@ -56,6 +57,9 @@ class Committer:
         self._conditions = Conditions(self._store, self._indexes, self._retention.receipts)
         self._stamps = Stamps(self._store) if shape.buckets > 1 else None
         self._provisional = isinstance(shape, Provisional)
+        options = self._store.options()
+        self._own_options: Any = None if self._store.identity.standby else options
+        """The last that came with an identity which was not a standby's."""
 
     def is_ready(self) -> bool:
         """Whether `way` is the log's for good."""
@@ -77,7 +81,7 @@ class Committer:
         if self._provisional or (details is not None and _conditions_of(details) != _UNCONDITIONAL):
             return None
         options = self.way.options()
-        if key is None and options.compact:
+        if options is not self._own_options or (key is None and options.compact):
             return None
         body = Body(self._sender_id, number, [content], key)
         if details is not None:
@@ -136,6 +140,9 @@ class Committer:
         """The batch's frames, once the log has room for them."""
         if self._provisional:
             self._fix_shape(batch)
+        if (options := self._store.options()) is not self._own_options:
+            end_standby(self._source.name, self._store)
+            self._own_options = options
         if batch.details and any(
             map(_UNCONDITIONAL.__ne__, map(_conditions_of, batch.details.values()))
         ):

@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import attrs
@@ -10,7 +11,7 @@ import xxhash
 
 from kvlog_readers.messages import LogTag, Message, origin_of
 from kvlog_store.errors import ConfigError
-from kvlog_store.records import LogIdentity, StoredOptions
+from kvlog_store.records import Branch, LogIdentity, StoredOptions, branch_at
 from kvlog_store.schemas import analysed
 
 _VERSION = 1
@@ -26,6 +27,7 @@ class _Fields(msgspec.Struct, array_like=True):
     log_id: bytes | None
     offsets: tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
     epoch: int = 0
+    branch: bytes | None = None
 
 
 _decode = msgspec.msgpack.Decoder(_Fields).decode
@@ -45,6 +47,8 @@ class Cursor:
     """The next offset of each lane."""
     _epoch: int = attrs.field(default=0, eq=False)
     """In a compacted log, the `scan.epoch` at which its reader began."""
+    _branch: str | None = None
+    """The id of the last branch that it has passed."""
 
     @classmethod
     def parse(cls, text: str) -> "Cursor":
@@ -55,7 +59,8 @@ class Cursor:
         try:
             data = base64.urlsafe_b64decode(bare[:_LONGEST_TEXT] + "==")
             found = _decode(data[:-_CHECKSUM_BYTES])
-            cursor = cls(LogTag(found.shape, found.log_id), found.offsets, found.epoch)
+            branch = found.branch.hex() if found.branch else None
+            cursor = cls(LogTag(found.shape, found.log_id), found.offsets, found.epoch, branch)
             if str(cursor) == bare:
                 return cursor
         except (ValueError, binascii.Error, msgspec.DecodeError):
@@ -66,7 +71,8 @@ class Cursor:
         """This cursor, with the message's lane just past that message."""
         if not isinstance(message, Message):
             raise TypeError(f"after takes a Message, not {type(message).__name__}")
-        log, lane = origin_of(message).context.log, message.lane
+        context = origin_of(message).context
+        log, lane, branch = context.log, message.lane, self._branch
         if message.offset is None or log is None:
             raise ConfigError("the message is only staged, so it has no offset yet")
         own = self._log  # with the same id, one of the two may be from before the log grew
@@ -74,12 +80,18 @@ class Cursor:
             raise ConfigError("the message is of another log than the cursor")
         before = (self.offsets + (0,) * lane)[:lane]
         offsets = (*before, message.offset + 1, *self.offsets[lane + 1 :])
-        began = 0 if any(self.offsets) else origin_of(message).context.epoch
-        return Cursor(self._log, offsets, max(self._epoch, began))
+        began = 0 if any(self.offsets) else context.epoch
+        if context.branches and is_in_history(self, context.branches):  # or it stays foreign
+            branch = branch_id(context.branches, offsets)
+        return Cursor(self._log, offsets, max(self._epoch, began), branch)
 
     def __str__(self) -> str:
-        fields = _VERSION, self._log.shape, self._log.id, self.offsets
-        data = msgspec.msgpack.encode((*fields, self._epoch) if self._epoch else fields)
+        fields: list[object] = [_VERSION, self._log.shape, self._log.id, self.offsets]
+        if self._branch:
+            fields += self._epoch, bytes.fromhex(self._branch)
+        elif self._epoch:
+            fields.append(self._epoch)
+        data = msgspec.msgpack.encode(fields)
         return base64.urlsafe_b64encode(data + xxhash.xxh32_digest(data)).rstrip(b"=").decode()
 
     def __repr__(self) -> str:
@@ -91,6 +103,15 @@ def check_cursor(cursor: Cursor) -> Cursor:
         hint = "; read its text with Cursor.parse" if isinstance(cursor, str) else ""
         raise TypeError(f"a cursor is a Cursor, not {type(cursor).__name__}{hint}")
     return cursor
+
+
+def branch_id(branches: Sequence[Branch], offsets: Sequence[int]) -> str | None:
+    return branch.id if (branch := branch_at(branches, offsets)) else None
+
+
+def is_in_history(cursor: Cursor, branches: Sequence[Branch]) -> bool:
+    """Whether a log with these branches has the same messages before it as the cursor's had."""
+    return cursor._branch == branch_id(branches, cursor.offsets)  # noqa: SLF001
 
 
 def tag_of(cursor: Cursor) -> LogTag:

@@ -11,6 +11,7 @@ import msgspec
 from kvlog_store.clock import from_us
 from kvlog_store.format import frames as framing
 from kvlog_store.format.frames import Body, ExtendedBody, Frame, RawHeaders
+from kvlog_store.records import Branch
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -47,6 +48,8 @@ class LaneContext(msgspec.Struct, frozen=True, gc=False):
     partition: int
     bucket: int
     codec: Codec[Any] | None
+    branches: Sequence[Branch] = ()
+    """The log's own list, since a standby may branch while it is read."""
     epoch: int = 0
     """That at which their reader began, for a cursor."""
 

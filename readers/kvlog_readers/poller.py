@@ -367,7 +367,7 @@ class Poller(Polling):
                 offsets[number] = min(own[number], next(waiting, own[number]))
             told = [held.lane.fetcher.epoch or 0 for held in self._lanes.values()]
             epoch = max([self._group.epoch, *told * bool(self.missed())])
-            return Cursor(self.source.tag, tuple(offsets[n] for n in every), epoch)
+            return self.source.cursor((offsets[n] for n in every), epoch)
 
     def seek(self, cursor: Cursor) -> None:
         check_cursor(cursor)

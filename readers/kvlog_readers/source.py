@@ -2,19 +2,28 @@
 
 import copy
 import datetime
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from msgspec.structs import replace
 
-from kvlog_readers.cursors import Cursor, epoch_of, log_tag, tag_of
+from kvlog_readers.cursors import Cursor, branch_id, epoch_of, is_in_history, log_tag, tag_of
 from kvlog_readers.markers import Start, check_start
 from kvlog_readers.messages import Codec, LaneContext
 from kvlog_store.clock import steady, to_us
 from kvlog_store.diagnostics import logger
 from kvlog_store.errors import ConfigError, KvlogError, MissedDeletionsError
 from kvlog_store.protocol import LogStore
-from kvlog_store.records import LaneInfo, Progress, Provisional, StoredOptions, lane_name
+from kvlog_store.records import (
+    Branch,
+    LaneInfo,
+    LogIdentity,
+    Progress,
+    Provisional,
+    StoredOptions,
+    branch_at,
+    lane_name,
+)
 from kvlog_store.rows import Rows, rows_or_repeats
 from kvlog_store.scan import epoch
 
@@ -80,7 +89,8 @@ class Source:
         return source
 
     def context(self, lane: int) -> LaneContext:
-        return LaneContext(self.tag, lane, lane // self.buckets, lane % self.buckets, self.codec)
+        partition, bucket = divmod(lane, self.buckets)
+        return LaneContext(self.tag, lane, partition, bucket, self.codec, self.store.branches)
 
     def describe(self, lane: int) -> str:
         return f"log {self.name!r}, {lane_name(lane, self.buckets)}"
@@ -114,7 +124,16 @@ class Source:
 
     def cursor_at(self, place: Start | Mapping[int, int]) -> Cursor:
         since = self.epoch_at(place)
-        return Cursor(self.tag, tuple(self.offsets_at(place)), since)
+        return self.cursor(self.offsets_at(place), since)
+
+    def cursor(self, offsets: Iterable[int], epoch: int) -> Cursor:
+        place = tuple(offsets)
+        return Cursor(self.tag, place, epoch, branch_id(self._identity().branches, place))
+
+    def _identity(self) -> LogIdentity:
+        if self.store.identity.standby:
+            self.store.reread_options()
+        return self.store.identity
 
     def missed_deletions(self, reader: str) -> MissedDeletionsError:
         return MissedDeletionsError(
@@ -179,7 +198,7 @@ class Source:
 
     def _offsets_of(self, cursor: Cursor) -> dict[int, int]:
         tag = tag_of(cursor)
-        identity = self.store.identity  # a read-only opening's may have got an id since
+        identity = self._identity()  # a read-only opening's may have got an id since
         before_growing = tag.id is not None and tag == log_tag(self.name, Provisional(), identity)
         lacking = len(self.all_lanes) - len(cursor.offsets)
         if lacking < 0 or not (tag.shape == self.tag.shape or before_growing):
@@ -191,12 +210,26 @@ class Source:
                 f"the cursor is of another log named {self.name!r}: "
                 "one that was deleted, or is in another location"
             )
+        if not is_in_history(cursor, identity.branches):
+            raise self._other_history(branch_at(identity.branches, offsets), offsets)
         for lane, offset in enumerate(offsets) if self.store.options().compact else ():
             purged, others = self.store.lane_info(lane).purged, self.shape.other_buckets(lane)
             has_begun = offset or any(map(offsets.__getitem__, others))
             if has_begun and offset < purged.end and epoch_of(cursor) < purged.epoch:
                 raise self.missed_deletions("the cursor")
         return dict(enumerate(offsets))
+
+    def _other_history(self, branch: Branch | None, offsets: tuple[int, ...]) -> ConfigError:
+        if branch is None:
+            return ConfigError(
+                f"the cursor is of a copy of log {self.name!r} that has branched from this one, so "
+                "it has passed other messages"
+            )
+        return ConfigError(
+            f"the cursor has passed messages that log {self.name!r} never had: the log is a copy "
+            "that has branched from the cursor's. To go on from the last place that both share, "
+            f"use log.cursor({dict(enumerate(map(min, offsets, branch.ends)))})"
+        )
 
 
 def valid_progress(store: LogStore, lane: int, saved: Progress) -> Progress:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Callable
 
 from kvlog_store.errors import ConfigError, KvlogError
 from kvlog_store.folder import layout
@@ -11,7 +12,13 @@ from kvlog_store.paths import local_path, scheme_of, url_in
 from kvlog_store.protocol import Store
 
 
-def open_store(location: str | os.PathLike[str], *, read_only: bool) -> Store:
+def open_store(
+    location: str | os.PathLike[str], *, read_only: bool, stopping: Callable[[], bool] | None = None
+) -> Store:
+    """`stopping` is for a caller that tries again by itself, until that is true.
+
+    Its calls then wait for no server that is out of reach, and for none at all once it is stopping.
+    """
     checked = check_location(location)
     if checked.startswith("memory://"):
         return MemoryStore(checked.removeprefix("memory://"))
@@ -20,7 +27,7 @@ def open_store(location: str | os.PathLike[str], *, read_only: bool) -> Store:
             from kvlog_store.nats.store import NatsStore
         except ModuleNotFoundError as error:
             raise ConfigError("a nats:// location needs kvlog's extra 'nats' installed") from error
-        return NatsStore(checked, read_only=read_only)
+        return NatsStore(checked, read_only=read_only, stopping=stopping)
     return FolderStore(checked, read_only=read_only)
 
 

@@ -16,11 +16,12 @@ Rules for every back end:
   then raised as `StoreBusyError`.
 - A membership and a lease follow the rules of `kvlog_store.closing`.
 - Names are any non-empty Unicode text, compared exactly. Arguments are checked by the caller.
-- A store that was opened read-only changes nothing by itself, and is asked to change nothing.
-  It reads logs of older formats whole, also while they are upgraded. No other store writes them.
+- A store that was opened read-only changes nothing by itself. It is asked to change only the marker
+  that a following copy holds, with `create`, `reset` and `delete`. It reads logs of older formats
+  whole, also while they are upgraded. No other store writes them.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -33,6 +34,7 @@ from kvlog_store.format.frames import Frame
 from kvlog_store.listening import WatchingListener
 from kvlog_store.records import (
     NONE_PURGED,
+    Branch,
     LaneInfo,
     LogIdentity,
     MarkerRecord,
@@ -165,8 +167,13 @@ class Markers(Protocol):
     def create(self, name: str, lanes: Sequence[Progress]) -> None:
         """Create the marker durably, whole or not at all, with no row log. Unless it exists."""
 
-    def reset(self, name: str, lanes: Sequence[Progress]) -> None:
-        """Raises `marker_not_found` or `marker_in_use`."""
+    def reset(
+        self, name: str, lanes: Sequence[Progress], row_logs: Mapping[int, bytes] | None = None
+    ) -> None:
+        """Raises `marker_not_found` or `marker_in_use`.
+
+        A lane may name the row log that it has, or one of a `spare_generation` in `row_logs`.
+        """
 
     def delete(self, name: str) -> None:
         """Raises `marker_not_found` or `marker_in_use`."""
@@ -244,17 +251,27 @@ class LogStore(Protocol):
         """A read-only opening of a log without an id shows the one that an upgrade gives it."""
 
     @property
+    def branches(self) -> list[Branch]:
+        """Those of `identity`, in one list that is never older than a frame from a cursor."""
+
+    def amend(self, change: Callable[[LogIdentity], LogIdentity]) -> None:
+        """`configure` for the identity, which keeps its format and its id."""
+
+    @property
     def recheck_seconds(self) -> float:
         """How often a reader should read a quiet lane, in case `watch` has missed an append."""
 
     def options(self) -> StoredOptions:
-        """The stored options, with other openings' changes. Cheap: each append calls it."""
+        """The stored options, with other openings' changes. Cheap: each append calls it.
+
+        It is another object after each change, also of the identity.
+        """
 
     def latest_options(self) -> StoredOptions:
         """`options`, with a shape that was fixed before the call. Cheap once that is known."""
 
     def reread_options(self) -> StoredOptions:
-        """`options`, with every change that was made before the call. It may ask a server."""
+        """`options`, with every earlier change to them or the identity. It may ask a server."""
 
     def configure(self, change: Callable[[StoredOptions], StoredOptions]) -> None:
         """Replace the stored options atomically. `change` may run twice.
@@ -285,6 +302,12 @@ class LogStore(Protocol):
 
     def confirm(self, mark: int | None = None) -> None:
         """Wait until the writes up to there are confirmed, or else all that anyone has made."""
+
+    def await_writers(self) -> None:
+        """`confirm`, which a read-only opening can call too. That waits for another's sync."""
+
+    def sync_through(self, lane: int, position: int) -> None:
+        """Make the lane as durable up to there as it can be. A read-only opening can too."""
 
     def written_end(self, lane: int) -> int:
         """The lane's end with the frames that are not confirmed yet. A cheap hint."""
@@ -366,9 +389,6 @@ class RewritableLog(LogStore, Protocol):
     def segments(self, lane: int) -> list[range]:
         """The positions of each run of frames that `rewrite` replaces as one, oldest first."""
 
-    def sync_through(self, lane: int, position: int) -> None:
-        """Make the lane durable up to there."""
-
     def cut_before(self, lane: int, position: int) -> None:
         """`drop_before`, and also every other message before then. That may need space."""
 
@@ -442,6 +462,17 @@ class Store(Protocol):
 
 
 @runtime_checkable
+class RebuildableStore(Store, Protocol):
+    """A store that cannot rewrite a log, but can put another in its place."""
+
+    def rebuild(self, name: str, fill: Callable[[LogStore], None]) -> None:
+        """Replace a log in one step by one with its options and identity, which `fill` gets empty.
+
+        Raises `ConfigError`, and keeps the old one, if that is open or is changed meanwhile.
+        """
+
+
+@runtime_checkable
 class RepairableStore(Store, Protocol):
     """A store that can look at its own bytes. Any other is verified by reading its logs through.
 
@@ -466,6 +497,11 @@ class ConfirmingAtOnce:
 
     def confirm(self, mark: int | None = None) -> None:
         """There is nothing to wait for."""
+
+    await_writers = confirm
+
+    def sync_through(self, lane: int, position: int) -> None:
+        """Nothing here makes it more durable than its confirmation has."""
 
     def written_end(self: LogStore, lane: int) -> int:
         return self.known_ends()[lane]

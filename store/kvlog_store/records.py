@@ -1,7 +1,8 @@
 """The values that cross the Store protocol."""
 
 import os
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Literal, NamedTuple
 
 import attrs
 import msgspec
@@ -11,8 +12,8 @@ from kvlog_store.schemas import analysed
 FORMAT_VERSION = 3
 """The only one that this kvlog writes, and the highest that it reads."""
 
-INTERNAL_SUFFIX = " (kvlog receipts)"
-"""Ends the name of a log that kvlog keeps for itself."""
+RECEIPTS_SUFFIX, ERASURES_SUFFIX = INTERNAL_SUFFIXES = " (kvlog receipts)", " (kvlog erasures)"
+"""They end the names of the logs that kvlog keeps for itself, beside a user's."""
 
 Compression = Literal["zstd"]
 Partitioner = Literal["xxh3", "murmur2", "crc32"]
@@ -69,15 +70,51 @@ def fixed(options: StoredOptions) -> StoredOptions:
     return StoredOptions(**{f.name: getattr(options, f.name) for f in attrs.fields(StoredOptions)})
 
 
+class Branch(NamedTuple):
+    """Where a standby took its first message of its own. From there on its source has others."""
+
+    id: str
+    ends: tuple[int, ...]
+    """Each lane's, at that moment."""
+
+    @classmethod
+    def new(cls, ends: Iterable[int]) -> "Branch":
+        return cls(os.urandom(8).hex(), tuple(ends))
+
+    @classmethod
+    def parse(cls, text: str) -> "Branch":
+        id, *ends = text.split()
+        return cls(id, tuple(map(int, ends)))
+
+    def __str__(self) -> str:
+        return " ".join(map(str, (self.id, *self.ends)))
+
+
+BRANCH_PATTERN = "[0-9a-f]{16}(?: [0-9]{1,19})+"
+BranchText = Annotated[str, msgspec.Meta(pattern=f"^{BRANCH_PATTERN}$")]
+
+
+def branch_at(branches: Sequence[Branch], offsets: Sequence[int]) -> Branch | None:
+    """The last one that a reader has passed. Two logs that give the same agree up to there."""
+    passed = (each for each in reversed(branches) if any(map(int.__gt__, offsets, each.ends)))
+    return next(passed, None)
+
+
 @attrs.frozen(kw_only=True)
 class LogIdentity:
-    """What tells a log from another of its name. A copy keeps it."""
+    """What tells a log from another of its name, and from its copies."""
 
     format: int = 1
     id: str | None = None
     """32 random hexadecimal digits. A log of format 1 has none."""
     upgraded: bool = False
     """Whether it was once of format 1, so that cursors without an id may be its own."""
+    branches: tuple[Branch, ...] = ()
+    """Oldest first."""
+    standby: bool = False
+    """Whether it is a copy to which nothing else has added."""
+    mirrored: str | None = None
+    """In a standby, a hash of the source's last rewrites. None until it has been given a start."""
 
     @classmethod
     def new(cls, *, upgraded: bool = False) -> "LogIdentity":
@@ -225,6 +262,8 @@ class Progress(msgspec.Struct, frozen=True, kw_only=True, array_like=True):
     row_log: RowLog | None = None
     recent_rows: bytes = b""
     """The changes that `row_log` lacks."""
+    copied: bool = False
+    """Whether a copy put it here, and nothing else has moved it since."""
 
     @property
     def unread(self) -> int:

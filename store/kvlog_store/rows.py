@@ -12,6 +12,7 @@ Rules:
 
 import bisect
 import itertools
+import os
 import struct
 import sys
 from array import array
@@ -201,29 +202,40 @@ def _encoded(*columns: Sequence[object]) -> bytes:
     return b"".join(_SIZE.pack(len(part)) + part for part in parts)
 
 
+def _checked(progress: Progress, row_log: bytes) -> bytes:
+    if progress.row_log and xxhash.xxh3_64_intdigest(row_log) != progress.row_log.checksum:
+        raise CorruptionError("the marker's rows are damaged or missing")
+    return row_log
+
+
 def decode_rows(progress: Progress, row_log: bytes) -> Rows:
     """Raises `CorruptionError`."""
     rows = Rows()
-    if progress.row_log and xxhash.xxh3_64_intdigest(row_log) != progress.row_log.checksum:
-        raise CorruptionError("the marker's rows are damaged or missing")
-    rows.apply(row_log)
+    rows.apply(_checked(progress, row_log))
     rows.apply(progress.recent_rows)
     for offset in rows.between(0, progress.position) + rows.between(progress.unread, _FINISHED):
         rows.remove(offset)
     return rows
 
 
-def read_rows(markers: Markers, name: str, lane: int, progress: Progress) -> tuple[Progress, Rows]:
-    """Beside the lane's owner, who may have replaced them. Raises `CorruptionError`."""
+def read_row_log(
+    markers: Markers, name: str, lane: int, progress: Progress
+) -> tuple[Progress, bytes]:
+    """Beside the lane's owner, who may have replaced it. Raises `CorruptionError`."""
     while True:
         log = progress.row_log
         try:
-            return progress, decode_rows(progress, markers.row_log(name, lane, log) if log else b"")
+            return progress, _checked(progress, markers.row_log(name, lane, log) if log else b"")
         except CorruptionError:
             records = markers.load(name)
             if not records or records[lane].progress.row_log == log:
                 raise
             progress = records[lane].progress
+
+
+def read_rows(markers: Markers, name: str, lane: int, progress: Progress) -> tuple[Progress, Rows]:
+    progress, row_log = read_row_log(markers, name, lane, progress)
+    return progress, decode_rows(progress, row_log)
 
 
 def rows_or_repeats(
@@ -239,6 +251,11 @@ def rows_or_repeats(
 def first_generation(epoch: int) -> int:
     """Those of a claim come after those of all earlier claims."""
     return epoch * _GENERATIONS_A_CLAIM
+
+
+def spare_generation(epoch: int) -> int:
+    """For a row log that no owner writes: one that comes after that claim's and before the next."""
+    return first_generation(epoch + 1) - 1 - int.from_bytes(os.urandom(3)) // 2
 
 
 class RowWriter:

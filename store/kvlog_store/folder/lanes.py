@@ -250,6 +250,10 @@ class Lanes:
         live = self.live
         if position <= self._synced[lane]:
             return
+        if live.read_only:
+            self._sync_for_writers(lane)
+            self._synced[lane] = position
+            return
         self._syncer.sync("entries before a save", live.confirmed())
         if not live.words[live.ends_at + lane]:
             ends, file = self.readers[lane].newest()
@@ -260,6 +264,14 @@ class Lanes:
                 with disk.opened(os.path.join(self.path, layout.LANES)) as fd:
                     disk.sync(fd, "skipped lane, unlocked")
         self._synced[lane] = position
+
+    def _sync_for_writers(self, lane: int) -> None:
+        """A read-only medium refuses, and has nothing to sync."""
+        if not self.options().durable:
+            _, file = self.readers[lane].newest()
+            for path in filter(None, (self.journal.path, file and file.path)):
+                with ignoring(), disk.opened(path) as fd:
+                    disk.sync(fd, "source of a copy")
 
     def sync_unlocked(self, file: PageFile, why: str) -> bool:
         """Callers take turns, so that each knows how the sync before its own has ended."""

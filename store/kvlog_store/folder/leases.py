@@ -166,5 +166,6 @@ def save(lanes: Lanes, saves: Sequence[tuple[Lease, Progress, bytes]]) -> None:
     for lease, progress, _ in saves:
         lease.is_unsure = False
         if lease.may_have_leftovers:
-            positions.remove_row_logs(lease.lane, keep=progress.row_log)
+            kept = {lease.lane: progress.row_log} if progress.row_log else {}
+            positions.remove_row_logs(lease.lane, keep=kept)
             lease.may_have_leftovers = False

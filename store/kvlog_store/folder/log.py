@@ -3,11 +3,14 @@
 import contextlib
 import functools
 import os
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from kvlog_store.clock import steady
+import attrs
+
+from kvlog_store.clock import Deadline, steady
 from kvlog_store.errors import CorruptionError, KvlogError, StoreBusyError, StoreError
 from kvlog_store.folder import growth, layout, presence, remnants, reserve
 from kvlog_store.folder.cache import FolderCache
@@ -16,7 +19,7 @@ from kvlog_store.folder.journal.read import JournalReader
 from kvlog_store.folder.lane_files import RemovedError
 from kvlog_store.folder.lanes import Lanes
 from kvlog_store.folder.listener import FutexListener
-from kvlog_store.folder.live import OPTION_CHANGES, Live, checked, way_out
+from kvlog_store.folder.live import GENERATION, HEAD, OPTION_CHANGES, Live, checked, way_out
 from kvlog_store.folder.markers import FolderMarkers
 from kvlog_store.folder.reader import LaneCursor
 from kvlog_store.folder.rewriter import LaneRewriter, rewriting
@@ -31,6 +34,7 @@ from kvlog_store.protocol import AppendRequest, AppendResult, Listener
 from kvlog_store.records import (
     FORMAT_VERSION,
     NONE_PURGED,
+    Branch,
     LaneInfo,
     LogIdentity,
     Provisional,
@@ -43,6 +47,7 @@ from kvlog_store.threads import new_lock
 
 _CHECK_SECONDS = 0.9
 _WAIT_BESIDE_MARKERS = 0.02
+_CONFIRMATION_PAUSE = 0.002
 _T = TypeVar("_T")
 
 
@@ -57,11 +62,11 @@ class FolderLog:
         self._closed = False
         self._renewing = new_lock()
         self._watches: weakref.WeakSet[Watch] = weakref.WeakSet()
+        self.branches: list[Branch] = []
         self.markers = FolderMarkers(self, timeouts.write, read_only=read_only)
         with self._door():
-            while not self._open_lanes(settings := read_settings(path)):
+            while not self._open_lanes(read_settings(path)):
                 continue  # for signals: see threads.py
-        self._identity = settings.identity
 
     def _door(self) -> contextlib.AbstractContextManager[None]:
         return (
@@ -86,6 +91,7 @@ class FolderLog:
             raise
         journal = JournalReader(live, older=settings.identity.format < FORMAT_VERSION)
         lanes = Lanes(journal, settings, self._timeout, self)
+        self._identity, self.branches[:] = settings.identity, settings.identity.branches
         lanes.adopt(settings.options, changes)
         self.lanes, self._is_provisional = lanes, isinstance(settings.options, Provisional)
         for watch in list(self._watches):
@@ -121,6 +127,7 @@ class FolderLog:
     def identity(self) -> LogIdentity:
         if self._identity.id is None:
             self._reload_identity()
+        self.options()
         return self._identity
 
     @translated
@@ -139,32 +146,40 @@ class FolderLog:
     def reload(self) -> StoredOptions:
         with self._renewing:
             changes = self.live.words[OPTION_CHANGES]
-            options = read_settings(self.path).options
+            options = (settings := read_settings(self.path)).options
             if options.lanes != self.live.lanes:
                 self.live.retire()
             self.live.check()
+            self._identity, self.branches[:] = settings.identity, settings.identity.branches
             self.lanes.adopt(options, changes)
             self._is_provisional = isinstance(options, Provisional)
             return options
 
+    def amend(self, change: Callable[[LogIdentity], LogIdentity]) -> None:
+        self._change(lambda old: attrs.evolve(old, identity=change(old.identity)))
+
     @translated
     def configure(self, change: Callable[[StoredOptions], StoredOptions]) -> None:
-        while True:
-            self.check_before_change()
-            with self._door():
-                if not self.live.is_replaced():
-                    self._change_options(change)
-                    break
-        options = self.options()
+        options = self._change(lambda old: attrs.evolve(old, options=change(old.options)))
         self.lanes.resize()
         if options.durable:  # also if it was already: that change may have stopped short of this
             for lane in range(options.lanes):
                 self.sync_through(lane, self.lane_info(lane).end)
 
-    def _change_options(self, change: Callable[[StoredOptions], StoredOptions]) -> None:
+    @translated
+    def _change(self, change: Callable[[Settings], Settings]) -> StoredOptions:
+        while True:
+            self.check_before_change()
+            with self._door():
+                if not self.live.is_replaced():
+                    self._save_settings(change)
+                    break
+        return self.options()
+
+    def _save_settings(self, change: Callable[[Settings], Settings]) -> None:
         live, settings = self.live, read_settings(self.path)
-        options = change(settings.options)
-        data = encode_settings(settings.name, options, settings.identity)
+        options = (new := change(settings)).options
+        data = encode_settings(settings.name, options, new.identity)
         fixes = isinstance(settings.options, Provisional) and not isinstance(options, Provisional)
         grows = fixes and growth.is_needed(self.path, options)
         try:
@@ -219,6 +234,16 @@ class FolderLog:
 
     def confirm(self, mark: int | None = None) -> None:
         self.lanes.confirm(mark)
+
+    @translated
+    def await_writers(self) -> None:
+        self.confirm()
+        journal, deadline = self.lanes.journal, Deadline(self._timeout)
+        generation, head = journal.live.words[GENERATION], journal.live.words[HEAD]
+        while self._read_only and journal.lacks(generation, head):
+            if deadline.passed():
+                raise StoreBusyError(f"a writer of {self.path} has not confirmed its messages")
+            time.sleep(_CONFIRMATION_PAUSE)
 
     def written_end(self, lane: int) -> int:
         live = self.live
@@ -452,6 +477,7 @@ class _Cursor:
 
     def read(self) -> list[Frame]:
         frames = self._step(LaneCursor.read)
+        self._log.options()  # for `branches`
         self.position = self._cursor.position
         if frames:
             self.live.saw(self._reader.files.lane, self.position)
@@ -459,6 +485,7 @@ class _Cursor:
 
     def read_at_hand(self) -> list[Frame]:
         frames = self._reader.journal.at_hand(self._reader.files.lane, self.position)
+        self._log.options()
         self.position = frames[-1].end if frames else self.position
         return frames
 

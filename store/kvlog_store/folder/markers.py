@@ -16,7 +16,7 @@ Rules:
 import contextlib
 import fcntl
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import cast
 
 import xxhash
@@ -33,7 +33,7 @@ from kvlog_store.folder import layout, leases, presence, reserve, tables
 from kvlog_store.folder.leases import Lanes, Lease, Membership, UnlistedMembership, member_of
 from kvlog_store.folder.live import Live, checked, way_out
 from kvlog_store.folder.positions import INLINE_BYTES, POSITIONS, Positions
-from kvlog_store.fs import descriptors, disk
+from kvlog_store.fs import descriptors, disk, mounts
 from kvlog_store.fs.faults import is_full, store_error, translated
 from kvlog_store.fs.locks import CREATING, ByteLock, FileLock, folder_lock, is_byte_locked, locked
 from kvlog_store.protocol import Lease as AnyLease
@@ -82,6 +82,8 @@ class FolderMarkers:
         if is_held_here(self._mutex):
             yield
             return
+        if self._read_only:
+            mounts.check_writable(self.path)
         try:
             while True:
                 with self._mutex, locked(self._lock_file("markers"), self._timeout):
@@ -140,6 +142,7 @@ class FolderMarkers:
         table = self._encode(lanes)
         with self.exclusive():
             if disk.exists(folder):
+                disk.sync_folder(self.path, "found marker")  # its creator may have died before this
                 return
             disk.remove_temporaries(self.path)
             with disk.building(folder, "new marker") as temporary:
@@ -154,10 +157,16 @@ class FolderMarkers:
 
     @checked
     @way_out
-    def reset(self, name: str, lanes: Sequence[Progress]) -> None:
+    def reset(
+        self, name: str, lanes: Sequence[Progress], row_logs: Mapping[int, bytes] | None = None
+    ) -> None:
         table = self._encode(lanes)
+        named = {lane: each.row_log for lane, each in enumerate(lanes) if each.row_log}
         with self.exclusive():
-            path = os.path.join(self._unused(name), POSITIONS)
+            path = (positions := Positions(self._unused(name))).path
+            for lane, data in (row_logs or {}).items():
+                positions.append_rows(lane, named[lane], data)
+            disk.remove_temporaries(positions.folder)
             try:
                 disk.replace_file(path, table, "reset")
             except OSError as error:
@@ -165,7 +174,7 @@ class FolderMarkers:
                     raise
                 # A crash may then leave only some lanes reset.
                 disk.overwrite_file(path, table, "reset in place")
-            Positions(os.path.dirname(path)).remove_row_logs()
+            positions.remove_row_logs(keep=named)
 
     @checked
     @way_out

@@ -68,11 +68,11 @@ class Positions:
         if not at:
             disk.sync_folder(self.folder, "new row log")
 
-    def remove_row_logs(self, lane: int | None = None, keep: RowLog | None = None) -> None:
+    def remove_row_logs(self, lane: int | None = None, *, keep: Mapping[int, RowLog]) -> None:
         """Those of one lane, or of all."""
-        kept = keep and lane is not None and self.row_log_path(lane, keep)
+        kept = set(map(self.row_log_path, keep, keep.values()))
         for entry in disk.listdir(self.folder):
             path = os.path.join(self.folder, entry)
             if entry.endswith(_ROWS) and entry.startswith("" if lane is None else f"{lane}."):
                 with contextlib.suppress(FileNotFoundError):
-                    disk.unlink(path) if path != kept else None
+                    disk.unlink(path) if path not in kept else None

@@ -16,9 +16,9 @@ from kvlog_store.folder import layout
 from kvlog_store.format.options import decode_options, encode_options
 from kvlog_store.fs import disk
 from kvlog_store.fs.faults import is_full
-from kvlog_store.records import FORMAT_VERSION, LogIdentity, StoredOptions
+from kvlog_store.records import FORMAT_VERSION, Branch, BranchText, LogIdentity, StoredOptions
 
-_LIMIT_BYTES = 64 * 1024
+_LIMIT_BYTES = 16 * 1024 * 1024
 
 
 @attrs.frozen
@@ -35,6 +35,9 @@ class _Fields(msgspec.Struct, forbid_unknown_fields=True):
     checksum: str
     id: str | None = None
     upgraded: bool = False
+    branches: tuple[BranchText, ...] = ()
+    standby: bool = False
+    mirrored: str | None = None
 
 
 def encode_settings(name: str, options: StoredOptions, identity: LogIdentity) -> bytes:
@@ -45,6 +48,10 @@ def encode_settings(name: str, options: StoredOptions, identity: LogIdentity) ->
         "name": name,
         "options": encode_options(options),
     }
+    if identity.branches:
+        fields["branches"] = list(map(str, identity.branches))
+    if identity.standby:
+        fields |= {"standby": True, "mirrored": identity.mirrored}
     encoded = msgspec.json.encode({**fields, "checksum": _checksum(fields)})
     return msgspec.json.format(encoded) + b"\n"
 
@@ -94,7 +101,14 @@ def decode_settings(fields: dict[str, Any], log_folder: str) -> Settings:
         found = msgspec.convert(fields, _Fields)
     except msgspec.ValidationError as error:
         raise unsupported(log_folder, f"settings of another kind ({error})") from None
-    identity = LogIdentity(format=found.format, id=found.id, upgraded=found.upgraded)
+    identity = LogIdentity(
+        format=found.format,
+        id=found.id,
+        upgraded=found.upgraded,
+        branches=tuple(map(Branch.parse, found.branches)),
+        standby=found.standby,
+        mirrored=found.mirrored,
+    )
     return Settings(found.name, decode_options(found.options, log_folder), identity)
 
 

@@ -1,6 +1,6 @@
 """The markers of a log in memory."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import attrs
 from msgspec.structs import replace
@@ -65,12 +65,15 @@ class MemoryMarkers:
         records = [MarkerRecord(progress=progress) for progress in lanes]
         self._records.setdefault(name, self._for_each_lane(records))
 
-    def reset(self, name: str, lanes: Sequence[Progress]) -> None:
+    def reset(
+        self, name: str, lanes: Sequence[Progress], row_logs: Mapping[int, bytes] | None = None
+    ) -> None:
         with self._lock:
             records = [
                 MarkerRecord(progress=progress, epoch=record.epoch)
-                for progress, record in zip(lanes, self._emptied(name), strict=False)
+                for progress, record in zip(lanes, self._emptied(name, lanes), strict=False)
             ]
+            self._row_logs.update(((name, n), bytearray(r)) for n, r in (row_logs or {}).items())
             self._records[name] = self._for_each_lane(records)
 
     def delete(self, name: str) -> None:
@@ -106,10 +109,12 @@ class MemoryMarkers:
             raise marker_not_found(name, self.names())
         return self._records[name]
 
-    def _emptied(self, name: str) -> list[MarkerRecord]:
+    def _emptied(self, name: str, lanes: Sequence[Progress] = ()) -> list[MarkerRecord]:
         if members := self.members(name):
             raise marker_in_use(name, [member.id for member in members])
-        self._row_logs = dict(item for item in self._row_logs.items() if item[0][0] != name)
+        for lane in range(self._lanes):
+            if not (lane < len(lanes) and lanes[lane].row_log):
+                self._row_logs.pop((name, lane), None)
         return self._find(name)
 
 

@@ -114,7 +114,7 @@ class MemoryLog(ConfirmingAtOnce):
     recheck_seconds = 60.0
 
     def __init__(self, options: StoredOptions, identity: LogIdentity) -> None:
-        self.identity = identity
+        self.identity, self.branches = identity, list(identity.branches)
         self._options = options
         self._lanes = [_Lane() for _ in range(options.lanes)]
         self.markers = MemoryMarkers(options.lanes)
@@ -148,6 +148,11 @@ class MemoryLog(ConfirmingAtOnce):
             self._options = options
         for wake, lane in itertools.product(self._watchers, added):
             wake(lane)
+
+    def amend(self, change: Callable[[LogIdentity], LogIdentity]) -> None:
+        with self._lock:
+            identity, options = change(self.identity), attrs.evolve(self._options)
+            self.branches[:], self.identity, self._options = identity.branches, identity, options
 
     def check_append(self) -> None:
         """Every log that is open for writing takes frames."""
@@ -268,9 +273,6 @@ class MemoryLog(ConfirmingAtOnce):
         info = self._lanes[lane].info
         return [range(info.start, info.end)]
 
-    def sync_through(self, lane: int, position: int) -> None:
-        """Nothing here is durable."""
-
     def rewrite(
         self, lane: int, span: range, change: Callable[[Frame], Frame], purged: Purged = NONE_PURGED
     ) -> None:
@@ -342,7 +344,7 @@ class MemoryStore:
         log = self._find(name)
         if (identity := change(log.identity)) != log.identity:
             self._check_closed(name)
-            log.identity = identity
+            log.amend(lambda _: identity)
 
     def after_fork(self) -> None:
         for log in self._logs.values():

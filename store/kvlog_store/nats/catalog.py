@@ -3,6 +3,9 @@
 A log's entry goes from "creating" to "ready" to "deleting" to "deleted". The entry changes first
 and the streams follow, so whoever finds a step unfinished can finish it. Only in a full server do
 a log's streams go first; if that is interrupted, deleting the log again finishes it.
+
+A rebuild fills *spare* streams, and then swaps them in. Streams that it leaves behind become
+*former* ones before they are deleted, and no former stream is ever swapped in.
 """
 
 import asyncio
@@ -11,6 +14,8 @@ import functools
 import secrets
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
+
+from msgspec.structs import replace
 
 from kvlog_store.errors import KvlogError, StoreBusyError
 from kvlog_store.nats import quota
@@ -151,6 +156,41 @@ class Catalog:
             entry, ["ready"], lambda now: now.changed(now.options, change(now.identity)), budget
         )
 
+    async def add_spare(self, entry: Entry, budget: RetryBudget) -> Entry:
+        """The entry with new spare streams, or without if another has changed it."""
+        entry = await self.drop_spare(entry, budget)
+        wanted = replace(entry, spare=secrets.token_hex(8))
+        if await self._replace(entry, wanted, budget) != wanted:
+            return replace(entry, spare=None)
+        layout = LogLayout(self._address.prefix, wanted.spare or "")
+        await self._create_streams(layout.configs(entry.name, entry.options.lanes), budget)
+        return wanted
+
+    async def swap(self, entry: Entry, budget: RetryBudget) -> bool:
+        """Make the spare streams the log's. False if another has changed the entry."""
+        swapped = replace(entry, id=entry.spare, spare=None, former=entry.id)
+        now = await self._replace(entry, swapped, budget)
+        await self.drop_spare(now, budget)
+        return now.id == entry.spare
+
+    async def drop_spare(self, entry: Entry, budget: RetryBudget) -> Entry:
+        """And the former streams."""
+        while entry.state == "ready" and (entry.spare or entry.former):
+            if entry.former:
+                await self.delete_by_layout(LogLayout(self._address.prefix, entry.former), budget)
+            wanted = replace(entry, spare=None, former=entry.spare)
+            entry = await self._replace(entry, wanted, budget)
+        return entry
+
+    async def _replace(self, old: Entry, new: Entry, budget: RetryBudget) -> Entry:
+        """Unless the entry is no longer `old`. Returns it as it is then."""
+        row = await self._table.update(
+            self._layout.log(old.name),
+            lambda now: new if now and now.value == old else None,
+            budget,
+        )
+        return old.in_state("deleted") if row is None else row.value
+
     async def delete(self, entry: Entry, budget: RetryBudget) -> None:
         with contextlib.suppress(ServerFullError):
             await self._move(entry, ["creating", "ready"], "deleting", budget)
@@ -185,6 +225,8 @@ class Catalog:
         self._reserve.note_freed()
 
     async def _delete_streams(self, entry: Entry, budget: RetryBudget) -> None:
+        for other in filter(None, (entry.spare, entry.former)):
+            await self.delete_by_layout(LogLayout(self._address.prefix, other), budget)
         configs = self.layout_of(entry).configs(entry.name, entry.options.lanes)
         await self._delete_all([config["name"] for config in configs], budget)
         with contextlib.suppress(KvlogError):

@@ -72,8 +72,16 @@ class Listener:
 
 
 class Connection:
-    def __init__(self, address: Address, *, answered_before: bool = False) -> None:
+    def __init__(
+        self,
+        address: Address,
+        *,
+        answered_before: bool = False,
+        stopping: Callable[[], bool] | None = None,
+    ) -> None:
+        """`stopping` is as for `open_store`."""
         self.address = address
+        self._stopping = stopping
         self.thread = LoopThread()
         self.answered = answered_before
         """Until JetStream has answered the URL is in doubt, and its absence is not waited out."""
@@ -103,6 +111,10 @@ class Connection:
 
         def before_retry(failing_seconds: float) -> None:
             check()
+            if self._stopping and (
+                self._client is None or (failing_seconds > _CLOSE_SECONDS and self._stopping())
+            ):
+                raise StoreBusyError(f"{self.address.location} does not answer")
             if failing_seconds > _STALL_SECONDS:
                 self.on_stall()
 

@@ -5,7 +5,7 @@ Between calls it keeps its place and no payload. What was fetched and not return
 
 import asyncio
 import collections
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from kvlog_store.errors import CorruptionError, KvlogError
 from kvlog_store.format.frames import Frame
@@ -22,8 +22,15 @@ _PARTS_AT_ONCE = 4
 
 
 class NatsCursor:
-    def __init__(self, lane: Lane, position: int, new_budget: Callable[[], RetryBudget]) -> None:
+    def __init__(
+        self,
+        lane: Lane,
+        position: int,
+        new_budget: Callable[[], RetryBudget],
+        before_fetching: Callable[[RetryBudget], Awaitable[None]],
+    ) -> None:
         self.position = position
+        self._before_fetching = before_fetching
         self._lane = lane
         self._run = lane.streams.connection.thread.run
         self._new_budget = new_budget
@@ -116,6 +123,7 @@ class NatsCursor:
         if self._next_seq is None or self._next_seq >= lane.head.resume_seq:
             await lane.refresh(budget)
         top = lane.head
+        await self._before_fetching(budget)
         if self._next_seq is None or self.position < top.start:
             self._next_seq = self._resume_seq = await self._locate(top, budget)
         seqs = range(self._next_seq, min(self._next_seq + fetches, top.resume_seq))

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from kvlog_store.errors import unsupported
 from kvlog_store.format.options import decode_options, encode_options
 from kvlog_store.nats.table import Versioned
-from kvlog_store.records import FORMAT_VERSION, LogIdentity, StoredOptions
+from kvlog_store.records import FORMAT_VERSION, Branch, BranchText, LogIdentity, StoredOptions
 from kvlog_store.schemas import analysed
 
 State = Literal["creating", "ready", "deleting", "deleted"]
@@ -35,6 +35,13 @@ class Entry(Versioned, frozen=True, kw_only=True, omit_defaults=True):
     stored_options: dict[str, Any] = msgspec.field(name="options")
     log_id: str | None = None
     upgraded: bool = False
+    branches: tuple[BranchText, ...] = ()
+    standby: bool = False
+    mirrored: str | None = None
+    spare: str | None = None
+    """Names streams that are being filled, to take the place of the log's."""
+    former: str | None = None
+    """Names streams that are to be deleted."""
 
     @classmethod
     def new(cls, name: str, id: str, options: StoredOptions, identity: LogIdentity) -> "Entry":
@@ -55,7 +62,14 @@ class Entry(Versioned, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def identity(self) -> LogIdentity:
-        return LogIdentity(format=self.format, id=self.log_id, upgraded=self.upgraded)
+        return LogIdentity(
+            format=self.format,
+            id=self.log_id,
+            upgraded=self.upgraded,
+            branches=tuple(map(Branch.parse, self.branches)),
+            standby=self.standby,
+            mirrored=self.mirrored,
+        )
 
     def changed(self, options: StoredOptions, identity: LogIdentity) -> "Entry":
         return replace(
@@ -64,6 +78,9 @@ class Entry(Versioned, frozen=True, kw_only=True, omit_defaults=True):
             format=identity.format,
             log_id=identity.id,
             upgraded=identity.upgraded,
+            branches=tuple(map(str, identity.branches)),
+            standby=identity.standby,
+            mirrored=identity.mirrored,
         )
 
     def in_state(self, state: State) -> "Entry":

@@ -7,7 +7,8 @@ The server repeats each stored message's head to whoever listens. That wakes rea
 import asyncio
 import contextlib
 import copy
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Awaitable, Callable, Sequence
 
 from nats.aio.msg import Msg
 
@@ -34,7 +35,7 @@ from kvlog_store.nats.streams import Streams
 from kvlog_store.nats.syncing import not_durable
 from kvlog_store.nats.writer import Writer
 from kvlog_store.protocol import AppendRequest, AppendResult, ConfirmingAtOnce
-from kvlog_store.records import LaneInfo, Provisional, Segment, StoredOptions, Timeouts
+from kvlog_store.records import LaneInfo, LogIdentity, Provisional, Segment, StoredOptions, Timeouts
 
 _SEGMENT_BYTES = 64 * 1024 * 1024
 
@@ -59,8 +60,8 @@ class NatsLog(ConfirmingAtOnce):
         self.catalog_subject = catalog.subject_of(entry.name)
         self._entry = entry
         self._options = entry.options
-        self.identity = entry.identity
-        self._configured = 0
+        self.identity, self.branches = entry.identity, list(entry.identity.branches)
+        self._configured = self._identity_seen_at = 0
         self._failure: KvlogError | None = None
         """Why the log cannot be used: it has been deleted, or its entry cannot be read."""
         self._timeouts = timeouts
@@ -130,8 +131,14 @@ class NatsLog(ConfirmingAtOnce):
         return self._options
 
     def configure(self, change: Callable[[StoredOptions], StoredOptions]) -> None:
+        self._change(functools.partial(self._catalog.configure, self._entry, change))
+
+    def amend(self, change: Callable[[LogIdentity], LogIdentity]) -> None:
+        self._change(functools.partial(self._catalog.change_identity, self._entry, change))
+
+    def _change(self, change: Callable[[RetryBudget], Awaitable[Entry]]) -> None:
         async def work(budget: RetryBudget) -> None:
-            entry = await self._catalog.configure(self._entry, change, budget)
+            entry = await change(budget)
             self._configured += 1
             self._adopt(entry)
 
@@ -174,7 +181,16 @@ class NatsLog(ConfirmingAtOnce):
     def cursor(
         self, lane: int, position: int, place: int | None = None, *, unconfirmed: bool = False
     ) -> NatsCursor:
-        return NatsCursor(self._lanes[lane], position, self._reading)
+        return NatsCursor(self._lanes[lane], position, self._reading, self._before_fetching)
+
+    async def _before_fetching(self, budget: RetryBudget) -> None:
+        """A standby branches before it takes a message, so `branches` is then as new as that."""
+        if self.identity.standby and (seen := self._known_total()) != self._identity_seen_at:
+            await self._reread_entry(budget)
+            self._identity_seen_at = seen
+
+    def _known_total(self) -> int:
+        return sum(lane.head.end for lane in self._lanes)
 
     def revision(self, lane: int) -> int:
         return self._lanes[lane].head.start
@@ -297,7 +313,9 @@ class NatsLog(ConfirmingAtOnce):
                 self._take_shape(options)
             elif isinstance(options, Provisional):
                 return  # a late answer
-            self._entry, self._options, self.identity = entry, options, entry.identity
+            identity = entry.identity
+            self.branches[:] = identity.branches
+            self._entry, self.identity, self._options = entry, identity, options
             self._failure = None
             for lane in range(had, options.lanes):
                 self._wake(lane)

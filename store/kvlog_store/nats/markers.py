@@ -5,7 +5,7 @@ import contextlib
 import functools
 import math
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import attrs
 from msgspec.structs import replace
@@ -30,6 +30,7 @@ from kvlog_store.nats.table import Row, Table
 from kvlog_store.protocol import Lease, Save
 from kvlog_store.records import MarkerRecord, Member, Progress, RowLog
 from kvlog_store.released_markers import StoredRecord
+from kvlog_store.rows import first_generation
 
 
 @attrs.frozen
@@ -126,7 +127,9 @@ class NatsMarkers:
 
         self._run(self._markers.update(self._layout.marker(name), change, self._writing()))
 
-    def reset(self, name: str, lanes: Sequence[Progress]) -> None:
+    def reset(
+        self, name: str, lanes: Sequence[Progress], row_logs: Mapping[int, bytes] | None = None
+    ) -> None:
         old = self.load(name)
         if old is None:
             raise marker_not_found(name, self.names())
@@ -134,11 +137,15 @@ class NatsMarkers:
             MarkerRecord(progress=progress, epoch=record.epoch)
             for progress, record in zip(lanes, old, strict=False)
         ]
+        named = {lane: each.row_log for lane, each in enumerate(lanes) if each.row_log}
+        logs = self._row_logs(name)
+        for lane, data in (row_logs or {}).items():
+            self._run(logs.append(lane, named[lane], data, self._writing()))
         self._replace_unused(name, lambda marker: replace(marker, lanes=records))
         for lane, record in enumerate(old):
-            if record.progress.row_log:
-                before = record.progress.row_log.generation + 1
-                self._run(self._row_logs(name).remove(lane, before, self._writing()))
+            if record.progress.row_log != named.get(lane):
+                before = first_generation(record.epoch + 1)
+                self._run(logs.remove(lane, before, self._writing(), named.get(lane)))
 
     def delete(self, name: str) -> None:
         self._replace_unused(name, lambda marker: replace(marker, lanes=[], deleted=True))

@@ -48,14 +48,19 @@ class RowLogs:
             await budget.retry(functools.partial(publish, subject, data[at : at + step], 0, budget))
             budget.progressed()
 
-    async def remove(self, lane: int | None, before: float, budget: RetryBudget) -> None:
+    async def remove(
+        self, lane: int | None, before: float, budget: RetryBudget, keep: RowLog | None = None
+    ) -> None:
         """The generations before that one, of one lane or of all. The next call makes up for it."""
         prefix = self._prefix if lane is None else f"{self._prefix}{lane}-"
         with contextlib.suppress(KvlogError):
-            await budget.retry(lambda: self._remove(prefix, before, budget))
+            await budget.retry(lambda: self._remove(prefix, before, keep, budget))
 
-    async def _remove(self, prefix: str, before: float, budget: RetryBudget) -> None:
+    async def _remove(
+        self, prefix: str, before: float, keep: RowLog | None, budget: RetryBudget
+    ) -> None:
         for first in await self._streams.subjects(self._stream, self._first_pieces, budget):
             stem = first.removesuffix(".0")
-            if stem.startswith(prefix) and int(stem.rpartition("-")[2]) < before:
+            generation = int(stem.rpartition("-")[2]) if stem.startswith(prefix) else before
+            if generation < before and not (keep and keep.generation == generation):
                 await self._streams.purge_subject(self._stream, f"{stem}.*", None, budget)

@@ -1,6 +1,9 @@
 """A NATS location: the logs under one prefix in one account."""
 
+import contextlib
 from collections.abc import Callable
+
+from msgspec.structs import replace
 
 from kvlog_store.errors import (
     ConfigError,
@@ -20,6 +23,7 @@ from kvlog_store.nats.reserve import Reserve
 from kvlog_store.nats.retry import NoResponders, RetryBudget, Unavailable
 from kvlog_store.nats.streams import Streams
 from kvlog_store.nats.upgrade import upgrade
+from kvlog_store.protocol import LogStore
 from kvlog_store.records import FORMAT_VERSION, LogIdentity, StoredOptions, Timeouts
 
 _OPENINGS_SECONDS = 0.5
@@ -37,11 +41,13 @@ class NatsStore:
     timeouts = Timeouts(write=30.0, read=30.0)
     can_rewrite = False
 
-    def __init__(self, url: str, *, read_only: bool = False) -> None:
+    def __init__(
+        self, url: str, *, read_only: bool = False, stopping: Callable[[], bool] | None = None
+    ) -> None:
         address = parse_address(url)
         self.location = address.location
         self._read_only = read_only
-        self._use(Connection(address))
+        self._use(Connection(address, stopping=stopping))
 
     def open_log(
         self,
@@ -66,15 +72,34 @@ class NatsStore:
                 if (upgraded := await self._upgrade(entry)) is None:
                     return await work()
                 entry = upgraded
-            log = NatsLog(
-                self._streams, self._reserve, self._catalog, self._refresher, entry, timeouts
-            )
+            if (entry.spare or entry.former) and not self._read_only:
+                await self._catalog.drop_spare(entry, budget)
+                return await work()
+            log = self._log_of(entry, timeouts)
             await log.start(read_only=self._read_only)
             return log
 
         if (log := self._connection.thread.run(work())) is None:
             raise log_not_found(name, self.location, self.log_names())
         return log
+
+    def _log_of(self, entry: Entry, timeouts: Timeouts) -> NatsLog:
+        parts = self._streams, self._reserve, self._catalog, self._refresher
+        return NatsLog(*parts, entry, timeouts)
+
+    def rebuild(self, name: str, fill: Callable[[LogStore], None]) -> None:
+        run, catalog = self._connection.thread.run, self._catalog
+        entry = run(catalog.find(name, self._writing()))
+        if entry is None or entry.state != "ready":
+            raise log_not_found(name, self.location, self.log_names())
+        run(self._check_closed(name, layout := catalog.layout_of(entry), or_paused=True))
+        if (entry := run(catalog.add_spare(entry, self._writing()))).spare:
+            spare = replace(entry, id=entry.spare, standby=False)
+            with contextlib.closing(self._log_of(spare, self.timeouts)) as log:
+                fill(log)
+            run(self._check_closed(name, layout, or_paused=True))
+        if not (entry.spare and run(catalog.swap(entry, self._writing()))):
+            raise ConfigError(f"log {name!r} was opened elsewhere; close it there first")
 
     def log_names(self) -> list[str]:
         return self._connection.thread.run(

@@ -25,7 +25,14 @@ from kvlog_store.folder.settings import (
 from kvlog_store.format.frames import decode_body
 from kvlog_store.format.partitioners import HASHES
 from kvlog_store.fs import disk
-from kvlog_store.records import FORMAT_VERSION, LogIdentity, Partitioner, StoredOptions
+from kvlog_store.records import (
+    BRANCH_PATTERN,
+    FORMAT_VERSION,
+    Branch,
+    LogIdentity,
+    Partitioner,
+    StoredOptions,
+)
 
 _LIMIT_BYTES = 4096
 _MOST_ROWS = 512
@@ -55,7 +62,7 @@ def marker_name(folder: str) -> str | None:
 
 def settings(folder: str, stem: str) -> tuple[Settings, dict[str, str]]:
     """The likeliest settings, and a sentence for each part on where it came from."""
-    data = (read_text(folder) or b"")[:_LIMIT_BYTES]
+    data = (whole := read_text(folder) or b"")[:_LIMIT_BYTES]
     for fields in filter(None, map(intact_fields, _within_a_bit(data))):
         return decode_settings(fields, folder), {"all": "log.json was restored exactly"}
     partitions, buckets = _shape(folder, _stated(data, b"buckets"))
@@ -72,7 +79,7 @@ def settings(folder: str, stem: str) -> tuple[Settings, dict[str, str]]:
     options = StoredOptions(
         partitions=partitions, buckets=buckets, timeslice=timeslice, partitioner=partitioner
     )
-    identity, account["identity"] = _identity(folder, data)
+    identity, account["identity"] = _identity(folder, whole)
     return Settings(_name_for(stem, _texts(data, b"name")) or stem, options, identity), account
 
 
@@ -82,7 +89,10 @@ def _identity(folder: str, data: bytes) -> tuple[LogIdentity, str]:
         raise newer_version(folder, int(version))
     new = LogIdentity.new(upgraded=not re.search(rb'"upgraded": *false', data))
     for id in filter(_ID.fullmatch, _texts(data, b"id")):
-        return attrs.evolve(new, id=id), f"the log keeps the id {id}"
+        texts = re.findall(f'"({BRANCH_PATTERN})"', data.decode(errors="replace"))
+        branches, standby = tuple(map(Branch.parse, texts)), b'"standby"' in data
+        kept = attrs.evolve(new, id=id, branches=branches, standby=standby)
+        return kept, f"the log keeps the id {id}"
     return new, "the log has a new id; if it had one before, earlier cursors are refused"
 
 

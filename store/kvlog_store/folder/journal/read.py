@@ -192,6 +192,10 @@ class JournalReader:
             if self.own[0].mark < self.live.words[START]:
                 self.own.clear()
 
+    def lacks(self, generation: int, mark: int) -> bool:
+        """Whether entries that were written before that mark are still not confirmed."""
+        return not self._older and self.live.vouches_for(generation) and self._confirmed() < mark
+
     def _confirmed(self) -> int:
         live = self.live
         confirmed = live.confirmed()
