@@ -2,7 +2,18 @@
 
 from functools import partial
 
-from benchmarks import cluster, consumers, costs, followers, jobs, keys, queues, slow_disk, workers
+from benchmarks import (
+    cluster,
+    consumers,
+    costs,
+    followers,
+    jobs,
+    keys,
+    queues,
+    slow_disk,
+    standby,
+    workers,
+)
 from benchmarks.compression import SHARE, json_batches, json_singles
 from benchmarks.harness import MIB, Case
 from benchmarks.processes import (
@@ -470,6 +481,7 @@ CASES = [
         {"kvlog": costs.importing},
         [Target(150, measure="ms", under=True)],
     ),
+    *standby.CASES,
     Case(
         "nats",
         "A NATS cluster of three nodes",

@@ -19,6 +19,15 @@ def three_nodes(folder):
         yield cluster.url_with(replicas=3)
 
 
+@contextlib.contextmanager
+def one_node(folder):
+    """It syncs each message, as a durable log needs."""
+    if find_server() is None:
+        raise Unavailable(NO_SERVER)
+    with NatsCluster(folder / "nats", 1) as server:
+        yield server.url
+
+
 def through_kvlog(opener, count):
     def contender(run):
         contents = messages(run.scaled(count))

@@ -52,10 +52,7 @@ def copy(
         check_public(check_log_name(name))
     if rename is not None and log is None:
         raise ConfigError(f"name the log that is to be copied as {rename!r}")
-    if progress is not None and not callable(progress):
-        raise TypeError(f"progress is a callable, not {type(progress).__name__}")
-    if stop is not None and not callable(getattr(stop, "is_set", None)):
-        raise TypeError(f"stop is an object like threading.Event, not {type(stop).__name__}")
+    check_callbacks(progress, stop)
     stopping = None if stop is None else stop.is_set
     with (
         contextlib.closing(open_store(source, read_only=True, stopping=stopping)) as origin,
@@ -69,3 +66,10 @@ def copy(
         locations = Locations(origin, target, untouched)
         with contextlib.closing(Run(locations, log, rename, progress, stop is not None)) as run:
             return run.once() if stop is None else Follower(run, stop).follow()
+
+
+def check_callbacks(progress: object, stop: object) -> None:
+    if progress is not None and not callable(progress):
+        raise TypeError(f"progress is a callable, not {type(progress).__name__}")
+    if stop is not None and not callable(getattr(stop, "is_set", None)):
+        raise TypeError(f"stop is an object like threading.Event, not {type(stop).__name__}")

@@ -12,11 +12,21 @@ from kvlog_store.records import SHAPE, LaneInfo, Provisional, branch_at, lane_na
 from kvlog_store.scan import first_frame, frames_between
 
 _NAMED_LANES = 4
+_NAMED_LOGS = 5
+_CHOICE = "Choose the one that is to go on, save the other under a new name (--as), and delete it"
 _REMEDY = "delete it there, or copy the source's under another name (--as)"
 
 
 class BranchedError(ConfigError):
-    """The destination is the same log, and is in use as the original. Nothing may be copied."""
+    """The destination is the same log, and is in use as the original. Nothing may be copied.
+
+    It has an argument for each such log.
+    """
+
+    def __str__(self) -> str:
+        places = sorted(self.args, key=lambda place: "have branched at" not in place)
+        more = [f"So it is with {len(places) - _NAMED_LOGS} more"] * (len(places) > _NAMED_LOGS)
+        return ". ".join([*places[:_NAMED_LOGS], *more, f"Nothing was changed. {_CHOICE}"])
 
 
 def compare(source: LogStore, destination: LogStore, where: str) -> list[int]:
@@ -45,9 +55,9 @@ def compare(source: LogStore, destination: LogStore, where: str) -> list[int]:
         own.standby or set(own.branches[-1:]) <= set(theirs.branches)
     )
     if theirs.id == own.id and (parted or False in verdicts):
-        kind = ConfigError if own.standby else BranchedError
         place = _where_branched(source, destination, goals, ends, verdicts)
-        raise kind(f"{where} holds other messages than the source: {place}; {_REMEDY}")
+        problem = f"{where} holds other messages than the source: {place}"
+        raise ConfigError(f"{problem}. {_CHOICE}") if own.standby else BranchedError(problem)
     unknown_ids = all(each.upgraded or each.id is None for each in (theirs, own))
     if False in verdicts or not (
         theirs.id == own.id or unknown_ids or any(verdicts) or not any(ends)
@@ -84,8 +94,8 @@ def _where_branched(
     places = [f"offset {fork[lane]} of {name(lane)}" for lane in lanes[:_NAMED_LANES]]
     more = f", and in {len(lanes) - len(places)} more lanes" if len(lanes) > len(places) else ""
     return (
-        f"the two have branched at {' and '.join(places)}{more}. Since then, it has taken "
-        f"{sum(own)} messages and the source {sum(theirs)}"
+        f"the two have branched at {' and '.join(places)}{more}. Messages since then: "
+        f"{sum(theirs)} in the source, and {sum(own)} there"
     )
 
 

@@ -12,11 +12,11 @@ import attrs
 
 from kvlog.copying.hold import Hold, hold_name
 from kvlog.copying.report import CopyReport
-from kvlog.copying.run import LogCopy, Run
+from kvlog.copying.run import PASSING, LogCopy, Run
 from kvlog_store.clock import Deadline, steady
 from kvlog_store.closing import Closable
 from kvlog_store.diagnostics import logger
-from kvlog_store.errors import ConfigError, KvlogError, UnexpectedEndError
+from kvlog_store.errors import ConfigError, KvlogError
 from kvlog_store.threads import Wakeup
 
 _ROUND_SECONDS = 0.1
@@ -225,8 +225,9 @@ class Follower:
         problems = {str(self._error): ""} if self._error else {}
         for each in logs:
             log, missed = each.log, sum(each.log.link.missed)
-            if log.problem and not isinstance(log.error, UnexpectedEndError):
-                problems.setdefault(log.problem, f"log {log.name!r}: ")
+            if log.problem and not isinstance(log.error, PASSING):
+                is_named = log.problem.startswith("log ")
+                problems.setdefault(log.problem, "" if is_named else f"log {log.name!r}: ")
             if count := missed - each.warned_missed:
                 what = "log %r: %d messages left the source before they could be copied"
                 logger.warning(what, log.name, count)
@@ -245,7 +246,7 @@ class Follower:
             run.copy(_TURN_SECONDS)
             while not deadline.passed() and _has_more(run):
                 run.copy(_TURN_SECONDS)
-            if not any(isinstance(log.error, UnexpectedEndError) for log in run.logs.values()):
+            if not any(isinstance(log.error, PASSING) for log in run.logs.values()):
                 break
         run.remove(is_last=True)
         time.sleep(self._doubt.left() or 0.0 if run.cut else 0.0)

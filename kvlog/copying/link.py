@@ -216,11 +216,12 @@ class Link:
             self.lacks_receipts |= copy.has_passed_over
             copy.missed, copy.has_passed_over = 0, False
 
-    def take_receipts(self) -> None:
+    def take_receipts(self, *, surely: bool = False) -> None:
         """A destination needs them only for the messages that it does not have."""
         log, (origin, target, _) = self.destination, self.locations
         infos = map(log.lane_info, range(len(self.ends)))
-        if self.lacks_receipts and any(each.start or each.gaps or each.sparse for each in infos):
+        is_partial = (each.start or each.gaps or each.sparse for each in infos)
+        if surely or (self.lacks_receipts and any(is_partial)):
             theirs = Receipts(origin, self.name, self.source, origin.timeouts)
             ours = Receipts(target, self.new_name, log, target.timeouts)
             with contextlib.closing(theirs), contextlib.closing(ours):

@@ -86,8 +86,7 @@ class Mirror:
             for lane, info in enumerate(infos):
                 for _ in link.copy_lane(lane, info):
                     pass
-            link.lacks_receipts = True
-            link.take_receipts()
+            link.take_receipts(surely=True)
             lanes = [
                 LaneRemoval(source, n, infos, erasures, end) for n, end in enumerate(link.ends)
             ]

@@ -32,6 +32,8 @@ from kvlog_store.errors import (
 )
 from kvlog_store.records import INTERNAL_SUFFIXES
 
+PASSING = UnexpectedEndError, LogNotFoundError
+"""One side has changed under an opening. The next opening tells whether that matters."""
 _MOST_TRIES = 3
 _T = TypeVar("_T")
 
@@ -124,7 +126,7 @@ class Run:
             self.copy()
             self.remove(is_last=True)
             self.place()
-            is_raced = (isinstance(log.error, UnexpectedEndError) for log in self.logs.values())
+            is_raced = (isinstance(log.error, PASSING) for log in self.logs.values())
             if not any(is_raced) and count == len(self._every) - len(self.logs):
                 break
         errors = [log.error for log in self.logs.values() if log.error]
@@ -137,7 +139,8 @@ class Run:
         report = self.report()
         for each in report.logs:
             if each.error:
-                logger.warning("log %r was not copied: %s", each.name, each.error)
+                part = "not wholly" if each.messages or each.markers else "not"
+                logger.warning("log %r was %s copied: %s", each.name, part, each.error)
             if each.missed:
                 logger.warning("log %r: %s", each.name, each.notes[0])
         return report
@@ -222,13 +225,19 @@ class Run:
         """In an outage, none is taken for checked: that could hide a branch."""
         names = functools.cache(lambda: set(self.locations.untouched.log_names()))
         logs = [log for log in self.logs.values() if not (log.link.is_checked or log.is_left_out)]
+        branched: list[str] = []
         for log in logs if any(log.retry.passed() for log in logs) else ():
             before, log.retry = log.error, Deadline(0) if self._tries_again else log.retry
-            self.attempt(log, functools.partial(log.link.check, names))
+            try:
+                self.attempt(log, functools.partial(log.link.check, names))
+            except BranchedError as error:
+                branched += error.args
             if log.error is not before and isinstance(log.error, StoreBusyError):
                 for other in set(logs).intersection(self.logs.values()) - {log}:
                     self._fail(other, log.error)
-                return
+                break
+        if branched:
+            raise BranchedError(*branched)
 
     def read_markers(self) -> None:
         """Their readers may have written to a new log, so the logs are listed after them."""

@@ -124,13 +124,13 @@ def test_copy_shows_progress_on_a_terminal(spawn, three_days, tmp_path, terminal
 
 
 def test_an_interrupted_copy_is_finished_by_the_next(cli, folder, tmp_path, monkeypatch):
-    def interrupted(*arguments, progress, copy=kvlog.copy):
+    def interrupted(*arguments, progress, copy=kvlog.copy, **options):
         def report(now):
             if now.done:
                 signal.raise_signal(signal.SIGTERM)
             progress(now)
 
-        return copy(*arguments, progress=report)
+        return copy(*arguments, progress=report, **options)
 
     fill(folder, numbered(10), buckets=2)
     with monkeypatch.context() as patch:

@@ -267,4 +267,4 @@ class TestCopy:
             else contextlib.nullcontext()
         ):
             kvlog.copy(location, target)
-            assert [each.offset for each in self.read(target)] == [*range(21), 40]
+            assert [each.offset for each in self.read(target)] == [3, 4, 40]

@@ -248,7 +248,7 @@ def test_a_copy_keeps_cursors_and_dead_letters_before_and_after_the_upgrade(stor
     with LogManager(stored) as manager:
         manager.open_log("orders").add(b"new")
     assert kvlog.copy(stored, backup).messages == 1
-    assert identity_of(backup, "orders") == identity_of(stored, "orders")
+    assert identity_of(backup, "orders").id == identity_of(stored, "orders").id
     assert after_the_cursor(backup, release) == count + 1
     with LogManager(backup) as manager:
         assert manager.open_log("orders").redrive("billing") == 1

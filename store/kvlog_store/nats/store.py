@@ -72,7 +72,7 @@ class NatsStore:
                 if (upgraded := await self._upgrade(entry)) is None:
                     return await work()
                 entry = upgraded
-            if (entry.spare or entry.former) and not self._read_only:
+            if (entry.former or (entry.spare and not entry.standby)) and not self._read_only:
                 await self._catalog.drop_spare(entry, budget)
                 return await work()
             log = self._log_of(entry, timeouts)
@@ -97,7 +97,8 @@ class NatsStore:
             spare = replace(entry, id=entry.spare, standby=False)
             with contextlib.closing(self._log_of(spare, self.timeouts)) as log:
                 fill(log)
-            run(self._check_closed(name, layout, or_paused=True))
+            if run(self._is_open(layout, or_paused=True)):
+                entry = run(catalog.drop_spare(entry, self._writing()))
         if not (entry.spare and run(catalog.swap(entry, self._writing()))):
             raise ConfigError(f"log {name!r} was opened elsewhere; close it there first")
 

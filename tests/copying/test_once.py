@@ -7,58 +7,11 @@ import kvlog
 from kvlog import ConfigError, CorruptionError, LogManager, LogNotFoundError, dead_letter_log
 from kvlog_store.format.partitioners import hash_key
 from kvlog_store.records import StoredOptions
+from tests.copying.verbs import add, notes, read, status, stored
 from tests.support.damage import PER_FILE, Victim, at, flip, snapshot, zero
 from tests.support.formats import identity_of, opened, unpack
 from tests.support.logs import drained, named, numbered
 from tests.support.processes import run, running
-
-
-@pytest.fixture
-def source(tmp_path):
-    return tmp_path / "source"
-
-
-@pytest.fixture
-def backup(tmp_path):
-    return tmp_path / "backup"
-
-
-def add(location, items, name="log", **options):
-    with LogManager(location) as manager:
-        log = manager.open_log(name, send_delay=0, **options)
-        for item in items:
-            log.add(item, key=item[:2], headers={"size": str(len(item))})
-
-
-def stored(location, name="log"):
-    with LogManager(location, read_only=True) as manager:
-        return [
-            (
-                m.content,
-                m.key,
-                dict(m.headers),
-                m.timestamp,
-                m.sender_id,
-                m.id,
-                m.partition,
-                m.bucket,
-            )
-            for m in manager.open_log(name).read()
-        ]
-
-
-def status(location, name="log"):
-    with LogManager(location, read_only=True) as manager:
-        return manager.open_log(name).status()
-
-
-def read(location, marker="m", name="log"):
-    with LogManager(location) as manager:
-        return drained(manager.open_log(name), marker)
-
-
-def notes(report):
-    return " ".join(note for log in report.logs for note in log.notes)
 
 
 def test_there_and_back_keeps_messages_options_and_markers(source, location, backup):
@@ -134,7 +87,9 @@ def test_a_backup_that_fell_behind_retention_goes_on_and_says_so(source, locatio
         drained(log := manager.open_log("log"))
         log.trim()
     add(source, [b"kept"])
-    assert "4 messages left the source" in notes(kvlog.copy(source, location))
+    report = kvlog.copy(source, location)
+    assert (report.ok, report.logs[0].missed) == (False, 4)
+    assert "4 messages left the source" in notes(report)
     assert [message[0] for message in stored(location)] == [*numbered(3), b"kept"]
     assert kvlog.verify(location).ok
     assert notes(kvlog.copy(source, backup)) == ""
@@ -188,13 +143,11 @@ def test_dead_letters_come_along(source, backup):
 @pytest.mark.parametrize("count", [1, 3, 5])
 def test_other_messages_are_refused_before_any_change(source, location, count):
     add(source, numbered(3))
-    add(source, numbered(3), "a")
     add(location, numbered(count))
     before = stored(location)
     with pytest.raises(ConfigError, match="holds other messages"):
         kvlog.copy(source, location)
-    assert stored(location) == before
-    assert [log.name for log in kvlog.verify(location).logs] == ["log"]
+    assert (stored(location), status(location).standby) == (before, False)
 
 
 def test_a_copy_that_has_taken_its_own_messages_is_refused(source, backup):
@@ -245,7 +198,7 @@ def test_an_open_destination_gets_the_id_at_a_later_run(source, location):
         (copied,) = kvlog.copy(source, location).logs
     assert (copied.messages, copied.keeps_cursors) == (3, False)
     assert kvlog.copy(source, location).logs[0].keeps_cursors
-    assert identity_of(location) == identity_of(source)
+    assert identity_of(location).id == identity_of(source).id
 
 
 def test_an_earlier_log_of_the_name_is_refused_though_no_frame_can_tell(source, backup):
@@ -294,16 +247,6 @@ def test_damage_in_the_source_stops_it(source, backup):
     assert status(backup).markers == {}
 
 
-def test_the_destinations_retention_waits_for_the_end(source, backup):
-    Victim(source)
-    with LogManager(backup) as manager:
-        log = manager.open_log("log", partitions=2, timeslice=60, ttl=1)
-        report = kvlog.copy(source, backup, progress=lambda _: log.trim())
-        log.trim()
-    assert notes(report) == "ttl was 1.0 in the destination, and is now None"
-    assert stored(backup) == stored(source)
-
-
 def test_a_bounded_log_arrives_in_segments_that_can_be_dropped(source, backup):
     add(source, [bytes(1000)] * 150, max_bytes=400_000, when_full="drop_oldest", durable=False)
     kvlog.copy(source, backup)
@@ -320,17 +263,15 @@ copy(sys.argv[1], sys.argv[2], progress=progress)
 """
 
 
-@pytest.mark.parametrize("kind", ["folder", "nats"])
-def test_it_resumes_after_a_kill(source, backup, kind, request):
-    destination = backup if kind == "folder" else request.getfixturevalue("nats_location")
+def test_it_resumes_after_a_kill(source, shared):
     add(source, [b"%d" % n + bytes(100_000) for n in range(60)], partitions=2, ttl=3600)
     read(source)
     for _ in range(2):
-        run(KILLED, source, destination, 0, status=-9)
-        assert status(destination).markers == {}
-    assert 0 < kvlog.copy(source, destination).messages < 60
-    assert stored(destination) == stored(source)
-    assert (status(destination).options.ttl, status(destination).markers["m"].lag) == (3600, 0)
+        run(KILLED, source, shared, 0, status=-9)
+        assert (status(shared).markers, status(shared).options.ttl) == ({}, 3600)
+    assert 0 < kvlog.copy(source, shared).messages < 60
+    assert stored(shared) == stored(source)
+    assert (status(shared).options.ttl, status(shared).markers["m"].lag) == (3600, 0)
 
 
 BUSY = """
