@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from typing import Any, Self, TypeVar, Unpack, overload
 
 from kvlog.admin.erasure import cannot_rewrite
-from kvlog.admin.family import check_public, family, internal_logs, public_names
+from kvlog.admin.family import check_public, family, public_names
 from kvlog.admin.upgrade import upgrade
+from kvlog.keys.receipts import receipts_log
 from kvlog.log import Log
 from kvlog.options import (
     MAX_LANES,
@@ -85,7 +86,7 @@ class LogManager:
         self._delete(store, name)
         names = store.log_names()
         members = family(name, lambda: names)
-        dependents = [other for member in members for other in (member, *internal_logs(member))]
+        dependents = [other for member in members for other in (member, receipts_log(member))]
         for other in filter(set(names).__contains__, dependents[1:]):
             try:
                 self._delete(store, other)

@@ -3,7 +3,6 @@
 import contextlib
 
 from kvlog.admin.family import family
-from kvlog.keys.erased import record_erasure
 from kvlog.keys.erasure import erase_key
 from kvlog.keys.receipts import Receipts
 from kvlog_store.errors import ConfigError, LogNotFoundError
@@ -25,7 +24,7 @@ def cannot_rewrite(location: Store, what: str) -> ConfigError:
 def erase(location: Store, name: str, log: LogStore, key: bytes, timeouts: Timeouts) -> int:
     """Messages pass both ways between them, so the dead letters come first and last."""
 
-    def from_dead_letters(*, change: bool, last: bool = False) -> None:
+    def from_dead_letters(*, change: bool) -> None:
         for member in list(family(name, location.log_names))[1:]:
             with (
                 contextlib.suppress(LogNotFoundError),
@@ -34,14 +33,11 @@ def erase(location: Store, name: str, log: LogStore, key: bytes, timeouts: Timeo
                 letters = rewritable(location, opened, "erasing")
                 if change:
                     erase_key(letters, key)
-                if last:
-                    record_erasure(location, member, letters, key)
 
     own = rewritable(location, log, "erasing")
     from_dead_letters(change=False)  # a refusal comes before any change
     from_dead_letters(change=True)
     with contextlib.closing(Receipts(location, name, log, timeouts)) as receipts:
         count = erase_key(own, key, receipts)
-    record_erasure(location, name, own, key)
-    from_dead_letters(change=True, last=True)
+    from_dead_letters(change=True)
     return count

@@ -11,7 +11,7 @@ from kvlog_readers.source import Source
 from kvlog_store.clock import steady, to_us
 from kvlog_store.errors import ConfigError, LogNotFoundError
 from kvlog_store.protocol import LogStore, Store
-from kvlog_store.records import INTERNAL_SUFFIXES, Timeouts
+from kvlog_store.records import INTERNAL_SUFFIX, Timeouts
 
 REDRIVE_MARKER = "redrive"
 
@@ -21,14 +21,9 @@ def dead_letter_log(log: str, marker: str) -> str:
     return f"{_escaped(log)}.{_escaped(marker)}.dead"
 
 
-def internal_logs(log: str) -> list[str]:
-    """The names of those that kvlog may keep beside it."""
-    return [log + suffix for suffix in INTERNAL_SUFFIXES]
-
-
 def check_public(name: str) -> None:
-    for suffix in filter(name.endswith, INTERNAL_SUFFIXES):
-        raise ConfigError(f"a name that ends in {suffix!r} is reserved")
+    if name.endswith(INTERNAL_SUFFIX):
+        raise ConfigError(f"a name that ends in {INTERNAL_SUFFIX!r} is reserved")
 
 
 def renamed(member: str, head: str, new: str) -> str:
@@ -40,7 +35,7 @@ def renamed(member: str, head: str, new: str) -> str:
 
 
 def public_names(location: Store) -> list[str]:
-    return list(name for name in location.log_names() if not name.endswith(INTERNAL_SUFFIXES))
+    return list(name for name in location.log_names() if not name.endswith(INTERNAL_SUFFIX))
 
 
 def recent_names(location: Store) -> list[str]:

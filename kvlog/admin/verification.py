@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import attrs
 
-from kvlog.admin.family import internal_logs
+from kvlog.keys.receipts import receipts_log
 from kvlog.validation import check_log_name
 from kvlog_store.errors import ConfigError, LogNotFoundError, UnsupportedFormatError
 from kvlog_store.findings import Finding, RepairedLog, VerifiedLog
@@ -48,10 +48,10 @@ def verify(location: str | os.PathLike[str], log: str | None = None) -> VerifyRe
     """
     with _opened(location, log, read_only=True) as store:
         if isinstance(store, RepairableStore):
-            logs = store.verify(log) + _of_internal(log, store.verify)
+            logs = store.verify(log) + _of_receipts(log, store.verify)
         else:
             logs = [verify_by_reading(store, n) for n in ([log] if log else store.log_names())]
-            logs += _of_internal(log, lambda name: [verify_by_reading(store, name)])
+            logs += _of_receipts(log, lambda name: [verify_by_reading(store, name)])
     return VerifyReport(logs=_in_order(logs, store))
 
 
@@ -63,17 +63,15 @@ def repair(location: str | os.PathLike[str], log: str | None = None) -> RepairRe
     with _opened(location, log, read_only=False) as store:
         if not isinstance(store, RepairableStore):
             raise ConfigError(f"repair works on folders, and {store.location} is not one")
-        logs = store.repair(log) + _of_internal(log, store.repair)
+        logs = store.repair(log) + _of_receipts(log, store.repair)
         return RepairReport(logs=_in_order(logs, store))
 
 
-def _of_internal(log: str | None, job: Callable[[str], list[_Log]]) -> list[_Log]:
+def _of_receipts(log: str | None, job: Callable[[str], list[_Log]]) -> list[_Log]:
     """A log that is asked for by name includes them."""
-    found = []
-    for name in internal_logs(log) if log else ():
-        with contextlib.suppress(LogNotFoundError):
-            found += job(name)
-    return found
+    with contextlib.suppress(LogNotFoundError):
+        return job(receipts_log(log)) if log else []
+    return []
 
 
 def _opened(
@@ -90,15 +88,15 @@ def _in_order(logs: list[_Log], store: Store) -> tuple[_Log, ...]:
     if all(log.unsupported and not log.damage for log in logs):
         raise UnsupportedFormatError("; ".join(str(log.unsupported) for log in logs))
     by_name = {log.name: log for log in logs}
-    for log in logs:
-        for name in filter(by_name.__contains__, internal_logs(log.name)):
-            by_name[log.name] = _including(by_name[log.name], by_name.pop(name))
-    return tuple(by_name[name] for name in sorted(by_name))
+    merged = [_with_receipts(log, by_name.get(receipts_log(log.name))) for log in logs]
+    hidden = set(map(receipts_log, by_name))
+    return tuple(sorted((log for log in merged if log.name not in hidden), key=lambda f: f.name))
 
 
-def _including(log: _Log, internal: Any) -> _Log:
-    more = {"damage": log.damage + internal.damage}
+def _with_receipts(log: _Log, receipts: Any) -> _Log:
+    if receipts is None:
+        return log
+    more = {"damage": log.damage + receipts.damage}
     if isinstance(log, RepairedLog):
-        kind = internal.name.rpartition(" ")[2].removesuffix(")")
-        more["actions"] = log.actions + tuple(f"in its {kind}, {a}" for a in internal.actions)
+        more["actions"] = log.actions + tuple(f"in its receipts, {a}" for a in receipts.actions)
     return attrs.evolve(log, **more)

@@ -1,18 +1,18 @@
 """Creates a copy's log, or takes up one that is there, and makes it a standby."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import attrs
-import xxhash
 
 from kvlog.copying.comparison import compare
 from kvlog.copying.lane import LaneCopy
-from kvlog_store.errors import ConfigError, UnexpectedEndError
-from kvlog_store.protocol import LogStore, RewritableLog, Store
+from kvlog.copying.removals import Mirrored, erasures_of
+from kvlog_store.errors import ConfigError, CorruptionError, UnexpectedEndError
+from kvlog_store.protocol import LogStore, Store
 from kvlog_store.records import (
     SHAPE,
-    LaneInfo,
+    Erasure,
     LogIdentity,
     Provisional,
     StoredOptions,
@@ -82,21 +82,15 @@ def begin(source: LogStore, destination: LogStore, lanes: list[LaneCopy], began_
         if info.start and (source.removed_us(lane) or 0) < began_us:
             each.skip_to(info.start)
             each.missed = 0
-    set_mirrored(destination, fingerprint(source, destination, infos))
+    erasures: list[Erasure] = []
+    with contextlib.suppress(CorruptionError):  # the mirror reports it
+        erasures = erasures_of(source)
+    set_mirrored(destination, Mirrored.of(source, destination, infos, erasures))
 
 
-def fingerprint(source: LogStore, destination: LogStore, infos: Sequence[LaneInfo]) -> str:
-    """It changes with each rewrite that the destination has to follow."""
-    if source.options().compact and not isinstance(destination, RewritableLog):
-        state: list[object] = [info.purged.end for info in infos]
-    else:
-        state = [source.identity.mirrored, *(info.rewrite_id for info in infos)]
-    return xxhash.xxh3_64_hexdigest(repr(state).encode())
-
-
-def set_mirrored(destination: LogStore, mirrored: str) -> None:
+def set_mirrored(destination: LogStore, mirrored: Mirrored) -> None:
     if (own := destination.identity).standby:
-        _amend(destination, own, attrs.evolve(own, mirrored=mirrored))
+        _amend(destination, own, attrs.evolve(own, mirrored=str(mirrored)))
 
 
 def _amend(destination: LogStore, old: LogIdentity, new: LogIdentity) -> None:

@@ -196,7 +196,6 @@ class Follower:
             if log.link.is_checked:
                 run.attempt(log, log.link.keep_up)
                 run.tell(log)
-        run.read_erasures()
         if not all(log.markers.is_placed or log.problem for log in run.logs.values()):
             self._note_movement()
         if is_last or (

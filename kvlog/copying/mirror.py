@@ -5,20 +5,19 @@ A destination that cannot rewrite is built anew, but not merely to drop supersed
 
 import contextlib
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
-from kvlog.copying.destination import fingerprint, set_mirrored
+from kvlog.copying.destination import set_mirrored
 from kvlog.copying.lane import LaneCopy
 from kvlog.copying.link import Link, opened
 from kvlog.copying.markers import carry_markers
-from kvlog.copying.removals import LaneRemoval, OvertakenError
-from kvlog.keys.erased import Erasure, erasures_in, erasures_log, store_erasures
+from kvlog.copying.removals import LaneRemoval, Mirrored, OvertakenError, erasures_of, unfollowed
 from kvlog.keys.erasure import forget_errors
 from kvlog.keys.index import remove_stored_runs
 from kvlog_store.clock import Deadline, steady
-from kvlog_store.errors import ConfigError, LogNotFoundError
+from kvlog_store.errors import ConfigError, CorruptionError
 from kvlog_store.protocol import LogStore, RebuildableStore, RewritableLog
-from kvlog_store.records import NONE_PURGED, Provisional
+from kvlog_store.records import NONE_PURGED, Erasure, Provisional
 from kvlog_store.scan import epoch
 
 _MOST_TRIES = 8
@@ -32,37 +31,14 @@ class Mirror:
         self.forget()
 
     def forget(self) -> None:
-        self._erasures_end = 0
-        self._erasures: dict[Erasure, Erasure] = {}
-        """Those that the destination lacks, each also with the ends that it had then."""
         self._revisions: list[int] = []
-
-    def read_erasures(self, names: Collection[str]) -> None:
-        """Before messages are copied, which then lack the keys. `names` are the source's logs."""
-        link, (origin, target, _) = self._link, self._link.locations
-        if erasures_log(link.name) not in names:
-            return
-        link.connect()
-        with opened(origin, erasures_log(link.name)) as theirs:
-            if (end := theirs.lane_info(0).end) == self._erasures_end:
-                return
-            new = set(erasures_in(theirs)).difference(self._erasures)
-        with (
-            contextlib.suppress(LogNotFoundError),
-            opened(target, erasures_log(link.new_name)) as ours,
-        ):
-            new.difference_update(erasures_in(ours))
-        for each in sorted(new):
-            ends = map(min, link.ends, (*each.ends, *[0] * len(link.ends)))
-            self._erasures[each] = each._replace(ends=tuple(ends))
-        self._erasures_end = end
 
     def remove(self, *, is_last: bool) -> None:
         """It costs little unless the source has removed something."""
         link = self._link
         link.connect()
         revisions = list(map(link.source.revision, range(len(link.ends))))
-        is_due = self._erasures or revisions != self._revisions
+        is_due = revisions != self._revisions
         if is_due and link.destination.identity.standby and (is_last or self._retry.passed()):
             began, self.problem = steady(), self._try_to_remove()
             self._revisions = [] if self.problem else revisions
@@ -71,35 +47,38 @@ class Mirror:
             )
 
     def _try_to_remove(self) -> str | None:
+        try:
+            erasures = erasures_of(self._link.source)
+        except CorruptionError as error:  # which stops no message
+            return f"the copy cannot follow what was erased: {error}"
         for _ in range(_MOST_TRIES):
             with contextlib.suppress(OvertakenError):
-                return self._remove()
+                return self._remove(erasures)
         return f"{self._link.where} cannot keep up with the source's compaction; copy it again"
 
-    def _remove(self) -> str | None:
+    def _remove(self, erasures: list[Erasure]) -> str | None:
         link, infos = self._link, self._link.infos()
-        source, log, erasures = link.source, link.destination, self._erasures.values()
-        if isinstance(log.options(), Provisional):
-            return None
-        mirrored, erases = fingerprint(source, log, infos), any(any(each.ends) for each in erasures)
-        if erases or mirrored != log.identity.mirrored:
+        source, log = link.source, link.destination
+        mirrored = Mirrored.of(source, log, infos, erasures)
+        if str(mirrored) != log.identity.mirrored and not isinstance(log.options(), Provisional):
             for lane, info in enumerate(infos):
                 for _ in link.copy_lane(lane, info):
                     pass
             link.take_receipts(surely=True)
-            lanes = [
-                LaneRemoval(source, n, infos, erasures, end) for n, end in enumerate(link.ends)
-            ]
+            new = unfollowed(erasures, log.identity.mirrored)
+            lanes = [LaneRemoval(source, n, infos, new, end) for n, end in enumerate(link.ends)]
             if isinstance(log, RewritableLog):
                 _rewrite(source, log, lanes)
-                if erases or not source.options().compact:
+                if new or not source.options().compact:
                     forget_errors(log)
                     log.remove_remnants()
             elif problem := self._rebuild(lanes):
                 return problem
             set_mirrored(link.destination, mirrored)
-        store_erasures(link.locations.target, link.new_name, self._erasures)
-        self._erasures = {}
+        if erasures and isinstance(log, RewritableLog):  # for copies of the copy
+            known = set(log.erasures())
+            if lacking := [each for each in erasures if each not in known]:
+                log.add_erasures(lacking)
         return None
 
     def _rebuild(self, lanes: Sequence[LaneRemoval]) -> str | None:

@@ -11,17 +11,59 @@ Rules:
 
 import functools
 from collections.abc import Collection, Generator, Iterator, Sequence
+from typing import NamedTuple
 
-from kvlog.keys.erased import Erasure, digest_of
+import msgspec
+import xxhash
+
+from kvlog.keys.erasure import digest_of
 from kvlog_store.format.frames import Frame, decode_body, keeping, keys_of, offsets_of
 from kvlog_store.format.holes import holes_in
-from kvlog_store.protocol import LogStore
-from kvlog_store.records import LaneInfo
+from kvlog_store.protocol import LogStore, RewritableLog
+from kvlog_store.records import Erasure, LaneInfo
 from kvlog_store.scan import frames_between
 
 
 class OvertakenError(Exception):
     """The source was rewritten again, in favour of messages that the destination lacks."""
+
+
+def erasures_of(log: LogStore) -> list[Erasure]:
+    return log.erasures() if isinstance(log, RewritableLog) else []
+
+
+def _hash(value: object) -> str:
+    return xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode(value))
+
+
+class Mirrored(NamedTuple):
+    """The removals that a standby has followed."""
+
+    rewrites: str
+    """A hash that changes with each one that it has to follow."""
+    erasures: int
+    erasures_hash: str
+
+    @classmethod
+    def of(
+        cls,
+        source: LogStore,
+        destination: LogStore,
+        infos: Sequence[LaneInfo],
+        erasures: list[Erasure],
+    ) -> "Mirrored":
+        state: object = source.identity.mirrored, [info.rewrite_id for info in infos]
+        if source.options().compact and not isinstance(destination, RewritableLog):
+            state = source.identity.mirrored, [info.purged.end for info in infos]
+        return cls(_hash(state), len(erasures), _hash(erasures))
+
+    def __str__(self) -> str:
+        return " ".join(map(str, self))
+
+
+def unfollowed(erasures: list[Erasure], mirrored: str | None) -> list[Erasure]:
+    _, count, hashed = (mirrored or "- 0 -").split()
+    return erasures[int(count) :] if _hash(erasures[: int(count)]) == hashed else erasures
 
 
 class LaneRemoval:
@@ -40,7 +82,8 @@ class LaneRemoval:
         self._source, self._lane, self._held = source, lane, held
         self._digest_of = functools.partial(digest_of, source.identity.id)
         self._erased = dict(sorted((each.digest, each.ends[lane]) for each in erasures))
-        self._erased_end = max(self._erased.values(), default=0)
+        lost_end = max([info.start, *(end for _, end in info.gaps)])  # after it, holes tell all
+        self._erased_end = min(lost_end, max(self._erased.values(), default=0))
         partition = lane, *source.options().other_buckets(lane)
         self._keyed_end = info.start * any(infos[each].purged.end for each in partition)
         self._revision: int | None = None
@@ -73,7 +116,8 @@ class LaneRemoval:
             )
         for key, offset in zip(keys_of(body), offsets, strict=True) if by_key else ():
             if key is not None and (
-                offset < self._keyed_end or offset < self._erased.get(self._digest_of(key), 0)
+                offset < self._keyed_end
+                or offset < min(self._erased_end, self._erased.get(self._digest_of(key), 0))
             ):
                 gone.add(offset)
         return keeping(frame, body, [at for at, n in enumerate(offsets) if n not in gone])

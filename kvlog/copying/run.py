@@ -12,7 +12,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from kvlog.admin.family import family, heads, renamed
+from kvlog.admin.family import family, heads, public_names, renamed
 from kvlog.copying.comparison import BranchedError
 from kvlog.copying.link import GoneError, Link, Locations
 from kvlog.copying.markers import MarkerCopy, Places
@@ -30,7 +30,6 @@ from kvlog_store.errors import (
     UnsupportedFormatError,
     log_not_found,
 )
-from kvlog_store.records import INTERNAL_SUFFIXES
 
 PASSING = UnexpectedEndError, LogNotFoundError
 """One side has changed under an opening. The next opening tells whether that matters."""
@@ -122,7 +121,6 @@ class Run:
             self.read_markers()
             self.make_cut(is_last=True)
             self.check()
-            self.read_erasures()
             self.copy()
             self.remove(is_last=True)
             self.place()
@@ -198,12 +196,11 @@ class Run:
 
     def list_logs(self) -> None:
         """Raises `LogNotFoundError` if there is none."""
-        names = self.locations.origin.log_names()
+        names = public_names(self.locations.origin)
         if set(names) != self._names or not self.logs:
             self._names = set(names)
-            public = [name for name in names if not name.endswith(INTERNAL_SUFFIXES)]
-            for head in heads(public) if self._log is None else {self._log} & self._names:
-                for name in family(head, lambda: public):
+            for head in heads(names) if self._log is None else {self._log} & self._names:
+                for name in family(head, lambda: names):
                     self._add(name, head)
         if not self.logs:
             raise self._absence()
@@ -257,10 +254,6 @@ class Run:
         if len(logs) == len(self.logs) and all(log.link.goals for log in self.logs.values()):
             self.cut = {log: log.markers.places for log in logs if log.markers.places is not None}
             self._needed = {log: log.link.goals for log in self.logs.values()}
-
-    def read_erasures(self) -> None:
-        for log in self._checked():
-            self.attempt(log, functools.partial(log.mirror.read_erasures, self._names))
 
     def copy(self, seconds: float | None = None) -> None:
         """Each log goes on towards its goals, for about that long at most."""

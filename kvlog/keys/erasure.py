@@ -6,6 +6,7 @@ erase that is cut short never makes an old message the key's newest.
 """
 
 import bisect
+import hashlib
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -20,7 +21,7 @@ from kvlog_readers.source import Source
 from kvlog_store.closing import closing
 from kvlog_store.format.frames import Frame, decode_body, keeping, keys_of
 from kvlog_store.protocol import AppendRequest, LogStore, RewritableLog
-from kvlog_store.records import LaneInfo
+from kvlog_store.records import Erasure, LaneInfo
 from kvlog_store.scan import frames_between
 from kvlog_store.threads import new_lock
 
@@ -48,7 +49,9 @@ def erase_key(store: RewritableLog, key: bytes, receipts: Receipts | None = None
     lanes = range(store.options().lanes)
     for result in store.append([AppendRequest(lane, []) for lane in lanes]):
         result.confirmed()  # what a writer left unfinished when it died is now stored, or gone
-    found = [_find(store, lane, key) for lane in lanes]  # damage is met before any change
+    ends = tuple(store.lane_info(lane).end for lane in lanes)
+    store.erasures()  # damage is met before any change
+    found = [_find(store, lane, key) for lane in lanes]
     for each in sorted(found):
         for span in each.spans:
             if receipts:  # or a late repeat would bring an erased message back
@@ -56,7 +59,13 @@ def erase_key(store: RewritableLog, key: bytes, receipts: Receipts | None = None
             store.rewrite(each.lane, span, without_key)
     forget_errors(store)
     store.remove_remnants()
+    if any(ends):
+        store.add_erasures([Erasure(digest_of(store.identity.id, key), ends)])
     return sum(each.messages for each in found)
+
+
+def digest_of(log_id: str | None, key: bytes) -> bytes:
+    return hashlib.blake2b(key, digest_size=16, key=(log_id or "").encode()).digest()
 
 
 def _find(store: RewritableLog, lane: int, key: bytes) -> _Found:

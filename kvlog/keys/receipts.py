@@ -35,7 +35,7 @@ from kvlog_store.format.frames import (
     time_of,
 )
 from kvlog_store.protocol import AppendRequest, LogStore, Store
-from kvlog_store.records import RECEIPTS_SUFFIX, StoredOptions, Timeouts
+from kvlog_store.records import INTERNAL_SUFFIX, StoredOptions, Timeouts
 from kvlog_store.scan import frames_between
 from kvlog_store.threads import new_lock
 
@@ -55,7 +55,7 @@ class Receipt(NamedTuple):
 
 
 def receipts_log(log: str) -> str:
-    return log + RECEIPTS_SUFFIX
+    return log + INTERNAL_SUFFIX
 
 
 class Receipts:

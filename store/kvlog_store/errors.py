@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from kvlog_store.records import INTERNAL_SUFFIXES
+from kvlog_store.records import INTERNAL_SUFFIX
 
 
 class KvlogError(Exception):
@@ -129,7 +129,7 @@ def added_before_fork() -> StoreError:
 
 
 def log_not_found(name: str, location: str, existing: Iterable[str]) -> LogNotFoundError:
-    names = ", ".join(repr(other) for other in existing if not other.endswith(INTERNAL_SUFFIXES))
+    names = ", ".join(repr(other) for other in existing if not other.endswith(INTERNAL_SUFFIX))
     there = f"its logs are {names}" if names else "it has no logs"
     return LogNotFoundError(f"there is no log {name!r} in {location}; {there}")
 

@@ -35,6 +35,7 @@ from kvlog_store.listening import WatchingListener
 from kvlog_store.records import (
     NONE_PURGED,
     Branch,
+    Erasure,
     LaneInfo,
     LogIdentity,
     MarkerRecord,
@@ -404,6 +405,12 @@ class RewritableLog(LogStore, Protocol):
 
     def remove_remnants(self) -> None:
         """Durably remove every copy of messages that is not part of a lane."""
+
+    def erasures(self) -> list[Erasure]:
+        """Oldest first."""
+
+    def add_erasures(self, erasures: Sequence[Erasure], /) -> None:
+        """Durably. It changes every lane's `revision`."""
 
 
 class Store(Protocol):

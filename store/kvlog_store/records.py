@@ -12,8 +12,8 @@ from kvlog_store.schemas import analysed
 FORMAT_VERSION = 3
 """The only one that this kvlog writes, and the highest that it reads."""
 
-RECEIPTS_SUFFIX, ERASURES_SUFFIX = INTERNAL_SUFFIXES = " (kvlog receipts)", " (kvlog erasures)"
-"""They end the names of the logs that kvlog keeps for itself, beside a user's."""
+INTERNAL_SUFFIX = " (kvlog receipts)"
+"""Ends the name of a log that kvlog keeps for itself."""
 
 Compression = Literal["zstd"]
 Partitioner = Literal["xxh3", "murmur2", "crc32"]
@@ -114,7 +114,7 @@ class LogIdentity:
     standby: bool = False
     """Whether it is a copy to which nothing else has added."""
     mirrored: str | None = None
-    """In a standby, a hash of the source's last rewrites. None until it has been given a start."""
+    """In a standby, how far it has followed the source's removals. None before it has a start."""
 
     @classmethod
     def new(cls, *, upgraded: bool = False) -> "LogIdentity":
@@ -165,6 +165,15 @@ class Purged(NamedTuple):
 
 
 NONE_PURGED = Purged()
+
+
+class Erasure(msgspec.Struct, frozen=True, array_like=True):
+    """For copies, which may still have messages of the key that retention had taken here."""
+
+    digest: bytes
+    """Of the key."""
+    ends: tuple[int, ...]
+    """Each lane's. The key may have new messages from there on."""
 
 
 @attrs.frozen(kw_only=True)

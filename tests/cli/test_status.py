@@ -66,6 +66,7 @@ def test_the_json_format(cli, behind):
         "name": "log",
         "messages": 1202,
         "appended": 1202,
+        "standby": False,
         "options": {
             "partitions": 1,
             "buckets": 2,

@@ -11,7 +11,7 @@ from kvlog.copying.removals import LaneRemoval
 from kvlog_store.nats.catalog import Catalog
 from tests.copying.verbs import add, following, kept, lags, open_log, read, status, stored
 from tests.nats.verbs import Operator
-from tests.support.damage import snapshot
+from tests.support.damage import flip, snapshot
 from tests.support.logs import contents, named, numbered
 from tests.support.waiting import wait_for
 
@@ -57,7 +57,7 @@ def test_an_erased_key_goes_from_the_copy(source, location, trimmed):
             SECRET in data for data in snapshot(source.with_name("data")).values() if data
         )
     elif "nats" in location:
-        assert len(Operator(location).stream_names()) == 1 + 3 + 2 + 2 + 2
+        assert len(Operator(location).stream_names()) == 1 + 3 + 2
 
 
 def test_an_erase_reaches_the_copy_of_a_copy(source, location, backup):
@@ -75,8 +75,7 @@ def test_a_key_that_an_earlier_release_has_erased_goes_too(source, location):
     add(source, [b"aa", SECRET, b"bb"])
     kvlog.copy(source, location)
     erase(source)
-    with LogManager(source) as manager:
-        manager._handle.store.delete_log("log (kvlog erasures)")
+    (source / "log.kvlog" / "erasures").unlink()
     kvlog.copy(source, location)
     assert kept(location) == [b"aa", b"bb"]
 
@@ -92,14 +91,18 @@ def test_a_late_repeat_does_not_bring_an_erased_message_back(source, location):
     assert kept(location) == []
 
 
-def test_the_erasures_go_with_their_log_and_are_not_listed(source):
-    add(source, [SECRET])
+def test_a_damaged_list_of_erasures_is_reported_and_stops_no_message(source, backup):
+    add(source, [SECRET, b"aa"])
     erase(source)
-    assert [log.name for log in kvlog.verify(source).logs] == ["log"]
-    with LogManager(source) as manager:
-        assert manager.log_names() == ["log"]
-        manager.delete_log("log")
-    assert not list(source.glob("*.kvlog"))
+    flip(source / "log.kvlog" / "erasures", 20)
+    report = kvlog.copy(source, backup)
+    assert (report.ok, kept(backup)) == (False, [b"aa"])
+    assert "erased keys is damaged" in report.logs[0].error
+    with pytest.raises(kvlog.CorruptionError):
+        erase(source, b"aa")
+    assert (kept(source), kvlog.verify(source).ok) == ([b"aa"], False)
+    kvlog.repair(source)
+    assert (erase(source, b"aa"), kvlog.copy(source, backup).ok, kept(backup)) == (1, True, [])
 
 
 @pytest.mark.parametrize("copied", [False, True], ids=["missed", "copied"])
@@ -244,7 +247,7 @@ class TestOnNats:
         assert status(nats_location).markers["m"].waiting == 1
         assert kvlog.copy(source, nats_location).ok
         assert kept(nats_location) == [b"aa", b"later"]
-        assert len(Operator(nats_location).stream_names()) == 1 + 2 + 2
+        assert len(Operator(nats_location).stream_names()) == 1 + 2
 
     def test_a_first_add_during_a_rebuild_wins(self, source, nats_location, monkeypatch):
         def change(removal, frame, change=LaneRemoval.change):

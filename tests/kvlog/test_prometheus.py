@@ -62,6 +62,7 @@ def test_every_figure(serve, manager, location):
         ("kvlog_log_size_bytes", "log"): log.status().bytes,
         ("kvlog_log_max_bytes", "log"): 10**7,
         ("kvlog_log_lanes", "log"): 2,
+        ("kvlog_log_standby", "log"): 0,
         ("kvlog_marker_lag_messages", "log", "m"): 6,
         ("kvlog_marker_waiting_messages", "log", "m"): 0,
         ("kvlog_marker_handled_messages_total", "log", "m"): 4,

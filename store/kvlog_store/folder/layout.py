@@ -7,6 +7,7 @@ LOG.kvlog/journal                   commits that have not moved into the lanes y
 LOG.kvlog/locks/                    empty files that only those who may write can open
 LOG.kvlog/growing                   there while a provisional log is given its lanes
 LOG.kvlog/PARTITION-BUCKET/N.dq     a lane's page files, numbered from 1
+LOG.kvlog/erasures                  hashes of the keys that were erased
 LOG.kvlog/index/                    derived data, which may be deleted at any time
 LOG.kvlog/markers/MARKER/           a marker's positions and members
 .kvlog-reserve/                     space that is set aside for a full disk
@@ -24,6 +25,7 @@ LIVE = "live"
 JOURNAL = "journal"
 GROWING = "growing"
 MARKERS = "markers"
+ERASURES = "erasures"
 GAPS = "gaps"
 HOLES = "holes"
 INDEX = "index"

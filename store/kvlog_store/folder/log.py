@@ -12,7 +12,7 @@ import attrs
 
 from kvlog_store.clock import Deadline, steady
 from kvlog_store.errors import CorruptionError, KvlogError, StoreBusyError, StoreError
-from kvlog_store.folder import growth, layout, presence, remnants, reserve
+from kvlog_store.folder import erasures, growth, layout, presence, remnants, reserve
 from kvlog_store.folder.cache import FolderCache
 from kvlog_store.folder.journal import append
 from kvlog_store.folder.journal.read import JournalReader
@@ -35,6 +35,7 @@ from kvlog_store.records import (
     FORMAT_VERSION,
     NONE_PURGED,
     Branch,
+    Erasure,
     LaneInfo,
     LogIdentity,
     Provisional,
@@ -398,6 +399,17 @@ class FolderLog:
             remnants.remove_temporaries(self.markers.path)
             for folder in filter(os.path.isdir, self.markers.folders()):
                 disk.sync_folder(folder, "erased row logs")
+
+    @checked
+    def erasures(self) -> list[Erasure]:
+        return erasures.read(self.path)
+
+    @checked
+    def add_erasures(self, more: Sequence[Erasure], /) -> None:
+        with self._door():
+            self.live.check_before_change()
+            erasures.add(self.path, more)
+        self.live.announce_removal()
 
     def _change_files(self, lane: int, change: Callable[[], object]) -> None:
         self.lanes.change(self.lanes.writers[lane].change_files, change)

@@ -17,6 +17,7 @@ from kvlog_store.format.options import decode_options, encode_options
 from kvlog_store.fs import disk
 from kvlog_store.fs.faults import is_full
 from kvlog_store.records import FORMAT_VERSION, Branch, BranchText, LogIdentity, StoredOptions
+from kvlog_store.schemas import analysed
 
 _LIMIT_BYTES = 16 * 1024 * 1024
 
@@ -28,6 +29,7 @@ class Settings:
     identity: LogIdentity
 
 
+@analysed
 class _Fields(msgspec.Struct, forbid_unknown_fields=True):
     format: int
     name: str

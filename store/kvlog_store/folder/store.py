@@ -20,7 +20,7 @@ from kvlog_store.folder.upgrade import alone_with, upgrade
 from kvlog_store.fs import disk, mounts
 from kvlog_store.fs.faults import translated
 from kvlog_store.fs.locks import folder_lock
-from kvlog_store.records import INTERNAL_SUFFIXES, LogIdentity, StoredOptions, Timeouts
+from kvlog_store.records import INTERNAL_SUFFIX, LogIdentity, StoredOptions, Timeouts
 
 
 class FolderStore:
@@ -169,9 +169,9 @@ class FolderStore:
 
 
 def _source_of(name: str) -> str | None:
-    """The log to which the log `name` belongs, if it has dead letters or is an internal one."""
-    for suffix in filter(name.endswith, INTERNAL_SUFFIXES):
-        return name.removesuffix(suffix)
+    """The log whose dead letters or receipts are in the log `name`, if it is such a log."""
+    if name.endswith(INTERNAL_SUFFIX):
+        return name.removesuffix(INTERNAL_SUFFIX)
     if not name.endswith(".dead") or name.count(".") != 2:
         return None
     return name.partition(".")[0].replace("%2E", ".").replace("%25", "%")

@@ -16,6 +16,7 @@ from kvlog_store.memory.markers import MemoryMarkers
 from kvlog_store.protocol import AppendRequest, AppendResult, ConfirmingAtOnce
 from kvlog_store.records import (
     NONE_PURGED,
+    Erasure,
     LaneInfo,
     LogIdentity,
     Purged,
@@ -116,6 +117,7 @@ class MemoryLog(ConfirmingAtOnce):
     def __init__(self, options: StoredOptions, identity: LogIdentity) -> None:
         self.identity, self.branches = identity, list(identity.branches)
         self._options = options
+        self._erasures: list[Erasure] = []
         self._lanes = [_Lane() for _ in range(options.lanes)]
         self.markers = MemoryMarkers(options.lanes)
         self.forget_users()
@@ -197,7 +199,7 @@ class MemoryLog(ConfirmingAtOnce):
         return _Cursor(self, lane, position)
 
     def revision(self, lane: int) -> int:
-        return self._lanes[lane].revision
+        return self._lanes[lane].revision + len(self._erasures)
 
     def cache(self, name: str) -> None:
         return None
@@ -281,6 +283,12 @@ class MemoryLog(ConfirmingAtOnce):
 
     def remove_remnants(self) -> None:
         """There are none."""
+
+    def erasures(self) -> list[Erasure]:
+        return self._erasures.copy()
+
+    def add_erasures(self, erasures: Sequence[Erasure]) -> None:
+        self._erasures += erasures
 
     def tidy(self) -> None:
         """Dropped frames are freed at once, so nothing is left to do."""

@@ -7,7 +7,7 @@ import attrs
 
 from kvlog_store.errors import CorruptionError, LogNotFoundError, UnsupportedFormatError
 from kvlog_store.findings import Finding, VerifiedLog, finding_of
-from kvlog_store.folder import layout, markers
+from kvlog_store.folder import erasures, layout, markers
 from kvlog_store.folder.damage import inference
 from kvlog_store.folder.damage.check_lane import LaneCheck, check_lane
 from kvlog_store.folder.damage.observation import Findings, Writers, check_table
@@ -54,6 +54,7 @@ class LogCheck(Findings):
     table_damaged: bool = False
     journal_damaged: bool = False
     journal_is_older: bool = False
+    erasures_damaged: bool = False
     lanes: list[LaneCheck] = attrs.Factory(list)
     markers: list[MarkerCheck] = attrs.Factory(list)
 
@@ -111,6 +112,11 @@ def check_log(folder: str, name: str | None, writers: Writers) -> LogCheck:
     if error:
         log.journal_damaged = True
         log.damage.append(finding_of(error))
+    try:
+        erasures.read(folder)
+    except CorruptionError as found:
+        log.erasures_damaged = True
+        log.damage.append(finding_of(found))
     table = os.path.join(folder, layout.LANES)
     log.rows, damage = check_table(table, Ends, log.options, writers)
     log.table_damaged = bool(damage)

@@ -102,6 +102,9 @@ class _LogRepair:
         if self._empties_journal:
             self._originals.replace(layout.journal(log.folder), journal.empty(log.options))
         self._repair_settings()
+        if log.erasures_damaged:
+            self._originals.move(os.path.join(log.folder, layout.ERASURES))
+            self._actions.append("the list of erased keys is lost; erase recent ones again")
         if not disk.exists(parent := os.path.join(log.folder, layout.MARKERS)):
             disk.make_folders(parent, "markers' folder")
             self._actions.append("all markers are lost; each reader starts as a new one would")
