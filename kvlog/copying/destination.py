@@ -70,13 +70,14 @@ def make_standby(source: LogStore, destination: LogStore, ends: list[int]) -> bo
     mirrored = own.mirrored if own.standby else "" if any(ends) else None
     new = attrs.evolve(own, branches=theirs.branches, standby=True, mirrored=mirrored)
     _amend(destination, own, new)
+    if theirs == own != new and source.reread_options() and source.identity == new:
+        _amend(destination, new, own)
+        raise ConfigError("the source and the destination are two addresses of one log")
     return True
 
 
 def begin(source: LogStore, destination: LogStore, lanes: list[LaneCopy], began_us: int) -> None:
     """A new copy starts where the source did when the run began. What has gone since is missed."""
-    if isinstance(destination.options(), Provisional):
-        return
     infos = [source.lane_info(lane) for lane in range(len(lanes))]
     for lane, (each, info) in enumerate(zip(lanes, infos, strict=True)):
         if info.start and (source.removed_us(lane) or 0) < began_us:
@@ -100,12 +101,15 @@ def _amend(destination: LogStore, old: LogIdentity, new: LogIdentity) -> None:
             raise UnexpectedEndError("something else has changed the destination")
 
 
-def differences(source: LogStore, destination: LogStore) -> Iterator[str]:
-    options, theirs = fixed(destination.options()), attrs.asdict(fixed(source.options()))
-    for option, own in attrs.asdict(options).items():
+def other_options(source: LogStore, destination: LogStore) -> Iterator[str]:
+    theirs = attrs.asdict(fixed(source.options()))
+    for option, own in attrs.asdict(fixed(destination.options())).items():
         if own != theirs[option]:
             yield f"{option} is {own!r} in the destination, and {theirs[option]!r} in the source"
-    for lane in range(options.lanes):
+
+
+def losses(source: LogStore, destination: LogStore) -> Iterator[str]:
+    for lane in range((options := destination.options()).lanes):
         goal, held = source.lane_info(lane), destination.lane_info(lane)
         lost = goal.lost_from(goal.start) - goal.lost_from(max(goal.start, held.end))
         if (lacking := held.lost_from(goal.start) - lost) > 0:

@@ -43,7 +43,7 @@ class _Followed:
     def __init__(self, log: LogCopy, hold: str, wakeup: Wakeup) -> None:
         self.log, self.hold = log, Hold(log.name, hold)
         self.is_open = self.is_woken = False
-        self.warned_missed = 0
+        self._told_missed, self._told_notes = 0, list[str]()
         self._wakeup = wakeup
         self._watch: Closable | None = None
         self._growing = Deadline(0)
@@ -88,6 +88,17 @@ class _Followed:
             self._growing = Deadline(_GROWING_SECONDS)
             self._stop_watching()
         return has_grown
+
+    def warn(self) -> None:
+        """Of what the report would say, which comes only at the end."""
+        name, missed, notes = self.log.name, sum(self.log.link.missed), self.log.notes
+        if count := missed - self._told_missed:
+            what = "log %r: %d messages left the source before they could be copied"
+            logger.warning(what, name, count)
+        for note in notes:
+            if note not in self._told_notes:
+                logger.warning("log %r: %s", name, note)
+        self._told_missed, self._told_notes = missed, notes
 
     @property
     def needs_move(self) -> bool:
@@ -180,7 +191,7 @@ class Follower:
     def _look(self, *, is_last: bool) -> None:
         run = self._run
         try:
-            if not run.logs:
+            if is_last or not run.logs:
                 run.list_logs()
             self._open()
             run.read_markers()
@@ -223,14 +234,11 @@ class Follower:
         self._warned = {text: end for text, end in self._warned.items() if not end.passed()}
         problems = {str(self._error): ""} if self._error else {}
         for each in logs:
-            log, missed = each.log, sum(each.log.link.missed)
+            each.warn()
+            log = each.log
             if log.problem and not isinstance(log.error, PASSING):
                 is_named = log.problem.startswith("log ")
                 problems.setdefault(log.problem, "" if is_named else f"log {log.name!r}: ")
-            if count := missed - each.warned_missed:
-                what = "log %r: %d messages left the source before they could be copied"
-                logger.warning(what, log.name, count)
-                each.warned_missed = missed
         for text in problems.keys() - self._warned.keys():
             logger.warning("%s%s; the copy keeps trying", problems[text], text)
             self._warned[text] = Deadline(_WARN_AGAIN_SECONDS)

@@ -51,6 +51,8 @@ class Link:
         self.messages, self.keeps_cursors = 0, True
         self.missed: list[int] = []
         self.notes: dict[str, None] = {}
+        self.other_options: list[str] = []
+        self._options: object = None
         self.closing = contextlib.ExitStack()
         """What ends with the source's opening."""
         self._connection = contextlib.ExitStack()
@@ -162,6 +164,8 @@ class Link:
         self.keeps_cursors = destinations.prepare(source, target, self.new_name, self.notes)
         log = self.destination = self._connection.enter_context(opened(target, self.new_name))
         ends = compare(source, log, self.where)
+        if basis != self._basis_now():
+            raise UnexpectedEndError(f"the source of {self.where} has changed meanwhile")
         self._basis = basis, (is_standby := destinations.make_standby(source, log, ends))
         self._lanes = [LaneCopy(source, log, lane, end) for lane, end in enumerate(ends)]
         self.missed += [0] * (len(ends) - len(self.missed))
@@ -170,7 +174,13 @@ class Link:
         for lane, each in enumerate(self._lanes):
             log.sync_through(lane, each.end)
         self.ends, self._lacking, self.is_connected = [each.end for each in self._lanes], {}, True
-        self.notes |= dict.fromkeys(destinations.differences(source, log))
+        self.notes |= dict.fromkeys(destinations.losses(source, log))
+        self._compare_options()
+
+    def _compare_options(self) -> None:
+        if (options := (self.source.options(), self.destination.options())) != self._options:
+            self.other_options = list(destinations.other_options(self.source, self.destination))
+            self._options = options
 
     def _basis_now(self) -> object:
         options, identity = self.source.options(), self.source.identity
@@ -180,6 +190,7 @@ class Link:
         """It also notices a destination that has gone or been taken into use, without a message."""
         self.connect()
         self.destination.lane_info(0)
+        self._compare_options()
         self.source.tidy()
         if work := self.destination.tidy():
             work()

@@ -55,6 +55,11 @@ class LogCopy:
     def problem(self) -> str | None:
         return str(self.error) if self.error else self.mirror.problem or self.markers.problem
 
+    @property
+    def notes(self) -> list[str]:
+        link = self.link
+        return [*link.notes, *link.other_options, *filter(None, self.markers.notes.values())]
+
     def step(self) -> bool:
         """One append. False once there is no more to make."""
         self.steps = self.steps or self.link.copy_messages()
@@ -73,10 +78,13 @@ class LogCopy:
     def report(self, held_back_by: str | None, *, is_gone: bool) -> CopiedLog:
         link, missed, markers = self.link, sum(self.link.missed), self.markers
         notes = [f"{missed} messages left the source before they could be copied"] * bool(missed)
-        notes += [*link.notes, *filter(None, markers.notes.values())]
+        notes += self.notes
         notes += ["it has gone from the source; its copy stays"] * is_gone
-        if is_behind := bool(held_back_by and markers.places and not markers.is_placed):
+        problem, is_behind = self.problem, bool(markers.places) and not markers.is_placed
+        if is_behind and held_back_by:
             notes += [f"its markers stay as they were until log {held_back_by!r} is copied too"]
+        elif is_behind:
+            problem = problem or "other logs kept coming and going; copy its markers again"
         return CopiedLog(
             name=self.name,
             messages=link.messages,
@@ -84,8 +92,8 @@ class LogCopy:
             markers=tuple(name for name, note in markers.notes.items() if not (note or is_behind)),
             notes=tuple(notes),
             keeps_cursors=link.keeps_cursors,
-            error=self.problem,
-            unsupported=self.problem if isinstance(self.error, UnsupportedFormatError) else None,
+            error=problem,
+            unsupported=problem if isinstance(self.error, UnsupportedFormatError) else None,
         )
 
 

@@ -123,6 +123,38 @@ def test_copy_shows_progress_on_a_terminal(spawn, three_days, tmp_path, terminal
     assert "copied 3 messages" in finish(process).text
 
 
+def test_copy_fails_when_it_has_missed_messages_or_left_a_log_out(cli, folder, tmp_path):
+    fill(folder, numbered(2), delete_when_read=True)
+    fill(folder, numbered(2), "other")
+    cli("copy", folder, backup := tmp_path / "backup")
+    fill(folder, numbered(100))
+    cli("read", folder, "log", "--marker", "m")
+    cli("trim", folder, "log")
+    assert "100 messages left the source" in cli("copy", folder, backup, status=1).text
+    cli("delete", folder, "other", "--yes")
+    fill(folder, [b"new"], "other")
+    fill(folder, [b"more"])
+    done = cli("copy", folder, backup, status=1)
+    assert ("log: copied 1 message" in done.text, "other: NOT COPIED" in done.text) == (True, True)
+    assert "delete it there" in done.err
+    assert "needs the name" in cli("copy", folder, backup, "--as", "new", status=2).complaint
+    cli("copy", folder, backup, "other", "--as", "new")
+    assert stored(backup, "new") == [b"new"]
+    assert "standby" in cli("status", backup).text
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_copy_follows_and_shows_its_lag(cli, spawn, folder, tmp_path, number):
+    process = spawn("copy", folder, backup := tmp_path / "backup", "--follow")
+    assert b"there are no logs" in process.stderr.readline()
+    fill(folder, numbered(3))
+    wait_for(lambda: b"3 messages; 0 behind, lag 0.0s" in process.stdout.readline())
+    assert f"{backup} (kvlog copy)" in cli("status", folder).text
+    fill(folder, [b"last"])
+    process.send_signal(number)
+    assert "log: copied 4 messages" in finish(process).text
+
+
 def test_an_interrupted_copy_is_finished_by_the_next(cli, folder, tmp_path, monkeypatch):
     def interrupted(*arguments, progress, copy=kvlog.copy, **options):
         def report(now):

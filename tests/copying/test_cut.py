@@ -135,8 +135,9 @@ def test_damage_is_raised_once_the_other_logs_and_lanes_are_copied(source, backu
     assert status(backup).lanes[1].messages == status(victim.location).lanes[1].messages > 0
 
 
-def test_a_lane_that_was_empty_at_the_last_run_misses_messages_too(source, location):
-    add(source, [], delete_when_read=True, partitions=2)
+@pytest.mark.parametrize("shape", [{}, {"partitions": 2}])
+def test_a_log_that_was_empty_at_the_last_run_misses_messages_too(source, location, shape):
+    add(source, [], delete_when_read=True, **shape)
     assert kvlog.copy(source, location).ok
     with open_log(source) as log:
         log.add_many(numbered(100)).result()

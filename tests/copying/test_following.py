@@ -210,6 +210,25 @@ def test_a_follower_that_is_refused_leaves_no_marker(source, backup, branched):
     assert (snapshot(source), snapshot(backup)) == before
 
 
+def test_it_tells_when_the_options_part_and_copies_a_last_new_log_whole(source, backup, caplog):
+    add(source, numbered(3))
+    with following(source, backup), open_log(source) as log:
+        wait_until_kept(backup, numbered(3))
+        log.configure(ttl=60)
+        wait_for(lambda: "ttl is None in the destination, and 60.0 in the source" in caplog.text)
+        add(source, numbered(2), "new")
+        read(source, name="new")
+    assert lags(backup, "new") == {"m": 0}
+
+
+def test_a_second_address_of_the_source_is_refused(nats_location, link):
+    add(nats_location, numbered(3))
+    link.mend()
+    with pytest.raises(ConfigError, match="two addresses"):
+        kvlog.copy(nats_location, link.url, stop=threading.Event())
+    assert (status(nats_location).standby, lags(nats_location)) == (False, {})
+
+
 def test_a_log_of_an_older_release_is_followed_as_it_is(tmp_path, backup, caplog):
     before = snapshot(source := unpack("release-2", tmp_path / "source"))
     assert kvlog.copy(source, backup, "orders", stop=stopped()).ok

@@ -1,7 +1,7 @@
 """Follows the tutorial or a recipe as a reader would, from the text of its page.
 
 - A block after the words "as `NAME`:" is saved as that file.
-- A `sh` block starts a server on port 8000. One with `pip install` is left out.
+- A `sh` block starts a server on port 8000, or a follower. One with `pip install` is left out.
 - A `console` block has commands after "$ ", each with all that it prints. There, "…" stands for a
   word or part of one. A last line "^C" interrupts the command, and "Killed" expects a SIGKILL.
 """
@@ -15,6 +15,7 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
+from kvlog import LogManager
 from tests.support.nats_cluster import free_ports
 from tests.support.processes import process_group
 from tests.support.servers import wait_until_listening
@@ -50,9 +51,30 @@ def follow(text, folder, *, any_order=False):
                     printed[command] = _run(command, _lines(shown), folder, any_order)
             else:
                 assert kind == "sh", f"the page does not say what to do with:\n{code}"
-                if "pip install" not in code:
+                if found := re.fullmatch(r"kvlog copy (\S+) (\S+) --follow\n", code):
+                    servers.enter_context(_started(code, folder, subprocess.DEVNULL))
+                    _wait_for_follower(*(folder / place for place in found.groups()))
+                elif "pip install" not in code:
                     wait_until_listening(servers.enter_context(_started(code, folder)), port)
     return printed
+
+
+def _wait_for_follower(source, destination):
+    def state(location):
+        with LogManager(location, read_only=True) as manager:
+            logs = [manager.open_log(name).status() for name in manager.log_names()]
+        return {
+            (log.name, marker): (log.appended, log.markers[marker].lag if marker else 0)
+            for log in logs
+            for marker in ("", *log.markers)
+        }
+
+    def has_caught_up():
+        theirs, ours = state(source), state(destination)
+        holds = [key for key in theirs if key[1].endswith("(kvlog copy)")]
+        return ours and not any(theirs.pop(key)[1] for key in holds) and theirs == ours
+
+    wait_for(has_caught_up)
 
 
 def _started(command, folder, output=None):
