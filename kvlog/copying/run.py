@@ -10,6 +10,7 @@ Rules:
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import TypeVar
 
 from kvlog.admin.family import family, heads, public_names, renamed
@@ -38,8 +39,8 @@ _T = TypeVar("_T")
 
 
 class LogCopy:
-    def __init__(self, link: Link, head: "LogCopy | None") -> None:
-        self.link, self.markers, self.mirror = link, MarkerCopy(link), Mirror(link)
+    def __init__(self, link: Link, head: "LogCopy | None", background: Executor) -> None:
+        self.link, self.markers, self.mirror = link, MarkerCopy(link), Mirror(link, background)
         self.name = link.name
         self.head = head
         """For a dead-letter log, the first of its family."""
@@ -118,6 +119,7 @@ class Run:
         self._needed: dict[LogCopy, dict[int, int]] = {}
         """The cut's ends, for the logs that have not reached them."""
         self._began_us = now_us()
+        self._background = ThreadPoolExecutor(1, "kvlog-copy")
 
     def once(self) -> CopyReport:
         for _ in range(_MOST_TRIES):
@@ -165,7 +167,7 @@ class Run:
         )
 
     def close(self) -> None:
-        with contextlib.ExitStack() as closing:
+        with self._background, contextlib.ExitStack() as closing:
             for log in self.logs.values():
                 closing.callback(log.close)
 
@@ -217,7 +219,9 @@ class Run:
         if name not in self._every:
             new_name = renamed(name, head, self.rename) if self.rename else name
             link = Link(self.locations, name, new_name, self._began_us)
-            self._every[name] = LogCopy(link, self._every[head] if name != head else None)
+            self._every[name] = LogCopy(
+                link, self._every[head] if name != head else None, self._background
+            )
         self.logs.setdefault(name, self._every[name])
 
     def _absence(self) -> LogNotFoundError:

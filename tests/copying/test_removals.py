@@ -2,6 +2,7 @@
 
 import datetime
 import random
+import threading
 
 import pytest
 
@@ -58,6 +59,24 @@ def test_an_erased_key_goes_from_the_copy(source, location, trimmed):
         )
     elif "nats" in location:
         assert len(Operator(location).stream_names()) == 1 + 3 + 2
+
+
+@pytest.mark.parametrize("compact", [False, True])
+def test_a_key_goes_though_retention_takes_its_holes_meanwhile(
+    source, backup, monkeypatch, compact
+):
+    def change(removal, frame, change=LaneRemoval.change):
+        trim_what_is_read(source)
+        return change(removal, frame)
+
+    add(source, [b"aa", SECRET], compact=compact, tombstone_ttl=0)
+    kvlog.copy(source, backup)
+    with open_log(source) as log:
+        log.delete("zz").result()
+        log.compact() if compact else log.erase("zz")
+    monkeypatch.setattr(LaneRemoval, "change", change)
+    kvlog.copy(source, backup)
+    assert SECRET not in kept(backup)
 
 
 def test_an_erase_reaches_the_copy_of_a_copy(source, location, backup):
@@ -138,6 +157,22 @@ def test_a_cursor_in_a_standby_learns_that_it_has_missed_a_deletion(source, back
         assert contents(standby.read()) == [b"aa"]
 
 
+def test_a_copy_that_is_not_compacted_loses_only_whole_keys(source, location):
+    add(source, [b"aa1", b"bb1", b"cc1", b"aa2", b"bb2"], compact=True, tombstone_ttl=0)
+    add(location, [], partitions=1)
+    kvlog.copy(source, location)
+    for step, left in (
+        (lambda log: None, [b"aa1", b"bb1", b"cc1", b"aa2", b"bb2"]),
+        (lambda log: log.erase("cc"), [b"aa1", b"bb1", b"aa2", b"bb2"]),
+        (lambda log: log.delete("bb"), [b"aa1", b"aa2"]),
+    ):
+        with open_log(source) as log:
+            step(log)
+            log.compact()
+        assert kvlog.copy(source, location).ok
+        assert kept(location) == left
+
+
 def test_what_the_source_has_lost_stays(source, backup):
     add(source, numbered(3, 10), compact=True)
     kvlog.copy(source, backup)
@@ -198,6 +233,25 @@ def test_a_follower_erases_too(source, shared):
         erase(source)
         add(source, [b"bb"])
         wait_for(lambda: kept(shared) == [b"aa", b"bb"])
+
+
+def test_a_followers_messages_keep_flowing_while_it_erases(source, backup, monkeypatch):
+    def change(removal, frame, change=LaneRemoval.change):
+        has_begun.set()
+        assert may_go_on.wait(30)
+        return change(removal, frame)
+
+    has_begun, may_go_on = threading.Event(), threading.Event()
+    monkeypatch.setattr(LaneRemoval, "change", change)
+    add(source, [b"aa", SECRET])
+    with following(source, backup):
+        wait_for(lambda: kept(backup) == [b"aa", SECRET])
+        erase(source)
+        assert has_begun.wait(30)
+        add(source, [b"zz again"])
+        wait_for(lambda: kept(backup) == [b"aa", SECRET, b"zz again"])
+        may_go_on.set()
+    assert kept(backup) == [b"aa", b"zz again"]
 
 
 class TestOnNats:
