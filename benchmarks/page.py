@@ -83,6 +83,15 @@ OWN_FIGURES = [
     "default options, and at {nats|written/s} with `send_delay=0.005`. Buffered, keyed adds run at "
     "{nats-lanes|messages/s|kvlog, 1 lane} a second in one lane, and at "
     "{nats-lanes|messages/s|kvlog, 16 lanes} over 16 lanes.",
+    "**Standbys.** At 5,000 messages a second, a follower is at most "
+    "{standby|longest lag ms|kvlog, to a folder} ms behind in a folder, and "
+    "{standby|longest lag ms|kvlog, to NATS} ms on NATS. `add` in a loop runs at "
+    "{standby-default|messages/s|kvlog, no follower} a second alone, and at "
+    "{standby-default|messages/s|kvlog, to a folder} and "
+    "{standby-default|messages/s|kvlog, to NATS} beside those two. Idle, they use "
+    "{standby-idle|% of a core|kvlog, to a folder}% and {standby-idle|% of a core|kvlog, to NATS}% "
+    "of a core. A follower catches up at {standby-size|messages/s|kvlog, 3 million} messages a "
+    "second, in {standby-size|peak MB|kvlog, 3 million} MB.",
     "**Idle cost.** An idle subscription of 64 lanes uses {idle|% of a core}% of a core, 200 "
     "waiting consumers use {idle-consumers|% of a core}%, and 1,000 open logs use "
     "{idle-logs|% of a core}%. `import kvlog` takes {import|ms} ms.",

@@ -41,7 +41,7 @@ _EXAMPLES = {
     "kvlog redrive": ["kvlog redrive ./data orders billing"],
     "kvlog verify": ["kvlog verify ./data"],
     "kvlog repair": ["kvlog repair ./data orders"],
-    "kvlog copy": ["kvlog copy ./data ./backup"],
+    "kvlog copy": ["kvlog copy ./data ./backup", "kvlog copy ./data ./backup orders --as orders-7"],
     "kvlog upgrade": ["kvlog upgrade ./data"],
     "kvlog relay": ["kvlog relay ./data orders shop.db --once"],
     "kvlog serve": [
