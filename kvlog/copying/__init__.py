@@ -2,9 +2,10 @@
 
     following.py    runs round after round, and keeps a `hold` in each log of the source
     run.py          all the logs: what comes in which order, and what a failure does
-    markers.py      one log's markers
-    mirror.py       one log's `removals`
-    link.py         one log's messages, `lane` by lane
+    log.py          one log, which has the next three
+    markers.py      its markers
+    mirror.py       its `removals`
+    link.py         its messages, `lane` by lane
     destination.py  makes the destination's log a standby, if the `comparison` allows that
 
 Rules:

@@ -11,8 +11,9 @@ from typing import Protocol
 import attrs
 
 from kvlog.copying.hold import Hold, hold_name
+from kvlog.copying.log import LogCopy
 from kvlog.copying.report import CopyReport
-from kvlog.copying.run import PASSING, LogCopy, Run
+from kvlog.copying.run import PASSING, Run
 from kvlog_store.clock import Deadline, steady
 from kvlog_store.closing import Closable
 from kvlog_store.diagnostics import logger
@@ -239,8 +240,9 @@ class Follower:
             if log.problem and not isinstance(log.error, PASSING):
                 is_named = log.problem.startswith("log ")
                 problems.setdefault(log.problem, "" if is_named else f"log {log.name!r}: ")
+        meanwhile = ", and moves no marker meanwhile" * any(each.log.error for each in logs)
         for text in problems.keys() - self._warned.keys():
-            logger.warning("%s%s; the copy keeps trying", problems[text], text)
+            logger.warning("%s%s; the copy keeps trying%s", problems[text], text, meanwhile)
             self._warned[text] = Deadline(_WARN_AGAIN_SECONDS)
 
     def _finish(self) -> CopyReport:

@@ -121,9 +121,9 @@ def _place_marker(
         markers.create(name, _without_rows(wanted))
         records = markers.load(name) or []
         pairs = list(enumerate(zip(records, wanted, strict=False)))
-        own = {n for n, (old, new) in pairs if _is_further(markers, name, n, old.progress, new)}
+        own = set(n for n, (old, new) in pairs if _is_further(markers, name, n, old.progress, new))
         try:
-            _reset(markers, name, records, {n: new for n, (_, new) in pairs if n not in own})
+            _reset(markers, name, records, dict((n, new) for n, (_, new) in pairs if n not in own))
         except IncompatibleMarkerError:
             if any(old.progress.unread < new.progress.unread for _, (old, new) in pairs):
                 return f"marker {name!r} is in use in the destination; it stays"

@@ -9,17 +9,16 @@ Rules:
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from kvlog.admin.family import family, heads, public_names, renamed
 from kvlog.copying.comparison import BranchedError
 from kvlog.copying.link import GoneError, Link, Locations
-from kvlog.copying.markers import MarkerCopy, Places
-from kvlog.copying.mirror import Mirror
-from kvlog.copying.report import CopiedLog, CopyProgress, CopyReport
-from kvlog_store.backoff import Backoff
+from kvlog.copying.log import LogCopy
+from kvlog.copying.markers import Places
+from kvlog.copying.report import CopyProgress, CopyReport
 from kvlog_store.clock import NEVER, Deadline, now_us
 from kvlog_store.diagnostics import logger
 from kvlog_store.errors import (
@@ -28,7 +27,6 @@ from kvlog_store.errors import (
     LogNotFoundError,
     StoreBusyError,
     UnexpectedEndError,
-    UnsupportedFormatError,
     log_not_found,
 )
 
@@ -36,66 +34,6 @@ PASSING = UnexpectedEndError, LogNotFoundError
 """One side has changed under an opening. The next opening tells whether that matters."""
 _MOST_TRIES = 3
 _T = TypeVar("_T")
-
-
-class LogCopy:
-    def __init__(self, link: Link, head: "LogCopy | None", background: Executor) -> None:
-        self.link, self.markers, self.mirror = link, MarkerCopy(link), Mirror(link, background)
-        self.name = link.name
-        self.head = head
-        """For a dead-letter log, the first of its family."""
-        self.error: KvlogError | None = None
-        self.retry, self.backoff = Deadline(0), Backoff(0.05, 1.0)
-        self.steps: Iterator[None] | None = None
-
-    @property
-    def is_left_out(self) -> bool:
-        return bool(self.head and isinstance(self.head.error, ConfigError))
-
-    @property
-    def problem(self) -> str | None:
-        return str(self.error) if self.error else self.mirror.problem or self.markers.problem
-
-    @property
-    def notes(self) -> list[str]:
-        link = self.link
-        return [*link.notes, *link.other_options, *filter(None, self.markers.notes.values())]
-
-    def step(self) -> bool:
-        """One append. False once there is no more to make."""
-        self.steps = self.steps or self.link.copy_messages()
-        for _ in self.steps:
-            return True
-        self.steps = self.error = None
-        self.backoff.reset()
-        return False
-
-    def close(self) -> None:
-        self.steps = None
-        self.markers.forget()
-        self.mirror.forget()
-        self.link.close()
-
-    def report(self, held_back_by: str | None, *, is_gone: bool) -> CopiedLog:
-        link, missed, markers = self.link, sum(self.link.missed), self.markers
-        notes = [f"{missed} messages left the source before they could be copied"] * bool(missed)
-        notes += self.notes
-        notes += ["it has gone from the source; its copy stays"] * is_gone
-        problem, is_behind = self.problem, bool(markers.places) and not markers.is_placed
-        if is_behind and held_back_by:
-            notes += [f"its markers stay as they were until log {held_back_by!r} is copied too"]
-        elif is_behind:
-            problem = problem or "other logs kept coming and going; copy its markers again"
-        return CopiedLog(
-            name=self.name,
-            messages=link.messages,
-            missed=missed,
-            markers=tuple(name for name, note in markers.notes.items() if not (note or is_behind)),
-            notes=tuple(notes),
-            keeps_cursors=link.keeps_cursors,
-            error=problem,
-            unsupported=problem if isinstance(self.error, UnsupportedFormatError) else None,
-        )
 
 
 class Run:
@@ -187,13 +125,16 @@ class Run:
         return None
 
     def _fail(self, log: LogCopy, error: KvlogError) -> None:
-        with contextlib.suppress(KvlogError):
-            log.close()
+        members = self.logs.values() if isinstance(error, ConfigError) else ()
+        for each in (log, *(other for other in members if other.head is log)):
+            with contextlib.suppress(KvlogError):
+                each.close()
+            if each in self._needed:
+                self.cut, self._needed = None, {}
         self.has_gone_back = True
-        if log in self._needed:
-            self.cut, self._needed = None, {}
         if isinstance(error, GoneError):
             del self.logs[log.name]
+            self._names.discard(log.name)
             log.error = None
         else:
             log.error = error

@@ -305,7 +305,7 @@ class LogStore(Protocol):
         """Wait until the writes up to there are confirmed, or else all that anyone has made."""
 
     def await_writers(self) -> None:
-        """`confirm`, which a read-only opening can call too. That waits for another's sync."""
+        """`confirm`, which a read-only opening can call too."""
 
     def sync_through(self, lane: int, position: int) -> None:
         """Make the lane as durable up to there as it can be. A read-only opening can too."""

@@ -1,7 +1,5 @@
 """A copy of several logs is of one moment, and one log's trouble stops no other."""
 
-import threading
-
 import pytest
 
 import kvlog
@@ -78,17 +76,14 @@ def test_no_log_gets_what_came_of_a_message_that_another_lacks(source, backup, m
     assert kept(backup, "z") == kept(backup, "orders") == numbered(5)
 
 
-def test_it_waits_for_what_a_reader_has_written_and_nobody_has_confirmed(
-    source, backup, monkeypatch
-):
+def test_it_gets_what_a_stalled_reader_has_written_and_not_confirmed(source, backup, monkeypatch):
     add(source, [b"order"], "orders")
     with open_log(source, "bills", partitions=1) as bills:
         monkeypatch.setattr(type(store := store_of(bills)), "tidy", lambda store: None)
         store.short_way().put(0, encode_frame(Body("reader", 0, [b"bill"]), 1))
         read(source, name="orders")
-        (later := threading.Timer(0.2, store.confirm)).start()
+        assert kept(source, "bills") == []
         kvlog.copy(source, backup)
-        later.join()
     assert (kept(backup, "bills"), lags(backup, "orders")) == ([b"bill"], {"m": 0})
 
 

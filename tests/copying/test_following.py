@@ -12,6 +12,7 @@ import pytest
 import kvlog
 from kvlog import ConfigError, LogManager
 from kvlog.copying.hold import hold_name
+from kvlog.copying.run import Run
 from kvlog.prometheus import Collector
 from tests.copying.verbs import (
     add,
@@ -160,10 +161,10 @@ def test_it_waits_for_a_source_and_outlasts_its_destruction(source, backup, capl
 
 
 def test_a_log_can_be_deleted_and_created_again_beside_it(source, backup, caplog):
-    for name in "ab":
+    for name in ("a", "b", "b.m.dead"):
         add(source, [b"old"], name)
     with following(source, backup) as future:
-        wait_until_kept(backup, [b"old"], "b")
+        wait_until_kept(backup, [b"old"], "b.m.dead")
         with LogManager(source) as manager:
             manager.delete_log("b")
         for name in "ba":
@@ -175,6 +176,24 @@ def test_a_log_can_be_deleted_and_created_again_beside_it(source, backup, caplog
             manager.delete_log("b")
         wait_until_kept(backup, [b"new"], "b")
     assert future.result().ok
+
+
+def test_a_log_that_is_back_before_the_next_listing_is_followed_again(source, backup, monkeypatch):
+    def list_logs(run, list_logs=Run.list_logs):
+        if away.exists() and "b" not in run.logs:
+            away.rename(source / "b.kvlog")
+        return None if away.exists() else list_logs(run)
+
+    away = source.with_name("away")
+    monkeypatch.setattr(Run, "list_logs", list_logs)
+    for name in "ab":
+        add(source, [b"old"], name)
+    with following(source, backup):
+        wait_for(lambda: kept(backup, "b") and not held(source, "b").lag)
+        (source / "b.kvlog").rename(away)
+        wait_for(lambda: not away.exists())
+        add(source, [b"new"], "b")
+        wait_until_kept(backup, [b"old", b"new"], "b")
 
 
 def test_a_standby_that_is_lost_is_made_again(source, backup):

@@ -3,14 +3,13 @@
 import contextlib
 import functools
 import os
-import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import attrs
 
-from kvlog_store.clock import Deadline, steady
+from kvlog_store.clock import steady
 from kvlog_store.errors import CorruptionError, KvlogError, StoreBusyError, StoreError
 from kvlog_store.folder import erasures, growth, layout, presence, remnants, reserve
 from kvlog_store.folder.cache import FolderCache
@@ -19,7 +18,7 @@ from kvlog_store.folder.journal.read import JournalReader
 from kvlog_store.folder.lane_files import RemovedError
 from kvlog_store.folder.lanes import Lanes
 from kvlog_store.folder.listener import FutexListener
-from kvlog_store.folder.live import GENERATION, HEAD, OPTION_CHANGES, Live, checked, way_out
+from kvlog_store.folder.live import OPTION_CHANGES, Live, checked, way_out
 from kvlog_store.folder.markers import FolderMarkers
 from kvlog_store.folder.reader import LaneCursor
 from kvlog_store.folder.rewriter import LaneRewriter, rewriting
@@ -48,7 +47,6 @@ from kvlog_store.threads import new_lock
 
 _CHECK_SECONDS = 0.9
 _WAIT_BESIDE_MARKERS = 0.02
-_CONFIRMATION_PAUSE = 0.002
 _T = TypeVar("_T")
 
 
@@ -239,12 +237,8 @@ class FolderLog:
     @translated
     def await_writers(self) -> None:
         self.confirm()
-        journal, deadline = self.lanes.journal, Deadline(self._timeout)
-        generation, head = journal.live.words[GENERATION], journal.live.words[HEAD]
-        while self._read_only and journal.lacks(generation, head):
-            if deadline.passed():
-                raise StoreBusyError(f"a writer of {self.path} has not confirmed its messages")
-            time.sleep(_CONFIRMATION_PAUSE)
+        if self._read_only:
+            self.lanes.journal.await_confirmation()
 
     def written_end(self, lane: int) -> int:
         live = self.live

@@ -5,8 +5,10 @@ import collections
 import contextlib
 import itertools
 import operator
+import time
 from typing import NamedTuple
 
+from kvlog_store.clock import Deadline
 from kvlog_store.errors import CorruptionError, KvlogError
 from kvlog_store.folder import layout
 from kvlog_store.folder.journal import file
@@ -22,6 +24,7 @@ from kvlog_store.threads import new_lock
 
 LARGEST_ENTRY_BYTES = 72 * 1024
 _READ_BYTES = 256 * 1024
+_PATIENCE_SECONDS, _PAUSE_SECONDS = 0.5, 0.002
 _EVERYTHING = 2**62
 _end_of = operator.attrgetter("end")
 
@@ -126,7 +129,7 @@ class JournalReader:
         self.own: collections.deque[Entry] = collections.deque()
         """This opening's latest entries, which follow each other. They need not be read back."""
         self._synced = 0, 0
-        """A generation, and how far a read-only opening has synced it for writers that are gone."""
+        """A generation, and how far a read-only opening has synced it for writers that do not."""
 
     def backlog(self, lane: int, unconfirmed: bool = False) -> tuple[Backlog, int]:
         """It, and how many of its frames count."""
@@ -192,9 +195,15 @@ class JournalReader:
             if self.own[0].mark < self.live.words[START]:
                 self.own.clear()
 
-    def lacks(self, generation: int, mark: int) -> bool:
-        """Whether entries that were written before that mark are still not confirmed."""
-        return not self._older and self.live.vouches_for(generation) and self._confirmed() < mark
+    def await_confirmation(self) -> None:
+        """For a read-only opening. It syncs what is written itself, if the writer has stalled."""
+        live, patience = self.live, Deadline(_PATIENCE_SECONDS)
+        generation, head = live.words[GENERATION], live.words[HEAD]
+        while not self._older and live.vouches_for(generation) and self._confirmed() < head:
+            if patience.passed():
+                self._sync()
+                self._synced = generation, head
+            time.sleep(_PAUSE_SECONDS)
 
     def _confirmed(self) -> int:
         live = self.live
