@@ -7,7 +7,7 @@ import typer
 
 import kvlog
 from kvlog.cli import stopping
-from kvlog.cli.arguments import AnyLog, existing, location_argument
+from kvlog.cli.arguments import AnyLog, check_new_name, existing, location_argument
 from kvlog.cli.progress import Show, progress_bar
 from kvlog.cli.terminal import STDERR, complain, counted, say
 from kvlog_store.clock import Deadline
@@ -33,6 +33,8 @@ def copy(
     """
     if rename is not None and log is None:
         raise typer.BadParameter("--as needs the name of the log to copy")
+    if rename is not None:
+        check_new_name(rename)
     report = (_follow if follow else _once)(source, destination, log, rename)
     for copied in report.logs:
         if copied.error and not copied.messages:

@@ -120,16 +120,24 @@ def _place_marker(
     with markers.exclusive():
         markers.create(name, _without_rows(wanted))
         records = markers.load(name) or []
-        pairs = list(enumerate(zip(records, wanted, strict=False)))
-        own = set(n for n, (old, new) in pairs if _is_further(markers, name, n, old.progress, new))
+        moving = _movable(markers, name, records, wanted)
         try:
-            _reset(markers, name, records, dict((n, new) for n, (_, new) in pairs if n not in own))
+            _reset(markers, name, records, moving)
         except IncompatibleMarkerError:
-            if any(old.progress.unread < new.progress.unread for _, (old, new) in pairs):
+            if any(records[n].progress.unread < new.progress.unread for n, new in moving.items()):
                 return f"marker {name!r} is in use in the destination; it stays"
-    return (
-        f"marker {name!r} is further on in the destination; it was not moved back" if own else None
-    )
+    if len(moving) < min(len(records), len(wanted)):
+        return f"marker {name!r} is further on in the destination; it was not moved back"
+    return None
+
+
+def _movable(
+    markers: Markers, name: str, records: list[MarkerRecord], wanted: list[Place]
+) -> dict[int, Place]:
+    pairs = enumerate(zip(records, wanted, strict=False))
+    return {
+        n: new for n, (old, new) in pairs if not _is_further(markers, name, n, old.progress, new)
+    }
 
 
 def carry_markers(old: LogStore, log: LogStore) -> None:
