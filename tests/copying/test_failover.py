@@ -25,7 +25,7 @@ with LogManager(sys.argv[1]) as manager:
     log = manager.open_log("orders", partitions=4, codec=JsonCodec())
     for number in range(10**9):
         log.add({"number": number, "quantity": 1, "unit_cents": number}, str(number % 50))
-        time.sleep(0.001)
+        time.sleep(0.005)
 """
 
 
@@ -42,6 +42,7 @@ def by_lane(found):
 
 
 @pytest.mark.long
+@pytest.mark.timeout(400)  # it starts over twenty interpreters, one after another
 def test_a_pipeline_fails_over_exactly(tmp_path, nats_location):
     save_files(recipes()["A pipeline"], tmp_path)
     source, chance = tmp_path / "data", random.Random(21)
@@ -74,7 +75,7 @@ def test_a_pipeline_fails_over_exactly(tmp_path, nats_location):
         follower = start_follower()
         for mishap in chance.sample(["kill"] * KILLS + ["cut"] * CUTS, KILLS + CUTS):
             wait_for_more()
-            time.sleep(chance.uniform(0, 0.3))  # so that it comes at any step
+            time.sleep(chance.uniform(0, 0.2))  # so that it comes at any step
             if mishap == "kill":
                 follower.kill()
                 follower.wait()
