@@ -12,7 +12,7 @@ import time
 
 import pytest
 
-from kvlog import JsonCodec, LogManager
+from kvlog import JsonCodec, LogManager, LogNotFoundError
 from tests.copying.verbs import status
 from tests.support.link import Link
 from tests.support.manual import recipes, save_files
@@ -20,6 +20,7 @@ from tests.support.processes import process_group, running
 from tests.support.waiting import wait_for
 
 KILLS, CUTS = 20, 5
+LOOK_SECONDS = 0.05
 ORDERS = """
 with LogManager(sys.argv[1]) as manager:
     log = manager.open_log("orders", partitions=4, codec=JsonCodec())
@@ -50,8 +51,10 @@ def test_a_pipeline_fails_over_exactly(tmp_path, nats_location):
     subprocess.run(pipeline, cwd=tmp_path, check=True, stdout=subprocess.DEVNULL)
 
     def copied():
-        with LogManager(nats_location, read_only=True) as manager:
-            return sum(sum(manager.open_log(n).cursor("end").offsets) for n in manager.log_names())
+        time.sleep(LOOK_SECONDS)
+        with contextlib.suppress(LogNotFoundError):
+            return sum(standby.open_log("orders").cursor("end").offsets)
+        return 0
 
     def wait_for_more():
         before = copied()
@@ -59,11 +62,13 @@ def test_a_pipeline_fails_over_exactly(tmp_path, nats_location):
         assert follower.poll() is None
 
     def lag():
+        time.sleep(LOOK_SECONDS)
         logs = (status(source, name) for name in ("orders", "invoices"))
         holds = [each for log in logs for each in log.markers.values() if "kvlog" in each.name]
         return max(each.oldest_unread_age or 0 for each in holds)
 
-    with Link(nats_location) as link, contextlib.ExitStack() as machine:
+    standby = LogManager(nats_location, read_only=True)
+    with standby, Link(nats_location) as link, contextlib.ExitStack() as machine:
 
         def start_follower():
             command = [sys.executable, "-m", "kvlog", "copy", source, link.url, "--follow"]
