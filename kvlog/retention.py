@@ -206,7 +206,8 @@ class Retention:
                     self._tidying.run_at(0.0)
                 if self._store.identity.standby:
                     self._seen, self.waits_for_marker = None, False
-                if self.task.thread or self._store.identity.standby:
+                    return
+                if self.task.thread:
                     return
                 if options.compact and self._compactor:
                     self._compactor.look()

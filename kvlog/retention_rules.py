@@ -28,7 +28,7 @@ from kvlog_store.errors import CorruptionError, KvlogError, StoreBusyError, Stor
 from kvlog_store.format.frames import MAX_POSITION, decode_body, keys_of, times_of
 from kvlog_store.protocol import LogStore, RewritableLog, Store
 from kvlog_store.records import Segment, StoredOptions, Timeouts
-from kvlog_store.scan import frames_between, frames_within
+from kvlog_store.scan import first_us, frames_between, frames_within
 
 FILE_BYTES = 16 * 1024
 """The most by which a new file takes a lane past its limit."""
@@ -99,7 +99,7 @@ class Rules:
         store, ttl_us, done = self._store, round(ttl * 1e6), False
         while oldest := store.oldest_segment(lane):
             cutoff_us = now_us() - ttl_us
-            cut_us = _first_us(store, lane) + store.options().ttl_step_us
+            cut_us = first_us(store, lane) + store.options().ttl_step_us
             if (due_us := min(oldest.newest_us, cut_us)) >= cutoff_us:
                 return due_us + ttl_us
             if done:  # the clock has gone back, and later frames count as no older than earlier
@@ -187,8 +187,8 @@ class Rules:
 
         def consider(lane: int) -> None:
             if segment := oldest.setdefault(lane, store.oldest_segment(lane)):
-                first_us = _first_us(store, lane) if store.options().compact else math.inf
-                segments.append((min(first_us, segment.newest_us), lane, segment.end))
+                began_us = first_us(store, lane) if store.options().compact else math.inf
+                segments.append((min(began_us, segment.newest_us), lane, segment.end))
 
         for_each(self.lanes, consider, errors)
         for _, lane, end in sorted(segments):
@@ -250,13 +250,6 @@ def for_each(lanes: Iterable[int], step: Callable[[int], None], errors: list[Kvl
             return  # each further lane would wait as long
         except KvlogError as error:
             errors.append(error)
-
-
-def _first_us(store: LogStore, lane: int) -> float:
-    with contextlib.suppress(CorruptionError), contextlib.closing(store.cursor(lane, 0)) as cursor:
-        if found := cursor.peek():
-            return found[1]
-    return math.inf
 
 
 def _keyed_us(store: LogStore, lane: int, position: int) -> float:

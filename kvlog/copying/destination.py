@@ -7,7 +7,7 @@ import attrs
 
 from kvlog.copying.comparison import compare
 from kvlog.copying.lane import LaneCopy
-from kvlog.copying.removals import Mirrored, erasures_of
+from kvlog.copying.removals import erasures_of, removals_of
 from kvlog_store.errors import ConfigError, CorruptionError, UnexpectedEndError
 from kvlog_store.protocol import LogStore, Store
 from kvlog_store.records import (
@@ -86,12 +86,12 @@ def begin(source: LogStore, destination: LogStore, lanes: list[LaneCopy], began_
     erasures: list[Erasure] = []
     with contextlib.suppress(CorruptionError):  # the mirror reports it
         erasures = erasures_of(source)
-    set_mirrored(destination, Mirrored.of(source, destination, infos, erasures))
+    set_mirrored(destination, removals_of(source, destination, infos, erasures))
 
 
-def set_mirrored(destination: LogStore, mirrored: Mirrored) -> None:
+def set_mirrored(destination: LogStore, mirrored: str) -> None:
     if (own := destination.identity).standby:
-        _amend(destination, own, attrs.evolve(own, mirrored=str(mirrored)))
+        _amend(destination, own, attrs.evolve(own, mirrored=mirrored))
 
 
 def _amend(destination: LogStore, old: LogIdentity, new: LogIdentity) -> None:

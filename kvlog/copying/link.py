@@ -18,7 +18,7 @@ from kvlog_store.clock import now_us
 from kvlog_store.errors import CorruptionError, LogNotFoundError, UnexpectedEndError
 from kvlog_store.protocol import LogStore, Store
 from kvlog_store.records import LaneInfo, Provisional
-from kvlog_store.scan import count_from
+from kvlog_store.scan import count_from, first_us
 
 
 class Locations(NamedTuple):
@@ -65,7 +65,7 @@ class Link:
         self.lacks_receipts = True
         self._goals: dict[int, LaneInfo] = {}
         self._lacking: dict[int, int] = {}
-        self._oldest: dict[int, tuple[int, int]] = {}
+        self._oldest: dict[int, tuple[int, float]] = {}
         """For a lane, a position and the time of its message."""
 
     def disconnect(self) -> None:
@@ -125,23 +125,18 @@ class Link:
         return self.ends[lane] if lane < len(self.ends) else 0
 
     def progress(self) -> CopyProgress:
-        lacking, oldest_us = 0, (now := now_us())
+        now = now_us()
+        lacking, oldest_us = 0, float(now)
         for lane, goal in self._goals.items():
             if (end := self._end_of(lane)) < goal.end:
                 if lane not in self._lacking:
                     self._lacking[lane] = count_from(self.source, lane, goal, end)
                 if self._oldest.get(lane, (-1, 0))[0] != end:
-                    self._oldest[lane] = end, self._time_at(lane, end) or now
+                    self._oldest[lane] = end, first_us(self.source, lane, end, now)
                 lacking += max(0, self._lacking[lane])
                 oldest_us = min(oldest_us, self._oldest[lane][1])
         done, lag = self.messages, (now - oldest_us) / 1e6
         return CopyProgress(log=self.name, done=done, total=done + lacking, lag=lag)
-
-    def _time_at(self, lane: int, position: int) -> int | None:
-        cursor = self.source.cursor(lane, position)
-        with contextlib.closing(cursor), contextlib.suppress(CorruptionError):
-            return (found := cursor.peek()) and found[1]
-        return None
 
     # The destination.
 

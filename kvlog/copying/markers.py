@@ -16,7 +16,14 @@ from kvlog.standby import HOLD_SUFFIXES
 from kvlog_store.errors import CorruptionError, IncompatibleMarkerError
 from kvlog_store.protocol import LogStore, Markers
 from kvlog_store.records import MarkerRecord, Progress, RowLog
-from kvlog_store.rows import Rows, decode_rows, read_row_log, rows_or_repeats, spare_generation
+from kvlog_store.rows import (
+    Rows,
+    decode_rows,
+    read_row_log,
+    repeating,
+    rows_or_repeats,
+    spare_generation,
+)
 
 _INLINE_BYTES_A_MARKER = 16 * 1024
 
@@ -86,7 +93,7 @@ def _read_markers(log: LogStore, known: Places, *, holds: bool = False) -> Place
         try:
             return Place(*read_row_log(log.markers, name, lane, progress))
         except CorruptionError as error:
-            return Place(replace(progress.moved_to(progress.position), error=str(error)))
+            return Place(repeating(progress, error))
 
     return {
         name: [place(name, n, each.progress) for n, each in enumerate(log.markers.load(name) or ())]

@@ -15,10 +15,10 @@ from kvlog.copying.link import Link, opened
 from kvlog.copying.markers import carry_markers
 from kvlog.copying.removals import (
     LaneRemoval,
-    Mirrored,
     OvertakenError,
     erasures_of,
     keeps_superseded,
+    removals_of,
     unfollowed,
 )
 from kvlog.keys.erasure import forget_errors
@@ -38,7 +38,7 @@ class Mirror:
         self.problem: str | None = None
         self._link, self._retry = link, Deadline(0)
         self._background = background
-        self._job: tuple[Future[Mirrored], list[LaneRemoval]] | None = None
+        self._job: tuple[Future[str], list[LaneRemoval]] | None = None
         self._revisions: list[int] = []
 
     def forget(self) -> None:
@@ -81,8 +81,8 @@ class Mirror:
     def _remove(self, erasures: list[Erasure], waits: bool) -> str | None:
         link, infos = self._link, self._link.infos()
         source, log = link.source, link.destination
-        mirrored = Mirrored.of(source, log, infos, erasures)
-        if str(mirrored) != log.identity.mirrored and not isinstance(log.options(), Provisional):
+        mirrored = removals_of(source, log, infos, erasures)
+        if mirrored != log.identity.mirrored and not isinstance(log.options(), Provisional):
             for lane, info in enumerate(infos):
                 for _ in link.copy_lane(lane, info):
                     pass
@@ -132,10 +132,10 @@ def _rewrite(
     source: LogStore,
     log: RewritableLog,
     lanes: Sequence[LaneRemoval],
-    goal: Mirrored,
+    goal: str,
     *,
     erases: bool,
-) -> Mirrored:
+) -> str:
     for lane, removal in enumerate(lanes):
         own, theirs, spans = log.lane_info(lane), removal.info, log.segments(lane)
         if isinstance(source, RewritableLog) and own.start == theirs.start and theirs.sparse:

@@ -14,7 +14,6 @@ Rules:
 import bisect
 import functools
 from collections.abc import Collection, Generator, Sequence
-from typing import NamedTuple
 
 import msgspec
 import xxhash
@@ -48,30 +47,15 @@ def _hash(value: object) -> str:
     return xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode(value))
 
 
-class Mirrored(NamedTuple):
-    """The removals that a standby has followed."""
-
-    rewrites: str
-    """A hash that changes with each one that it has to follow."""
-    erasures: int
-    erasures_hash: str
-
-    @classmethod
-    def of(
-        cls,
-        source: LogStore,
-        destination: LogStore,
-        infos: Sequence[LaneInfo],
-        erasures: list[Erasure],
-    ) -> "Mirrored":
-        state: object = source.identity.mirrored, [info.rewrite_id for info in infos]
-        is_costly = source.options().compact and not isinstance(destination, RewritableLog)
-        if is_costly or keeps_superseded(source, destination):
-            state = source.identity.mirrored, [info.purged.end for info in infos]
-        return cls(_hash(state), len(erasures), _hash(erasures))
-
-    def __str__(self) -> str:
-        return " ".join(map(str, self))
+def removals_of(
+    source: LogStore, destination: LogStore, infos: Sequence[LaneInfo], erasures: list[Erasure]
+) -> str:
+    """A standby's `mirrored`: a hash of the rewrites, and the erasures' count and hash."""
+    state: object = source.identity.mirrored, [info.rewrite_id for info in infos]
+    is_costly = source.options().compact and not isinstance(destination, RewritableLog)
+    if is_costly or keeps_superseded(source, destination):
+        state = source.identity.mirrored, [info.purged.end for info in infos]
+    return f"{_hash(state)} {len(erasures)} {_hash(erasures)}"
 
 
 def unfollowed(erasures: list[Erasure], mirrored: str | None) -> list[Erasure]:

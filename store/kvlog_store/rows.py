@@ -210,8 +210,12 @@ def _checked(progress: Progress, row_log: bytes) -> bytes:
 
 def decode_rows(progress: Progress, row_log: bytes) -> Rows:
     """Raises `CorruptionError`."""
+    return _decoded(progress, _checked(progress, row_log))
+
+
+def _decoded(progress: Progress, row_log: bytes) -> Rows:
     rows = Rows()
-    rows.apply(_checked(progress, row_log))
+    rows.apply(row_log)
     rows.apply(progress.recent_rows)
     for offset in rows.between(0, progress.position) + rows.between(progress.unread, _FINISHED):
         rows.remove(offset)
@@ -235,7 +239,7 @@ def read_row_log(
 
 def read_rows(markers: Markers, name: str, lane: int, progress: Progress) -> tuple[Progress, Rows]:
     progress, row_log = read_row_log(markers, name, lane, progress)
-    return progress, decode_rows(progress, row_log)
+    return progress, _decoded(progress, row_log)
 
 
 def rows_or_repeats(
@@ -245,7 +249,11 @@ def rows_or_repeats(
     try:
         return read_rows(markers, name, lane, progress)
     except CorruptionError as error:
-        return replace(progress.moved_to(progress.position), error=str(error)), Rows()
+        return repeating(progress, error), Rows()
+
+
+def repeating(progress: Progress, damage: CorruptionError) -> Progress:
+    return replace(progress.moved_to(progress.position), error=str(damage))
 
 
 def first_generation(epoch: int) -> int:

@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import math
 from collections.abc import Generator, Iterator, Sequence
 
 import attrs
@@ -46,6 +47,17 @@ def first_frame(
 ) -> Frame | None:
     with contextlib.closing(frames_between(log, lane, start, end, place)) as frames:
         return next(frames, None)
+
+
+def first_us(log: LogStore, lane: int, position: int = 0, default: float = math.inf) -> float:
+    """The time of the first frame from there on. `default` at the lane's end, or at damage."""
+    with (
+        contextlib.suppress(CorruptionError),
+        contextlib.closing(log.cursor(lane, position)) as cursor,
+    ):
+        if found := cursor.peek():
+            return found[1]
+    return default
 
 
 def epoch(log: LogStore) -> int:
