@@ -5,7 +5,7 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo cluster-demo test long-test cluster-test lint install-check hosts torture soak fuzz \
-	bench kafka-demo kafka-compat kafka-ledger kafka-bench compiled nats-server clean
+	bench kafka-demo kafka-clients kafka-compat kafka-ledger kafka-bench compiled nats-server clean
 
 demo: .venv/.core compiled
 	$(BIN)/python -m demo $(FILES)
@@ -14,7 +14,7 @@ cluster-demo: .venv/.nats compiled nats-server
 	$(BIN)/python -m demo --cluster $(FILES)
 
 # Four workers pay even on two cores, since many tests wait for other processes.
-test: MARKS = not long
+test: MARKS = not long and not clients
 long-test: MARKS = long
 test long-test: .venv/.dev compiled nats-server
 	$(BIN)/pytest -n 4 --dist worksteal -m '$(MARKS)' $(ARGS)
@@ -62,6 +62,10 @@ kafka-demo: .venv/.dev compiled
 
 kafka-compat: .venv/.dev compiled
 	$(BIN)/python -m tests.kafka.compat $(ARGS)
+
+kafka-clients: .venv/.dev compiled
+	scripts/get-kafka-clients.sh
+	$(BIN)/pytest -n 4 --dist worksteal -m clients tests/kafka/clients $(ARGS)
 
 kafka-ledger: .venv/.dev compiled
 	$(BIN)/python -m tests.kafka.ledger $(ARGS)

@@ -6,6 +6,7 @@ from typing import Any
 import attrs
 
 from kvlog.admin.family import REDRIVE_MARKER, dead_letter_log, opened_letters
+from kvlog.kafka_traces import is_kafka_group
 from kvlog.keys.index import Indexes
 from kvlog.keys.lookup import NEWEST, KeyLookup
 from kvlog.options import LocalOptions
@@ -15,16 +16,21 @@ from kvlog.retention import Retention
 from kvlog.validation import details_of
 from kvlog_readers.callbacks import Callback
 from kvlog_readers.drain import Drain
+from kvlog_readers.fetcher import Fetcher
+from kvlog_readers.group import Group
+from kvlog_readers.lane import Style
 from kvlog_readers.markers import ReadMarker
-from kvlog_readers.messages import Batch, Message, given_event_time_us
+from kvlog_readers.messages import Batch, Message, given_event_time_us, origins_of
 from kvlog_readers.retries import name_of
-from kvlog_readers.source import Source
+from kvlog_readers.source import Source, valid_progress
 from kvlog_store.clock import NEVER, Deadline
+from kvlog_store.closing import closing
 from kvlog_store.diagnostics import logger
 from kvlog_store.errors import ConfigError, LogNotFoundError, marker_not_found
 from kvlog_store.format.frames import RawHeaders
 from kvlog_store.protocol import LogStore, Store
 from kvlog_store.records import StoredOptions, Timeouts
+from kvlog_store.rows import rows_or_repeats
 from kvlog_store.scan import is_hole
 from kvlog_store.threads import new_lock
 
@@ -44,6 +50,7 @@ _FIELDS = (
     "offset",
     "traceback",
 )
+_NOT_FOR_KAFKA = "it was redriven, but a Kafka group has taken the marker and cannot get it"
 _INHERITED = ("ttl", "durable")
 _HEADERS = tuple(f"kvlog.{field}" for field in _FIELDS)
 
@@ -130,8 +137,36 @@ class DeadLetters:
 
     def redrive(self, marker: str, sender: Sender) -> int:
         """Append a marker's dead letters to their lanes again, addressed to that marker alone."""
-        if marker not in (names := self._source.store.markers.names()):
+        markers = self._source.store.markers
+        if marker not in (names := markers.names()):
             raise marker_not_found(marker, names)
+        with closing(Group(self._source, ReadMarker(marker, "start"), Style())) as group:
+            group.join(shares=False)  # so that no Kafka group takes the marker meanwhile
+            if is_kafka_group(markers, marker):
+                raise ConfigError(
+                    f"marker {marker!r} is a Kafka group's, and Kafka clients cannot get redriven "
+                    "messages; start an embedded reader of it first, or add the letters anew"
+                )
+            return self._redrive(marker, sender)
+
+    def take_back(self, marker: str) -> None:
+        """Make dead letters again of the redriven messages that a Kafka group would pass over."""
+        source, markers = self._source.whole(), self._source.store.markers
+        if dead_letter_log(source.name, marker) not in self._location.log_names():
+            return
+        for lane, record in enumerate(markers.load(marker) or ()):
+            valid = valid_progress(source.store, lane, record.progress)
+            saved, rows = rows_or_repeats(markers, marker, lane, valid)
+            end = source.store.lane_info(lane).end
+            with closing(Fetcher(source, lane, saved.position, marker=marker, end=end)) as fetcher:
+                fetcher.reports_losses = False
+                for batch in iter(fetcher.next, None):
+                    for message in batch if origins_of(batch)[0].body.audience else ():
+                        if (offset := message.offset or 0) >= saved.unread or offset in rows:
+                            self.store(marker, message, 0, _NOT_FOR_KAFKA, None)
+                    continue  # for signals: see threads.py
+
+    def _redrive(self, marker: str, sender: Sender) -> int:
         name = dead_letter_log(self._source.name, marker)
         try:
             store = self._location.open_log(name, None, self._timeouts)

@@ -39,6 +39,7 @@ class ChangeableOptions(TypedDict, total=False):
     ttl: Duration | None
     max_bytes: Size | None
     when_full: WhenFull | Literal["drop-oldest"]
+    keep_bytes: Size | None
     delete_when_read: bool
     compact: bool
     tombstone_ttl: Duration
@@ -112,6 +113,7 @@ _CHECKS: dict[str, _Check] = {
     "ttl": functools.partial(_check_limit, functools.partial(_lifetime, least=0.001)),
     "max_bytes": functools.partial(_check_limit, _log_size),
     "when_full": functools.partial(check_choice, WhenFull),
+    "keep_bytes": functools.partial(_check_limit, functools.partial(_log_size, least=1)),
     "partitioner": functools.partial(check_choice, Partitioner),
     "delete_when_read": check_flag,
     "compact": check_flag,
@@ -126,7 +128,7 @@ _CHECKS: dict[str, _Check] = {
     "read_lag_time": check_duration,
     "codec": _check_codec,
 }
-_MAY_BE_NONE = ("ttl", "max_bytes", "compression", "codec", "send_delay")
+_MAY_BE_NONE = ("ttl", "max_bytes", "keep_bytes", "compression", "codec", "send_delay")
 _STORED = attrs.fields_dict(StoredOptions).keys()
 
 

@@ -1,4 +1,4 @@
-"""Keeps a log within its limits: `ttl`, `max_bytes`, `delete_when_read` and `compact`.
+"""Keeps a log within its limits: `ttl`, `max_bytes`, `keep_bytes`, `delete_when_read`, `compact`.
 
 An idle log costs a look at memory each second, and its files are read only when they may be due.
 A standby loses messages only when `trim` or `compact` is called.
@@ -119,6 +119,11 @@ class Retention:
         before = self._infos(self._rules.lanes, [])
         messages = self._compactor.compact()
         return Trimmed(messages=messages, bytes=_freed(before, self._infos(before, [])))
+
+    def remove_before(self, lane: int, position: int) -> None:
+        """Whatever the options say. A cluster keeps the rest of a batch that it would split."""
+        self._rules.remove(lane, position, cutting=False)  # first what needs no space
+        self._rules.remove(lane, position, cutting=True)
 
     # Making room.
 
@@ -258,6 +263,8 @@ class Retention:
                 rules.drop_read(errors, eager=eager, for_room=bool(incoming))
             self.waits_for_marker = rules.waits_for_marker
             self._seen = None if rules.has_spared else self._seen
+        if options.keep_bytes is not None:
+            rules.drop_surplus(options.keep_bytes, errors, eager=eager)
         if options.when_full == "drop_oldest" and not self.fits(incoming):
             self._compact_for_room(Effort.FOR_ROOM, errors)
             while (excess := self._excess(incoming)) > 0:
@@ -283,7 +290,7 @@ def _freed(before: dict[int, LaneInfo], after: dict[int, LaneInfo]) -> int:
 
 def _has_rules(options: StoredOptions) -> bool:
     overfills = options.max_bytes is not None and options.when_full == "drop_oldest"
-    return options.ttl is not None or options.delete_when_read or overfills
+    return bool(options.ttl or options.keep_bytes or options.delete_when_read or overfills)
 
 
 _open_logs: dict[Retention, None] = {}

@@ -1,4 +1,4 @@
-"""What `ttl`, `delete_when_read` and "drop_oldest" remove. `Retention` says when.
+"""What `ttl`, `delete_when_read`, `keep_bytes` and "drop_oldest" remove. `Retention` says when.
 
 Rules:
 
@@ -107,7 +107,7 @@ class Rules:
             position, cutting = store.seek_time(lane, cutoff_us), oldest.newest_us >= cutoff_us
             if self._in_force(eager).ttl != ttl:
                 return now_us()
-            self._remove(lane, position, cutting=cutting)
+            self.remove(lane, position, cutting=cutting)
             self._level_buckets(lane, cutoff_us)
             done = cutting or store.oldest_segment(lane) == oldest
             continue  # for signals: see threads.py
@@ -176,6 +176,29 @@ class Rules:
                 time.sleep(_BUSY_PAUSE)  # for a writer, where new readers need not wait too
             errors += failed
 
+    # keep_bytes
+
+    def drop_surplus(self, keep_bytes: int, errors: list[KvlogError], *, eager: bool) -> None:
+        """As in Kafka, a segment goes if the lane has that much without it. Large ones are cut."""
+        store, step = self._store, self._store.options().segment_bytes
+
+        def drop(lane: int) -> None:
+            while (excess := (info := store.lane_info(lane)).bytes - keep_bytes) > 0:
+                if (oldest := store.oldest_segment(lane)) is None:
+                    return
+                position, cutting = oldest.end, oldest.bytes > excess
+                if cutting:
+                    position = _within(store, lane, position, excess) if excess > 2 * step else 0
+                if position <= info.start or self._in_force(eager).keep_bytes != keep_bytes:
+                    return
+                self.remove(lane, position, cutting=cutting)
+                self._level_buckets(lane, MAX_POSITION)
+                if cutting or store.lane_info(lane).start == info.start:
+                    return
+                continue  # for signals: see threads.py
+
+        for_each(self.lanes, drop, errors)
+
     # drop_oldest
 
     def drop_oldest(
@@ -214,11 +237,11 @@ class Rules:
         may_cut = is_large and self._location.can_rewrite
         if may_cut and (position := _after(store, lane, end, size)) < end:
             with contextlib.suppress(StoreFullError):
-                self._remove(lane, position, cutting=True)
+                self.remove(lane, position, cutting=True)
                 return
-        self._remove(lane, end, cutting=False)
+        self.remove(lane, end, cutting=False)
 
-    def _remove(self, lane: int, position: int, *, cutting: bool) -> None:
+    def remove(self, lane: int, position: int, *, cutting: bool) -> None:
         self.receipts.keep_before(lane, position)
         if cutting and self._location.can_rewrite:
             self.receipts.save()
@@ -230,7 +253,7 @@ class Rules:
         store = self._store
         for other in store.options().other_buckets(lane) if store.options().compact else ():
             cutoff_us = min((store.removed_us(lane) or 0) + 1, before_us)
-            self._remove(other, store.seek_time(other, cutoff_us), cutting=True)
+            self.remove(other, store.seek_time(other, cutoff_us), cutting=True)
 
 
 @contextlib.contextmanager
@@ -272,3 +295,13 @@ def _after(store: LogStore, lane: int, end: int, size: int) -> int:
                 return frame.end
             continue  # for signals: see threads.py
     return end
+
+
+def _within(store: LogStore, lane: int, end: int, size: int) -> int:
+    """Where the lane's first frames end that have at most that many bytes, but never at `end`."""
+    position = 0
+    for frame in frames_between(store, lane, 0, end):
+        position = frame.position
+        if (size := size - len(frame.body)) < 0:
+            break
+    return position

@@ -203,9 +203,11 @@ def check_followed(marker: object, key: object) -> bytes | None:
 
 
 def require_key(key: object, what: str) -> bytes:
-    if (checked := check_key(key)) is None:
+    """One that may be stored, and so may be longer than `add` allows: a Kafka client's can."""
+    if key is None:
         raise TypeError(f"{what} needs a key")
-    return checked
+    encoded = _utf8(key, "the key") if isinstance(key, str) else key
+    return _frozen(encoded, "the key", MAX_CONTENT_BYTES, "str or bytes")
 
 
 def check_tombstone(

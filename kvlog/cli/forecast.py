@@ -50,6 +50,8 @@ class Forecast:
         overfull = _dropping_at(new) < _dropping_at(old) and self._store.size() > _dropping_at(new)
         if overfull:
             cuts = self._cuts_to_fit(cuts, _dropping_at(new))
+        if keeps_less := (kept := new.keep_bytes or math.inf) < (old.keep_bytes or math.inf):
+            cuts = [max(cut, self._cut_to_keep(lane, kept)) for lane, cut in enumerate(cuts)]
         holes: list[Sequence[int]] = [()] * len(cuts)
         if new.compact and (not old.compact or new.tombstone_ttl < old.tombstone_ttl):
             read = self._slowest() if self._store.markers.names() else None
@@ -61,7 +63,8 @@ class Forecast:
             return self._between(starts, cuts) + sum(after)
 
         messages = count([0] * len(cuts))
-        return Removal(messages, count(self._slowest()), not overfull) if messages else None
+        is_exact = not (overfull or keeps_less)
+        return Removal(messages, count(self._slowest()), is_exact) if messages else None
 
     def expiring_early(self, ttl: float | None) -> int:
         """How many scheduled messages would go before their time, beside those that go now."""
@@ -127,6 +130,10 @@ class Forecast:
                 break
             total, cuts[lane] = total - size, end
         return cuts
+
+    def _cut_to_keep(self, lane: int, size: float) -> int:
+        info = self._store.lane_info(lane)
+        return info.end - math.ceil((info.end - info.start) * size / max(size, info.bytes))
 
     def _segments(self, lane: int, limit: float) -> Iterator[_Segment]:
         """Each has an eighth of the lane's share. Retention cuts a larger file."""

@@ -46,7 +46,7 @@ def serve(
         str | None, _option("FILE", "Require sign-in as one of these; see 'kvlog passwd'.")
     ] = None,
     insecure: Annotated[
-        bool, typer.Option("--insecure", help="Let other machines in without sign-in.")
+        bool, typer.Option("--insecure", help="Let other users and machines in without sign-in.")
     ] = False,
     max_request_bytes: Annotated[str, _option("SIZE", "The largest request.")] = "16MiB",
     max_connections: Annotated[str, _option("N", "The most connections at once.")] = "1000",

@@ -49,6 +49,9 @@ _MaxBytes = Annotated[
 _WhenFull = Annotated[
     str | None, _value("refuse|block|drop-oldest", "What an append does at that size.")
 ]
+_KeepBytes = Annotated[
+    str | None, _value("SIZE", "Remove what is older than this much of each lane; or none.")
+]
 _DeleteWhenRead = Annotated[
     bool | None, _switch("delete-when-read", "Remove messages that every marker has passed.")
 ]
@@ -75,6 +78,7 @@ def create(
     ttl: _Ttl = None,
     max_bytes: _MaxBytes = None,
     when_full: _WhenFull = None,
+    keep_bytes: _KeepBytes = None,
     delete_when_read: _DeleteWhenRead = None,
     compact: _Compact = None,
     tombstone_ttl: _TombstoneTtl = None,
@@ -116,6 +120,7 @@ def configure(
     ttl: _Ttl = None,
     max_bytes: _MaxBytes = None,
     when_full: _WhenFull = None,
+    keep_bytes: _KeepBytes = None,
     delete_when_read: _DeleteWhenRead = None,
     compact: _Compact = None,
     tombstone_ttl: _TombstoneTtl = None,
@@ -215,7 +220,7 @@ def _shown(name: str, value: Any) -> str:
         return "yes" if value else "no"
     if name in ("timeslice", "ttl", "tombstone_ttl"):
         return units.show_duration(value)
-    return units.show_size(value) if name == "max_bytes" else str(value).replace("_", "-")
+    return units.show_size(value) if name.endswith("_bytes") else str(value).replace("_", "-")
 
 
 def _flag(name: str) -> str:

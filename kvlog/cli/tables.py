@@ -108,6 +108,7 @@ def _log_row(survey: Survey, log: LogStatus) -> dict[str, str]:
         log.standby and "none while it is a standby",
         options.ttl and f"ttl {duration(options.ttl)}",
         options.max_bytes and f"{filesize.decimal(options.max_bytes)}, then {options.when_full}",
+        options.keep_bytes and f"{filesize.decimal(options.keep_bytes)} a lane",
         options.delete_when_read and "until read",
         options.compact and "newest of each key",
     ]

@@ -36,7 +36,7 @@ def _trim(manager: LogManager, name: str) -> str:
     with manager.open_log(name, create=False) as opened:
         trimmed = opened.trim()
         options = opened.status().options
-    if options.ttl or options.max_bytes or options.delete_when_read:
+    if options.ttl or options.max_bytes or options.keep_bytes or options.delete_when_read:
         return _removed(trimmed)
     if options.compact:
         return "has no retention options, apart from compaction"

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator
 
+from kvlog.keys.strays import inherit_strays
 from kvlog_store.errors import UnexpectedEndError
 from kvlog_store.format.frames import Frame, before_position, from_position
 from kvlog_store.format.holes import holes_in
@@ -33,6 +34,7 @@ class LaneCopy:
         for run in self._runs(goal, change):
             self.skip_to(run[0].position)
             self._check_standby()
+            inherit_strays(self._source, self._destination)
             # What the source has not merged yet would stay in small frames.
             frames = merged(run, compress) if run[-1].end > goal.settled else run
             request = AppendRequest(self._lane, frames, run[0].position)
@@ -63,9 +65,7 @@ class LaneCopy:
         self, goal: LaneInfo, change: Callable[[Frame], Frame] | None
     ) -> Iterator[list[Frame]]:
         """The missing frames, in runs that have no gap and are well within a segment's size."""
-        options, limit = self._destination.options(), _APPEND_BYTES
-        if options.max_bytes is not None:
-            limit = min(limit, options.max_bytes // options.lanes // 16)
+        limit = min(_APPEND_BYTES, self._destination.options().segment_bytes // 2)
         run: list[Frame] = []
         size = 0
         for frame in map(change, self._frames(goal)) if change else self._frames(goal):

@@ -14,6 +14,7 @@ from kvlog.copying.comparison import compare
 from kvlog.copying.lane import LaneCopy
 from kvlog.copying.report import CopyProgress
 from kvlog.keys.receipts import Receipts
+from kvlog.keys.strays import inherit_strays
 from kvlog_store.clock import now_us
 from kvlog_store.errors import CorruptionError, LogNotFoundError, UnexpectedEndError
 from kvlog_store.protocol import LogStore, Store
@@ -173,6 +174,7 @@ class Link:
         self._compare_options()
 
     def _compare_options(self) -> None:
+        inherit_strays(self.source, self.destination)
         if (options := (self.source.options(), self.destination.options())) != self._options:
             self.other_options = list(destinations.other_options(self.source, self.destination))
             self._options = options

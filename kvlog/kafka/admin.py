@@ -1,6 +1,7 @@
-"""Metadata, and the requests that create, describe, change and delete topics."""
+"""Metadata, and the requests that create, describe, change, shorten and delete topics."""
 
 import collections
+import itertools
 from collections.abc import Awaitable
 from typing import Any
 
@@ -18,8 +19,14 @@ from kvlog_store.records import StoredOptions
 _CLUSTER_ID = "kvlog"
 _TOPIC, _BROKER = 2, 4
 _SET_FOR_TOPIC, _SET_FOR_BROKER, _DEFAULT = 1, 4, 5
+_BOOLEAN, _STRING, _INT, _LONG, _LIST = 1, 2, 3, 5, 7
+_TYPES = {"enable": _BOOLEAN, "ms": _LONG, "bytes": _LONG, "policy": _LIST}
+_TYPES |= dict.fromkeys(("id", "factor", "partitions", "replicas"), _INT)
+"""A config's, by the last word of its name."""
+_TO_THE_END = -1
 _SET, _DELETE, _APPEND, _SUBTRACT = range(4)
 _NO_ACLS = KafkaError(Code.SECURITY_DISABLED, "kvlog has no ACLs").fields()
+_NO_TOPIC_IDS = KafkaError(Code.UNKNOWN_TOPIC_ID, "kvlog's topics have no ids").fields()
 _FIXED_PARTITIONS = KafkaError(Code.INVALID_PARTITIONS, "kvlog cannot add partitions").fields()
 _ON_THIS_NODE = {"leader_id": NODE_ID, "replica_nodes": [NODE_ID], "isr_nodes": [NODE_ID]}
 
@@ -62,12 +69,18 @@ class AdminApi:
         counts = collections.Counter(each.name for each in body.topics)
         await self._topics.find(counts)
 
-        async def create(wanted: Decoded) -> None:
+        async def create(wanted: Decoded) -> Values:
             if counts[wanted.name] > 1:
                 raise KafkaError(Code.INVALID_REQUEST, "the request names this topic twice")
             given = {config.name: config.value for config in wanted.configs}
             options = _new_options(self._partitions_of(wanted), given)
             await self._topics.create(wanted.name, options, only_check=body.validate_only)
+            entries = _topic_configs(StoredOptions(**options))
+            return {
+                "num_partitions": options["partitions"],
+                "replication_factor": 1,
+                "configs": entries,
+            }
 
         distinct = {each.name: each for each in body.topics}.items()
         return {"topics": [{"name": name, **await _outcome(create(t))} for name, t in distinct]}
@@ -88,12 +101,28 @@ class AdminApi:
         return count
 
     async def delete_topics(self, request: Request, _: Client) -> Values:
-        found = await self._topics.find(request.body.topic_names)
+        body = request.body
+        names = [*body.topic_names, *(each.name for each in body.topics if each.name is not None)]
+        by_id = [vars(each) | _NO_TOPIC_IDS for each in body.topics if each.name is None]
+        found = await self._topics.find(names)
 
         async def delete(name: str) -> None:
             await self._topics.delete(found.topic(name))
 
-        return {"responses": [{"name": name, **await _outcome(delete(name))} for name in found]}
+        by_name = [{"name": name, **await _outcome(delete(name))} for name in found]
+        return {"responses": by_name + by_id}
+
+    async def delete_records(self, request: Request, _: Client) -> Values:
+        found, topics = await self._topics.find(each.name for each in request.body.topics), []
+
+        async def delete(name: str, wanted: Decoded) -> Values:
+            topic = found.topic(name, lane := wanted.partition_index)
+            return await topic.run(_delete_before, topic, lane, wanted.offset, writes=True)
+
+        for each in request.body.topics:
+            partitions = [vars(p) | await _outcome(delete(each.name, p)) for p in each.partitions]
+            topics.append({"name": each.name, "partitions": partitions})
+        return {"topics": topics}
 
     async def describe_configs(self, request: Request, client: Client) -> Values:
         resources = _distinct(request.body.resources)
@@ -120,8 +149,7 @@ class AdminApi:
             "num.partitions": str(self._partitions),
         }
         return [
-            {"name": name, "value": value, "read_only": True, "config_source": _SET_FOR_BROKER}
-            for name, value in values.items()
+            _entry(name, value, _SET_FOR_BROKER, read_only=True) for name, value in values.items()
         ]
 
     async def alter_configs(self, request: Request, _: Client) -> Values:
@@ -192,6 +220,17 @@ async def _outcome(work: Awaitable[Values | None]) -> dict[str, Any]:
         return error.fields()
 
 
+def _delete_before(topic: Topic, lane: int, offset: int) -> Values:
+    if "delete" not in configs.describe(topic.store.options())[configs.POLICY]:
+        raise KafkaError(Code.POLICY_VIOLATION)
+    end = topic.store.lane_info(lane, max(0, offset)).end
+    if not _TO_THE_END <= offset <= end:
+        raise KafkaError(Code.OFFSET_OUT_OF_RANGE)
+    topic.opened.retention.remove_before(lane, end if offset == _TO_THE_END else offset)
+    topic.watch.notice(lane)
+    return {"low_watermark": topic.store.lane_info(lane).start}
+
+
 def _metadata_of(name: str, topic: Topic | KafkaError) -> Values:
     if isinstance(topic, KafkaError):
         return {"name": name, "error_code": topic.code}
@@ -219,16 +258,22 @@ def _topic_of(found: Found, resource: Decoded) -> Topic:
 
 
 def _topic_configs(options: StoredOptions) -> list[Values]:
-    return [
-        {
-            "name": name,
-            "value": value,
-            "read_only": name in configs.FIXED,
-            "is_default": value == configs.DEFAULTS[name],
-            "config_source": _DEFAULT if value == configs.DEFAULTS[name] else _SET_FOR_TOPIC,
-        }
-        for name, value in configs.describe(options).items()
-    ]
+    def entry(name: str, value: str) -> Values:
+        source = _DEFAULT if value == configs.DEFAULTS[name] else _SET_FOR_TOPIC
+        return _entry(name, value, source, read_only=name in configs.FIXED)
+
+    return list(itertools.starmap(entry, configs.describe(options).items()))
+
+
+def _entry(name: str, value: str, source: int, *, read_only: bool) -> Values:
+    return {
+        "name": name,
+        "value": value,
+        "read_only": read_only,
+        "is_default": source == _DEFAULT,
+        "config_source": source,
+        "config_type": _TYPES.get(name.rpartition(".")[2], _STRING),
+    }
 
 
 def _edited(options: StoredOptions, edit: Decoded) -> str | None:

@@ -14,6 +14,7 @@ from kvlog.kafka.limits import DEFAULTS, Limits
 from kvlog.kafka.network import Path
 from kvlog.kafka.server import Server, Settings
 from kvlog.kafka.users import Users
+from kvlog.kafka_traces import SERVER_LABEL
 from kvlog.manager import LogManager
 from kvlog.options import MAX_LANES, check_flag
 from kvlog_readers.validation import Duration, Size, check_count, check_duration, check_size
@@ -72,7 +73,8 @@ class Broker:
             listeners = network.listen(host, port, only_loopback=not is_open)
             for listener in listeners:
                 opened.enter_context(listener)
-            manager = opened.enter_context(LogManager(location))
+            label = SERVER_LABEL + os.uname().nodename
+            manager = opened.enter_context(LogManager(location, sender_id=label))
             manager.log_names()  # a location that cannot be used fails now, and not for each client
             bound, port = listeners[0].getsockname()[:2]
             everywhere = network.is_wildcard(bound)
@@ -83,6 +85,7 @@ class Broker:
                 auto_create=auto_create,
                 tls=tls,
                 users=known,
+                only_own_user=not is_open,
                 limits=checked,
             )
             reachable = ("::1" if ":" in bound else "127.0.0.1") if everywhere else host.strip("[]")

@@ -18,6 +18,8 @@ class Client:
     server_address: tuple[str, int]
     """Where this client is told to find the broker."""
     gone: bool = False
+    steps: dict[tuple[str, int], int] = attrs.Factory(dict)
+    """By topic and lane, where it fetches next if it passes only one of the holes there."""
     _awaited: asyncio.Future[Any] | None = None
 
     async def wait(self, future: asyncio.Future[_T]) -> _T:

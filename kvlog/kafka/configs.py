@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from kvlog.kafka.protocol.errors import Code, KafkaError
-from kvlog.options import MIN_BYTES_A_LANE, check_options, check_together
+from kvlog.options import check_options, check_together
 from kvlog_store.errors import ConfigError
 from kvlog_store.records import StoredOptions
 
@@ -32,14 +32,15 @@ _IGNORED = {
 
 
 def describe(options: StoredOptions) -> dict[str, str]:
-    # A limit that refuses messages is not Kafka's retention, which removes the oldest.
-    limit = options.max_bytes if options.when_full == "drop_oldest" else None
+    limit = options.keep_bytes
+    if limit is None and options.max_bytes is not None and options.when_full == "drop_oldest":
+        limit = options.max_bytes // options.lanes  # the nearest that Kafka has to it
     deletes = not options.compact or options.ttl is not None or limit is not None
     return {
         POLICY: ",".join(["compact"] * options.compact + ["delete"] * deletes),
         "compression.type": options.compression or "producer",
         "delete.retention.ms": str(round(options.tombstone_ttl * 1000)),
-        "retention.bytes": "-1" if limit is None else str(limit // options.lanes),
+        "retention.bytes": "-1" if limit is None else str(limit),
         "retention.ms": "-1" if options.ttl is None else str(round(options.ttl * 1000)),
         **FIXED,
     }
@@ -89,11 +90,10 @@ def _retention(
     changed: dict[str, Any] = {"compact": "compact" in policy}
     if str(ms) != old["retention.ms"]:
         changed["ttl"] = None if ms < 0 or ms >= _FOREVER_MS else max(ms, 1) / 1000
-    if size < 0 <= int(old["retention.bytes"]):
-        changed |= {"max_bytes": None, "when_full": "refuse"}
-    elif str(size) != old["retention.bytes"]:
-        limit = min(max(size, MIN_BYTES_A_LANE) * options.lanes, 2**62)
-        changed |= {"max_bytes": limit, "when_full": "drop_oldest"}
+    if str(size) != old["retention.bytes"]:
+        changed["keep_bytes"] = None if size < 0 else min(max(size, 1), 2**62)
+        if options.when_full == "drop_oldest":
+            changed |= {"max_bytes": None, "when_full": "refuse"}
     return changed
 
 

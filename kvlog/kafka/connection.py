@@ -19,6 +19,7 @@ import attrs
 from kvlog.kafka import limits
 from kvlog.kafka.channel import SIZE, Channel
 from kvlog.kafka.client import Client, ClientGone
+from kvlog.kafka.fetch import FIRST_FETCH_VERSION
 from kvlog.kafka.limits import Limits
 from kvlog.kafka.memory import RequestMemory, ResponseMemory
 from kvlog.kafka.produce import ProduceApi, has_failed
@@ -41,7 +42,11 @@ _BEFORE_SIGN_IN = {api.key for api in (apis.API_VERSIONS, *_SIGN_IN_APIS)}
 _REPEATED = {apis.FETCH.key, apis.HEARTBEAT.key}
 _WAITING = {apis.FETCH.key, apis.JOIN_GROUP.key, apis.SYNC_GROUP.key}
 _VERSIONS = [
-    {"api_key": key, "min_version": api.versions[0], "max_version": api.versions[-1]}
+    {
+        "api_key": key,
+        "min_version": FIRST_FETCH_VERSION if api is apis.FETCH else 0,
+        "max_version": api.versions[-1],
+    }
     for key, api in APIS.items()
 ]
 
@@ -83,9 +88,10 @@ class _Exchange:
 class Connection:
     def __init__(self, sock: socket.socket, client: Client, services: Services) -> None:
         self.client = client
-        self._socket = sock
         self._services = services
-        self._channel = Channel(client, services.scratch, services.responses, services.runtime.warn)
+        self._channel = Channel(
+            sock, client, services.scratch, services.responses, services.runtime.warn
+        )
         self._sign_in: SignIn | None = None
         if users := services.users:
             self._sign_in = SignIn(users, services.runtime.in_thread, encrypted=bool(services.tls))
@@ -134,18 +140,13 @@ class Connection:
             self.abort("its large request takes long, and the server needs the memory")
 
     async def _start(self) -> None:
-        loop, tls = self._services.runtime.loop, self._services.tls
-        opening = loop.create_task(
-            loop.connect_accepted_socket(lambda: self._channel, self._socket, ssl=tls)
-        )
         try:
-            await self.client.wait(opening)
+            if tls := self._services.tls:
+                await self._channel.start_tls(tls)
         except OSError as error:
-            reason = error.reason if isinstance(error, ssl.SSLError) else "the client left"
+            is_refusal = isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError)
+            reason = getattr(error, "reason", None) if is_refusal else "the client left"
             raise ProtocolError(f"the TLS handshake failed: {reason}") from None
-        finally:
-            if opening.cancelled():
-                self._socket.close()
         self._started = True
 
     async def _serve_next(self) -> None:
@@ -234,18 +235,18 @@ class Connection:
             values = error.fields()
         response = exchange.response
         if values != exchange.values:
-            response = request.api.response.encode(request.version, values)
+            response = request.api.encode_response(request.version, values)
             if len(response) < limits.SMALL_BYTES // 8:
                 exchange.values, exchange.response = values, response
         self._channel.send(correlation_id, response)
 
     def _send(self, correlation_id: bytes, request: Request, values: Values) -> None:
-        self._channel.send(correlation_id, request.api.response.encode(request.version, values))
+        self._channel.send(correlation_id, request.api.encode_response(request.version, values))
 
     # Producing.
 
     async def _produce(self, correlation_id: bytes, request: Request, *reserved: int) -> None:
-        stored = await self._services.produce.produce(request)
+        stored = await self._services.produce.produce(request, self.client)
         before = self._producing[-1] if self._producing else None
 
         async def answer() -> None:

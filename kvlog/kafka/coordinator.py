@@ -1,22 +1,19 @@
-"""The requests of a group's members: joining, heartbeats, leaving, and offsets."""
+"""The requests of a group's members: joining, heartbeats and leaving."""
 
 import asyncio
 import contextlib
 import random
 
 from kvlog.aio.threads import wake
-from kvlog.kafka import markers
 from kvlog.kafka.client import Client, ClientGone
 from kvlog.kafka.group import Answer, Member, State
-from kvlog.kafka.groups import ActiveGroup, Groups
-from kvlog.kafka.markers import MarkerClaim, MarkerInUse
-from kvlog.kafka.protocol.apis import NODE_ID, SUBSCRIPTION, Request
+from kvlog.kafka.groups import Groups, for_member
+from kvlog.kafka.markers import MarkerInUse
+from kvlog.kafka.protocol.apis import CONSUMER_GROUP_HEARTBEAT, NODE_ID, SUBSCRIPTION, Request
 from kvlog.kafka.protocol.batches import NO_TRANSACTIONS
 from kvlog.kafka.protocol.errors import Code, KafkaError, ProtocolError
 from kvlog.kafka.protocol.schema import Decoded, Input, Values
 from kvlog.kafka.runtime import Runtime
-from kvlog.kafka.topics import Found, Topic, Topics
-from kvlog_store.errors import KvlogError
 
 _SESSION_TIMEOUTS_MS = range(100, 30 * 60 * 1000 + 1)
 _CLAIM_TRIES = 10
@@ -26,17 +23,25 @@ _ITEM_BYTES = 128
 
 
 class CoordinatorApi:
-    def __init__(self, topics: Topics, groups: Groups, runtime: Runtime) -> None:
-        self._topics = topics
+    def __init__(self, groups: Groups, runtime: Runtime) -> None:
         self._groups = groups
         self._runtime = runtime
 
     async def find_coordinator(self, request: Request, client: Client) -> Values:
+        host, port = client.server_address
+        answer: Values = {"node_id": NODE_ID, "host": host, "port": port}
         if request.body.key_type != 0:
             self._runtime.warn("a client has asked for Kafka transactions, which kvlog lacks")
-            raise KafkaError(*NO_TRANSACTIONS)
-        host, port = client.server_address
-        return {"node_id": NODE_ID, "host": host, "port": port}
+            answer = KafkaError(*NO_TRANSACTIONS).fields()
+        each = [{"key": key, **answer} for key in request.body.coordinator_keys]
+        return {"coordinators": each, **answer}
+
+    async def refuse_new_protocol(self, request: Request, _: Client) -> Values:
+        problem = "kvlog has no share groups"
+        if request.api is CONSUMER_GROUP_HEARTBEAT:
+            problem = "kvlog has only the classic group protocol; set group.protocol=classic"
+        self._runtime.warn(f"refused a consumer: {problem}")
+        raise KafkaError(Code.UNSUPPORTED_VERSION, problem)
 
     async def join_group(self, request: Request, client: Client) -> Values:
         name, member = request.body.group_id, _member_of(request, client)
@@ -51,7 +56,7 @@ class CoordinatorApi:
                 self._groups.tidy(name)
             raise
         except KafkaError as error:
-            return {"error_code": _for_member(error.code), "member_id": request.body.member_id}
+            return {"error_code": for_member(error.code), "member_id": request.body.member_id}
 
     async def _join_when_free(self, name: str, member: Member, client: Client) -> Answer:
         for _ in range(_CLAIM_TRIES):
@@ -88,7 +93,7 @@ class CoordinatorApi:
         return await client.wait(answer)
 
     async def heartbeat(self, request: Request, _: Client) -> Values:
-        membership = self._groups.membership(request.body.group_id)
+        membership = await self._groups.membership(request.body.group_id)
         membership.current(*_identity(request.body))
         return (
             {"error_code": Code.REBALANCE_IN_PROGRESS} if membership.state is State.JOINING else {}
@@ -106,63 +111,6 @@ class CoordinatorApi:
                 except KafkaError as error:
                     members[-1]["error_code"] = error.code
         return {"members": members}
-
-    async def offset_commit(self, request: Request, _: Client) -> Values:
-        body = request.body
-        offsets: dict[str, dict[int, int]] = {}
-        for each in body.topics:
-            given = {p.partition_index: p.committed_offset for p in each.partitions}
-            offsets.setdefault(each.name, {}).update(given)
-        try:
-            async with self._groups.using(body.group_id) as group:
-                _check_committer(group, body)
-                found = await self._topics.find(offsets)
-                codes = {n: await self._commit(group, found, n, offsets[n]) for n in offsets}
-        except KafkaError as error:
-            codes = {name: dict.fromkeys(lanes, error.code) for name, lanes in offsets.items()}
-        topics = [
-            {
-                "name": name,
-                "partitions": [{"partition_index": n, "error_code": c} for n, c in lanes.items()],
-            }
-            for name, lanes in codes.items()
-        ]
-        return {"topics": topics}
-
-    async def _commit(
-        self, group: ActiveGroup, found: Found, name: str, offsets: dict[int, int]
-    ) -> dict[int, Code]:
-        codes = dict.fromkeys(offsets, Code.UNKNOWN_TOPIC_OR_PARTITION)
-        try:
-            topic = found.topic(name)
-            if valid := {lane: offset for lane, offset in offsets.items() if lane in topic.lanes}:
-                lanes = topic.lanes if name in group.membership.topics else valid
-                claim = await self._groups.claim(group, topic, lanes)
-                codes |= await topic.run(_save, topic, claim, valid, writes=True)
-        except MarkerInUse:  # as Kafka answers an outsider while a group has members
-            return dict.fromkeys(offsets, Code.UNKNOWN_MEMBER_ID)
-        except KafkaError as error:
-            return dict.fromkeys(offsets, _for_commit(error.code))
-        return codes
-
-    async def offset_fetch(self, request: Request, _: Client) -> Values:
-        body = request.body
-        wanted = {each.name: each.partition_indexes for each in body.topics or ()}
-        try:
-            async with self._groups.using(body.group_id):
-                topics = self._topics
-                found = await (topics.find_all() if body.topics is None else topics.find(wanted))
-                offsets = {
-                    name: await _committed(found, name, body.group_id, wanted.get(name))
-                    for name in found
-                }
-        except KafkaError as error:
-            failure = {"error_code": _for_member(error.code)}
-            return failure | {
-                "topics": [_offsets(n, each, {}, failure) for n, each in wanted.items()]
-            }
-        wanted = wanted or {name: list(lanes) for name, lanes in offsets.items() if lanes}
-        return {"topics": [_offsets(n, lanes, offsets[n], {}) for n, lanes in wanted.items()]}
 
 
 def _member_of(request: Request, client: Client) -> Member:
@@ -192,60 +140,3 @@ def _member_of(request: Request, client: Client) -> Member:
 
 def _identity(body: Decoded) -> tuple[str, str | None, int]:
     return body.member_id, body.group_instance_id, body.generation_id
-
-
-def _check_committer(group: ActiveGroup, body: Decoded) -> None:
-    """A consumer that picks its own partitions has no generation, and needs an empty group."""
-    membership, generation = group.membership, body.generation_id_or_member_epoch
-    if generation >= 0 or membership.members:
-        membership.current(body.member_id, body.group_instance_id, generation)
-        if membership.state is State.SYNCING:
-            raise KafkaError(Code.REBALANCE_IN_PROGRESS)
-
-
-def _save(topic: Topic, claim: MarkerClaim, offsets: dict[int, int]) -> dict[int, Code]:
-    codes = dict.fromkeys(offsets, Code.NONE)
-    for lane, offset in offsets.items():
-        try:
-            claim.commit(lane, offset)
-        except KafkaError as error:
-            codes[lane] = error.code
-        except KvlogError as error:
-            codes[lane] = _for_commit(topic.failure(error).code)
-    return codes
-
-
-async def _committed(
-    found: Found, name: str, group: str, lanes: list[int] | None
-) -> dict[int, int]:
-    """An error must not pass for a lack of offsets, or the consumer would start somewhere else."""
-    try:
-        topic = found.topic(name)
-        return await topic.run(markers.committed, topic, group, set(lanes or topic.lanes))
-    except KafkaError as error:
-        if error.code == Code.UNKNOWN_TOPIC_OR_PARTITION or lanes is None:
-            return {}
-        raise
-
-
-def _offsets(name: str, lanes: list[int], offsets: dict[int, int], more: Values) -> Values:
-    partitions = [
-        {"partition_index": lane, "committed_offset": offsets.get(lane, -1), **more}
-        for lane in lanes
-    ]
-    return {"name": name, "partitions": partitions}
-
-
-def _for_commit(code: Code) -> Code:
-    """Clients of a coordinator know no storage error, and would not try again."""
-    return Code.COORDINATOR_NOT_AVAILABLE if code == Code.KAFKA_STORAGE_ERROR else code
-
-
-def _for_member(code: Code) -> Code:
-    if code == Code.POLICY_VIOLATION:
-        return Code.GROUP_MAX_SIZE_REACHED
-    return (
-        Code.COORDINATOR_NOT_AVAILABLE
-        if code == Code.UNKNOWN_TOPIC_OR_PARTITION
-        else _for_commit(code)
-    )

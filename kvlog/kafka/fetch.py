@@ -1,4 +1,10 @@
-"""Fetch. There are no fetch sessions, so each request names all its partitions."""
+"""Fetch. There are no fetch sessions, so each request names all its partitions.
+
+A consumer passes the holes at a partition's end by a control batch. Most take their next offset
+from its record, which then stands at the last hole. But kafka-go would deliver that record, and
+takes its next offset from the batch's header. So a client of its versions gets a record that stands
+before the holes, unless it shows that it would then pass only one hole with each fetch.
+"""
 
 import asyncio
 import functools
@@ -9,14 +15,18 @@ from kvlog.aio.threads import wake
 from kvlog.kafka import limits
 from kvlog.kafka.client import Client
 from kvlog.kafka.protocol.apis import Request
-from kvlog.kafka.protocol.batches import empty_batch, encode_batch
+from kvlog.kafka.protocol.batches import OLD_FORMATS, control_batch, encode_batch
 from kvlog.kafka.protocol.errors import Code, KafkaError
 from kvlog.kafka.protocol.schema import Decoded, Values
 from kvlog.kafka.reader_cache import ReaderCache
+from kvlog.kafka.runtime import Runtime
 from kvlog.kafka.topics import Found, Topic, Topics
 from kvlog.kafka.watch import Extent
 from kvlog_store.errors import CorruptionError, KvlogError, UnsupportedFormatError
 
+FIRST_FETCH_VERSION = 4
+"""Earlier ones are for the old message formats."""
+_FIRST_TO_HIDE_MARKERS = 11
 _LONGEST_WAIT_SECONDS = 30.0
 _MOST_AWAITED_BYTES = 256 * limits.KIB
 """A higher `min_bytes` counts as this, since what has been read is held while waiting."""
@@ -54,10 +64,21 @@ class _Partition:
 class _Fetch:
     """One that has found nothing serves again if the same request comes, as it does when idle."""
 
-    __slots__ = ("answer", "asked", "over", "readable", "request", "room", "size", "waiters")
+    __slots__ = (
+        "answer",
+        "asked",
+        "over",
+        "readable",
+        "request",
+        "room",
+        "size",
+        "steps",
+        "waiters",
+    )
 
-    def __init__(self, request: Request, found: Found) -> None:
+    def __init__(self, request: Request, found: Found, client: Client) -> None:
         self.request = request
+        self.steps = client.steps
         self.room = self.size = 0
         self.over = False
         """Whether waiting would be of no use, because of an error or for lack of room."""
@@ -88,11 +109,11 @@ class _Fetch:
 
 
 class FetchApi:
-    def __init__(self, topics: Topics, response_room: Callable[[], int]) -> None:
+    def __init__(self, topics: Topics, runtime: Runtime, response_room: Callable[[], int]) -> None:
         self.readers = ReaderCache()
         self._topics = topics
         self._response_room = response_room
-        self._loop = asyncio.get_running_loop()
+        self._loop, self._warn = runtime.loop, runtime.warn
         self._idle = weakref.WeakKeyDictionary[Client, _Fetch]()
         self._reading = asyncio.Semaphore(_READS_AT_ONCE)
         self._in_line = 0
@@ -103,8 +124,8 @@ class FetchApi:
         if body.session_id and body.session_epoch > 0:
             raise KafkaError(Code.FETCH_SESSION_ID_NOT_FOUND)
         if not fetch or fetch.request is not request or any(t.gone for t in fetch.readable):
-            found = await self._topics.find([each.topic for each in body.topics])
-            fetch = self._idle[client] = _Fetch(request, found)
+            found = await self._find(request)
+            fetch = self._idle[client] = _Fetch(request, found, client)
         enough = min(body.min_bytes, _MOST_AWAITED_BYTES)
         if body.max_wait_ms > 0 and enough > 0:
             deadline, changed = self._deadline(body.max_wait_ms), fetch.changed()
@@ -122,6 +143,13 @@ class FetchApi:
             topics = [{"topic": t, "partitions": [p.answer() for p in ps]} for t, ps in fetch.asked]
             fetch.answer = {"responses": topics}
         return fetch.answer
+
+    async def _find(self, request: Request) -> Found:
+        names = [each.topic for each in request.body.topics]
+        if request.version >= FIRST_FETCH_VERSION:
+            return await self._topics.find(names)
+        self._warn(f"refused a consumer: {OLD_FORMATS}")
+        return Found(dict.fromkeys(names, KafkaError(Code.UNSUPPORTED_VERSION)))
 
     def _deadline(self, max_wait_ms: int) -> float:
         """Up to a fifth early, on a tick that others share: one wake-up then answers them all."""
@@ -208,17 +236,31 @@ class FetchApi:
                     break
                 progress.done(messages, count)
                 following = messages.offsets[count - 1] + 1
-            elif (following := progress.unread) > partition.offset:
-                batch, count = empty_batch(following - 1), 0
+            elif batch := _past_holes(topic, partition, fetch, following := progress.unread):
+                count = 0
             else:
-                fetch.over = True  # the lane has been cut back
+                fetch.over = True
                 break
             partition.batches.append(batch)
             partition.offset = following
             partition.room -= len(batch)
             fetch.size += len(batch)
-            if messages and count < len(messages):
+            if not messages or count < len(messages):
                 fetch.over = True
                 break
         if consumer and consumer.progress.unread == partition.offset:
             self.readers.keep(topic, consumer, revision)
+
+
+def _past_holes(topic: Topic, partition: _Partition, fetch: _Fetch, end: int) -> bytes:
+    """Empty if the lane has been cut back, or if this must wait for the client's next fetch."""
+    first, place = partition.offset, (topic.name, partition.lane)
+    if end <= first:
+        return b""
+    if fetch.request.version >= _FIRST_TO_HIDE_MARKERS or fetch.steps.pop(place, None) == first:
+        return control_batch(first, end - 1, marker_at_end=True)
+    if partition.batches:
+        return b""
+    if first + 1 < end:
+        fetch.steps[place] = first + 1
+    return control_batch(first, end - 1, marker_at_end=False)

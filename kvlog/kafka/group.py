@@ -12,6 +12,7 @@ import uuid
 from collections.abc import Callable
 
 import attrs
+import msgspec
 
 from kvlog.kafka.protocol.errors import Code, KafkaError
 from kvlog.kafka.protocol.schema import Values
@@ -73,6 +74,28 @@ class Group:
     @property
     def size_bytes(self) -> int:
         return sum(each.request_bytes + len(each.assignment) for each in self.members.values())
+
+    @property
+    def edition(self) -> object:
+        """It changes whenever the `snapshot` of a stable group does."""
+        return self.generation, *self.members
+
+    def snapshot(self) -> bytes:
+        """Of a stable group."""
+        lasting = attrs.filters.exclude("expires", "awaiting")
+        members = [
+            attrs.asdict(each, recurse=False, filter=lasting) for each in self.members.values()
+        ]
+        return msgspec.msgpack.encode((self.generation, self.protocol, self.leader, members))
+
+    def restore(self, snapshot: bytes) -> None:
+        """The members' sessions start now."""
+        self.generation, self.protocol, self.leader, members = msgspec.msgpack.decode(snapshot)
+        for fields in members:
+            member = self.members[fields["id"]] = Member(**fields)
+            member.topics = frozenset(member.topics)
+            member.expires = self._clock() + member.session_timeout
+        self.state = State.STABLE
 
     def former(self, member: Member) -> Member | None:
         """The member whose place a joining one takes. Raises if it cannot join."""

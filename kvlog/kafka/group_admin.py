@@ -1,15 +1,17 @@
-"""Listing, describing and deleting groups. Every marker of every topic counts as one."""
+"""Listing, describing and deleting groups and offsets. Every marker counts as a group."""
 
 import contextlib
 
 from kvlog.kafka import markers
 from kvlog.kafka.client import Client
 from kvlog.kafka.group import Group, State
-from kvlog.kafka.groups import Groups
+from kvlog.kafka.groups import ActiveGroup, Groups, for_commit
+from kvlog.kafka.markers import MarkerInUse
+from kvlog.kafka.offsets import with_codes
 from kvlog.kafka.protocol.apis import Request
 from kvlog.kafka.protocol.errors import Code, KafkaError
 from kvlog.kafka.protocol.schema import Values
-from kvlog.kafka.topics import Topic, Topics
+from kvlog.kafka.topics import Found, Topic, Topics
 
 _CONSUMER = "consumer"
 
@@ -19,28 +21,29 @@ class GroupAdminApi:
         self._topics = topics
         self._groups = groups
 
-    async def list_groups(self, _request: Request, _: Client) -> Values:
-        kinds = dict.fromkeys(await self._markers(), _CONSUMER)
-        for name, group in self._groups.active.items():
-            if group.membership.members:
-                kinds[name] = group.membership.protocol_type
-        return {"groups": [{"group_id": n, "protocol_type": kinds[n]} for n in sorted(kinds)]}
+    async def list_groups(self, request: Request, _: Client) -> Values:
+        stored, states = await self._markers(), set(map(str.lower, request.body.states_filter))
+        active = [name for name, group in self._groups.active.items() if group.membership.members]
+        groups = [await self._describe(name, stored) for name in sorted({*stored, *active})]
+        wanted = (g for g in groups if not states or g.get("group_state", "").lower() in states)
+        return {"groups": list(wanted)}
 
     async def describe_groups(self, request: Request, _: Client) -> Values:
-        stored, groups = await self._markers(), []
-        for name in dict.fromkeys(request.body.groups):
-            active = self._groups.active.get(name)
-            try:
-                if active and active.membership.members:
-                    described = _describe(active.membership)
-                elif name in stored:
-                    described = _describe_embedded(await _readers(name, stored[name]))
-                else:
-                    described = {"group_state": "Dead"}
-            except KafkaError:
-                described = {"error_code": Code.COORDINATOR_NOT_AVAILABLE}
-            groups.append({"group_id": name, **described})
-        return {"groups": groups}
+        stored, names = await self._markers(), dict.fromkeys(request.body.groups)
+        return {"groups": [await self._describe(name, stored) for name in names]}
+
+    async def _describe(self, name: str, stored: dict[str, list[Topic]]) -> Values:
+        active = self._groups.active.get(name)
+        try:
+            if active and active.membership.members:
+                described = _describe(active.membership)
+            elif name in stored:
+                described = _describe_embedded(await _readers(name, stored[name]))
+            else:
+                described = {"group_state": "Dead"}
+        except KafkaError:
+            described = {"error_code": Code.COORDINATOR_NOT_AVAILABLE}
+        return {"group_id": name, **described}
 
     async def delete_groups(self, request: Request, _: Client) -> Values:
         stored, results = await self._markers(), []
@@ -58,9 +61,38 @@ class GroupAdminApi:
                 results[-1]["error_code"] = error.code
         return {"results": results}
 
+    async def offset_delete(self, request: Request, _: Client) -> Values:
+        body, stored = request.body, await self._markers()
+        wanted = {t.name: [each.partition_index for each in t.partitions] for t in body.topics}
+        async with self._groups.using(body.group_id) as group:
+            if not (group.membership.members or group.name in stored):
+                raise KafkaError(Code.GROUP_ID_NOT_FOUND)
+            if group.membership.protocol_type != _CONSUMER:
+                raise KafkaError(Code.NON_EMPTY_GROUP)
+            found = await self._topics.find(wanted)
+            codes = {n: await self._forget(group, found, n, lanes) for n, lanes in wanted.items()}
+        return {"topics": [with_codes(name, lanes) for name, lanes in codes.items()]}
+
+    async def _forget(
+        self, group: ActiveGroup, found: Found, name: str, lanes: list[int]
+    ) -> dict[int, Code]:
+        codes = dict.fromkeys(lanes, Code.UNKNOWN_TOPIC_OR_PARTITION)
+        try:
+            topic = found.topic(name)
+            if name in group.membership.topics:
+                raise MarkerInUse
+            if valid := codes.keys() & topic.lanes:
+                await self._groups.commit(group, topic, dict.fromkeys(valid))
+        except MarkerInUse:
+            return dict.fromkeys(lanes, Code.GROUP_SUBSCRIBED_TO_TOPIC)
+        except KafkaError as error:
+            return dict.fromkeys(lanes, for_commit(error.code))
+        return codes | dict.fromkeys(valid, Code.NONE)
+
     async def _markers(self) -> dict[str, list[Topic]]:
         """The topics that have each. A topic that cannot be read is left out, with a warning."""
         found: dict[str, list[Topic]] = {}
+        await self._groups.restored.wait()
         for topic in (await self._topics.find_all()).existing():
             with contextlib.suppress(KafkaError):
                 for name in await topic.run(topic.log.marker_names):

@@ -2,17 +2,19 @@
 
 Whatever touches a group's markers holds the group's lock. So a member that takes over a partition
 sees every commit that was accepted before.
+
+A stable group's members are kept with its marker in its first topic, and so outlast the server.
 """
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Mapping
 
 import attrs
 
-from kvlog.kafka import limits
-from kvlog.kafka.group import Group, Member
-from kvlog.kafka.markers import MarkerClaim
+from kvlog.kafka import limits, markers
+from kvlog.kafka.group import Group, Member, State
+from kvlog.kafka.markers import Commit, MarkerClaim, MarkerInUse
 from kvlog.kafka.protocol.errors import Code, KafkaError
 from kvlog.kafka.runtime import Runtime
 from kvlog.kafka.topics import Topic, Topics
@@ -27,6 +29,8 @@ class ActiveGroup:
     claims: dict[Topic, MarkerClaim] = attrs.Factory(dict)
     lock: asyncio.Lock = attrs.Factory(asyncio.Lock)
     users: int = 0
+    kept: object = None
+    """The `edition` of the members that its marker has."""
 
 
 class Groups:
@@ -35,20 +39,52 @@ class Groups:
         self._topics = topics
         self._runtime = runtime
         self._max_groups = max_groups
+        self.restored = asyncio.Event()
 
-    def membership(self, name: str) -> Group:
+    async def restore(self) -> None:
+        """Take up what the last server has left. This also opens every topic."""
+        left: dict[str, dict[Topic, bytes]] = {}
+        try:
+            with contextlib.suppress(KafkaError):
+                for topic in (await self._topics.find_all()).existing():
+                    with contextlib.suppress(KafkaError):
+                        for name, members in (await topic.run(markers.left_behind, topic)).items():
+                            left.setdefault(name, {})[topic] = members
+            for name, snapshots in left.items():
+                with contextlib.suppress(KafkaError, MarkerInUse):
+                    await self._restore(name, snapshots)
+        finally:
+            self.restored.set()
+
+    async def _restore(self, name: str, snapshots: dict[Topic, bytes]) -> None:
+        """Two snapshots are from a server that died between them."""
+        membership, found = Group(), list(filter(None, snapshots.values()))
+        if len(found) == 1:
+            membership.restore(found[0])
+        async with self._holding(name) as group:
+            await self.claim_topics(group, {*membership.topics, *(t.name for t in snapshots)})
+            group.membership, group.kept = membership, membership.edition
+
+    async def membership(self, name: str) -> Group:
         """For a request of one of its members."""
+        await self.restored.wait()
         if (group := self.active.get(name)) is None:
             raise KafkaError(Code.UNKNOWN_MEMBER_ID)
         return group.membership
 
     @contextlib.asynccontextmanager
     async def using(self, name: str) -> AsyncIterator[ActiveGroup]:
-        """At the end, the claims that no member needs are given up."""
         try:
             check_marker_name(name)
         except ConfigError as error:
             raise KafkaError(Code.INVALID_GROUP_ID, str(error)) from None
+        await self.restored.wait()
+        async with self._holding(name) as group:
+            yield group
+
+    @contextlib.asynccontextmanager
+    async def _holding(self, name: str) -> AsyncIterator[ActiveGroup]:
+        """At the end, the claims that no member needs are given up."""
         group = self.active.get(name) or self.active.setdefault(name, ActiveGroup(name))
         group.users += 1
         try:
@@ -59,6 +95,7 @@ class Groups:
                     needed = group.membership.topics
                     for topic in [t for t in group.claims if t.gone or t.name not in needed]:
                         await _release(group, topic)
+                    await _keep_members(group)
         finally:
             group.users -= 1
             if not (group.users or group.membership.members):
@@ -76,6 +113,13 @@ class Groups:
             arguments = topic, group.name, lanes, self._max_groups
             group.claims[topic] = await topic.run(MarkerClaim, *arguments, writes=True)
         return group.claims[topic]
+
+    async def commit(
+        self, group: ActiveGroup, topic: Topic, commits: Mapping[int, Commit | None]
+    ) -> None:
+        """Raises `MarkerInUse`."""
+        lanes = topic.lanes if topic.name in group.membership.topics else commits
+        await topic.run((await self.claim(group, topic, lanes)).commit, commits, writes=True)
 
     def check_room(self, group: Group, member: Member | None, size: int) -> None:
         """For `size` more bytes, and for a new `member` if one is given."""
@@ -117,4 +161,28 @@ class Groups:
 
 async def _release(group: ActiveGroup, topic: Topic) -> None:
     with contextlib.suppress(KafkaError):  # a topic that has gone closes its claims itself
-        await topic.run(group.claims.pop(topic).close, writes=True)
+        await topic.run(group.claims.pop(topic).release, writes=True)
+
+
+async def _keep_members(group: ActiveGroup) -> None:
+    """If that fails, they only have to join again after a restart."""
+    membership = group.membership
+    if membership.state is State.STABLE and group.kept != (edition := membership.edition):
+        group.kept, snapshot = edition, membership.snapshot()
+        for topic in sorted(group.claims, key=lambda topic: topic.name):
+            if (claim := group.claims[topic]).members != snapshot:
+                with contextlib.suppress(KafkaError):
+                    await topic.run(claim.keep_members, snapshot, writes=True)
+            snapshot = b""
+
+
+def for_commit(code: Code) -> Code:
+    """Clients of a coordinator know no storage error, and would not try again."""
+    return Code.COORDINATOR_NOT_AVAILABLE if code == Code.KAFKA_STORAGE_ERROR else code
+
+
+def for_member(code: Code) -> Code:
+    if code == Code.POLICY_VIOLATION:
+        return Code.GROUP_MAX_SIZE_REACHED
+    is_unknown = code == Code.UNKNOWN_TOPIC_OR_PARTITION
+    return Code.COORDINATOR_NOT_AVAILABLE if is_unknown else for_commit(code)

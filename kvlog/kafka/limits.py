@@ -19,7 +19,10 @@ DECODED_ITEM_BYTES = 1024
 ALL_RESPONSES_BYTES = 128 * MIB
 STALLED_SECONDS = 2.0
 """How long a large request may be unfinished, or wait, while others need its room."""
+BLOCKED_SECONDS = 600.0
+"""The longest that a Produce request waits for room in a full log."""
 PARTITIONS = 20_000
+COMMIT_METADATA_CHARACTERS = 4096
 MEMBERS = 10_000
 ALL_MEMBERS_BYTES = 64 * MIB
 

@@ -48,7 +48,7 @@ class TimeIndex:
                 self._note(frame.end, latest_us)
                 size = 0
                 yield None
-        yield {}
+        yield {"end": info.end}
 
     def _note(self, offset: int, latest_us: int) -> None:
         with self._lock:
@@ -67,6 +67,8 @@ class ListOffsetsApi:
         topics = []
         for each in request.body.topics:
             partitions = [await self._answer(found, each.name, p, client) for p in each.partitions]
+            if request.version == 0:
+                partitions = list(map(_as_list, each.partitions, partitions))
             topics.append({"name": each.name, "partitions": partitions})
         return {"topics": topics}
 
@@ -87,3 +89,9 @@ class ListOffsetsApi:
         except KafkaError as error:
             return answer | error.fields()
         return {**answer, **first}
+
+
+def _as_list(wanted: Decoded, answer: Values) -> Values:
+    """The first version names where to read from, so it has an offset after the last time too."""
+    offsets = [answer[name] for name in ("offset", "end") if name in answer]
+    return {**answer, "old_style_offsets": offsets[: max(0, wanted.max_num_offsets)]}

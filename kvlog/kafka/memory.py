@@ -52,7 +52,8 @@ class RequestMemory:
 class Sending(Protocol):
     def unsent_bytes(self) -> int: ...
 
-    def abort(self, reason: str) -> None: ...
+    def abort(self, reason: str) -> None:
+        """It calls `drained`."""
 
 
 class ResponseMemory:
@@ -80,5 +81,4 @@ class ResponseMemory:
             if self._unsent <= limits.ALL_RESPONSES_BYTES:
                 break
             connection.abort("it does not read its responses, and the server needs their memory")
-            del self._blocked[connection]
             self._unsent -= sizes[connection]

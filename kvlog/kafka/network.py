@@ -76,6 +76,7 @@ def tls_context(certificate: Path | None, key: Path | None) -> ssl.SSLContext | 
 
     files = " and ".join(os.fspath(path) for path in (certificate, key) if path is not None)
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.num_tickets = 0  # a client that closes with one unread would reset the connection
     try:
         context.load_cert_chain(certificate, key, refuse_password)
     except ssl.SSLError:

@@ -6,11 +6,13 @@ Rules:
 - A topic has one commit under way. What comes meanwhile, from any connection, shares the next.
 - A commit is over before the next one's sequence numbers are checked. Within it a lane's frames are
   stored in order. So nothing is ever stored after a batch that has failed.
+- A write that fails may be stored all the same. Only a timeout tells a client that.
 """
 
 import asyncio
 import collections
 import weakref
+from collections.abc import Callable
 
 import attrs
 
@@ -26,8 +28,37 @@ from kvlog.kafka.topics import Topic, Topics
 from kvlog.producer.batch import PendingBatch
 from kvlog.producer.batch import Request as SenderRequest
 from kvlog.validation import Details
-from kvlog_store.clock import now_us
+from kvlog_store.clock import Deadline, now_us, steady
 from kvlog_store.errors import ConfigError, KvlogError, LogFullError, StoreError
+from kvlog_store.format.frames import keys_of
+
+_MOST_BLAMED = 100
+
+
+@attrs.frozen(eq=False)
+class _Call:
+    """What a request's parts share."""
+
+    client: Client | None
+    """None without acks, since its records count also after it has gone."""
+    deadline: Deadline
+    arrived: float = attrs.Factory(steady)
+    allowance: Allowance = attrs.Factory(lambda: Allowance(limits.UNPACKED_BYTES))
+
+    @property
+    def is_over(self) -> bool:
+        return self.deadline.passed() or bool(self.client and self.client.gone)
+
+
+class _Patience(Deadline):
+    """How long a commit waits for room in a log with `when_full="block"`."""
+
+    def __init__(self, calls: list[_Call], must_end: Callable[[], bool]) -> None:
+        super().__init__(0)
+        self._calls, self._must_end = calls, must_end
+
+    def passed(self) -> bool:
+        return self._must_end() or any(call.is_over for call in self._calls)
 
 
 @attrs.define(eq=False)
@@ -36,12 +67,14 @@ class _Part:
 
     lane: int
     data: bytes
-    allowance: Allowance
+    call: _Call
     append: Append = attrs.Factory(lambda: Append(0, 0))
 
     def answer(self) -> Values:
         if error := self.append.error:
-            return {"index": self.lane, **error.fields()}
+            each = {"batch_index_error_message": error.message}
+            records = [{"batch_index": index, **each} for index in error.records]
+            return {"index": self.lane, "record_errors": records, **error.fields()}
         return {"index": self.lane, "base_offset": self.append.offset}
 
 
@@ -52,8 +85,9 @@ class _Queue:
 
 
 class ProduceApi:
-    def __init__(self, topics: Topics, runtime: Runtime) -> None:
+    def __init__(self, topics: Topics, runtime: Runtime, lacks_memory: Callable[[], bool]) -> None:
         self._topics = topics
+        self._lacks_memory = lacks_memory
         self._runtime = runtime
         self._producers = Producers()
         self._queues: dict[Topic, _Queue] = {}
@@ -66,14 +100,16 @@ class ProduceApi:
             raise KafkaError(*NO_TRANSACTIONS)
         return {"producer_id": self._producers.new_id(), "producer_epoch": 0}
 
-    async def produce(self, request: Request) -> asyncio.Task[Values]:
+    async def produce(self, request: Request, client: Client) -> asyncio.Task[Values]:
         """Returns once the batches are queued. The task gives the answer."""
-        body, allowance = request.body, Allowance(limits.UNPACKED_BYTES)
+        body = request.body
+        seconds = min(body.timeout_ms / 1000, limits.BLOCKED_SECONDS)
+        call = _Call(client if body.acks else None, Deadline(seconds))
         found = await self._topics.find(each.name for each in body.topic_data)
         parts: list[tuple[str, list[_Part]]] = []
         commits = set()
         for each in body.topic_data:
-            given = [_Part(p.index, p.records or b"", allowance) for p in each.partition_data]
+            given = [_Part(p.index, p.records or b"", call) for p in each.partition_data]
             parts.append((each.name, given))
             for part in given:
                 try:
@@ -98,9 +134,10 @@ class ProduceApi:
     async def _write(self, topic: Topic) -> None:
         while queue := self._queues.pop(topic, None):
             try:
-                await topic.run(self._store, topic, queue.parts, writes=True)
+                waits = topic.blocks
+                await topic.run(self._store, topic, queue.parts, waits, writes=True, waits=waits)
             except Exception as error:
-                failure = error if isinstance(error, KafkaError) else topic.failure(_fault(error))
+                failure = _unsure(topic, error)
                 self._producers.forget_topic(topic)
                 for part in queue.parts:
                     if part.append.offset is None:
@@ -110,8 +147,8 @@ class ProduceApi:
 
     # In a thread.
 
-    def _store(self, topic: Topic, parts: list[_Part]) -> None:
-        room = topic.opened.sender.room
+    def _store(self, topic: Topic, parts: list[_Part], waits: bool) -> None:
+        room, topic.blocks = topic.opened.sender.room, topic.store.options().when_full == "block"
         together: collections.deque[tuple[_Part, ProducedBatch]] = collections.deque()
         size = 0
         for part in parts:
@@ -119,34 +156,39 @@ class ProduceApi:
                 batch = self._decode(topic, part)
             except KafkaError as error:
                 part.append.error = error
+                self._runtime.warn(f"topic {topic.name!r}: refused a batch: {error.message}")
                 continue
             together.append((part, batch))
             if (size := size + batch.size) >= room:
                 size = 0
                 while together:
-                    self._commit(topic, together)
+                    self._commit(topic, together, waits)
         while together:
-            self._commit(topic, together)
+            self._commit(topic, together, waits)
 
     def _decode(self, topic: Topic, part: _Part) -> ProducedBatch:
-        batch, options = decode_batch(part.data, part.allowance), topic.store.options()
-        keys = batch.body.keys
-        if options.compact and not (isinstance(keys, list) and None not in keys):
-            raise KafkaError(Code.INVALID_RECORD, "a compacted topic's records need keys")
+        batch, options = decode_batch(part.data, part.call.allowance), topic.store.options()
+        if options.compact and None in (keys := keys_of(batch.body)):
+            keyless = [index for index, key in enumerate(keys) if key is None][:_MOST_BLAMED]
+            raise KafkaError(Code.INVALID_RECORD, "a compacted topic's records need keys", keyless)
         if options.max_bytes is not None and len(part.data) > options.max_bytes:
             raise KafkaError(Code.MESSAGE_TOO_LARGE, "the batch is larger than the topic may be")
         try:
             topic.store.check_append()
         except ConfigError as error:
-            raise _refusal(topic, error) from None
+            raise KafkaError(Code.POLICY_VIOLATION, str(error)) from None
         return batch
 
     def _commit(
-        self, topic: Topic, waiting: collections.deque[tuple[_Part, ProducedBatch]]
+        self, topic: Topic, waiting: collections.deque[tuple[_Part, ProducedBatch]], waits: bool
     ) -> None:
         """Store as many as one of the sender's batches has room for."""
         sender, thread, began_us = topic.opened.sender, topic.opened.sender.caller(), now_us()
         accepted: list[tuple[_Part, int, PendingBatch, int]] = []
+        calls: list[_Call] = []
+        topic.opened.retention.give_up = _Patience(
+            calls, lambda: not waits or self._must_end(topic)
+        )
         with sender.lock:  # or the scheduler could send the first ones by themselves
             while waiting and (not accepted or sender.has_room(waiting[0][1].size)):
                 part, batch = waiting.popleft()
@@ -155,6 +197,7 @@ class ProduceApi:
                     details = Details(partition=partition, bucket=bucket, body=batch.body)
                     request = SenderRequest(thread, atomic=True, counts=False)
                     pending = sender.accept_many([b""], b"", {0: details}, batch.size, request)
+                    calls.append(part.call)
                     accepted.append((part, batch.producer_id, pending, request.first))
         for part, producer_id, pending, index in accepted:
             if not pending.done:
@@ -162,10 +205,13 @@ class ProduceApi:
             sender.mark_seen(pending, thread)
             topic.watch.notice(part.lane)
             if error := pending.error_of(index):
-                part.append.error = _refusal(topic, error)
+                part.append.error = _refusal(topic, error, is_idempotent=producer_id >= 0)
                 self._producers.failed(topic, part.lane, producer_id, part.append, began_us)
             elif place := pending.place_of(index):
                 part.append.offset = place[1]
+
+    def _must_end(self, topic: Topic) -> bool:
+        return topic.gone or self._runtime.is_stopping or self._lacks_memory()
 
     def _is_new(self, topic: Topic, part: _Part, batch: ProducedBatch) -> bool:
         """It also gives the messages their identity."""
@@ -175,7 +221,7 @@ class ProduceApi:
             self._next_ids[topic] = first + len(batch.body.contents)
             return True
         try:
-            part.append, is_new = self._producers.admit(topic, part.lane, batch)
+            part.append, is_new = self._producers.admit(topic, part.lane, batch, part.call.arrived)
         except KafkaError as error:
             part.append.error = error
         except KvlogError as error:
@@ -202,15 +248,20 @@ def has_failed(answer: Values) -> bool:
     return any("error_code" in part for part in parts)
 
 
-def _refusal(topic: Topic, error: KvlogError) -> KafkaError:
-    """Clients try again after a storage error, which is how `when_full="block"` makes them wait."""
-    if isinstance(error, ConfigError):
-        return topic.failure(error, Code.POLICY_VIOLATION)
-    if isinstance(error, LogFullError) and topic.store.options().when_full != "block":
-        too_large = topic.store.options().when_full == "drop_oldest"
-        return topic.failure(error, Code.MESSAGE_TOO_LARGE if too_large else Code.POLICY_VIOLATION)
-    return topic.failure(error)
+def _refusal(topic: Topic, error: KvlogError, *, is_idempotent: bool) -> KafkaError:
+    """An idempotent producer may end for good at an error after which it cannot try again."""
+    code = Code.POLICY_VIOLATION if isinstance(error, ConfigError) else Code.REQUEST_TIMED_OUT
+    if isinstance(error, LogFullError):
+        code = {
+            "refuse": Code.KAFKA_STORAGE_ERROR if is_idempotent else Code.POLICY_VIOLATION,
+            "block": Code.REQUEST_TIMED_OUT,
+            "drop_oldest": Code.MESSAGE_TOO_LARGE,
+        }[topic.store.options().when_full]
+    return topic.failure(error, code)
 
 
-def _fault(error: Exception) -> StoreError:
-    return StoreError(f"storing failed: {error!r}")
+def _unsure(topic: Topic, error: Exception) -> KafkaError:
+    if not isinstance(error, KafkaError):
+        return topic.failure(StoreError(f"storing failed: {error!r}"), Code.REQUEST_TIMED_OUT)
+    is_storage = error.code == Code.KAFKA_STORAGE_ERROR
+    return KafkaError(Code.REQUEST_TIMED_OUT, error.message) if is_storage else error

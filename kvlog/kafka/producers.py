@@ -8,6 +8,7 @@ Rules:
   one of a batch's messages there shows that the batch was stored.
 - Memory only spares reading that. A producer that is not remembered, or whose last append may have
   failed halfway, is looked for backwards from the lane's end.
+- Batches behind one that has failed are sent again too, until the producer has given that one up.
 - Producer ids count up from a random number. So none has to be saved, and the server knows which
   ones cannot be in any log yet.
 - One thread at a time works on a topic.
@@ -16,7 +17,6 @@ Rules:
 import collections
 import itertools
 import operator
-import re
 import secrets
 from collections.abc import Iterator
 
@@ -25,7 +25,8 @@ import attrs
 from kvlog.kafka.protocol.batches import ProducedBatch
 from kvlog.kafka.protocol.errors import Code, KafkaError
 from kvlog.kafka.topics import Topic
-from kvlog_store.clock import now_us
+from kvlog.kafka_traces import IDEMPOTENT_SENDER
+from kvlog_store.clock import now_us, steady
 from kvlog_store.errors import KvlogError
 from kvlog_store.format.frames import (
     Frame,
@@ -48,7 +49,8 @@ _LEAST_SEARCHED = 65_536
 """So many of a lane's last offsets are searched whatever the clock says."""
 _FIRST_STEP = 256
 _REMEMBERED = 50_000
-_SENDER = re.compile(r"kafka-([0-9a-f]{1,16})-([0-9]{1,5})-([0-9]{1,3})")
+_IN_FLIGHT_SECONDS = 2.0
+"""A batch that arrives this long after an earlier one has failed was sent in its place."""
 
 _Key = tuple[Topic, int, int]
 """A topic, a lane and a producer id."""
@@ -85,6 +87,10 @@ class _Producer:
     is_partial: bool = False
     """Whether the log may have batches that belong before those in `recent`."""
     in_doubt_since_us: int | None = None
+    failed_at: float | None = None
+    """While it has batches to send again: when the first last failed, or became the first."""
+    failed_id: int = -1
+    """The `first_id` of the last of them."""
 
     def find(self, batch: ProducedBatch) -> Append | None:
         found = (each.repeated_by(batch.sequence, len(batch.body.contents)) for each in self.recent)
@@ -104,7 +110,9 @@ class Producers:
         self._next_id += 1
         return self._next_id - 1
 
-    def admit(self, topic: Topic, lane: int, batch: ProducedBatch) -> tuple[Append, bool]:
+    def admit(
+        self, topic: Topic, lane: int, batch: ProducedBatch, arrived: float
+    ) -> tuple[Append, bool]:
         """The batch's append, and whether that is a new one. It then names the batch's messages."""
         key, count = (topic, lane, batch.producer_id), len(batch.body.contents)
         producer = self._current(key, batch)
@@ -113,12 +121,17 @@ class Producers:
             _complete(key, producer)
         if repeated := producer.find(batch):
             return repeated, False
-        if ahead and not (producer.may_skip and (ahead < _SEQUENCES // 2 or not producer.recent)):
+        if 0 < ahead < _SEQUENCES // 2 and producer.failed_at is not None:
+            if arrived < producer.failed_at + _IN_FLIGHT_SECONDS:
+                producer.failed_id = max(producer.failed_id, producer.next_id + ahead)
+                raise KafkaError(Code.KAFKA_STORAGE_ERROR, "an earlier batch has failed")
+        elif ahead and not (producer.may_skip and (ahead < _SEQUENCES // 2 or not producer.recent)):
             problem = f"the next sequence is {producer.next_id % _SEQUENCES}, not {batch.sequence}"
             raise KafkaError(Code.OUT_OF_ORDER_SEQUENCE_NUMBER, problem)
         append = Append(producer.next_id + ahead, count)
         producer.recent = [*producer.recent[1 - _IN_FLIGHT :], append]
         producer.next_id, producer.may_skip = append.first_id + count, False
+        producer.failed_at = steady() if producer.next_id <= producer.failed_id else None
         batch.body.sender = f"kafka-{batch.producer_id:x}-{batch.epoch}-{lane}"
         batch.body.ids = append.first_id
         return append, True
@@ -128,9 +141,10 @@ class Producers:
         with self._lock:
             producer = self._known.get((topic, lane, producer_id))
         if producer:
+            producer.failed_id = max(producer.failed_id, append.first_id)
             if append in producer.recent:
                 del producer.recent[producer.recent.index(append) :]
-                producer.next_id = append.first_id
+                producer.next_id, producer.failed_at = append.first_id, steady()
             producer.in_doubt_since_us = producer.in_doubt_since_us or at_us
 
     def forget_topic(self, topic: Topic) -> None:
@@ -255,5 +269,5 @@ def _appends_in(frame: Frame, lane: int) -> Iterator[tuple[tuple[int, int], Appe
 
 
 def _producer_of(sender: str, lane: int) -> tuple[int, int] | None:
-    match = _SENDER.fullmatch(sender)
+    match = IDEMPOTENT_SENDER.fullmatch(sender)
     return (int(match[1], 16), int(match[2])) if match and int(match[3]) == lane else None

@@ -39,21 +39,24 @@ class _Threads:
             thread.join()
 
     def _work(self) -> None:
-        while self._perform(self._jobs.get()):
+        while _perform(self._jobs.get()):
             pass
 
-    def _perform(self, job: _Job | None) -> bool:
-        if job:
-            try:
-                self._loop.call_soon_threadsafe(job[1].set_result, job[0]())
-            except BaseException as error:
-                self._loop.call_soon_threadsafe(job[1].set_exception, error)
-        return job is not None
+
+def _perform(job: _Job | None) -> bool:
+    if job:
+        call, outcome = job
+        try:
+            outcome.get_loop().call_soon_threadsafe(outcome.set_result, call())
+        except BaseException as error:
+            outcome.get_loop().call_soon_threadsafe(outcome.set_exception, error)
+    return job is not None
 
 
 class Runtime:
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
+        self.is_stopping = False
         # Apart, so that a slow disk's appends hold up no read.
         self._readers = _Threads("kvlog-kafka-read", self.loop)
         self._writers = _Threads("kvlog-kafka-write", self.loop)
@@ -61,7 +64,14 @@ class Runtime:
         self._warned: set[str] = set()
         self._warned_until = 0.0
 
-    def in_thread(self, call: Callable[[], _T], *, writes: bool = False) -> asyncio.Future[_T]:
+    def in_thread(
+        self, call: Callable[[], _T], *, writes: bool = False, waits: bool = False
+    ) -> asyncio.Future[_T]:
+        """A call that `waits` for as long as others like gets a thread of its own."""
+        if waits:
+            outcome = self.loop.create_future()
+            new_thread("kvlog-kafka-wait", lambda: _perform((call, outcome))).start()
+            return outcome
         return (self._writers if writes else self._readers).submit(call)
 
     def spawn(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:

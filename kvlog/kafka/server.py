@@ -1,13 +1,12 @@
 """Accepts connections, and ties the parts of one server together on its event loop."""
 
 import asyncio
-import contextlib
 import socket
 import ssl
 
 import attrs
 
-from kvlog.kafka import admin, limits
+from kvlog.kafka import admin, limits, peers
 from kvlog.kafka.client import Client
 from kvlog.kafka.connection import Connection, Handler, Services
 from kvlog.kafka.coordinator import CoordinatorApi
@@ -17,9 +16,9 @@ from kvlog.kafka.groups import Groups
 from kvlog.kafka.limits import Limits
 from kvlog.kafka.list_offsets import ListOffsetsApi
 from kvlog.kafka.memory import RequestMemory, ResponseMemory
+from kvlog.kafka.offsets import OffsetsApi
 from kvlog.kafka.produce import ProduceApi
 from kvlog.kafka.protocol import apis
-from kvlog.kafka.protocol.errors import KafkaError
 from kvlog.kafka.runtime import Runtime
 from kvlog.kafka.topics import Topics
 from kvlog.kafka.users import Users
@@ -38,6 +37,8 @@ class Settings:
     auto_create: bool
     tls: ssl.SSLContext | None
     users: Users | None
+    only_own_user: bool
+    """Whether only this process's user and root may connect."""
     limits: Limits
 
 
@@ -50,9 +51,10 @@ class Server:
         self._runtime = runtime = Runtime()
         self._topics = topics = Topics(manager, runtime, settings.limits.max_topics)
         self._groups = Groups(topics, runtime, settings.limits.max_groups)
-        responses, produce = ResponseMemory(), ProduceApi(topics, runtime)
-        self._fetch = FetchApi(topics, responses.fetch_room)
-        self._services = Services(
+        responses = ResponseMemory()
+        produce = ProduceApi(topics, runtime, lambda: self._services.is_short)
+        self._fetch = FetchApi(topics, runtime, responses.fetch_room)
+        self._services: Services = Services(
             runtime=runtime,
             limits=settings.limits,
             tls=settings.tls,
@@ -69,7 +71,8 @@ class Server:
         manage = admin.AdminApi(
             topics, partitions=settings.partitions, auto_create=settings.auto_create
         )
-        coordinator = CoordinatorApi(topics, self._groups, self._runtime)
+        coordinator = CoordinatorApi(self._groups, self._runtime)
+        offsets = OffsetsApi(topics, self._groups)
         groups = GroupAdminApi(topics, self._groups)
         return {
             apis.INIT_PRODUCER_ID: produce.init_producer_id,
@@ -78,6 +81,7 @@ class Server:
             apis.METADATA: manage.metadata,
             apis.CREATE_TOPICS: manage.create_topics,
             apis.DELETE_TOPICS: manage.delete_topics,
+            apis.DELETE_RECORDS: manage.delete_records,
             apis.DESCRIBE_CONFIGS: manage.describe_configs,
             apis.ALTER_CONFIGS: manage.alter_configs,
             apis.INCREMENTAL_ALTER_CONFIGS: manage.alter_configs,
@@ -91,8 +95,11 @@ class Server:
             apis.SYNC_GROUP: coordinator.sync_group,
             apis.HEARTBEAT: coordinator.heartbeat,
             apis.LEAVE_GROUP: coordinator.leave_group,
-            apis.OFFSET_COMMIT: coordinator.offset_commit,
-            apis.OFFSET_FETCH: coordinator.offset_fetch,
+            apis.CONSUMER_GROUP_HEARTBEAT: coordinator.refuse_new_protocol,
+            apis.SHARE_GROUP_HEARTBEAT: coordinator.refuse_new_protocol,
+            apis.OFFSET_COMMIT: offsets.offset_commit,
+            apis.OFFSET_FETCH: offsets.offset_fetch,
+            apis.OFFSET_DELETE: groups.offset_delete,
             apis.LIST_GROUPS: groups.list_groups,
             apis.DESCRIBE_GROUPS: groups.describe_groups,
             apis.DELETE_GROUPS: groups.delete_groups,
@@ -103,7 +110,7 @@ class Server:
         runtime = self._runtime
         endless = [*(runtime.spawn(self._accept(each)) for each in listeners)]
         endless.append(runtime.spawn(self._sweep()))
-        runtime.spawn(self._open_topics())
+        runtime.spawn(self._groups.restore())
         try:
             await asyncio.wait([stop, *endless], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -112,6 +119,7 @@ class Server:
             await asyncio.wait(endless)
             for listener in listeners:
                 listener.close()
+            runtime.is_stopping = True
             for connection in self._connections:
                 connection.stop()
             await runtime.finish_tasks()
@@ -121,12 +129,8 @@ class Server:
             if not task.cancelled():
                 task.result()
 
-    async def _open_topics(self) -> None:
-        """So that their retention applies before any client asks for them."""
-        with contextlib.suppress(KafkaError):
-            await self._topics.find_all()
-
     async def _accept(self, listener: socket.socket) -> None:
+        kernel_tells = peers.kernel_tells(listener)
         while True:
             try:
                 sock, (host, *_) = await self._runtime.loop.sock_accept(listener)
@@ -134,7 +138,7 @@ class Server:
                 self._runtime.warn(f"cannot accept a connection: {error.strerror}")
                 await asyncio.sleep(_SWEEP_SECONDS)
                 continue
-            if self._make_room():
+            if await self._may_connect(sock, kernel_tells) and self._make_room():
                 settings = self._settings
                 address = (
                     settings.advertised_host or sock.getsockname()[0],
@@ -146,6 +150,21 @@ class Server:
             else:
                 sock.close()
             await asyncio.sleep(0)  # an accept that need not wait does not yield
+
+    async def _may_connect(self, sock: socket.socket, kernel_tells: bool) -> bool:
+        if not self._settings.only_own_user:
+            return True
+        if kernel_tells:
+            is_own = peers.is_own_by_kernel(sock)
+        else:
+            search = self._runtime.in_thread(lambda: peers.is_own_by_search(sock))
+            is_own = await asyncio.shield(search)
+        if not is_own:
+            self._runtime.warn(
+                "refused a client that is another user's, or has already closed its connection; "
+                "to let other users in, give a users file (--users), or let anyone in (--insecure)"
+            )
+        return is_own
 
     def _make_room(self) -> bool:
         """Connections that do not sign in cannot keep others out."""

@@ -19,17 +19,20 @@ from kvlog.kafka.runtime import Runtime
 from kvlog.kafka.watch import LaneWatch
 from kvlog.log import Log, handle_of
 from kvlog.manager import LogManager
-from kvlog_store.clock import Deadline
 from kvlog_store.closing import Closable
 from kvlog_store.errors import ConfigError, KvlogError, LogNotFoundError
 from kvlog_store.records import Provisional, fixed
 
 _NAME = re.compile(r"(?!\.\.?$)[a-zA-Z0-9._-]{1,249}")
+_KAFKAS_OWN = {"__consumer_offsets", "__share_group_state", "__transaction_state"}
+"""Clients would take an ordinary log's messages for Kafka's records of its state."""
 
 _T = TypeVar("_T")
 
 
 def check_topic_name(name: str) -> None:
+    if name in _KAFKAS_OWN:
+        raise KafkaError(Code.INVALID_TOPIC_EXCEPTION, f"kvlog lacks Kafka's own topic {name}")
     if not _NAME.fullmatch(name):
         rule = "a topic's name has 1 to 249 of the characters a-z A-Z 0-9 . _ -, and is not . or .."
         raise KafkaError(Code.INVALID_TOPIC_EXCEPTION, rule)
@@ -60,15 +63,16 @@ class Topic:
         self.resources: set[Closable] = {self.watch}
         """What must be closed before the log is."""
         self.gone = False
+        self.blocks = self.source.shape.when_full == "block"
+        """Whether its last commit found that an append may wait for room."""
         self._runtime = runtime
         self._jobs: set[asyncio.Future[Any]] = set()
-        self.opened.retention.give_up = Deadline(0)  # at a full log the client waits, and no thread
 
-    async def run(self, call: Callable[..., _T], *args: object, writes: bool = False) -> _T:
+    async def run(self, call: Callable[..., _T], *args: object, **how: bool) -> _T:
         """Make the call in a thread. Raises `KafkaError` in place of any `KvlogError`."""
         if self.gone:
             raise _unknown()
-        job = self._runtime.in_thread(functools.partial(call, *args), writes=writes)
+        job = self._runtime.in_thread(functools.partial(call, *args), **how)
         self._jobs.add(job)
         try:
             return await job
@@ -126,6 +130,10 @@ class Topics:
     async def find(self, names: Iterable[str]) -> Found:
         found, missing = Found(), []
         for name in names:
+            if name in _KAFKAS_OWN:
+                self._runtime.warn(
+                    f"a client has asked for Kafka's topic {name}, which kvlog lacks"
+                )
             if (topic := self._open.get(name)) and not topic.gone:
                 found[name] = topic
             elif name not in found:
@@ -182,7 +190,7 @@ class Topics:
     async def _list(self) -> None:
         async with self._changing:
             names = set(await self._ask(self._manager.log_names))
-            self._names = set(filter(_NAME.fullmatch, names))
+            self._names = set(filter(_NAME.fullmatch, names)) - _KAFKAS_OWN
         for name in sorted(names - self._names - self._left_out):
             self._runtime.warn(f"log {name!r} is left out, because Kafka forbids such a name")
         self._left_out = names - self._names

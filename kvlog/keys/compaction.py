@@ -79,13 +79,13 @@ class CompactionPass:
         self._is_urgent = effort in (Effort.ALL, Effort.LAST_RESORT)
         self.has_tombstones = False
         self.errors: list[KvlogError] = []
-        self._tombstones = ExpiredTombstones(())
         self._store = store
         self._receipts = receipts
         self._effort = effort
         self._check = check
         self._now_us = now_us()  # first, so that a later `tombstone_ttl` is not undercut
         self._options = store.options()
+        self._tombstones = ExpiredTombstones(self._options, ())
 
     @property
     def goes_on(self) -> bool:
@@ -115,14 +115,16 @@ class CompactionPass:
             self.sweep = Sweep(now, None if self.errors or self._tombstones.held else epoch(store))
 
     def _find_tombstones(self, now: int, ttl_us: int) -> None:
-        last, lanes = self.sweep, range(self._options.lanes)
+        last = self.sweep
         cutoff_us = None if self._effort is Effort.LAST_RESORT else now - ttl_us
-        tombstones = self._tombstones = ExpiredTombstones(slowest_markers(self._store))
+        tombstones = self._tombstones = ExpiredTombstones(
+            self._options, slowest_markers(self._store)
+        )
         if self._is_urgent or last.epoch is None:
-            tombstones.find(lanes, cutoff_us, math.inf, self._frames_before)
+            tombstones.find(cutoff_us, math.inf, self._frames_before)
             self._epoch = epoch(self._store)
         else:
-            tombstones.find(lanes, cutoff_us, last.time_us - ttl_us, self._frames_before)
+            tombstones.find(cutoff_us, last.time_us - ttl_us, self._frames_before)
             self._epoch = last.epoch
 
     def _compact(self, lane: int, spans: list[range]) -> None:
@@ -169,8 +171,8 @@ class CompactionPass:
     def _count_to_merge(self, segments: list[SegmentSurvey]) -> int:
         """How many of the first segments become one, so that emptied ones do not pile up."""
         options, is_full = self._options, self._effort >= Effort.FOR_ROOM
-        retains = options.ttl or options.delete_when_read or options.when_full == "drop_oldest"
-        if retains and not is_full:
+        retains = options.ttl or options.keep_bytes or options.delete_when_read
+        if (retains or options.when_full == "drop_oldest") and not is_full:
             return 0  # retention removes those, and likes them small
 
         def pays(count: int, size: int, left: int) -> bool:

@@ -26,6 +26,7 @@ from kvlog_store.scan import frames_between
 from kvlog_store.threads import new_lock
 
 _LANES_A_SAVE = 32
+_PASSING = Style(takes_over=False)
 _ERASED = "an erase has removed the text of this error"
 
 
@@ -94,7 +95,7 @@ def forget_errors(store: LogStore) -> None:
     for name in store.markers.names() if lanes else ():
         with store.markers.exclusive():  # nobody deletes it, or finds it in use, meanwhile
             for first in range(0, len(lanes) * bool(store.markers.load(name)), _LANES_A_SAVE):
-                with closing(Group(source, ReadMarker(name, "start"), Style())) as group:
+                with closing(Group(source, ReadMarker(name, "start"), _PASSING)) as group:
                     group.join(shares=False)
                     claimed = filter(None, map(group.claim, lanes[first : first + _LANES_A_SAVE]))
                     group.save(list(_scrubbed(lane, whole_from[lane.number]) for lane in claimed))
@@ -108,6 +109,8 @@ def _whole_from(info: LaneInfo) -> int:
 
 def _scrubbed(lane: Lane, whole_from: int) -> Plan:
     old = lane.start
+    if lane.rows.notes and not (lane.rows or old.error):
+        return Plan(lane, old)
     lane.forget_removed(new_lock(), tuple)
     for offset, due_us, attempts, error in list(lane.rows.failed()):
         if offset < whole_from and error != DIED:

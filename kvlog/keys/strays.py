@@ -5,15 +5,29 @@ its own partition, or in a lane that has strays.
 """
 
 import copy
+import functools
 import itertools
 import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
+import attrs
+
 from kvlog_readers.source import Source
 from kvlog_store.format.partitioners import HASHES
 from kvlog_store.protocol import LogStore, RewritableLog
 from kvlog_store.records import FORMAT_VERSION
+
+
+def admit_strays(store: LogStore) -> None:
+    """Before the first is stored."""
+    if not store.identity.has_strays:
+        store.amend(functools.partial(attrs.evolve, has_strays=True))
+
+
+def inherit_strays(source: LogStore, copy: LogStore) -> None:
+    if source.identity.has_strays or source.identity.format < FORMAT_VERSION:
+        admit_strays(copy)
 
 
 class _Known(NamedTuple):

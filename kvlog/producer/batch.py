@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from kvlog.validation import Details
 from kvlog_readers.messages import Message
-from kvlog_store.errors import ConflictError, KvlogError
+from kvlog_store.errors import KvlogError
 from kvlog_store.protocol import AppendRequest, AppendResult
 from kvlog_store.threads import Flag
 
@@ -16,7 +16,7 @@ MIXED = "mixed"
 """A batch's `key` once its messages have different ones. It equals no real key."""
 
 Indexes = range | list[int]
-Refusal = ConflictError | Message[Any] | int
+Refusal = KvlogError | Message[Any] | int
 """Why a message is not stored. A repeat has the first message, or its index in the same batch."""
 
 
@@ -176,7 +176,7 @@ class PendingBatch:
 
     def error_of(self, index: int) -> KvlogError | None:
         if self.refused and (refusal := self.refused.get(index)) is not None:
-            return refusal if isinstance(refusal, ConflictError) else None
+            return refusal if isinstance(refusal, KvlogError) else None
         if self.error is None or self.place_of(index):
             return None
         for number, result in enumerate(self.results or ()):

@@ -1,16 +1,19 @@
 """Routes, encodes and writes a message or a batch. An interrupted batch can be taken up again."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from kvlog.keys.index import Indexes
+from kvlog.keys.strays import admit_strays
 from kvlog.keys.tombstones import order_of
 from kvlog.producer import encoding
 from kvlog.producer.batch import Indexes as Messages
 from kvlog.producer.batch import PendingBatch
 from kvlog.producer.conditions import ConditionalAppend, Conditions
+from kvlog.producer.placement import Placement, may_stray, seeks_its_key
 from kvlog.producer.routing import Route, Router
 from kvlog.producer.stamps import Stamps
 from kvlog.retention import Retention
@@ -83,6 +86,8 @@ class Committer:
         options = self.way.options()
         if options is not self._own_options or (key is None and options.compact):
             return None
+        if key is not None and details is not None and self._concerns_strays(key, details):
+            return None
         body = Body(self._sender_id, number, [content], key)
         if details is not None:
             body = encoding.with_details(body, [details])
@@ -102,6 +107,30 @@ class Committer:
         if self._stamps is not None:
             self._stamps.stored(lane, offset, frame)
         return Message(content, messages.origin_of_frame(frame, body, self.context(lane)), offset)
+
+    def _concerns_strays(self, key: bytes, details: Details) -> bool:
+        if not (details.deleted or details.partition is not None):
+            return False
+        if (shape := self._source.shape).partitions == 1:
+            return False
+        has_strays = self._store.identity.has_strays
+        return seeks_its_key(details) if has_strays else may_stray(key, details, shape)
+
+    def _placement_of(self, batch: PendingBatch) -> Placement | None:
+        store, shape, details = self._store, self._source.shape, batch.details or {}
+        if shape.partitions == 1:
+            return None
+        seeking = set(itertools.compress(details, map(seeks_its_key, details.values())))
+        if not store.identity.has_strays:
+            keys = map(batch.key_of, details)
+            if any(map(may_stray, keys, details.values(), itertools.repeat(shape))):
+                admit_strays(store)
+            elif seeking:
+                store.reread_options()  # another host may have admitted them just now
+        if not (seeking and store.identity.has_strays):
+            return None
+        self._stamps = self._stamps or Stamps(store)
+        return Placement(store, self._conditions.recent_anywhere, batch, seeking)
 
     def commit(self, batch: PendingBatch) -> KvlogError | None:
         """Write it, set its results, and return its first error."""
@@ -127,7 +156,9 @@ class Committer:
         for index, request in enumerate(requests) if self._conditional else ():
             while isinstance(results[index].error, DecideAgainError):
                 try:
-                    self._conditional[request.lane].catch_up()
+                    if (part := self._conditional[request.lane]).placement:
+                        part.placement.catch_up()
+                    part.catch_up()
                     results[index] = self._go_on(request, results[index].offsets)
                 except KvlogError as error:
                     results[index].error = error
@@ -148,6 +179,8 @@ class Committer:
         ):
             batch.refused = {}
         routes = self._router.route(batch)
+        if placement := self._placement_of(batch) if batch.details else None:
+            routes = placement.rerouted(routes)
         batch.timestamp_us = self._stamp_of(batch)
         requests, batch.framed = encoding.encode_batch(batch, routes, self._sender_id)
         options = self._store.options()
@@ -158,7 +191,7 @@ class Committer:
             self._retention.has_appended = True
         frames = () if options.max_bytes is None else _frames_of(requests)
         if batch.refused is not None:
-            self._add_conditions(batch, routes, requests)
+            self._add_conditions(batch, routes, requests, placement)
         if options.max_bytes is not None and self._admit(batch, requests):
             batch.timestamp_us = self._stamp_of(batch)  # it had to wait
             for frame in frames:
@@ -186,7 +219,11 @@ class Committer:
         return bool(weight) and self._retention.admit(weight, deletes / batch.count)
 
     def _add_conditions(
-        self, batch: PendingBatch, routes: list[Route], requests: list[AppendRequest]
+        self,
+        batch: PendingBatch,
+        routes: list[Route],
+        requests: list[AppendRequest],
+        placement: Placement | None,
     ) -> None:
         def encode(routes: list[Route]) -> tuple[Sequence[Frame], list[Messages]]:
             if not routes:
@@ -202,7 +239,7 @@ class Committer:
         for request, framed in zip(requests, batch.framed, strict=True):
             lane, context = request.lane, self._source.context(request.lane)
             part = ConditionalAppend(
-                self._conditions, batch, by_lane[lane], request, framed, encode, context
+                self._conditions, batch, by_lane[lane], request, framed, encode, context, placement
             )
             if part.has_conditions:
                 self._conditional[lane], request.decide = part, part.decide

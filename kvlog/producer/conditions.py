@@ -21,10 +21,11 @@ from kvlog.keys.terms import IDEMPOTENCY, KEYS, Term, TermKind
 from kvlog.producer.batch import Indexes as Messages
 from kvlog.producer.batch import PendingBatch, Refusal
 from kvlog.producer.encoding import make_body
+from kvlog.producer.placement import Placement
 from kvlog.producer.routing import Route
 from kvlog.validation import NO_DETAILS
 from kvlog_readers.messages import LaneContext, Message, Origin
-from kvlog_store.errors import ConflictError, DecideAgainError
+from kvlog_store.errors import ConflictError, DecideAgainError, KvlogError
 from kvlog_store.format.frames import Frame, decode_body, keys_of, offsets_of, only
 from kvlog_store.protocol import AppendRequest, AppendResult, LogStore
 
@@ -43,10 +44,14 @@ class Conditions:
         self._tail = max(SHORT_TAIL, _TAILS // store.options().lanes)
         self._recent: dict[tuple[str, int], Recent] = {}
 
-    def recent(self, kind: TermKind, lane: int) -> Recent:
-        if (made := self._recent.get((kind.name, lane))) is None:
-            made = self._recent[kind.name, lane] = Recent(self._indexes.of(kind, lane), self._tail)
+    def recent(self, kind: TermKind, lane: int, user: str = "") -> Recent:
+        if (made := self._recent.get(name := (user or kind.name, lane))) is None:
+            made = self._recent[name] = Recent(self._indexes.of(kind, lane), self._tail)
         return made
+
+    def recent_anywhere(self, lane: int) -> Recent:
+        """A `Placement` has its own, since catching up voids what another user has looked up."""
+        return self.recent(KEYS, lane, "placement")
 
     def close(self) -> None:
         while self._recent:
@@ -65,6 +70,7 @@ class ConditionalAppend:
         framed: list[Messages],
         encode: Encode,
         context: LaneContext,
+        placement: Placement | None,
     ) -> None:
         """`request` and `framed` are for the case that no message is refused."""
         self._batch = batch
@@ -74,6 +80,7 @@ class ConditionalAppend:
         self._framed = framed
         self._encode = encode
         self._context = context
+        self.placement = placement
         self._details = details = batch.details or {}
         self._whole = list(request.frames), list(framed)
         self._terms: dict[Term, int] = {}
@@ -130,6 +137,8 @@ class ConditionalAppend:
         tries, self._tries = self._tries, self._tries + 1
         if recent := self._recent_keys:
             recent.advance(end, tries)
+            if self.placement:
+                self.placement.advance(tries)
         if recent := self._recent_terms:
             recent.advance(end, tries)
             if late := (recent.offsets.keys() & self._terms.keys()).difference(self._firsts):
@@ -189,7 +198,6 @@ class ConditionalAppend:
     def _judge(self, routes: list[Route], end: int, refused: dict[int, Refusal]) -> list[Route]:
         """The routes without the messages that it adds to `refused`."""
         batch, firsts = self._batch, dict(self._firsts)
-        recent = self._recent_keys.offsets if self._recent_keys else {}
         keys, terms = self._placed = {}, {}
         passed: list[Route] = []
         for lane, indexes, atomic in routes:
@@ -200,10 +208,8 @@ class ConditionalAppend:
                 term, expected = (key, details.idempotency_key), details.expected_offset
                 if term in firsts:
                     refused.update(dict.fromkeys(unit, firsts[term]))
-                elif expected is not None and expected != (
-                    actual := keys.get(key, recent.get(key, self._older.get(key, -1)))
-                ):
-                    refused.update(dict.fromkeys(unit, ConflictError(key or b"", expected, actual)))
+                elif expected is not None and (error := self._unmet(last, expected, keys)):
+                    refused.update(dict.fromkeys(unit, error))
                 elif details.body:
                     kept += unit
                     keys.update(zip(keys_of(details.body), itertools.count(end)))
@@ -218,3 +224,11 @@ class ConditionalAppend:
             if kept:
                 passed.append((lane, kept, atomic))
         return passed
+
+    def _unmet(self, index: int, expected: int, placed: dict[Term, int]) -> KvlogError | None:
+        placement, key = self.placement, self._batch.key_of(index)
+        if placement and (error := placement.refusal(index, self._request.lane, expected)):
+            return error
+        recent = self._recent_keys.offsets if self._recent_keys else {}
+        actual = placed.get(key, recent.get(key, self._older.get(key, -1)))
+        return None if actual == expected else ConflictError(key or b"", expected, actual)

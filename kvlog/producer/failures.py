@@ -18,7 +18,7 @@ from kvlog.producer.futures import BatchFuture
 from kvlog.validation import NO_DETAILS
 from kvlog_store.clock import steady
 from kvlog_store.diagnostics import RAISED, logger
-from kvlog_store.errors import ConflictError, KvlogError
+from kvlog_store.errors import KvlogError
 
 ANYONE = 0
 """The caller of a message whose error is no thread's in particular."""
@@ -38,7 +38,7 @@ class Failures:
     def __init__(self, name: str) -> None:
         self._name = name
         self._unseen: dict[int, _Tally] = {}
-        self._conflicts: dict[int, tuple[int, ConflictError]] = {}
+        self._conflicts: dict[int, tuple[int, KvlogError]] = {}
         """Those that are unseen, by message id, each with its thread."""
         self._abandoned: collections.deque[BatchFuture[Any]] = collections.deque()
         self._logged_at = -_QUIET_SECONDS
@@ -80,7 +80,7 @@ class Failures:
         for index, refusal in (batch.refused or {}).items():
             details = (batch.details or {}).get(index, NO_DETAILS)
             unwatched = details.expected_offset is not None and not details.awaited
-            if unwatched and isinstance(refusal, ConflictError):
+            if unwatched and isinstance(refusal, KvlogError):
                 self._conflicts[batch.first_id + index] = thread_of(batch.caller_of(index)), refusal
         _limit(self._conflicts)
 

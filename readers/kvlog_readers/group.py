@@ -18,7 +18,7 @@ from kvlog_store.diagnostics import logger
 from kvlog_store.errors import KvlogError, StoreFullError
 from kvlog_store.protocol import Membership
 from kvlog_store.records import Member, Progress, StoredOptions
-from kvlog_store.rows import rows_or_repeats
+from kvlog_store.rows import is_kafkas, rows_or_repeats
 
 REBALANCE_INTERVAL = 0.2
 
@@ -101,6 +101,8 @@ class Group:
                 what = "%s: %s, so it goes on from %d"
                 logger.warning(what, lane.describe(), start.error or past, start.position)
                 self.save([Plan(lane, start)])  # before the lane grows past it again
+            if self._style.takes_over and is_kafkas(start, lane.rows):
+                self.save([lane.plan(start.unread)])
             self.lanes[number] = lane
         except BaseException:
             self.release(number)

@@ -31,6 +31,8 @@ class Style(NamedTuple):
     schedules: bool = True
     """Whether scheduled messages wait for their time."""
     ranges_only: bool = False
+    takes_over: bool = True
+    """Whether a lane that it claims is no longer a Kafka group's."""
 
 
 class Plan(NamedTuple):
@@ -60,7 +62,7 @@ class Lane:
         end: int | None = None,
     ) -> None:
         self.source, self.number, self.start, self.lease = source, number, start, lease
-        self.rows = rows or Rows()
+        self.rows = Rows() if rows is None else rows
         self.owner_died = bool(lease and lease.found.owner)
         """Whether the owner before this one ended without releasing the lane."""
         self.saved, self.saved_changes = start, 0

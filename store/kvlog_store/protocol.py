@@ -364,7 +364,7 @@ class LogStore(Protocol):
     def oldest_segment(self, lane: int) -> Segment | None:
         """What must go next to free space in the lane, or None if it is empty.
 
-        With `max_bytes`, a segment ends once it has about an eighth of the lane's share.
+        A segment ends once it has about `StoredOptions.segment_bytes`.
         """
 
     def drop_before(self, lane: int, position: int) -> None:

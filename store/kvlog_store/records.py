@@ -15,6 +15,9 @@ FORMAT_VERSION = 3
 INTERNAL_SUFFIX = " (kvlog receipts)"
 """Ends the name of a log that kvlog keeps for itself."""
 
+_NO_LIMIT = 2**62
+_LEAST_KEPT_SHARE = 256 * 1024
+
 Compression = Literal["zstd"]
 Partitioner = Literal["xxh3", "murmur2", "crc32"]
 Order = Literal["lane", "key", "none"]
@@ -37,6 +40,7 @@ class StoredOptions:
     compression: Compression | None = None
     compact: bool = False
     tombstone_ttl: float = 86_400.0
+    keep_bytes: int | None = None
 
     @property
     def lanes(self) -> int:
@@ -47,6 +51,12 @@ class StoredOptions:
         """The other lanes of its partition."""
         first = lane - lane % self.buckets
         return list(other for other in range(first, first + self.buckets) if other != lane)
+
+    @property
+    def segment_bytes(self) -> int:
+        """An eighth of what a limit on size leaves each lane, so that it is kept in small steps."""
+        share = _NO_LIMIT if self.max_bytes is None else self.max_bytes // self.lanes
+        return min(share, max(self.keep_bytes or _NO_LIMIT, _LEAST_KEPT_SHARE)) // 8
 
     @property
     def ttl_step_us(self) -> int:
@@ -115,6 +125,8 @@ class LogIdentity:
     """Whether it is a copy to which nothing else has added."""
     mirrored: str | None = None
     """In a standby, how far it has followed the source's removals. None before it has a start."""
+    has_strays: bool = False
+    """Whether some key may have messages outside the partition that the partitioner gives it."""
 
     @classmethod
     def new(cls, *, upgraded: bool = False) -> "LogIdentity":
@@ -122,9 +134,9 @@ class LogIdentity:
 
     def current(self) -> "LogIdentity":
         """What an upgrade makes of it. One without an id gets another at each call."""
-        if self.id is None:
-            return self.new(upgraded=True)
-        return attrs.evolve(self, format=FORMAT_VERSION)
+        new = self.new(upgraded=True) if self.id is None else self
+        has_strays = self.has_strays or self.format < FORMAT_VERSION
+        return attrs.evolve(new, format=FORMAT_VERSION, has_strays=has_strays)
 
 
 def lane_name(lane: int, buckets: int) -> str:
@@ -225,6 +237,7 @@ class Segment:
 
     end: int
     newest_us: int
+    bytes: int
 
 
 MAX_ERROR_BYTES = 240

@@ -2,7 +2,8 @@
 
 They are stored as a series of *changes*. The latest are in the marker's record, and move to the
 lane's *row log* when they outgrow that. Once most of that log is outdated, a new generation starts.
-So a save costs as much as has changed, however many rows there are.
+So a save costs as much as has changed, however many rows there are. A change may also carry
+*notes*, which are the Kafka server's. They last until a reader saves the lane.
 
 Rules:
 
@@ -51,6 +52,7 @@ class _Change(msgspec.Struct, array_like=True, gc=False):
     dues: list[_Number]
     attempts: list[_Number]
     errors: list[str | None]
+    notes: dict[str, bytes] | None = None
 
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -69,6 +71,7 @@ class Rows:
         """The offsets whose rows differ from the row log's."""
         self.logged_end = 0
         """The row log has no row from here on."""
+        self.notes: dict[str, bytes] = {}
         self._offsets, self._dues, self._attempts = array("q"), array("q"), array("q")
         self._errors: list[str | None] = []
         self._count = self._first = 0
@@ -168,7 +171,8 @@ class Rows:
             at = end
 
     def _apply(self, change: _Change) -> None:
-        offsets, columns = change.offsets, msgspec.structs.astuple(change)
+        offsets, columns = change.offsets, msgspec.structs.astuple(change)[:4]
+        self.notes.update(change.notes or ())
         if len(set(map(len, columns))) > 1 or not all(map(int.__lt__, offsets, offsets[1:])):
             raise ValueError("uneven columns")
         old = bisect.bisect_right(offsets, self._offsets[-1]) if self._offsets else 0
@@ -200,6 +204,16 @@ def _encoded(*columns: Sequence[object]) -> bytes:
     starts = range(0, len(columns[0]), _ROWS_A_CHANGE)
     parts = (_encode([list(each[at : at + _ROWS_A_CHANGE]) for each in columns]) for at in starts)
     return b"".join(_SIZE.pack(len(part)) + part for part in parts)
+
+
+def encode_note(name: str, note: bytes | None) -> bytes:
+    part = _encode([[], [], [], [], {name: note}])
+    return _SIZE.pack(len(part)) + part if note else b""
+
+
+def is_kafkas(progress: Progress, rows: Rows) -> bool:
+    """Whether a Kafka group has had the lane since the last embedded reader did."""
+    return progress.uncommitted or bool(rows.notes)
 
 
 def _checked(progress: Progress, row_log: bytes) -> bytes:

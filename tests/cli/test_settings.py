@@ -10,7 +10,7 @@ from tests.cli.verbs import fill, snapshot
 FIXED = "--partitions 4 --buckets 2 --timeslice 10m --partitioner murmur2"
 CHANGEABLE = (
     "--ttl 7d --max-bytes '1.5 GB' --when-full drop-oldest --delete-when-read --compact "
-    "--tombstone-ttl 1h30m --compression zstd --no-durable"
+    "--tombstone-ttl 1h30m --compression zstd --no-durable --keep-bytes 2MB"
 )
 SHAPE = StoredOptions(partitions=4, buckets=2, timeslice=600, partitioner="murmur2")
 NO_DEFAULTS = attrs.evolve(
@@ -21,6 +21,7 @@ NO_DEFAULTS = attrs.evolve(
     delete_when_read=True,
     compact=True,
     tombstone_ttl=5400,
+    keep_bytes=2_000_000,
     compression="zstd",
     durable=False,
 )
@@ -48,7 +49,7 @@ def test_configure_sets_and_clears_them_for_a_process_that_has_the_log_open(cli,
         assert log.status().options == NO_DEFAULTS
     undo = (
         "--ttl none --max-bytes None --when-full refuse --no-delete-when-read --no-compact "
-        "--tombstone-ttl 1d --compression none --durable"
+        "--tombstone-ttl 1d --compression none --durable --keep-bytes none"
     )
     cli("configure", folder, "log", *undo.split())
     assert options_in(folder) == SHAPE

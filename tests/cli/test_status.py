@@ -80,6 +80,7 @@ def test_the_json_format(cli, behind):
             "compression": None,
             "compact": False,
             "tombstone_ttl": 86_400,
+            "keep_bytes": None,
         },
     }
     assert 7200 <= marker.pop("oldest_unread_age") < 7400

@@ -16,6 +16,7 @@ from kvlog_store.format.frames import ExtendedBody, decode_body, encode_frame
 from tests.fuzz.registry import target
 
 ALLOWED_BYTES = 2**20
+TAGS = b"\2\0\1a\x80\1\0"
 BODY = ExtendedBody(
     "",
     0,
@@ -69,19 +70,24 @@ def sample(schema):
     def value(field):
         if isinstance(field.kind, Schema):
             return sample(field.kind)
-        return {"string": "t", "bytes": batch_of(BODY)}.get(field.kind, 1)
+        return {"string": "t", "bytes": batch_of(BODY), "uuid": bytes(16)}.get(field.kind, 1)
 
     return {f.name: [value(f)] if f.is_array else value(f) for f in schema.fields}
 
 
 @functools.cache
 def request_seeds():
-    return [
-        struct.pack(">hhih", api.key, version, 0, -1)
-        + api.request.encode(version, sample(api.request))
-        for api in apis.APIS.values()
-        for version in (api.versions[0], api.versions[-1])
-    ]
+    """A flexible one also comes with tagged fields, in its header and at its end."""
+    seeds = []
+    for api in apis.APIS.values():
+        for version in api.versions[0], api.versions[-1]:
+            header = struct.pack(">hhih", api.key, version, 0, -1)
+            body = api.request.encode(version, sample(api.request))
+            if version >= api.request.flexible_from:
+                seeds += header + b"\0" + body, header + TAGS + body[:-1] + TAGS
+            else:
+                seeds.append(header + body)
+    return seeds
 
 
 def plain(value):

@@ -15,8 +15,8 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).parents[2]
-KAFKA_VERSION = "2.4"
-"""The release whose protocol versions the server has. Tests of later ones skip themselves."""
+KAFKA_VERSION = "2.7"
+"""What kafka-python takes the server for, by its Fetch. Tests of later releases skip themselves."""
 
 
 def fetch_tests(version, folder):

@@ -1,7 +1,6 @@
 """Unchanged clients: confluent-kafka, kafka-python, aiokafka and kcat."""
 
 import asyncio
-import contextlib
 import datetime
 
 import aiokafka
@@ -11,6 +10,7 @@ import pytest
 from confluent_kafka import admin
 
 from kvlog import LogManager
+from tests.kafka.consuming import consumer, take
 from tests.kafka.wire import librdkafka
 from tests.support.logs import contents, named, numbered
 from tests.support.waiting import wait_for
@@ -22,21 +22,6 @@ RECORDS = [
     (None, None, [("", b"")], 999),
     (b"", b"", [], 4_000_000_000_000),
 ]
-
-
-def consumer(broker, group="g", **more):
-    settings = {"bootstrap.servers": broker.bootstrap_servers, "group.id": group}
-    settings |= {"auto.offset.reset": "earliest", "fetch.wait.max.ms": 20}
-    settings |= {"heartbeat.interval.ms": 50, "session.timeout.ms": 6000}
-    settings |= {name.replace("_", "."): value for name, value in more.items()}
-    return contextlib.closing(confluent_kafka.Consumer(settings))
-
-
-def take(source, count):
-    got = []
-    wait_for(lambda: got.extend(source.consume(count - len(got), 0.05)) or len(got) == count)
-    assert [each.error() for each in got] == [None] * count
-    return got
 
 
 def test_confluent_kafka_on_each_back_end(location, start):
@@ -182,6 +167,7 @@ def test_the_admin_client(broker, embedded):
         wait_for(lambda: member.poll(0.01) or member.assignment())
         [described] = client.describe_consumer_groups(["g"])["g"].result().members
         assert len(described.assignment.topic_partitions) == 3
+        member.commit(offsets=[confluent_kafka.TopicPartition("t", 0, 0)], asynchronous=False)
     assert [each.group_id for each in client.list_consumer_groups().result().valid] == ["g"]
     client.delete_consumer_groups(["g"])["g"].result()
     assert client.list_consumer_groups().result().valid == []

@@ -93,8 +93,8 @@ def test_an_erased_record_is_not_served_from_memory(wire, embedded):
     wire.produce(batch(record(b"kept", b"a"), record(b"secret", b"b")))
     wire.fetch(most=1)
     embedded.open_log("t").erase("b")
-    [empty] = batches_in(wire.fetch(1).records)
-    assert (list(empty), empty.next_offset) == ([], 2)
+    [marker] = batches_in(data := wire.fetch(1).records)
+    assert (marker.is_control_batch, marker.next_offset, b"secret" in data) == (True, 2, False)
 
 
 def test_an_offset_outside_the_lane_is_out_of_range(wire, embedded):

@@ -11,23 +11,15 @@ from tests.support.logs import contents, named, numbered
 from tests.support.waiting import wait_for
 
 
-def heartbeat(wire, member):
-    return Code(wire.ask(apis.HEARTBEAT, **member).error_code)
-
-
 def describe(wire, group="g"):
     return wire.ask(apis.DESCRIBE_GROUPS, groups=[group]).groups[0]
-
-
-def leave(wire, member):
-    assert wire.ask(apis.LEAVE_GROUP, 2, **member).error_code == 0
 
 
 def test_a_rebalance_fences_the_old_generation(broker, wire, connect):
     wire.produce(batch(*numbered(5)))
     old, second = wire.join(protocols=["sticky", "range"]), connect(broker)
     second.send_join()
-    wait_for(lambda: heartbeat(wire, old) == Code.REBALANCE_IN_PROGRESS)
+    wait_for(lambda: wire.heartbeat(old) == Code.REBALANCE_IN_PROGRESS)
     assert wire.commit(3, old) == Code.NONE  # as it gives its partitions up
     wire.send_join(member_id=old["member_id"], protocols=["sticky", "range"])
     leader, follower = wire.receive(), second.receive()
@@ -38,7 +30,7 @@ def test_a_rebalance_fences_the_old_generation(broker, wire, connect):
     assignments = [{"member_id": follower.member_id, "assignment": b"yours"}]
     assert wire.ask(apis.SYNC_GROUP, assignments=assignments, **new).assignment == b""
     assert second.receive().assignment == b"yours"
-    assert wire.commit(4, old) == heartbeat(wire, old) == Code.ILLEGAL_GENERATION
+    assert wire.commit(4, old) == wire.heartbeat(old) == Code.ILLEGAL_GENERATION
     assert wire.commit(4) == wire.commit(4, new | {"member_id": "x"}) == Code.UNKNOWN_MEMBER_ID
     assert wire.committed() == [3]
 
@@ -48,14 +40,14 @@ def test_a_member_that_is_late_is_removed(broker, wire, connect, timeout):
     late, second = wire.join(**{timeout: 200}), connect(broker)
     second.send_join(rebalance_timeout_ms=200 if timeout.startswith("rebalance") else 60_000)
     assert len(second.receive().members) == 1
-    assert heartbeat(wire, late) == Code.UNKNOWN_MEMBER_ID
+    assert wire.heartbeat(late) == Code.UNKNOWN_MEMBER_ID
 
 
 def test_a_leader_that_never_assigns_is_removed(wire):
     wire.send_join(rebalance_timeout_ms=100)
     joined = wire.receive()
     member = {"group_id": "g", "member_id": joined.member_id, "generation_id": 1}
-    wait_for(lambda: heartbeat(wire, member) == Code.UNKNOWN_MEMBER_ID)
+    wait_for(lambda: wire.heartbeat(member) == Code.UNKNOWN_MEMBER_ID)
 
 
 def test_a_client_that_leaves_while_joining_is_not_waited_for(broker, wire, connect):
@@ -78,9 +70,9 @@ def test_a_static_member_comes_back_without_a_rebalance(wire):
     assert (back.generation_id, back.leader == back.member_id) == (1, False)
     new = old | {"member_id": back.member_id}
     assert wire.ask(apis.SYNC_GROUP, **new).assignment == b"mine"
-    assert (heartbeat(wire, new), heartbeat(wire, old)) == (Code.NONE, Code.FENCED_INSTANCE_ID)
+    assert (wire.heartbeat(new), wire.heartbeat(old)) == (Code.NONE, Code.FENCED_INSTANCE_ID)
     assert wire.ask(apis.LEAVE_GROUP, group_id="g", members=[static]).members[0].error_code == 0
-    assert describe(wire).group_state == "Empty"
+    assert describe(wire).group_state == "Dead"
 
 
 def test_a_rebalance_goes_on_without_a_static_member_and_keeps_its_place(broker, wire, connect):
@@ -105,7 +97,7 @@ def test_a_rebalance_goes_on_without_a_static_member_and_keeps_its_place(broker,
 def test_a_bad_join_disturbs_nobody(wire, options, code):
     member = wire.join()
     wire.send_join(**options)
-    assert (wire.receive().error_code, heartbeat(wire, member)) == (code, Code.NONE)
+    assert (wire.receive().error_code, wire.heartbeat(member)) == (code, Code.NONE)
 
 
 def test_a_partition_has_no_offset_until_one_is_committed(wire, embedded, broker, start, connect):
@@ -113,7 +105,7 @@ def test_a_partition_has_no_offset_until_one_is_committed(wire, embedded, broker
         wire.produce(batch(*numbered(3)), lane=lane)
     member = wire.join("../Group 1")
     assert wire.committed([0, 1], group="../Group 1") == [-1, -1]
-    assert [wire.commit(offset, member) for offset in (4, 0)] == [Code.OFFSET_OUT_OF_RANGE, 0]
+    assert wire.commit(0, member) == Code.NONE
     marker = embedded.open_log("t").status().markers["../Group 1"]
     assert (marker.lag, marker.last_error, len(marker.owners)) == (6, None, 1)
     broker.close()
@@ -143,7 +135,7 @@ def test_one_kind_of_member_waits_for_the_other(location, start, connect, cleanu
         with pytest.raises(TimeoutError):
             subscription.wait_until_caught_up(0.3)
         assert wire.commit(4, member) == Code.NONE
-        leave(wire, member)
+        wire.leave(member)
         subscription.wait_until_caught_up(30)
     assert (contents(got), wire.committed()) == (numbered(2, 4), [6])
 
@@ -158,6 +150,7 @@ def test_an_embedded_member_keeps_kafka_clients_from_the_lanes_it_does_not_read(
 def test_a_marker_is_free_once_no_member_subscribes_to_its_topic(wire, embedded):
     wire.create("other")
     member = wire.join(topics=["t", "other"])
+    assert [wire.commit(0, member, topic) for topic in ("t", "other")] == [Code.NONE] * 2
     wire.join(topics=["other"], member_id=member["member_id"], session_timeout_ms=100)
     embedded.open_log("t").reset_marker("g", "end")
     assert wire.committed([0, 1]) == [0, 0]
@@ -177,7 +170,7 @@ def test_a_topic_can_be_deleted_under_its_group(wire):
 def test_after_a_refused_deletion_the_group_claims_its_marker_again(wire, embedded):
     log, member = embedded.open_log("t"), wire.join()
     assert wire.ask(apis.DELETE_TOPICS, topic_names=["t"]).responses[0].error_code
-    wait_for(lambda: heartbeat(wire, member) == Code.REBALANCE_IN_PROGRESS)
+    wait_for(lambda: wire.heartbeat(member) == Code.REBALANCE_IN_PROGRESS)
     wire.join(member_id=member["member_id"])
     assert log.status().markers["g"].owners
 
@@ -190,6 +183,8 @@ def test_listing_and_deleting(wire, embedded):
     assert listed == ["busy", "embedded", "idle"]
     states = [describe(wire, name).group_state for name in [*listed, "none"]]
     assert states == ["Stable", "Empty", "Empty", "Dead"]
+    stable = wire.ask(apis.LIST_GROUPS, states_filter=["stable"]).groups
+    assert [(each.group_id, each.group_state) for each in stable] == [("busy", "Stable")]
     results = wire.ask(apis.DELETE_GROUPS, groups_names=[*listed, "none"]).results
     codes = [Code.NON_EMPTY_GROUP, Code.NONE, Code.NONE, Code.GROUP_ID_NOT_FOUND]
     assert [each.error_code for each in results] == codes

@@ -114,8 +114,8 @@ def test_after_a_failed_append_the_log_decides(wire, monkeypatch, stored):
 
     with monkeypatch.context() as patch:
         patch.setattr(FolderLog, "write", failing)
-        assert wire.produce(pair(me, 2)) == "KAFKA_STORAGE_ERROR"
-    assert wire.produce(pair(me, 4)) == (4 if stored else OUT_OF_ORDER)
+        assert wire.produce(pair(me, 2)) == "REQUEST_TIMED_OUT"
+    assert wire.produce(pair(me, 4)) == (4 if stored else "KAFKA_STORAGE_ERROR")
     assert [wire.produce(pair(me, sequence)) for sequence in (0, 2, 4)] == [0, 2, 4]
     assert wire.values() == numbered(6)
 
@@ -139,8 +139,8 @@ def test_a_small_batch_does_not_overtake_one_that_a_full_log_has_refused(wire, e
     log.add(bytes(10_000)).result()
     large, small = batch(bytes(20_000), producer=me), batch(b"small", producer=me, sequence=1)
     assert [wire.produce(each, "full") for each in (large, small)] == [
+        "REQUEST_TIMED_OUT",
         "KAFKA_STORAGE_ERROR",
-        OUT_OF_ORDER,
     ]
     log.configure(max_bytes=None)
     assert [wire.produce(each, "full") for each in (large, small)] == [1, 2]

@@ -29,7 +29,7 @@ def sized(data, size=None):
         (sized(b"", 16 * MIB + 1), "8 to 16777216 bytes"),
         (sized(encode(apis.METADATA, 1), MIB + 1), "only Produce"),
         (sized(encode(apis.METADATA, 1)[:-2]), "cut short"),
-        (sized(struct.pack(">hhih", 26, 0, 0, -1)), "API 26 is not supported"),
+        (sized(struct.pack(">hhih", 26, 0, 0, -1)), "API 26, which kvlog lacks"),
     ],
 )
 def test_nonsense_closes_the_connection_without_waiting_for_more(
@@ -177,6 +177,7 @@ def test_odd_values_in_any_request_cause_no_fault(start, connect):
     broker, chance = start("memory://", partitions=2, max_topics=20), random.Random(0)
     choices = {"string": ["t", "t", "u", "", "consumer", "retention.ms", "\0", "é" * 16_000]}
     choices |= {"bytes": [b"", batch(b"v"), subscription("t"), b"\xff" * 70], "bool": [0, 1]}
+    choices["uuid"] = [bytes(16), b"\xff" * 16]
 
     def values(schema):
         def value(field):

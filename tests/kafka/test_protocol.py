@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kafka.codec import snappy_encode
 from kafka.errors import kafka_errors
+from kafka.protocol.broker_version_data import BROKER_API_VERSIONS
 
 from kvlog.kafka.protocol import apis
 from kvlog.kafka.protocol.batches import Allowance, decode_batch, encode_batch
@@ -59,13 +60,23 @@ def our_layout(schema, version):
     ]
 
 
-@pytest.mark.parametrize("api", apis.APIS.values(), ids=lambda api: api.name)
+ONLY_REFUSED = {apis.CONSUMER_GROUP_HEARTBEAT, apis.SHARE_GROUP_HEARTBEAT}
+SERVED = [api for api in apis.APIS.values() if api not in ONLY_REFUSED]
+
+
+@pytest.mark.parametrize("api", SERVED, ids=lambda api: api.name)
+def test_it_has_every_version_of_kafka_2_4(api):
+    first, last = BROKER_API_VERSIONS[2, 4][api.key]
+    assert set(range(first, last + 1)) <= set(api.versions)
+
+
+@pytest.mark.parametrize("api", SERVED, ids=lambda api: api.name)
 def test_each_version_has_kafkas_fields(api):
     for kind, ours in ("Request", api.request), ("Response", api.response):
         theirs = kafkas_schema(api.name + kind)
         assert theirs["apiKey"] == api.key
         for version in api.versions:
-            assert not covers(theirs["flexibleVersions"], version)
+            assert (version >= ours.flexible_from) == covers(theirs["flexibleVersions"], version)
             assert our_layout(ours, version) == their_layout(theirs["fields"], version)
 
 
@@ -80,6 +91,16 @@ def test_the_error_codes_are_kafkas():
         assert kafka_errors[code].message in (code.name, other_names.get(code.name))
 
 
+FLEXIBLE = struct.pack(">hhihb", apis.METADATA.key, 9, 0, -1, 0)
+
+
+def test_tagged_fields_are_passed_over_wherever_they_stand():
+    tags = b"\2\0\1a\x80\1\0"
+    request = apis.decode_request(FLEXIBLE[:-1] + tags + b"\3\2a" + tags + b"\2b\0\0\0\1" + tags)
+    assert [each.name for each in request.body.topics] == ["a", "b"]
+    assert request.body.include_topic_authorized_operations
+
+
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
@@ -88,9 +109,15 @@ def test_the_error_codes_are_kafkas():
         (encode(apis.METADATA, 1)[:-4] + struct.pack(">ih", 1, 9), "out of range"),
         (encode(apis.METADATA, 1)[:-4] + struct.pack(">ih", 1, -1), "out of range"),
         (encode(apis.METADATA, 1)[:-4] + b"\0\0\0\1\0\1\xff", "not UTF-8"),
-        (encode(apis.METADATA, 9), "version 9 of API Metadata"),
+        (encode(apis.METADATA, 10), "version 10 of API Metadata .* version to 2.4"),
+        (FLEXIBLE + b"\xff" * 5, "too long"),
+        (FLEXIBLE + b"\xff\xff\x03", "items"),
+        (FLEXIBLE + b"\2\x81\x80\x02" + bytes(40_000), "over 32767 bytes"),
+        (FLEXIBLE + b"\1\0\0\0\1\7\2a", "out of range"),
+        (FLEXIBLE + b"\1\0\0\0\xff\xff\x03" + bytes(140_000), "items"),
         (struct.pack(">hhi", 999, 0, 0), "API 999"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_malformed_request_is_refused(data, cause):
     with pytest.raises(ProtocolError, match=cause):
@@ -156,8 +183,6 @@ SNAPPY = snappy_encode(ONE[61:])
         (resealed(ONE, codec=5), Code.UNSUPPORTED_COMPRESSION_TYPE),
         *((resealed(ONE, codec=codec), Code.INVALID_RECORD) for codec in (1, 2, 3, 4)),
         (batch(record(timestamp=2**62)), Code.INVALID_TIMESTAMP),
-        (batch(record(key=bytes(65_537))), Code.MESSAGE_TOO_LARGE),
-        (batch(record(headers=[("a", bytes(65_536))])), Code.MESSAGE_TOO_LARGE),
         (batch(b"v", producer=1, transactional=True), Code.TRANSACTIONAL_ID_AUTHORIZATION_FAILED),
     ],
     ids=lambda value: getattr(value, "name", ""),

@@ -34,7 +34,9 @@ def test_a_topic_is_created_on_first_use_unless_that_is_off(start, connect, embe
     assert options == StoredOptions(partitions=3, partitioner="murmur2")
 
 
-@pytest.mark.parametrize("name", ["", ".", "..", "../up", "a b", "é", "x" * 250, "t\n"])
+@pytest.mark.parametrize(
+    "name", ["", ".", "..", "../up", "a b", "é", "x" * 250, "t\n", "__consumer_offsets"]
+)
 def test_a_forbidden_name_creates_nothing(broker, connect, embedded, name):
     wire = connect(broker)
     assert wire.metadata(name)[name].error_code == Code.INVALID_TOPIC_EXCEPTION
@@ -80,7 +82,7 @@ def test_a_creation_that_is_refused_or_only_checked(wire, embedded, arguments, c
     [
         ({"retention.ms": "1500"}, {"ttl": 1.5}, None),
         ({"retention.ms": str(2**63 - 1), "segment.bytes": "1000"}, {}, {}),
-        ({"retention.bytes": "50000"}, {"max_bytes": 100_000, "when_full": "drop_oldest"}, None),
+        ({"retention.bytes": "50000"}, {"keep_bytes": 50_000}, None),
         ({"compression.type": "gzip"}, {"compression": "zstd"}, {"compression.type": "zstd"}),
         (
             {"cleanup.policy": "compact,delete", "retention.ms": "9"},

@@ -15,6 +15,8 @@ from kvlog.kafka.protocol.errors import Code
 from kvlog.kafka.protocol.schema import Input
 
 PASSWORD = "sésame, ouvre-toi"
+LAST_OF_ITS_KIND = {apis.OFFSET_FETCH: 7, apis.FIND_COORDINATOR: 3, apis.DELETE_TOPICS: 5}
+"""Later versions of these have another shape."""
 
 
 def librdkafka(broker):
@@ -48,7 +50,11 @@ def records_in(data):
 
 def encode(api, version, correlation_id=0, **values):
     header = struct.pack(">hhih", api.key, version, correlation_id, 4) + b"test"
-    return header + api.request.encode(version, values)
+    return (
+        header
+        + b"\0" * (version >= api.response.flexible_from)
+        + api.request.encode(version, values)
+    )
 
 
 def subscription(*topics):
@@ -92,7 +98,8 @@ class Wire:
         return not select.select([self.socket], [], [], 0)[0]
 
     def send(self, api, version=None, **values):
-        version, number = api.versions[-1] if version is None else version, next(self._ids)
+        usual = min(api.versions[-1], LAST_OF_ITS_KIND.get(api, 99))
+        version, number = usual if version is None else version, next(self._ids)
         self.write(encode(api, version, number, **values))
         if api is not apis.PRODUCE or values["acks"]:
             self._sent.append((api, version, number))
@@ -100,7 +107,9 @@ class Wire:
     def receive(self):
         (api, version, number), data = self._sent.pop(0), self.read()
         assert data is not None, "the connection was closed"
-        answer = api.response.decode(version, source := Input(data, 4))
+        answer = api.response.decode(
+            version, source := Input(data, 4 + len(api.response_tags(version)))
+        )
         assert (int.from_bytes(data[:4]), source.at) == (number, len(data))
         return answer
 
@@ -117,13 +126,13 @@ class Wire:
         topic = {"name": name, "num_partitions": partitions, "replication_factor": replicas}
         return self.ask(apis.CREATE_TOPICS, topics=[topic | {"configs": configs}], **more).topics[0]
 
-    def send_batches(self, batches, acks=-1):
+    def send_batches(self, batches, acks=-1, timeout_ms=0):
         """`batches` are by topic and partition."""
         topics = [
             {"name": name, "partition_data": [{"index": lane, "records": data}]}
             for (name, lane), data in batches.items()
         ]
-        self.send(apis.PRODUCE, acks=acks, topic_data=topics)
+        self.send(apis.PRODUCE, acks=acks, timeout_ms=timeout_ms, topic_data=topics)
 
     def produced(self):
         """For each partition, its offset or its error."""
@@ -140,7 +149,7 @@ class Wire:
     def producer_id(self):
         return self.ask(apis.INIT_PRODUCER_ID).producer_id
 
-    def send_fetch(self, offsets, *, wait=0, least=1, most=2**30, each=2**30):
+    def send_fetch(self, offsets, *, wait=0, least=1, most=2**30, each=2**30, version=None):
         topics = [
             {
                 "topic": name,
@@ -150,7 +159,9 @@ class Wire:
             }
             for (name, lane), at in offsets.items()
         ]
-        self.send(apis.FETCH, max_wait_ms=wait, min_bytes=least, max_bytes=most, topics=topics)
+        self.send(
+            apis.FETCH, version, max_wait_ms=wait, min_bytes=least, max_bytes=most, topics=topics
+        )
 
     def fetched(self):
         return [each for topic in self.receive().responses for each in topic.partitions]
@@ -185,9 +196,11 @@ class Wire:
         assert self.ask(apis.SYNC_GROUP, **member).error_code == 0
         return member
 
-    def commit(self, offset, member=None, topic="t", lane=0, group="g"):
+    def commit(self, offset, member=None, topic="t", lane=0, group="g", metadata=None):
         member = member or {"group_id": group, "generation_id": -1}
-        partitions = [{"partition_index": lane, "committed_offset": offset}]
+        partitions = [
+            {"partition_index": lane, "committed_offset": offset, "committed_metadata": metadata}
+        ]
         answer = self.ask(
             apis.OFFSET_COMMIT,
             generation_id_or_member_epoch=member["generation_id"],
@@ -200,4 +213,11 @@ class Wire:
         topics = [{"name": topic, "partition_indexes": lanes}]
         answer = self.ask(apis.OFFSET_FETCH, group_id=group, topics=topics)
         assert answer.error_code == 0
-        return [each.committed_offset for each in answer.topics[0].partitions]
+        self.answers = answer.topics[0].partitions
+        return [each.committed_offset for each in self.answers]
+
+    def heartbeat(self, member):
+        return Code(self.ask(apis.HEARTBEAT, **member).error_code)
+
+    def leave(self, member):
+        assert self.ask(apis.LEAVE_GROUP, 2, **member).error_code == 0

@@ -38,8 +38,8 @@ def test_a_key_goes_from_every_lane_and_file_and_the_rest_is_unchanged(local, ca
                 transaction.add(SECRET)
             clock.tick(3600)
         others = [message for message in log.read() if message.key != KEY]
-        log.delete(KEY)  # not flushed
-        assert log.erase(KEY) == 7
+        log.delete(KEY)  # not flushed, and in both partitions
+        assert log.erase(KEY) == 8
         assert files_with(local, KEY) == files_with(local, SECRET) == []
         assert check_lookups(log, [KEY, b"k1"]) == others
         marker = check_status(log).markers["m"]

@@ -5,6 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
+import attrs
 import pytest
 
 import kvlog
@@ -221,6 +222,7 @@ def test_remains_of_the_settings_keep_the_id_and_the_partitioner(tmp_path):
     identity, path = identity_of(tmp_path), victim.folder / "log.json"
     cut(path, path.read_bytes().index(b"checksum"))
     assert f"keeps the id {identity.id}" in victim.repair().actions[1]
+    identity = attrs.evolve(identity, has_strays=True)
     assert (identity_of(tmp_path), status(victim).options.partitioner) == (identity, "crc32")
 
 

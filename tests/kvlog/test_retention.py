@@ -32,6 +32,21 @@ def fill(log):
     raise AssertionError("the log never filled up")
 
 
+def test_keep_bytes_leaves_each_lane_its_newest_and_refuses_nothing(manager):
+    log = manager.open_log("log", partitions=2, keep_bytes="100kB")
+    log.add(b"quiet", partition=1)
+    for n in range(200):
+        log.add(chunk(n), partition=0).result()
+    wait_for(lambda: len(list(log.read())) < 50)
+    log.trim()
+    quiet, *kept = contents(log.read())
+    assert (quiet, kept) == (b"quiet", list(map(chunk, range(200 - len(kept), 200))))
+    assert 15 <= len(kept) < 50
+    log.add(bytes(500_000), partition=0).result()
+    log.trim()
+    assert contents(log.read())[-1] == bytes(500_000)
+
+
 def test_ttl_removes_whole_timeslices_and_counts_the_loss(manager, caplog):
     with freezegun.freeze_time(NOON) as clock:
         log = manager.open_log("log", timeslice=60)

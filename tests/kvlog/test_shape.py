@@ -39,7 +39,7 @@ def shape_of(log):
 
 
 def identity_of(log):
-    return handle_of(log).use().store.identity
+    return handle_of(log).use().store.identity.id
 
 
 def has_all(found):

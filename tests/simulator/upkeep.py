@@ -17,6 +17,8 @@ import tempfile
 import weakref
 from unittest import mock
 
+import attrs
+
 import kvlog
 from kvlog import ConfigError, CorruptionError, LogManager, StoreError
 from kvlog_store.folder import presence, reserve
@@ -224,7 +226,8 @@ class Repair:
             kvlog.repair(location)
         check_sound(location)
         check_messages(location, self.messages, facts)
-        require(identity_of(location) == self.identity, "the log has another identity")
+        same = self.identity, attrs.evolve(self.identity, has_strays=True)
+        require(identity_of(location) in same, "the log has another identity")
         require(self._unread(location) >= self.unread, "a marker skips messages")
         require(self._originals(location) >= self.originals, "an original was not kept")
 

@@ -18,8 +18,12 @@ _REST = struct.Struct(">hiqqqhii")
 _HEADER_BYTES = _FRONT.size + _REST.size
 _BEFORE_LENGTH_BYTES = 12
 _MAGIC_AT, _MAGIC = 16, 2
-_CODEC_BITS, _TRANSACTION_BITS = 0x07, 0x30
+_CODEC_BITS, _TRANSACTION_BITS, _CONTROL_BIT = 0x07, 0x30, 0x20
+_MOST_DELTA = 2**31 - 1
+_COMMIT_MARKER = bytes([32, 0, 0, 0, 8, 0, 0, 0, 1, 12, 0, 0, 0, 0, 0, 0, 0])
+"""A record whose key says that a transaction is committed, and whose value is all zeros."""
 
+OLD_FORMATS = "kvlog lacks the message formats before Kafka 0.11; set the client's version to 2.4"
 NO_TRANSACTIONS = Code.TRANSACTIONAL_ID_AUTHORIZATION_FAILED, "kvlog has no Kafka transactions"
 """Clients try again after most other errors."""
 
@@ -45,8 +49,7 @@ class Allowance:
 def decode_batch(data: bytes, allowance: Allowance) -> ProducedBatch:
     """The one batch that a request has for a partition. Raises `KafkaError`."""
     if len(data) > _MAGIC_AT and data[_MAGIC_AT] != _MAGIC:
-        problem = "only message format 2, of Kafka 0.11 and later, is supported"
-        raise KafkaError(Code.UNSUPPORTED_FOR_MESSAGE_FORMAT, problem)
+        raise KafkaError(Code.UNSUPPORTED_FOR_MESSAGE_FORMAT, OLD_FORMATS)
     if len(data) < _HEADER_BYTES:
         raise KafkaError(Code.INVALID_RECORD, "the batch is cut short")
     _, length, _, _, checksum = _FRONT.unpack_from(data)
@@ -89,9 +92,11 @@ def encode_batch(messages: Batch[Any], room: int) -> tuple[bytes, int]:
     return _sealed(offsets[0], rest + writer.data), count
 
 
-def empty_batch(offset: int) -> bytes:
-    """One without records, which moves a consumer past `offset`."""
-    return _sealed(offset, _REST.pack(0, 0, -1, -1, -1, -1, -1, 0))
+def control_batch(first: int, last: int, *, marker_at_end: bool) -> bytes:
+    """One that moves a consumer past these offsets, as the end of a transaction would."""
+    base = last if marker_at_end else first - 1
+    span = min(last - base, _MOST_DELTA)
+    return _sealed(base, _REST.pack(_CONTROL_BIT, span, -1, -1, -1, -1, -1, 1) + _COMMIT_MARKER)
 
 
 def _sealed(base_offset: int, rest: bytes) -> bytes:

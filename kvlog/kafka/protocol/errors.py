@@ -1,6 +1,7 @@
 """Kafka's error codes, and the two ways in which a request can fail."""
 
 import enum
+from collections.abc import Sequence
 
 
 class Code(enum.IntEnum):
@@ -8,7 +9,9 @@ class Code(enum.IntEnum):
     OFFSET_OUT_OF_RANGE = 1
     CORRUPT_MESSAGE = 2
     UNKNOWN_TOPIC_OR_PARTITION = 3
+    REQUEST_TIMED_OUT = 7
     MESSAGE_TOO_LARGE = 10
+    OFFSET_METADATA_TOO_LARGE = 12
     COORDINATOR_LOAD_IN_PROGRESS = 14
     COORDINATOR_NOT_AVAILABLE = 15
     INVALID_TOPIC_EXCEPTION = 17
@@ -43,15 +46,19 @@ class Code(enum.IntEnum):
     UNSUPPORTED_COMPRESSION_TYPE = 76
     GROUP_MAX_SIZE_REACHED = 81
     FENCED_INSTANCE_ID = 82
+    GROUP_SUBSCRIBED_TO_TOPIC = 86
     INVALID_RECORD = 87
+    UNKNOWN_TOPIC_ID = 100
 
 
 class KafkaError(Exception):
     """A request, or one part of it, is answered with this error."""
 
-    def __init__(self, code: Code, message: str | None = None) -> None:
+    def __init__(self, code: Code, message: str | None = None, records: Sequence[int] = ()) -> None:
+        """`records` are those of a batch that are to blame."""
         super().__init__(code, message)
         self.code = code
+        self.records = records
         self.message = message and message[:1000]
 
     def fields(self) -> dict[str, object]:

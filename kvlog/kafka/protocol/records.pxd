@@ -4,8 +4,6 @@ from libc.stdint cimport int64_t
 from kvlog_readers.messages cimport Origin
 from kvlog_store.format cimport binary
 
-cdef Py_ssize_t _MAX_KEY_BYTES, _MAX_HEADER_BYTES
-
 @cython.final
 cdef class RecordReader:
     cdef readonly int64_t items_left
@@ -19,8 +17,8 @@ cdef class RecordReader:
     )
     cpdef read(self, int64_t count, base_ms)
 
-    @cython.locals(pairs=list, size=int64_t, name=bytes, value=bytes)
-    cdef list _headers(self, int64_t count)
+    @cython.locals(pairs=list, name=bytes, value=bytes)
+    cdef list _headers(self, int64_t count, int64_t index)
 
     cdef int _take_items(self, int64_t count) except -1
 
@@ -30,7 +28,7 @@ cdef class RecordReader:
     @cython.locals(at=int64_t, number=int64_t, shift=int64_t, byte=int64_t)
     cdef int64_t _varint(self) except? -2
 
-cdef _checked_time(base_ms, delta_ms)
+cdef _checked_time(base_ms, delta_ms, int64_t index)
 
 @cython.final
 cdef class RecordWriter:

@@ -4,7 +4,7 @@ import bisect
 from typing import Any
 
 from kvlog.kafka.protocol.errors import Code, KafkaError
-from kvlog.validation import MAX_HEADER_BYTES, MAX_KEY_BYTES, TIMES_US
+from kvlog.validation import TIMES_US
 from kvlog_readers.messages import Origin
 from kvlog_store.format import binary
 from kvlog_store.format.frames import ExtendedBody, MergedBody, RawHeaders, event_times_of
@@ -14,8 +14,6 @@ ITEM_BYTES = 64
 
 _EARLIEST_MS = -(-TIMES_US.start // 1000)
 _LATEST_MS = TIMES_US[-1] // 1000
-_MAX_KEY_BYTES = MAX_KEY_BYTES
-_MAX_HEADER_BYTES = MAX_HEADER_BYTES
 
 
 def _invalid(problem: str) -> KafkaError:
@@ -44,13 +42,11 @@ class RecordReader:
             self._at += 1  # the attributes, which are unused
             delta = self._varint()
             if time_us is None or delta != last_delta:
-                time_us, last_delta = _checked_time(base_ms, delta), delta
+                time_us, last_delta = _checked_time(base_ms, delta, index), delta
             times.append(time_us)
             if self._varint() != index:
                 raise _invalid("the records' offsets do not count up from 0")
             if (key := self._blob()) is not None:
-                if len(key) > _MAX_KEY_BYTES:
-                    raise KafkaError(Code.MESSAGE_TOO_LARGE, f"a key is over {MAX_KEY_BYTES} bytes")
                 keys = keys or [None] * count
                 keys[index] = key
             if (value := self._blob()) is None:
@@ -59,29 +55,26 @@ class RecordReader:
             contents.append(value)
             if pairs := self._varint():
                 headers = headers or [None] * count
-                headers[index] = self._headers(pairs)
+                headers[index] = self._headers(pairs, index)
             if self._at - start != size:
                 raise _invalid("a record is not of the size that it states")
         if self._at != self._end:
             raise _invalid("the batch has more records than it states")
         return ExtendedBody("", 0, contents, keys, 1, None, None, headers, times, tombstones)
 
-    def _headers(self, count: int) -> RawHeaders:
+    def _headers(self, count: int, index: int) -> RawHeaders:
         self._take_items(count)
         pairs: RawHeaders = []
-        size = 0
         for _ in range(count):
             name, value = self._blob(), self._blob()
             if name is None:
                 raise _invalid("a header has no name")
-            size += len(name) + (0 if value is None else len(value))
-            if size > _MAX_HEADER_BYTES or count > _MAX_HEADER_BYTES:
-                problem = f"a record's headers are over {MAX_HEADER_BYTES} bytes or pairs"
-                raise KafkaError(Code.MESSAGE_TOO_LARGE, problem)
             try:
                 pairs.append((name.decode(), value))
             except UnicodeDecodeError:
-                raise _invalid("a header's name is not UTF-8") from None
+                raise KafkaError(
+                    Code.INVALID_RECORD, "a header's name is not UTF-8", [index]
+                ) from None
         return pairs
 
     def _take_items(self, count: int) -> None:
@@ -114,9 +107,11 @@ class RecordReader:
         raise _invalid("a number in a record is cut short or too long")
 
 
-def _checked_time(base_ms: int, delta_ms: int) -> int:
+def _checked_time(base_ms: int, delta_ms: int, index: int) -> int:
     if not _EARLIEST_MS <= base_ms + delta_ms <= _LATEST_MS:
-        raise KafkaError(Code.INVALID_TIMESTAMP, "a timestamp is outside the years 1 to 9999")
+        raise KafkaError(
+            Code.INVALID_TIMESTAMP, "a timestamp is outside the years 1 to 9999", [index]
+        )
     return (base_ms + delta_ms) * 1000
 
 

@@ -3,6 +3,9 @@
 A schema is a list of fields such as `name?@2-4:int32=-1`: a name, `?` if it may be null, the
 versions that have it, its type, and the value that stands in where it is absent. `[int32]` is an
 array, and `[ ... ]` around further fields is an array of structures.
+
+In a *flexible* version, lengths are varints, and each structure ends with tagged fields. Those are
+all optional, so none is read or written.
 """
 
 import functools
@@ -23,9 +26,14 @@ Decoded = SimpleNamespace
 Values = Mapping[str, Any]
 
 _FIELD = re.compile(r"(\w+)(\?)?(?:@(\d+)(?:-(\d+))?)?:(\[)?(\w*)\]?(?:=(-?\d+))?")
-_LAYOUTS = {"bool": ">?", "int8": ">b", "int16": ">h", "int32": ">i", "int64": ">q"}
-_NUMBERS = {kind: struct.Struct(layout) for kind, layout in _LAYOUTS.items()}
-_INT16, _INT32 = _NUMBERS["int16"], _NUMBERS["int32"]
+_CODES = {"bool": "?", "int8": "b", "int16": "h", "int32": "i", "int64": "q", "uuid": "16s"}
+_FIXED = {kind: struct.Struct(f">{code}") for kind, code in _CODES.items()}
+_EMPTY = {"string": "", "bytes": b"", "uuid": bytes(16)}
+_BYTE = struct.Struct("B")
+_MAX_STRING_BYTES = 2**15 - 1
+NO_TAGS = b"\0"
+NEVER = 2**15
+"""Past any version."""
 
 
 @attrs.frozen(kw_only=True)
@@ -44,13 +52,21 @@ class Input:
         self.at = at
         self.items = 0
 
-    def number(self, layout: struct.Struct) -> int:
-        value: int = layout.unpack_from(self.data, self.at)[0]
+    def fixed(self, layout: struct.Struct) -> Any:
+        value = layout.unpack_from(self.data, self.at)[0]
         self.at += layout.size
         return value
 
-    def blob(self, layout: struct.Struct, nullable: bool) -> bytes | None:
-        size = self.number(layout)
+    def varint(self) -> int:
+        number = 0
+        for shift in range(0, 35, 7):
+            byte: int = self.fixed(_BYTE)
+            number |= (byte & 0x7F) << shift
+            if byte < 0x80:
+                return number
+        raise ProtocolError("a number in the request is too long")
+
+    def blob(self, size: int, nullable: bool) -> bytes | None:
         if size == -1 and nullable:
             return None
         if not 0 <= size <= len(self.data) - self.at:
@@ -58,12 +74,13 @@ class Input:
         self.at += size
         return self.data[self.at - size : self.at]
 
-    def text(self, nullable: bool) -> str | None:
-        blob = self.blob(_INT16, nullable)
+    def text(self, size: int, nullable: bool) -> str | None:
+        if size > _MAX_STRING_BYTES:  # it may be sent to a client that has no flexible versions
+            raise ProtocolError(f"a string in the request has over {_MAX_STRING_BYTES} bytes")
+        blob = self.blob(size, nullable)
         return None if blob is None else blob.decode()
 
-    def array(self, read: "_Reader", nullable: bool) -> list[Any] | None:
-        count = self.number(_INT32)
+    def array(self, count: int, read: "_Reader", nullable: bool) -> list[Any] | None:
         if count == -1 and nullable:
             return None
         if not 0 <= count <= MAX_ARRAY_ITEMS - self.items:
@@ -71,18 +88,31 @@ class Input:
         self.items += count
         return [read(self) for _ in range(count)]
 
+    def skip_tags(self) -> None:
+        if count := self.varint():
+            self.array(count, Input._skip_tag, False)
+
+    def _skip_tag(self) -> None:
+        self.varint()
+        self.blob(self.varint(), False)
+
 
 _Reader = Callable[[Input], Any]
 _Writer = Callable[[list[bytes], Any], None]
+_Length = Callable[[int], bytes]
 
 
 @attrs.frozen(eq=False)
 class Schema:
     fields: tuple[Field, ...]
+    flexible_from: int
 
     @classmethod
-    def parse(cls, text: str) -> "Schema":
-        return cls(tuple(_parse(iter(text.split()))))
+    def parse(cls, text: str, flexible_from: int = NEVER) -> "Schema":
+        return cls(tuple(_parse(iter(text.split()), flexible_from)), flexible_from)
+
+    def fields_of(self, version: int) -> list[Field]:
+        return [field for field in self.fields if version in field.versions]
 
     def decode(self, version: int, source: Input) -> Decoded:
         """Raises `ProtocolError`."""
@@ -101,80 +131,105 @@ class Schema:
         return b"".join(parts)
 
 
-def _parse(words: Iterator[str]) -> Iterator[Field]:
+def _parse(words: Iterator[str], flexible_from: int) -> Iterator[Field]:
     for word in words:
         if word == "]":
             return
         if (match := _FIELD.fullmatch(word)) is None:
             raise ValueError(f"{word!r} is not a field")
         name, nullable, first, last, is_array, kind, default = match.groups()
-        empty = () if is_array else {"string": "", "bytes": b""}.get(kind, 0)
+        empty = () if is_array else _EMPTY.get(kind, 0)
         yield Field(
             name=name,
-            kind=kind or Schema(tuple(_parse(words))),
+            kind=kind or Schema(tuple(_parse(words, flexible_from)), flexible_from),
             is_array=bool(is_array),
             nullable=bool(nullable),
-            versions=range(int(first or 0), int(last or 2**15) + 1),
+            versions=range(int(first or 0), int(last or NEVER) + 1),
             default=int(default) if default else None if nullable else empty,
         )
 
 
 @functools.cache
 def _reader(schema: Schema, version: int) -> _Reader:
-    present = [(f.name, _field_reader(f, version)) for f in schema.fields if version in f.versions]
-    absent = {f.name: f.default for f in schema.fields if version not in f.versions}
-    return lambda source: Decoded(**{name: read(source) for name, read in present}, **absent)
+    is_flexible, fields = version >= schema.flexible_from, schema.fields_of(version)
+    present = [(field.name, _field_reader(field, version, is_flexible)) for field in fields]
+    absent = {field.name: field.default for field in schema.fields if field not in fields}
+
+    def read(source: Input) -> Decoded:
+        message = Decoded(**{name: step(source) for name, step in present}, **absent)
+        if is_flexible:
+            source.skip_tags()
+        return message
+
+    return read
 
 
-def _field_reader(field: Field, version: int) -> _Reader:
-    kind, nullable = field.kind, field.nullable
+def _field_reader(field: Field, version: int, is_flexible: bool) -> _Reader:
+    kind, nullable, layout = field.kind, field.nullable, _length_layout(field)
+    length: _Reader = (lambda s: s.varint() - 1) if is_flexible else (lambda s: s.fixed(layout))
     if field.is_array:
-        item = _field_reader(attrs.evolve(field, is_array=False, nullable=False), version)
-        return lambda source: source.array(item, nullable)
+        single = attrs.evolve(field, is_array=False, nullable=False)
+        item = _field_reader(single, version, is_flexible)
+        return lambda source: source.array(length(source), item, nullable)
     if isinstance(kind, Schema):
         return _reader(kind, version)
     if kind == "string":
-        return lambda source: source.text(nullable)
+        return lambda source: source.text(length(source), nullable)
     if kind == "bytes":
-        return lambda source: source.blob(_INT32, nullable)
-    layout = _NUMBERS[kind]
-    return lambda source: source.number(layout)
+        return lambda source: source.blob(length(source), nullable)
+    return functools.partial(Input.fixed, layout=_FIXED[kind])
 
 
 @functools.cache
 def _writer(schema: Schema, version: int) -> _Writer:
-    fields = [field for field in schema.fields if version in field.versions]
-    steps = [(field.name, field.default, _field_writer(field, version)) for field in fields]
+    is_flexible, fields = version >= schema.flexible_from, schema.fields_of(version)
+    steps = [(f.name, f.default, _field_writer(f, version, is_flexible)) for f in fields]
 
     def write(parts: list[bytes], values: Values) -> None:
         for name, default, step in steps:
             step(parts, values.get(name, default))
+        if is_flexible:
+            parts.append(NO_TAGS)
 
     return write
 
 
-def _field_writer(field: Field, version: int) -> _Writer:
-    kind = field.kind
+def _field_writer(field: Field, version: int, is_flexible: bool) -> _Writer:
+    kind, length = field.kind, _compact_length if is_flexible else _length_layout(field).pack
     if field.is_array:
-        item = _field_writer(attrs.evolve(field, is_array=False), version)
-        return functools.partial(_write_array, item)
+        item = _field_writer(attrs.evolve(field, is_array=False), version, is_flexible)
+        return functools.partial(_write_array, length, item)
     if isinstance(kind, Schema):
         return _writer(kind, version)
     if kind == "string":
         return lambda parts, text: _write_blob(
-            _INT16, parts, text if text is None else text.encode()
+            length, parts, None if text is None else text.encode()
         )
     if kind == "bytes":
-        return functools.partial(_write_blob, _INT32)
-    pack = _NUMBERS[kind].pack
-    return lambda parts, number: parts.append(pack(number))
+        return functools.partial(_write_blob, length)
+    pack = _FIXED[kind].pack
+    return lambda parts, value: parts.append(pack(value))
 
 
-def _write_array(write: _Writer, parts: list[bytes], items: list[Any] | None) -> None:
-    parts.append(_INT32.pack(-1 if items is None else len(items)))
+def _length_layout(field: Field) -> struct.Struct:
+    return _FIXED["int16" if field.kind == "string" and not field.is_array else "int32"]
+
+
+def _compact_length(size: int) -> bytes:
+    rest, data = size + 1, bytearray()
+    while rest > 0x7F:
+        data.append(rest & 0x7F | 0x80)
+        rest >>= 7
+    return bytes((*data, rest))
+
+
+def _write_array(
+    length: _Length, write: _Writer, parts: list[bytes], items: list[Any] | None
+) -> None:
+    parts.append(length(-1 if items is None else len(items)))
     for item in items or ():
         write(parts, item)
 
 
-def _write_blob(layout: struct.Struct, parts: list[bytes], blob: bytes | None) -> None:
-    parts += (layout.pack(-1),) if blob is None else (layout.pack(len(blob)), blob)
+def _write_blob(length: _Length, parts: list[bytes], blob: bytes | None) -> None:
+    parts += (length(-1),) if blob is None else (length(len(blob)), blob)

@@ -173,12 +173,11 @@ class LaneReader:
             ends, newest = self.newest()
             with contextlib.suppress(RemovedError):
                 if newest and (oldest := self.look(ends.oldest)).state.sealed:
-                    return Segment(
-                        end=oldest.watermark.position, newest_us=oldest.watermark.newest_us
-                    )
+                    end = oldest.watermark
+                    return Segment(end=end.position, newest_us=end.newest_us, bytes=end.file_bytes)
                 info = self.info()
-                is_empty = newest is None and not info.unsettled
-                return None if is_empty else Segment(end=info.end, newest_us=info.newest_us)
+                whole = Segment(end=info.end, newest_us=info.newest_us, bytes=info.bytes)
+                return None if newest is None and not info.unsettled else whole
 
     def segments(self) -> list[range]:
         while True:

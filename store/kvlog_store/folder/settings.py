@@ -40,6 +40,7 @@ class _Fields(msgspec.Struct, forbid_unknown_fields=True):
     branches: tuple[BranchText, ...] = ()
     standby: bool = False
     mirrored: str | None = None
+    has_strays: bool = False
 
 
 def encode_settings(name: str, options: StoredOptions, identity: LogIdentity) -> bytes:
@@ -52,6 +53,8 @@ def encode_settings(name: str, options: StoredOptions, identity: LogIdentity) ->
     }
     if identity.branches:
         fields["branches"] = list(map(str, identity.branches))
+    if identity.has_strays:
+        fields["has_strays"] = True
     if identity.standby:
         fields |= {"standby": True, "mirrored": identity.mirrored}
     encoded = msgspec.json.encode({**fields, "checksum": _checksum(fields)})
@@ -110,6 +113,7 @@ def decode_settings(fields: dict[str, Any], log_folder: str) -> Settings:
         branches=tuple(map(Branch.parse, found.branches)),
         standby=found.standby,
         mirrored=found.mirrored,
+        has_strays=found.has_strays,
     )
     return Settings(found.name, decode_options(found.options, log_folder), identity)
 

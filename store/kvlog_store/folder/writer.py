@@ -44,8 +44,7 @@ _SMALL_FILE_PAGES = 16
 
 def file_limit_pages(options: StoredOptions) -> int:
     """A file whose last page has this number takes no further append."""
-    share = MAX_FILE_BYTES if options.max_bytes is None else options.max_bytes // options.lanes // 8
-    return max(2, min(share, MAX_FILE_BYTES) // PAGE_BYTES - 2)
+    return max(2, min(options.segment_bytes, MAX_FILE_BYTES) // PAGE_BYTES - 2)
 
 
 class LaneWriter:

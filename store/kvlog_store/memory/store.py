@@ -247,7 +247,8 @@ class MemoryLog(ConfirmingAtOnce):
             state = self._lanes[lane]
             if not state.frames:
                 return None
-            return Segment(end=state.frames[0].end, newest_us=state.newest_us[0])
+            first = state.frames[0]
+            return Segment(end=first.end, newest_us=state.newest_us[0], bytes=len(first.body))
 
     def drop_before(self, lane: int, position: int) -> None:
         with self._turn, self._lock:

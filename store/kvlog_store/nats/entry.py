@@ -38,6 +38,7 @@ class Entry(Versioned, frozen=True, kw_only=True, omit_defaults=True):
     branches: tuple[BranchText, ...] = ()
     standby: bool = False
     mirrored: str | None = None
+    has_strays: bool = False
     spare: str | None = None
     """Names streams that are being filled, to take the place of the log's."""
     former: str | None = None
@@ -69,6 +70,7 @@ class Entry(Versioned, frozen=True, kw_only=True, omit_defaults=True):
             branches=tuple(map(Branch.parse, self.branches)),
             standby=self.standby,
             mirrored=self.mirrored,
+            has_strays=self.has_strays,
         )
 
     def changed(self, options: StoredOptions, identity: LogIdentity) -> "Entry":
@@ -81,6 +83,7 @@ class Entry(Versioned, frozen=True, kw_only=True, omit_defaults=True):
             branches=tuple(map(str, identity.branches)),
             standby=identity.standby,
             mirrored=identity.mirrored,
+            has_strays=identity.has_strays,
         )
 
     def in_state(self, state: State) -> "Entry":

@@ -301,10 +301,7 @@ class NatsLog(ConfirmingAtOnce):
             self._followed = True
 
     def _segment_bytes(self) -> int:
-        options = self._options
-        if options.max_bytes is None:
-            return _SEGMENT_BYTES
-        return max(1, min(_SEGMENT_BYTES, options.max_bytes // options.lanes // 8))
+        return max(1, min(_SEGMENT_BYTES, self._options.segment_bytes))
 
     def _adopt(self, entry: Entry | None) -> None:
         if entry is not None and entry.id == self._entry.id and entry.state == "ready":

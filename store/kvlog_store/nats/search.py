@@ -93,7 +93,10 @@ class LaneSearch:
 
         beyond = await self._search(top, is_beyond, budget)
         if beyond is None:
-            return Segment(end=top.end, newest_us=top.newest_us or 0)
-        segment = Segment(end=beyond.position, newest_us=beyond.newest_before_us or 0)
+            return Segment(
+                end=top.end, newest_us=top.newest_us or 0, bytes=top.bytes - top.start_bytes
+            )
+        size = beyond.bytes_before - top.start_bytes
+        segment = Segment(end=beyond.position, newest_us=beyond.newest_before_us or 0, bytes=size)
         self._closed_segment = key, segment
         return segment

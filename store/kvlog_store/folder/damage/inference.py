@@ -70,8 +70,9 @@ def settings(folder: str, stem: str) -> tuple[Settings, dict[str, str]]:
     account = {
         "options": f"log.json was rebuilt with partitions={partitions}, buckets={buckets} and "
         f"timeslice={timeslice:g}, as the files suggest; durable was reset to True, retention "
-        "(ttl, max_bytes, when_full, delete_when_read), compact and compression were turned off, "
-        "and tombstone_ttl is a day again, so set those that the log had with configure()"
+        "(ttl, max_bytes, when_full, keep_bytes, delete_when_read), compact and compression were "
+        "turned off, and tombstone_ttl is a day again, so set those that the log had with "
+        "configure()"
     }
     partitioner = _partitioner(folder, data, partitions)
     if partitions > 1:
@@ -80,6 +81,7 @@ def settings(folder: str, stem: str) -> tuple[Settings, dict[str, str]]:
         partitions=partitions, buckets=buckets, timeslice=timeslice, partitioner=partitioner
     )
     identity, account["identity"] = _identity(folder, whole)
+    identity = attrs.evolve(identity, has_strays=partitions > 1)
     return Settings(_name_for(stem, _texts(data, b"name")) or stem, options, identity), account
 
 
