@@ -6,8 +6,6 @@ import socket
 import struct
 from collections.abc import Iterator
 
-import psutil
-
 _NETLINK_SOCK_DIAG, _BY_FAMILY, _IS_REQUEST, _ALL = 4, 20, 1, 0xFFFFFFFF
 _LISTENING = 10
 _REQUEST = struct.Struct("=IHH8xBBxxI2s2s16s16s4xII")
@@ -54,6 +52,8 @@ def _ask_kernel(family: int, local: Address, remote: Address) -> tuple[int, int,
 
 
 def _own_connections() -> Iterator[tuple[Address, ...]]:
+    import psutil  # it is slow to load, and seldom needed
+
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
             is_own = process.uids().effective in (0, os.geteuid())

@@ -15,7 +15,7 @@ from typing import NoReturn, TypeVar
 from kvlog.keys.index import SHORT_TAIL, LaneIndex
 from kvlog.keys.index_state import cost_of
 from kvlog.keys.search import FrameTables, LaneSearch
-from kvlog.keys.terms import Term
+from kvlog.keys.terms import STRAY, Term
 from kvlog_store.errors import DecideAgainError, KvlogError
 from kvlog_store.format.frames import Frame
 from kvlog_store.scan import frames_between
@@ -41,6 +41,7 @@ class Recent:
         self._revision: int | None = None
         """None while it is void."""
         self._tables = self._new_tables()
+        self._has_older_strays: bool | None = None
 
     # Before the turn.
 
@@ -54,7 +55,7 @@ class Recent:
                 continue  # for signals: see threads.py
 
     def _hand_over(self, revision: int) -> None:
-        is_void, self._revision = revision != self._revision, None
+        is_void, self._revision, self._has_older_strays = revision != self._revision, None, None
         info = self._store.lane_info(self._lane)
         settled = max(info.start, info.settled)
         self._index.update(settled, self._tail)
@@ -69,6 +70,13 @@ class Recent:
     def _new_tables(self) -> FrameTables[int]:
         offsets_in = self._kind.offsets_in
         return FrameTables(lambda frame: dict(offsets_in(frame)), _TABLE_BYTES_A_COST * self._tail)
+
+    def has_older_strays(self) -> bool:
+        """Whether any key before `start` may be outside its own partition."""
+        if self._has_older_strays is None:
+            found = self.start and self._index.newest([STRAY], self.start, self._tail)
+            self._has_older_strays = bool(found)
+        return self._has_older_strays
 
     def older_offsets(self, terms: Iterable[Term]) -> dict[Term, int]:
         """For those of the terms that `offsets` lacks."""

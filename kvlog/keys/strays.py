@@ -43,7 +43,7 @@ class Strays:
         """`has_stray(lane)` may also be true of a lane that has none."""
         self._store = store
         self._has_stray = has_stray
-        self._knows_ends = (
+        self.knows_ends = (
             isinstance(store, RewritableLog) and store.identity.format == FORMAT_VERSION
         )
         """`known_ends` may lack the appends of a cluster's other hosts, or of an older release."""
@@ -53,7 +53,7 @@ class Strays:
     def narrowed(self, source: Source, key: bytes) -> Source:
         """The same, with only the lanes that may have the key."""
         shape = source.shape
-        if shape.partitions == 1 or not self._knows_ends:
+        if shape.partitions == 1 or not self.knows_ends:
             return source
         partition = HASHES[shape.partitioner](key) % shape.partitions
         first = partition * shape.buckets

@@ -130,7 +130,8 @@ class Committer:
         if not (seeking and store.identity.has_strays):
             return None
         self._stamps = self._stamps or Stamps(store)
-        return Placement(store, self._conditions.recent_anywhere, batch, seeking)
+        recent, knows_ends = self._conditions.recent_anywhere, self._indexes.strays.knows_ends
+        return Placement(store, recent, batch, seeking, knows_ends=knows_ends)
 
     def commit(self, batch: PendingBatch) -> KvlogError | None:
         """Write it, set its results, and return its first error."""

@@ -16,6 +16,7 @@ from kvlog.producer.batch import Indexes, PendingBatch
 from kvlog.producer.routing import Route
 from kvlog.validation import NO_DETAILS, Details
 from kvlog_store.errors import ConfigError, ConflictError, KvlogError
+from kvlog_store.format.partitioners import HASHES
 from kvlog_store.protocol import LogStore
 from kvlog_store.records import StoredOptions
 
@@ -42,10 +43,13 @@ class Placement:
         recent: Callable[[int], Recent],
         batch: PendingBatch,
         seeking: set[int],
+        *,
+        knows_ends: bool,
     ) -> None:
         self._store = store
         self._shape = store.options()
         self._recent = list(map(recent, range(self._shape.lanes)))
+        self._knows_ends = knows_ends
         self._batch = batch
         self._seeking = seeking
         self._keys: set[Term] = set(map(batch.key_of, seeking))
@@ -55,10 +59,16 @@ class Placement:
         self.catch_up()
 
     def catch_up(self) -> None:
+        shape, self._older = self._shape, []
+        own: dict[int, list[Term]] = {}
+        for key in self._keys:
+            own.setdefault(HASHES[shape.partitioner](key) % shape.partitions, []).append(key)
         for lane, recent in enumerate(self._recent):
-            self._store.lane_info(lane)  # or a cluster's end may be out of date
+            if not self._knows_ends:
+                self._store.lane_info(lane)  # which asks the cluster
             recent.catch_up()
-        self._older = [recent.older_offsets(self._keys) for recent in self._recent]
+            keys = self._keys if recent.has_older_strays() else own.get(lane // shape.buckets)
+            self._older.append(recent.older_offsets(keys) if keys else {})
 
     def advance(self, tries: int) -> None:
         """In the writer's turn, which in a folder keeps out those of the other lanes too."""

@@ -138,3 +138,21 @@ def test_a_partition_that_is_named_twice_is_read_once(wire):
     topic = {"topic": "t", "partitions": [{"partition": 0, "partition_max_bytes": 1000}] * 2}
     wire.send(apis.FETCH, max_bytes=1000, topics=[topic] * 2)
     assert len(wire.fetched()) == 1
+
+
+@pytest.mark.parametrize("version", range(4))
+def test_a_fetch_for_the_old_message_formats_is_refused(wire, version, caplog):
+    wire.produce(batch(b"v"))
+    answer = wire.fetch(version=version)
+    assert (answer.error_code, answer.records) == (Code.UNSUPPORTED_VERSION, b"")
+    assert "set the client's version to 2.4" in caplog.text
+
+
+def test_the_first_version_of_list_offsets_gives_lists(wire):
+    wire.produce(batch(record(timestamp=10), record(timestamp=20)))
+    partitions = [{"timestamp": time} for time in (-2, -1, 15, 99)]
+    partitions += [{"timestamp": -1, "max_num_offsets": 0}, {"partition_index": 9}]
+    [topic] = wire.ask(
+        apis.LIST_OFFSETS, 0, topics=[{"name": "t", "partitions": partitions}]
+    ).topics
+    assert [each.old_style_offsets for each in topic.partitions] == [[0], [2], [1], [2], [], []]

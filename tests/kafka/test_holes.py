@@ -7,9 +7,10 @@ import confluent_kafka
 import kafka
 import pytest
 
+from kvlog import Retry
 from tests.kafka.consuming import consumer, take
 from tests.kafka.wire import batch, batches_in, record
-from tests.support.logs import numbered
+from tests.support.logs import named, numbered
 from tests.support.waiting import wait_for
 
 
@@ -71,3 +72,18 @@ def test_aiokafka_reaches_it(log, broker):
             return [each.value for each in got]
 
     assert asyncio.run(main()) == numbered(3)
+
+
+def test_an_expired_tombstone_and_a_redriven_message_are_holes_too(wire, embedded):
+    log = embedded.open_log("state", compact=True, tombstone_ttl=0)
+    log.add(b"bad", "a")
+    log.delete("b").result()
+
+    def refuse(message):
+        if not message.deleted:
+            raise Retry
+
+    with log.register_reader(named(), refuse, max_attempts=1) as reader:
+        reader.wait_until_caught_up(30)
+    assert (log.compact().messages, markers(wire.fetch(1, "state"))) == (1, [(1, 2)])
+    assert (log.redrive("m"), markers(wire.fetch(0, "state"))) == (1, [(2, 3)])

@@ -42,6 +42,21 @@ def test_a_condition_follows_the_key(log):
     assert newest(log) == {FIRST: True}
 
 
+def test_keys_are_found_long_after_they_were_placed(location):
+    with LogManager(location) as manager:
+        log = manager.open_log("log", partitions=4, send_delay=1)
+        log.add(b"stray", "k", partition=FIRST)
+        at_home = log.add(b"at home", "other")
+        for partition in range(4):
+            log.add_many([b""] * 20_000, partition=partition)
+    with LogManager(location) as manager:
+        log = manager.open_log("log")
+        assert log.delete("k", expected_offset=0).result().partition == FIRST
+        log.add(b"moved", "other", partition=(at_home.result().partition + 1) % 4)
+        log.delete("other").result()
+        assert [each.deleted for each in log.read(key="other")] == [False, False, True, True]
+
+
 @pytest.mark.parametrize("second", [OWN, SECOND])
 def test_a_condition_on_a_key_in_several_partitions_is_refused(log, second):
     log.add(b"a", "k", partition=FIRST)

@@ -41,7 +41,7 @@ class Api:
 
     def encode_response(self, version: int, values: Values) -> bytes:
         """What follows the correlation id."""
-        return self.response_tags(version) + self.response.encode(version, values)
+        return self.response.encode(version, values, self.response_tags(version))
 
 
 @attrs.frozen

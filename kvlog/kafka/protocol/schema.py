@@ -124,9 +124,9 @@ class Schema:
             raise ProtocolError("a string in the request is not UTF-8") from None
         return message
 
-    def encode(self, version: int, values: Values) -> bytes:
+    def encode(self, version: int, values: Values, start: bytes = b"") -> bytes:
         """Values that this version has no field for are left out."""
-        parts: list[bytes] = []
+        parts = [start]
         _writer(self, version)(parts, values)
         return b"".join(parts)
 
@@ -215,6 +215,7 @@ def _length_layout(field: Field) -> struct.Struct:
     return _FIXED["int16" if field.kind == "string" and not field.is_array else "int32"]
 
 
+@functools.lru_cache(1024)
 def _compact_length(size: int) -> bytes:
     rest, data = size + 1, bytearray()
     while rest > 0x7F:
