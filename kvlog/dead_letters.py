@@ -140,14 +140,22 @@ class DeadLetters:
         markers = self._source.store.markers
         if marker not in (names := markers.names()):
             raise marker_not_found(marker, names)
-        with closing(Group(self._source, ReadMarker(marker, "start"), Style())) as group:
+        name = dead_letter_log(self._source.name, marker)
+        try:
+            store = self._location.open_log(name, None, self._timeouts)
+        except LogNotFoundError:
+            return 0
+        with (
+            contextlib.closing(store),
+            closing(Group(self._source, ReadMarker(marker, "start"), Style())) as group,
+        ):
             group.join(shares=False)  # so that no Kafka group takes the marker meanwhile
             if is_kafka_group(markers, marker):
                 raise ConfigError(
                     f"marker {marker!r} is a Kafka group's, and Kafka clients cannot get redriven "
                     "messages; start an embedded reader of it first, or add the letters anew"
                 )
-            return self._redrive(marker, sender)
+            return self._hand_back(self._source_of(name, store), marker, sender)
 
     def take_back(self, marker: str) -> None:
         """Make dead letters again of the redriven messages that a Kafka group would pass over."""
@@ -166,12 +174,8 @@ class DeadLetters:
                             self.store(marker, message, 0, _NOT_FOR_KAFKA, None)
                     continue  # for signals: see threads.py
 
-    def _redrive(self, marker: str, sender: Sender) -> int:
-        name = dead_letter_log(self._source.name, marker)
-        try:
-            store = self._location.open_log(name, None, self._timeouts)
-        except LogNotFoundError:
-            return 0
+    def _hand_back(self, letters_log: Source, marker: str, sender: Sender) -> int:
+        name, store = letters_log.name, letters_log.store
         count = stale = 0
 
         def hand_back(letters: Batch[Any]) -> None:
@@ -183,11 +187,10 @@ class DeadLetters:
             stored = self._store_again(sender, marker, current, resumed=resumed)
             count, stale = count + stored, stale + len(ours) - stored
 
-        with contextlib.closing(store):
-            resumed = any(record.owner for record in store.markers.load(REDRIVE_MARKER) or ())
-            start = ReadMarker.from_identifier_or_start(REDRIVE_MARKER)
-            callback = Callback(hand_back, hand_back, batched=True, update_state=None)
-            foreign = Drain(self._source_of(name, store), start, callback).run() - count - stale
+        resumed = any(record.owner for record in store.markers.load(REDRIVE_MARKER) or ())
+        start = ReadMarker.from_identifier_or_start(REDRIVE_MARKER)
+        callback = Callback(hand_back, hand_back, batched=True, update_state=None)
+        foreign = Drain(letters_log, start, callback).run() - count - stale
         left = "%d dead letters in log %r %s, and were left there"
         if stale:
             logger.warning(left, stale, name, "are no longer their keys' newest messages")

@@ -1,19 +1,17 @@
 """Routes, encodes and writes a message or a batch. An interrupted batch can be taken up again."""
 
 import functools
-import itertools
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from kvlog.keys.index import Indexes
-from kvlog.keys.strays import admit_strays
 from kvlog.keys.tombstones import order_of
 from kvlog.producer import encoding
 from kvlog.producer.batch import Indexes as Messages
 from kvlog.producer.batch import PendingBatch
 from kvlog.producer.conditions import ConditionalAppend, Conditions
-from kvlog.producer.placement import Placement, may_stray, seeks_its_key
+from kvlog.producer.placement import Placement, needs_placing, seekers
 from kvlog.producer.routing import Route, Router
 from kvlog.producer.stamps import Stamps
 from kvlog.retention import Retention
@@ -86,7 +84,11 @@ class Committer:
         options = self.way.options()
         if options is not self._own_options or (key is None and options.compact):
             return None
-        if key is not None and details is not None and self._concerns_strays(key, details):
+        if (
+            key is not None
+            and details is not None
+            and needs_placing(self._store, options, key, details)
+        ):
             return None
         body = Body(self._sender_id, number, [content], key)
         if details is not None:
@@ -107,31 +109,6 @@ class Committer:
         if self._stamps is not None:
             self._stamps.stored(lane, offset, frame)
         return Message(content, messages.origin_of_frame(frame, body, self.context(lane)), offset)
-
-    def _concerns_strays(self, key: bytes, details: Details) -> bool:
-        if not (details.deleted or details.partition is not None):
-            return False
-        if (shape := self._source.shape).partitions == 1:
-            return False
-        has_strays = self._store.identity.has_strays
-        return seeks_its_key(details) if has_strays else may_stray(key, details, shape)
-
-    def _placement_of(self, batch: PendingBatch) -> Placement | None:
-        store, shape, details = self._store, self._source.shape, batch.details or {}
-        if shape.partitions == 1:
-            return None
-        seeking = set(itertools.compress(details, map(seeks_its_key, details.values())))
-        if not store.identity.has_strays:
-            keys = map(batch.key_of, details)
-            if any(map(may_stray, keys, details.values(), itertools.repeat(shape))):
-                admit_strays(store)
-            elif seeking:
-                store.reread_options()  # another host may have admitted them just now
-        if not (seeking and store.identity.has_strays):
-            return None
-        self._stamps = self._stamps or Stamps(store)
-        recent, knows_ends = self._conditions.recent_anywhere, self._indexes.strays.knows_ends
-        return Placement(store, recent, batch, seeking, knows_ends=knows_ends)
 
     def commit(self, batch: PendingBatch) -> KvlogError | None:
         """Write it, set its results, and return its first error."""
@@ -180,8 +157,11 @@ class Committer:
         ):
             batch.refused = {}
         routes = self._router.route(batch)
-        if placement := self._placement_of(batch) if batch.details else None:
-            routes = placement.rerouted(routes)
+        placement = None
+        if batch.details and (seeking := seekers(self._store, batch)):
+            recent, knows_ends = self._conditions.recent_anywhere, self._indexes.strays.knows_ends
+            placement = Placement(self._store, recent, batch, seeking, knows_ends=knows_ends)
+            routes, self._stamps = placement.rerouted(routes), self._stamps or Stamps(self._store)
         batch.timestamp_us = self._stamp_of(batch)
         requests, batch.framed = encoding.encode_batch(batch, routes, self._sender_id)
         options = self._store.options()

@@ -8,9 +8,11 @@ Rules:
 - An offset names no lane. So a condition is refused for a key that is in several partitions.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
 
 from kvlog.keys.recent import Recent
+from kvlog.keys.strays import admit_strays
 from kvlog.keys.terms import Term, has_stray
 from kvlog.producer.batch import Indexes, PendingBatch
 from kvlog.producer.routing import Route
@@ -21,7 +23,29 @@ from kvlog_store.protocol import LogStore
 from kvlog_store.records import StoredOptions
 
 
-def may_stray(key: bytes | None, details: Details, shape: StoredOptions) -> bool:
+def needs_placing(store: LogStore, shape: StoredOptions, key: bytes, details: Details) -> bool:
+    """Whether a single message must go through `seekers`."""
+    if shape.partitions == 1 or not (details.deleted or details.partition is not None):
+        return False
+    return _seeks(key, details) if store.identity.has_strays else _may_stray(key, details, shape)
+
+
+def seekers(store: LogStore, batch: PendingBatch) -> set[int]:
+    """The messages whose keys must be looked for. It admits the batch's own strays first."""
+    shape, details = store.options(), batch.details or {}
+    if shape.partitions == 1:
+        return set()
+    keys = list(map(batch.key_of, details))
+    seeking = set(itertools.compress(details, map(_seeks, keys, details.values())))
+    if not store.identity.has_strays:
+        if any(map(_may_stray, keys, details.values(), itertools.repeat(shape))):
+            admit_strays(store)
+        elif seeking:
+            store.reread_options()  # another host may have admitted some just now
+    return seeking if store.identity.has_strays else set()
+
+
+def _may_stray(key: bytes | None, details: Details, shape: StoredOptions) -> bool:
     if details.body is not None:  # hashing each of a Kafka client's keys would cost too much
         return details.body.keys is not None
     if key is None or details.partition is None or details.audience is not None:
@@ -29,8 +53,8 @@ def may_stray(key: bytes | None, details: Details, shape: StoredOptions) -> bool
     return has_stray([key], shape, details.partition * shape.buckets)
 
 
-def seeks_its_key(details: Details) -> bool:
-    is_free = details.partition is None and details.audience is None
+def _seeks(key: bytes | None, details: Details) -> bool:
+    is_free = key is not None and details.partition is None and details.audience is None
     return is_free and (details.deleted or details.expected_offset is not None)
 
 

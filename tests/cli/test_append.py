@@ -300,3 +300,12 @@ def test_a_key_field_may_be_nested_and_a_name_with_the_dot_wins(cli, folder, fil
 def test_a_missing_nested_field_says_what_is_there(cli, folder, file_of, line, cause):
     done = cli("append", folder, "log", file_of(line), "--key-field", "user.id", status=1)
     assert cause in done.complaint
+
+
+def test_a_null_record_without_a_key_seeks_none_among_the_strays(cli, folder, file_of):
+    with LogManager(folder) as manager:
+        log = manager.open_log("log", partitions=2)
+        for partition in 0, 1:
+            log.add(b"v", "k", partition=partition)
+        cli("append", folder, "log", file_of(b'{"key": null, "deleted": true}'), "--json")
+        assert [(each.key, each.deleted) for each in log.read()][2:] == [(None, True)]
