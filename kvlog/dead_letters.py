@@ -1,6 +1,7 @@
 """Messages that keep failing: putting them aside, and handing them back."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
@@ -168,10 +169,9 @@ class DeadLetters:
             end = source.store.lane_info(lane).end
             with closing(Fetcher(source, lane, saved.position, marker=marker, end=end)) as fetcher:
                 fetcher.reports_losses = False
-                for batch in iter(fetcher.next, None):
-                    for message in batch if origins_of(batch)[0].body.audience else ():
-                        if (offset := message.offset or 0) >= saved.unread or offset in rows:
-                            self.store(marker, message, 0, _NOT_FOR_KAFKA, None)
+                for message in _redriven(fetcher):
+                    if (offset := message.offset or 0) >= saved.unread or offset in rows:
+                        self.store(marker, message, 0, _NOT_FOR_KAFKA, None)
                     continue  # for signals: see threads.py
 
     def _hand_back(self, letters_log: Source, marker: str, sender: Sender) -> int:
@@ -259,6 +259,13 @@ class DeadLetters:
             if lane in self._source.all_lanes:
                 details.partition, details.bucket = divmod(lane, buckets)
         return original
+
+
+def _redriven(fetcher: Fetcher) -> Iterator[Message[Any]]:
+    """Such a message never shares a batch with others."""
+    for batch in iter(fetcher.next, None):
+        if origins_of(batch)[0].body.audience is not None:
+            yield from batch
 
 
 def _is_by_hand(letter: Message[Any]) -> bool:
