@@ -147,7 +147,7 @@ def test_members_keep_their_partitions_through_a_restart(folder, embedded, how):
     log.add_many(numbered(2000)).result()
     with ServerProcess(folder) as server:
         server.bootstrap_servers = server.address
-        with consumer(server, reconnect_backoff_max_ms=100) as reader:
+        with consumer(server, reconnect_backoff_max_ms=100, session_timeout_ms=45_000) as reader:
             noted = {f"on_{n}": lambda *_, n=n: changes.append(n) for n in ("assign", "revoke")}
             reader.subscribe(["t"], **noted)
             got = take(reader, 2000)
