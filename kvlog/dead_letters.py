@@ -23,7 +23,7 @@ from kvlog_readers.lane import Style
 from kvlog_readers.markers import ReadMarker
 from kvlog_readers.messages import Batch, Message, given_event_time_us, origins_of
 from kvlog_readers.retries import name_of
-from kvlog_readers.source import Source, valid_progress
+from kvlog_readers.source import Source, valid_rows
 from kvlog_store.clock import NEVER, Deadline
 from kvlog_store.closing import closing
 from kvlog_store.diagnostics import logger
@@ -31,7 +31,6 @@ from kvlog_store.errors import ConfigError, LogNotFoundError, marker_not_found
 from kvlog_store.format.frames import RawHeaders
 from kvlog_store.protocol import LogStore, Store
 from kvlog_store.records import StoredOptions, Timeouts
-from kvlog_store.rows import rows_or_repeats
 from kvlog_store.scan import is_hole
 from kvlog_store.threads import new_lock
 
@@ -164,8 +163,7 @@ class DeadLetters:
         if dead_letter_log(source.name, marker) not in self._location.log_names():
             return
         for lane, record in enumerate(markers.load(marker) or ()):
-            valid = valid_progress(source.store, lane, record.progress)
-            saved, rows = rows_or_repeats(markers, marker, lane, valid)
+            saved, rows = valid_rows(source.store, marker, lane, record.progress)
             end = source.store.lane_info(lane).end
             with closing(Fetcher(source, lane, saved.position, marker=marker, end=end)) as fetcher:
                 fetcher.reports_losses = False

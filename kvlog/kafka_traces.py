@@ -16,10 +16,14 @@ def is_kafka_sender(sender: str) -> bool:
 
 
 def is_kafka_group(markers: Markers, name: str) -> bool:
-    """Whether Kafka clients have the marker, or were the last to have one of its lanes."""
-    lanes = (
-        rows_or_repeats(markers, name, lane, record.progress)
+    """The members come first, since one may commit and leave meanwhile."""
+    is_served = any(member.id.startswith(SERVER_LABEL) for member in markers.members(name))
+    return is_served or has_kafka_lane(markers, name)
+
+
+def has_kafka_lane(markers: Markers, name: str) -> bool:
+    """Whether Kafka clients were the last to have one of the marker's lanes."""
+    return any(
+        is_kafkas(*rows_or_repeats(markers, name, lane, record.progress))
         for lane, record in enumerate(markers.load(name) or ())
     )
-    is_served = any(member.id.startswith(SERVER_LABEL) for member in markers.members(name))
-    return is_served or any(is_kafkas(*lane) for lane in lanes)

@@ -11,12 +11,11 @@ import attrs
 
 from kvlog.keys.newest import NewestOffsets
 from kvlog.standby import if_read
-from kvlog_readers.source import valid_progress
+from kvlog_readers.source import valid_progress, valid_rows
 from kvlog_store.clock import now_us
 from kvlog_store.format.frames import ExtendedBody, decode_body, keys_of, offsets_of, times_of
 from kvlog_store.protocol import LogStore
 from kvlog_store.records import StoredOptions
-from kvlog_store.rows import rows_or_repeats
 from kvlog_store.scan import count_from, frames_between, frames_within
 
 _NEXT_PASS_SECONDS = 1.0
@@ -83,8 +82,7 @@ class Forecast:
     def skipped_by(self, marker: str, offsets: Sequence[int]) -> int:
         """How many messages the marker would pass on its way there."""
         store, records = self._store, self._store.markers.load(marker) or ()
-        valid = (valid_progress(store, n, record.progress) for n, record in enumerate(records))
-        lanes = [rows_or_repeats(store.markers, marker, n, each) for n, each in enumerate(valid)]
+        lanes = [valid_rows(store, marker, n, each.progress) for n, each in enumerate(records)]
         waiting = sum(
             len(rows.between(0, end)) for (_, rows), end in zip(lanes, offsets, strict=False)
         )

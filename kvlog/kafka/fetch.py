@@ -236,9 +236,7 @@ class FetchApi:
                     break
                 progress.done(messages, count)
                 following = messages.offsets[count - 1] + 1
-            elif batch := _past_holes(topic, partition, fetch, following := progress.unread):
-                count = 0
-            else:
+            elif not (batch := _past_holes(topic, partition, fetch, following := progress.unread)):
                 fetch.over = True
                 break
             partition.batches.append(batch)

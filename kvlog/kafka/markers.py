@@ -21,11 +21,11 @@ from msgspec.structs import replace
 
 from kvlog.kafka.protocol.errors import Code, KafkaError
 from kvlog.kafka.topics import Topic
-from kvlog.kafka_traces import is_kafka_group
+from kvlog.kafka_traces import has_kafka_lane
 from kvlog_readers.group import Group
 from kvlog_readers.lane import Lane, Plan, Style
 from kvlog_readers.markers import ReadMarker
-from kvlog_readers.source import valid_progress
+from kvlog_readers.source import valid_rows
 from kvlog_store.errors import IncompatibleMarkerError, KvlogError, LaneLostError
 from kvlog_store.records import Progress, RowLog
 from kvlog_store.rows import Rows, encode_note, first_generation, rows_or_repeats
@@ -56,7 +56,7 @@ class MarkerClaim:
                 markers.create(name, [Progress(position=at, uncommitted=True) for at in starts])
         elif markers.members(name):
             raise MarkerInUse
-        was_embedded = not is_kafka_group(markers, name)
+        was_embedded = not has_kafka_lane(markers, name)
         marker = ReadMarker.from_identifier_or_start(name)
         self._group = Group(topic.source, marker, Style(takes_over=False))
         try:
@@ -154,8 +154,7 @@ def committed(topic: Topic, name: str, lanes: Iterable[int]) -> dict[int, Commit
     records, found = topic.store.markers.load(name) or [], {}
     for lane in lanes:
         if 0 <= lane < len(records) and not records[lane].progress.uncommitted:
-            valid = valid_progress(topic.store, lane, records[lane].progress)
-            progress, rows = rows_or_repeats(topic.store.markers, name, lane, valid)
+            progress, rows = valid_rows(topic.store, name, lane, records[lane].progress)
             found[lane] = Commit(progress.position)
             if note := rows.notes.get(_COMMIT):
                 position, commit = msgspec.msgpack.decode(note, type=tuple[int, Commit])

@@ -26,7 +26,7 @@ def admit_strays(store: LogStore) -> None:
 
 
 def inherit_strays(source: LogStore, copy: LogStore) -> None:
-    if source.identity.has_strays or source.identity.format < FORMAT_VERSION:
+    if source.identity.may_have_strays:
         admit_strays(copy)
 
 

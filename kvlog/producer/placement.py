@@ -9,6 +9,7 @@ Rules:
 """
 
 import itertools
+import operator
 from collections.abc import Callable, Iterator
 
 from kvlog.keys.recent import Recent
@@ -22,6 +23,9 @@ from kvlog_store.format.partitioners import HASHES
 from kvlog_store.protocol import LogStore
 from kvlog_store.records import StoredOptions
 
+_placing_of = operator.attrgetter("partition", "deleted", "expected_offset")
+_PLAIN = _placing_of(NO_DETAILS)
+
 
 def needs_placing(store: LogStore, shape: StoredOptions, key: bytes, details: Details) -> bool:
     """Whether a single message must go through `seekers`."""
@@ -32,9 +36,11 @@ def needs_placing(store: LogStore, shape: StoredOptions, key: bytes, details: De
 
 def seekers(store: LogStore, batch: PendingBatch) -> set[int]:
     """The messages whose keys must be looked for. It admits the batch's own strays first."""
-    shape, details = store.options(), batch.details or {}
+    shape, every = store.options(), batch.details or {}
     if shape.partitions == 1:
         return set()
+    is_odd = map(_PLAIN.__ne__, map(_placing_of, every.values()))
+    details = dict(itertools.compress(every.items(), is_odd))
     keys = list(map(batch.key_of, details))
     seeking = set(itertools.compress(details, map(_seeks, keys, details.values())))
     if not store.identity.has_strays:

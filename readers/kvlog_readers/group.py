@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from kvlog_readers.lane import Lane, Plan, Style, needing_no_space, save_of
 from kvlog_readers.markers import ReadMarker, start_of
-from kvlog_readers.source import Source, valid_progress
+from kvlog_readers.source import Source, valid_progress, valid_rows
 from kvlog_store.clock import steady
 from kvlog_store.closing import Holder
 from kvlog_store.diagnostics import logger
@@ -91,8 +91,7 @@ class Group:
                 keep = self._claims.setdefault(number, Holder()).keep
                 if (lease := source.store.markers.claim(name, number, self._id, keep)) is None:
                     return None
-                valid = valid_progress(source.store, number, lease.found.progress)
-                start, rows = rows_or_repeats(source.store.markers, name, number, valid)
+                start, rows = valid_rows(source.store, name, number, lease.found.progress)
             lane = Lane(source, number, start, self._style, name, lease, rows, end)
             lane.fetcher.watch_purges(self.epoch)
             lane.fetcher.counts_purged = name is not None or self._style.ranges_only

@@ -8,9 +8,8 @@ from typing import Any
 from kvlog_readers.markers import ReadMarker, start_of
 from kvlog_readers.messages import Message, delivery_us_of
 from kvlog_readers.replay import Bounds, Replay
-from kvlog_readers.source import Source, valid_progress
+from kvlog_readers.source import Source, valid_rows
 from kvlog_store.clock import now_us
-from kvlog_store.rows import rows_or_repeats
 
 
 class Peek:
@@ -19,9 +18,7 @@ class Peek:
         self._source, self._name, self._current = source, marker.identifier, current
         markers, name, self._now_us = source.store.markers, marker.identifier, now_us()
         self._lanes = {
-            lane: rows_or_repeats(
-                markers, name, lane, valid_progress(source.store, lane, record.progress)
-            )
+            lane: valid_rows(source.store, name, lane, record.progress)
             for lane, record in enumerate((markers.load(name) or ()) if name else ())
             if name
         }

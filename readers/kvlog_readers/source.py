@@ -244,6 +244,11 @@ def valid_progress(store: LogStore, lane: int, saved: Progress) -> Progress:
     return saved if saved.unread <= info.end else saved.moved_to(info.start)
 
 
+def valid_rows(store: LogStore, name: str, lane: int, saved: Progress) -> tuple[Progress, Rows]:
+    """`valid_progress`, with its rows."""
+    return rows_or_repeats(store.markers, name, lane, valid_progress(store, lane, saved))
+
+
 def lost_by(info: LaneInfo, saved: Progress, rows: Rows) -> int:
     """How many messages the marker will find gone, beyond those that it has counted."""
     return info.lost_from(saved.unread) + len(rows.between(0, info.start))

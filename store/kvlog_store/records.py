@@ -135,8 +135,12 @@ class LogIdentity:
     def current(self) -> "LogIdentity":
         """What an upgrade makes of it. One without an id gets another at each call."""
         new = self.new(upgraded=True) if self.id is None else self
-        has_strays = self.has_strays or self.format < FORMAT_VERSION
-        return attrs.evolve(new, format=FORMAT_VERSION, has_strays=has_strays)
+        return attrs.evolve(new, format=FORMAT_VERSION, has_strays=self.may_have_strays)
+
+    @property
+    def may_have_strays(self) -> bool:
+        """Older formats do not say."""
+        return self.has_strays or self.format < FORMAT_VERSION
 
 
 def lane_name(lane: int, buckets: int) -> str:

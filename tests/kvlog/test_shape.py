@@ -39,7 +39,7 @@ def shape_of(log):
 
 
 def identity_of(log):
-    return handle_of(log).use().store.identity.id
+    return handle_of(log).use().store.identity
 
 
 def has_all(found):
@@ -64,6 +64,7 @@ def test_running_readers_get_every_lane(log, manager, other, same_manager):
         consumers[0].commit(message)
     assert log.status().markers["b"].lag == 0
     assert consumers[1].cursor == shaped.cursor("end")
+    identity = attrs.evolve(identity, has_strays=True)  # `fill` names the partitions
     assert (shape_of(log), identity_of(shaped)) == ((4, 2), identity)
 
 

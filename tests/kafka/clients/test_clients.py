@@ -11,6 +11,7 @@ import pytest
 from kvlog.kafka.fetch import FetchApi
 from tests.kafka.wire import batch
 from tests.support.logs import contents, numbered
+from tests.support.nats_cluster import free_ports
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.clients
@@ -155,11 +156,6 @@ offset-refresh = 1
 """
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 def answer_of(port, path):
     with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), 5) as sock:
         sock.sendall(b"GET %s HTTP/1.0\r\n\r\n" % path)
@@ -177,7 +173,7 @@ def test_burrow_sees_the_offsets(broker, wire, cleanup, tmp_path):
         cleanup.callback(process.kill)
 
     wire.produce(batch(*numbered(3)))
-    keeper, web, root = free_port(), free_port(), BUILT / "burrow" / "usr"
+    (keeper, web), root = free_ports(2), BUILT / "burrow" / "usr"
     (tmp_path / "zoo.cfg").write_text(ZOOKEEPER.format(keeper))
     start(
         "java",
