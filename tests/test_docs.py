@@ -77,7 +77,7 @@ def test_the_readme_links_to_every_page():
 @pytest.mark.parametrize("compression", [None, "zstd"])
 def test_the_format_pages_reader_reads_rewritten_files(compression, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "page.py").write_text(python_of(ROOT / "docs" / "format.md"))
+    (tmp_path / "page.py").write_text(python_of(ROOT / "docs/internals/format.md"))
     read_log = runpy.run_path("page.py")["read_log"]
     lane = tmp_path / "data" / "log.kvlog" / "0-0"
     with kvlog.LogManager("data") as manager:

@@ -1,1 +1,1 @@
-"""Compiles kvlog's hot modules with Cython, for a wheel or a checkout. See docs/architecture.md."""
+"""Compiles kvlog's hot modules with Cython, for a wheel or a checkout. See CONTRIBUTING.md."""

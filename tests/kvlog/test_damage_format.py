@@ -79,7 +79,7 @@ def test_its_markers_resume_and_it_takes_more(stored):
 
 
 def on_the_format_page(language):
-    page = (ROOT / "docs/format.md").read_text()
+    page = (ROOT / "docs/internals/format.md").read_text()
     return re.findall(rf"^```{language}\n(.*?)^```", page, re.M | re.S)[0]
 
 
@@ -128,7 +128,7 @@ def test_the_sample_of_format_2_reads_and_resumes_through_the_api(stored_2):
 
 @pytest.mark.parametrize("partitioner", ["xxh3", "murmur2", "crc32"])
 def test_keys_go_where_the_format_page_says(partitioner):
-    page = (ROOT / "docs/format.md").read_text().replace("(empty)", "``")
+    page = (ROOT / "docs/internals/format.md").read_text().replace("(empty)", "``")
     rows = re.findall(r"^\| `(.*?)` " + r"\| `0x\w+`, (\d) " * 3, page, re.M)
     column = ["xxh3", "murmur2", "crc32"].index(partitioner)
     assert len(rows) == 3

@@ -1,1 +1,1 @@
-"""The fault simulator. docs/simulator.md says what it models and checks."""
+"""The fault simulator. docs/internals/simulator.md says what it models and checks."""

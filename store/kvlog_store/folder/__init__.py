@@ -1,1 +1,1 @@
-"""The back end that keeps logs in a local folder. `docs/format.md` describes its files."""
+"""The back end that keeps logs in a local folder. docs/internals/format.md describes its files."""
