@@ -1,1 +1,1 @@
-"""kvlog beside its rivals. docs/performance.md gives the method."""
+"""kvlog beside its rivals. docs/internals/benchmarks.md gives the method."""

@@ -12,7 +12,6 @@ from benchmarks.harness import MOST_ROUNDS, QUICK_DIVISOR, Case, Unavailable, ru
 from benchmarks.results import Result
 from benchmarks.saved import SavedRun
 
-PAGE, README = "docs/performance.md", "README.md"
 NO_SLOWER = (
     "More targets are judged by --against: logs that use no lookup, condition or compression are "
     "no slower than before those came, `tasks` and `append` are no slower than with a buffer by "
@@ -40,7 +39,7 @@ def make_parser() -> argparse.ArgumentParser:
         type=Path,
         const=trees.THIS,
         metavar="TREE",
-        help=f"update {PAGE}, its chart and {README}, here or in a copy of them",
+        help=f"update {', '.join(page.PAGES)} and the chart, here or in a copy of them",
     )
     add(
         "--against",
@@ -79,7 +78,7 @@ def plan(options: argparse.Namespace) -> tuple[SavedRun, list[Case]]:
             raise ValueError(f"--write needs the samples of every case, and lacks {' '.join(rest)}")
         if saved.quick and options.write.resolve() == trees.THIS:
             raise ValueError("a quick run may only be written to a copy of the pages")
-        for name in (PAGE, README):
+        for name in page.PAGES:
             page.replace_part((options.write / name).read_text("utf-8"), "")
     if options.samples and cases:
         saved.save(options.samples)
@@ -124,13 +123,11 @@ def beside_other_tree(cases: list[Case], folder: Path, options: argparse.Namespa
 def write_pages(saved: SavedRun, tree: Path) -> None:
     from benchmarks import chart  # matplotlib is slow to import, and only this needs it
 
-    results, picture = saved.results(CASES), (tree / PAGE).with_suffix(".svg")
-    parts = {
-        tree / PAGE: page.results_part(results, saved.machine, saved.notes(), picture.name),
-        tree / README: page.readme_part(results),
-    }
-    chart.draw(results, picture)
-    for path, part in parts.items():
+    results = saved.results(CASES)
+    parts = page.parts(results, saved.machine, saved.notes())
+    chart.draw(results, (tree / page.PERFORMANCE).with_name(page.CHART))
+    for name, part in parts.items():
+        path = tree / name
         path.write_text(page.replace_part(path.read_text("utf-8"), part), "utf-8")
 
 

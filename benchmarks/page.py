@@ -1,4 +1,4 @@
-"""The parts of docs/performance.md and the README that are made from results, with no targets."""
+"""The parts of the docs that are made from results, with no targets."""
 
 import re
 import textwrap
@@ -7,6 +7,12 @@ from statistics import median
 from benchmarks.report import TIMES, number, spread, table
 from benchmarks.results import Comparison, Result, is_rate
 
+PAGES = README, PERFORMANCE, BENCHMARKS = (
+    "README.md",
+    "docs/performance.md",
+    "docs/internals/benchmarks.md",
+)
+CHART = "performance.svg"
 BEGIN, END = "<!-- results: begin -->", "<!-- results: end -->"
 
 _LARGE = (
@@ -17,6 +23,7 @@ _SINGLES = (
     "Each add is a commit of its own, with a lock and a checksum. For bulk work, set a "
     "`send_delay` or use `add_many`."
 )
+_CONDITIONS = "Each add first looks for its key in the index."
 ADVICE = {
     "service": (
         "With ten processes on two cores, the interpreter's time is the limit, and not the fsync "
@@ -30,24 +37,42 @@ ADVICE = {
     "64k": _LARGE,
     "16m": _LARGE,
     "lookup": "Each event costs the reading and checking of the whole frame that holds it.",
+    **dict.fromkeys(["conditional-200k", "conditional-2m"], _CONDITIONS),
+    **dict.fromkeys(["idempotent-200k", "idempotent-2m"], _CONDITIONS),
 }
-"""By case. It is printed only where the results show a loss."""
+"""By case. Of the losses that share a case or a piece of advice, only the worst is listed."""
 
 HEADLINES = {
     ("service", "messages/s"): "A service of 8 producers and 2 workers, durable",
-    ("service-forked", "messages/s"): "The same, forked from one process",
-    ("service-paced", "confirmation p50 ms"): "At 1,000 a second, its median time to confirm",
+    ("service-paced", "confirmation p50 ms"): "Its median time to confirm, at 1,000 a second",
     ("service-paced", "confirmation p99 ms"): "Its 99th percentile to confirm",
     ("service-paced", "delivery p50 ms"): "Its median time to deliver",
     ("service-paced", "delivery p99 ms"): "Its 99th percentile to deliver",
+    ("service-forked", "messages/s"): "The service, forked from one process",
     ("jobs-durable", "messages/s"): "Jobs from enqueueing to done, durable",
-    ("batch-durable", "messages/s"): "Batches of 1,000, durable",
-    ("batch", "messages/s"): "Batches of 1,000, no sync",
     ("durable", "messages/s"): "One at a time, durable",
     ("immediate", "messages/s"): "One at a time, no sync",
+    ("batch-durable", "messages/s"): "Batches of 1,000, durable",
+    ("batch", "messages/s"): "Batches of 1,000, no sync",
     ("scan", "messages/s"): "Reading in batches",
+    ("callback", "messages/s"): "A callback for each message",
+    ("64k", "read/s"): "Reading messages of 64 KiB",
+    ("lookup", "lookup ms"): "Finding one key's 32 messages",
 }
-"""The README's rows, by case and measure."""
+"""The performance page's rows, by case and measure. Of several variants, the last is shown."""
+
+README_HEADLINES = [
+    ("service", "messages/s"),
+    ("service-paced", "confirmation p50 ms"),
+    ("service-paced", "confirmation p99 ms"),
+    ("jobs-durable", "messages/s"),
+    ("durable", "messages/s"),
+    ("immediate", "messages/s"),
+    ("batch-durable", "messages/s"),
+    ("scan", "messages/s"),
+    ("64k", "read/s"),
+    ("lookup", "lookup ms"),
+]
 
 # A figure is named as {case | measure | contender}. Without the last, the contender is kvlog.
 OWN_FIGURES = [
@@ -115,29 +140,30 @@ OWN_FIGURES = [
 _FIGURE = re.compile(r"\{([^|}]+)\|([^|}]+)(?:\|([^}]+))?\}")
 
 
-def readme_part(results: list[Result]) -> str:
-    found = {(each.case, each.measure): each for r in results for each in r.comparisons()}
-    rows = []
-    for key, label in HEADLINES.items():
-        each = found[key]
-        rows.append([label, *_figures(each)[:2], number(each.speedup) + TIMES])
-    return table(["Work", "kvlog", "Fastest rival", "kvlog's speed"], rows)
-
-
-def results_part(results: list[Result], machine: str, notes: list[str], picture: str) -> str:
+def parts(results: list[Result], machine: str, notes: list[str]) -> dict[str, str]:
+    """For each of `PAGES`."""
     comparisons = [each for result in results for each in result.comparisons()]
-    parts = [
-        "## Against its rivals",
-        _wrapped(machine),
-        *notes,
-        _rivals(comparisons),
-        f"![How many times as fast kvlog is as the fastest rival, in each case]({picture})",
-        "## Where kvlog loses",
-        _losses(comparisons),
-        "## Figures that have no rival",
-        _own_figures(results),
-    ]
-    return "\n\n".join(parts)
+    paragraphs = {
+        README: [_headlines(comparisons, README_HEADLINES)],
+        PERFORMANCE: [
+            "## Against its rivals",
+            _wrapped(machine),
+            _headlines(comparisons, list(HEADLINES)),
+            f"![How many times as fast kvlog is as the fastest rival, in each case]({CHART})",
+            "## Where kvlog loses",
+            "These are the worst losses of each kind. The chart has all the others.",
+            _losses(comparisons),
+        ],
+        BENCHMARKS: [
+            "## Against every rival",
+            _wrapped(machine),
+            *notes,
+            _rivals(comparisons),
+            "## Figures that have no rival",
+            _own_figures(results),
+        ],
+    }
+    return {name: "\n\n".join(each) for name, each in paragraphs.items()}
 
 
 def replace_part(page: str, part: str) -> str:
@@ -162,6 +188,16 @@ def _figures(each: Comparison) -> list[str]:
     return [number(each.figure) + unit, *rivals]
 
 
+def _headlines(comparisons: list[Comparison], keys: list[tuple[str, str]]) -> str:
+    found = {(each.case, each.measure): each for each in comparisons}
+    rows = [
+        [HEADLINES[key], *_figures(found[key])[:2], number(found[key].speedup) + TIMES]
+        for key in keys
+        if key in found
+    ]
+    return table(["Work", "kvlog", "Fastest rival", "kvlog's speed"], rows)
+
+
 def _rivals(comparisons: list[Comparison]) -> str:
     rows = []
     for each in comparisons:
@@ -173,17 +209,14 @@ def _rivals(comparisons: list[Comparison]) -> str:
 
 def _losses(comparisons: list[Comparison]) -> str:
     """The worst first."""
-    items, given = [], set()
+    items = {}
     for each in sorted(comparisons, key=lambda each: each.speedup):
         if each.speedup < 1:
             text = f"- {each.label}: {each.best} is {number(1 / each.speedup)}{TIMES} as fast"
             text += ", though kvlog won a round." if max(each.rounds) > 1 else "."
-            advice = ADVICE.get(each.case)
-            if advice and advice not in given:
-                given.add(advice)
-                text += f" {advice}"
-            items.append(_wrapped(text, "  "))
-    return "\n".join(items) or "In this run, no rival was faster at any of this work."
+            advice = ADVICE.get(each.case, "")
+            items.setdefault(advice or each.case, _wrapped(f"{text} {advice}", "  "))
+    return "\n".join(items.values()) or "In this run, no rival was faster at any of this work."
 
 
 def _own_figures(results: list[Result]) -> str:

@@ -1,4 +1,4 @@
-"""The other libraries. docs/performance.md gives the reason for each setting."""
+"""The other libraries. docs/internals/benchmarks.md gives the reason for each setting."""
 
 import operator
 import sqlite3

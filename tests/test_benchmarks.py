@@ -213,14 +213,19 @@ def test_saved_samples_count_until_the_case_has_other_contenders(tmp_path):
     assert loaded.results([Case("case", "A case", {"kvlog": None})]) == []
 
 
-def test_the_page_lists_each_loss_and_no_target():
-    loss = Result("queue", "A loss", [], {RATE: {"kvlog": [1], "rival": [4]}})
-    text = page.results_part([RESULT, loss], "A machine.", [], "chart.svg")
-    losses = " ".join(text.partition("## Where kvlog loses")[2].split())
-    assert losses.startswith(f"- A loss: rival is 4{report.TIMES} as fast. {page.ADVICE['queue']}")
-    assert "A case" in text
-    assert "A case" not in losses
-    assert "missed" not in text
+def test_the_page_lists_the_worst_loss_of_each_kind_and_no_target():
+    def loss(case, title, times):
+        return Result(case, title, [], {RATE: {"kvlog": [1], "rival": [times]}})
+
+    results = [RESULT, loss("64k", "Bad", 2), loss("other", "Other", 3), loss("16m", "Worse", 4)]
+    parts = page.parts(results, "A machine.", [])
+    losses = " ".join(parts[page.PERFORMANCE].partition("\n- ")[2].split())
+    assert losses == (
+        f"Worse: rival is 4{report.TIMES} as fast. {page.ADVICE['16m']} "
+        f"- Other: rival is 3{report.TIMES} as fast."
+    )
+    assert all(f"| {each.title} " in parts[page.BENCHMARKS] for each in results)
+    assert "missed" not in "".join(parts.values())
 
 
 def test_only_the_marked_part_of_the_page_is_replaced():
@@ -230,7 +235,7 @@ def test_only_the_marked_part_of_the_page_is_replaced():
         page.replace_part("no markers", "new")
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/performance.md"])
+@pytest.mark.parametrize("name", page.PAGES)
 def test_the_pages_have_a_place_for_the_results(name):
     assert "the results" in page.replace_part((trees.THIS / name).read_text(), "the results")
 
@@ -256,6 +261,8 @@ def test_the_pages_name_only_cases_and_contenders_that_exist(bench):
         (m[1], m[3] or "kvlog") for text in page.OWN_FIGURES for m in page._FIGURE.finditer(text)
     }
     assert (named | {(case, "kvlog") for case, _ in page.HEADLINES}) - known == set()
+    assert set(page.README_HEADLINES) <= set(page.HEADLINES)
+    assert set(page.ADVICE) <= {case for case, _ in known}
 
 
 def test_parts_add_up_in_one_file_and_writing_needs_them_all(bench, tmp_path):
