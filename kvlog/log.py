@@ -8,7 +8,7 @@ from typing import Any, Self, Unpack, overload
 from kvlog.admin.erasure import erase, rewritable
 from kvlog.admin.skipping import skip
 from kvlog.options import ChangeableOptions, changed, check_options
-from kvlog.persistor import ExternalPersistor, check_stageable, staged_message, staging_for
+from kvlog.persistor import ExternalPersistor, Staging
 from kvlog.producer import bulk
 from kvlog.producer.bulk import Transaction
 from kvlog.producer.sender import Sender
@@ -116,14 +116,7 @@ class Log(Reading[T]):
             sender.checked(details)
             size += details.size
         if persistor is not None:
-            if key is None:
-                sender.check_keyless()
-            text_headers = check_stageable(persistor, details, awaited=False)
-            with staging_for(self._handle):
-                identity = persistor.stage(self.name, content, key, text_headers)
-            staged: Future[Message[Any]] = Future()
-            staged.set_result(staged_message(sender, content, key, text_headers, identity))
-            return staged
+            return _resolved(Staging(self._handle, sender, content, key, details).stage(persistor))
         return sender.add(content, key, details, size)
 
     def delete(
@@ -131,6 +124,7 @@ class Log(Reading[T]):
         key: Key,
         *,
         headers: Headers | None = None,
+        persistor: ExternalPersistor | None = None,
         event_time: Time | None = None,
         partition: int | None = None,
         expected_offset: int | None = None,
@@ -141,6 +135,8 @@ class Log(Reading[T]):
         checked, details = check_tombstone(
             key, check_details(headers, event_time, partition), expected_offset, idempotency_key
         )
+        if persistor is not None:
+            return _resolved(Staging(self._handle, sender, b"", checked, details).stage(persistor))
         return sender.add(b"", checked, sender.checked(details), len(checked) + details.size)
 
     def add_many(
@@ -284,6 +280,12 @@ def _sender_of(handle: LogHandle) -> Sender:
     """`handle.writing()`. Its declaration also tells Cython the type of what it gives."""
     sender = handle.sender
     return sender if sender is not None and unforked[0] else handle.writing()
+
+
+def _resolved(message: Message[Any]) -> Future[Message[Any]]:
+    future: Future[Message[Any]] = Future()
+    future.set_result(message)
+    return future
 
 
 def handle_of(log: Log[Any]) -> LogHandle:

@@ -3,15 +3,17 @@
 import contextlib
 import contextvars
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Iterator, Mapping
 from typing import Any, Protocol
 
+from kvlog.producer.encoding import with_details
 from kvlog.producer.sender import Sender
 from kvlog.runtime.log_handle import LogHandle
-from kvlog.validation import Details
-from kvlog_readers.messages import Message, single_message
-from kvlog_store.clock import now_us
+from kvlog.validation import NO_DETAILS, Details
+from kvlog_readers.messages import LaneContext, Message, Origin
+from kvlog_store.clock import from_us, now_us
 from kvlog_store.errors import ConfigError
+from kvlog_store.format.frames import Body, RawHeaders
 from kvlog_store.format.partitioners import HASHES
 
 _staging = contextvars.ContextVar[tuple[str, str | None] | None]("kvlog_staging", default=None)
@@ -21,7 +23,7 @@ class ExternalPersistor(Protocol):
     """What `Log.add(..., persistor=...)` hands a message to, in place of the log."""
 
     def stage(
-        self, log: str, content: bytes, key: bytes | None, headers: Mapping[str, str]
+        self, log: str, content: bytes, key: bytes | None, headers: Mapping[str, str], /
     ) -> tuple[str, int]:
         """Keep the message for the log of that name, and return its (sender_id, id).
 
@@ -29,14 +31,29 @@ class ExternalPersistor(Protocol):
         """
 
 
-@contextlib.contextmanager
-def staging_for(log: LogHandle) -> Iterator[None]:
-    """Surrounds `stage`, which gets only a name, and may be a user's wrapper of an outbox."""
-    token = _staging.set((log.name, log.use().store.identity.id))
-    try:
-        yield
-    finally:
-        _staging.reset(token)
+class AsyncPersistor(Protocol):
+    def stage(
+        self, log: str, content: bytes, key: bytes | None, headers: Mapping[str, str], /
+    ) -> Awaitable[tuple[str, int]]: ...
+
+
+class KeepsOptions:
+    """A persistor whose `stage` also takes what `options_of` gives."""
+
+
+def options_of(details: Details | None) -> tuple[dict[str, str] | RawHeaders, dict[str, Any]]:
+    """The headers, and the other arguments of an outbox's `stage` that are not its defaults."""
+    if details is None:
+        return {}, {}
+    times = {"event_time": details.event_time_us, "deliver_at": details.deliver_at_us}
+    options = {
+        **{name: from_us(time_us) for name, time_us in times.items() if time_us is not None},
+        "partition": details.partition,
+        "idempotency_key": details.idempotency_key,
+        "deleted": details.deleted or None,
+    }
+    given = {name: value for name, value in options.items() if value is not None}
+    return details.raw_headers or details.headers or {}, given
 
 
 def staging_id(log: str) -> str | None:
@@ -45,34 +62,57 @@ def staging_id(log: str) -> str | None:
     return log_id if name == log else None
 
 
-def check_stageable(persistor: object, details: Details | None, *, awaited: bool) -> dict[str, str]:
-    """The headers for `stage`."""
-    stage = getattr(persistor, "stage", None)
-    if not callable(stage):
-        raise TypeError(f"a persistor has a stage method; {type(persistor).__name__} has none")
-    if inspect.iscoroutinefunction(stage) and not awaited:
-        raise TypeError("an async persistor would never be awaited here; use kvlog.aio")
-    if details and (
-        details.is_extended or (details.partition, details.expected_offset) != (None, None)
-    ):
-        raise ConfigError(
-            "a persistor keeps a message's content, key and text headers; "
-            "it cannot take event_time, deliver_at, partition, expected_offset, idempotency_key, "
-            "or repeated or binary headers"
-        )
-    return (details and details.headers) or {}
+class Staging:
+    """A message on its way from `add` or `delete` to a persistor."""
 
+    def __init__(
+        self,
+        log: LogHandle,
+        sender: Sender,
+        content: bytes,
+        key: bytes | None,
+        details: Details | None,
+    ) -> None:
+        if key is None:
+            sender.check_keyless()
+        self._log, self._sender = log, sender
+        self._content, self._key, self._details = content, key, sender.checked(details)
 
-def staged_message(
-    sender: Sender,
-    content: bytes,
-    key: bytes | None,
-    headers: dict[str, str],
-    identity: tuple[str, int],
-) -> Message[Any]:
-    shape = sender.shape
-    partition = 0 if key is None else HASHES[shape.partitioner](key) % shape.partitions
-    lane = partition * shape.buckets
-    return single_message(
-        content, key, headers, *identity, now_us(), partition, 0, sender.codec, lane
-    )
+    def stage(self, persistor: Any) -> Message[Any]:
+        if inspect.iscoroutinefunction(getattr(persistor, "stage", None)):
+            raise TypeError("an async persistor would never be awaited here; use kvlog.aio")
+        with self._calling(persistor) as identity:
+            return self._message(*identity)
+
+    async def stage_awaited(self, persistor: Any) -> Message[Any]:
+        with self._calling(persistor) as identity:
+            return self._message(*(await identity if inspect.isawaitable(identity) else identity))
+
+    @contextlib.contextmanager
+    def _calling(self, persistor: Any) -> Iterator[Any]:
+        """`stage` gets only the log's name, and may be a user's wrapper of an outbox."""
+        if not callable(getattr(persistor, "stage", None)):
+            raise TypeError(f"a persistor has a stage method; {type(persistor).__name__} has none")
+        if self._details and self._details.expected_offset is not None:
+            raise ConfigError("a persistor stores later, so it cannot check an expected_offset")
+        headers, options = options_of(self._details)
+        lost = [*options, *["repeated or binary headers"] * isinstance(headers, list)]
+        if lost and not isinstance(persistor, KeepsOptions):
+            raise ConfigError(
+                "a persistor other than an Outbox keeps only a message's content, key and text "
+                f"headers, so it cannot take {', '.join(lost)}"
+            )
+        token = _staging.set((self._log.name, self._log.use().store.identity.id))
+        try:
+            yield persistor.stage(self._log.name, self._content, self._key, headers, **options)
+        finally:
+            _staging.reset(token)
+
+    def _message(self, sender_id: str, number: int) -> Message[Any]:
+        """Its time and lane are provisional, and it has no offset."""
+        shape, details, key = self._sender.shape, self._details or NO_DETAILS, self._key
+        if (partition := details.partition) is None:
+            partition = 0 if key is None else HASHES[shape.partitioner](key) % shape.partitions
+        body = with_details(Body(sender_id, number, [], key), [details])
+        context = LaneContext(None, partition * shape.buckets, partition, 0, self._sender.codec)
+        return Message(self._content, Origin(body, now_us(), 0, context), None)

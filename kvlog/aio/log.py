@@ -2,22 +2,22 @@
 
 import asyncio
 import datetime
-import inspect
-from collections.abc import AsyncIterable, Awaitable, Iterable, Mapping
-from typing import Any, NamedTuple, Protocol, Self, Unpack, overload
+from collections.abc import AsyncIterable, Iterable
+from typing import Any, NamedTuple, Self, Unpack, overload
 
 import kvlog.log
 from kvlog.aio.closing import Closer
 from kvlog.aio.reading import Reading
 from kvlog.aio.writing import Transaction, Writer
 from kvlog.options import ChangeableOptions
-from kvlog.persistor import ExternalPersistor, check_stageable, staged_message, staging_for
+from kvlog.persistor import AsyncPersistor, ExternalPersistor, Staging
 from kvlog.retention import Trimmed
 from kvlog.runtime.log_handle import LogHandle
 from kvlog.status import LogStatus
 from kvlog.validation import (
     BytesLike,
     DeliveryTime,
+    Details,
     Headers,
     Key,
     check_details,
@@ -31,12 +31,6 @@ from kvlog_readers.markers import Start
 from kvlog_readers.messages import Message, T
 from kvlog_readers.validation import Duration, check_timeout
 from kvlog_store.clock import Deadline
-
-
-class AsyncPersistor(Protocol):
-    def stage(
-        self, log: str, content: bytes, key: bytes | None, headers: Mapping[str, str]
-    ) -> Awaitable[tuple[str, int]]: ...
 
 
 class Log(Reading[T]):
@@ -103,24 +97,14 @@ class Log(Reading[T]):
         details = check_details(headers, event_time, partition, deliver_at)
         if expected_offset is not None or idempotency_key is not None:
             details = with_conditions(details, key, expected_offset, idempotency_key)
-        writer = self._writer
-        if persistor is None:
-            return await writer.result(await writer.accept(content, key, details))
-        sender = await writer.sender()
-        if key is None:
-            sender.check_keyless()
-        text_headers = check_stageable(persistor, details, awaited=True)
-        with staging_for(self._handle):
-            identity = persistor.stage(self.name, content, key, text_headers)
-            if inspect.isawaitable(identity):
-                identity = await identity
-        return staged_message(sender, content, key, text_headers, identity)
+        return await self._append(content, key, details, persistor)
 
     async def delete(
         self,
         key: Key,
         *,
         headers: Headers | None = None,
+        persistor: ExternalPersistor | AsyncPersistor | None = None,
         event_time: datetime.datetime | None = None,
         partition: int | None = None,
         expected_offset: int | None = None,
@@ -130,8 +114,16 @@ class Log(Reading[T]):
         checked, details = check_tombstone(
             key, check_details(headers, event_time, partition), expected_offset, idempotency_key
         )
+        return await self._append(b"", checked, details, persistor)
+
+    async def _append(
+        self, content: bytes, key: bytes | None, details: Details | None, persistor: object
+    ) -> Message[Any]:
         writer = self._writer
-        return await writer.result(await writer.accept(b"", checked, details))
+        if persistor is None:
+            return await writer.result(await writer.accept(content, key, details))
+        staging = Staging(self._handle, await writer.sender(), content, key, details)
+        return await staging.stage_awaited(persistor)
 
     async def add_many(
         self,

@@ -1,54 +1,95 @@
 """`Outbox`: stages messages in a database, and relays the committed ones to their log."""
 
 import re
-import sys
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from typing import Any
 
+from kvlog.admin.family import check_public
 from kvlog.log import Log, handle_of
-from kvlog.outbox.rows import Table, new_row, store_rows
-from kvlog.outbox.selection import Selection
-from kvlog.runtime.log_handle import LogHandle
+from kvlog.options import check_flag
+from kvlog.outbox.links import finish, link_for, type_name
+from kvlog.outbox.postgres import PostgresTable
+from kvlog.outbox.rows import Row, new_row
+from kvlog.outbox.sqlite import SqliteTable
+from kvlog.outbox.table import Table
+from kvlog.persistor import KeepsOptions
+from kvlog.validation import (
+    DeliveryTime,
+    Details,
+    Headers,
+    Key,
+    check_details,
+    check_key,
+    check_log_name,
+    check_tombstone,
+    encode_content,
+    with_conditions,
+)
+from kvlog_readers.messages import Codec
+from kvlog_readers.validation import Time
 from kvlog_store.errors import ConfigError
 
-if TYPE_CHECKING:
-    import sqlite3
-
-    import psycopg
-
 DEFAULT_TABLE = "kvlog_outbox"
-IN_TRANSACTION = (
-    "relay runs transactions of its own, and this connection has one open; "
-    "commit or roll back first, or give the relay another connection"
-)
+_TABLES: dict[str, type[Table]] = {"postgresql": PostgresTable, "sqlite": SqliteTable}
 
 
-class Outbox:
-    """A staging table in the database of a `sqlite3` or psycopg 3 connection.
+class OutboxBase(KeepsOptions):
+    _awaited: bool
 
-    It keeps no state, so make one wherever it is needed. The driver's errors pass through.
+    def __init__(self, connection: Any, *, table: str = DEFAULT_TABLE) -> None:
+        self._name = check_table(table)
+        self._connection = connection
+        self._link = link_for(connection, awaited=self._awaited)
+
+    def _table(self) -> Table:
+        link = self._link(self._connection)
+        if link.vendor not in _TABLES:
+            raise ConfigError(f"an outbox needs SQLite or PostgreSQL, and this is {link.vendor}")
+        return _TABLES[link.vendor](link, self._name)
+
+    def __repr__(self) -> str:
+        return f"<{'aio.' * self._awaited}Outbox {self._name!r}>"
+
+
+class Outbox(OutboxBase):
+    """A staging table in SQLite or PostgreSQL.
+
+    It takes a connection of sqlite3, psycopg 3, Django or SQLAlchemy, or a `Session`. It keeps no
+    state, so make one wherever it is needed. The connection's errors pass through.
     """
 
-    def __init__(
-        self,
-        connection: "sqlite3.Connection | psycopg.Connection[Any]",
-        *,
-        table: str = DEFAULT_TABLE,
-    ) -> None:
-        self._name = check_table(table)
-        self._table = _open_table(connection, table)
+    _awaited = False
 
     def create_table(self) -> None:
         """Make the table if it is missing: in the open transaction, or else at once."""
-        self._table.create()
+        finish(self._table().create())
 
     def stage(
-        self, log: str, content: bytes, key: bytes | None, headers: Mapping[str, str]
+        self,
+        log_name: str,
+        content: Any = None,
+        key: Key | None = None,
+        headers: Headers | None = None,
+        *,
+        codec: Codec[Any] | None = None,
+        event_time: Time | None = None,
+        partition: int | None = None,
+        idempotency_key: str | None = None,
+        deliver_at: DeliveryTime | None = None,
+        deleted: bool = False,
     ) -> tuple[str, int]:
-        """Insert a message in the connection's transaction. `Log.add` calls this."""
-        row = new_row(log, content, key, headers)
-        self._table.insert(log, row)
+        """Insert a message in the connection's transaction, and return its (sender_id, id).
+
+        The arguments are those of `Log.add`. With `deleted` it is a tombstone, and has no content.
+        """
+        details = check_details(headers, event_time, partition, deliver_at)
+        row = checked_row(log_name, content, key, codec, details, idempotency_key, deleted)
+        finish(self._table().insert(log_name, row))
         return row.sender_id.decode(), row.id
+
+    def log_names(self) -> list[str]:
+        """The names that committed rows are waiting for. It needs a connection as `relay` does."""
+        return finish(self._table().log_names())
 
     def relay(self, log: Log[Any], *, adopt: str | Iterable[str] = ()) -> int:
         """Move the log's committed rows into it, and return how many.
@@ -59,29 +100,31 @@ class Outbox:
         """
         if not isinstance(log, Log):
             raise TypeError(f"relay takes a kvlog.Log, not {type_name(log)}")
-        handle = handle_of(log)
-        sender = handle.writable().sender
-        check_durable(handle)
-        if self._table.in_transaction():
-            raise ConfigError(IN_TRANSACTION)
-        rows = Selection(handle, adopt, self._name, self._table.dialect)
-        # Only an end, so that busy writers cannot keep this call going. Each batch starts from the
-        # table's first row, since a lower position may commit later.
-        last = self._table.last_position(rows)
-        if last is None:
-            return 0
-        self._table.check_deletable(rows, last, sender.room)
-        count = 0
-        while True:
-            with self._table.take(rows, last, sender.room) as batch:
-                if not batch:
-                    return count
-                store_rows(sender, batch, self._name)
-                check_durable(handle)
-            count += len(batch)
+        return finish(self._table().relay(handle_of(log), adopt))
 
-    def __repr__(self) -> str:
-        return f"<Outbox {self._name!r}>"
+
+def checked_row(
+    log_name: str,
+    content: object,
+    key: object,
+    codec: Codec[Any] | None,
+    details: Details | None,
+    idempotency_key: object,
+    deleted: bool,
+) -> Row:
+    check_public(check_log_name(log_name))
+    if check_flag(deleted, "deleted"):
+        if content not in (None, b"") or (details and details.deliver_at_us is not None):
+            raise ConfigError("a tombstone has neither a content nor a deliver_at")
+        return new_row(log_name, b"", *check_tombstone(key, details, None, idempotency_key))
+    if codec is None and isinstance(content, str | dict | list | None):
+        raise TypeError(
+            f"content is bytes, not {type_name(content)}; give stage a codec for a value, "
+            "or deleted=True for a tombstone"
+        )
+    checked = check_key(key)
+    details = with_conditions(details, checked, None, idempotency_key)
+    return new_row(log_name, encode_content(content, codec), checked, details)
 
 
 def check_table(table: str) -> str:
@@ -93,31 +136,3 @@ def check_table(table: str) -> str:
             f"and does not start with a digit: {table!r}"
         )
     return table
-
-
-def check_durable(log: LogHandle) -> None:
-    if not log.use().store.options().durable:
-        raise ConfigError(
-            f"log {log.name!r} has durable=False, so a power cut could take messages whose rows "
-            "were deleted; call configure(durable=True) before relaying to it"
-        )
-
-
-def _open_table(connection: Any, name: str) -> Table:
-    # Whoever has a connection has loaded its driver.
-    if (driver := sys.modules.get("sqlite3")) and isinstance(connection, driver.Connection):
-        from kvlog.outbox.sqlite import SqliteTable
-
-        return SqliteTable(connection, name)
-    if (driver := sys.modules.get("psycopg")) and isinstance(connection, driver.Connection):
-        from kvlog.outbox.postgres import PostgresTable
-
-        return PostgresTable(connection, name)
-    raise TypeError(
-        "an Outbox takes a sqlite3.Connection or a psycopg.Connection, and kvlog.aio.Outbox a "
-        f"psycopg.AsyncConnection; this is a {type_name(connection)}"
-    )
-
-
-def type_name(value: object) -> str:
-    return f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")

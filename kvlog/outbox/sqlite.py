@@ -1,20 +1,18 @@
 """The staging table in SQLite.
 
-SQLite has one write lock, and the application needs it. So relays take turns through a lock file
-beside the database, and never hold the write lock while the log stores. The delete therefore comes
-after the messages are stored, and is tried once beforehand, in a transaction that is rolled back.
+SQLite has one write lock, and the application needs it, so a relay holds no lock while the log
+stores. The delete therefore comes after the messages are stored, and is tried once beforehand, in a
+transaction that is rolled back. Two relays may store the same rows. Each goes in the table's order,
+and the log knows the repeats.
 """
 
 import contextlib
-import os
-import sqlite3
 from collections.abc import Iterator
-from typing import Any
 
-from kvlog.outbox.relay_lock import relay_lock
-from kvlog.outbox.rows import BATCH_ROWS, COLUMNS, SIZE, Batch, Row, delete_ignored, fitting
-from kvlog.outbox.selection import Dialect, Selection
-from kvlog_store.errors import ConfigError
+from kvlog.outbox.links import Rows
+from kvlog.outbox.rows import COLUMNS, Row, to_batch
+from kvlog.outbox.selection import Selection
+from kvlog.outbox.table import Store, Table
 
 _CREATE = """CREATE TABLE IF NOT EXISTS {} (
     position INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -29,103 +27,69 @@ _CREATE = """CREATE TABLE IF NOT EXISTS {} (
 )"""
 
 
-class SqliteTable:
-    dialect = Dialect("?", "x'{}'")
+class SqliteTable(Table):
+    blob = "x'{}'"
 
-    def __init__(self, connection: sqlite3.Connection, name: str) -> None:
-        self._connection = connection
-        self._name = name
-        self._table = f'"{name}"'
+    async def create(self) -> None:
+        await self._link.run(_CREATE.format(self._table))
 
-    def create(self) -> None:
-        self._run(_CREATE.format(self._table))
-
-    def insert(self, log: str, row: Row) -> None:
+    async def insert(self, log: str, row: Row) -> None:
         # No look at the schema first: a transaction that has read does not wait for the write lock.
-        insert = f"INSERT INTO {self._table} (log, {COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?)"
-        try:
-            self._run(insert, log, *row)
-        except sqlite3.OperationalError as error:
-            if not _is_missing_table(error):
-                raise
-            self.create()
-            self._run(insert, log, *row)
+        with self._unless_missing():
+            return await super().insert(log, row)
+        await self.create()
+        await super().insert(log, row)
 
-    def in_transaction(self) -> bool:
-        if getattr(self._connection, "autocommit", None) is False:
-            raise ConfigError(
-                "a sqlite3 connection with autocommit=False always has a transaction open; "
-                "give the relay a connection without that setting"
-            )
-        return self._connection.in_transaction
+    async def _look(self, query: str, **values: object) -> Rows:
+        async with self._link.transaction():
+            with self._unless_missing():
+                return await self._link.run(query, **values)
+        return []
 
-    def last_position(self, rows: Selection) -> int | None:
-        try:
-            return rows.last_position(self._run(rows.survey, rows.log))
-        except sqlite3.OperationalError as error:
-            if not _is_missing_table(error):
-                raise
-            return None
+    async def _check_deletable(self, rows: Selection, room: int) -> None:
+        with self._deleting():
+            # EXCLUSIVE waits for readers where a commit would.
+            async with self._link.transaction("BEGIN EXCLUSIVE", keep=False):
+                if positions := await self._first_positions(rows, room):
+                    await self._delete(rows, positions[-1])
 
-    def check_deletable(self, rows: Selection, last: int, room: int) -> None:
-        # EXCLUSIVE waits for readers where a commit would.
-        with self._deleting("BEGIN EXCLUSIVE"):
-            if positions := self._first_positions(rows, last, room):
-                up_to = self._up_to(rows)
-                self._run(f"DELETE {up_to}", rows.log, positions[-1])
-                if self._run(f"SELECT 1 {up_to} LIMIT 1", rows.log, positions[-1]):
-                    raise delete_ignored(self._name)
+    async def _move(self, rows: Selection, room: int, store: Store) -> int | None:
+        async with self._link.transaction():
+            if not (positions := await self._first_positions(rows, room)):
+                return None
+            bounds = {**rows.values, "last": positions[-1]}
+            query = f"SELECT position, {COLUMNS} {rows.up_to} ORDER BY position"
+            found = await self._link.run(query, **bounds)
+        await store(batch := to_batch(found))
+        stored = {(position, row.sender_id, row.id) for position, row in batch.items()}
+        with self._deleting():
+            async with self._link.transaction("BEGIN IMMEDIATE"):
+                left = await self._link.run(
+                    f"SELECT position, sender_id, id {rows.up_to}", **bounds
+                )
+                if not stored.issuperset(left):  # the table was made anew in the meantime
+                    return 0
+                await self._delete(rows, positions[-1])
+        return len(left)
 
-    @contextlib.contextmanager
-    def take(self, rows: Selection, last: int, room: int) -> Iterator[Batch]:
-        database = os.fsdecode(self._run("PRAGMA database_list")[0][2])
-        with relay_lock(database, self._name, rows.log):
-            count = len(self._first_positions(rows, last, room))
-            first = f"SELECT position, {COLUMNS} {self._up_to(rows)} ORDER BY position LIMIT ?"
-            batch = {row[0]: Row._make(row[1:]) for row in self._run(first, rows.log, last, count)}
-            yield batch
-            if batch:
-                self._delete(rows, batch)
-
-    def _up_to(self, rows: Selection) -> str:
-        """Its parameters are the log's name and the last position."""
-        return f"FROM {self._table} WHERE log = ? AND position <= ? AND {rows.condition}"
-
-    def _first_positions(self, rows: Selection, last: int, room: int) -> list[int]:
-        sizes = f"SELECT position, {SIZE} {self._up_to(rows)} ORDER BY position LIMIT ?"
-        return fitting(self._run(sizes, rows.log, last, BATCH_ROWS), room)
-
-    def _delete(self, rows: Selection, batch: Batch) -> None:
-        # By identity too, in case the table was made anew in the meantime.
-        delete = f"DELETE FROM {self._table} WHERE position = ? AND sender_id = ? AND id = ?"
-        taken = [(position, row.sender_id, row.id) for position, row in batch.items()]
-        with self._deleting("BEGIN IMMEDIATE"):
-            self._connection.executemany(delete, taken)
-            left = self._run(
-                f"SELECT position, sender_id, id {self._up_to(rows)}", rows.log, max(batch)
-            )
-            if left and not set(left).isdisjoint(taken):
-                raise delete_ignored(self._name)
-            self._run("COMMIT")
+    async def _delete(self, rows: Selection, last: int) -> None:
+        await self._link.run(f"DELETE {rows.up_to}", **rows.values, last=last)
+        if await self._link.run(f"SELECT 1 {rows.up_to} LIMIT 1", **rows.values, last=last):
+            raise self._delete_ignored()
 
     @contextlib.contextmanager
-    def _deleting(self, begin: str) -> Iterator[None]:
-        """A transaction that is rolled back unless the block commits it."""
+    def _deleting(self) -> Iterator[None]:
         try:
-            self._run(begin)
             yield
-        except sqlite3.Error as error:
+        except Exception as error:
             error.add_note(f"the relay cannot delete rows from {self._name}")
             raise
-        finally:
-            if self._connection.in_transaction:
-                self._run("ROLLBACK")
 
-    def _run(self, statement: str, *values: object) -> list[Any]:
-        with contextlib.closing(self._connection.cursor()) as cursor:
-            cursor.row_factory = None
-            return cursor.execute(statement, values).fetchall()
-
-
-def _is_missing_table(error: sqlite3.OperationalError) -> bool:
-    return str(error).startswith("no such table")  # SQLite has no code of its own for this
+    @contextlib.contextmanager
+    def _unless_missing(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            cause = str(getattr(error, "orig", error))  # SQLAlchemy wraps the driver's error
+            if cause != f"no such table: {self._name}":  # SQLite has no code of its own for this
+                raise

@@ -22,6 +22,7 @@ from kvlog import (
     Outbox,
     StoreError,
 )
+from kvlog.outbox import rows
 from tests.support.logs import contents, drained, numbered
 from tests.support.outbox import (
     CONNECT,
@@ -309,8 +310,7 @@ def test_a_kill_between_confirm_and_delete_repeats_nothing(db, database, log, tm
 def test_two_relays_keep_each_keys_order_and_repeat_nothing(database, log, tmp_path):
     stop = tmp_path / "stop"
     code = CONNECT + (
-        "import kvlog.outbox.sqlite, kvlog.outbox.postgres\n"
-        "kvlog.outbox.sqlite.BATCH_ROWS = kvlog.outbox.postgres.BATCH_ROWS = 7\n"
+        "import kvlog.outbox.table\nkvlog.outbox.table.BATCH_ROWS = 7\n"
         "print(flush=True)\n"
         "while not os.path.exists(sys.argv[3]): Outbox(db).relay(log) or time.sleep(0.002)"
     )
@@ -338,6 +338,7 @@ def test_two_relays_keep_each_keys_order_and_repeat_nothing(database, log, tmp_p
     assert [[m.content for m in log.read() if m.key == key] for key in keys] == committed
 
 
+@only_postgres
 def test_a_second_relay_waits_for_the_first(db, database, log, monkeypatch):
     commit(log, db, b"1")
     storing, go_on = threading.Event(), threading.Event()
@@ -354,19 +355,47 @@ def test_a_second_relay_waits_for_the_first(db, database, log, monkeypatch):
     assert contents(log.read()) == [b"1", b"2"]
 
 
-def insert_by_hand(database, db, rows):
+@only_sqlite
+def test_a_second_relay_passes_a_stalled_one_and_nothing_is_repeated(
+    db, database, log, monkeypatch, tmp_path
+):
+    def overtake():
+        commit(log, database.connect(), b"2")
+        code = CONNECT + "print(Outbox(db).relay(log))"
+        assert run(code, database.address, tmp_path / "data").stdout == "2\n"
+
+    commit(log, db, b"1")
+    store = rows.store_prepared
+    monkeypatch.setattr(rows, "store_prepared", lambda *a: (overtake(), store(*a)))
+    assert (Outbox(db).relay(log), contents(log.read())) == (0, [b"1", b"2"])
+
+
+@only_sqlite
+def test_rows_of_a_table_that_is_made_anew_in_a_batch_are_kept(db, database, log, monkeypatch):
+    def replace():
+        monkeypatch.undo()
+        database.query("DROP TABLE kvlog_outbox")
+        commit(log, database.connect(), b"new")
+
+    commit(log, db, b"old")
+    before_append(log, monkeypatch, replace)
+    Outbox(db).relay(log)
+    assert (contents(log.read()), database.rows()) == ([b"old", b"new"], 0)
+
+
+def insert_by_hand(database, db, values):
     """The documented layout, which every later release must read."""
     Outbox(db).create_table()
     marks = ", ".join(["?" if database.kind == "sqlite" else "%s"] * 7)
     columns = "log, format, sender_id, id, key, headers, content"
-    db.cursor().executemany(f"INSERT INTO kvlog_outbox ({columns}) VALUES ({marks})", rows)
+    db.cursor().executemany(f"INSERT INTO kvlog_outbox ({columns}) VALUES ({marks})", values)
     db.commit()
 
 
 def test_format_1_is_read_and_many_senders_share_a_commit(db, database, log, monkeypatch):
     headers = json.dumps({"a": "b"}).encode()
-    rows = [("orders", 1, b"s%d" % (n % 3), n, b"k", headers, b"%d" % n) for n in range(30)]
-    insert_by_hand(database, db, rows)
+    values = [("orders", 1, b"s%d" % (n % 3), n, b"k", headers, b"%d" % n) for n in range(30)]
+    insert_by_hand(database, db, values)
     appends = []
     before_append(log, monkeypatch, lambda: appends.append(1))
     assert (Outbox(db).relay(log), len(appends)) == (30, 1)
@@ -378,7 +407,10 @@ def test_format_1_is_read_and_many_senders_share_a_commit(db, database, log, mon
 @pytest.mark.parametrize(
     ("row", "error", "says"),
     [
-        (("orders", 2, b"s", 7, None, None, b""), ConfigError, "id 7.*format 2.*upgrade"),
+        (("orders", 3, b"s", 7, None, None, b""), ConfigError, "id 7.*format 3.*upgrade"),
+        (("orders", 2, b"s", 7, None, b'{"deleted":true}', b""), CorruptionError, "needs a key"),
+        (("orders", 2, b"s", 7, None, b'{"ttl":1}', b""), CorruptionError, "unknown field"),
+        (("orders", 2, b"s", 7, None, b'{"partition":2}', b""), ConfigError, "id 7.*and no 2"),
         (("orders", 1, b"s", 7, None, b"[1]", b""), CorruptionError, "kvlog_outbox.*id 7"),
     ],
 )

@@ -2,10 +2,8 @@
 
 import asyncio
 import contextlib
-import os
 import sqlite3
 import uuid
-from pathlib import Path
 
 import psycopg
 import pytest
@@ -15,7 +13,7 @@ from tests.support.logs import contents, numbered
 from tests.support.outbox import CONNECT, before_append, commit, only_postgres, only_sqlite
 from tests.support.outbox import database as database
 from tests.support.postgres import postgres as postgres
-from tests.support.processes import run, running
+from tests.support.processes import run
 from tests.support.waiting import wait_for
 
 both_apis = pytest.mark.parametrize("api", ["sync", "aio"])
@@ -236,55 +234,3 @@ def test_workers_forked_without_hooks_are_other_senders():
         stage()
     """
     assert len(set(run(code).stdout.splitlines())) == 4
-
-
-FORK_IN_A_TURN = CONNECT + (
-    "import ctypes\nfrom kvlog.outbox.relay_lock import relay_lock\n"
-    "with relay_lock(os.path.realpath(address), 'kvlog_outbox', 'orders'):\n"
-    "    child = ctypes.PyDLL(None).fork()\n"
-)
-
-
-@only_sqlite
-def test_a_child_does_not_keep_a_killed_parents_turn(db, database, log, folder):
-    commit(log, db, b"a")
-    code = (
-        FORK_IN_A_TURN + "    child and os.kill(os.getpid(), signal.SIGKILL)\n    sys.stdin.read()"
-    )
-    with running(code, database.address, folder) as parent:
-        parent.wait(60)
-        assert Outbox(db).relay(log) == 1
-
-
-@only_sqlite
-def test_a_child_does_not_end_its_parents_turn(db, database, log, folder):
-    commit(log, db, b"a")
-    code = FORK_IN_A_TURN + (
-        "    child and (os.wait(), print(flush=True), sys.stdin.read())\n"
-        "Outbox(sqlite3.connect(':memory:')).stage('a', b'', None, {})\nos._exit(0)"
-    )
-    probe = """
-        import fcntl
-        try:
-            fcntl.lockf(open(sys.argv[1], "r+"), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            print("held")
-    """
-    with running(code, database.address, folder) as parent:
-        parent.stdout.readline()
-        assert run(probe, *lock_files(database)).stdout == "held\n"
-
-
-def lock_files(database):
-    return sorted(Path(database.address).parent.glob("app.db-kvlog-*"))
-
-
-@only_sqlite
-def test_the_lock_file_takes_the_databases_owner_and_mode(db, database, log):
-    commit(log, db, b"a")
-    owner = (4321, 8765) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
-    os.chown(database.address, *owner)
-    os.chmod(database.address, 0o660)
-    Outbox(db).relay(log)
-    found = [path.stat() for path in lock_files(database)]
-    assert [(s.st_uid, s.st_gid, s.st_mode & 0o777) for s in found] == [(*owner, 0o660)]

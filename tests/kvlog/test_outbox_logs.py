@@ -43,8 +43,7 @@ def test_each_log_gets_its_own_rows_and_the_others_are_reported_once(db, databas
 
 
 def test_more_than_a_batch_of_anothers_rows_holds_nothing_up(db, logs, monkeypatch):
-    monkeypatch.setattr("kvlog.outbox.sqlite.BATCH_ROWS", 2)
-    monkeypatch.setattr("kvlog.outbox.postgres.BATCH_ROWS", 2)
+    monkeypatch.setattr("kvlog.outbox.table.BATCH_ROWS", 2)
     for log in logs:
         commit(log, db, b"1", b"2", b"3")
     assert Outbox(db).relay(logs[1]) == 3

@@ -3,6 +3,7 @@
 import datetime
 import pickle
 import sqlite3
+import types
 import zlib
 
 import pytest
@@ -98,9 +99,12 @@ def test_a_persistor_refuses_what_it_would_drop(manager):
         manager.open_log("log", partitions=5, partitioner="crc32"),
         Outbox(sqlite3.connect(":memory:")),
     )
+    other = types.SimpleNamespace(stage=lambda *arguments, **ignored: ("other", 1))
     for extra in ({"event_time": THEN}, {"partition": 0}, {"headers": RAW}):
         with pytest.raises(ConfigError, match="persistor"):
-            log.add(b"a", persistor=outbox, **extra)
+            log.add(b"a", persistor=other, **extra)
+    with pytest.raises(ConfigError, match="cannot take deleted"):
+        log.delete("key", persistor=other)
     staged = log.add(b"a", "key", persistor=outbox).result()
     assert (staged.offset, staged.lane) == (None, zlib.crc32(b"key") % 5)
     with pytest.raises(ConfigError, match="staged"):
