@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,8 @@ class Database:
 
 
 def find_database(address: str) -> Database:
+    address = re.sub(r"^(\w+)\+\w+://", r"\1://", address)  # SQLAlchemy's URLs name a driver
+    address = address.removeprefix("sqlite:///")
     if address.startswith(("postgresql://", "postgres://")):
         return _postgres(address)
     if "://" in address:
@@ -63,7 +66,7 @@ def _sqlite(path: str) -> Database:
         return replaced or (code & 0xFF) in passing
 
     return Database(
-        connect=functools.partial(sqlite3.connect, uri, uri=True),
+        connect=functools.partial(sqlite3.connect, uri, uri=True, check_same_thread=False),
         error=sqlite3.Error,
         may_pass=may_pass,
     )

@@ -20,6 +20,7 @@ _EXAMPLES = {
         "kvlog read ./data orders --key order-1 --json",
         "kvlog read ./data orders --marker billing --peek --limit 1",
         "kvlog read ./data orders --since 2h --json-values | jq .value",
+        "kvlog read ./data orders --parquet orders.parquet",
     ],
     "kvlog status": ["kvlog status ./data", "kvlog status ./data orders --json"],
     "kvlog create": [
@@ -43,7 +44,10 @@ _EXAMPLES = {
     "kvlog repair": ["kvlog repair ./data orders"],
     "kvlog copy": ["kvlog copy ./data ./backup", "kvlog copy ./data ./backup orders --as orders-7"],
     "kvlog upgrade": ["kvlog upgrade ./data"],
-    "kvlog relay": ["kvlog relay ./data orders shop.db --once"],
+    "kvlog relay": [
+        "kvlog relay ./data shop.db --once",
+        "kvlog relay ./data orders shop.db --once",
+    ],
     "kvlog serve": [
         "kvlog serve ./data --partitions 4",
         "kvlog serve ./data --host 0.0.0.0 --users users.txt --tls-cert server.pem",

@@ -11,15 +11,17 @@ import pytest
 
 from kvlog import LogManager, Outbox
 from kvlog.cli.databases import find_database
+from kvlog.cli.relaying import Relaying, Settings
 from tests.cli.verbs import COMMAND, fill, stop, stored
+from tests.support.logs import contents
 from tests.support.nats_cluster import NatsCluster
 from tests.support.postgres import postgres as postgres
 from tests.support.postgres import running_postgres
 from tests.support.waiting import wait_for
 
 
-def stage(connection, content, **options):
-    Outbox(connection, **options).stage("log", content, None, {})
+def stage(connection, content, log="log", **options):
+    Outbox(connection, **options).stage(log, content)
     connection.commit()
 
 
@@ -43,6 +45,58 @@ def test_once(cli, shared_location, database, connection):
     assert cli(*relay).text == "Relayed 0 messages to 'log'.\n"
     cli(*relay, "--table", "other")
     assert stored(shared_location) == [b"a", b"b"]
+
+
+def names_in(location):
+    with LogManager(location, read_only=True) as manager:
+        return {name: contents(manager.open_log(name).read()) for name in manager.log_names()}
+
+
+def test_once_for_every_log(cli, shared_location, database, connection):
+    fill(shared_location, [])
+    relay = "relay", shared_location, f"sqlite+aiosqlite:///{database}", "--once"
+    Outbox(connection).create_table()
+    assert cli(*relay).text == "Relayed 0 messages.\n"
+    for content, log in (b"a", "log"), (b"b", "it's new"), (b"c", "log"):
+        stage(connection, content, log)
+    first = cli(*relay, status=1)
+    assert first.text == "Relayed 2 messages to 'log'.\n"
+    assert re.search("no log.*it's new.*--create", first.complaint)
+    assert cli(*relay, "--create").text == 'Relayed 1 message to "it\'s new".\n'
+    assert names_in(shared_location) == {"log": [b"a", b"c"], "it's new": [b"b"]}
+
+
+def test_a_log_in_trouble_holds_up_no_other(spawn, folder, database, connection):
+    with LogManager(folder) as manager:
+        manager.open_log("a", compact=True)
+        manager.open_log("log")
+        for log in "a", "b", "log":
+            stage(connection, log.encode(), log)
+        process = spawn("relay", folder, database)
+        assert re.search(b"position 1 .*needs a key", process.stderr.readline())
+        assert b"no log 'b'" in process.stderr.readline()
+        stage(connection, b"later")
+        wait_for(lambda: stored(folder) == [b"log", b"later"])
+        manager.open_log("b")
+        assert process.stderr.readline() == b"kvlog: relaying again to 'b'\n"
+        manager.open_log("a").configure(compact=False)
+        assert process.stderr.readline() == b"kvlog: relaying again to 'a'\n"
+    assert stop(process, signal.SIGTERM, status=0).err == ""
+    assert names_in(folder) == {"a": [b"a"], "b": [b"b"], "log": [b"log", b"later"]}
+
+
+def test_it_closes_a_log_that_has_no_more_rows(folder, database, connection, monkeypatch):
+    monkeypatch.setattr("kvlog.cli.relaying._KEEP_OPEN_SECONDS", 0)
+    stage(connection, b"a")
+    settings = Settings(None, "kvlog_outbox", (), create=True)
+    with (
+        LogManager(folder) as manager,
+        Relaying(manager, find_database(str(database)), settings) as relaying,
+    ):
+        log = manager.open_log("log")
+        relaying.start("log")
+        assert [job.result() for _, job in relaying.ended(wait=True)] == [1]
+        assert (relaying.names(), repr(log)) == ([], "<Log 'log' (closed)>")
 
 
 def test_what_waiting_cannot_mend_ends_it(cli, folder, database):
@@ -140,11 +194,12 @@ def test_a_database_that_it_cannot_write_ends_it(folder, tmp_path, journal, file
     assert "attempt to write a readonly database" in done.stderr
 
 
-def test_it_waits_for_a_busy_database_and_repeats_nothing(spawn, folder, database, connection):
+def test_it_passes_a_blocked_log_and_waits_for_a_busy_database(spawn, folder, database, connection):
     fill(folder, [bytes(60_000)], max_bytes=100_000, when_full="block")
     stage(connection, b"a" * 60_000)
-    process = spawn("relay", folder, "log", database)
-    wait_for(lambda: list(database.parent.glob("*-relay")))  # it now waits for room in the log
+    process = spawn("relay", folder, database, "--create")
+    stage(connection, b"b", log="other")
+    wait_for(lambda: connection.execute("SELECT count(*) FROM kvlog_outbox").fetchall() == [(1,)])
     connection.execute("BEGIN IMMEDIATE")
     with LogManager(folder) as manager:
         manager.open_log("log").configure(max_bytes=None)
