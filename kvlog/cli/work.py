@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 import traceback
+from collections.abc import Iterator
 from typing import Annotated, Any, NamedTuple
 
 import typer
@@ -14,6 +15,7 @@ import typer
 from kvlog import ConfigError, JsonCodec, LogManager, MsgpackCodec, ReadMarker, TextCodec
 from kvlog.cli import stopping, terminal
 from kvlog.cli.arguments import Location, LogName, check_new_name, existing, parse_count
+from kvlog.django_connections import as_requests, uses_django
 from kvlog_readers.callbacks import Callback, UnawaitedError
 from kvlog_readers.markers import check_marker_name, check_start
 from kvlog_readers.options import ReaderOptions
@@ -59,7 +61,8 @@ def work(
     """Call a plain or async function for each message, until it is stopped.
 
     The module is imported from the current folder. On SIGTERM or Ctrl-C, running calls finish, the
-    marker is saved, and the exit status is 0.
+    marker is saved, and the exit status is 0. If DJANGO_SETTINGS_MODULE is set, it sets Django up,
+    and opens and closes its connections as a request does.
     """
     options: dict[str, Any] = {"concurrency": concurrency, "max_attempts": max_attempts}
     options |= {"order": order, "backoff": backoff}
@@ -77,11 +80,14 @@ def work(
     with contextlib.suppress(stopping.Stopped):  # how a service is meant to end
         terminal.leave_logging_to_the_user()
         callback = _load(function)
+        logging.getLogger("kvlog").disabled = False  # as a `dictConfig` that omits it leaves it
         logging.basicConfig(
             level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s"
         )
         try:
-            (job.run_on_a_loop if callback.is_async else job.run)(callback.reader)
+            (job.run_on_a_loop if callback.is_async else job.run)(
+                as_requests(callback) if uses_django() else callback.reader
+            )
         except UnawaitedError:
             terminal.complain(f"{function} returns a coroutine, so define it with 'async def'")
             raise typer.Exit(1) from None
@@ -93,20 +99,29 @@ def _load(target: str) -> Callback:
     if not (colon and module and path) or module.startswith("."):
         raise typer.BadParameter(f"{target!r} is not MODULE:FUNCTION, such as tasks:send")
     sys.path.insert(0, os.getcwd())
-    try:
+    if settings := os.environ.get("DJANGO_SETTINGS_MODULE"):
+        with _importing("django", settings, why="DJANGO_SETTINGS_MODULE is set, but "):
+            importlib.import_module("django").setup()
+    with _importing(module):
         found = importlib.import_module(module)
-    except Exception as error:
-        if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
-            raise ConfigError(
-                f"there is no module {module!r} in {os.getcwd()}, or installed"
-            ) from None
-        for line in traceback.format_exc().splitlines():
-            terminal.complain(line)
-        raise typer.Exit(1) from None
     try:
         return Callback.of(functools.reduce(getattr, path.split("."), found))
     except (AttributeError, TypeError) as error:
         raise ConfigError(f"{target}: {error}") from None
+
+
+@contextlib.contextmanager
+def _importing(*modules: str, why: str = "") -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        for module in modules if isinstance(error, ModuleNotFoundError) else ():
+            if f"{module}.".startswith(f"{getattr(error, 'name', '')}."):
+                where = f"in {os.getcwd()}, or installed"
+                raise ConfigError(f"{why}there is no module {module!r} {where}") from None
+        for line in traceback.format_exc().splitlines():
+            terminal.complain(line)
+        raise typer.Exit(1) from None
 
 
 class Job(NamedTuple):

@@ -9,6 +9,7 @@ import attrs
 from kvlog import scheduler
 from kvlog.admin.erasure import rewritable
 from kvlog.dead_letters import DeadLetters
+from kvlog.django_connections import reconnecting
 from kvlog.keys.following import Feed, Follower
 from kvlog.keys.index import Indexes
 from kvlog.options import MAX_LANES, LocalOptions, ManagerOptions, check_match, opened_with
@@ -126,7 +127,9 @@ class OpenLog:
             raise ConfigError("max_attempts needs a named marker, which names the dead-letter log")
         set_aside = functools.partial(self.dead_letters.store, name) if name else None
         self.readable(follows=True)
-        return self.readers.subscribe(marker, callbacks, options, set_aside)
+        return self.readers.subscribe(
+            marker, list(map(reconnecting, callbacks)), options, set_aside
+        )
 
     def new_drain(self, marker: ReadMarker, callback: Callback, bounds: Bounds) -> Drain:
         """For `readers.drain`. The bounds' `last` is the most that it handles."""
