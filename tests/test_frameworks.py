@@ -113,7 +113,7 @@ def test_kills_lose_and_invent_nothing(name, tmp_path, postgres):
         while not done.is_set():
             before = progress()
             with shop.start(command, stdout=quiet, stderr=quiet) as process:
-                wait_for(lambda before=before: done.is_set() or progress() > before + 2, 100)
+                wait_for(lambda before=before: done.is_set() or progress() > before + 20, 100)
                 time.sleep(choices.uniform(0, 0.05))
                 assert process.poll() is None
             kills.append(command)

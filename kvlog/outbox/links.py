@@ -15,7 +15,7 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import AsyncIterator, Coroutine, Mapping
+from collections.abc import AsyncIterator, Coroutine, Iterable
 from typing import Any, TypeVar
 
 from kvlog_store.errors import ConfigError
@@ -41,10 +41,9 @@ def _pyformat(statement: str) -> str:
     return re.sub(r":(\w+)", r"%(\1)s", statement)
 
 
-def _is_a(value: object, *kinds: str) -> bool:
-    """Each kind is a dotted name."""
-    parts = (kind.rpartition(".") for kind in kinds)
-    return isinstance(value, tuple(getattr(sys.modules.get(at), name, ()) for at, _, name in parts))
+def _without_views(rows: Iterable[Iterable[Any]]) -> Rows:
+    """psycopg2 gives views for bytes."""
+    return [tuple([bytes(v) if type(v) is memoryview else v for v in row]) for row in rows]
 
 
 def type_name(value: object) -> str:
@@ -59,9 +58,7 @@ class Link:
 
     async def run(self, statement: str, **values: object) -> Rows:
         """The statement names its values as in `:name`."""
-        rows = await self._execute(statement, values)
-        # psycopg2 gives views.
-        return [tuple(bytes(v) if type(v) is memoryview else v for v in row) for row in rows]
+        raise NotImplementedError
 
     def in_transaction(self) -> bool:
         raise NotImplementedError
@@ -89,9 +86,6 @@ class Link:
                 await _done(self._connection.rollback())
             raise
 
-    async def _execute(self, statement: str, values: Mapping[str, object]) -> Rows:
-        raise NotImplementedError
-
     async def _needs_begin(self) -> bool:
         return True
 
@@ -107,7 +101,7 @@ class _Sqlite3(Link):
             )
         return bool(self._connection.in_transaction)
 
-    async def _execute(self, statement: str, values: Mapping[str, object]) -> Rows:
+    async def run(self, statement: str, **values: object) -> Rows:
         with contextlib.closing(self._connection.cursor()) as cursor:
             cursor.row_factory = None
             return list(cursor.execute(statement, values))
@@ -121,7 +115,7 @@ class _Psycopg(Link):
     def in_transaction(self) -> bool:
         return self._connection.info.transaction_status.name not in ("IDLE", "UNKNOWN")
 
-    async def _execute(self, statement: str, values: Mapping[str, object]) -> Rows:
+    async def run(self, statement: str, **values: object) -> Rows:
         import psycopg
 
         blocks = isinstance(self._connection, psycopg.Connection)
@@ -144,10 +138,10 @@ class DjangoLink(Link):
     def in_transaction(self) -> bool:
         return not self._connection.get_autocommit()
 
-    async def _execute(self, statement: str, values: Mapping[str, object]) -> Rows:
+    async def run(self, statement: str, **values: object) -> Rows:
         with self._connection.cursor() as cursor:
             cursor.execute(_pyformat(statement), values or None)
-            return list(cursor.fetchall()) if cursor.description else []
+            return _without_views(cursor.fetchall()) if cursor.description else []
 
 
 class _SqlAlchemy(Link):
@@ -163,12 +157,12 @@ class _SqlAlchemy(Link):
         parts = self._connection, self._bind  # a session may have joined a connection's
         return any(hasattr(part, "in_transaction") and part.in_transaction() for part in parts)
 
-    async def _execute(self, statement: str, values: Mapping[str, object]) -> Rows:
+    async def run(self, statement: str, **values: object) -> Rows:
         current = await self._current()
         if self.vendor == "sqlite" and current.in_nested_transaction():
             _keep_outermost_savepoint(getattr(current, "sync_connection", current))
         result = await _done(current.execute(_text(statement), values))
-        return list(result) if result.returns_rows else []
+        return _without_views(result) if result.returns_rows else []
 
     async def _needs_begin(self) -> bool:
         if not (current := await self._current()).in_transaction():
@@ -237,8 +231,9 @@ _AWAITED: dict[type[Link], tuple[str, ...]] = {
 
 def link_for(connection: object, *, awaited: bool) -> type[Link]:
     for link, kinds in (_AWAITED if awaited else _BLOCKING).items():
-        if _is_a(connection, *kinds):
-            return link
+        for module, _, name in (kind.rpartition(".") for kind in kinds):
+            if isinstance(connection, getattr(sys.modules.get(module), name, ())):
+                return link
     raise TypeError(
         "kvlog.Outbox takes a connection of sqlite3, psycopg 3 or Django, or SQLAlchemy's Session "
         "or Connection, and kvlog.aio.Outbox an AsyncConnection, an AsyncSession or Django's; "

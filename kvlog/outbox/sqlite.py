@@ -35,16 +35,22 @@ class SqliteTable(Table):
 
     async def insert(self, log: str, row: Row) -> None:
         # No look at the schema first: a transaction that has read does not wait for the write lock.
-        with self._unless_missing():
-            return await super().insert(log, row)
-        await self.create()
-        await super().insert(log, row)
+        try:
+            await super().insert(log, row)
+        except Exception as error:
+            if not self._is_missing(error):
+                raise
+            await self.create()
+            await super().insert(log, row)
 
     async def _look(self, query: str, **values: object) -> Rows:
         async with self._link.transaction():
-            with self._unless_missing():
+            try:
                 return await self._link.run(query, **values)
-        return []
+            except Exception as error:
+                if not self._is_missing(error):
+                    raise
+                return []
 
     async def _check_deletable(self, rows: Selection, room: int) -> None:
         with self._deleting():
@@ -85,11 +91,6 @@ class SqliteTable(Table):
             error.add_note(f"the relay cannot delete rows from {self._name}")
             raise
 
-    @contextlib.contextmanager
-    def _unless_missing(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            cause = str(getattr(error, "orig", error))  # SQLAlchemy wraps the driver's error
-            if cause != f"no such table: {self._name}":  # SQLite has no code of its own for this
-                raise
+    def _is_missing(self, error: Exception) -> bool:
+        """SQLite has no code of its own for this, and SQLAlchemy wraps the driver's error."""
+        return str(getattr(error, "orig", error)) == f"no such table: {self._name}"

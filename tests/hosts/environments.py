@@ -17,7 +17,7 @@ from tests.support.nats_cluster import find_server
 PROJECT = Path(__file__).parents[2]
 TOOLS = PROJECT / ".tools"
 _TEST_PACKAGES = ["freezegun", "hypothesis", "pytest", "pytest-timeout"]
-_EXTRAS = ["kafka", "nats", "postgres", "prometheus"]
+_EXTRAS = ["arrow", "kafka", "nats", "postgres", "prometheus"]
 
 
 class MissingError(Exception):
@@ -29,7 +29,8 @@ class Workspace:
         self._folder = folder
         self._source = source
         self._installed = set()
-        shutil.copytree(PROJECT / "tests", folder / "tests")
+        for part in "docs", "tests":
+            shutil.copytree(PROJECT / part, folder / part)
         shutil.copy(PROJECT / "pyproject.toml", folder)
 
     def test(self, host, keywords=None):

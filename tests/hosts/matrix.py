@@ -37,6 +37,26 @@ HOSTS = {
         f"python{version}": Host(python=version, tests=_PROCESSES)
         for version in ["3.11", "3.12", "3.13", "3.14", "3.14t"]
     },
+    "frameworks": Host(  # the versions that Python 3.11 and the extra dev do not get
+        python="3.14",
+        packages=[
+            "aiosqlite",
+            "asyncpg",
+            "django>=6",
+            "fastapi",
+            "httpx",
+            "psycopg[binary]",
+            "psycopg2-binary",
+            "sqlalchemy[asyncio]<2.1",
+            "uvicorn",
+        ],
+        tests=[
+            "kvlog/test_django.py",
+            "kvlog/test_outbox.py",
+            "kvlog/test_outbox_sqlalchemy.py",
+            "test_frameworks.py",
+        ],
+    ),
     "nats-oldest": Host(tests=_SERVER),
     "nats-newest": Host(nats="newest", tests=_SERVER),
     "full-disks": Host(tests=["hosts/test_full_disks.py"]),
