@@ -12,11 +12,18 @@ import pytest
 import kvlog
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+README, CONTRIBUTING = ROOT / "README.md", ROOT / "CONTRIBUTING.md"
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
+INTERNALS = sorted((ROOT / "docs" / "internals").glob("*.md"))
+PAGES = [README, CONTRIBUTING, ROOT / "CHANGELOG.md", *MANUAL, *INTERNALS]
 EXAMPLES = sorted((ROOT / "docs" / "examples").glob("*.py"))
 
 FOLLOWED = ("tutorial.md", "recipes.md")  # by test_recipes.py
 SCRIPTS = [page for page in PAGES if page.name not in FOLLOWED]
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
 def python_of(page):
@@ -47,7 +54,7 @@ def run(script, folder):
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("page", [p for p in SCRIPTS if python_of(p)], ids=lambda path: path.name)
+@pytest.mark.parametrize("page", [p for p in SCRIPTS if python_of(p)], ids=name_of)
 def test_a_pages_python_blocks_run_as_one_script(page, tmp_path):
     (tmp_path / "page.py").write_text(python_of(page))
     run(tmp_path / "page.py", tmp_path / "empty")
@@ -58,7 +65,7 @@ def test_an_example_runs(example, tmp_path):
     run(example, tmp_path / "empty")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_to_files_and_headings(page):
     broken = [
         f"{path.name}#{anchor}".rstrip("#")
@@ -69,9 +76,11 @@ def test_links_lead_to_files_and_headings(page):
 
 
 def test_the_readme_links_to_every_page():
-    readme, *pages = PAGES
-    linked = {path for path, _ in links_of(readme)}
-    assert [page.name for page in pages if page not in linked] == []
+    """The internals may be left to CONTRIBUTING.md."""
+    linked = {path for path, _ in links_of(README)}
+    assert [name_of(page) for page in (CONTRIBUTING, *MANUAL) if page not in linked] == []
+    linked |= {path for path, _ in links_of(CONTRIBUTING)}
+    assert [name_of(page) for page in INTERNALS if page not in linked] == []
 
 
 @pytest.mark.parametrize("compression", [None, "zstd"])

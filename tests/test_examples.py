@@ -307,12 +307,3 @@ def test_no_file_of_the_bank_has_an_erased_customer(manager, tmp_path, folder):
     assert erased == ["erased 45 events", "balance 0"]
     assert list(filter(logs_with, traces)) == []
     assert output_of("bank.py", tmp_path, "customer-14", "-25") == ["-25 accepted", "balance 200"]
-
-
-def test_the_dataframe_has_no_row_for_a_tombstone_and_keeps_late_fractions(manager, tmp_path):
-    orders = manager.open_log("orders", partitions=4, codec=JsonCodec())
-    for number in range(1000):
-        order = {"customer": f"customer-{number % 2}", "total": 10 if number < 500 else 10.5}
-        orders.add(order, key=f"order-{number}")
-    orders.delete("order-0").result()
-    assert output_of("totals.py", tmp_path)[1:] == ["customer-0 5125.0", "customer-1 5125.0"]

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.support.manual import DOCS, follow, recipes
+from tests.support.manual import DOCS, follow, recipes, save_files
 
 RECIPES = recipes()
 
@@ -24,3 +24,10 @@ def test_the_job_queue_whose_customers_finish_in_any_order(tmp_path):
     done = follow(RECIPES["A job queue"], tmp_path, any_order=True)["python worker.py"]
     assert done.index("report for ada") < done.index("mail for ada")
     assert (tmp_path / "worker.log").read_text().count("ValueError: no such task: fax") == 5
+
+
+def test_each_file_of_the_recipes_belongs_to_one(tmp_path):
+    for text in RECIPES.values():
+        save_files(text, tmp_path)
+    files = (DOCS / "examples" / "recipes").glob("*.*")
+    assert [file.name for file in files if not (tmp_path / file.name).exists()] == []

@@ -1,4 +1,4 @@
-"""What bounds the server's memory and time. docs/kafka.md states each of these."""
+"""What bounds the server's memory and time. The two kafka.md pages in docs/ state these."""
 
 import attrs
 

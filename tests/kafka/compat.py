@@ -1,7 +1,7 @@
 """Runs kafka-python's integration tests against `kvlog serve`: `make kafka-compat`.
 
 They come from the source distribution of the installed version, which pip fetches into .tools.
-Each test must pass, unless docs/kafka.md gives its reason; one that has a reason must not pass.
+Each test must pass, unless docs/internals/kafka.md gives its reason, and then it must not.
 """
 
 import importlib.metadata
@@ -34,7 +34,7 @@ def fetch_tests(version, folder):
 
 
 def excused():
-    section = (ROOT / "docs" / "kafka.md").read_text().partition("make kafka-compat")[2]
+    section = (ROOT / "docs/internals/kafka.md").read_text().partition("make kafka-compat")[2]
     return set(re.findall(r"`((?:test_|Test)\w+)`", section))
 
 
@@ -62,7 +62,7 @@ def main(arguments):
         (names, how) for names, how in results if (how == "passed") == bool(reasons & set(names))
     ]
     for names, how in wrong:
-        print(f"{'::'.join(names)} {how}, which is not what docs/kafka.md says")
+        print(f"{'::'.join(names)} {how}, which is not what docs/internals/kafka.md says")
     passed = sum(how == "passed" for _, how in results)
     print(f"kafka-python {version}: {passed} of {len(results)} passed; {len(wrong)} unexplained.")
     return 1 if wrong or not passed else 0

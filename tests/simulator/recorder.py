@@ -253,7 +253,7 @@ class Recorder:
         eighths = 1 + len(self.operations) % 7 if hit else 8
         size = -(-len(data) * eighths // 8)
         if offset % SECTOR == 0 and len(data) in (SECTOR, 2 * SECTOR):
-            size += -size % SECTOR  # a table's row: see the assumptions in docs/durability.md
+            size += -size % SECTOR  # a table's row: see docs/internals/storage.md
         elif offset % SECTOR + len(data) <= SECTOR and offset + len(data) <= os.fstat(fd).st_size:
             # Any other overwrite within one sector is done, or fails and is not begun.
             if hit and self.fault.kind != "short write":

@@ -1,6 +1,7 @@
 """Follows the tutorial or a recipe as a reader would, from the text of its page.
 
-- A block after the words "as `NAME`:" is saved as that file.
+- A block after the words "as `NAME`:" is saved as that file, and a linked file of
+  examples/recipes is copied.
 - A `sh` block starts a server on port 8000, or a follower. One with `pip install` is left out.
 - A `console` block has commands after "$ ", each with all that it prints. There, "…" stands for a
   word or part of one. A last line "^C" interrupts the command, and "Killed" expects a SIGKILL.
@@ -9,6 +10,7 @@
 import contextlib
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sysconfig
@@ -33,6 +35,8 @@ def recipes():
 
 
 def save_files(text, folder):
+    for path in re.findall(r"\]\((examples/recipes/[^)]+)\)", text):
+        shutil.copy(DOCS / path, folder)
     for name, _, code in _BLOCK.findall(text):
         if name:
             (folder / name).write_text(code)
@@ -41,15 +45,20 @@ def save_files(text, folder):
 def follow(text, folder, *, any_order=False):
     """Checks what each command prints, and returns that by command."""
     [port] = free_ports(1)
-    text, printed = re.sub(r"\b8000\b", str(port), text), {}
+
+    def with_port(text):
+        return re.sub(r"\b8000\b", str(port), text)
+
+    save_files(text, folder)
+    for program in folder.glob("*.py"):
+        program.write_text(with_port(program.read_text()))
+    printed = {}
     with contextlib.ExitStack() as servers:
-        for name, kind, code in _BLOCK.findall(text):
-            if name:
-                (folder / name).write_text(code)
-            elif kind == "console":
+        for name, kind, code in _BLOCK.findall(with_port(text)):
+            if kind == "console":
                 for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", code, re.M):
                     printed[command] = _run(command, _lines(shown), folder, any_order)
-            else:
+            elif not name:
                 assert kind == "sh", f"the page does not say what to do with:\n{code}"
                 if found := re.fullmatch(r"kvlog copy (\S+) (\S+) --follow\n", code):
                     servers.enter_context(_started(code, folder, subprocess.DEVNULL))
