@@ -19,6 +19,7 @@ from kvlog_store.backoff import Backoff
 from kvlog_store.clock import Deadline, steady
 
 _PATIENCE_SECONDS = 0.25
+_MOST_OPEN = 100
 _KEEP_OPEN_SECONDS = 10.0
 """A log without rows is then closed, so that it costs nothing, and can be deleted."""
 
@@ -71,9 +72,7 @@ class Relaying:
             names = outbox.log_names()
         if only := self._settings.only:
             return [only] if only in names or only not in self._logs else []
-        for name, (_, used_at) in self._logs.copy().items():
-            if name not in self._jobs and steady() > used_at + _KEEP_OPEN_SECONDS:
-                self._close(name)
+        self._close_idle()
         return names
 
     def start(self, name: str) -> None:
@@ -81,6 +80,8 @@ class Relaying:
             job = self._jobs[name] = Future()
             threading.Thread(target=self._move, args=(name, job), daemon=True).start()
             concurrent.futures.wait([job], _PATIENCE_SECONDS)
+            if len(self._logs) > _MOST_OPEN:
+                self._close_idle()
 
     def ended(self, *, wait: bool = False) -> Iterator[tuple[str, Future[int]]]:
         for name, job in self._jobs.copy().items():
@@ -99,6 +100,12 @@ class Relaying:
             job.set_exception(error)
         else:
             job.set_result(count)
+
+    def _close_idle(self) -> None:
+        for name, (_, used_at) in sorted(self._logs.copy().items(), key=lambda each: each[1][1]):
+            is_spare = len(self._logs) > _MOST_OPEN or steady() > used_at + _KEEP_OPEN_SECONDS
+            if is_spare and (name not in self._jobs or self._jobs[name].done()):
+                self._close(name)
 
     def _close(self, name: str) -> None:
         with contextlib.suppress(KeyError, KvlogError):  # rows stay until they are confirmed

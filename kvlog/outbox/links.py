@@ -188,7 +188,7 @@ def _keep_outermost_savepoint(connection: Any) -> None:
     a savepoint that may be the outermost stays, until the commit or rollback ends it with the rest.
     """
     driver = connection.connection.driver_connection
-    if driver.isolation_level is None or hasattr(connection, "kvlog_savepoints"):
+    if hasattr(connection, "kvlog_savepoints") or getattr(driver, "autocommit", None) is True:
         return
     inner: set[str] = set()
     connection.kvlog_savepoints = inner

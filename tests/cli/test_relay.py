@@ -85,8 +85,9 @@ def test_a_log_in_trouble_holds_up_no_other(spawn, folder, database, connection)
     assert names_in(folder) == {"a": [b"a"], "b": [b"b"], "log": [b"log", b"later"]}
 
 
-def test_it_closes_a_log_that_has_no_more_rows(folder, database, connection, monkeypatch):
-    monkeypatch.setattr("kvlog.cli.relaying._KEEP_OPEN_SECONDS", 0)
+@pytest.mark.parametrize("limit", ["_KEEP_OPEN_SECONDS", "_MOST_OPEN"])
+def test_it_closes_a_log_that_has_no_more_rows(folder, database, connection, monkeypatch, limit):
+    monkeypatch.setattr(f"kvlog.cli.relaying.{limit}", 0)
     stage(connection, b"a")
     settings = Settings(None, "kvlog_outbox", (), create=True)
     with (
