@@ -1,7 +1,7 @@
 """The methods of `Log` that read."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Generic
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Generic
 
 from kvlog.keys.lookup import NEWEST, KeyLookup
 from kvlog.runtime.log_handle import LogHandle
@@ -16,6 +16,9 @@ from kvlog_readers.replay import Bounds, Replay
 from kvlog_readers.subscription import Subscription
 from kvlog_readers.validation import Time, check_count
 from kvlog_store.records import Order
+
+if TYPE_CHECKING:
+    import pyarrow
 
 Place = Start | Mapping[int, int]
 
@@ -135,6 +138,21 @@ class Reading(Generic[T]):
         """`read`, in batches, and in any order across lanes."""
         return self._replay(Bounds.checked(since, until, after, None)).batches()
 
+    def to_arrow(
+        self,
+        since: Time | None = None,
+        until: Time | None = None,
+        *,
+        after: Cursor | None = None,
+    ) -> "pyarrow.RecordBatchReader":
+        """`read_batches`, as a stream of Arrow's columns that can be read once.
+
+        They are lane, offset, timestamp, event_time, key, content, headers and deleted. It needs
+        the extra "arrow".
+        """
+        batches = self.read_batches(since, until, after=after)
+        return self._handle.errand(_load_reader_of)(batches)
+
     def cursor(self, at: Place) -> Cursor:
         """The place at "start", "end", a time, or the given offsets of some lanes.
 
@@ -159,3 +177,10 @@ class Reading(Generic[T]):
     def _lookup(self, key: bytes, bounds: Bounds) -> KeyLookup:
         opened = self._handle.use()
         return KeyLookup(opened.readable(), opened.indexes, key, bounds, self._handle.source)
+
+
+def _load_reader_of() -> Callable[[Iterator[Batch[Any]]], "pyarrow.RecordBatchReader"]:
+    """An errand, since no signal may interrupt an import: see threads.py."""
+    from kvlog_readers.columns import reader_of
+
+    return reader_of

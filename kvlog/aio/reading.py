@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from typing import Generic
+from typing import TYPE_CHECKING, Generic
 
 import kvlog.log
 from kvlog.aio import subscription
@@ -25,6 +25,9 @@ from kvlog_readers.subscription import Registration
 from kvlog_readers.validation import Time
 from kvlog_store.clock import NEVER
 from kvlog_store.records import Order
+
+if TYPE_CHECKING:
+    import pyarrow
 
 _THREADS = 8
 _MESSAGE_BYTES = 256
@@ -169,6 +172,22 @@ class Reading(Generic[T]):
             self._flush_for_reading,
             lambda: self._log.read_batches(since, until, after=after),
             lambda batch: sum(map(len, batch.contents)) + _MESSAGE_BYTES * len(batch),
+        )
+
+    def to_arrow(
+        self,
+        since: Time | None = None,
+        until: Time | None = None,
+        *,
+        after: Cursor | None = None,
+    ) -> AsyncIterator["pyarrow.RecordBatch"]:
+        """`read_batches`, as Arrow's columns. There is at least one batch, which may be empty."""
+        Bounds.checked(since, until, after, None)
+        return Replay(
+            self._pool,
+            self._flush_for_reading,
+            lambda: self._log.to_arrow(since, until, after=after),
+            lambda batch: batch.get_total_buffer_size(),
         )
 
     async def _flush(self) -> None:

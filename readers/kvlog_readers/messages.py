@@ -139,8 +139,7 @@ class Message(msgspec.Struct, Generic[T], frozen=True, eq=False, gc=False):
     def headers(self) -> Mapping[str, str]:
         """Of raw headers: each name's last value as UTF-8, and nothing for a value of None."""
         if (pairs := self._extra("raw_headers")) is not None:
-            last = dict(pairs).items()
-            return {name: raw.decode(errors="replace") for name, raw in last if raw is not None}
+            return text_headers(pairs)
         column = self._origin.body.headers
         return dict((column and column[self._index()]) or {})
 
@@ -333,6 +332,16 @@ def origin_of(message: Message[Any]) -> Origin:
 
 def origins_of(batch: Batch[Any]) -> list[Origin]:
     return batch._origins  # noqa: SLF001
+
+
+def index_at(origin: Origin, offset: int) -> int:
+    """Where the message at that offset is in its frame's columns."""
+    return _index_of(Message(b"", origin, offset), origin)
+
+
+def text_headers(pairs: RawHeaders) -> dict[str, str]:
+    last = dict(pairs).items()
+    return {name: raw.decode(errors="replace") for name, raw in last if raw is not None}
 
 
 def given_event_time_us(message: Message[Any]) -> int | None:
