@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from kvlog import Batch, ConfigError, Consumer, Cursor, LaneLostError, Log, Message, ReadMarker
-from kvlog.cli import stopping, terminal
+from kvlog.cli import parquet, stopping, terminal
 from kvlog.cli.arguments import (
     KeyBase64,
     Location,
@@ -108,6 +108,10 @@ def read(
         bool,
         typer.Option("--show-cursor", help="Print JSON, with the cursor after each message."),
     ] = False,
+    file: Annotated[
+        str | None,
+        typer.Option("--parquet", metavar="FILE", help="Write a Parquet file, and print nothing."),
+    ] = None,
 ) -> None:
     """Print a log's messages, one a line."""
     chosen = chosen_key(key, key_base64)
@@ -124,6 +128,13 @@ def read(
         )
     if moved is not None and show_cursor:
         raise typer.BadParameter("a marker keeps its own place; add --peek to see its cursors")
+    if file is not None and (follow or json or json_values or show_cursor):
+        raise typer.BadParameter(
+            "--parquet writes one whole file with fixed columns, so it does not go with --follow, "
+            "--json, --json-values or --show-cursor"
+        )
+    if file is not None and moved is not None and until:
+        raise typer.BadParameter("with --parquet, a marker cannot stop at --until; add --peek")
     printer = Printer(
         "json-values" if json_values else "json" if json or show_cursor else "contents",
         moves_marker=moved is not None,
@@ -140,7 +151,11 @@ def read(
             )
         starts = since, after
         if moved is not None:
-            _read_and_move(opened, _named(opened, moved, *starts), until, limit, follow, printer)
+            named = _named(opened, moved, *starts)
+            if file is None:
+                _read_and_move(opened, named, until, limit, follow, printer)
+            else:
+                parquet.write_and_move(file, opened, named, limit)
             return
         if marker is not None and marker not in (names := opened.marker_names()):
             missing = marker_not_found(marker, names)
@@ -161,14 +176,19 @@ def read(
                 firsts.update((m.lane, m.offset or 0) for m in reversed(list(stored())))
                 places.append(opened.cursor(firsts))
             printer.cursor = _later_of(opened, *places)
-        if follow:
+        takes_all = (chosen, last, marker, limit) == (None,) * 4
+        if file is not None and takes_all:
+            parquet.write_batches(file, opened.read_batches(since, until, after=after))
+        elif file is not None:
+            parquet.write_messages(file, itertools.islice(stored(), limit))
+        elif follow:
             end = opened.cursor("end")
             if source.lanes:  # a provisional log may not have them yet
                 ends = dict(enumerate(end.offsets))
                 before = (m for m in stored() if (m.offset or 0) < ends.get(m.lane, 0))
                 printer.read_all(itertools.islice(before, limit))
             _follow(opened.consumer(ReadMarker.from_cursor(end), key=chosen), limit, printer, False)
-        elif (chosen, last, marker, limit) == (None,) * 4 and len(source.lanes) == 1:
+        elif takes_all and len(source.lanes) == 1:
             for batch in opened.read_batches(since, until, after=after):  # the same, but faster
                 printer.read_batch(batch)
         else:
