@@ -4,6 +4,7 @@ from functools import partial
 
 from benchmarks import (
     cluster,
+    columns,
     consumers,
     costs,
     followers,
@@ -481,6 +482,7 @@ CASES = [
         {"kvlog": costs.importing},
         [Target(150, measure="ms", under=True)],
     ),
+    columns.CASE,
     *standby.CASES,
     Case(
         "nats",

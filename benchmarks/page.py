@@ -130,6 +130,10 @@ OWN_FIGURES = [
     "content. zstd takes JSON lines from {zstd|bytes each} to {zstd|bytes each|kvlog, zstd} bytes. "
     "Their writing goes from {zstd|written/s} to {zstd|written/s|kvlog, zstd} a second, and their "
     "reading from {zstd|read/s} to {zstd|read/s|kvlog, zstd}.",
+    "**Columns.** polars adds up 2 million JSON orders at {columns|messages/s} a second in "
+    "{columns|peak MB} MB from `to_arrow`, and at {columns|messages/s|kvlog, row by row} in "
+    "{columns|peak MB|kvlog, row by row} MB from `read`. The stream alone takes "
+    "{columns|peak MB|kvlog, stream alone} MB.",
     "**Growth.** From 1 to 10 million messages, writing one goes from "
     "{many-messages|write ns|kvlog, 1 million} to {many-messages|write ns|kvlog, 10 million} ns, "
     "reading one from {many-messages|read ns|kvlog, 1 million} to "
