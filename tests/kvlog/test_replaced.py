@@ -229,3 +229,39 @@ def test_a_read_only_follower_of_a_deleted_log_gets_an_error(folder, follower, a
             fill(b"new", 40)
         assert "was deleted or replaced" in process.communicate("\n", timeout=60)[0]
         assert process.returncode == 0
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+def test_nothing_is_confirmed_in_a_folder_that_is_gone(tmp_path, folder, swapped):
+    code = """
+        import shutil
+        folder, old = sys.argv[1:3]
+        log = LogManager(folder).open_log("log")
+        log.add(b"before").result()
+        os.rename(folder, old)
+        if sys.argv[3] == "True":
+            shutil.copytree(old, folder)
+        try:
+            log.add(b"after").result()
+        except LogNotFoundError as error:
+            print(error)
+    """
+    assert "was deleted or replaced" in run(code, folder, tmp_path / "old", swapped).stdout
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_the_loss_of_the_last_commit_before_a_crash_is_reported(folder, damaged, caplog):
+    code = """
+        log = LogManager(sys.argv[1]).open_log("log")
+        for content in b"first", b"second":
+            log.add(content).result()
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    run(code, folder, status=-signal.SIGKILL)
+    journal = folder / "log.kvlog" / "journal"
+    if damaged:
+        journal.write_bytes(journal.read_bytes().replace(b"second", b"secont"))
+    assert ("confirmed messages are lost" in repr(kvlog.verify(folder))) == damaged
+    with LogManager(folder) as manager:
+        assert contents(manager.open_log("log").read()) == [b"first", b"second"][: 2 - damaged]
+    assert ("confirmed messages are lost" in caplog.text) == damaged

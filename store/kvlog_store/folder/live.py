@@ -153,7 +153,7 @@ class Live:
     def _map_for_reading(self) -> bool:
         """False if the file is missing or short. The copy is then brought up to date."""
         with contextlib.suppress(FileNotFoundError), disk.opened(self._path) as fd:
-            if self._held and not disk.is_at(*self._known_by):
+            if self._held and not self.is_in_place():
                 return False
             if disk.size(fd) >= self._size:
                 identity = disk.identity(fd)
@@ -183,11 +183,14 @@ class Live:
     def vouches_for(self, generation: int) -> bool:
         return self.is_running() and generation == self._generation
 
+    def is_in_place(self) -> bool:
+        return disk.is_at(*self._known_by)
+
     def check(self) -> None:
         """Raise unless the files under the log's path are still those that were opened."""
         if self._fate is None:
             try:
-                if not disk.is_at(*self._known_by):
+                if not self.is_in_place():
                     self._fate = _REPLACED
                 elif self.read_only:
                     if self._copy is not None:

@@ -14,6 +14,7 @@ from kvlog_store.errors import CorruptionError, KvlogError, StoreBusyError, Stor
 from kvlog_store.folder import erasures, growth, layout, presence, remnants, reserve
 from kvlog_store.folder.cache import FolderCache
 from kvlog_store.folder.journal import append
+from kvlog_store.folder.journal.file import last_synced
 from kvlog_store.folder.journal.read import JournalReader
 from kvlog_store.folder.lane_files import RemovedError
 from kvlog_store.folder.lanes import Lanes
@@ -80,7 +81,7 @@ class FolderLog:
         live = Live(self.path, settings.options.lanes, read_only=self._read_only)
         try:
             if not self._read_only:
-                live.enter(_begin)
+                live.enter(functools.partial(_begin, last_synced(self.path)))
             changes = live.words[OPTION_CHANGES]
             if self._read_only and read_settings(self.path) != settings:
                 live.close()
@@ -447,11 +448,11 @@ class FolderLog:
         self.live.close()
 
 
-def _begin(live: Live) -> None:
+def _begin(synced: tuple[int, int], live: Live) -> None:
     for renamed_in in (live.location, live.folder):
         # Whoever created or upgraded it may have died before this.
         disk.sync_folder(renamed_in, "opened log")
-    reserve.drawing(live.location, functools.partial(append.begin, live))
+    reserve.drawing(live.location, functools.partial(append.begin, live, synced))
 
 
 def _let_go(lanes: Lanes) -> None:

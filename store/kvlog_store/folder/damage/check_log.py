@@ -107,11 +107,14 @@ def check_log(folder: str, name: str | None, writers: Writers) -> LogCheck:
     _check_markers(log, writers)
     # Settings that had to be worked out do not tell the format.
     older = log.identity.format < FORMAT_VERSION or "identity" in log.rewrite_settings
+    synced = journal_file.last_synced(folder)
     journal, error = journal_file.read(folder, older=older)
     log.journal_is_older = older and journal.ring is None
     if error:
         log.journal_damaged = True
         log.damage.append(finding_of(error))
+    elif journal_file.is_cut_short(journal, synced) and synced == journal_file.last_synced(folder):
+        log.notes.append(Finding(problem=journal_file.CUT_SHORT, file=layout.journal(folder)))
     try:
         erasures.read(folder)
     except CorruptionError as found:

@@ -4,6 +4,7 @@ import collections
 import os
 from collections.abc import Sequence
 
+from kvlog_store.diagnostics import logger
 from kvlog_store.errors import CorruptionError, unexpected_end
 from kvlog_store.folder import layout
 from kvlog_store.folder.journal import file
@@ -34,11 +35,16 @@ _FILL_BYTES = 128 * 1024
 _ZEROS = bytes(PAGE_BYTES)
 
 
-def begin(live: Live) -> None:
-    """Give a new generation the entries that a crash has left, on disk."""
+def begin(live: Live, synced: tuple[int, int]) -> None:
+    """Give a new generation the entries that a crash has left, on disk.
+
+    `synced` is `last_synced`, from before the words were cleared.
+    """
     path = layout.journal(live.folder)
     found = file.read_sound(live.folder, older=False)
     assert found.ring is not None
+    if file.is_cut_short(found, synced):
+        logger.error("%s: %s", path, file.CUT_SHORT)
     _publish_ring(live, found.ring)
     live.store(EPOCH, found.epoch + 1)
     live.store(HEAD, found.end)
@@ -75,12 +81,15 @@ def _resync(live: Live, fd: int, why: str) -> None:
             at, mark = at + entry.size, ring.after(mark, entry.size)
         disk.write_all(fd, data[:at], offset)
     disk.sync(fd, why)
-    check_present(os.fsencode(path))
+    check_present(live, os.fsencode(path))
     live.store(RESYNCED, head)
     live.store(RESYNCING, 0)
 
 
-def check_present(path: bytes) -> None:
+def check_present(live: Live, path: bytes) -> None:
+    """After a sync, so that nothing is confirmed in files that are no longer the log's."""
+    if not live.is_in_place():
+        live.check()
     if not disk.has_entry(path):
         raise CorruptionError("the file is missing", os.fsdecode(path))
 

@@ -1,19 +1,27 @@
 """The journal as a whole file: making one, and what a crash has left in it."""
 
 import os
+import struct
 
 from kvlog_store.errors import CorruptionError
 from kvlog_store.folder import layout
+from kvlog_store.folder.live import RESYNCED, SALT, SYNCED
 from kvlog_store.format import journal, journal2
 from kvlog_store.format.journal import LARGEST_RING_BYTES, Contents, Ring
 from kvlog_store.format.pages import PAGE_BYTES
 from kvlog_store.fs import disk
+from kvlog_store.fs.faults import ignoring
 from kvlog_store.records import StoredOptions
 
 DAMAGED = "the journal is damaged"
+CUT_SHORT = (
+    "the journal's last confirmed messages are lost: the disk has damaged them, "
+    "or this is a copy of a folder in use"
+)
 BYTES_A_LANE = 128 * 1024
 LEAST_RING_BYTES = 2 * 1024 * 1024
 _SHARE_OF_MAX_BYTES = 16
+_WORDS = struct.Struct(f"{max(SALT, SYNCED, RESYNCED) + 1}Q")
 
 
 def ring_bytes(options: StoredOptions) -> int:
@@ -50,6 +58,22 @@ def read(log_folder: str, *, older: bool) -> tuple[Contents, CorruptionError | N
         if (seen := (data[: journal.HEADER_BYTES], contents.damaged_at)) == before:
             return contents, CorruptionError(DAMAGED, path, contents.damaged_at // PAGE_BYTES)
         before = seen
+
+
+def last_synced(log_folder: str) -> tuple[int, int]:
+    """A ring's salt, and a mark that its writers had synced. A power cut may leave an older one."""
+    data = b""
+    with ignoring():
+        data = disk.read_at(os.path.join(log_folder, layout.LIVE), _WORDS.size, 0)
+    words = _WORDS.unpack(data.ljust(_WORDS.size, b"\0"))
+    return words[SALT], max(words[SYNCED], words[RESYNCED])
+
+
+def is_cut_short(contents: Contents, synced: tuple[int, int]) -> bool:
+    """`synced` was read first. Without it, a bad last entry looks like an unfinished one."""
+    return (
+        contents.ring is not None and contents.ring.salt == synced[0] and contents.end < synced[1]
+    )
 
 
 def read_sound(log_folder: str, *, older: bool) -> Contents:

@@ -60,7 +60,7 @@ class Syncer:
         self._crowd.before_sync()
         if sound:
             disk.sync(self.lock.journal, why)
-            check_present(self._path)
+            check_present(live, self._path)
         if not sound or live.word(RESYNCING):  # another's failure may have cost us pages
             self._resync()
         self._crowd.after_sync()
