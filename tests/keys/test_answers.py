@@ -22,6 +22,7 @@ from tests.keys.verbs import START, fill, frozen, open_log, page_files
 from tests.support.damage import at, flip
 from tests.support.logs import contents, drained, named
 from tests.support.processes import run
+from tests.support.stores import checkpoint
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.usefixtures("no_background")
@@ -304,18 +305,21 @@ def test_a_repeat_is_known_if_it_was_prepared_amid_the_removal(folder, monkeypat
 
 
 def test_a_full_disk_lets_the_messages_go_before_their_receipts(folder, monkeypatch):
-    mkdir = disk.mkdir
+    mkdir, refused = disk.mkdir, []
 
     def full_until_trimmed(*arguments):
         if page_files(folder):
+            refused.append(arguments)
             raise OSError(errno.ENOSPC, "No space left on device")
         mkdir(*arguments)
 
     with open_log(folder, delete_when_read=True) as log:
         first = log.add(b"job", idempotency_key="once").result()
         drained(log)
+        checkpoint(log)
         monkeypatch.setattr(disk, "mkdir", full_until_trimmed)
         assert log.trim().messages == 1
+        assert refused
         assert log.add(b"job", idempotency_key="once").result() == first
 
 
