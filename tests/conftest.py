@@ -1,3 +1,4 @@
+import contextlib
 import os
 import pathlib
 import signal
@@ -46,6 +47,12 @@ def location(request, tmp_path):
     if request.param == "nats":
         return request.getfixturevalue("nats_location")
     return f"memory://{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def cleanup():
+    with contextlib.ExitStack() as stack:
+        yield stack
 
 
 @pytest.fixture

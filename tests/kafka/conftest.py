@@ -15,12 +15,6 @@ from tests.kafka.wire import PASSWORD, Wire
 
 
 @pytest.fixture
-def cleanup():
-    with contextlib.ExitStack() as stack:
-        yield stack
-
-
-@pytest.fixture
 def start(folder, cleanup, caplog):
     """Starts brokers. None may log a fault of its own, or leave damage in the folder."""
     yield lambda location=folder, **options: cleanup.enter_context(Broker(location, **options))

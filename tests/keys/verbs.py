@@ -69,9 +69,7 @@ def files_with(folder, data):
     return [p for p in Path(folder).rglob("*") if p.is_file() and data in p.read_bytes()]
 
 
-def check_status(log, folder=None):
+def check_status(log):
     status = log.status()
     assert status.messages == sum(1 for _ in log.read())
-    if folder and Path(folder).is_dir():
-        assert status.bytes <= sum(path.stat().st_size for path in page_files(folder))
     return status

@@ -9,12 +9,6 @@ from tests.support.nats_cluster import NatsCluster
 
 
 @pytest.fixture
-def cleanup():
-    with contextlib.ExitStack() as stack:
-        yield stack
-
-
-@pytest.fixture
 def own_server(nats_program, tmp_path, cleanup):
     """Starts a server, or a cluster, that the test may configure and kill."""
 

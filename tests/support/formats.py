@@ -17,11 +17,11 @@ from tests.support.processes import running
 
 
 @contextlib.contextmanager
-def opened(location, name="log", *, create=None, identity=None, read_only=False):
+def opened(location, name="log", *, create=None, read_only=False):
     """A `LogStore` of its own."""
     with (
         contextlib.closing(open_store(location, read_only=read_only)) as store,
-        contextlib.closing(store.open_log(name, create, store.timeouts, identity)) as log,
+        contextlib.closing(store.open_log(name, create, store.timeouts)) as log,
     ):
         yield log
 

@@ -54,5 +54,5 @@ def lanes(log):
     return log.status().markers["m"].lanes
 
 
-def dead(manager, marker="m"):
-    return list(manager.open_log(dead_letter_log("log", marker), create=False).read())
+def dead(manager):
+    return list(manager.open_log(dead_letter_log("log", "m"), create=False).read())

@@ -12,9 +12,9 @@ KEYS = [b"key-%d" % number for number in range(12)]
 _SENDERS = ["a", "host-1234-0123456789abcdef", "s" * 40, "é", "s" * 300]
 
 
-def small_frames(random, count, *, steps=(0, 1, 7, 900, 10**6, -5, -2000), start_us=START_US):
+def small_frames(random, count, *, steps=(0, 1, 7, 900, 10**6, -5, -2000)):
     """Placed from 0. Each is later than the one before by one of `steps`."""
-    frames, time_us, ids = [], start_us, itertools.count(random.choice([0, 250, 2**32 - 9, 2**63]))
+    frames, time_us, ids = [], START_US, itertools.count(random.choice([0, 250, 2**32 - 9, 2**63]))
     senders = _SENDERS[: random.randint(1, len(_SENDERS))]
     for _ in range(count):
         time_us += random.choice(steps)

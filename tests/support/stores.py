@@ -27,6 +27,6 @@ def checkpoint(log):
         store.lanes.change(store.lanes.checkpointer.checkpoint)
 
 
-def saves(markers, lease, progress, appended=b""):
+def saves(markers, lease, progress):
     """Save one lane. False if it has a new owner."""
-    return not markers.save([Save(lease, progress, appended)])
+    return not markers.save([Save(lease, progress)])

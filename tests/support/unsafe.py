@@ -2,6 +2,7 @@
 
 import textwrap
 
+from tests.support.damage import snapshot
 from tests.support.processes import run
 
 OVERRIDE = "KVLOG_ALLOW_UNSAFE_FILE_SYSTEM"
@@ -39,10 +40,6 @@ _REFUSED_BUT_READABLE = f"""
             assert [message.content for message in log.read()] == [b"kept"]
             assert log.get("key").content == b"kept"
 """
-
-
-def snapshot(folder):
-    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
 def check_refused_but_readable(unsafe, local, kind, setup=""):
