@@ -271,24 +271,6 @@ def _sender_of(message: Message[Any], origin: Origin) -> str:
     return framing.sender_of(origin.body, _index_of(message, origin))
 
 
-def single_message(
-    content: bytes,
-    key: bytes | None,
-    headers: dict[str, str] | None,
-    sender: str,
-    message_id: int,
-    timestamp_us: int,
-    partition: int,
-    bucket: int,
-    codec: Codec[Any] | None,
-    lane: int = 0,
-) -> Message[Any]:
-    """A message without an offset."""
-    body = Body(sender, message_id, [], key, headers=[headers])
-    context = LaneContext(None, lane, partition, bucket, codec)
-    return Message(content, Origin(body, timestamp_us, 0, context), None)
-
-
 class Batch(Sequence[Message[T]]):
     """Messages that follow each other in one lane."""
 
