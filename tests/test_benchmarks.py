@@ -20,7 +20,7 @@ from benchmarks import (
 )
 from benchmarks.data import ReadBackError, check_interleaved
 from benchmarks.harness import Case, Run, Unavailable, run_case
-from benchmarks.results import BARE, OTHER_TREE, RATE, Result, Target
+from benchmarks.results import BARE, OTHER_TREE, RATE, Result, Target, is_kvlog
 from benchmarks.saved import SavedRun
 from benchmarks.stores import Kvlog
 
@@ -260,7 +260,8 @@ def test_the_pages_name_only_cases_and_contenders_that_exist(bench):
     named = {
         (m[1], m[3] or "kvlog") for text in page.OWN_FIGURES for m in page._FIGURE.finditer(text)
     }
-    assert (named | {(case, "kvlog") for case, _ in page.HEADLINES}) - known == set()
+    assert named - known == set()
+    assert {case for case, _ in page.HEADLINES} <= {case for case, name in known if is_kvlog(name)}
     assert set(page.README_HEADLINES) <= set(page.HEADLINES)
     assert set(page.ADVICE) <= {case for case, _ in known}
 
