@@ -77,7 +77,9 @@ class Group(_WithExamples, TyperGroup):
 
 class Command(_WithExamples, TyperCommand):
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        return [piece.removesuffix("}...").strip("{}") for piece in super().collect_usage_pieces(ctx)]
+        return [
+            piece.removesuffix("}...").strip("{}") for piece in super().collect_usage_pieces(ctx)
+        ]
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         arguments, options = [], []
