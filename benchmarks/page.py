@@ -228,7 +228,8 @@ def _own_figures(results: list[Result]) -> str:
     samples = {result.name: result.samples for result in results}
 
     def figure(name: re.Match[str]) -> str:
-        return number(median(samples[name[1]][name[2]][name[3] or "kvlog"]))
+        value = median(samples[name[1]][name[2]][name[3] or "kvlog"])
+        return f"{value:,.0f}" if "MB" in name[2] and value >= 1000 else number(value)
 
     return "\n".join(
         _wrapped(f"- {_FIGURE.sub(figure, text)}", "  ")
