@@ -61,6 +61,35 @@ def test_one_ctrl_c_in_an_add_loop_then_close(folder, seed):
     assert sum(counts) > 0
 
 
+def test_an_open_log_leaves_the_collector_no_code_that_could_swallow_a_ctrl_c(folder):
+    """Python ignores what a handler raises in a finalizer, or in a weak reference's callback."""
+    code = """
+    import gc
+    def collect(after):
+        sys.setprofile(lambda frame, event, _: event == "call" and print(after, frame.f_code))
+        gc.collect()
+        sys.setprofile(None)
+    gc.collect()
+    gc.disable()
+    manager = LogManager(sys.argv[1])
+    log = manager.open_log("log")
+    collect("open")
+    for _ in range(20_000):
+        log.add(b"message")
+    collect("add")
+    assert len(list(log.read(last=10))) == 10
+    collect("read")
+    with log.consumer(ReadMarker.from_identifier_or_start("polling")) as consumer:
+        assert consumer.poll(timeout=30)
+    del consumer
+    collect("poll")
+    log.register_reader(ReadMarker.from_identifier_or_start("called"), id).close()
+    collect("subscription")
+    manager.close()
+    """
+    assert run(code, folder).stdout == ""
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_sigterm_just_as_a_subscription_begins_to_wait(folder, seed):
     code = """

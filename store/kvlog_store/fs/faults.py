@@ -1,9 +1,8 @@
 """Turns the operating system's errors into kvlog's."""
 
-import contextlib
 import errno
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from kvlog_store.errors import StoreBusyError, StoreError, StoreFullError
@@ -25,14 +24,21 @@ def is_fault(error: BaseException, *others: type[Exception]) -> bool:
     return isinstance(error, (StoreError, *others))
 
 
-@contextlib.contextmanager
-def ignoring(*others: type[Exception]) -> Iterator[None]:
-    """For a step that may fail. It passes over faults and `others`."""
-    try:
-        yield
-    except Exception as error:
-        if not is_fault(error, *others):
-            raise
+class ignoring:
+    """For a step that may fail. It passes over faults and `others`.
+
+    As a generator, on Python 3.12 it would leave every caller's frame to the cycle collector, whose
+    callbacks swallow a Ctrl-C.
+    """
+
+    def __init__(self, *others: type[Exception]) -> None:
+        self._others = others
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
+        return error is not None and is_fault(error, *self._others)
 
 
 def is_full(error: BaseException | None) -> bool:
