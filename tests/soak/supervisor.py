@@ -97,8 +97,11 @@ class Slot:
         self._process.wait()
 
 
-def run_round(folder, location, seed, seconds, actors=ACTORS):
-    """The counts of what happened, and the faults that each check found."""
+def run_round(folder, location, seed, seconds, actors=ACTORS, needed=()):
+    """The counts of what happened, and the faults that each check found.
+
+    The round goes on beyond `seconds` while one of the `needed` counts is 0.
+    """
     path = folder / "ledger"
     with contextlib.closing(Ledger(path)) as ledger:
         user = User(location, ledger, "supervisor", seed)
@@ -109,7 +112,7 @@ def run_round(folder, location, seed, seconds, actors=ACTORS):
             for marker, (name, _) in JOBS.items():
                 user.create_marker(user.open(name), marker)
         with user.reporting():
-            _play(folder, location, seed, seconds, actors, ledger)
+            _play(folder, location, seed, seconds, actors, ledger, needed)
         ledger.record("over")
         user = User(location, ledger, "supervisor", seed)
         with user.reporting(), user.manager:
@@ -127,16 +130,20 @@ def run_round(folder, location, seed, seconds, actors=ACTORS):
             for finding in kvlog.verify(location).damage:
                 ledger.record("failed", why=f"verify found {finding}")
     entries = read_ledger(path)
+    return _counts(entries), faults(entries)
+
+
+def _counts(entries):
     counts = collections.Counter(entry.what for entry in entries["did"])
     counts["messages confirmed"] = sum(len(entry.names) for entry in entries["confirmed"])
     counts["messages safe on return"] = sum(len(entry.names) for entry in entries["returned"])
     counts["messages delivered"] = sum(len(e.rows) for e in entries["seen"] if e.marker)
     counts["messages scheduled"] = sum(len(entry.names) for entry in entries["scheduled"])
     counts["retries put off to a time"] = len(entries["put_off"])
-    return counts, faults(entries)
+    return counts
 
 
-def _play(folder, location, seed, seconds, actors, ledger):
+def _play(folder, location, seed, seconds, actors, ledger, needed):
     # Every actor and forked child inherits the pipe, so it ends when the last of them has.
     all_gone, inherited = os.pipe()
     with contextlib.ExitStack() as cleanup:
@@ -162,11 +169,14 @@ def _play(folder, location, seed, seconds, actors, ledger):
                 cleanup.callback(slots[-1].kill)
         while not all(slot.ready for slot in slots):
             time.sleep(0.01)
-        end = time.monotonic() + seconds
-        while time.monotonic() < end:
-            for slot in slots:
-                slot.step()
-            time.sleep(0.005)
+        for stretch in [seconds, *[1] * PATIENCE]:
+            end = time.monotonic() + stretch
+            while time.monotonic() < end:
+                for slot in slots:
+                    slot.step()
+                time.sleep(0.005)
+            if not needed or all(map(_counts(read_ledger(folder / "ledger")).get, needed)):
+                break
 
         for slot in slots:
             slot.resume()  # a stopped process may hold the lock that joining needs

@@ -11,13 +11,12 @@ from tests.soak.supervisor import run_round
 
 @pytest.mark.timeout(400)
 def test_a_few_seconds_of_everything_at_once(tmp_path, folder):
-    counts, found = run_round(tmp_path, str(folder), seed=0, seconds=4)
+    needed = ["messages safe on return", "jobs done", "messages scheduled"]
+    counts, found = run_round(tmp_path, str(folder), seed=0, seconds=4, needed=needed)
     errors = (tmp_path / "stderr").read_text()[-5000:]
     assert {check: each[:3] for check, each in found.items()} == {}, errors
     assert 0 < counts["messages confirmed"] <= counts["messages delivered"]
-    assert counts["messages safe on return"]
-    assert counts["jobs done"]
-    assert counts["messages scheduled"]
+    assert [name for name in needed if not counts[name]] == []
 
 
 def seen(*rows, marker="latecomer", log="kept"):
