@@ -110,6 +110,8 @@ def _run(command, shown, folder, any_order):
             os.killpg(process.pid, signal.SIGINT)
         status, printed = process.wait(60), _lines(path.read_text())
     report = "\n".join([f"`{command}` ended with {status}, and printed:", *printed])
+    if " | " in command and status == 128 + signal.SIGINT:  # how bash reports a member's death
+        status = -signal.SIGINT
     assert status in _STATUSES[ending], report
     arrange = sorted if any_order else list
     pattern = re.escape("\n".join(arrange(shown))).replace("…", r"\S+")
