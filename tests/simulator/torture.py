@@ -75,8 +75,9 @@ def jobs(options, counts):
         yield from ((upkeep.simulate, job) for job in upkeep.JOBS)
         if upkeep.has_older_release():
             yield upkeep.simulate, "rollback:2"
+    goal = total(counts, "images") + options.images
     for seed in itertools.count(options.seed):
-        if total(counts, "images") >= options.images:
+        if total(counts, "images") >= goal:
             return
         for user in USERS:
             yield simulate, f"{user}:{seed}", _FAULTS_A_RANDOM_PLAN, seed % 4 == 3
@@ -111,7 +112,7 @@ def torture(options):
 
 def main(arguments=None):
     parser = argparse.ArgumentParser("python -m tests.simulator.torture", description=__doc__)
-    parser.add_argument("--images", type=int, default=150_000, help="at least this many")
+    parser.add_argument("--images", type=int, default=30_000, help="for random plans")
     parser.add_argument("--kills", type=int, default=500, help="at least this many SIGKILLs")
     parser.add_argument("--seed", type=int, default=0, help="that of the first random plan")
     parser.add_argument("--only-random", action="store_true", help="leave out the written plans")
