@@ -112,7 +112,7 @@ def torture(options):
 
 def main(arguments=None):
     parser = argparse.ArgumentParser("python -m tests.simulator.torture", description=__doc__)
-    parser.add_argument("--images", type=int, default=30_000, help="for random plans")
+    parser.add_argument("--images", type=int, default=30_000, help="at least, from random plans")
     parser.add_argument("--kills", type=int, default=500, help="at least this many SIGKILLs")
     parser.add_argument("--seed", type=int, default=0, help="that of the first random plan")
     parser.add_argument("--only-random", action="store_true", help="leave out the written plans")
